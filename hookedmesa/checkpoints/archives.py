@@ -1,0 +1,48 @@
+"""Opening zip archives and torch files within limits."""
+
+import io
+import pickle
+import re
+import zipfile
+from typing import Any
+
+import torch
+
+from hookedmesa.errors import MAX_FILE_BYTES, InputError
+
+MAX_MEMBERS = 10_000
+ZIP_MAGIC = b"PK\x03\x04"
+
+
+def open_zip(content: bytes) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    members = archive.infolist()
+    # zipfile stops at a member's declared size, so these sizes cannot understate what is read.
+    if len(members) > MAX_MEMBERS or sum(member.file_size for member in members) > MAX_FILE_BYTES:
+        raise InputError(
+            f"the archive unpacks past the limit of {MAX_FILE_BYTES >> 20} MiB "
+            f"or {MAX_MEMBERS:,} entries."
+        )
+    return archive
+
+
+def load_tensors(content: bytes) -> Any:
+    """A torch file's tensors and plain values."""
+    if content.startswith(ZIP_MAGIC):
+        open_zip(content)
+    try:
+        return torch.load(io.BytesIO(content), weights_only=True, map_location="cpu")
+    except pickle.UnpicklingError as error:
+        wanted = re.search(r"GLOBAL ([\w.]+)", str(error))
+        if wanted is None:
+            raise ValueError("it is not a pickle of tensors") from error
+        raise InputError(
+            f"loading it would run code ({wanted[1]}), so it is refused. A policy file holds "
+            "only tensors and plain values: save the state_dict(), not the module."
+        ) from error
+
+
+def check_size(tensors: list[torch.Tensor]) -> None:
+    """A strided tensor can claim far more values than its file holds."""
+    if sum(tensor.numel() for tensor in tensors) * 4 > MAX_FILE_BYTES:
+        raise InputError(f"its weights are larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")

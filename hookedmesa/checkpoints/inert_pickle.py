@@ -1,0 +1,73 @@
+"""Reading a pickle as data. No class or function that it names is imported or called."""
+
+import io
+import pickle
+from typing import Any, ClassVar
+
+import numpy as np
+from jaxtyping import Shaped
+
+from hookedmesa.errors import InputError
+
+
+class Record:
+    """Stands for any object, and only notes how the pickle would have built it."""
+
+    origin: ClassVar[str] = ""
+    args: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *args: Any, **_: Any) -> "Record":
+        record = super().__new__(cls)
+        record.args = args
+        return record
+
+    def __call__(self, *args: Any) -> "Record":
+        return Record(self, *args)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Contents of unknown containers are dropped."""
+
+    def append(self, item: Any) -> None:
+        """Contents of unknown containers are dropped."""
+
+    @property
+    def class_name(self) -> str:
+        return self.origin.rpartition(".")[2]
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type[Record]:
+        return type("Record", (Record,), {"origin": f"{module}.{name}"})
+
+    def persistent_load(self, pid: Any) -> Any:
+        return pid
+
+
+def read_pickle(content: bytes) -> Any:
+    return _InertUnpickler(io.BytesIO(content)).load()
+
+
+def as_array(value: Any) -> Shaped[np.ndarray, "..."]:
+    """The numbers in a pickled NumPy array or scalar. Arrays of objects are refused."""
+    if not isinstance(value, Record):
+        return np.asarray(value, dtype=np.float64)
+    fortran = False
+    if value.class_name == "_reconstruct":
+        _, shape, dtype, fortran, data = value.state
+    elif value.class_name == "_frombuffer":
+        data, dtype, shape, order = value.args[:4]
+        fortran = order == "F"
+    elif value.class_name == "scalar":
+        (dtype, data), shape = value.args, ()
+    else:
+        raise InputError(f"it holds a {value.origin} where an array belongs.")
+    element = np.dtype(dtype.state[1] + dtype.args[0])
+    if element.kind not in "biuf":
+        raise InputError(f"it holds an array of {element}, not of numbers.")
+    if isinstance(data, Record):  # Pickle protocol 2 stores bytes as text.
+        data = data.args[0].encode("latin-1")
+    return np.frombuffer(data, element).reshape(shape, order="F" if fortran else "C").copy()

@@ -1,0 +1,1 @@
+"""Environments that advance a batch of episodes, one seed to a row."""

@@ -1,0 +1,57 @@
+"""The one error for input that cannot be used, and helpers that word it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+
+MAX_FILE_BYTES = 512 * 2**20
+
+
+class InputError(ValueError):
+    """Input that cannot be used. The message names the cause; the CLI prints it and exits 2."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a mistyped name, with the nearest one and the full choice."""
+    choices = list(known)
+    nearest = get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def check_count(name: str, value: int, lowest: int, highest: int) -> None:
+    if not lowest <= value <= highest:
+        raise InputError(f"{name} must be between {lowest:,} and {highest:,}, not {value:,}.")
+
+
+def check_format_version(kind: str, version: object, newest: int) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"This {kind} has no valid format version.")
+    if version > newest:
+        raise InputError(
+            f"This {kind} has format version {version}, and this hookedmesa reads up to "
+            f"version {newest}. Upgrade hookedmesa."
+        )
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Report any failure to parse a user's file as bad input, under the file's name."""
+    if not path.is_file():
+        raise InputError(f"{path} is a folder." if path.is_dir() else f"{path} does not exist.")
+    if path.stat().st_size == 0:
+        raise InputError(f"{path} is empty.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    # Parsers raise almost any exception on a damaged file.
+    except Exception as error:
+        detail = f"no entry {error}" if isinstance(error, KeyError) else str(error)
+        cause = detail.partition("\n")[0][:160] or type(error).__name__
+        raise InputError(f"{path} is damaged, or is not {kind} ({cause}).") from error

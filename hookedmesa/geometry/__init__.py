@@ -1,0 +1,1 @@
+"""Subspaces, weight matching and similarity."""

@@ -1,0 +1,85 @@
+"""Orthonormal bases within a layer."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from hookedmesa.errors import InputError
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Orthonormal columns. `layer` and `protocol` say where a fitted one came from."""
+
+    directions: Float[Tensor, "unit rank"]
+    layer: str | None = None
+    protocol: str | None = None
+
+    def __post_init__(self) -> None:
+        columns = self.directions.double()
+        if columns.ndim != 2 or not torch.allclose(
+            columns.T @ columns, torch.eye(columns.shape[1]).to(columns), atol=1e-4
+        ):
+            raise InputError("A basis needs orthonormal columns; Basis.spanning makes them.")
+
+    @staticmethod
+    def spanning(vectors: ArrayLike | Tensor) -> "Basis":
+        """A basis of the span of one vector, or of a matrix's columns. Order and signs are kept."""
+        columns = torch.as_tensor(vectors, dtype=torch.float64)
+        if columns.ndim not in (1, 2) or not columns.numel() or not columns.isfinite().all():
+            raise InputError("Directions must be a finite vector, or a matrix of such columns.")
+        columns = torch.nn.functional.normalize(columns.reshape(len(columns), -1), dim=0, eps=1e-300)
+        q, r = torch.linalg.qr(columns)
+        if q.shape != columns.shape or (r.diagonal().abs() < 1e-8).any():
+            raise InputError("The directions are zero, or linearly dependent.")
+        return Basis((q * r.diagonal().sign()).float())
+
+    @staticmethod
+    def random(width: int, rank: int, seed: int = 0) -> "Basis":
+        """A uniformly random subspace. With one seed, each rank contains those below it."""
+        draws = torch.randn(width, width, generator=torch.Generator().manual_seed(seed))
+        return Basis.spanning(draws[:, :rank]) if rank else Basis(draws[:, :0])
+
+    @property
+    def width(self) -> int:
+        return self.directions.shape[0]
+
+    @property
+    def rank(self) -> int:
+        return self.directions.shape[1]
+
+    def columns(self, indices: range | list[int]) -> "Basis":
+        return Basis(self.directions[:, list(indices)], self.layer, self.protocol)
+
+    def check_width(self, width: int, site: str) -> None:
+        if self.width != width:
+            raise InputError(f"The basis has width {self.width}, but {site} has {width} units.")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The mean and covariance of some rows."""
+
+    mean: Float[Tensor, " unit"]
+    covariance: Float[Tensor, "unit unit"]
+
+    @staticmethod
+    def of(rows: Float[Tensor, "row unit"]) -> "Spread":
+        mean = rows.mean(dim=0, dtype=torch.float64)
+        blocks = (block.double() - mean for block in rows.split(4096))
+        scatter = sum((block.T @ block for block in blocks), start=mean.new_zeros(()))
+        return Spread(mean.cpu(), (scatter / len(rows)).cpu())
+
+    def principal_directions(self) -> Float[Tensor, "unit unit"]:
+        """A full basis, by falling variance. Each column's largest entry is positive."""
+        vectors: Tensor = torch.linalg.eigh(self.covariance).eigenvectors.flip(1)
+        largest = vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True))
+        return (vectors * largest.sign()).float()
+
+    def variance_shares(self, basis: Basis) -> Float[Tensor, " rank"]:
+        """The share of the variance along each direction; NaN if there is none to share."""
+        columns = basis.directions.double()
+        return (columns * (self.covariance @ columns)).sum(dim=0) / self.covariance.trace()

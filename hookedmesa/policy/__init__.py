@@ -1,0 +1,1 @@
+"""The hooked policy, its hook points, cache and action heads."""

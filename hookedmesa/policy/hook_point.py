@@ -1,0 +1,153 @@
+"""Named places in a forward pass where hooks read or replace a tensor."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool, Int, Shaped
+from torch import Tensor
+
+from hookedmesa.errors import InputError, unknown_name
+
+Hook = Callable[..., Tensor | None]
+Selector = str | Iterable[str] | Callable[[str], bool]
+
+
+class Step(NamedTuple):
+    """One step of a rollout. On an accelerator a finished row stays a few steps, not `running`."""
+
+    number: int
+    rows: Int[Tensor, " row"]
+    seeds: Int[Tensor, " row"]
+    obs: Shaped[Tensor, "row obs"]
+    running: Bool[Tensor, " row"]
+
+
+current_step: ContextVar[Step | None] = ContextVar("current_step", default=None)
+
+
+@dataclass(eq=False, slots=True)
+class Attachment:
+    """A hook at a point. Graphs keep backward hooks alive, so a removed one is also marked."""
+
+    hook: Hook
+    backward: bool = False
+    permanent: bool = False
+    removed: bool = False
+
+
+class HookPoint:
+    """What a hook receives as `hook`. Outside a rollout, `step`, `seeds` and `rows` are None."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.attachments: list[Attachment] = []
+
+    @property
+    def step(self) -> int | None:
+        """How many actions the episodes have taken."""
+        step = current_step.get()
+        return None if step is None else step.number
+
+    @property
+    def seeds(self) -> Int[Tensor, " row"] | None:
+        """The seed of each row that the hook is given."""
+        step = current_step.get()
+        return None if step is None else step.seeds
+
+    @property
+    def rows(self) -> Int[Tensor, " row"] | None:
+        """Each row's position among the seeds that were passed to `rollout`."""
+        step = current_step.get()
+        return None if step is None else step.rows
+
+    def add_hook(
+        self, hook: Hook, dir: str = "fwd", is_permanent: bool = False, prepend: bool = False
+    ) -> None:
+        if dir not in ("fwd", "bwd"):
+            raise unknown_name("hook direction", dir, ("fwd", "bwd"))
+        position = 0 if prepend else len(self.attachments)
+        self.attachments.insert(position, Attachment(hook, dir == "bwd", is_permanent))
+
+    def remove_hooks(self, including_permanent: bool = False) -> None:
+        for attachment in list(self.attachments):
+            if including_permanent or not attachment.permanent:
+                self.detach(attachment)
+
+    def detach(self, attachment: Attachment) -> None:
+        attachment.removed = True
+        self.attachments = [other for other in self.attachments if other is not attachment]
+
+    def apply(
+        self, value: Shaped[Tensor, "*shape"], attachments: list[Attachment]
+    ) -> Shaped[Tensor, "*shape"]:
+        # A copy keeps in-place hooks away from cached values and the caller's observation.
+        value = value.clone()
+        for attachment in attachments:
+            if not attachment.backward:
+                value = self.checked(attachment.hook(value, hook=self), value)
+        for attachment in attachments:
+            if attachment.backward and torch.is_grad_enabled():
+                value = self._watch_gradient(value, attachment)
+        return value
+
+    def checked(self, result: object, given: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
+        """The tensor that continues, after a hook has answered `given` with `result`."""
+        if result is None:
+            result = given
+        if not isinstance(result, Tensor):
+            kind = type(result).__name__
+            raise InputError(f"A hook at {self.name} returned a {kind}, not a tensor or None.")
+        if result.shape != given.shape:
+            hint = "" if self.rows is None else " Finished episodes leave the batch: use hook.rows."
+            raise InputError(
+                f"A hook at {self.name} returned shape {tuple(result.shape)}, but was given "
+                f"{tuple(given.shape)}.{hint}"
+            )
+        # On an accelerator this would wait for the device; there the rollout checks the actions.
+        if result.is_cpu and math.isnan(result.sum().item()) and result.isnan().any():
+            raise InputError(f"A hook at {self.name} yielded NaN.")
+        return result if result.dtype == given.dtype else result.to(given.dtype)
+
+    def _watch_gradient(
+        self, value: Shaped[Tensor, "*shape"], attachment: Attachment
+    ) -> Shaped[Tensor, "*shape"]:
+        def on_gradient(grad: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
+            if attachment.removed:
+                return grad
+            grad = grad.clone()
+            return self.checked(attachment.hook(grad, hook=self), grad)
+
+        value = self.tracked(value)
+        value.register_hook(on_gradient)  # type: ignore[no-untyped-call]
+        return value
+
+    def tracked(self, value: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
+        """`value` as its own node of the graph, so that its gradient can be read."""
+        if not value.is_floating_point():
+            raise InputError(f"{self.name} holds integers, which have no gradient.")
+        return value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Copies and pickles start without hooks, which may be closures over anything.
+        return {"name": self.name, "attachments": []}
+
+    def __repr__(self) -> str:
+        return f"HookPoint({self.name!r})"
+
+
+def select(points: Mapping[str, HookPoint], selector: Selector) -> list[str]:
+    """The names that a selector picks. Picking none is an error."""
+    if callable(selector):
+        names = [name for name in points if selector(name)]
+    else:
+        names = [selector] if isinstance(selector, str) else list(dict.fromkeys(selector))
+    for name in names:
+        if name not in points:
+            raise unknown_name("hook point", name, points)
+    if not names:
+        raise InputError(f"The filter matches no hook point. Choose from: {', '.join(points)}.")
+    return names

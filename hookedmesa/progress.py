@@ -1,0 +1,33 @@
+"""Progress of long work. Silent unless a display is installed, as the command line does."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from rich.progress import Progress
+
+_display: ContextVar[Progress | None] = ContextVar("progress_display", default=None)
+
+
+@contextmanager
+def show_progress(display: Progress) -> Iterator[None]:
+    token = _display.set(display)
+    try:
+        with display:
+            yield
+    finally:
+        _display.reset(token)
+
+
+@contextmanager
+def track(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
+    """Yield a function that adds to the work done."""
+    display = _display.get()
+    if display is None:
+        yield lambda _: None
+        return
+    task = display.add_task(label, total=total)
+    try:
+        yield lambda amount: display.advance(task, amount)
+    finally:
+        display.remove_task(task)

@@ -1,0 +1,1 @@
+"""The bundled policies, and the names that stand for policies and pairs."""
