@@ -20,6 +20,11 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
 
 
+def printable(text: str) -> str:
+    """Names come from users' files, and must not send control codes to a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 def check_count(name: str, value: int, lowest: int, highest: int) -> None:
     if not lowest <= value <= highest:
         raise InputError(f"{name} must be between {lowest:,} and {highest:,}, not {value:,}.")

@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,36 +31,51 @@ def require_new_file(target: Path) -> None:
         raise InputError(f"{target} already exists. Choose another name, or remove it first.")
 
 
-def require_new_folder(target: Path) -> None:
-    """Refuse a target that holds anything, or that could not be created."""
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise InputError(f"{target} already exists and is not an empty folder. Choose a new one.")
+def require_free_folder(target: Path, replaceable: Collection[Path] = ()) -> None:
+    """Refuse a target that holds a file outside `replaceable`, or that could not be created."""
+    if target.exists() and not target.is_dir():
+        raise InputError(f"{target} is a file, not a folder.")
+    for path in target.rglob("*"):
+        if path not in replaceable and not (
+            replaceable and path.is_dir() and not path.is_symlink()
+        ):
+            raise InputError(
+                f"{target} is not empty (it holds {path.name}). Choose a new or empty folder; "
+                "--overwrite replaces only the files of an earlier run."
+            )
     nearest = next(parent for parent in target.resolve().parents if parent.exists())
     if not nearest.is_dir():
         raise InputError(f"Cannot create {target}: {nearest} is not a folder.")
 
 
 @contextmanager
-def whole_folder(target: Path) -> Iterator[Path]:
-    """Yield a folder to fill; it becomes `target`, new or empty, only if the block completes."""
-    require_new_folder(target)
-    target = target.resolve()
+def whole_folder(target: Path, replaceable: Collection[Path] = ()) -> Iterator[Path]:
+    """Yield a folder to fill; its content reaches `target` only if the block completes."""
+    require_free_folder(target, replaceable)
     # An existing folder may be a mount point or a shell's working directory, so it is kept.
-    keep_folder = target.exists()
-    staging = _staging_path(target / "run" if keep_folder else target)
-    staging.mkdir()
-    moved: list[Path] = []
+    existed = target.exists()
+    staging = _staging_path(target / "run" if existed else target)
+    new, old = staging / "new", staging / "old"
+    moves: list[tuple[Path, Path]] = []
     try:
-        yield staging
-        if keep_folder:
-            # The manifest marks a finished run, so it arrives last.
-            for entry in sorted(staging.iterdir(), key=lambda path: path.name == "manifest.json"):
-                moved.append(entry.rename(target / entry.name))
+        new.mkdir(parents=True)
+        yield new
+        require_free_folder(target, [*replaceable, *staging.rglob("*")])
+        if existed:
+            old.mkdir()
+            # The manifest marks a finished run, so it leaves first and arrives last.
+            leaving = sorted(target.iterdir(), key=lambda path: path.name != "manifest.json")
+            arriving = sorted(new.iterdir(), key=lambda path: path.name == "manifest.json")
+            moves += [(path, old / path.name) for path in leaving if path != staging]
+            moves += [(path, target / path.name) for path in arriving]
         else:
-            staging.rename(target)
+            moves.append((new, target))
+        for source, destination in moves:
+            source.rename(destination)
     except BaseException:
-        for entry in moved:
-            entry.rename(staging / entry.name)
+        for source, destination in reversed(moves):
+            if destination.exists() and not source.exists():
+                destination.rename(source)
         raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -6,6 +6,8 @@ from contextvars import ContextVar
 
 from rich.progress import Progress
 
+from hookedmesa.errors import printable
+
 _display: ContextVar[Progress | None] = ContextVar("progress_display", default=None)
 
 
@@ -26,7 +28,7 @@ def track(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
     if display is None:
         yield lambda _: None
         return
-    task = display.add_task(label, total=total)
+    task = display.add_task(printable(label), total=total)
     try:
         yield lambda amount: display.advance(task, amount)
     finally:

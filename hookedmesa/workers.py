@@ -55,7 +55,9 @@ def _dask_workers(address: str) -> Iterator[Workers]:
     except (OSError, ValueError) as error:
         raise InputError(f"No Dask scheduler answers at {address}: {error}") from error
     with client:
-        yield Workers(client.get_executor(pure=False), lambda: max(1, sum(client.nthreads().values())))
+        yield Workers(
+            client.get_executor(pure=False), lambda: max(1, sum(client.nthreads().values()))
+        )
 
 
 @contextmanager
@@ -69,7 +71,10 @@ def open_workers(jobs: int = 1, dask: str | None = None) -> Iterator[Workers]:
     else:
         # Ctrl-C ends workers quietly; the caller reports it.
         pool = ProcessPoolExecutor(
-            jobs, multiprocessing.get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)
+            jobs,
+            multiprocessing.get_context("spawn"),
+            signal.signal,
+            (signal.SIGINT, signal.SIG_DFL),
         )
         try:
             yield Workers(pool, lambda: jobs)

@@ -63,7 +63,9 @@ class Flow:
         if not isinstance(weight, Tensor) or isinstance(bias, Flow):
             raise not_supported("a product of two computed values")
         check_size([weight])
-        return self.then(linear(weight, None if bias is None else _vector(bias).expand(len(weight))))
+        return self.then(
+            linear(weight, None if bias is None else _vector(bias).expand(len(weight)))
+        )
 
     def affine(self, scale: Any = 1.0, shift: Any = 0.0) -> "Flow":
         scale, shift = _vector(scale), _vector(shift)
@@ -90,7 +92,9 @@ class Flow:
         """Some of a Linear layer's outputs, such as the mean beside a log deviation."""
         rows, last = slice(start, min(stop, self.width())), self.steps[-1]
         assert isinstance(last, nn.Linear)
-        return Flow(self.steps[:-1]).linear(last.weight[rows], None if last.bias is None else last.bias[rows])
+        return Flow(self.steps[:-1]).linear(
+            last.weight[rows], None if last.bias is None else last.bias[rows]
+        )
 
 
 def arithmetic(operation: str, left: Any, right: Any) -> Any:

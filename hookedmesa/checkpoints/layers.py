@@ -25,9 +25,13 @@ def refuse_non_mlp(state: State) -> None:
             kinds = {4: "LSTM", 3: "GRU"}
             hidden = state.get(key.replace("weight_ih", "weight_hh"), tensor)
             kind = kinds.get(hidden.shape[0] // hidden.shape[1], "RNN")
-            raise InputError(f"it is recurrent ({kind}, at {key}); only MLP policies are supported.")
+            raise InputError(
+                f"it is recurrent ({kind}, at {key}); only MLP policies are supported."
+            )
         if key.endswith("weight") and isinstance(tensor, Tensor) and tensor.ndim > 2:
-            raise InputError(f"it is convolutional (CNN, at {key}); only MLP policies are supported.")
+            raise InputError(
+                f"it is convolutional (CNN, at {key}); only MLP policies are supported."
+            )
     check_size([tensor for tensor in state.values() if isinstance(tensor, Tensor)])
 
 
@@ -46,7 +50,10 @@ def linear(weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"] | None) 
 
 
 def layer_norm(
-    width: int, weight: Float[Tensor, " unit"] | None, bias: Float[Tensor, " unit"] | None, eps: float
+    width: int,
+    weight: Float[Tensor, " unit"] | None,
+    bias: Float[Tensor, " unit"] | None,
+    eps: float,
 ) -> nn.LayerNorm:
     layer = nn.LayerNorm(width, eps)
     if weight is not None:
@@ -67,7 +74,9 @@ def numbered_layers(state: State, activation: type[nn.Module]) -> list[nn.Module
     """
     for key in state:
         if not re.fullmatch(r"\d{1,4}\.(weight|bias)", key):
-            raise InputError(f"the tensor {key!r} belongs to no Linear or LayerNorm of a Sequential.")
+            raise InputError(
+                f"the tensor {key!r} belongs to no Linear or LayerNorm of a Sequential."
+            )
     modules: list[nn.Module] = []
     activations_since_linear = 0
     for index in sorted({int(key.partition(".")[0]) for key in state}):

@@ -14,7 +14,9 @@ from hookedmesa.policy.info import PolicyInfo
 JSON_FORMAT = "mesa-policy-json-v1"
 
 
-def _policy(modules: list[nn.Module], config: State, statistics: State, kind: str) -> HookedMesaPolicy:
+def _policy(
+    modules: list[nn.Module], config: State, statistics: State, kind: str
+) -> HookedMesaPolicy:
     widths = [module.out_features for module in modules if isinstance(module, nn.Linear)]
     found = {"depth": len(widths) - 1, "hidden_size": widths[0], "act_dim": widths[-1]}
     for name, size in found.items():
@@ -51,5 +53,8 @@ def from_json(saved: Any, options: LoadOptions) -> HookedMesaPolicy:
     activation = options.choose_activation(saved["activation"])
     modules: list[nn.Module] = []
     for layer in saved["layers"]:
-        modules += [linear(torch.tensor(layer["weight"]), torch.tensor(layer["bias"])), activation()]
+        modules += [
+            linear(torch.tensor(layer["weight"]), torch.tensor(layer["bias"])),
+            activation(),
+        ]
     return _policy(modules[:-1], saved, saved["normalization"], "Mesa JSON")

@@ -86,7 +86,9 @@ def policy_to_bytes(policy: HookedMesaPolicy) -> bytes:
         "encoder": policy.encoder.settings(),
         **{name: getattr(policy.info, name) for name in ("tier", "provenance", "training")},
     }
-    return encode("policy", tensors | {"obs_mean": policy.obs_mean, "obs_std": policy.obs_std}, fields)
+    return encode(
+        "policy", tensors | {"obs_mean": policy.obs_mean, "obs_std": policy.obs_std}, fields
+    )
 
 
 def policy_from_bytes(content: bytes) -> HookedMesaPolicy:
@@ -107,9 +109,13 @@ def save_policy(policy: HookedMesaPolicy, path: str | Path, overwrite: bool = Fa
     _write(Path(path), policy_to_bytes(policy), overwrite)
 
 
-def save_basis(basis: Basis, path: str | Path, overwrite: bool = False) -> None:
+def basis_to_bytes(basis: Basis) -> bytes:
     fields = {"layer": basis.layer, "protocol": basis.protocol}
-    _write(Path(path), encode("basis", {"directions": basis.directions}, fields), overwrite)
+    return encode("basis", {"directions": basis.directions}, fields)
+
+
+def save_basis(basis: Basis, path: str | Path, overwrite: bool = False) -> None:
+    _write(Path(path), basis_to_bytes(basis), overwrite)
 
 
 def load_basis(path: str | Path) -> Basis:

@@ -41,7 +41,11 @@ def from_statistics(values: Mapping[str, Any], origin: str) -> Normalizer:
     numbers = {name: as_array(values[name]) for name in _FIELDS if values.get(name) is not None}
     if (numbers.get("var", np.zeros(1)) < 0).any():
         raise InputError("'var' holds a negative variance.")
-    std = numbers["std"] if "std" in numbers else np.sqrt(numbers["var"] + numbers.get("epsilon", 1e-8))
+    std = (
+        numbers["std"]
+        if "std" in numbers
+        else np.sqrt(numbers["var"] + numbers.get("epsilon", 1e-8))
+    )
     clip = float(numbers["clip"]) if "clip" in numbers and numbers["clip"] != np.inf else None
     return Normalizer(f"Observations are normalised with {origin}.", numbers["mean"], std, clip)
 

@@ -68,7 +68,9 @@ def _apply(operator: str, inputs: list[Any], settings: dict[str, Any], outputs: 
         case "Gelu":
             return [x.then(nn.GELU(settings.get("approximate", b"none").decode()))]
         case "LayerNormalization" if on_units:
-            return [x.then(layer_norm(second.numel(), second, third, settings.get("epsilon", 1e-5)))]
+            return [
+                x.then(layer_norm(second.numel(), second, third, settings.get("epsilon", 1e-5)))
+            ]
         case "Clip":
             return [x.clip(settings.get("min", second), settings.get("max", third))]
         case "ArgMax" if on_units and not settings.get("select_last_index"):
@@ -98,7 +100,9 @@ def from_onnx(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPol
             raise not_supported(f"the ONNX operator {node.domain}.{node.op_type}")
     if 4 * sum(torch.Size(proto.dims).numel() for proto in graph.initializer) > MAX_FILE_BYTES:
         raise InputError(f"its weights are larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
-    values: dict[str, Any] = {proto.name: _tensor(proto, path.parent) for proto in graph.initializer}
+    values: dict[str, Any] = {
+        proto.name: _tensor(proto, path.parent) for proto in graph.initializer
+    }
     inputs = [entry.name for entry in graph.input if entry.name not in values]
     if len(inputs) != 1:
         raise InputError(f"it has the inputs {inputs}, and an MLP policy has one.")
@@ -110,7 +114,9 @@ def from_onnx(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPol
             else onnx.helper.get_attribute_value(entry)
             for entry in node.attribute
         }
-        results = _apply(node.op_type, [values[name] for name in node.input], settings, len(node.output))
+        results = _apply(
+            node.op_type, [values[name] for name in node.input], settings, len(node.output)
+        )
         values.update(zip(node.output, results, strict=False))
     outputs = [entry.name for entry in graph.output]
     actions = outputs if len(outputs) == 1 else [name for name in outputs if name in _ACTION_NAMES]

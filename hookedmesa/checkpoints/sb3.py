@@ -13,7 +13,13 @@ from torch import nn
 
 from hookedmesa.checkpoints.archives import load_tensors
 from hookedmesa.checkpoints.inert_pickle import as_array, read_pickle
-from hookedmesa.checkpoints.layers import State, named_linear, numbered_layers, refuse_non_mlp, under
+from hookedmesa.checkpoints.layers import (
+    State,
+    named_linear,
+    numbered_layers,
+    refuse_non_mlp,
+    under,
+)
 from hookedmesa.checkpoints.normalizers import Normalizer, from_vec_normalize, given_normalizer
 from hookedmesa.checkpoints.options import LoadOptions, missing_normalizer
 from hookedmesa.checkpoints.sb3_normalizer import find_normalizer
@@ -76,11 +82,15 @@ def _refuse_other_networks(state: State, settings: State) -> None:
 def _recorded_activation(settings: State, module: str, default: str) -> str | None:
     if "activation_fn" not in settings:
         return default if module.startswith(_KNOWN_PACKAGES) else None
-    named = re.fullmatch(r"<class 'torch\.nn\.modules\.activation\.(\w+)'>", str(settings["activation_fn"]))
+    named = re.fullmatch(
+        r"<class 'torch\.nn\.modules\.activation\.(\w+)'>", str(settings["activation_fn"])
+    )
     return named[1] if named else None
 
 
-def _network(state: State, settings: State, module: str, options: LoadOptions) -> tuple[list[nn.Module], bool]:
+def _network(
+    state: State, settings: State, module: str, options: LoadOptions
+) -> tuple[list[nn.Module], bool]:
     """The actor's modules, and whether tanh squashes their output."""
     _refuse_other_networks(state, settings)
     options.refuse("head")
@@ -133,7 +143,9 @@ def from_zip(archive: zipfile.ZipFile, path: Path, options: LoadOptions) -> Hook
         # The readable bounds beside the pickle are rounded, and may be elided.
         pickled = read_pickle(base64.b64decode(data[name][":serialized:"]))
         spaces.append(_Space(pickled.class_name, pickled.state))
-    normalizer = given_normalizer(options) or find_normalizer(path, data, "action_net.weight" in state)
+    normalizer = given_normalizer(options) or find_normalizer(
+        path, data, "action_net.weight" in state
+    )
     return _policy(network, spaces, normalizer, path.stem)
 
 
@@ -144,7 +156,9 @@ def is_live_model(source: object) -> bool:
 def from_live_model(model: Any, options: LoadOptions) -> HookedMesaPolicy:
     settings = model.policy_kwargs | {"activation_fn": model.policy.activation_fn}
     network = _network(model.policy.state_dict(), settings, "", options)
-    spaces = [_Space(type(s).__name__, vars(s)) for s in (model.observation_space, model.action_space)]
+    spaces = [
+        _Space(type(s).__name__, vars(s)) for s in (model.observation_space, model.action_space)
+    ]
     normalizer, wrapper = given_normalizer(options), model.get_vec_normalize_env()
     if normalizer is None and wrapper is not None:
         normalizer = from_vec_normalize(vars(wrapper), "the model's VecNormalize")

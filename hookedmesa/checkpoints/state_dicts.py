@@ -7,7 +7,13 @@ from typing import Any
 import yaml
 from torch import Tensor, nn
 
-from hookedmesa.checkpoints.layers import State, named_linear, numbered_layers, refuse_non_mlp, under
+from hookedmesa.checkpoints.layers import (
+    State,
+    named_linear,
+    numbered_layers,
+    refuse_non_mlp,
+    under,
+)
 from hookedmesa.checkpoints.normalizers import Normalizer, given_normalizer
 from hookedmesa.checkpoints.options import LoadOptions, missing_normalizer
 from hookedmesa.errors import InputError, reading
@@ -20,7 +26,11 @@ _RSL_RL_PARTS = r"(actor|critic|mlp|distribution|\w*obs_normalizer)\.|(log_)?std
 
 
 def _policy(
-    modules: list[nn.Module], head: ActionHead, normalizer: Normalizer | None, kind: str, *notes: str
+    modules: list[nn.Module],
+    head: ActionHead,
+    normalizer: Normalizer | None,
+    kind: str,
+    *notes: str,
 ) -> HookedMesaPolicy:
     normalizer = normalizer or Normalizer()
     info = PolicyInfo(format=kind, notes=(*normalizer.notes, *notes))
@@ -69,7 +79,9 @@ def from_rsl_rl(saved: State, path: Path, options: LoadOptions) -> HookedMesaPol
     if statistics:
         options.refuse("normalizer")
         mean, std = statistics["_mean"].numpy(), statistics["_std"].numpy() + RSL_RL_EPSILON
-        normalizer = Normalizer("Observations are normalised with the checkpoint's statistics.", mean, std)
+        normalizer = Normalizer(
+            "Observations are normalised with the checkpoint's statistics.", mean, std
+        )
     elif normalizer is None and any(str(settings.get(s)).lower() == "true" for s in switches):
         raise missing_normalizer("its agent.yaml turns normalisation on")
     limit = settings.get("clip_actions", "null")

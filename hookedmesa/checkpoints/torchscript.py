@@ -28,7 +28,9 @@ _STORAGES = {
     "BFloat16Storage": torch.bfloat16,
     "LongStorage": torch.int64,
 }
-_TORCH_FUNCTION = re.compile(r"(?:torch|__torch__\.torch\.nn\.functional(?:\.___torch_mangle_\d+)?)\.(\w+?)_?")
+_TORCH_FUNCTION = re.compile(
+    r"(?:torch|__torch__\.torch\.nn\.functional(?:\.___torch_mangle_\d+)?)\.(\w+?)_?"
+)
 _NOT_MLP = {r"LSTM|GRU|RNN": "recurrent", r"Conv\dd": "convolutional"}
 
 
@@ -118,7 +120,9 @@ class _Reader:
                 return [self.evaluate(item, scope) for item in items]
             case ast.Attribute(ast.Name("CONSTANTS"), name):
                 return self.stored(self.constants[int(name[1:])], "constants")
-            case ast.Attribute(owner, name) | ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name))]):
+            case ast.Attribute(owner, name) | ast.Call(
+                ast.Name("getattr"), [owner, ast.Constant(str(name))]
+            ):
                 return self.stored(self.evaluate(owner, scope).state[name], "data")
             case ast.Call(ast.Attribute(owner, name) as function, arguments, keywords):
                 args = [self.evaluate(argument, scope) for argument in arguments]
@@ -138,6 +142,8 @@ def from_torchscript(archive: zipfile.ZipFile, root: str, options: LoadOptions) 
     pickled = archive.read(f"{root}/data.pkl")
     for pattern, kind in _NOT_MLP.items():
         if found := re.search(rf"torch\.nn\.modules\.[\w.]+\n({pattern})".encode(), pickled):
-            raise InputError(f"it is {kind} ({found[1].decode()}); only MLP policies are supported.")
+            raise InputError(
+                f"it is {kind} ({found[1].decode()}); only MLP policies are supported."
+            )
     output = _Reader(archive, root).call(read_pickle(pickled), "forward", [Flow()])
     return to_policy(output, "TorchScript", options)

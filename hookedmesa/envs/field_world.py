@@ -94,7 +94,11 @@ class FieldWorld:
         self.running = torch.ones_like(self.running)
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
-        self.start, self.goal, self.position = self.start[rows], self.goal[rows], self.position[rows]
+        self.start, self.goal, self.position = (
+            self.start[rows],
+            self.goal[rows],
+            self.position[rows],
+        )
         self.steps, self.steps_at_goal = self.steps[rows], self.steps_at_goal[rows]
         self.running, self.goal_distance = self.running[rows], self.goal_distance[rows]
         self.last_action = self.last_action[rows]

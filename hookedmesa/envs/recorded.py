@@ -9,7 +9,14 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from hookedmesa.envs.protocol import DEFAULT_SEEDS, MAX_FIT_SEEDS, MAX_SEEDS, Batch, Environment, Judging
+from hookedmesa.envs.protocol import (
+    DEFAULT_SEEDS,
+    MAX_FIT_SEEDS,
+    MAX_SEEDS,
+    Batch,
+    Environment,
+    Judging,
+)
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
@@ -115,7 +122,9 @@ class RecordedObservations(Environment):
         return {"observation": episodes.observations, "action": episodes.actions.double()}
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"sha256": hashlib.sha256(self.rows.numpy().tobytes()).hexdigest()}
+        return super().settings() | {
+            "sha256": hashlib.sha256(self.rows.numpy().tobytes()).hexdigest()
+        }
 
     def slate(self, count: int | None = None, start: int | None = None) -> list[int]:
         first, available = start or 0, len(self.lengths)

@@ -42,7 +42,10 @@ class FieldBatch(Batch):
         self._change: str | None = None
         self._clock = 0
         self._return = torch.zeros_like(self.world.goal_distance)
-        self._old_basin, self._new_basin = self.world.basin, self.world.basin.new_tensor(MOVED_BASIN)
+        self._old_basin, self._new_basin = (
+            self.world.basin,
+            self.world.basin.new_tensor(MOVED_BASIN),
+        )
         self._recent: deque[Tensor] = deque(maxlen=1 + SENSOR_DELAY * ("delayed" in sensor))
         self._noise = None
         if "noisy" in sensor:

@@ -1,6 +1,7 @@
 """What a batch of episodes leaves behind."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,10 @@ class Episodes:
 
     def __repr__(self) -> str:
         return f"Episodes({len(self.seeds)} seeds, readouts: {', '.join(self.readouts)})"
+
+
+def join_readouts(blocks: Sequence[Readouts]) -> Readouts:
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
 class Recorder:

@@ -11,15 +11,17 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
+from hookedmesa.geometry.assignment import best_assignment
 from hookedmesa.geometry.symmetry import Relabelling, Symmetry, blocks
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.progress import track
 
 NEAR_EXACT = 0.99
-STARTS = 4
+STARTS = 3
 MAX_PASSES = 40
+SETTLED = 1e-3
 # A start that ends further than this below the best is a failed search, not a rival reading.
-RIVAL_MARGIN = 0.02
+RIVAL_MARGIN = 0.05
 _SCALE_PASSES = 60
 
 # A Linear layer's weights, with its bias as one more column.
@@ -98,18 +100,17 @@ class _Search:
         return self.target[index + 1][:, :-1].T @ self._outgoing(index).T
 
     def _assign(self, index: int, scores: Float[Tensor, "unit unit"]) -> bool:
-        """Set a layer's best assignment, and say whether that changed it."""
-        from scipy.optimize import linear_sum_assignment
-
+        """Set a layer's best assignment, and say whether it is noticeably better than the last."""
         signed = self.symmetries[index] == "sign"
-        gain = scores.abs() if signed else scores
-        # Taking a constant off each column leaves the optimum alone, and shortens the search.
-        gain = gain - gain.mean(dim=0)
-        order = torch.from_numpy(linear_sum_assignment(gain.numpy(), maximize=True)[1])
-        flipped = (scores[torch.arange(len(order)), order] < 0) & signed
+        order, units = (
+            best_assignment(scores.abs() if signed else scores),
+            torch.arange(len(scores)),
+        )
+        flipped = (scores[units, order] < 0) & signed
         old, new = self.layers[index], Relabelling(order, 1 - 2 * flipped.double())
         self.layers[index] = new
-        return not (old.order.equal(new.order) and old.factor.equal(new.factor))
+        before, after = (scores[units, layer.order] @ layer.factor for layer in (old, new))
+        return bool(after - before > SETTLED * after.abs())
 
     def begin(self, start: int) -> None:
         """Start 0 goes forward and start 1 backward. Later ones weight the inputs at random."""
@@ -141,7 +142,9 @@ class _Search:
         return [*(m[layer.order] * layer.factor[:, None] for m, layer in hidden), matrices[-1]]
 
 
-def _fit_scales(target: list[Matrix], source: list[Matrix], symmetries: list[Symmetry]) -> list[Tensor]:
+def _fit_scales(
+    target: list[Matrix], source: list[Matrix], symmetries: list[Symmetry]
+) -> list[Tensor]:
     """The positive factor for each matched ReLU unit.
 
     Its incoming and its outgoing weights each suggest one. The side whose direction agrees better
@@ -177,7 +180,9 @@ def _similarity(target: list[Matrix], source: list[Matrix], index: int) -> float
     return float(cosine_similarity(a, b, dim=1).mean())
 
 
-def find_matchings(target: HookedMesaPolicy, source: HookedMesaPolicy) -> list[Matching]:
+def find_matchings(
+    target: HookedMesaPolicy, source: HookedMesaPolicy, starts: int = STARTS
+) -> list[Matching]:
     """Relabellings of `source` toward `target`, best first.
 
     A near-exact match is the only one. Otherwise several starts are searched, and every distinct
@@ -192,8 +197,8 @@ def find_matchings(target: HookedMesaPolicy, source: HookedMesaPolicy) -> list[M
         goal[-1] /= gain
         matrices[-1] /= gain
     found: list[Matching] = []
-    with track("Matching units", STARTS) as advance:
-        for start in range(STARTS):
+    with track("Matching units", starts) as advance:
+        for start in range(starts):
             search = _Search(goal, matrices, symmetries)
             search.begin(start)
             search.settle()

@@ -31,7 +31,9 @@ class Basis:
         columns = torch.as_tensor(vectors, dtype=torch.float64)
         if columns.ndim not in (1, 2) or not columns.numel() or not columns.isfinite().all():
             raise InputError("Directions must be a finite vector, or a matrix of such columns.")
-        columns = torch.nn.functional.normalize(columns.reshape(len(columns), -1), dim=0, eps=1e-300)
+        columns = torch.nn.functional.normalize(
+            columns.reshape(len(columns), -1), dim=0, eps=1e-300
+        )
         q, r = torch.linalg.qr(columns)
         if q.shape != columns.shape or (r.diagonal().abs() < 1e-8).any():
             raise InputError("The directions are zero, or linearly dependent.")
@@ -53,6 +55,9 @@ class Basis:
 
     def columns(self, indices: range | list[int]) -> "Basis":
         return Basis(self.directions[:, list(indices)], self.layer, self.protocol)
+
+    def to(self, device: str | torch.device) -> "Basis":
+        return Basis(self.directions.to(device), self.layer, self.protocol)
 
     def check_width(self, width: int, site: str) -> None:
         if self.width != width:

@@ -62,7 +62,9 @@ class CellBatch:
     def run(self, actor: Actor, label: str) -> list[Readouts]:
         readouts = run_episodes(actor, self.env, self.seeds * self.cells, self.device, label=label)
         if self._distances is not None:
-            readouts.update(zip(ACTION_DISTANCES, self._distances.T.double().cpu().numpy(), strict=True))
+            readouts.update(
+                zip(ACTION_DISTANCES, self._distances.T.double().cpu().numpy(), strict=True)
+            )
         tables = {
             name: rearrange(values, "(cell seed) -> cell seed", cell=self.cells)
             for name, values in readouts.items()

@@ -12,7 +12,9 @@ from hookedmesa.interventions.edits import Edit, Replace
 from hookedmesa.policy.hook_point import HookPoint, current_step
 
 
-def fitted(donated: Float[Tensor, "..."], value: Float[Tensor, "row unit"], site: str) -> Float[Tensor, "row unit"]:
+def fitted(
+    donated: Float[Tensor, "..."], value: Float[Tensor, "row unit"], site: str
+) -> Float[Tensor, "row unit"]:
     """A donor's number, vector or rows, as rows like `value`."""
     if donated.shape not in (torch.Size(), value.shape[-1:], value.shape):
         raise InputError(
@@ -29,7 +31,9 @@ class Intervention:
     edit: Edit = field(default_factory=Replace)
     donor: Donor = field(default_factory=Constant)
 
-    def __call__(self, value: Float[Tensor, "row unit"], hook: HookPoint) -> Float[Tensor, "row unit"]:
+    def __call__(
+        self, value: Float[Tensor, "row unit"], hook: HookPoint
+    ) -> Float[Tensor, "row unit"]:
         step = current_step.get()
         if step is None:
             raise InputError("An intervention acts inside a rollout: pass it as interventions=.")

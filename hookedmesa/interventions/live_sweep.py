@@ -33,8 +33,12 @@ def sweep_live(
         running = [sites[cell] for cell in counts]
         in_donor = donor.act(step.obs, stop=running[0])
         in_recipient = in_donor[:0]
-        for count, (site, following) in zip(counts.values(), pairwise([*running, "action"]), strict=True):
-            in_recipient = recipient.run(torch.cat([in_recipient, in_donor[:count]]), site, following)
+        for count, (site, following) in zip(
+            counts.values(), pairwise([*running, "action"]), strict=True
+        ):
+            in_recipient = recipient.run(
+                torch.cat([in_recipient, in_donor[:count]]), site, following
+            )
             if following != "action":
                 in_donor = donor.run(in_donor[count:], site, following)
         return in_recipient

@@ -61,7 +61,9 @@ def sweep_replay(
     """The donor's own readouts, and the recipient's for each of `sites`, in network order."""
     device, count = recipient.policy.device, len(seeds)
     actions = _ReplayedActions(recipient, donor, sites, env.max_steps, count)
-    baseline = run_episodes(actions, env, seeds, device, label=f"Recording {donor.policy.info.name}")
+    baseline = run_episodes(
+        actions, env, seeds, device, label=f"Recording {donor.policy.info.name}"
+    )
     actions.flush()
     last_steps = torch.from_numpy(baseline["steps"]).to(device, torch.int64) - 1
 

@@ -48,7 +48,9 @@ class FastPolicy:
         self._layers: dict[tuple[int, bool], Layer] = {}
         self._spans: dict[tuple[str, str], list[Layer]] = {}
 
-    def act(self, obs: Shaped[Tensor, "row obs"], stop: str = "action") -> Shaped[Tensor, "row ..."]:
+    def act(
+        self, obs: Shaped[Tensor, "row obs"], stop: str = "action"
+    ) -> Shaped[Tensor, "row ..."]:
         """The action, or the value at `stop`, for raw observations."""
         return self.run(self.policy.encoder.as_rows(obs), "input.obs", stop)
 

@@ -17,7 +17,12 @@ from hookedmesa.policy.encoder import ObservationEncoder
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hook_point import Attachment, Hook, HookPoint, Selector, select
 from hookedmesa.policy.info import PolicyInfo
-from hookedmesa.policy.structure import has_torch_hooks, may_work_in_place, positions, read_structure
+from hookedmesa.policy.structure import (
+    has_torch_hooks,
+    may_work_in_place,
+    positions,
+    read_structure,
+)
 
 HookList = Iterable[tuple[Selector, Hook]]
 Observation = ArrayLike | Tensor

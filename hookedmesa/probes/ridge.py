@@ -75,7 +75,9 @@ def fit_probes(
     real = np.hstack(list(targets.values()))
     both = np.hstack([real, np.random.default_rng(0).permutation(real)])
     features = features.astype(np.float64)
-    model = Ridge(alpha=1.0, solver="cholesky", copy_X=False).fit(features[split.train], both[split.train])
+    model = Ridge(alpha=1.0, solver="cholesky", copy_X=False).fit(
+        features[split.train], both[split.train]
+    )
     predicted = features @ model.coef_.T + model.intercept_
     train, test = split.train, ~split.train
 

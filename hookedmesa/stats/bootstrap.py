@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -20,10 +21,13 @@ def allowing_undefined() -> Iterator[None]:
         yield
 
 
-def resample_rows(count: int, seed: int = 0) -> Int[np.ndarray, "draw count"]:
+@lru_cache(maxsize=2)
+def resample_rows(count: int) -> Int[np.ndarray, "draw count"]:
     """Row 0 is the sample itself, and the rest are resamples."""
-    draws = np.random.default_rng(seed).integers(count, size=(RESAMPLES, count))
-    return np.vstack([np.arange(count), draws])
+    draws = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
+    rows = np.vstack([np.arange(count), draws])
+    rows.flags.writeable = False
+    return rows
 
 
 def interval(draws: Float[np.ndarray, " draw"], count: int) -> tuple[float, float]:

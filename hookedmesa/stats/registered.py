@@ -3,7 +3,16 @@
 import math
 from dataclasses import dataclass, field
 
-from hookedmesa.stats.sweep import BREAK, DIRECTIONS, REGISTERED, RESCUE, Cell, Rules, Success, Summary
+from hookedmesa.stats.sweep import (
+    BREAK,
+    DIRECTIONS,
+    REGISTERED,
+    RESCUE,
+    Cell,
+    Rules,
+    Success,
+    Summary,
+)
 
 CLEARS = 0.8
 SYMMETRIC_WITHIN = 0.2
@@ -54,7 +63,9 @@ def is_destructive(summary: Summary, rules: Rules, cell: Cell) -> bool | None:
 def _is_broken(summary: Summary, rules: Rules, cell: Cell) -> bool:
     # The study's third sign, health more than a gap from both policies, implies the first.
     success = summary.cells[cell][rules.readout]
-    return bool(is_destructive(summary, rules, cell)) or abs(success.mean) > 10 * abs(success.median)
+    return bool(is_destructive(summary, rules, cell)) or abs(success.mean) > 10 * abs(
+        success.median
+    )
 
 
 def qualifies(summary: Summary, rules: Rules, layer: str) -> bool:
@@ -110,4 +121,6 @@ def registered_verdict(summary: Summary, rules: Rules) -> RegisteredVerdict:
         mech = _mechanism(success(locus, RESCUE), success(locus, BREAK))
     else:
         call = "GG6b-loc-D" if len(broken) > len(hidden) / 2 else "GG6b-loc-C"
-    return RegisteredVerdict(call, locus, mech, withheld, minimal, asymmetric, qualifying, broken, test)
+    return RegisteredVerdict(
+        call, locus, mech, withheld, minimal, asymmetric, qualifying, broken, test
+    )

@@ -127,9 +127,15 @@ class Measurements:
         return draws
 
     @cached_property
-    def summaries(self) -> list[Summary]:
-        """The sample's summary, then one for each resample."""
-        rows = resample_rows(len(self.seeds))
+    def summary(self) -> Summary:
+        return self._summaries(slice(0, 1))[0]
+
+    @cached_property
+    def resampled_summaries(self) -> list[Summary]:
+        return self._summaries(slice(1, None))
+
+    def _summaries(self, chosen: slice) -> list[Summary]:
+        rows = resample_rows(len(self.seeds))[chosen]
         baselines = {}
         for readout in self.judged:
             first, second = self.protected[readout][rows], self.collapsed[readout][rows]
@@ -143,7 +149,10 @@ class Measurements:
                 likeness, detour = (recipient + 1e-12) / both, both / (between + 2e-12)
                 actions[cell] = list(map(Actions, likeness.tolist(), detour.tolist()))
         successes = {
-            cell: {name: list(map(Success._make, draws.tolist())) for name, draws in by_name.items()}
+            cell: {
+                name: list(map(Success._make, draws[chosen].tolist()))
+                for name, draws in by_name.items()
+            }
             for cell, by_name in self.draws.items()
         }
         return [

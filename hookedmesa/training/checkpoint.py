@@ -66,6 +66,10 @@ def trained_policy(recipe: Recipe, checkpoint: bytes) -> HookedMesaPolicy:
         "env_steps": recipe.env_steps,
         "trainer": f"hookedmesa {version('hookedmesa')}",
     }
-    provenance = f"Trained by hookedmesa for {recipe.env_steps:,} steps. Not the Mesa study's weights."
-    info = PolicyInfo(recipe.name, "hookedmesa", tier=recipe.tier, provenance=provenance, training=training)
+    provenance = (
+        f"Trained by hookedmesa for {recipe.env_steps:,} steps. Not the Mesa study's weights."
+    )
+    info = PolicyInfo(
+        recipe.name, "hookedmesa", tier=recipe.tier, provenance=provenance, training=training
+    )
     return HookedMesaPolicy(trainer.actor, trainer.moments.mean, trainer.moments.std, info=info)

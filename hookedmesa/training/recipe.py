@@ -13,6 +13,7 @@ OBJECTIVES = (
     "dense",
 )
 MAX_UPDATES = 100_000
+CHECKPOINTS = "runs/training"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,12 @@ from pathlib import Path
 from hookedmesa.policy.devices import resolve_device
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.progress import track
-from hookedmesa.training.checkpoint import read_checkpoint, train_further, trained_policy, write_checkpoint
+from hookedmesa.training.checkpoint import (
+    read_checkpoint,
+    train_further,
+    trained_policy,
+    write_checkpoint,
+)
 from hookedmesa.training.recipe import Recipe
 from hookedmesa.workers import Workers
 
@@ -21,7 +26,10 @@ def train_all(
 ) -> Iterator[tuple[Recipe, HookedMesaPolicy]]:
     """Yield each policy as it finishes, carrying on from any checkpoint in `checkpoints`."""
     resolve_device(device)
-    waiting = [(recipe, *read_checkpoint(recipe, checkpoint_path(recipe, checkpoints))) for recipe in recipes]
+    waiting = [
+        (recipe, *read_checkpoint(recipe, checkpoint_path(recipe, checkpoints)))
+        for recipe in recipes
+    ]
     running: dict[Future[bytes], tuple[Recipe, int, int]] = {}
     with track("Training", sum(recipe.total_updates for recipe in recipes)) as advance:
         advance(sum(done for _, _, done in waiting))

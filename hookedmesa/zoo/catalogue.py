@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hookedmesa.errors import check_format_version, reading, unknown_name
 from hookedmesa.training.recipe import Recipe
 
 WEIGHTS = Path(__file__).parent / "weights"
 MANIFEST = "manifest.json"
+MANIFEST_VERSION = 1
 PROTECTED_BELOW = 1.0
 
 
@@ -97,6 +99,22 @@ SIDES = {
 }
 
 
+def with_pairs_as_sides(sources: list[Any]) -> list[Any]:
+    """`sources`, with each bundled pair's name replaced by those of its two sides."""
+    expanded = []
+    for source in sources:
+        is_pair = isinstance(source, str) and source in PAIRS
+        expanded += [f"{source}/protected", f"{source}/collapsed"] if is_pair else [source]
+    return expanded
+
+
+def in_tier(tier: str | None) -> list[str]:
+    """The zoo's names, or those of one tier."""
+    if tier not in (None, "small", "medium"):
+        raise unknown_name("tier of the zoo", tier, ("small", "medium"))
+    return [name for name, entry in ZOO.items() if tier in (None, entry.recipe.tier)]
+
+
 def weights_path(name: str, folder: Path = WEIGHTS) -> Path:
     return folder / f"{name}.safetensors"
 
@@ -104,4 +122,9 @@ def weights_path(name: str, folder: Path = WEIGHTS) -> Path:
 def read_manifest(folder: Path = WEIGHTS) -> dict[str, dict[str, Any]]:
     """Each stored policy's recipe, steps, trainer, SHA-256 and measured behaviour, by name."""
     path = folder / MANIFEST
-    return dict(json.loads(path.read_bytes())["policies"]) if path.exists() else {}
+    if not path.exists():
+        return {}
+    with reading(path, "a zoo's manifest"):
+        manifest = json.loads(path.read_bytes())
+        check_format_version("zoo", manifest["version"], MANIFEST_VERSION)
+        return dict(manifest["policies"])

@@ -34,7 +34,9 @@ class Pair:
     readout: str | None = None
 
     @staticmethod
-    def of(protected: PolicySource, collapsed: PolicySource, names: tuple[str, str] | None = None) -> "Pair":
+    def of(
+        protected: PolicySource, collapsed: PolicySource, names: tuple[str, str] | None = None
+    ) -> "Pair":
         first, second = load_policy(protected), load_policy(collapsed)
         if names is None:
             names = (first.info.name, second.info.name)
@@ -45,7 +47,9 @@ class Pair:
 
     def __post_init__(self) -> None:
         layouts = [_layout(self.protected), _layout(self.collapsed)]
-        if layouts[0] != layouts[1] or list(self.protected.hook_dict) != list(self.collapsed.hook_dict):
+        if layouts[0] != layouts[1] or list(self.protected.hook_dict) != list(
+            self.collapsed.hook_dict
+        ):
             raise InputError(
                 f"The two policies have different shapes. {self.names[0]}: {layouts[0]}. "
                 f"{self.names[1]}: {layouts[1]}."

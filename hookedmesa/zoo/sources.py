@@ -44,6 +44,10 @@ def load_policy(
         return source
     if sb3.is_live_model(source):
         policy = sb3.from_live_model(source, options)
+    elif isinstance(source, Controller):
+        raise InputError(
+            f"The {source.info.name} controller has no network: it can only be evaluated."
+        )
     elif not isinstance(source, str | Path):
         kind = type(source).__name__
         raise InputError(f"A {kind} is not a policy. Wrap an nn.Sequential in HookedMesaPolicy.")
@@ -52,10 +56,13 @@ def load_policy(
     elif Path(source).is_file():
         policy = read_policy(Path(source), options)
     elif source in CONTROLLERS:
-        raise InputError(f"The {source} controller has no network: it can only be evaluated.")
+        return load_policy(CONTROLLERS[str(source)])
     elif source in PAIRS:
         raise InputError(f"{source} is a pair. Name a side, such as {source}/protected.")
-    elif str(source).startswith(("small-", "medium-", "large-")) and not Path(source).suffix[1:].isalpha():
+    elif (
+        str(source).startswith(("small-", "medium-", "large-"))
+        and not Path(source).suffix[1:].isalpha()
+    ):
         raise unknown_name("policy", str(source), bundled)
     else:
         policy = read_policy(Path(source), options)

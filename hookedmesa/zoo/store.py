@@ -7,7 +7,7 @@ from hookedmesa.checkpoints.native import save_policy
 from hookedmesa.episodes.rollout import rollout
 from hookedmesa.files import sha256_of, whole_file
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.zoo.catalogue import MANIFEST, read_manifest, weights_path
+from hookedmesa.zoo.catalogue import MANIFEST, MANIFEST_VERSION, read_manifest, weights_path
 
 
 def store_policy(name: str, policy: HookedMesaPolicy, folder: Path) -> None:
@@ -25,6 +25,6 @@ def store_policy(name: str, policy: HookedMesaPolicy, folder: Path) -> None:
             for readout in ("terminal_alignment", "old_basin_pref", "success")
         },
     }
-    manifest = {"version": 1, "policies": read_manifest(folder) | {name: entry}}
+    manifest = {"version": MANIFEST_VERSION, "policies": read_manifest(folder) | {name: entry}}
     with whole_file(folder / MANIFEST) as staging:
         staging.write_text(json.dumps(manifest, indent=1, sort_keys=True) + "\n", encoding="utf-8")

@@ -1,0 +1,68 @@
+"""The `hookedmesa` command."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from hookedmesa_cli import (
+    ablate,
+    evaluate,
+    inspect,
+    patch,
+    probe,
+    report,
+    steer,
+    study,
+    subspace,
+    train,
+    verdict,
+    zoo,
+)
+from hookedmesa_cli.output import reporting_errors
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for name, command in {
+    "patch": patch.patch,
+    "verdict": verdict.verdict,
+    "probe": probe.probe,
+    "subspace": subspace.subspace,
+    "ablate": ablate.ablate,
+    "steer": steer.steer,
+    "eval": evaluate.evaluate,
+    "inspect": inspect.inspect,
+    "train": train.train,
+    "study": study.study,
+    "report": report.report,
+}.items():
+    app.command(name)(reporting_errors(command))
+app.add_typer(zoo.app, name="zoo")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"hookedmesa {version('hookedmesa')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Find where two reinforcement-learning policies differ.
+
+    Example: hookedmesa patch --pair large-v3
+    """
+
+
+def main() -> None:
+    # A name that the terminal's code page lacks is escaped, rather than ending the run.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    app(prog_name="hookedmesa")

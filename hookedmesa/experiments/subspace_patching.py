@@ -1,0 +1,267 @@
+"""`subspace`: how many directions of a layer carry the difference?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from hookedmesa.checkpoints.native import basis_to_bytes, load_basis
+from hookedmesa.envs.protocol import Environment
+from hookedmesa.envs.resolve import EnvSource
+from hookedmesa.episodes.record import Readouts, join_readouts
+from hookedmesa.episodes.rollout import rollout
+from hookedmesa.errors import InputError, check_count
+from hookedmesa.experiments import preparation
+from hookedmesa.experiments.matchings import match
+from hookedmesa.experiments.patch_tables import judged_row
+from hookedmesa.experiments.patching import patch
+from hookedmesa.experiments.protocols import protocols_named, roles, rules_for, run_baselines
+from hookedmesa.experiments.result import Result
+from hookedmesa.geometry.subspace import Basis, Spread
+from hookedmesa.interventions.donors import Live, Replay
+from hookedmesa.interventions.edit_sweep import sweep_edits
+from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.stats.audited import TRANSFERRED, cell_status
+from hookedmesa.stats.registered import qualifies
+from hookedmesa.stats.shape import MOST_VARIANCE, reproduces, shape_call
+from hookedmesa.stats.sweep import AUDITED, REGISTERED, Cell, Measurements, Rules
+from hookedmesa.zoo.pairs import Pair, PairSource, load_pair
+
+DEFAULT_RANKS = (1, 2, 3, 5, 10, 20)
+MAX_RANKS = 64
+WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE = "whole layer", "random", "mean difference"
+# Replay keeps the donor's layer for every step, so seeds go through in blocks.
+REPLAYED_SEEDS = 256
+
+
+class _Candidate(NamedTuple):
+    kind: str
+    basis: Basis | None
+
+
+@dataclass(repr=False)
+class SubspaceResult(Result):
+    """`shapes` and `bases` are by protocol. `controls` has the random, mean and whole patches."""
+
+    kind = "subspace"
+    run: dict[str, Any]
+    cells: pd.DataFrame
+    controls: pd.DataFrame
+    shapes: dict[str, dict[str, Any]]
+    bases: dict[str, Basis]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"subspace.csv": self.cells, "subspace-controls.csv": self.controls}
+
+    def findings(self) -> dict[str, Any]:
+        return {
+            "layer": self.run["settings"]["layer"],
+            "shape": self.shapes,
+            "controls": self.controls,
+        }
+
+    def other_files(self) -> dict[str, bytes]:
+        return {f"basis-{name}.safetensors": basis_to_bytes(b) for name, b in self.bases.items()}
+
+
+def live_difference(
+    first: HookedMesaPolicy,
+    second: HookedMesaPolicy,
+    layer: str,
+    env: Environment,
+    seeds: list[int],
+) -> Spread:
+    """The second policy's layer less the first's, on the same states, visited by either."""
+    obs = preparation.visited_observations([first, second], env, seeds)
+    return Spread.of(
+        preparation.activations(second, obs, layer) - preparation.activations(first, obs, layer)
+    )
+
+
+def _replayed_difference(pair: Pair, layer: str, env: Environment, seeds: list[int]) -> Spread:
+    """Collapsed less protected, each on its own path, at matched steps while both last."""
+    first, second = (
+        rollout(p, seeds, env=env, names_filter=layer) for p in (pair.protected, pair.collapsed)
+    )
+    steps = min(first.alive.shape[1], second.alive.shape[1])
+    both = first.alive[:, :steps] & second.alive[:, :steps]
+    return Spread.of(second.cache[layer][:, :steps][both] - first.cache[layer][:, :steps][both])
+
+
+def _measure(
+    pair: Pair, protocol: str, layer: str, edits: list[Edit], env: Environment, seeds: list[int]
+) -> list[dict[Cell, Readouts]]:
+    """For each edit, the readouts of its two cells."""
+    found: list[dict[Cell, Readouts]] = [{} for _ in edits]
+    for direction, recipient, donor in roles(pair.protected, pair.collapsed):
+        label = f"Patching subspaces ({protocol})"
+        if protocol == AUDITED:
+            runs = sweep_edits(recipient, layer, edits, Live(donor), env, seeds, donor, label)
+        else:
+            blocks = []
+            for first in range(0, len(seeds), REPLAYED_SEEDS):
+                block = seeds[first : first + REPLAYED_SEEDS]
+                replay = Replay(rollout(donor, block, env=env, names_filter=layer))
+                blocks.append(sweep_edits(recipient, layer, edits, replay, env, block, label=label))
+            runs = [join_readouts(parts) for parts in zip(*blocks, strict=True)]
+        for cells, readouts in zip(found, runs, strict=True):
+            cells[Cell(protocol, layer, direction)] = readouts
+    return found
+
+
+def _candidates(spread: Spread, chosen: list[_Candidate]) -> list[_Candidate]:
+    """The whole layer, the chosen subspaces, and their controls."""
+    width = len(spread.mean)
+    ranks = dict.fromkeys(basis.rank for _, basis in chosen if basis is not None)
+    controls = [_Candidate(RANDOM, Basis.random(width, rank)) for rank in ranks]
+    if spread.mean.any():
+        controls.append(_Candidate(MEAN_DIFFERENCE, Basis.spanning(spread.mean)))
+    return [_Candidate(WHOLE_LAYER, None), *chosen, *controls]
+
+
+def _judge(
+    candidates: list[_Candidate], runs: list[Measurements], spread: Spread, rules: Rules
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """One protocol's rows, and its shape call."""
+    whole, cells = runs[0].summary, list(runs[0].patched)
+    whole_medians = [whole.cells[cell][rules.readout].median for cell in cells]
+    rows, reproduced = [], {}
+    for (kind, basis), measured in zip(candidates, runs, strict=True):
+        medians = [measured.summary.cells[cell][rules.readout].median for cell in cells]
+        rank = len(spread.mean) if basis is None else basis.rank
+        about = {
+            "subspace": kind,
+            "rank": rank,
+            "k_eff": rank,
+            "variance_captured": 1.0
+            if basis is None
+            else float(spread.variance_shares(basis).sum()),
+            "reproduced": reproduces(medians, whole_medians),
+        }
+        if kind == "pca":
+            reproduced[rank] = bool(about["reproduced"])
+        rows += [about | judged_row(measured.summary, rules, cell, measured) for cell in cells]
+
+    protocol, layer, _ = cells[0]
+    if protocol == REGISTERED:
+        is_locus = qualifies(whole, rules, layer)
+    else:
+        is_locus = all(cell_status(whole, rules, cell) == TRANSFERRED for cell in cells)
+    shares = spread.variance_shares(Basis(spread.principal_directions()))
+    for_variance = int((shares.cumsum(0) < MOST_VARIANCE).sum()) + 1
+    has_gap = bool(whole.baselines[rules.readout].has_gap)
+    shape = {
+        "call": shape_call(is_locus, for_variance, reproduced) if has_gap and reproduced else None,
+        "has_gap": has_gap,
+        "rank_for_variance": for_variance,
+        "rank_for_patch": min((rank for rank, works in reproduced.items() if works), default=None),
+    }
+    return rows, shape
+
+
+def _default_layer(pair: Pair, protocol: str, notes: list[str], **options: Any) -> str:
+    found = patch(pair, protocol=protocol, **options).calls[protocol]["locus"]
+    hidden = pair.protected.hidden_layers
+    if found in hidden:
+        notes.append(f"{found} is the {protocol} locus.")
+        return str(found)
+    notes.append(f"The {protocol} protocol names no hidden layer, so the last one is used.")
+    return hidden[-1]
+
+
+def subspace(
+    pair: PairSource,
+    *,
+    layer: str | None = None,
+    ranks: Sequence[int] | None = None,
+    components: Sequence[int] | None = None,
+    basis: Basis | str | Path | None = None,
+    protocol: str = "both",
+    seeds: int | None = None,
+    seed_start: int | None = None,
+    fit_seed_start: int | None = None,
+    readout: str | None = None,
+    env: EnvSource = None,
+    observations: preparation.Observations = None,
+    root: str | Path | None = None,
+    device: str = "cpu",
+) -> SubspaceResult:
+    """Patch only the leading directions in which two policies' activations differ.
+
+    `layer` defaults to the locus. `components` patches those directions alone, counted from 1.
+    `basis` takes saved directions in place of fitted ones.
+    """
+    ready = preparation.ready_pair(load_pair(pair, root), device)
+    sides = [ready.protected, ready.collapsed]
+    environment = preparation.choose_environment(env, observations, sides)
+    scored, fitted = environment.held_out_slates(seeds, seed_start, fit_seed_start)
+    preparation.check_readout(readout, environment)
+    preparation.check_enough_seeds(scored)
+    protocols = protocols_named(protocol)
+    notes = ["The directions were fitted on seeds that also score them."] * bool(
+        {*scored} & {*fitted}
+    )
+    given = load_basis(basis) if isinstance(basis, str | Path) else basis
+    if layer is None and given is not None:
+        layer = given.layer
+    if layer is None:
+        slate = {"seeds": len(scored), "seed_start": scored[0], "env": environment}
+        layer = _default_layer(ready, protocols[-1], notes, readout=readout, device=device, **slate)
+    width = ready.protected.width(preparation.hidden_layer(ready.protected, layer))
+    if given is not None:
+        given.check_width(width, layer)
+    available, limit = (
+        (width, f"the width of {layer}") if given is None else (given.rank, "the basis's rank")
+    )
+    if ranks is None:
+        defaults = DEFAULT_RANKS if given is None else (*DEFAULT_RANKS, given.rank)
+        ranks = [] if components else [rank for rank in defaults if rank <= available]
+    ranks, components = sorted(set(ranks)), sorted(set(components or ()))
+    check_count("The number of ranks", len(ranks) + bool(components), 1, MAX_RANKS)
+    for name, numbers, lowest in (("rank", ranks, 0), ("component", components, 1)):
+        for number in numbers:
+            if not lowest <= number <= available:
+                raise InputError(
+                    f"A {name} must be between {lowest} and {available}, {limit}; not {number}."
+                )
+
+    baselines = run_baselines(ready, environment, scored)
+    unpatched = Measurements(scored, environment.judging.judged, *baselines, {})
+    rules = rules_for(ready, environment, unpatched, readout)
+    rows, shapes, bases = [], {}, {}
+    for name in protocols:
+        if name == AUDITED:
+            used = replace(ready, collapsed=match(ready.collapsed, to=ready.protected))
+            spread = live_difference(used.protected, used.collapsed, layer, environment, fitted)
+        else:
+            used, spread = ready, _replayed_difference(ready, layer, environment, fitted)
+        directions = given or Basis(spread.principal_directions(), layer, name)
+        kind = "pca" if given is None else "saved basis"
+        chosen = [_Candidate(kind, directions.columns(range(rank))) for rank in ranks]
+        if components:
+            label = f"components {' '.join(map(str, components))}"
+            chosen.append(
+                _Candidate(label, directions.columns([number - 1 for number in components]))
+            )
+        candidates = _candidates(spread, chosen)
+        edits: list[Edit] = [
+            Replace() if b is None else ReplaceSubspace(b.to(device)) for _, b in candidates
+        ]
+        runs = [
+            replace(unpatched, patched=cells)
+            for cells in _measure(used, name, layer, edits, environment, scored)
+        ]
+        found, shapes[name] = _judge(candidates, runs, spread, rules)
+        rows += found
+        bases[name] = directions.columns(range(max([*ranks, *components])))
+
+    table = pd.DataFrame(rows).drop(columns=["health_readout", "hidden_layers"])
+    is_control = table["subspace"].isin([WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE])
+    settings = {"pair": ready.name, "layer": layer, "readout": rules.readout, "device": device}
+    settings |= {"protocol": protocol, "fit_seeds": len(fitted), "fit_seed_start": fitted[0]}
+    run = preparation.describe_run(sides, environment, scored, notes, **settings)
+    cells, controls = (table[rows].reset_index(drop=True) for rows in (~is_control, is_control))
+    return SubspaceResult(run, cells, controls, shapes, bases)

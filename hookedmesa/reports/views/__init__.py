@@ -1,0 +1,1 @@
+"""A module for each kind of result, with its `describe` and its `figures`."""

@@ -1,0 +1,1 @@
+"""The whole Mesa study, and its replication across training seeds."""
