@@ -17,7 +17,7 @@ def steer(
         str,
         Option(
             metavar="NAME",
-            help="probe:TARGET, probe:TARGET:N, component:N, mean-difference, or a .npy or basis file.",
+            help="probe:TARGET, probe:TARGET:N, component:N, mean-difference, or a file.",
         ),
     ],
     layer: o.Layer = None,
@@ -44,7 +44,7 @@ def steer(
 ) -> None:
     """Add a direction to a layer at a range of strengths.
 
-    Example: hookedmesa steer medium-v1/protected --direction mean-difference --against medium-v1/collapsed
+    Example: hookedmesa steer medium-v1/protected --direction probe:vec_to_x_goal:1
     """
 
     def compute() -> "Result":

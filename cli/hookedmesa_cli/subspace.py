@@ -67,7 +67,7 @@ def subspace(
             chosen,
             layer=layer,
             ranks=parsing.integers(ranks, "--ranks"),
-            components=parsing.integers(components, "--components"),
+            components=parsing.integers(components, "--components") or (),
             basis=basis,
             protocol=protocol,
             fit_seed_start=fit_seed_start,

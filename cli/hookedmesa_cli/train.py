@@ -18,7 +18,8 @@ def train(
         str,
         Option(
             metavar="NAME",
-            help="signature-integrated, signature-terminal, signature-threshold, reward, mixed or dense.",
+            help="signature-integrated, signature-terminal, signature-threshold, "
+            "reward, mixed or dense.",
         ),
     ] = "signature-terminal",
     mix: Annotated[

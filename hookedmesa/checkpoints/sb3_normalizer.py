@@ -23,7 +23,7 @@ def _folders(model: Path) -> list[Path]:
 
 
 def _owner(statistics: Path) -> str:
-    """The model that a file is named for: `rl_model_vecnormalize_9_steps` gives `rl_model_9_steps`."""
+    """The model that a file is named for: `rl_vecnormalize_9_steps` gives `rl_9_steps`."""
     return _NORMALIZER_WORD.sub("_", statistics.stem.lower()).strip("_")
 
 

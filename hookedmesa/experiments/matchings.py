@@ -51,7 +51,8 @@ def matchings_of(pair: Pair) -> list[Matching]:
     """Relabellings of the collapsed side toward the protected one, best first."""
     sides = f"{pair.protected.fingerprint()} {pair.collapsed.fingerprint()}".encode()
     # With the search's own source in the key, no result of another version of it is reused.
-    key = hashlib.sha256(sides + Path(matching.__file__).read_bytes()).hexdigest()
+    sources = sorted(Path(matching.__file__).parent.glob("*.py"))
+    key = hashlib.sha256(sides + b"".join(map(Path.read_bytes, sources))).hexdigest()
     path = cache_folder() / "matchings" / key
     # The cache only saves time: a missing, damaged or read-only one must not stop a run.
     with suppress(InputError, OSError), reading(path, "a matching"):

@@ -26,7 +26,7 @@ _STATUS_WORDS = {
 _MECHANISMS = {
     "GG6b-mech-A": "Only rescue clears: the weaker policy lacks a piece that the layer restores",
     "GG6b-mech-B": "Both directions clear: the layer carries the difference both ways",
-    "GG6b-mech-C": "Only break clears: the stronger policy is fragile, and the weaker cannot be rescued",
+    "GG6b-mech-C": "Only break clears: the stronger policy is fragile, the weaker not rescued",
     "inconclusive": "Both directions clear, but too unequally to call the mechanism",
 }
 

@@ -15,6 +15,7 @@ from hookedmesa.episodes.rollout import rollout
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.experiments import preparation
 from hookedmesa.experiments.matchings import match
+from hookedmesa.experiments.patch_result import PatchResult
 from hookedmesa.experiments.patch_tables import judged_row
 from hookedmesa.experiments.patching import patch
 from hookedmesa.experiments.protocols import protocols_named, roles, rules_for, run_baselines
@@ -24,7 +25,7 @@ from hookedmesa.interventions.donors import Live, Replay
 from hookedmesa.interventions.edit_sweep import sweep_edits
 from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.stats.audited import TRANSFERRED, cell_status
+from hookedmesa.stats.audited import COUNTING, TRANSFERRED, cell_status
 from hookedmesa.stats.registered import qualifies
 from hookedmesa.stats.shape import MOST_VARIANCE, reproduces, shape_call
 from hookedmesa.stats.sweep import AUDITED, REGISTERED, Cell, Measurements, Rules
@@ -32,7 +33,7 @@ from hookedmesa.zoo.pairs import Pair, PairSource, load_pair
 
 DEFAULT_RANKS = (1, 2, 3, 5, 10, 20)
 MAX_RANKS = 64
-WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE = "whole layer", "random", "mean difference"
+PCA, WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE = "pca", "whole layer", "random", "mean difference"
 # Replay keeps the donor's layer for every step, so seeds go through in blocks.
 REPLAYED_SEEDS = 256
 
@@ -58,7 +59,6 @@ class SubspaceResult(Result):
 
     def findings(self) -> dict[str, Any]:
         return {
-            "layer": self.run["settings"]["layer"],
             "shape": self.shapes,
             "controls": self.controls,
         }
@@ -127,10 +127,14 @@ def _judge(
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """One protocol's rows, and its shape call."""
     whole, cells = runs[0].summary, list(runs[0].patched)
+    protocol, layer, _ = cells[0]
     whole_medians = [whole.cells[cell][rules.readout].median for cell in cells]
     rows, reproduced = [], {}
     for (kind, basis), measured in zip(candidates, runs, strict=True):
         medians = [measured.summary.cells[cell][rules.readout].median for cell in cells]
+        counts = protocol == REGISTERED or all(
+            cell_status(measured.summary, rules, cell) in COUNTING for cell in cells
+        )
         rank = len(spread.mean) if basis is None else basis.rank
         about = {
             "subspace": kind,
@@ -139,13 +143,12 @@ def _judge(
             "variance_captured": 1.0
             if basis is None
             else float(spread.variance_shares(basis).sum()),
-            "reproduced": reproduces(medians, whole_medians),
+            "reproduced": reproduces(medians, whole_medians) and counts,
         }
-        if kind == "pca":
+        if kind == PCA:
             reproduced[rank] = bool(about["reproduced"])
         rows += [about | judged_row(measured.summary, rules, cell, measured) for cell in cells]
 
-    protocol, layer, _ = cells[0]
     if protocol == REGISTERED:
         is_locus = qualifies(whole, rules, layer)
     else:
@@ -154,6 +157,7 @@ def _judge(
     for_variance = int((shares.cumsum(0) < MOST_VARIANCE).sum()) + 1
     has_gap = bool(whole.baselines[rules.readout].has_gap)
     shape = {
+        "layer": layer,
         "call": shape_call(is_locus, for_variance, reproduced) if has_gap and reproduced else None,
         "has_gap": has_gap,
         "rank_for_variance": for_variance,
@@ -162,14 +166,39 @@ def _judge(
     return rows, shape
 
 
-def _default_layer(pair: Pair, protocol: str, notes: list[str], **options: Any) -> str:
-    found = patch(pair, protocol=protocol, **options).calls[protocol]["locus"]
-    hidden = pair.protected.hidden_layers
-    if found in hidden:
-        notes.append(f"{found} is the {protocol} locus.")
-        return str(found)
-    notes.append(f"The {protocol} protocol names no hidden layer, so the last one is used.")
-    return hidden[-1]
+def _locus_layers(found: PatchResult, protocols: Sequence[str], notes: list[str]) -> dict[str, str]:
+    hidden, layers = found.rules.hidden_layers, {}
+    for protocol in protocols:
+        locus = found.calls[protocol]["locus"]
+        layers[protocol] = locus if locus in hidden else hidden[-1]
+        if locus not in hidden:
+            notes.append(f"The {protocol} protocol names no hidden layer, so the last one is used.")
+    return layers
+
+
+def _chosen(
+    directions: Basis, fitted: bool, ranks: Sequence[int] | None, components: Sequence[int]
+) -> list[_Candidate]:
+    """The leading directions at each rank, and the chosen components together."""
+    available = directions.rank
+    if ranks is None:
+        defaults = DEFAULT_RANKS if fitted else (*DEFAULT_RANKS, available)
+        ranks = [] if components else [rank for rank in defaults if rank <= available]
+    ranks, components = sorted(set(ranks)), sorted(set(components))
+    check_count("The number of ranks", len(ranks) + bool(components), 1, MAX_RANKS)
+    limit = f"the width of {directions.layer}" if fitted else "the rank of the basis"
+    for name, numbers, lowest in (("rank", ranks, 0), ("component", components, 1)):
+        for number in (n for n in numbers if not lowest <= n <= available):
+            raise InputError(
+                f"A {name} must be from {lowest} to {available}, {limit}, not {number}."
+            )
+    chosen = [
+        _Candidate(PCA if fitted else "saved basis", directions.columns(range(r))) for r in ranks
+    ]
+    if components:
+        label = f"components {' '.join(map(str, components))}"
+        chosen.append(_Candidate(label, directions.columns([number - 1 for number in components])))
+    return chosen
 
 
 def subspace(
@@ -177,7 +206,7 @@ def subspace(
     *,
     layer: str | None = None,
     ranks: Sequence[int] | None = None,
-    components: Sequence[int] | None = None,
+    components: Sequence[int] = (),
     basis: Basis | str | Path | None = None,
     protocol: str = "both",
     seeds: int | None = None,
@@ -191,8 +220,8 @@ def subspace(
 ) -> SubspaceResult:
     """Patch only the leading directions in which two policies' activations differ.
 
-    `layer` defaults to the locus. `components` patches those directions alone, counted from 1.
-    `basis` takes saved directions in place of fitted ones.
+    `layer` defaults to each protocol's locus. `components` patches those directions alone,
+    counted from 1. `basis` takes saved directions in place of fitted ones.
     """
     ready = preparation.ready_pair(load_pair(pair, root), device)
     sides = [ready.protected, ready.collapsed]
@@ -208,59 +237,42 @@ def subspace(
     if layer is None and given is not None:
         layer = given.layer
     if layer is None:
-        slate = {"seeds": len(scored), "seed_start": scored[0], "env": environment}
-        layer = _default_layer(ready, protocols[-1], notes, readout=readout, device=device, **slate)
-    width = ready.protected.width(preparation.hidden_layer(ready.protected, layer))
-    if given is not None:
-        given.check_width(width, layer)
-    available, limit = (
-        (width, f"the width of {layer}") if given is None else (given.rank, "the basis's rank")
-    )
-    if ranks is None:
-        defaults = DEFAULT_RANKS if given is None else (*DEFAULT_RANKS, given.rank)
-        ranks = [] if components else [rank for rank in defaults if rank <= available]
-    ranks, components = sorted(set(ranks)), sorted(set(components or ()))
-    check_count("The number of ranks", len(ranks) + bool(components), 1, MAX_RANKS)
-    for name, numbers, lowest in (("rank", ranks, 0), ("component", components, 1)):
-        for number in numbers:
-            if not lowest <= number <= available:
-                raise InputError(
-                    f"A {name} must be between {lowest} and {available}, {limit}; not {number}."
-                )
+        slate: Any = {"seeds": len(scored), "seed_start": scored[0], "env": environment}
+        found = patch(ready, protocol=protocol, readout=readout, device=device, **slate)
+        layers = _locus_layers(found, protocols, notes)
+    else:
+        layers = dict.fromkeys(protocols, preparation.hidden_layer(ready.protected, layer))
 
     baselines = run_baselines(ready, environment, scored)
     unpatched = Measurements(scored, environment.judging.judged, *baselines, {})
     rules = rules_for(ready, environment, unpatched, readout)
     rows, shapes, bases = [], {}, {}
-    for name in protocols:
+    for name, site in layers.items():
+        if given is not None:
+            given.check_width(ready.protected.width(site), site)
         if name == AUDITED:
             used = replace(ready, collapsed=match(ready.collapsed, to=ready.protected))
-            spread = live_difference(used.protected, used.collapsed, layer, environment, fitted)
+            spread = live_difference(used.protected, used.collapsed, site, environment, fitted)
         else:
-            used, spread = ready, _replayed_difference(ready, layer, environment, fitted)
-        directions = given or Basis(spread.principal_directions(), layer, name)
-        kind = "pca" if given is None else "saved basis"
-        chosen = [_Candidate(kind, directions.columns(range(rank))) for rank in ranks]
-        if components:
-            label = f"components {' '.join(map(str, components))}"
-            chosen.append(
-                _Candidate(label, directions.columns([number - 1 for number in components]))
-            )
+            used, spread = ready, _replayed_difference(ready, site, environment, fitted)
+        directions = given or Basis(spread.principal_directions(), site, name)
+        chosen = _chosen(directions, given is None, ranks, components)
         candidates = _candidates(spread, chosen)
         edits: list[Edit] = [
             Replace() if b is None else ReplaceSubspace(b.to(device)) for _, b in candidates
         ]
         runs = [
             replace(unpatched, patched=cells)
-            for cells in _measure(used, name, layer, edits, environment, scored)
+            for cells in _measure(used, name, site, edits, environment, scored)
         ]
-        found, shapes[name] = _judge(candidates, runs, spread, rules)
-        rows += found
-        bases[name] = directions.columns(range(max([*ranks, *components])))
+        judged, shapes[name] = _judge(candidates, runs, spread, rules)
+        rows += judged
+        used_columns = max([*components, *(b.rank for _, b in chosen if b is not None)])
+        bases[name] = directions.columns(range(used_columns))
 
     table = pd.DataFrame(rows).drop(columns=["health_readout", "hidden_layers"])
     is_control = table["subspace"].isin([WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE])
-    settings = {"pair": ready.name, "layer": layer, "readout": rules.readout, "device": device}
+    settings = {"pair": ready.name, "layers": layers, "readout": rules.readout, "device": device}
     settings |= {"protocol": protocol, "fit_seeds": len(fitted), "fit_seed_start": fitted[0]}
     run = preparation.describe_run(sides, environment, scored, notes, **settings)
     cells, controls = (table[rows].reset_index(drop=True) for rows in (~is_control, is_control))

@@ -52,7 +52,7 @@ def train_zoo(
     dask: str | None = None,
     device: str = "cpu",
 ) -> ZooListing:
-    """Train the policies that `folder`, by default the bundled zoo, lacks. Each is stored when done."""
+    """Train and store the policies that `folder`, by default the bundled zoo, lacks."""
     folder = WEIGHTS if folder is None else Path(folder)
     stored = read_manifest(folder)
     missing = [ZOO[name].recipe for name in in_tier(tier) if name not in stored]

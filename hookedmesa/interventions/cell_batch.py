@@ -16,7 +16,7 @@ from hookedmesa.policy.hook_point import Step
 from hookedmesa.stats.sweep import ACTION_DISTANCES
 
 # Continuous actions are compared at about this many steps of an episode.
-COMPARED_STEPS = 20
+COMPARED_STEPS = 10
 
 
 class CellBatch:

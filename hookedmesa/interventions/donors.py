@@ -36,7 +36,7 @@ class Live:
 
 
 class Replay:
-    """What was recorded at the same seed and step, or at the recording's last step after its end."""
+    """What was recorded at the same seed and step, or at its last step once it has ended."""
 
     def __init__(self, episodes: Episodes) -> None:
         self._cache = episodes.cache

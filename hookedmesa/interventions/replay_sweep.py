@@ -18,7 +18,7 @@ from hookedmesa.policy.fast_policy import FastPolicy
 from hookedmesa.policy.hook_point import Step
 
 # Enough rows for matrix products to reach their full rate, and few enough to stay in cache.
-ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 384
 
 
 class _ReplayedActions:

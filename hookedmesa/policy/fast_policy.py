@@ -1,8 +1,10 @@
 """A policy's layers, prepared for sweeps that need no hooks."""
 
+import math
 from collections.abc import Callable
 
 import torch
+from einops import rearrange
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
@@ -10,26 +12,46 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.structure import PASS_THROUGH, has_torch_hooks, may_work_in_place
 
 Layer = Callable[[Tensor], Tensor]
+FEWEST_SHARED_COLUMNS = 64
 
 
 def _is_plain(module: nn.Module | None, *kinds: type[nn.Module]) -> bool:
     return module is not None and type(module) in kinds and not has_torch_hooks(module)
 
 
-def _linear(layer: nn.Linear, activation: nn.Module | None) -> Layer:
-    """A Linear with its weights laid out for the product, and Tanh or ReLU applied in place."""
-    # tanh(z) = 2·sigmoid(2z) - 1, and sigmoid takes a third of the time on a CPU.
-    via_sigmoid = isinstance(activation, nn.Tanh)
-    gain = 2 if via_sigmoid else 1
-    weight = (gain * layer.weight.detach()).T.contiguous()
-    bias = weight.new_zeros(()) if layer.bias is None else gain * layer.bias.detach()
-    minus_one = weight.new_tensor(-1.0)
+def _affine(weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"]) -> Layer:
+    """x -> x·Wᵀ + b. On a CPU each thread gets its own share of the columns, which scales better
+    on the few rows of a rollout than BLAS's own division of the work."""
+    outputs, inputs = weight.shape
+    shares = math.gcd(torch.get_num_threads(), outputs)
+    if shares == 1 or not weight.is_cpu or min(inputs, outputs // shares) < FEWEST_SHARED_COLUMNS:
+        transposed = weight.T.contiguous()
+        return lambda x: torch.mm(x, transposed).add_(bias)
+    blocks = rearrange(
+        weight, "(share column) input -> share input column", share=shares
+    ).contiguous()
+    biases = bias.view(shares, -1)
 
     def run(x: Float[Tensor, "row in"]) -> Float[Tensor, "row out"]:
-        z = torch.mm(x, weight).add_(bias)
-        if via_sigmoid:
-            return torch.add(minus_one, z.sigmoid_(), alpha=2, out=z)
-        return z if activation is None else z.relu_()
+        parts = torch.bmm(x.expand(shares, -1, -1), blocks).transpose(0, 1)
+        return torch.add(parts, biases, out=x.new_empty(parts.shape)).flatten(1)
+
+    return run
+
+
+def _linear(layer: nn.Linear, activation: nn.Module | None) -> Layer:
+    """A Linear layer, with Tanh or ReLU applied in place."""
+    weight = layer.weight.detach()
+    bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach()
+    if not isinstance(activation, nn.Tanh):
+        affine = _affine(weight, bias)
+        return affine if activation is None else lambda x: affine(x).relu_()
+    doubled, minus_one = _affine(2 * weight, 2 * bias), weight.new_tensor(-1.0)
+
+    def run(x: Float[Tensor, "row in"]) -> Float[Tensor, "row out"]:
+        # tanh(z) = 2·sigmoid(2z) - 1, and sigmoid takes a third of the time on a CPU.
+        z = doubled(x).sigmoid_()
+        return torch.add(minus_one, z, alpha=2, out=z)
 
     return run
 

@@ -17,7 +17,7 @@ class Thresholds:
     overshoot: float = 0.25
     disagreement: float = 0.4
     likeness: float = 0.7
-    detour: float = 1.5
+    detour: float = 2.0
 
 
 THRESHOLDS = Thresholds()

@@ -30,7 +30,7 @@ def _called(holds: bool, figure: str) -> Outcome:
 
 
 def p1(reward: pd.DataFrame, signature: pd.DataFrame) -> Outcome:
-    """From net.3 on, the reward policy gains on the basin's distance, more than the signature one."""
+    """From net.3 on, the reward policy gains on the basin's distance, more than the other."""
     own, other = gains(reward, TO_BASIN).iloc[1:], gains(signature, TO_BASIN).iloc[1:]
     return _called(bool(((own > 0) & (own > other)).all()), f"{own.iloc[-1]:.3f}")
 
@@ -42,7 +42,7 @@ def p2(signature: pd.DataFrame) -> Outcome:
 
 
 def p3(protected: pd.DataFrame, collapsed: pd.DataFrame) -> Outcome:
-    """The last layer's gain on the goal's distance falls from the protected side to the collapsed."""
+    """The last layer's gain on the goal's distance is lower on the collapsed side."""
     first, second = (gains(rows, TO_GOAL).iloc[-1] for rows in (protected, collapsed))
     return _called(first - second >= MARGIN, f"{first:.3f} to {second:.3f}")
 

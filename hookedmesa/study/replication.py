@@ -54,7 +54,7 @@ def _shares(runs: pd.DataFrame) -> pd.DataFrame:
 def replicate(
     recipes: list[Recipe], checkpoints: Path, runner: TaskRunner
 ) -> dict[str, pd.DataFrame]:
-    """The `runs`, their `shares`, and the `couples`: every escaped run with every other of its tier."""
+    """The `runs`, their `shares`, and the `couples`: each escaped run with each collapsed one."""
     policies = _policies(recipes, checkpoints, runner)
     tasks: dict[Recipe, Task] = {recipe: (behaviour_cell, p) for recipe, p in policies.items()}
     behaviour = {r: json.loads(text) for r, text in runner.run(tasks, "Evaluating runs").items()}

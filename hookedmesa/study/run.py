@@ -1,4 +1,4 @@
-"""`run_study`: evaluate and probe the zoo, patch the pairs, and set it beside what was published."""
+"""`run_study`: evaluate and probe the zoo, patch the pairs, and judge the published claims."""
 
 import json
 from collections.abc import Sequence

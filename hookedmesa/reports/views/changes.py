@@ -19,8 +19,8 @@ def _lead(result: WorldChangesResult) -> str:
         return "Neither policy is measurably weaker, so there is no hypothesis to test."
     return (
         f"That the weaker policy leans more on its position channels is {test['call']}: with them "
-        f"fixed, the actions of {test['weaker']} move by {with_interval(test, 'excess')} more than "
-        f"those of {test['stronger']}."
+        f"fixed, the action difference of {test['weaker']} less that of {test['stronger']} is "
+        f"{with_interval(test, 'excess')}."
     )
 
 
@@ -38,7 +38,7 @@ def describe(result: WorldChangesResult) -> list[Block]:
         blocks.append(
             table(str(policy), ("change", "action difference [95%]", "end shift [95%]"), rows)
         )
-    note = "Actions are compared from step 50. No policy observes rewards, so 'basin' and 'reward' give 0."
+    note = "Actions are compared from step 50. 'basin' and 'reward' change nothing that is seen."
     return [*blocks, Block("note", note), *provenance(result.run)]
 
 

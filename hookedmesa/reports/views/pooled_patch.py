@@ -54,7 +54,8 @@ def describe(result: PooledPatchResult) -> list[Block]:
         blocks.append(
             Block(
                 "note",
-                "Nothing is pooled: that takes two pairs with a gap, the same layers and readout, and each seed's results.",
+                "Nothing is pooled: that takes two pairs with a gap, the same layers and readout, "
+                "and each seed's results.",
             )
         )
     for pair in result.pairs:

@@ -26,7 +26,10 @@ def describe(result: SteeringResult) -> list[Block]:
             cells[~cells["is_random"]].to_dict("records"), random.min(), random.max(), strict=True
         )
     ]
-    note = f"Strength 1 adds a vector of length {settings['unit_length']:.3g}, the layer's typical distance from its mean."
+    note = (
+        f"Strength 1 adds a vector of length {settings['unit_length']:.3g}, "
+        "the layer's typical distance from its mean."
+    )
     return [
         Block(
             "lead", f"What adding {settings['direction']} to {settings['layer']} does to {readout}"

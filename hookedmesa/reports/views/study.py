@@ -58,7 +58,7 @@ def _subspace(result: SubspaceResult) -> Block:
             )
         )
     title = (
-        f"Components of {result.run['settings']['layer']}: variance, rescue median, break median"
+        f"Components of {result.shapes[REGISTERED]['layer']}: variance, rescue median, break median"
     )
     return table(title, ("components", "published", "registered", "audited"), rows)
 
@@ -108,7 +108,7 @@ def describe(result: StudyResult) -> list[Block]:
         ),
         Block(
             "text",
-            "A claim replicates when this run makes the same call. Each policy is one training run.",
+            "A claim replicates when this run makes the same call. Each policy is a single run.",
         ),
         table("", result.claims.columns, result.claims.itertuples(index=False)),
         Block("heading", "Behaviour"),

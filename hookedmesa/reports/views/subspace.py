@@ -22,8 +22,8 @@ _SHAPES = {
 }
 
 
-def _sentence(protocol: str, layer: str, shape: dict[str, Any]) -> str:
-    opening = f"{protocol.title()} protocol, {layer}"
+def _sentence(protocol: str, shape: dict[str, Any]) -> str:
+    opening = f"{protocol.title()} protocol, {shape['layer']}"
     if not shape["has_gap"]:
         return f"{opening}: no call, since the two policies do not measurably differ."
     if shape["call"] is None:
@@ -33,7 +33,8 @@ def _sentence(protocol: str, layer: str, shape: dict[str, Any]) -> str:
         return sentence
     rank = shape["rank_for_patch"]
     works = "no rank that was swept" if rank is None else f"rank {rank}"
-    return f"{sentence} Rank {shape['rank_for_variance']} holds 90% of the variance; {works} reproduces the patch."
+    variance = f"Rank {shape['rank_for_variance']} holds 90% of the variance"
+    return f"{sentence} {variance}; {works} reproduces the patch."
 
 
 def _short(name: str) -> str:
@@ -60,7 +61,7 @@ def describe(result: SubspaceResult) -> list[Block]:
                 (_short(str(name)), rank, number(cells[0]["variance_captured"], 3), *transfers)
             )
         blocks += [
-            Block("lead", _sentence(protocol, settings["layer"], result.shapes[protocol])),
+            Block("lead", _sentence(protocol, result.shapes[protocol])),
             table(
                 f"Transfer of {settings['readout']}",
                 ("subspace", "rank", "variance", "rescue [95%]", "break [95%]"),
@@ -105,7 +106,7 @@ def draw_ranks(result: SubspaceResult) -> "Figure":
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)
         axes.set_xticks(rows["rank"], [str(rank) for rank in rows["rank"]])
         axes.set(
-            title=f"{protocol}, {result.run['settings']['layer']}",
+            title=f"{protocol}, {result.shapes[protocol]['layer']}",
             xlabel="rank",
             ylabel="transfer, variance",
         )
