@@ -1,0 +1,141 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from typer.main import get_command
+
+from hookedmesa import save_policy
+from hookedmesa_cli.main import app
+from tests.helpers import REFERENCE, cli, cli_json, random_policy
+
+SMALL_PAIR = "--protected small-signature-terminal --collapsed small-reward"
+
+
+def run_process(*arguments, **environment):
+    command = [sys.executable, "-X", "importtime", "-m", "hookedmesa_cli", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, env=os.environ | environment, check=True)
+
+
+@pytest.mark.parametrize("command", [*get_command(app).commands, "zoo list", "zoo train"])
+def test_help_has_an_example(command):
+    assert f"Example: hookedmesa {command}" in cli(*command.split(), "--help").stdout
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["verdict", REFERENCE / "published-medium.csv"]])
+def test_help_and_verdict_import_no_torch(arguments):
+    imported = [
+        line.rpartition(b"|")[2].strip() for line in run_process(*arguments).stderr.splitlines()
+    ]
+    assert b"typer" in imported
+    assert b"torch" not in imported
+
+
+def test_output_survives_a_pipe_and_a_windows_code_page(small):
+    save_policy(small, "λ-模型.safetensors")
+    output = run_process(
+        "eval", "λ-模型.safetensors", "--seeds", 2, PYTHONIOENCODING="cp1252"
+    ).stdout
+    assert b"terminal_alignment" in output
+    assert b"\x1b" not in output
+
+
+def test_patch_then_verdict_then_report():
+    found = cli_json("patch", *SMALL_PAIR.split(), "--seeds", 8, "--names", "before,after")
+    [folder] = Path("runs").iterdir()
+    assert {"call", "locus", "mech"} <= set(found["registered"])
+    assert {cell["protocol"] for cell in found["cells"]} >= {"registered", "audited"}
+    assert cli_json("verdict", folder)["audited"] == found["audited"]
+    assert "Rescue patches before into after" in " ".join(cli("verdict", folder).stdout.split())
+    assert cli("report", folder).exit_code == 0
+    assert found["policies"][0]["sha256"] in (folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        (f"patch {SMALL_PAIR} {SMALL_PAIR} --protocol registered", "pooled.csv"),
+        (f"subspace {SMALL_PAIR} --layer net.3 --components 2-5", "reports/subspace-ranks.png"),
+        ("probe small-reward --include-behavior-target", "reports/probe-accuracy-heatmap.png"),
+        ("ablate small-reward --units 1,2+3 --direction component:1 --method zero", "ablation.csv"),
+        ("ablate small-reward --changes", "world-changes.csv"),
+        (
+            "steer small-reward --direction probe:vec_to_x_goal:2 --strengths=-1,1",
+            "reports/trajectories.png",
+        ),
+        ("eval hand-coded --sensor noisy-field --change goal", "episodes.csv"),
+    ],
+)
+def test_each_command_prints_within_80_columns_and_saves(command, expected, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    result = cli(*command.split(), "--seeds", 6, "--out", "run")
+    assert result.exit_code == 0, result.stderr
+    assert max(map(len, result.stdout.splitlines())) <= 80
+    assert "…" not in result.stdout
+    assert Path("run", expected).exists()
+    assert cli("report", "run").exit_code == 0
+
+
+def test_train_then_inspect_then_eval():
+    trained = cli_json("train", "--updates", 1, "--out", "run")
+    assert cli_json("inspect", "run/policy.safetensors")["parameters"] == 4738
+    assert cli_json("eval", "run/policy.safetensors")["readouts"] == trained["readouts"]
+    assert {"name", "tier", "env_steps", "sha256"} <= set(cli_json("zoo", "list")["policies"][0])
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("patch", "--pair"),
+        ("patch --pair medium", "Did you mean 'medium-v1'"),
+        ("patch --pair medium-v1 --layers net.2", "hidden layer 'net.2'"),
+        ("patch --pair medium-v1 --root nowhere", "does not exist"),
+        ("patch --pair medium-v1 --seeds 0", "between 1 and 20,000"),
+        ("patch --pair medium-v1 --seeds 1", "at least 2"),
+        ("patch --pair medium-v1 --seeds 99999999999", "between 1 and 20,000"),
+        ("patch --pair medium-v1 --seed-start -1", "first seed"),
+        ("patch --pair medium-v1 --readout steps", "readout"),
+        ("patch --pair medium-v1 --conditions dirty", "condition"),
+        ("patch --pair medium-v1 --device tpu", "device"),
+        ("patch --pair medium-v1 --out .", "not empty"),
+        ("patch --pair medium-v1 --out empty.pt/run", "not a folder"),
+        ("patch --pair medium-v1 --env CartPole-v1", "does not fit"),
+        ("patch --protected small-reward --collapsed medium-v1/collapsed", "different shapes"),
+        ("patch --protected oracle --collapsed small-reward", "no network"),
+        ("patch --protected small-reward --collapsed nan.pt", "--collapsed-activation"),
+        ("subspace --pair medium-v1 --ranks 1-999999999", "limit"),
+        ("inspect missing.pt", "does not exist"),
+        ("inspect empty.pt", "is empty"),
+        ("inspect cut.pt", "damaged"),
+        ("inspect cut.safetensors", "damaged"),
+        ("inspect notes.txt", "not a policy"),
+        ("inspect .", "folder"),
+        ("inspect nan.pt --activation tanh", "NaN"),
+        ("inspect small-rewad", "Did you mean"),
+        ("eval small-reward --env Nothing-v0", "Nothing"),
+        ("ablate small-reward --units 64", "between 0 and 63"),
+        ("steer small-reward --direction mean-difference", "--against"),
+        ("steer small-reward --direction component:1 --strengths nan", "Strengths"),
+        ("train --objective mixed", "--lambda"),
+        ("train --updates 0", "updates"),
+        ("study --jobs 0", "jobs"),
+        ("verdict cut.pt", "cut.pt"),
+        ("report .", "not the folder"),
+    ],
+)
+def test_bad_input_gets_one_message_and_exit_2(command, message):
+    weights = random_policy().net.state_dict()
+    weights["0.bias"][0] = torch.nan
+    torch.save(weights, "nan.pt")
+    save_policy(random_policy(), "whole")
+    Path("empty.pt").touch()
+    Path("notes.txt").write_text("not a policy")
+    Path("cut.pt").write_bytes(Path("nan.pt").read_bytes()[:900])
+    Path("cut.safetensors").write_bytes(Path("whole").read_bytes()[:-9])
+    result = cli(*command.split())
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+    assert not Path("runs").exists()

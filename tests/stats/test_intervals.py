@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hookedmesa.stats.bootstrap import (
+    has_gap,
+    interval,
+    mean_over_pairs,
+    mean_with_interval,
+    resample_rows,
+    share_interval,
+)
+from hookedmesa.stats.sweep import RESCUE, Cell, Measurements
+
+CELL = Cell("registered", "net.1", RESCUE)
+
+
+def measured(protected, collapsed, patched):
+    sides = [{"r": np.asarray(values, float)} for values in (protected, collapsed, patched)]
+    return Measurements(list(range(len(patched))), ("r",), *sides[:2], {CELL: sides[2]})
+
+
+@pytest.mark.parametrize("count", [12, 64])
+def test_intervals_cover_about_95_percent(count):
+    random, hits = np.random.default_rng(count), []
+    for _ in range(300):
+        collapsed = random.normal(size=count)
+        protected = collapsed + 3 + 0.5 * random.normal(size=count)
+        patched = collapsed + 0.6 * (protected - collapsed) + 0.5 * random.normal(size=count)
+        draws = measured(protected, collapsed, patched).draws[CELL]["r"]
+        bounds = [interval(draws[:, 1], count), interval(draws[:, 2], count)]
+        _, low, high = mean_with_interval(collapsed)
+        hits.append([*(a <= 0.6 <= b for a, b in bounds), low <= 0 <= high])
+    assert np.mean(hits, axis=0) == pytest.approx(0.95, abs=0.04)
+
+
+def test_pooled_intervals_cover_when_pairs_differ_more_than_episodes():
+    random, hits = np.random.default_rng(0), []
+    for _ in range(200):
+        episodes = random.normal(size=(8, 1)) + 0.2 * random.normal(size=(8, 16))
+        _, low, high = mean_over_pairs(episodes[:, resample_rows(16)].mean(axis=2))
+        hits.append(low <= 0 <= high)
+    assert np.mean(hits) == pytest.approx(0.95, abs=0.045)
+
+
+@pytest.mark.parametrize("count", [3, 64])
+def test_noise_is_a_gap_one_time_in_twenty(count):
+    first, second = np.random.default_rng(0).normal(size=(2, 4000, count))
+    assert has_gap(first, second).mean() == pytest.approx(0.05, abs=0.015)
+
+
+def test_tiny_steady_differences_are_no_gap():
+    values = np.random.default_rng(0).normal(size=64)
+    assert has_gap(values, values + 0.5)
+    assert not has_gap(values, values + 0.01)
+    assert not has_gap(np.ones(64), np.ones(64) - 1e-7)
+
+
+def test_a_seed_without_a_gap_is_left_out_of_the_mean_and_median():
+    success = measured([1, 1, 1, 0], [0, 0, 0, 0], [0.2, 0.4, 0.9, 5]).summary.cells[CELL]["r"]
+    assert success[:3] == pytest.approx((0.5, 0.4, 6.5 / 3))
+
+
+@given(st.integers(0, 100), st.floats(-2, 2), st.floats(0.1, 100), st.floats(-50, 50))
+def test_patch_success_is_the_share_moved_in_any_units(seed, share, scale, shift):
+    collapsed = np.random.default_rng(seed).normal(size=10)
+    protected = collapsed + 1 + np.arange(10)
+    sides = (protected, collapsed, collapsed + share * (protected - collapsed))
+    success = measured(*(scale * side + shift for side in sides)).summary.cells[CELL]["r"]
+    assert success[:3] == pytest.approx([share] * 3, abs=1e-6)
+
+
+def test_exact_intervals_of_a_share():
+    assert share_interval(0, 5) == pytest.approx((0, 1 - 0.025 ** (1 / 5)))
+    assert share_interval(5, 10) == pytest.approx((0.187, 0.813), abs=1e-3)
