@@ -7,7 +7,7 @@ statement by statement to learn which layers it applies, in what order.
 import ast
 import re
 import zipfile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -60,6 +60,20 @@ def _call_torch(name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
                 settings = [value for value in rest if not isinstance(value, bool)]
                 return x.then(activation(*settings, **keywords))
     raise not_supported(f"torch.{name}")
+
+
+class _Function(NamedTuple):
+    name: str
+    in_place: bool
+
+
+class _Method(NamedTuple):
+    module: Record
+    name: str
+
+
+def _is_global(node: ast.expr) -> bool:
+    return ast.unparse(node).partition(".")[0] in ("__torch__", "torch", "ops")
 
 
 class _Reader:
@@ -120,21 +134,33 @@ class _Reader:
                 return [self.evaluate(item, scope) for item in items]
             case ast.Attribute(ast.Name("CONSTANTS"), name):
                 return self.stored(self.constants[int(name[1:])], "constants")
+            case ast.Attribute() if known := _TORCH_FUNCTION.fullmatch(ast.unparse(node)):
+                return _Function(known[1], in_place=node.attr.endswith("_"))
             case ast.Attribute(owner, name) | ast.Call(
                 ast.Name("getattr"), [owner, ast.Constant(str(name))]
+            ) if not _is_global(owner):
+                module = self.evaluate(owner, scope)
+                if isinstance(module, Record):
+                    is_stored = name in module.state
+                    return (
+                        self.stored(module.state[name], "data")
+                        if is_stored
+                        else _Method(module, name)
+                    )
+            case ast.Call(function, arguments, keywords) if (
+                not isinstance(function, ast.Name) or function.id in scope
             ):
-                return self.stored(self.evaluate(owner, scope).state[name], "data")
-            case ast.Call(ast.Attribute(owner, name) as function, arguments, keywords):
+                called = self.evaluate(function, scope)
                 args = [self.evaluate(argument, scope) for argument in arguments]
-                if known := _TORCH_FUNCTION.fullmatch(ast.unparse(function)):
+                if isinstance(called, _Method) and not keywords:
+                    return self.call(called.module, called.name, args)
+                if isinstance(called, _Function):
                     options = {str(k.arg): self.evaluate(k.value, scope) for k in keywords}
-                    result = _call_torch(known[1], args, options)
+                    result = _call_torch(called.name, args, options)
                     # An in-place call changes a value that later statements may read.
-                    if name.endswith("_"):
+                    if called.in_place:
                         scope.update({key: result for key, old in scope.items() if old is args[0]})
                     return result
-                if not keywords and not ast.unparse(owner).startswith(("__torch__", "ops.")):
-                    return self.call(self.evaluate(owner, scope), name, args)
         raise not_supported(f"`{ast.unparse(node)[:60]}`")
 
 

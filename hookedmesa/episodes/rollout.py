@@ -66,14 +66,15 @@ def rollout(
         return assemble(listed, readouts, world)
 
     environment.check_fits(policy)
+    hooks = [(select(policy.hook_dict, selector), hook) for selector, hook in hooks]
     names = None if names_filter is None else select(policy.hook_dict, names_filter)
 
     def act(step: Step) -> Shaped[Tensor, "row ..."]:
         token = current_step.set(step)
         try:
             if names is None:
-                return policy.forward(step.obs).clone()
-            action, cache = policy.run_with_cache(step.obs, names)
+                return policy.run_with_hooks(step.obs, hooks).clone()
+            action, cache = policy.run_with_cache(step.obs, names, fwd_hooks=hooks)
         finally:
             current_step.reset(token)
         # A hook may return a buffer that it writes again at the next step.
@@ -82,8 +83,8 @@ def rollout(
 
     was_training = policy.training
     try:
-        with policy.eval().hooks(hooks):
-            readouts = run_episodes(act, environment, listed, policy.device, world)
+        policy.eval()
+        readouts = run_episodes(act, environment, listed, policy.device, world)
     finally:
         policy.train(was_training)
     return assemble(listed, readouts, world, activations, policy.layer_names)

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
+from hookedmesa.geometry.exact_matching import one_layer_apart
 from hookedmesa.geometry.symmetry import Relabelling, Symmetry, blocks
 from hookedmesa.geometry.unit_scales import fit_scales, to_unit_scale
 from hookedmesa.geometry.unit_search import Matrix, UnitSearch
@@ -106,17 +107,22 @@ def find_matchings(
 ) -> list[Matching]:
     """Relabellings of `source` toward `target`, best first.
 
-    A near-exact match is the only one. Otherwise several starts are searched, and every distinct
-    result that is about as good as the best is kept.
+    An exact or near-exact match is the only one. Otherwise several starts are searched, and
+    every distinct result that is about as good as the best is kept.
     """
     symmetries = [block.symmetry for block in blocks(target)[:-1]]
     goal, matrices = folded_matrices(target), folded_matrices(source)
+    exact = one_layer_apart(goal, matrices, symmetries)
     goal_lengths, lengths = (to_unit_scale(m, symmetries) for m in (goal, matrices))
     if symmetries[-1] == "scale":
         # Unit scaling leaves the network's whole gain in the last layer, where it would dominate.
         gain = goal[-1].norm(dim=1).mean().clamp(min=1e-12)
         goal[-1] /= gain
         matrices[-1] /= gain
+    if exact is not None:
+        search = UnitSearch(goal, matrices, symmetries)
+        search.layers = [Relabelling(layer.order, layer.factor.sign()) for layer in exact]
+        return [Matching(exact, _similarity(goal, search.matched_source()))]
     matchings = []
     for search, similarity in _searches(goal, matrices, symmetries, starts):
         scales = fit_scales(goal, search.matched_source(), symmetries)

@@ -171,6 +171,7 @@ class HookedMesaPolicy(nn.Module):
         remove_batch_dim: bool = False,
         incl_bwd: bool = False,
         metric: Callable[[Tensor], Tensor] | None = None,
+        fwd_hooks: HookList = (),
     ) -> tuple[Shaped[Tensor, "..."], ActivationCache]:
         """One pass that keeps activations, as they are after any hooks.
 
@@ -181,9 +182,9 @@ class HookedMesaPolicy(nn.Module):
         names = points if names_filter is None else select(points, names_filter)
         kept: dict[str, Tensor] = {}
         if incl_bwd or metric is not None:
-            action, kept = self._run_with_gradients(obs, names, metric)
+            action, kept = self._run_with_gradients(obs, names, metric, fwd_hooks)
         else:
-            action = self._run(obs, {}, names, kept)
+            action = self._run(obs, self._resolve(fwd_hooks, ()), names, kept)
         for name, value in kept.items():
             if value.requires_grad:
                 kept[name] = value = value.detach()
@@ -199,13 +200,17 @@ class HookedMesaPolicy(nn.Module):
 
     @torch.enable_grad()
     def _run_with_gradients(
-        self, obs: Observation, names: Collection[str], metric: Callable[[Tensor], Tensor] | None
+        self,
+        obs: Observation,
+        names: Collection[str],
+        metric: Callable[[Tensor], Tensor] | None,
+        fwd_hooks: HookList,
     ) -> tuple[Shaped[Tensor, "..."], dict[str, Tensor]]:
         scored = list(self.hook_dict)[-2 if self.head.discrete else -1]
         tracked = [name for name in names if name != "action" or not self.head.discrete]
-        track = [([*tracked, scored], lambda value, hook: hook.tracked(value))]
+        hooks = [*fwd_hooks, ([*tracked, scored], lambda value, hook: hook.tracked(value))]
         values: dict[str, Tensor] = {}
-        action = self._run(obs, self._resolve(track, ()), [*names, scored], values)
+        action = self._run(obs, self._resolve(hooks, ()), [*names, scored], values)
         score = values[scored] if metric is None else metric(values[scored])
         if score.numel() != 1:
             raise InputError(

@@ -1,4 +1,4 @@
-"""Real files from other projects. They are not ours to ship: HOOKEDMESA_POLICIES names their folder.
+"""Other projects' files, which are not ours to ship. HOOKEDMESA_POLICIES names their folder.
 
 Each subfolder has a policy, and an expected.json with `file`, `observations`, `actions`, `env_id`
 and `returns`.

@@ -40,12 +40,14 @@ def test_the_normaliser_is_folded_into_the_match():
     assert found.similarity == pytest.approx([1, 1])
 
 
-def test_a_changed_relu_layer_does_not_rescale_the_next():
-    policy = random_policy(activation=nn.ReLU)
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+@pytest.mark.parametrize("layer", [0, 2, 4])
+def test_one_layer_can_change_entirely_and_the_others_still_match(activation, layer):
+    policy = random_policy(activation=activation)
     changed = HookedMesaPolicy(policy.net)
-    changed.net[0].weight.data += 0.2 * normal(16, 6)
+    changed.net[layer].weight.data.copy_(normal(*policy.net[layer].weight.shape))
     matched = match(relabel(changed), to=policy)
-    torch.testing.assert_close(matched.net[2].weight, policy.net[2].weight, atol=1e-4, rtol=0)
+    torch.testing.assert_close(matched.net.state_dict(), changed.net.state_dict())
 
 
 @given(st.integers(0, 1000), st.integers(1, 30))
