@@ -39,6 +39,7 @@ GRID = {
     "overshoot": (0.15, 0.25, 0.4),
     "disagreement": (0.2, 0.4, 0.6),
     "likeness": (0.5, 0.6, 0.7, 0.8, 0.9),
+    "earlier_likeness": (0.5, 0.6, 0.7),
     "detour": (1.1, 1.25, 1.5, 2.0, 3.0),
 }
 # A wrong layer costs as much as three right ones earn; abstaining costs nothing.

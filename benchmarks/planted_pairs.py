@@ -20,9 +20,11 @@ from hookedmesa.training.recipe import TIERS
 # The two sets share no base network and no random seed. Other bases imitate the teacher.
 SETS = {
     "calibration": {"seed": 1000, "small": "small-mixed-0.5"},
-    "scoring": {"seed": 2000, "small": "small-signature-terminal", "medium": "medium-v1/protected"},
+    "scoring": {"seed": 5000, "small": "small-signature-terminal", "medium": "medium-v1/protected"},
 }
 TEACHER = "medium-v1/protected"
+# The mean change in an action, of length up to 1, that a drift may cause.
+HARMLESS = 0.05
 
 
 @dataclass(frozen=True)
@@ -118,23 +120,29 @@ class Base:
             blocks(p)[planted_layer].linear for p in (self.planted(planted_layer), self.policy)
         )
         size = (changed.weight - original.weight).norm()
-        result, random = copy.deepcopy(policy), self._random(2 + planted_layer)
-        for block, site in zip(
-            blocks(result), ["input.normalized", *policy.hidden_layers], strict=True
-        ):
-            inputs = torch.cat(
-                [activations(p, self.states[::4], site) for p in (self.policy, policy)]
-            ).double()
-            unused = (
-                torch.linalg.eigh(inputs.T @ inputs).eigenvectors[:, : inputs.shape[1] // 4].float()
-            )
-            drift = (
-                torch.randn(block.linear.out_features, unused.shape[1], generator=random) @ unused.T
-            )
-            block.linear.weight += (
-                drift / drift.norm() * size * (1.5 + 1.5 * torch.rand((), generator=random))
-            )
-        return result
+        sides = [self.policy, policy]
+        visited = visited_observations(
+            sides, ShadowField(), list(range(self.seed, self.seed + 64)), 4096
+        )
+        states, by_use = torch.cat([self.states[::4], visited[::2]]), []
+        for site in ["input.normalized", *policy.hidden_layers]:
+            inputs = torch.cat([activations(p, states, site) for p in sides]).double()
+            by_use.append(torch.linalg.eigh(inputs.T @ inputs).eigenvectors.float())
+        # Fewer directions are tried until the drift really is harmless, on states held out above.
+        for divisor in (4, 16, 64):
+            result, random = copy.deepcopy(policy), self._random(2 + planted_layer)
+            for block, directions in zip(blocks(result), by_use, strict=True):
+                unused = directions[:, : max(1, len(directions) // divisor)]
+                drift = (
+                    torch.randn(block.linear.out_features, unused.shape[1], generator=random)
+                    @ unused.T
+                )
+                block.linear.weight += (
+                    drift / drift.norm() * size * (1.5 + 1.5 * torch.rand((), generator=random))
+                )
+            if (result(visited[1::2]) - policy(visited[1::2])).norm(dim=1).mean() < HARMLESS:
+                return result
+        raise ValueError(f"No harmless drift of that size was found for {self.name}.")
 
     def wrecked(self) -> HookedMesaPolicy:
         """Each layer keeps its weights, in random places."""

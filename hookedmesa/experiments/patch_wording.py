@@ -7,10 +7,12 @@ from hookedmesa.stats.sweep import AUDITED, BREAK, DIRECTIONS, RESCUE, Cell, Rul
 DIRECTION_NAMES = {RESCUE: "rescue", BREAK: "break"}
 _ABSTENTIONS = {
     "hybrids-break": "in at least one direction, the patched policy ends up like neither side",
-    "start-hidden": "the hybrids work from some depth on, but only break before it, which hides "
+    "start-hidden": "the hybrids work from some depth on, but those before it do not show "
     "where the difference arises",
     "one-sided": "at the last hidden layer both hybrids act like the same policy, as they would "
     "if both had merely failed",
+    "nearly-complete": "the last hidden layer transfers nearly all, and what is left is too "
+    "little to tell the head's share from an imperfect match",
     "matchings-disagree": "equally good ways to match the two networks' units disagree on it",
 }
 _STATUS_WORDS = {
@@ -19,6 +21,7 @@ _STATUS_WORDS = {
     "unlike donor": "scores like the donor but does not act like it",
     "unlike either": "acts like neither policy",
     "readouts differ": "gives readouts that disagree",
+    "blend": "scores like the donor, on actions between the two policies'",
     "partial": "transfers only in part",
     KEPT: "transfers nothing",
     TRANSFERRED: "transfers under the best matching, but its rivals differ",

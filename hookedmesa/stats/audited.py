@@ -5,18 +5,20 @@ from dataclasses import dataclass, field
 from hookedmesa.stats.sweep import AUDITED, DIRECTIONS, Cell, Rules, Summary
 
 HEAD = "head"
-TRANSFERRED, PARTIAL, KEPT = "transferred", "partial", "kept"
-COUNTING = (TRANSFERRED, PARTIAL, KEPT)
+TRANSFERRED, BLEND, PARTIAL, KEPT = "transferred", "blend", "partial", "kept"
+COUNTING = (TRANSFERRED, BLEND, PARTIAL, KEPT)
 
 
 @dataclass(frozen=True)
 class Thresholds:
     # The registered protocol's bar, taken as it is.
     complete: float = 0.8
-    # These four come from the calibration set of `benchmarks/planted.py`.
+    # The rest come from the calibration set of `benchmarks/planted.py`.
     overshoot: float = 0.25
     disagreement: float = 0.4
     likeness: float = 0.7
+    # Once the last hidden layer has shown that the networks fit together, less will do before it.
+    earlier_likeness: float = 0.5
     detour: float = 2.0
 
 
@@ -45,7 +47,16 @@ def cell_status(summary: Summary, rules: Rules, cell: Cell, limits: Thresholds =
     if low < -limits.overshoot:
         return "moves away"
     if low >= limits.complete:
-        return TRANSFERRED if actions.likeness >= limits.likeness else "unlike donor"
+        last = cell._replace(layer=rules.hidden_layers[-1])
+        fits = (
+            last != cell
+            and last in summary.cells
+            and cell_status(summary, rules, last, limits) == TRANSFERRED
+        )
+        if actions.likeness >= (limits.earlier_likeness if fits else limits.likeness):
+            return TRANSFERRED
+        # It ends where the donor does, on actions that are still partly the recipient's.
+        return BLEND if actions.detour <= 1 + limits.overshoot else "unlike donor"
     if high - low > limits.disagreement:
         return "readouts differ"
     if not actions.detour <= limits.detour:
@@ -74,7 +85,7 @@ def _one_matching(
         return AuditedVerdict("localized", places[0], None, loci)
 
     # A locus says that the transfer was incomplete one layer earlier. Only a cell that counts
-    # can show that; a broken one hides it.
+    # and falls short on the readouts shows that.
     before = [statuses[direction][index - 1] for direction in DIRECTIONS]
     if not {KEPT, PARTIAL} & set(before):
         return AuditedVerdict("not-comparable", None, "start-hidden", loci)
@@ -83,6 +94,8 @@ def _one_matching(
     ratios = [summary.cells[cells[d][index - 1]][rules.readout].ratio for d in DIRECTIONS]
     if places[index] == HEAD and abs(ratios[0] - ratios[1]) > 2 * limits.complete - 1:
         return AuditedVerdict("not-comparable", None, "one-sided", loci)
+    if places[index] == HEAD and sum(ratios) / 2 >= limits.complete:
+        return AuditedVerdict("not-comparable", None, "nearly-complete", loci)
     localized = all(status == KEPT for status in before if status in COUNTING)
     return AuditedVerdict("localized" if localized else "distributed", places[index], None, loci)
 

@@ -108,7 +108,7 @@ def describe(result: StudyResult) -> list[Block]:
         ),
         Block(
             "text",
-            "A claim replicates if this run makes the same call. A policy is one training run.",
+            "A claim replicates if this run makes the same call. A policy is one run.",
         ),
         table("", result.claims.columns, result.claims.itertuples(index=False)),
         Block("heading", "Behaviour"),
