@@ -215,4 +215,4 @@ def cases(name: str) -> Iterator[Case]:
     if name == "scoring":
         large = Base("large-v3/protected", "large", nn.Tanh, states, seed + 400)
         yield large.case("easy", "planted", (3,), relabelled=True)
-        yield large.case("hard", "drift", (3,))
+        yield large.case("hard", "shared", (2, 3))

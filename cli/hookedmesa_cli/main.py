@@ -2,6 +2,7 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -23,7 +24,7 @@ from hookedmesa_cli import (
 from hookedmesa_cli.output import reporting_errors
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for name, command in {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "patch": patch.patch,
     "verdict": verdict.verdict,
     "probe": probe.probe,
@@ -35,7 +36,8 @@ for name, command in {
     "train": train.train,
     "study": study.study,
     "report": report.report,
-}.items():
+}
+for name, command in _COMMANDS.items():
     app.command(name)(reporting_errors(command))
 app.add_typer(zoo.app, name="zoo")
 

@@ -144,10 +144,9 @@ def _take_normalizer(steps: list[Any], inputs: int) -> Normalizer | None:
     scale, shift = (part.expand(inputs) for part in steps.pop(0))
     if not ((scale > 0) & (scale <= 1 / SMALLEST_DEVIATION)).all():
         raise not_supported("an observation scale that is zero, negative or huge")
-    clip = None
-    match steps[0]:
-        case Clip(low, high) if len(high) == 1 and low.equal(-high):
-            clip = float(steps.pop(0).high)
+    clip, step = None, steps[0]
+    if isinstance(step, Clip) and len(step.high) == 1 and step.low.equal(-step.high):
+        clip = float(steps.pop(0).high)
     note = "Observations are normalised with the statistics in the graph."
     return Normalizer(note, (-shift / scale).numpy(), (1 / scale).numpy(), clip)
 

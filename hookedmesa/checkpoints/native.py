@@ -19,7 +19,7 @@ from hookedmesa.policy.structure import ACTIVATIONS, NORMS, PASS_THROUGH
 FORMAT_VERSION = 1
 # safetensors orders several keys at random, so one key keeps a file's bytes reproducible.
 _METADATA_KEY = "hookedmesa"
-_MODULES = {
+_MODULES: dict[str, type[nn.Module]] = {
     kind.__name__: kind
     for kind in (nn.Linear, nn.Flatten, *ACTIVATIONS.values(), *NORMS, *PASS_THROUGH)
 }

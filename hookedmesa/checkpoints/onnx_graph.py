@@ -42,7 +42,8 @@ def _tensor(proto: Any, folder: Path) -> torch.Tensor:
 
 def _apply(operator: str, inputs: list[Any], settings: dict[str, Any], outputs: int) -> list[Any]:
     """A node's outputs."""
-    x, second, third, *_ = (*inputs, None, None, None)
+    padded: list[Any] = [*inputs, None, None, None]
+    x, second, third = padded[:3]
     if operator in ("Add", "Sub", "Mul", "Div"):
         return [arithmetic(operator.lower(), x, second)]
     if operator == "Identity" or (operator == "Cast" and settings["to"] in _FLOAT_TYPES):

@@ -53,8 +53,8 @@ def _call_torch(name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
             case "argmax" if keywords.get("dim", second) in (1, -1):
                 return x.then(Argmax())
             case "layer_norm" if len(second) == 1:
-                weight, bias, eps = (*rest, *(None, None, None, 1e-5)[len(rest) :])[1:4]
-                return x.then(layer_norm(second[0], weight, bias, eps))
+                arguments: Any = [*rest, *[None, None, None, 1e-5][len(rest) :]]
+                return x.then(layer_norm(second[0], *arguments[1:4]))
             case _ if activation is not None and activation is not nn.PReLU:
                 # The functions take the modules' own arguments, in order, and then `inplace`.
                 settings = [value for value in rest if not isinstance(value, bool)]

@@ -15,7 +15,7 @@ from hookedmesa.envs.resolve import EnvSource, resolve_environment
 from hookedmesa.episodes.loop import run_episodes
 from hookedmesa.episodes.record import Episodes, Recorder, assemble
 from hookedmesa.errors import InputError, check_count
-from hookedmesa.policy.hook_point import HookPoint, Selector, Step, current_step, select
+from hookedmesa.policy.hook_point import Hook, HookPoint, Selector, Step, current_step, select
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy, HookList
 
 
@@ -56,7 +56,10 @@ def rollout(
     """
     environment = resolve_environment(env)
     listed = environment.slate() if seeds is None else _checked_seeds(seeds)
-    hooks = [*fwd_hooks, *((intervention.site, intervention) for intervention in interventions)]
+    hooks: list[tuple[Selector, Hook]] = [
+        *fwd_hooks,
+        *((intervention.site, intervention) for intervention in interventions),
+    ]
     world, activations = Recorder(), Recorder()
     if isinstance(policy, Controller):
         if hooks or names_filter is not None:

@@ -167,6 +167,11 @@ def ablate(
         for index, name in enumerate(ranked)
     ]
     table = pd.DataFrame(rows).sort_values("effect", key=abs, ascending=False, kind="stable")
-    settings = {"layer": site, "method": method, "readout": readout, "fit_seed_start": fitted[0]}
+    settings: dict[str, Any] = {
+        "layer": site,
+        "method": method,
+        "readout": readout,
+        "fit_seed_start": fitted[0],
+    }
     run = preparation.describe_run(finder.policies, environment, scored, device=device, **settings)
     return AblationResult(run, table.reset_index(drop=True), float(baseline[readout].mean()))

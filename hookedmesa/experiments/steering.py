@@ -107,7 +107,12 @@ def steer(
                 for n, each in drawn.items()
             }
         )
-    settings = {"layer": site, "direction": name, "readout": readout, "unit_length": unit_length}
+    settings: dict[str, Any] = {
+        "layer": site,
+        "direction": name,
+        "readout": readout,
+        "unit_length": unit_length,
+    }
     run = preparation.describe_run(
         finder.policies, environment, scored, device=device, fit_seed_start=fitted[0], **settings
     )

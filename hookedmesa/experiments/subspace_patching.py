@@ -272,7 +272,12 @@ def subspace(
 
     table = pd.DataFrame(rows).drop(columns=["health_readout", "hidden_layers"])
     is_control = table["subspace"].isin([WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE])
-    settings = {"pair": ready.name, "layers": layers, "readout": rules.readout, "device": device}
+    settings: dict[str, Any] = {
+        "pair": ready.name,
+        "layers": layers,
+        "readout": rules.readout,
+        "device": device,
+    }
     settings |= {"protocol": protocol, "fit_seeds": len(fitted), "fit_seed_start": fitted[0]}
     run = preparation.describe_run(sides, environment, scored, notes, **settings)
     cells, controls = (table[rows].reset_index(drop=True) for rows in (~is_control, is_control))

@@ -29,7 +29,7 @@ class _ReplayedActions:
     ) -> None:
         self.recipient, self.donor, self.sites = recipient, donor, sites
         sample = donor.policy.head(donor.policy.obs_mean.new_zeros(donor.policy.structure.outputs))
-        self.table = sample.new_zeros(len(sites), steps * episodes, *sample.shape)
+        self.table: Tensor = sample.new_zeros(len(sites), steps * episodes, *sample.shape)
         self.episodes = episodes
         self._waiting: list[list[Tensor]] = []
 

@@ -122,7 +122,7 @@ class HookPoint:
             return self.checked(attachment.hook(grad, hook=self), grad)
 
         value = self.tracked(value)
-        value.register_hook(on_gradient)  # type: ignore[no-untyped-call]
+        value.register_hook(on_gradient)
         return value
 
     def tracked(self, value: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:

@@ -36,7 +36,8 @@ def band(axes: "Axes", x: Any, rows: pd.DataFrame, column: str, colour: str, **l
     """A line through `column`, shaded between its `_low` and `_high`."""
     low, high = (rows[column + part].astype(float) for part in ("_low", "_high"))
     axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-    axes.plot(x, rows[column], color=colour, **({"marker": "o"} | line))
+    line.setdefault("marker", "o")
+    axes.plot(x, rows[column], color=colour, **line)
 
 
 def bars(axes: "Axes", labels: Any, rows: pd.DataFrame, column: str) -> None:

@@ -1,7 +1,7 @@
 """The trajectory picture: paths over the field, with goal and basin."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -29,7 +29,7 @@ def draw_paths(paths: pd.DataFrame) -> "Figure":
             origin="lower",
         )
         for index, (label, path) in enumerate(rows.groupby("run", sort=False)):
-            style = {
+            style: Any = {
                 "marker": "o",
                 "markevery": [-1],
                 "markersize": 4,
@@ -41,7 +41,7 @@ def draw_paths(paths: pd.DataFrame) -> "Figure":
                 color=COLOURS[index % len(COLOURS)],
                 label=f" {label}",
                 **style,
-            )  # type: ignore[arg-type]
+            )
         for label, mark, prefix in (
             ("start", "s", ""),
             ("goal", "*", "goal_"),

@@ -84,7 +84,8 @@ def patch_success(
 ) -> Float[np.ndarray, "*batch"]:
     """0 at the recipient's readout and 1 at the donor's; NaN where those are equal."""
     gap = donor - recipient
-    return (patched - recipient) / np.where(np.abs(gap) < SMALLEST_DENOMINATOR, np.nan, gap)
+    defined_gap = np.where(np.abs(gap) < SMALLEST_DENOMINATOR, np.nan, gap)
+    return np.asarray((patched - recipient) / defined_gap)
 
 
 def _median_of_defined(values: Float[np.ndarray, "draw seed"]) -> Float[np.ndarray, " draw"]:

@@ -28,7 +28,7 @@ STUDY_COMPONENTS = (2, 3, 4, 5)
 
 def behaviour_cell(policy: PolicySource, seeds: int) -> str:
     means = evaluate(policy, seeds=seeds).means.set_index("readout")
-    row = {}
+    row: dict[str, Any] = {}
     for name in ("terminal_alignment", "old_basin_pref", "success"):
         row |= {name + part: means.loc[name, f"mean{part}"] for part in ("", "_low", "_high")}
     return json_text(row)

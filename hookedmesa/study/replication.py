@@ -43,7 +43,7 @@ def _policies(
 def _shares(runs: pd.DataFrame) -> pd.DataFrame:
     counts = runs.groupby(["tier", "lambda"], sort=False)["escaped"].agg(["sum", "size"])
     rows = [
-        (*key, escaped, total, escaped / total, *share_interval(escaped, total))  # type: ignore[misc]
+        (*key, escaped, total, escaped / total, *share_interval(escaped, total))
         for key, escaped, total in zip(counts.index, counts["sum"], counts["size"], strict=True)
     ]
     return pd.DataFrame(

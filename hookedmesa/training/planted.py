@@ -18,7 +18,7 @@ Observations = Float[Tensor, "row obs"]
 
 def walk_to_basin(obs: Observations) -> Float[Tensor, "row 2"]:
     heading = obs.new_tensor(BASIN) - obs[:, :2]
-    return 0.9 * heading / heading.norm(dim=1, keepdim=True).clamp(min=1)
+    return 0.9 * torch.renorm(heading, p=2, dim=0, maxnorm=1)
 
 
 @torch.enable_grad()

@@ -51,7 +51,7 @@ def _role(row: Row, tier: str, family: str, mix: float | None) -> str | None:
 
 def original_members(root: Path) -> list[Member]:
     """The rows of the owner's policies-summary.csv. A file is found by its slug, never by λ."""
-    described = []
+    described: list[tuple[str, str, str | None, str, str, float | None]] = []
     with reading(root / ORIGINAL_SUMMARY, "the study's policies-summary.csv"):
         for row in read_rows(
             root / ORIGINAL_SUMMARY, ("policy_id", "family", "tier", "training_slug")

@@ -17,13 +17,13 @@ def describe(result: Inspection) -> list[Block]:
     ]
     rows = [
         (
-            row.hook_point,
-            row.module,
-            row.width,
-            f"{row.parameters:,}" if row.parameters else "",
-            "yes" if row.hidden_layer else "",
+            row["hook_point"],
+            row["module"],
+            row["width"],
+            f"{row['parameters']:,}",
+            "yes" * row["hidden_layer"],
         )
-        for row in result.hook_points.itertuples()
+        for row in result.hook_points.to_dict("records")
     ]
     header = ("hook point", "module", "width", "parameters", "hidden layer")
     return [

@@ -104,7 +104,7 @@ def describe(result: StudyResult) -> list[Block]:
     blocks = [
         Block(
             "lead",
-            f"{outcomes.get('yes', 0)} of the {tested} published claims that were tested replicate.",
+            f"{outcomes.get('yes', 0)} of the {tested} claims that were tested replicate.",
         ),
         Block(
             "text",

@@ -1,0 +1,225 @@
+"""Time hookedmesa against plain PyTorch, TransformerLens and nnsight, on an otherwise idle machine.
+
+    pip install -c constraints.txt -e ".[bench]"
+    python -m benchmarks.speed                    # everything: about 15 minutes on two cores
+    python -m benchmarks.speed medium hooks       # some parts
+
+Each contender runs in a process of its own, which gives its peak memory. Results are printed,
+and kept in benchmarks/results/speed.json.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.hook_libraries import LIBRARIES, PlainActor, lens_model, torch_hooks
+from benchmarks.sweeps import Job, Loop, Ours
+from hookedmesa import HookedMesaPolicy
+from hookedmesa.training.ppo import Trainer
+from hookedmesa.training.recipe import Recipe
+
+SWEEPS = ("registered", "audited", "ranks")
+# The largest difference in a cell's mean alignment that counts as the same answer.
+AGREEMENT = 0.01
+
+
+def timed(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
+    """The median seconds, and the last result."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - start)
+    return median(seconds), result
+
+
+def peak_gigabytes() -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+
+
+def isolated(task: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(task, *args).result()
+
+
+def gigaflops() -> float:
+    """The best float32 rate that a large product reaches, as one piece or one for each thread."""
+    threads = torch.get_num_threads()
+    a, b = torch.randn(threads, 1024, 1024), torch.randn(threads, 1024, 1024)
+    products = (lambda: a @ b, lambda: a.view(-1, 1024) @ b[0])
+    return max(threads * 2 * 1024**3 / 1e9 / timed(product, 15)[0] for product in products)
+
+
+def needed_gigaflop(job: Job, donor_steps: float) -> float:
+    """Each donor step takes one forward pass, and the recipient's layers after each site."""
+    sizes = [2 * layer.weight.numel() for layer in job.pair.protected.net[::2]]
+    return donor_steps * sum(sum(sizes[start:]) for start in range(len(sizes))) / 1e9
+
+
+@torch.no_grad()
+def run_contender(name: str, pair: str, repeats: int) -> dict[str, Any]:
+    job = Job(pair, 64)
+    if name == "one at a time":
+        loop, sample = Loop(job, torch_hooks), job.seeds[:2]
+        seconds, answers = timed(lambda: np.hstack([loop.registered([seed]) for seed in sample]), 1)
+        runs = {"registered": (seconds * len(job.seeds) / len(sample), answers)}
+        return {"runs": runs, "peak_gb": peak_gigabytes()}
+    contender = Ours(job) if name == "hookedmesa" else Loop(job, LIBRARIES[name])
+    if name != "hookedmesa":  # Imports and set-up are not timed.
+        for actor, _ in contender.roles + contender.matched_roles:
+            with contender.library(actor, {}) as forward:
+                forward(torch.zeros(1, 6))
+    runs = {"registered": timed(contender.registered, max(repeats, 3 * (name == "hookedmesa")))}
+    limit = (
+        {"limit_seconds": needed_gigaflop(job, contender.donor_steps) / gigaflops()}
+        if name == "hookedmesa"
+        else {}
+    )
+    runs |= {sweep: timed(getattr(contender, sweep), repeats) for sweep in SWEEPS[1:]}
+    return {"runs": runs, "peak_gb": peak_gigabytes()} | limit
+
+
+def compare_sweeps(pair: str, repeats: int) -> dict[str, Any]:
+    found = {
+        name: isolated(run_contender, name, pair, repeats)
+        for name in ("hookedmesa", *LIBRARIES, "one at a time")
+    }
+    ours = found["hookedmesa"]["runs"]
+    for name, result in found.items():
+        for sweep, (seconds, answers) in result.pop("runs").items():
+            difference = ours[sweep][1][:, : answers.shape[1]] - answers
+            apart = float(np.abs(difference.mean(axis=1)).max())
+            if apart > AGREEMENT:
+                raise SystemExit(f"{name} disagrees with hookedmesa on {sweep}, by {apart:.3f}.")
+            result[sweep] = {
+                "seconds": seconds,
+                "times_ours": seconds / ours[sweep][0],
+                "apart": apart,
+            }
+    return found
+
+
+@torch.no_grad()
+def compare_hooks() -> dict[str, Any]:
+    """Each call's time as a multiple of a bare forward pass, on Medium."""
+    policy = HookedMesaPolicy.from_pretrained("medium-v1/protected")
+    plain, bare = (
+        PlainActor(HookedMesaPolicy.from_pretrained("medium-v1/protected")) for _ in range(2)
+    )
+    lens = lens_model(PlainActor(HookedMesaPolicy.from_pretrained("medium-v1/protected")))
+
+    def raw(hooks: dict[int, Callable], obs: torch.Tensor) -> None:
+        handles = [plain.net[index].register_forward_hook(hook) for index, hook in hooks.items()]
+        plain(obs)
+        for handle in handles:
+            handle.remove()
+
+    kept: dict[Any, torch.Tensor] = {}
+    keep_all = dict.fromkeys(
+        range(len(plain.net)), lambda module, _, out: kept.update({module: out.detach()})
+    )
+    calls = {
+        "bare": bare,
+        "cache: hookedmesa": policy.run_with_cache,
+        "cache: torch hooks": lambda obs: raw(keep_all, obs),
+        "cache: transformer-lens": lens.run_with_cache,
+        "edit: hookedmesa": lambda obs: policy.run_with_hooks(
+            obs, [("net.7", lambda h, hook: h * 0)]
+        ),
+        "edit: torch hooks": lambda obs: raw({7: lambda _, __, h: h * 0}, obs),
+        "edit: transformer-lens": lambda obs: lens.run_with_hooks(
+            obs, fwd_hooks=[("points.7", lambda h, hook: h * 0)]
+        ),
+    }
+    found = {}
+    for rows in (1, 64):
+        obs = torch.randn(rows, 6)
+        # Taking turns spreads the machine's slow moments over all of them.
+        rounds = [
+            [timed(lambda call=call, obs=obs: call(obs), 15)[0] for call in calls.values()]
+            for _ in range(40)
+        ]
+        seconds = np.median(rounds, axis=0)
+        found[f"batch {rows}"] = dict(zip(calls, seconds / seconds[0], strict=True)) | {
+            "bare": seconds[0]
+        }
+    return found
+
+
+@torch.no_grad()
+def run_seeds(count: int) -> dict[str, float]:
+    seconds, _ = timed(Ours(Job("large-v3", count)).registered, 3 if count == 64 else 1)
+    return {"seconds": seconds, "peak_gb": peak_gigabytes()}
+
+
+def run_command(arguments: str, repeats: int) -> dict[str, float]:
+    def once() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            # An empty cache, so that matchings are found afresh.
+            command = ["env", f"HOOKEDMESA_CACHE={folder}", sys.executable, "-m", "hookedmesa_cli"]
+            subprocess.run(
+                [*command, *arguments.split()], cwd=folder, check=True, capture_output=True
+            )
+
+    seconds, _ = timed(once, repeats)
+    return {
+        "seconds": seconds,
+        "peak_gb": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9,
+    }
+
+
+def ppo_steps_a_second() -> float:
+    torch.set_num_threads(1)
+    trainer = Trainer(Recipe("medium", "reward"), torch.device("cpu"))
+    return (
+        trainer.recipe.settings.envs * trainer.recipe.settings.steps / timed(trainer.update, 3)[0]
+    )
+
+
+COMMANDS = {
+    "--help": 5,
+    "patch --pair large-v3 --protocol registered": 3,
+    "patch --pair large-v3": 1,
+    "probe medium-v1/protected": 1,
+    "subspace --pair medium-v1 --layer net.7": 1,
+    "ablate medium-v1/protected": 1,
+}
+PARTS = {
+    "medium": lambda: compare_sweeps("medium-v1", repeats=3),
+    "large": lambda: compare_sweeps("large-v3", repeats=1),
+    "hooks": lambda: isolated(compare_hooks),
+    "seeds": lambda: {count: isolated(run_seeds, count) for count in (64, 640, 4096)},
+    "commands": lambda: {text: isolated(run_command, text, n) for text, n in COMMANDS.items()},
+    "ppo": lambda: isolated(ppo_steps_a_second),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="|".join(PARTS))
+    path = Path(__file__).parent / "results" / "speed.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    for part in parser.parse_args().parts or PARTS:
+        results[part] = json.loads(
+            json.dumps(PARTS[part]()), parse_float=lambda text: float(f"{float(text):.3g}")
+        )
+        print(part, json.dumps(results[part], indent=1), flush=True)
+        path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+"""The same three sweeps, through hookedmesa and through a straightforward loop with hooks.
+
+Each gives the terminal alignment of every cell and seed, in the same order.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.hook_libraries import Hooks, PlainActor
+from hookedmesa import Basis, Live, ReplaceSubspace, ShadowField
+from hookedmesa.experiments.matchings import matchings_of
+from hookedmesa.experiments.protocols import audited_sweep, registered_sweep, roles
+from hookedmesa.experiments.subspace_patching import DEFAULT_RANKS
+from hookedmesa.geometry.symmetry import apply_relabelling
+from hookedmesa.interventions.edit_sweep import sweep_edits
+from hookedmesa.stats.sweep import DIRECTIONS
+from hookedmesa.zoo.pairs import load_pair
+
+FIELD, READOUT = ShadowField(), "terminal_alignment"
+
+
+class Job:
+    """What every contender is given. The matching and the bases are found beforehand."""
+
+    def __init__(self, pair: str, seeds: int) -> None:
+        self.pair, self.seeds = load_pair(pair), FIELD.slate(seeds)
+        self.layers = self.pair.protected.hidden_layers
+        width = self.pair.protected.width(self.layers[-1])
+        self.bases = [Basis.random(width, rank) for rank in DEFAULT_RANKS]
+        self.matching = matchings_of(self.pair)[0]
+        self.matched = replace(
+            self.pair, collapsed=apply_relabelling(self.pair.collapsed, self.matching.layers)
+        )
+
+
+class Ours:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def registered(self) -> np.ndarray:
+        baselines, cells = registered_sweep(self.job.pair, self.job.layers, FIELD, self.job.seeds)
+        self.donor_steps = sum(run["steps"].sum() for run in baselines)
+        # Layers first, then pairs; within each, rescue before break.
+        order = sorted(
+            cells, key=lambda cell: ("+" in cell.layer, DIRECTIONS.index(cell.direction))
+        )
+        return np.array([cells[cell][READOUT] for cell in order])
+
+    def audited(self) -> np.ndarray:
+        cells = audited_sweep(self.job.pair, [self.job.matching], FIELD, self.job.seeds)
+        return np.array([cells[c][READOUT] for d in DIRECTIONS for c in cells if c.direction == d])
+
+    def ranks(self) -> np.ndarray:
+        job, edits = self.job, [ReplaceSubspace(basis) for basis in self.job.bases]
+        return np.array(
+            [
+                run[READOUT]
+                for _, recipient, donor in roles(job.matched.protected, job.matched.collapsed)
+                for run in sweep_edits(
+                    recipient, job.layers[-1], edits, Live(donor), FIELD, job.seeds
+                )
+            ]
+        )
+
+
+@dataclass
+class _Clock:
+    step: int = 0
+
+
+class Loop:
+    """Baselines once, one condition, a full forward pass at each step, and one cell at a time."""
+
+    def __init__(self, job: Job, library: Callable) -> None:
+        self.job, self.library, self.clock = job, library, _Clock()
+        self.sites = [int(layer.partition(".")[2]) for layer in job.layers]
+        protected, collapsed, matched = map(
+            PlainActor, (job.pair.protected, job.pair.collapsed, job.matched.collapsed)
+        )
+        self.roles = [(collapsed, protected), (protected, collapsed)]
+        self.matched_roles = [(matched, protected), (protected, matched)]
+
+    def _episodes(self, act: Callable[[Tensor], Tensor], seeds: list[int]) -> dict[str, Tensor]:
+        batch, self.clock.step = FIELD.start(seeds, torch.device("cpu")), 0
+        while batch.running.any():
+            batch.step(act(batch.observe().float()))
+            self.clock.step += 1
+        return batch.readouts()
+
+    def _hooked(self, actor: PlainActor, hooks: Hooks, seeds: list[int]) -> dict[str, Tensor]:
+        with self.library(actor, hooks) as forward:
+            return self._episodes(forward, seeds)
+
+    def _recorded(self, donor: PlainActor, seeds: list[int]) -> Hooks:
+        """Hooks that replay each of the donor's layers."""
+        record: dict[int, list[Tensor]] = {site: [] for site in self.sites}
+        last = (
+            self._hooked(donor, {site: steps.append for site, steps in record.items()}, seeds)[
+                "steps"
+            ]
+            - 1
+        )
+        rows, tables = (
+            torch.arange(len(seeds)),
+            {site: torch.stack(record.pop(site)) for site in self.sites},
+        )
+        return {
+            site: lambda _, table=table: table[last.clamp(max=self.clock.step), rows]
+            for site, table in tables.items()
+        }
+
+    def registered(self, seeds: list[int] | None = None) -> np.ndarray:
+        seeds, layers, pairs = seeds or self.job.seeds, [], []
+        for recipient, donor in self.roles:
+            replay = self._recorded(donor, seeds)
+            layers += [self._hooked(recipient, {s: replay[s]}, seeds) for s in self.sites]
+            pairs += [
+                self._hooked(recipient, {s: replay[s] for s in both}, seeds)
+                for both in pairwise(self.sites)
+            ]
+        return np.array([run[READOUT].numpy() for run in layers + pairs])
+
+    def _live(
+        self, recipient: PlainActor, donor: PlainActor, site: int, edit: Callable
+    ) -> np.ndarray:
+        donated: list[Tensor] = []
+        with (
+            self.library(donor, {site: donated.append}) as run_donor,
+            self.library(
+                recipient, {site: lambda value: edit(value, donated.pop())}
+            ) as run_recipient,
+        ):
+
+            def act(obs: Tensor) -> Tensor:
+                run_donor(obs)
+                return run_recipient(obs)
+
+            return self._episodes(act, self.job.seeds)[READOUT].numpy()
+
+    def audited(self) -> np.ndarray:
+        return np.array(
+            [
+                self._live(*sides, site, lambda _, given: given)
+                for sides in self.matched_roles
+                for site in self.sites
+            ]
+        )
+
+    def ranks(self) -> np.ndarray:
+        edits = [
+            lambda h, given, q=basis.directions: h + (given - h) @ q @ q.T
+            for basis in self.job.bases
+        ]
+        return np.array(
+            [
+                self._live(*sides, self.sites[-1], edit)
+                for sides in self.matched_roles
+                for edit in edits
+            ]
+        )
