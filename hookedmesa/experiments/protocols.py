@@ -55,8 +55,8 @@ def registered_sweep(
     if not sites:
         raise InputError("Name at least one layer to patch.")
     protected, collapsed = FastPolicy(pair.protected), FastPolicy(pair.collapsed)
-    protected_alone, rescued = sweep_replay(collapsed, protected, sites, env, seeds)
-    collapsed_alone, broken = sweep_replay(protected, collapsed, sites, env, seeds)
+    both_ways = sweep_replay([(collapsed, protected), (protected, collapsed)], sites, env, seeds)
+    (protected_alone, rescued), (collapsed_alone, broken) = both_ways
     by_layer = dict(zip(sites, zip(rescued, broken, strict=True), strict=True))
     # Overwriting a whole layer discards the one before it, so a pair equals its deeper layer.
     by_layer |= {f"{a}+{b}": by_layer[b] for a, b in pairwise(hidden) if {a, b} <= set(sites)}

@@ -59,6 +59,7 @@ class CellBatch:
 
         return act
 
+    @torch.inference_mode()
     def run(self, actor: Actor, label: str) -> list[Readouts]:
         readouts = run_episodes(actor, self.env, self.seeds * self.cells, self.device, label=label)
         if self._distances is not None:

@@ -4,10 +4,11 @@ A replayed layer cuts the recipient off from its observations. Its actions are t
 the donor's record alone, and can be computed for many steps at once, before any patched episode.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
-from jaxtyping import Shaped
+from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from hookedmesa.envs.protocol import Environment
@@ -53,22 +54,35 @@ class _ReplayedActions:
             carried = [self.recipient.run(torch.cat([*carried, *values]), *span)]
         self.table[:, torch.cat(places)] = carried[0].unflatten(0, (len(self.sites), -1))
 
+    def by_episode(
+        self, lengths: Int[Tensor, " episode"], steps: int
+    ) -> Shaped[Tensor, "site_episode step ..."]:
+        """The table, with each episode's last action repeated after its end."""
+        self.flush()
+        recorded = torch.arange(steps, device=lengths.device).minimum(lengths[:, None] - 1)
+        episode = torch.arange(self.episodes, device=lengths.device)[:, None]
+        return self.table[:, recorded * self.episodes + episode].flatten(0, 1)
 
-@torch.no_grad()
+
+@torch.inference_mode()
 def sweep_replay(
-    recipient: FastPolicy, donor: FastPolicy, sites: list[str], env: Environment, seeds: list[int]
-) -> tuple[Readouts, list[Readouts]]:
-    """The donor's own readouts, and the recipient's for each of `sites`, in network order."""
-    device, count = recipient.policy.device, len(seeds)
-    actions = _ReplayedActions(recipient, donor, sites, env.max_steps, count)
-    baseline = run_episodes(
-        actions, env, seeds, device, label=f"Recording {donor.policy.info.name}"
-    )
-    actions.flush()
-    last_steps = torch.from_numpy(baseline["steps"]).to(device, torch.int64) - 1
+    roles: Sequence[tuple[FastPolicy, FastPolicy]],
+    sites: list[str],
+    env: Environment,
+    seeds: list[int],
+) -> list[tuple[Readouts, list[Readouts]]]:
+    """For each (recipient, donor): the donor's own readouts, and the recipient's at each site.
 
-    def replay(step: Step) -> Shaped[Tensor, "row ..."]:
-        cell, episode = step.rows // count, step.rows % count
-        return actions.table[cell, last_steps[episode].clamp(max=step.number) * count + episode]
-
-    return baseline, CellBatch(len(sites), env, seeds, device).run(replay, "Replaying layers")
+    `sites` are in network order.
+    """
+    device, baselines, tables = roles[0][0].policy.device, [], []
+    for recipient, donor in roles:
+        actions = _ReplayedActions(recipient, donor, sites, env.max_steps, len(seeds))
+        baselines.append(
+            run_episodes(actions, env, seeds, device, label=f"Recording {donor.policy.info.name}")
+        )
+        lengths = torch.from_numpy(baselines[-1]["steps"]).to(device, torch.int64)
+        tables.append(actions.by_episode(lengths, env.max_steps))
+    table, batch = torch.cat(tables), CellBatch(len(roles) * len(sites), env, seeds, device)
+    cells = iter(batch.run(lambda step: table[step.rows, step.number], "Replaying layers"))
+    return [(baseline, [next(cells) for _ in sites]) for baseline in baselines]

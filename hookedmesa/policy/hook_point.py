@@ -1,6 +1,5 @@
 """Named places in a forward pass where hooks read or replace a tensor."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -84,8 +83,6 @@ class HookPoint:
     def apply(
         self, value: Shaped[Tensor, "*shape"], attachments: list[Attachment]
     ) -> Shaped[Tensor, "*shape"]:
-        # A copy keeps in-place hooks away from cached values and the caller's observation.
-        value = value.clone()
         for attachment in attachments:
             if not attachment.backward:
                 value = self.checked(attachment.hook(value, hook=self), value)
@@ -108,7 +105,8 @@ class HookPoint:
                 f"{tuple(given.shape)}.{hint}"
             )
         # On an accelerator this would wait for the device; there the rollout checks the actions.
-        if result.is_cpu and math.isnan(result.sum().item()) and result.isnan().any():
+        # Only NaN differs from itself.
+        if result.is_cpu and not result.equal(result):
             raise InputError(f"A hook at {self.name} yielded NaN.")
         return result if result.dtype == given.dtype else result.to(given.dtype)
 

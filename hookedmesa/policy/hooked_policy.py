@@ -240,12 +240,17 @@ class HookedMesaPolicy(nn.Module):
         value = self.encoder.as_rows(obs)
         points = self.hook_dict
         for name, module in self.stages():
+            given = value
             if module is not None:
                 if kept and may_work_in_place(module):
                     value = value.clone()
                 value = module(value) if has_torch_hooks(module) else module.forward(value)
             point = points[name]
             if point.attachments or name in passing_hooks:
+                # An in-place hook must not reach the caller's observation, or a value that
+                # autograd or an earlier point holds.
+                if value is given or value.requires_grad or kept:
+                    value = value.clone()
                 value = point.apply(value, point.attachments + passing_hooks.get(name, []))
             if name in names:
                 kept[name] = value
