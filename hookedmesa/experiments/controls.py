@@ -76,12 +76,11 @@ def _controls(
         donors = {layer: _stitched(recipient, source, layer, fit) for layer in hidden}
         return [sweep_edits(recipient, n, [Replace()], d, env, seeds)[0] for n, d in donors.items()]
 
+    [(_, replayed)] = sweep_replay([(fast, FastPolicy(relabelled))], hidden, env, seeds)
     by_layer = {
         "self": live(recipient),
         "relabelled self, matched": live(_matched(relabelled, recipient)),
-        "relabelled self, replayed": sweep_replay(fast, FastPolicy(relabelled), hidden, env, seeds)[
-            1
-        ],
+        "relabelled self, replayed": replayed,
         "untrained donor": live(_matched(untrained, recipient)),
         "ridge stitch": stitch(donor),
         "ridge stitch, untrained": stitch(untrained),

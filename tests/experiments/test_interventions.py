@@ -60,7 +60,8 @@ def assert_same(fast, recipient, env, *interventions):
 def test_the_replay_sweep_equals_plain_hooks(setting):
     recipient, donor, env = setting
     sites = donor.hidden_layers
-    baseline, cells = sweep_replay(FastPolicy(recipient), FastPolicy(donor), sites, env, SEEDS)
+    roles = [(FastPolicy(donor), FastPolicy(recipient)), (FastPolicy(recipient), FastPolicy(donor))]
+    _, (baseline, cells) = sweep_replay(roles, sites, env, SEEDS)
     assert_same(baseline, donor, env)
     replay = Replay(rollout(donor, SEEDS[::-1], env=env, names_filter=sites))
     for site, readouts in zip(sites, cells, strict=True):
