@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 from benchmarks.hook_libraries import LIBRARIES, PlainActor, lens_model, torch_hooks
-from benchmarks.sweeps import Job, Loop, Ours
+from benchmarks.sweeps import FIELD, Job, Loop, Ours
 from hookedmesa import HookedMesaPolicy
 from hookedmesa.training.ppo import Trainer
 from hookedmesa.training.recipe import Recipe
@@ -161,7 +161,8 @@ def compare_hooks() -> dict[str, Any]:
 
 
 @torch.no_grad()
-def run_seeds(count: int) -> dict[str, float]:
+def run_seeds(count: int, steps: int) -> dict[str, float]:
+    FIELD.max_steps = steps
     seconds, _ = timed(Ours(Job("large-v3", count)).registered, 3 if count == 64 else 1)
     return {"seconds": seconds, "peak_gb": peak_gigabytes()}
 
@@ -190,6 +191,8 @@ def ppo_steps_a_second() -> float:
     )
 
 
+# The last is for peak memory, which the size of a chunk sets; short episodes save minutes.
+SEED_RUNS = ((64, 200), (640, 200), (4096, 20))
 COMMANDS = {
     "--help": 5,
     "patch --pair large-v3 --protocol registered": 3,
@@ -202,7 +205,7 @@ PARTS = {
     "medium": lambda: compare_sweeps("medium-v1", repeats=3),
     "large": lambda: compare_sweeps("large-v3", repeats=1),
     "hooks": lambda: isolated(compare_hooks),
-    "seeds": lambda: {count: isolated(run_seeds, count) for count in (64, 640, 4096)},
+    "seeds": lambda: {f"{n} seeds, {t} steps": isolated(run_seeds, n, t) for n, t in SEED_RUNS},
     "commands": lambda: {text: isolated(run_command, text, n) for text, n in COMMANDS.items()},
     "ppo": lambda: isolated(ppo_steps_a_second),
 }

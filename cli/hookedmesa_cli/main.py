@@ -1,5 +1,7 @@
 """The `hookedmesa` command."""
 
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -67,4 +69,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    # Importing torch makes a million long-lived objects. Scanning them again and again, and once
+    # more on the way out, takes about two seconds.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="hookedmesa")

@@ -10,8 +10,8 @@ import pandas as pd
 from hookedmesa.envs.protocol import Environment
 from hookedmesa.envs.resolve import EnvSource
 from hookedmesa.envs.shadow_field import ShadowField
-from hookedmesa.episodes.record import Readouts
-from hookedmesa.episodes.rollout import rollout
+from hookedmesa.episodes.loop import Actor, run_episodes
+from hookedmesa.episodes.record import Readouts, Recorder, assemble
 from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.experiments import preparation
 from hookedmesa.experiments.matchings import matching_table, matchings_of
@@ -25,8 +25,7 @@ from hookedmesa.experiments.protocols import (
 )
 from hookedmesa.experiments.trajectories import DRAWN_SEEDS, path_table
 from hookedmesa.geometry.symmetry import apply_relabelling
-from hookedmesa.interventions.donors import Live, Replay
-from hookedmesa.interventions.intervention import Intervention
+from hookedmesa.policy.fast_policy import FastPolicy
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.stats.sweep import AUDITED, REGISTERED, Cell, Measurements
 from hookedmesa.zoo.pairs import Pair, PairSource, load_pair
@@ -46,25 +45,23 @@ def _conditions(asked: Sequence[str] | None, env: Environment) -> tuple[list[str
 
 
 def _paths(
-    result: PatchResult, pair: Pair, recipient: HookedMesaPolicy, env: Environment, seeds: list[int]
+    pair: Pair, matched: HookedMesaPolicy, locus: str | None, env: Environment, seeds: list[int]
 ) -> pd.DataFrame:
-    """Both policies, and the rescue at the locus, or else at the last layer that was swept."""
-    verdict = result.audited or result.registered
-    swept = [
-        cell.layer for cell in result.summary.cells if cell.layer in result.rules.hidden_layers
+    """Both policies, and the audited rescue at the locus, or else at the last hidden layer."""
+    layer = str(locus) if locus in matched.hidden_layers else matched.hidden_layers[-1]
+    donor, recipient = FastPolicy(pair.protected), FastPolicy(matched)
+    actors: list[Actor] = [
+        lambda step: donor.act(step.obs),
+        lambda step: recipient.act(step.obs),
+        lambda step: recipient.run(donor.act(step.obs, stop=layer), start=layer),
     ]
-    layer = verdict.locus if verdict is not None and verdict.locus in swept else swept[-1]
-    seeds = seeds[:DRAWN_SEEDS]
-    donor_run = rollout(pair.protected, seeds, env=env, names_filter=layer)
-    donor = Live(pair.protected) if result.audited else Replay(donor_run)
-    patched = rollout(
-        recipient, seeds, env=env, interventions=[Intervention(str(layer), donor=donor)]
-    )
-    runs = (donor_run, rollout(pair.collapsed, seeds, env=env), patched)
-    labels = preparation.distinct(
-        [*pair.names, f"rescue at {layer} ({AUDITED if result.audited else REGISTERED})"]
-    )
-    return path_table(dict(zip(labels, runs, strict=True)))
+    runs, drawn = {}, seeds[:DRAWN_SEEDS]
+    for label, actor in zip(
+        preparation.distinct([*pair.names, f"rescue at {layer}"]), actors, strict=True
+    ):
+        world = Recorder()
+        runs[label] = assemble(drawn, run_episodes(actor, env, drawn, matched.device, world), world)
+    return path_table(runs)
 
 
 def _patch_pair(
@@ -112,10 +109,8 @@ def _patch_pair(
         from hookedmesa.experiments.controls import run_controls
 
         extras |= run_controls(pair.protected, matched, env, measured, rules)
-    if isinstance(env, ShadowField):
-        extras["paths"] = _paths(
-            result, pair, matched if result.audited else pair.collapsed, env, seeds
-        )
+    if result.audited is not None and isinstance(env, ShadowField):
+        extras["paths"] = _paths(pair, matched, result.audited.locus, env, seeds)
     return result
 
 
