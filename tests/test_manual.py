@@ -1,0 +1,57 @@
+"""The manual's examples are run, and its links and names are checked."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+import hookedmesa
+from hookedmesa_cli.main import app
+from tests.helpers import cli
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(
+        r"^```(python|bash)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
+    )
+
+
+def commands(block):
+    lines = (shlex.split(line, comments=True) for line in block.splitlines())
+    return [words[1:] for words in lines if words[:1] == ["hookedmesa"]]
+
+
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/tutorial.md", "docs/transformer-lens.md", "docs/own-policies.md"]
+)
+def test_examples_run(name):
+    namespace, blocks = {}, examples(ROOT / name)
+    assert blocks
+    for language, block in blocks:
+        if language == "python":
+            exec(compile(block, name, "exec"), namespace)
+        elif name != "README.md":  # Its command is the main job, which `make wheel-check` runs.
+            for arguments in commands(block):
+                result = cli(*arguments)
+                assert result.exit_code == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_parse(page):
+    for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists()
+    for _, block in examples(page):
+        for name, *arguments in commands(block):
+            assert get_command(app).commands[name].make_context(name, arguments).params
+
+
+def test_every_public_name_imports_and_is_in_the_manual():
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    for name in hookedmesa.__all__:
+        assert callable(getattr(hookedmesa, name))
+        assert name in manual
