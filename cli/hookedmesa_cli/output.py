@@ -5,6 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec
 
@@ -78,12 +79,14 @@ def present(
         *columns,
         console=errors,
         transient=True,
-        disable=not errors.is_terminal,
         refresh_per_second=4,
     )
     result = None
     try:
-        with show_progress(display), track("hookedmesa", None):
+        with (
+            show_progress(display) if errors.is_terminal else nullcontext(),
+            track("hookedmesa", None),
+        ):
             result = compute()
             if out is not None:
                 result.save(out, overwrite)

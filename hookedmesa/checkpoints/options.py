@@ -29,7 +29,7 @@ class LoadOptions:
     head: str | None = None
 
     def choose_activation(self, recorded: str | None, usual: str = "") -> type[nn.Module]:
-        if recorded is None and self.activation is None:
+        if not recorded and not self.activation:
             raise InputError(
                 "the activation is not recorded, and a wrong one changes the actions. Pass "
                 f"--activation NAME (activation= in Python){usual}."

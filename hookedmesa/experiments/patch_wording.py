@@ -69,7 +69,12 @@ def direction_sentence(
     cell = Cell(AUDITED, last, direction)
     status, ratio = cell_status(summary, rules, cell), summary.cells[cell][rules.readout].ratio
     opening = "no locus" if locus is None else "not complete before the head"
-    return f"{opening}; at {last} it {_STATUS_WORDS[status]} ({ratio:.2f})."
+    sentence = f"{opening}; at {last} it {_STATUS_WORDS[status]} ({ratio:.2f})."
+    matchings = [cell._replace(protocol=p) for p in summary.protocols() if p.startswith(AUDITED)]
+    transferred = sum(cell_status(summary, rules, each) == TRANSFERRED for each in matchings)
+    if transferred and status != TRANSFERRED:
+        sentence += f" It does transfer there under {transferred} of {len(matchings)} matchings."
+    return sentence
 
 
 def registered_sentence(verdict: RegisteredVerdict, summary: Summary, rules: Rules) -> str:
