@@ -1,7 +1,7 @@
 """Time hookedmesa against plain PyTorch, TransformerLens and nnsight, on an otherwise idle machine.
 
     pip install -c constraints.txt -e ".[bench]"
-    python -m benchmarks.speed                    # everything: about 15 minutes on two cores
+    python -m benchmarks.speed                    # everything: about 13 minutes on two cores
     python -m benchmarks.speed medium hooks       # some parts
 
 Each contender runs in a process of its own, which gives its peak memory. Results are printed,
@@ -170,13 +170,16 @@ def run_seeds(count: int, steps: int) -> dict[str, float]:
 def run_command(arguments: str, repeats: int) -> dict[str, float]:
     def once() -> None:
         with tempfile.TemporaryDirectory() as folder:
-            # An empty cache, so that matchings are found afresh.
-            command = ["env", f"HOOKEDMESA_CACHE={folder}", sys.executable, "-m", "hookedmesa_cli"]
+            # Compiled modules, as after an installation; an empty cache, so matchings are found.
+            command = ["env", "-u", "PYTHONDONTWRITEBYTECODE", f"HOOKEDMESA_CACHE={folder}"]
+            command += [sys.executable, "-m", "hookedmesa_cli"]
             subprocess.run(
                 [*command, *arguments.split()], cwd=folder, check=True, capture_output=True
             )
 
     seconds, _ = timed(once, repeats)
+    if arguments == "--help":  # A child's peak starts from its parent's, which is larger.
+        return {"seconds": seconds}
     return {
         "seconds": seconds,
         "peak_gb": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9,

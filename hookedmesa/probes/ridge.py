@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from sklearn.linear_model import Ridge
+from threadpoolctl import threadpool_limits
 
 from hookedmesa.errors import InputError
 from hookedmesa.stats.bootstrap import allowing_undefined, resample_rows
@@ -75,10 +76,11 @@ def fit_probes(
     real = np.hstack(list(targets.values()))
     both = np.hstack([real, np.random.default_rng(0).permutation(real)])
     features = features.astype(np.float64)
-    model = Ridge(alpha=1.0, solver="cholesky", copy_X=False).fit(
-        features[split.train], both[split.train]
-    )
-    predicted = features @ model.coef_.T + model.intercept_
+    model = Ridge(alpha=1.0, solver="cholesky", copy_X=False)
+    # On narrow layers, BLAS's threads lose more to torch's than they gain.
+    with threadpool_limits(1 if features.shape[1] <= 256 else None, "blas"):
+        model.fit(features[split.train], both[split.train])
+        predicted = features @ model.coef_.T + model.intercept_
     train, test = split.train, ~split.train
 
     def r2(rows: np.ndarray, columns: slice, episode: np.ndarray | None = None) -> np.ndarray:
