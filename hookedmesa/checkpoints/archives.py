@@ -3,6 +3,7 @@
 import io
 import pickle
 import re
+import warnings
 import zipfile
 from typing import Any
 
@@ -31,7 +32,9 @@ def load_tensors(content: bytes) -> Any:
     if content.startswith(ZIP_MAGIC):
         open_zip(content)
     try:
-        return torch.load(io.BytesIO(content), weights_only=True, map_location="cpu")
+        # A pickle that torch did not write draws a warning, and then the error below.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            return torch.load(io.BytesIO(content), weights_only=True, map_location="cpu")
     except pickle.UnpicklingError as error:
         wanted = re.search(r"GLOBAL ([\w.]+)", str(error))
         if wanted is None:

@@ -40,7 +40,7 @@ def no_gap_sentence(summary: Summary, rules: Rules) -> str:
     hint = f" They do differ on {others[0]}: try --readout {others[0]}." if others else ""
     return (
         f"The two policies do not measurably differ on {rules.readout} ({first:.4g} and "
-        f"{second:.4g}), so there is nothing to locate.{hint}"
+        f"{second:.4g}), so there is nothing to locate on these seeds.{hint}"
     )
 
 

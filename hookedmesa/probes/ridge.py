@@ -65,8 +65,12 @@ def _r2_draws(
         np.stack([np.bincount(episode, column) for column in term.T], axis=1)[rows].sum(axis=1)
         for term in terms
     )
+    spread = squares - total**2 / count
+    # A resample can hold only episodes in which the target never moves, and then has no R².
     with allowing_undefined():
-        return np.asarray((1 - error / (squares - total**2 / count)).mean(axis=1))
+        return np.asarray(
+            (1 - error / np.where(spread > 1e-12 * squares, spread, np.nan)).mean(axis=1)
+        )
 
 
 def fit_probes(

@@ -186,3 +186,9 @@ def test_world_changes_tell_a_policy_that_ignores_its_position(small):
     moved = result.cells["end_shift"].gt(0).to_numpy().reshape(2, 5).tolist()
     assert moved == [[False, False, True, True, True], [False, False, False, True, True]]
     assert world_changes([small, "small-reward"], seeds=16).hypothesis["weaker"] == "small-reward"
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_resamples_in_which_a_target_never_moves_are_left_out_of_its_interval(small):
+    cells = probe(small, targets={"seed": lambda run: run.seeds}, seeds=8).cells
+    assert cells["r2_test_low"].tolist() == pytest.approx(cells["r2_test_high"].tolist())
