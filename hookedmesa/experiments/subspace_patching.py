@@ -169,7 +169,7 @@ def _judge(
 def _locus_layers(found: PatchResult, protocols: Sequence[str], notes: list[str]) -> dict[str, str]:
     hidden, layers = found.rules.hidden_layers, {}
     for protocol in protocols:
-        locus = found.calls[protocol]["locus"]
+        locus = getattr(found, protocol).locus
         layers[protocol] = locus if locus in hidden else hidden[-1]
         if locus not in hidden:
             notes.append(f"The {protocol} protocol names no hidden layer, so the last one is used.")
@@ -240,10 +240,12 @@ def subspace(
         slate: Any = {"seeds": len(scored), "seed_start": scored[0], "env": environment}
         found = patch(ready, protocol=protocol, readout=readout, device=device, **slate)
         layers = _locus_layers(found, protocols, notes)
+        assert found.measured is not None
+        baselines = found.measured.protected, found.measured.collapsed
     else:
         layers = dict.fromkeys(protocols, preparation.hidden_layer(ready.protected, layer))
+        baselines = run_baselines(ready, environment, scored)
 
-    baselines = run_baselines(ready, environment, scored)
     unpatched = Measurements(scored, environment.judging.judged, *baselines, {})
     rules = rules_for(ready, environment, unpatched, readout)
     rows, shapes, bases = [], {}, {}

@@ -1,10 +1,7 @@
 """The match between networks that differ in one Linear layer at most, however large the change."""
 
-import torch
-
-from hookedmesa.geometry.assignment import best_assignment
 from hookedmesa.geometry.symmetry import Relabelling, Symmetry
-from hookedmesa.geometry.unit_search import Matrix
+from hookedmesa.geometry.unit_search import Matrix, best_relabelling
 
 # Float32 rounding, with room for a normaliser that has been folded in.
 EXACT_WITHIN = 1e-5
@@ -24,9 +21,8 @@ def _exact_layers(
         ]
         wanted_length, length = (values.masked_fill(values == 0, 1) for values in lengths)
         scores = (wanted / wanted_length[:, None]) @ (given / length[:, None]).T
-        order = best_assignment(scores.abs() if symmetry == "sign" else scores)
-        flipped = (scores[torch.arange(len(order)), order] < 0) & (symmetry == "sign")
-        factor = (1 - 2 * flipped.double()) * wanted_length / length[order]
+        found = best_relabelling(scores, symmetry)
+        order, factor = found.order, found.factor * wanted_length / length[found.order]
         if (wanted - given[order] * factor[:, None]).norm() > EXACT_WITHIN * wanted.norm():
             break
         layers.append(Relabelling(order, factor))

@@ -15,6 +15,14 @@ Matrix = Float[Tensor, "out in_and_bias"]
 Rows = Float[Tensor, "unit weight"]
 
 
+def best_relabelling(scores: Float[Tensor, "unit unit"], symmetry: Symmetry) -> Relabelling:
+    """The order, and the signs if units may flip, with the largest total score."""
+    signed = symmetry == "sign"
+    order = best_assignment(scores.abs() if signed else scores)
+    flipped = (scores[torch.arange(len(order)), order] < 0) & signed
+    return Relabelling(order, 1 - 2 * flipped.double())
+
+
 def whitening(residual: Rows) -> Float[Tensor, "..."]:
     """What to multiply weights by so that they count in units of how much they disagree.
 
@@ -67,10 +75,7 @@ class UnitSearch:
         scores = torch.zeros(len(units), len(units), dtype=torch.float64)
         for target, source in sides:
             scores.addmm_(target, source.T)
-        signed = self.symmetries[index] == "sign"
-        order = best_assignment(scores.abs() if signed else scores)
-        flipped = (scores[units, order] < 0) & signed
-        old, new = self.layers[index], Relabelling(order, 1 - 2 * flipped.double())
+        old, new = self.layers[index], best_relabelling(scores, self.symmetries[index])
         self.layers[index] = new
         before, after = (scores[units, layer.order] @ layer.factor for layer in (old, new))
         return bool(after - before > SETTLED * after.abs())
