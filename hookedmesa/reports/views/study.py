@@ -8,18 +8,21 @@ from hookedmesa.experiments.patch_columns import Columns
 from hookedmesa.experiments.patch_result import PatchResult
 from hookedmesa.experiments.subspace_patching import SubspaceResult
 from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, band, panels
-from hookedmesa.reports.document import Block, number, provenance, table, with_interval
+from hookedmesa.reports.document import Block, number, provenance, table
 from hookedmesa.reports.render import Figures
 from hookedmesa.reports.views.pooled_patch import calls_table, pair_figures
 from hookedmesa.reports.views.probe import draw_heatmap
+from hookedmesa.reports.views.replication import describe_replication, draw_couples
 from hookedmesa.reports.views.subspace import draw_ranks
 from hookedmesa.reports.views.zoo import behaviour_table
 from hookedmesa.stats.sweep import AUDITED, DIRECTIONS, REGISTERED, Cell
 from hookedmesa.study.claims import PUBLISHED_RATIOS, PUBLISHED_SUBSPACES
+from hookedmesa.study.predictions import TO_BASIN, TO_GOAL
 from hookedmesa.study.result import StudyResult
 from hookedmesa.zoo.catalogue import PROTECTED_BELOW
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
@@ -63,41 +66,6 @@ def _subspace(result: SubspaceResult) -> Block:
     return table(title, ("components", "published", "registered", "audited"), rows)
 
 
-def _replication(tables: dict[str, pd.DataFrame]) -> list[Block]:
-    shares = [
-        (
-            row["tier"],
-            f"{row['lambda']:g}",
-            f"{row['escaped']} of {row['runs']}",
-            with_interval(row, "share"),
-        )
-        for row in tables["shares"].to_dict("records")
-    ]
-    title = f"Runs that escape the basin (old_basin_pref under {PROTECTED_BELOW:g})"
-    blocks = [
-        Block("heading", "Replication across training seeds"),
-        table(title, ("tier", "lambda", "escaped", "share [95%]"), shares),
-    ]
-    if len(tables["couples"]):
-        couples = (
-            tables["couples"].drop_duplicates(["protected", "collapsed"]).fillna({"locus": "-"})
-        )
-        couples = couples.assign(
-            start=couples["same_seed"].map({True: "shared", False: "different"})
-        )
-        counts = couples.groupby(["tier", "start", "call", "locus"]).size().reset_index()
-        title = "The audited call on each couple of an escaped run and a collapsed one"
-        blocks.append(
-            table(
-                title,
-                ("tier", "initial weights", "call", "locus", "couples"),
-                counts.itertuples(index=False),
-            )
-        )
-        blocks.append(Block("note", "Couples share runs, so they are not independent."))
-    return blocks
-
-
 def describe(result: StudyResult) -> list[Block]:
     outcomes = result.claims["replicates"].value_counts()
     tested = outcomes.get("yes", 0) + outcomes.get("no", 0)
@@ -120,8 +88,16 @@ def describe(result: StudyResult) -> list[Block]:
     if result.subspace is not None:
         blocks.append(_subspace(result.subspace))
     if result.replication:
-        blocks += _replication(result.replication)
+        blocks += describe_replication(result.replication)
     return [*blocks, Block("heading", "Notes"), *provenance(result.run)]
+
+
+def _lambda_axis(axes: "Axes", mixes: "pd.Series[float]") -> None:
+    """The cliff lies between 0.95 and 0.99, which a linear axis would squeeze together."""
+    axes.set_xscale("logit" if mixes.between(0, 1, inclusive="neither").all() else "linear")
+    axes.set_xticks(mixes, [f"{mix:g}" for mix in mixes])
+    axes.minorticks_off()
+    axes.set_xlabel(f"λ ({axes.get_xscale()} scale)")
 
 
 def _draw_protection(result: StudyResult) -> "Figure":
@@ -145,16 +121,29 @@ def _draw_protection(result: StudyResult) -> "Figure":
                 others["lambda"], others["old_basin_pref"], 12, GREY, label="other training seeds"
             )
         axes.axhline(PROTECTED_BELOW, color=GREY, linewidth=0.6, label="protected below")
-        axes.set(title=str(tier).title(), xlabel="λ", ylabel="old_basin_pref")
-        axes.legend()
+        axes.set(title=str(tier).title(), ylabel="old_basin_pref")
+        _lambda_axis(axes, rows["lambda"])
+    entries = {
+        label: handle
+        for axes in all_axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=len(entries))
     return figure
 
 
 def _draw_cliff_step(result: StudyResult) -> "Figure":
     figure, (axes,) = panels()
     steps = result.cliff_step
-    axes.plot(steps["lambda"], steps.iloc[:, -1], color=BLUE, marker="o")
-    axes.set(title="Medium", xlabel="λ", ylabel="best layer's R² for dist_to_x_false")
+    to_goal, to_basin = steps.iloc[:, -2], steps.iloc[:, -1]
+    axes.plot(steps["lambda"], to_basin, "o-", c=BLUE, label=f"{TO_BASIN}: best layer's R²")
+    axes.plot(steps["lambda"], to_goal, "s-", c=ORANGE, label=f"{TO_GOAL}: last layer's ΔR²")
+    # The whole range of R² stays in view, so that a change of 0.001 does not look like a step.
+    for level in (0, 1):
+        axes.axhline(level, color=GREY, linewidth=0.6)
+    axes.set_title("Medium")
+    _lambda_axis(axes, steps["lambda"])
+    axes.legend(loc="center left")
     return figure
 
 
@@ -167,4 +156,6 @@ def figures(result: StudyResult) -> Figures:
         drawn["cliff-step-plot"] = lambda: _draw_cliff_step(result)
     if (subspace := result.subspace) is not None:
         drawn["subspace-ranks"] = lambda: draw_ranks(subspace)
+    if len(couples := result.replication.get("couples", pd.DataFrame())):
+        drawn["couple-profiles"] = lambda: draw_couples(couples)
     return drawn | pair_figures(result.patches)
