@@ -1,6 +1,7 @@
 """A saved run's manifest.json."""
 
 import json
+import math
 import platform
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +23,12 @@ def build_manifest(command: str, run: dict[str, Any], files: list[str]) -> dict[
     return header | run | {"versions": versions, "files": files}
 
 
+def _check_range(ends: list[Any] | None) -> None:
+    numbers = [end for end in ends or () if isinstance(end, int | float) and math.isfinite(end)]
+    if ends is not None and not len(ends) == len(numbers) == 2:
+        raise InputError(f"its health_range is {ends}, not two numbers.")
+
+
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     """None if the folder has no manifest, or another program's."""
     if not (folder / MANIFEST).exists():
@@ -34,6 +41,8 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
         missing = {"command", "policies", "settings", "notes", "versions", "files"} - set(manifest)
         if missing:
             raise InputError(f"it has no {', '.join(sorted(missing))}.")
+        for pair in manifest.get("pairs", ()):
+            _check_range(pair["health_range"])
         return dict(manifest)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from hookedmesa.csv_files import Row, read_rows
 from hookedmesa.errors import reading
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.training.recipe import TIERS
 from hookedmesa.zoo.catalogue import ORIGINAL_CHECKPOINTS, ORIGINAL_SUMMARY, ZOO, read_manifest
 from hookedmesa.zoo.sources import load_policy
 
@@ -63,6 +64,10 @@ def original_members(root: Path) -> list[Member]:
                 raise row.problem(f"the policy_id {name!r} is empty or repeats")
             tier, family = row.text("tier").lower(), row.text("family").lower()
             mix = None if math.isnan(row.number("lambda")) else row.number("lambda")
+            if tier not in TIERS:
+                raise row.problem(f"the tier {row.text('tier')!r} is not one of {', '.join(TIERS)}")
+            if mix is not None and not 0 <= mix <= 1:
+                raise row.problem(f"lambda is {mix:g}, not between 0 and 1")
             described.append((name, slug, _role(row, tier, family, mix), tier, family, mix))
     members, roles = [], [entry[2] for entry in described]
     for name, slug, role, tier, family, mix in described:

@@ -180,3 +180,13 @@ def test_a_newer_version_is_refused_by_name(name, read):
     path.write_bytes(re.sub(rb'(version\\?": )1', rb"\g<1>7", path.read_bytes()))
     with pytest.raises(InputError, match="format version 7"):
         read(path)
+
+
+@pytest.mark.parametrize("ends", [[None, 1], ["n/a", 1], [float("nan"), 1], [0]])
+def test_a_damaged_range_in_the_manifest_is_named(ends):
+    path = Path(shutil.copytree(STORED / "run", "copy")) / "manifest.json"
+    manifest = json.loads(path.read_bytes())
+    manifest["pairs"][0]["health_range"] = ends
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match=r"manifest\.json: its health_range"):
+        verdict(path.parent)

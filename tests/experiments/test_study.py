@@ -8,7 +8,17 @@ import pytest
 import torch
 from distributed import LocalCluster
 
-from hookedmesa import HookedMesaPolicy, evaluate, list_zoo, patch, run_study, train_zoo, verdict
+from hookedmesa import (
+    HookedMesaPolicy,
+    InputError,
+    evaluate,
+    list_zoo,
+    patch,
+    run_study,
+    train_zoo,
+    verdict,
+)
+from hookedmesa.stats.audited import COUNTING
 from hookedmesa.study import cells, predictions, replication
 from hookedmesa.training.recipe import Recipe
 from hookedmesa.zoo import catalogue
@@ -129,6 +139,38 @@ def test_each_prediction_can_go_either_way():
         "falsified",
     ]
     assert [predictions.gate(low, rows).call for rows in (high, low)] == ["passes", "fails"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [("Small.,0.5", "tier 'Small.'"), ("Small,95", "lambda is 95")]
+)
+def test_a_mistyped_row_of_the_owners_table_is_named(tmp_path, row, message):
+    summary = tmp_path / catalogue.ORIGINAL_SUMMARY
+    summary.parent.mkdir(parents=True)
+    summary.write_text(f"policy_id,family,tier,lambda,training_slug\nmine,L-Mixed,{row},slug\n")
+    with pytest.raises(InputError, match=f"line 2.*{message}"):
+        list_zoo(root=tmp_path)
+
+
+def test_the_page_sets_out_each_run_and_couple():
+    result = run_study(**SMALL_STUDY | {"seeds": 64})
+    page = (result.save("results") / "README.md").read_text(encoding="utf-8")
+    runs = result.replication["runs"].set_index("name")
+    assert runs["escaped"].tolist()[:2] == [True, False]
+    assert (
+        f"| small | 0.1 | 1 of 1 | 1.00 [0.03, 1.00] | {runs['old_basin_pref'].iloc[0]:.2f} |"
+        in page
+    )
+
+    pair = patch(("small-mixed-0.1", "small-mixed-0.9"), protocol="audited")
+    [line] = [line for line in page.splitlines() if line.startswith("| 0.1 | 0.9 |")]
+    last = pair.profile[pair.profile["layer"] == "net.3"]
+    shown = [
+        f"{c.transfer:.2f}" if c.status in COUNTING else f"({c.transfer:.2f})"
+        for c in last.itertuples()
+    ]
+    assert f"| {' / '.join(shown)} | {pair.audited.call}" in line
+    assert Path("results/reports/couple-profiles.png").is_file()
 
 
 def test_the_owners_files_stand_in_for_the_zoo(tmp_path):
