@@ -15,7 +15,7 @@ from benchmarks.hook_libraries import Hooks, PlainActor
 from hookedmesa import Basis, Live, ReplaceSubspace, ShadowField
 from hookedmesa.experiments.matchings import matchings_of
 from hookedmesa.experiments.protocols import audited_sweep, registered_sweep, roles
-from hookedmesa.experiments.subspace_patching import DEFAULT_RANKS
+from hookedmesa.experiments.subspace_choice import DEFAULT_RANKS
 from hookedmesa.geometry.symmetry import apply_relabelling
 from hookedmesa.interventions.edit_sweep import sweep_edits
 from hookedmesa.stats.sweep import DIRECTIONS

@@ -120,8 +120,7 @@ def ablate(
     ready = preparation.ready_policy(policy, device)
     environment = preparation.choose_environment(env, observations, [ready])
     scored, fitted = environment.held_out_slates(seeds, seed_start, None)
-    preparation.check_readout(readout, environment)
-    preparation.check_enough_seeds(scored)
+    preparation.check_comparable(readout, environment, scored)
     if channels and layer not in (None, "input.obs"):
         raise InputError("Pass --channels or --layer, not both.")
     if channels := channels or layer == "input.obs":

@@ -14,8 +14,8 @@ from hookedmesa.envs.protocol import Environment
 from hookedmesa.episodes.rollout import rollout
 from hookedmesa.errors import InputError, check_count, unknown_name
 from hookedmesa.experiments import preparation
+from hookedmesa.experiments.differences import live_difference
 from hookedmesa.experiments.matchings import match
-from hookedmesa.experiments.subspace_patching import live_difference
 from hookedmesa.geometry.subspace import Basis, Spread
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.zoo.sources import PolicySource

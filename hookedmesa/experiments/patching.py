@@ -79,8 +79,7 @@ def _patch_pair(
         preparation.hidden_layer(pair.protected, n) for n in (hidden if layers is None else layers)
     ]
     conditions, notes = _conditions(conditions, env)
-    preparation.check_readout(readout, env)
-    preparation.check_enough_seeds(seeds)
+    preparation.check_comparable(readout, env, seeds)
 
     cells: dict[Cell, Readouts] = {}
     extras: dict[str, pd.DataFrame] = {}

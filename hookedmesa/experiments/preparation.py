@@ -73,12 +73,9 @@ def choose_environment(
     return RecordedObservations(np.asarray(observations), policies)
 
 
-def check_readout(readout: str | None, env: Environment) -> None:
+def check_comparable(readout: str | None, env: Environment, seeds: list[int]) -> None:
     if readout is not None and readout not in env.judging.judged:
         raise unknown_name("readout", readout, env.judging.judged)
-
-
-def check_enough_seeds(seeds: list[int]) -> None:
     if len(seeds) < 2:
         raise InputError("Comparing behaviour needs at least 2 seeds, to give an interval.")
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
@@ -12,35 +12,27 @@ from hookedmesa.envs.protocol import Environment
 from hookedmesa.envs.resolve import EnvSource
 from hookedmesa.episodes.record import Readouts, join_readouts
 from hookedmesa.episodes.rollout import rollout
-from hookedmesa.errors import InputError, check_count
 from hookedmesa.experiments import preparation
+from hookedmesa.experiments.differences import live_difference, replayed_difference
 from hookedmesa.experiments.matchings import match
 from hookedmesa.experiments.patch_result import PatchResult
 from hookedmesa.experiments.patch_tables import judged_row
 from hookedmesa.experiments.patching import patch
 from hookedmesa.experiments.protocols import protocols_named, roles, rules_for, run_baselines
 from hookedmesa.experiments.result import Result
+from hookedmesa.experiments.subspace_choice import CONTROLS, PCA, Candidate, Choice, with_controls
 from hookedmesa.geometry.subspace import Basis, Spread
 from hookedmesa.interventions.donors import Live, Replay
 from hookedmesa.interventions.edit_sweep import sweep_edits
 from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
-from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.stats.audited import COUNTING, TRANSFERRED, cell_status
 from hookedmesa.stats.registered import qualifies
 from hookedmesa.stats.shape import MOST_VARIANCE, reproduces, shape_call
 from hookedmesa.stats.sweep import AUDITED, REGISTERED, Cell, Measurements, Rules
 from hookedmesa.zoo.pairs import Pair, PairSource, load_pair
 
-DEFAULT_RANKS = (1, 2, 3, 5, 10, 20)
-MAX_RANKS = 64
-PCA, WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE = "pca", "whole layer", "random", "mean difference"
 # Replay keeps the donor's layer for every step, so seeds go through in blocks.
 REPLAYED_SEEDS = 256
-
-
-class _Candidate(NamedTuple):
-    kind: str
-    basis: Basis | None
 
 
 @dataclass(repr=False)
@@ -67,30 +59,6 @@ class SubspaceResult(Result):
         return {f"basis-{name}.safetensors": basis_to_bytes(b) for name, b in self.bases.items()}
 
 
-def live_difference(
-    first: HookedMesaPolicy,
-    second: HookedMesaPolicy,
-    layer: str,
-    env: Environment,
-    seeds: list[int],
-) -> Spread:
-    """The second policy's layer less the first's, on the same states, visited by either."""
-    obs = preparation.visited_observations([first, second], env, seeds)
-    return Spread.of(
-        preparation.activations(second, obs, layer) - preparation.activations(first, obs, layer)
-    )
-
-
-def _replayed_difference(pair: Pair, layer: str, env: Environment, seeds: list[int]) -> Spread:
-    """Collapsed less protected, each on its own path, at matched steps while both last."""
-    first, second = (
-        rollout(p, seeds, env=env, names_filter=layer) for p in (pair.protected, pair.collapsed)
-    )
-    steps = min(first.alive.shape[1], second.alive.shape[1])
-    both = first.alive[:, :steps] & second.alive[:, :steps]
-    return Spread.of(second.cache[layer][:, :steps][both] - first.cache[layer][:, :steps][both])
-
-
 def _measure(
     pair: Pair, protocol: str, layer: str, edits: list[Edit], env: Environment, seeds: list[int]
 ) -> list[dict[Cell, Readouts]]:
@@ -112,18 +80,8 @@ def _measure(
     return found
 
 
-def _candidates(spread: Spread, chosen: list[_Candidate]) -> list[_Candidate]:
-    """The whole layer, the chosen subspaces, and their controls."""
-    width = len(spread.mean)
-    ranks = dict.fromkeys(basis.rank for _, basis in chosen if basis is not None)
-    controls = [_Candidate(RANDOM, Basis.random(width, rank)) for rank in ranks]
-    if spread.mean.any():
-        controls.append(_Candidate(MEAN_DIFFERENCE, Basis.spanning(spread.mean)))
-    return [_Candidate(WHOLE_LAYER, None), *chosen, *controls]
-
-
 def _judge(
-    candidates: list[_Candidate], runs: list[Measurements], spread: Spread, rules: Rules
+    candidates: list[Candidate], runs: list[Measurements], spread: Spread, rules: Rules
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """One protocol's rows, and its shape call."""
     whole, cells = runs[0].summary, list(runs[0].patched)
@@ -153,8 +111,7 @@ def _judge(
         is_locus = qualifies(whole, rules, layer)
     else:
         is_locus = all(cell_status(whole, rules, cell) == TRANSFERRED for cell in cells)
-    shares = spread.variance_shares(Basis(spread.principal_directions()))
-    for_variance = int((shares.cumsum(0) < MOST_VARIANCE).sum()) + 1
+    for_variance = spread.rank_holding(MOST_VARIANCE)
     has_gap = bool(whole.baselines[rules.readout].has_gap)
     shape = {
         "layer": layer,
@@ -174,31 +131,6 @@ def _locus_layers(found: PatchResult, protocols: Sequence[str], notes: list[str]
         if locus not in hidden:
             notes.append(f"The {protocol} protocol names no hidden layer, so the last one is used.")
     return layers
-
-
-def _chosen(
-    directions: Basis, fitted: bool, ranks: Sequence[int] | None, components: Sequence[int]
-) -> list[_Candidate]:
-    """The leading directions at each rank, and the chosen components together."""
-    available = directions.rank
-    if ranks is None:
-        defaults = DEFAULT_RANKS if fitted else (*DEFAULT_RANKS, available)
-        ranks = [] if components else [rank for rank in defaults if rank <= available]
-    ranks, components = sorted(set(ranks)), sorted(set(components))
-    check_count("The number of ranks", len(ranks) + bool(components), 1, MAX_RANKS)
-    limit = f"the width of {directions.layer}" if fitted else "the rank of the basis"
-    for name, numbers, lowest in (("rank", ranks, 0), ("component", components, 1)):
-        for number in (n for n in numbers if not lowest <= n <= available):
-            raise InputError(
-                f"A {name} must be from {lowest} to {available}, {limit}, not {number}."
-            )
-    chosen = [
-        _Candidate(PCA if fitted else "saved basis", directions.columns(range(r))) for r in ranks
-    ]
-    if components:
-        label = f"components {' '.join(map(str, components))}"
-        chosen.append(_Candidate(label, directions.columns([number - 1 for number in components])))
-    return chosen
 
 
 def subspace(
@@ -227,8 +159,7 @@ def subspace(
     sides = [ready.protected, ready.collapsed]
     environment = preparation.choose_environment(env, observations, sides)
     scored, fitted = environment.held_out_slates(seeds, seed_start, fit_seed_start)
-    preparation.check_readout(readout, environment)
-    preparation.check_enough_seeds(scored)
+    preparation.check_comparable(readout, environment, scored)
     protocols = protocols_named(protocol)
     notes = ["The directions were fitted on seeds that also score them."] * bool(
         {*scored} & {*fitted}
@@ -236,30 +167,36 @@ def subspace(
     given = load_basis(basis) if isinstance(basis, str | Path) else basis
     if layer is None and given is not None:
         layer = given.layer
+
+    def choice_at(site: str) -> Choice:
+        return Choice.at(site, ready.protected.width(site), given, ranks, components)
+
     if layer is None:
+        if given is None and (hidden := ready.protected.hidden_layers):
+            # Finding the locus is slow, so first refuse a rank that no layer could hold.
+            choice_at(max(hidden, key=ready.protected.width))
         slate: Any = {"seeds": len(scored), "seed_start": scored[0], "env": environment}
         found = patch(ready, protocol=protocol, readout=readout, device=device, **slate)
         layers = _locus_layers(found, protocols, notes)
         assert found.measured is not None
         baselines = found.measured.protected, found.measured.collapsed
     else:
-        layers = dict.fromkeys(protocols, preparation.hidden_layer(ready.protected, layer))
+        choice_at(preparation.hidden_layer(ready.protected, layer))
+        layers = dict.fromkeys(protocols, layer)
         baselines = run_baselines(ready, environment, scored)
 
     unpatched = Measurements(scored, environment.judging.judged, *baselines, {})
     rules = rules_for(ready, environment, unpatched, readout)
     rows, shapes, bases = [], {}, {}
     for name, site in layers.items():
-        if given is not None:
-            given.check_width(ready.protected.width(site), site)
+        choice = choice_at(site)
         if name == AUDITED:
             used = replace(ready, collapsed=match(ready.collapsed, to=ready.protected))
             spread = live_difference(used.protected, used.collapsed, site, environment, fitted)
         else:
-            used, spread = ready, _replayed_difference(ready, site, environment, fitted)
+            used, spread = ready, replayed_difference(ready, site, environment, fitted)
         directions = given or Basis(spread.principal_directions(), site, name)
-        chosen = _chosen(directions, given is None, ranks, components)
-        candidates = _candidates(spread, chosen)
+        candidates = with_controls(choice.of(directions), spread)
         edits: list[Edit] = [
             Replace() if b is None else ReplaceSubspace(b.to(device)) for _, b in candidates
         ]
@@ -269,11 +206,10 @@ def subspace(
         ]
         judged, shapes[name] = _judge(candidates, runs, spread, rules)
         rows += judged
-        used_columns = max([*components, *(b.rank for _, b in chosen if b is not None)])
-        bases[name] = directions.columns(range(used_columns))
+        bases[name] = directions.columns(range(choice.directions_used))
 
     table = pd.DataFrame(rows).drop(columns=["health_readout", "hidden_layers"])
-    is_control = table["subspace"].isin([WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE])
+    is_control = table["subspace"].isin(CONTROLS)
     settings: dict[str, Any] = {
         "pair": ready.name,
         "layers": layers,

@@ -83,7 +83,7 @@ def world_changes(
             f"{environment.name} defines no changes to the world; the shadow field does."
         )
     slate = environment.slate(seeds, seed_start)
-    preparation.check_enough_seeds(slate)
+    preparation.check_comparable(None, environment, slate)
     rows, health, reaction = [], {}, {}
     for policy, name in zip(ready, preparation.distinct([p.info.name for p in ready]), strict=True):
         clean = rollout(policy, slate, env=environment)

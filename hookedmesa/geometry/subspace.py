@@ -84,6 +84,11 @@ class Spread:
         largest = vectors.gather(0, vectors.abs().argmax(dim=0, keepdim=True))
         return (vectors * largest.sign()).float()
 
+    def rank_holding(self, share: float) -> int:
+        """How many leading directions it takes to hold `share` of the variance."""
+        variances = torch.linalg.eigvalsh(self.covariance).flip(0)
+        return int((variances.cumsum(0) < share * self.covariance.trace()).sum()) + 1
+
     def variance_shares(self, basis: Basis) -> Float[Tensor, " rank"]:
         """The share of the variance along each direction; NaN if there is none to share."""
         columns = basis.directions.double()

@@ -8,6 +8,7 @@ from sklearn.linear_model import Ridge
 from hookedmesa import (
     Basis,
     InputError,
+    ShadowField,
     ablate,
     load_basis,
     probe,
@@ -118,12 +119,14 @@ def test_a_saved_basis_applies_to_another_pair(planted_pair):
     [
         ({"ranks": [65]}, "width of net.1"),
         ({"basis": Basis.random(32, 2)}, "width 32"),
+        ({"ranks": [65], "layer": None}, "from 0 to 64"),
         ({"components": [0]}, "component"),
     ],
 )
-def test_subspace_refuses(planted_pair, options, message):
+def test_subspace_refuses_before_it_runs(planted_pair, options, message, monkeypatch):
+    monkeypatch.setattr(ShadowField, "start", lambda *_, **__: pytest.fail("An episode ran."))
     with pytest.raises(InputError, match=message):
-        subspace(planted_pair, layer="net.1", seeds=4, **options)
+        subspace(planted_pair, seeds=4, **{"layer": "net.1"} | options)
 
 
 @pytest.mark.parametrize("method", ["zero", "mean", "resample"])

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from hookedmesa.experiments.patch_wording import DIRECTION_NAMES
-from hookedmesa.experiments.subspace_patching import RANDOM, WHOLE_LAYER, SubspaceResult
+from hookedmesa.experiments.subspace_choice import RANDOM, WHOLE_LAYER
+from hookedmesa.experiments.subspace_patching import SubspaceResult
 from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, band, panels
 from hookedmesa.reports.document import Block, number, provenance, table, with_interval
 from hookedmesa.reports.render import Figures
