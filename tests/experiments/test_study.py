@@ -46,6 +46,7 @@ def assert_same_tables(first, second):
 def test_the_manifest_describes_the_bundled_policies():
     stored = catalogue.read_manifest()
     assert len(catalogue.ZOO) == 23
+    assert set(stored) == {*catalogue.ZOO, *catalogue.LARGE}
     assert {path.stem for path in catalogue.WEIGHTS.glob("*.safetensors")} == set(stored)
     for name, entry in stored.items():
         policy = HookedMesaPolicy.from_pretrained(name)
