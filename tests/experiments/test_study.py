@@ -173,6 +173,10 @@ def test_the_page_sets_out_each_run_and_couple():
     assert f"| {' / '.join(shown)} | {pair.audited.call}" in line
     assert Path("results/reports/couple-profiles.png").is_file()
 
+    assert "Another trainer" not in page
+    result.replication["runs"].loc[1, "trainer"] = "separate"
+    assert "Another trainer made small-mixed-0.9," in str(result)
+
 
 def test_the_owners_files_stand_in_for_the_zoo(tmp_path):
     def save(name, path):

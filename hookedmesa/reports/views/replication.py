@@ -41,6 +41,10 @@ def _shares(shares: pd.DataFrame, runs: pd.DataFrame) -> list[Block]:
             f"{PROTECTED_BELOW:g}, so other episodes could put them on the other side."
         )
         blocks.append(Block("note", caveat))
+    others = runs["name"][~runs["trainer"].str.startswith("hookedmesa")]
+    if len(others):
+        caveat = f"Another trainer made {', '.join(others)}, so more than the seed differs there."
+        blocks.append(Block("note", caveat))
     return blocks
 
 
@@ -76,7 +80,10 @@ def _profiles(tier: str, couples: pd.DataFrame) -> Block:
                 ", ".join(first[["call", "locus", "reason"]].dropna()),
             )
         )
-    title = f"{tier.title()} couples: transfer, rescue / break; in brackets if it does not count"
+    title = (
+        f"{tier.title()} couples under their best matching: transfer, rescue / break; "
+        "in brackets if it does not count"
+    )
     return table(title, (*COUPLE, "readout", *layers, "call"), rows)
 
 
