@@ -1,7 +1,7 @@
 """Time hookedmesa against plain PyTorch, TransformerLens and nnsight, on an otherwise idle machine.
 
     pip install -c constraints.txt -e ".[bench]"
-    python -m benchmarks.speed                    # everything: about 13 minutes on two cores
+    python -m benchmarks.speed                    # everything: about 17 minutes on two cores
     python -m benchmarks.speed medium hooks       # some parts
 
 Each contender runs in a process of its own, which gives its peak memory. Results are printed,
@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 from benchmarks.hook_libraries import LIBRARIES, PlainActor, lens_model, torch_hooks
-from benchmarks.sweeps import FIELD, Job, Loop, Ours
+from benchmarks.sweeps import Job, Loop, Ours
 from hookedmesa import HookedMesaPolicy
 from hookedmesa.training.ppo import Trainer
 from hookedmesa.training.recipe import Recipe
@@ -54,6 +54,11 @@ def peak_gigabytes() -> float:
 def isolated(task: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(task, *args).result()
+
+
+def cache_matching(pair: str) -> None:
+    """Run in a process of its own, so that the search counts in no contender's peak memory."""
+    Job(pair, 1)
 
 
 def gigaflops() -> float:
@@ -94,6 +99,7 @@ def run_contender(name: str, pair: str, repeats: int) -> dict[str, Any]:
 
 
 def compare_sweeps(pair: str, repeats: int) -> dict[str, Any]:
+    isolated(cache_matching, pair)
     found = {
         name: isolated(run_contender, name, pair, repeats)
         for name in ("hookedmesa", *LIBRARIES, "one at a time")
@@ -161,10 +167,14 @@ def compare_hooks() -> dict[str, Any]:
 
 
 @torch.no_grad()
-def run_seeds(count: int, steps: int) -> dict[str, float]:
-    FIELD.max_steps = steps
+def run_seeds(count: int) -> dict[str, float]:
     seconds, _ = timed(Ours(Job("large-v3", count)).registered, 3 if count == 64 else 1)
     return {"seconds": seconds, "peak_gb": peak_gigabytes()}
+
+
+def compare_seed_counts() -> dict[str, Any]:
+    isolated(cache_matching, "large-v3")
+    return {f"{count} seeds": isolated(run_seeds, count) for count in (64, 640, 4096)}
 
 
 def run_command(arguments: str, repeats: int) -> dict[str, float]:
@@ -194,8 +204,6 @@ def ppo_steps_a_second() -> float:
     )
 
 
-# The last is for peak memory, which the size of a chunk sets; short episodes save minutes.
-SEED_RUNS = ((64, 200), (640, 200), (4096, 20))
 COMMANDS = {
     "--help": 5,
     "patch --pair large-v3 --protocol registered": 3,
@@ -208,7 +216,7 @@ PARTS = {
     "medium": lambda: compare_sweeps("medium-v1", repeats=3),
     "large": lambda: compare_sweeps("large-v3", repeats=1),
     "hooks": lambda: isolated(compare_hooks),
-    "seeds": lambda: {f"{n} seeds, {t} steps": isolated(run_seeds, n, t) for n, t in SEED_RUNS},
+    "seeds": compare_seed_counts,
     "commands": lambda: {text: isolated(run_command, text, n) for text, n in COMMANDS.items()},
     "ppo": lambda: isolated(ppo_steps_a_second),
 }
