@@ -12,6 +12,8 @@ from hookedmesa.experiments.result import Result
 from hookedmesa.experiments.subspace_patching import SubspaceResult
 from hookedmesa.study.predictions import TO_BASIN, TO_GOAL, gains
 
+GOAL_GAIN, BASIN_R2 = f"last_layer_delta_r2_{TO_GOAL}", f"best_layer_r2_{TO_BASIN}"
+
 
 @dataclass(repr=False)
 class StudyResult(Result):
@@ -38,7 +40,7 @@ class StudyResult(Result):
             own = self.probes[self.probes["policy"] == name]
             to_basin = own[(own["feature"] == TO_BASIN) & own["layer"].str.startswith("net.")]
             rows.append((name, mix, gains(own, TO_GOAL).iloc[-1], to_basin["r2_test"].max()))
-        names = ["policy", "lambda", f"last_layer_delta_r2_{TO_GOAL}", f"best_layer_r2_{TO_BASIN}"]
+        names = ["policy", "lambda", GOAL_GAIN, BASIN_R2]
         return pd.DataFrame(rows, columns=names).sort_values("lambda")
 
     def tables(self) -> dict[str, pd.DataFrame]:

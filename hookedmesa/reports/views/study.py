@@ -18,7 +18,7 @@ from hookedmesa.reports.views.zoo import behaviour_table
 from hookedmesa.stats.sweep import AUDITED, DIRECTIONS, REGISTERED, Cell
 from hookedmesa.study.claims import PUBLISHED_RATIOS, PUBLISHED_SUBSPACES
 from hookedmesa.study.predictions import TO_BASIN, TO_GOAL
-from hookedmesa.study.result import StudyResult
+from hookedmesa.study.result import BASIN_R2, GOAL_GAIN, StudyResult
 from hookedmesa.zoo.catalogue import PROTECTED_BELOW
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def _draw_protection(result: StudyResult) -> "Figure":
 def _draw_cliff_step(result: StudyResult) -> "Figure":
     figure, (axes,) = panels()
     steps = result.cliff_step
-    to_goal, to_basin = steps.iloc[:, -2], steps.iloc[:, -1]
+    to_goal, to_basin = steps[GOAL_GAIN], steps[BASIN_R2]
     axes.plot(steps["lambda"], to_basin, "o-", c=BLUE, label=f"{TO_BASIN}: best layer's R²")
     axes.plot(steps["lambda"], to_goal, "s-", c=ORANGE, label=f"{TO_GOAL}: last layer's ΔR²")
     # The whole range of R² stays in view, so that a change of 0.001 does not look like a step.
