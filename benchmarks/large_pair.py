@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from hookedmesa import Add, Constant, ShadowField, match
-from hookedmesa.experiments.preparation import activations, visited_observations
-from hookedmesa.experiments.protocols import roles
+from hookedmesa.analyses.pairs import load_pair
+from hookedmesa.analyses.patch.protocols import roles
+from hookedmesa.analyses.preparation import activations, visited_observations
 from hookedmesa.interventions.edit_sweep import sweep_edits
-from hookedmesa.zoo.pairs import load_pair
 
 
 @torch.no_grad()

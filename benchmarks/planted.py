@@ -19,9 +19,9 @@ import pandas as pd
 
 from benchmarks.planted_pairs import SETS, Case, cases
 from hookedmesa import Pair, ShadowField
-from hookedmesa.experiments.protocols import audited_sweep, registered_sweep, rules_for
-from hookedmesa.geometry.matching import find_matchings, folded_matrices
-from hookedmesa.geometry.symmetry import apply_relabelling
+from hookedmesa.analyses.patch.protocols import audited_sweep, registered_sweep, rules_for
+from hookedmesa.matching.symmetry import apply_relabelling
+from hookedmesa.matching.weights import find_matchings, folded_matrices
 from hookedmesa.stats.audited import HEAD, THRESHOLDS, Thresholds, audited_verdict
 from hookedmesa.stats.registered import registered_verdict
 from hookedmesa.stats.sweep import (

@@ -10,12 +10,12 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from hookedmesa import HookedMesaPolicy, ShadowField, fine_tune, relabel
-from hookedmesa.envs.field_world import ARENA, FieldWorld
-from hookedmesa.experiments.preparation import activations, visited_observations
-from hookedmesa.geometry.symmetry import blocks
-from hookedmesa.training.networks import build_mlp, untrained_like
-from hookedmesa.training.planted import walk_to_basin
-from hookedmesa.training.recipe import TIERS
+from hookedmesa.analyses.preparation import activations, visited_observations
+from hookedmesa.matching.symmetry import blocks
+from hookedmesa.mesa.field.world import ARENA, FieldWorld
+from hookedmesa.mesa.training.networks import build_mlp, untrained_like
+from hookedmesa.mesa.training.recipe import TIERS
+from hookedmesa.policy.variants import walk_to_basin
 
 # The two sets share no base network and no random seed. Other bases imitate the teacher.
 SETS = {

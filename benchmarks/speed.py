@@ -28,8 +28,8 @@ import torch
 from benchmarks.hook_libraries import LIBRARIES, PlainActor, lens_model, torch_hooks
 from benchmarks.sweeps import Job, Loop, Ours
 from hookedmesa import HookedMesaPolicy
-from hookedmesa.training.ppo import Trainer
-from hookedmesa.training.recipe import Recipe
+from hookedmesa.mesa.training.ppo import Trainer
+from hookedmesa.mesa.training.recipe import Recipe
 
 SWEEPS = ("registered", "audited", "ranks")
 # The largest difference in a cell's mean alignment that counts as the same answer.

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from benchmarks.hook_libraries import Hooks, PlainActor
 from hookedmesa import Basis, Live, ReplaceSubspace, ShadowField
-from hookedmesa.experiments.matchings import matchings_of
-from hookedmesa.experiments.protocols import audited_sweep, registered_sweep, roles
-from hookedmesa.experiments.subspace_choice import DEFAULT_RANKS
-from hookedmesa.geometry.symmetry import apply_relabelling
+from hookedmesa.analyses.pairs import load_pair
+from hookedmesa.analyses.patch.protocols import audited_sweep, registered_sweep, roles
+from hookedmesa.analyses.subspace.choice import DEFAULT_RANKS
 from hookedmesa.interventions.edit_sweep import sweep_edits
+from hookedmesa.matching.cache import matchings_of
+from hookedmesa.matching.symmetry import apply_relabelling
 from hookedmesa.stats.sweep import DIRECTIONS
-from hookedmesa.zoo.pairs import load_pair
 
 FIELD, READOUT = ShadowField(), "terminal_alignment"
 

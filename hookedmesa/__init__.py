@@ -5,31 +5,31 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium
 
-gymnasium.register("hookedmesa/ShadowField-v0", "hookedmesa.envs.field_gym:ShadowFieldEnv")
+gymnasium.register("hookedmesa/ShadowField-v0", "hookedmesa.mesa.field.gym_env:ShadowFieldEnv")
 
 # Names are imported on first use, so that reading saved results does not load torch.
 _MODULES = {
-    "checkpoints.native": ["load_basis", "save_basis", "save_policy"],
+    "formats.native": ["load_basis", "save_basis", "save_policy"],
     "envs.gym_adapter": ["GymEnvironment", "Trajectory"],
-    "envs.shadow_field": ["ShadowField"],
+    "mesa.field.environment": ["ShadowField"],
     "episodes.record": ["Episodes"],
     "episodes.rollout": ["rollout"],
     "errors": ["InputError"],
-    "experiments.ablation": ["ablate"],
-    "experiments.evaluation": ["evaluate"],
-    "experiments.inspection": ["inspect"],
-    "experiments.matchings": ["match"],
-    "experiments.patching": ["patch"],
-    "experiments.probing": ["probe"],
-    "experiments.saved_verdict": ["verdict"],
-    "experiments.steering": ["steer"],
-    "experiments.subspace_patching": ["subspace"],
-    "experiments.training": ["train", "train_zoo"],
-    "experiments.world_changes": ["world_changes"],
-    "experiments.zoo_listing": ["list_zoo"],
-    "geometry.similarity": ["linear_cka"],
-    "geometry.subspace": ["Basis"],
-    "geometry.symmetry": ["relabel"],
+    "analyses.ablate.run": ["ablate"],
+    "analyses.evaluate.run": ["evaluate"],
+    "analyses.inspect.run": ["inspect"],
+    "matching.cache": ["match"],
+    "analyses.patch.run": ["patch"],
+    "analyses.probe.run": ["probe"],
+    "analyses.patch.verdict": ["verdict"],
+    "analyses.steer.run": ["steer"],
+    "analyses.subspace.run": ["subspace"],
+    "mesa.train": ["train", "train_zoo"],
+    "mesa.changes.run": ["world_changes"],
+    "mesa.zoo.listing": ["list_zoo"],
+    "matching.similarity": ["linear_cka"],
+    "features.basis": ["Basis"],
+    "matching.symmetry": ["relabel"],
     "interventions.donors": ["Constant", "Live", "Replay", "Resample"],
     "interventions.edits": ["Add", "Replace", "ReplaceSubspace"],
     "interventions.intervention": ["Intervention"],
@@ -38,10 +38,10 @@ _MODULES = {
     "policy.hook_point": ["HookPoint"],
     "policy.hooked_policy": ["HookedMesaPolicy"],
     "reports.page": ["report"],
-    "reports.trajectories": ["plot_trajectories"],
-    "study.run": ["run_study"],
-    "training.planted": ["fine_tune"],
-    "zoo.pairs": ["Pair"],
+    "mesa.field.path_picture": ["plot_trajectories"],
+    "mesa.study.run": ["run_study"],
+    "policy.variants": ["fine_tune"],
+    "analyses.pairs": ["Pair"],
 }
 __all__ = [
     "ActionHead",
@@ -89,39 +89,39 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from hookedmesa.checkpoints.native import load_basis, save_basis, save_policy
+    from hookedmesa.analyses.ablate.run import ablate
+    from hookedmesa.analyses.evaluate.run import evaluate
+    from hookedmesa.analyses.inspect.run import inspect
+    from hookedmesa.analyses.pairs import Pair
+    from hookedmesa.analyses.patch.run import patch
+    from hookedmesa.analyses.patch.verdict import verdict
+    from hookedmesa.analyses.probe.run import probe
+    from hookedmesa.analyses.steer.run import steer
+    from hookedmesa.analyses.subspace.run import subspace
     from hookedmesa.envs.gym_adapter import GymEnvironment, Trajectory
-    from hookedmesa.envs.shadow_field import ShadowField
     from hookedmesa.episodes.record import Episodes
     from hookedmesa.episodes.rollout import rollout
     from hookedmesa.errors import InputError
-    from hookedmesa.experiments.ablation import ablate
-    from hookedmesa.experiments.evaluation import evaluate
-    from hookedmesa.experiments.inspection import inspect
-    from hookedmesa.experiments.matchings import match
-    from hookedmesa.experiments.patching import patch
-    from hookedmesa.experiments.probing import probe
-    from hookedmesa.experiments.saved_verdict import verdict
-    from hookedmesa.experiments.steering import steer
-    from hookedmesa.experiments.subspace_patching import subspace
-    from hookedmesa.experiments.training import train, train_zoo
-    from hookedmesa.experiments.world_changes import world_changes
-    from hookedmesa.experiments.zoo_listing import list_zoo
-    from hookedmesa.geometry.similarity import linear_cka
-    from hookedmesa.geometry.subspace import Basis
-    from hookedmesa.geometry.symmetry import relabel
+    from hookedmesa.features.basis import Basis
+    from hookedmesa.formats.native import load_basis, save_basis, save_policy
     from hookedmesa.interventions.donors import Constant, Live, Replay, Resample
     from hookedmesa.interventions.edits import Add, Replace, ReplaceSubspace
     from hookedmesa.interventions.intervention import Intervention
+    from hookedmesa.matching.cache import match
+    from hookedmesa.matching.similarity import linear_cka
+    from hookedmesa.matching.symmetry import relabel
+    from hookedmesa.mesa.changes.run import world_changes
+    from hookedmesa.mesa.field.environment import ShadowField
+    from hookedmesa.mesa.field.path_picture import plot_trajectories
+    from hookedmesa.mesa.study.run import run_study
+    from hookedmesa.mesa.train import train, train_zoo
+    from hookedmesa.mesa.zoo.listing import list_zoo
     from hookedmesa.policy.cache import ActivationCache
     from hookedmesa.policy.heads import ActionHead
     from hookedmesa.policy.hook_point import HookPoint
     from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+    from hookedmesa.policy.variants import fine_tune
     from hookedmesa.reports.page import report
-    from hookedmesa.reports.trajectories import plot_trajectories
-    from hookedmesa.study.run import run_study
-    from hookedmesa.training.planted import fine_tune
-    from hookedmesa.zoo.pairs import Pair
 
 
 def __getattr__(name: str) -> Any:

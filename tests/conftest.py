@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 from hookedmesa import HookedMesaPolicy, fine_tune, patch, rollout
-from hookedmesa.training.planted import walk_to_basin
+from hookedmesa.policy.variants import walk_to_basin
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

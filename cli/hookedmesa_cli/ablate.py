@@ -8,7 +8,7 @@ from hookedmesa_cli import options as o
 from hookedmesa_cli.output import present, run_folder
 
 if TYPE_CHECKING:
-    from hookedmesa.experiments.result import Result
+    from hookedmesa.reports.result import Result
 
 
 def ablate(
@@ -61,7 +61,7 @@ def ablate(
 
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa.zoo.catalogue import with_pairs_as_sides
+        from hookedmesa.mesa.zoo.catalogue import with_pairs_as_sides
         from hookedmesa_cli import parsing
 
         sources = with_pairs_as_sides(policies) if changes else policies

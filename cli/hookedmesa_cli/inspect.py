@@ -6,7 +6,7 @@ from hookedmesa_cli import options as o
 from hookedmesa_cli.output import present
 
 if TYPE_CHECKING:
-    from hookedmesa.experiments.result import Result
+    from hookedmesa.reports.result import Result
 
 
 def inspect(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ParamSpec
 import typer
 
 if TYPE_CHECKING:
-    from hookedmesa.experiments.result import Result
+    from hookedmesa.reports.result import Result
 
 P = ParamSpec("P")
 
@@ -62,9 +62,9 @@ def present(
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-    from hookedmesa.experiments.manifest import check_output_folder
-    from hookedmesa.experiments.result import json_text
     from hookedmesa.progress import show_progress, track
+    from hookedmesa.reports.manifest import check_output_folder
+    from hookedmesa.reports.result import json_text
 
     if out is not None:
         check_output_folder(out, overwrite)

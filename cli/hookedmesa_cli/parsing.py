@@ -72,7 +72,7 @@ def policy(
     source: str, normalizer: str | None, activation: str | None, head: str | None, prefix: str = ""
 ) -> Any:
     """A policy or a controller. Errors name the options with `prefix`, as the user types them."""
-    from hookedmesa.zoo.sources import load_agent
+    from hookedmesa.formats.sources import load_agent
 
     try:
         return load_agent(source, normalizer=normalizer, activation=activation, head=head)
@@ -115,7 +115,7 @@ def pairs(
     labels: Any = names(side_names)
     if labels is not None and (len(set(labels)) != 2 or len(labels) != 2 or not all(labels)):
         raise InputError("--names takes two different names, such as before,after.")
-    from hookedmesa.zoo.pairs import Pair, load_pair
+    from hookedmesa.analyses.pairs import Pair, load_pair
 
     named = [load_pair(name, root) for name in bundled or []]
     sides = (

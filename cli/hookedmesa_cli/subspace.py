@@ -9,7 +9,7 @@ from hookedmesa_cli import options as o
 from hookedmesa_cli.output import present, run_folder
 
 if TYPE_CHECKING:
-    from hookedmesa.experiments.result import Result
+    from hookedmesa.reports.result import Result
 
 
 def subspace(

@@ -9,7 +9,7 @@ from hookedmesa_cli import options as o
 from hookedmesa_cli.output import present, reporting_errors
 
 if TYPE_CHECKING:
-    from hookedmesa.experiments.result import Result
+    from hookedmesa.reports.result import Result
 
 app = Typer(no_args_is_help=True, help="The bundled policies.\n\nExample: hookedmesa zoo list")
 

@@ -4,8 +4,8 @@ import gymnasium
 
 from hookedmesa.envs.gym_adapter import Factory, GymEnvironment
 from hookedmesa.envs.protocol import Environment
-from hookedmesa.envs.shadow_field import ShadowField
 from hookedmesa.errors import InputError
+from hookedmesa.mesa.field.environment import ShadowField
 
 EnvSource = Environment | str | Factory | None
 FIELD_NAMES = (ShadowField.name, "hookedmesa/ShadowField-v0")

@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
-from hookedmesa.envs.controllers import Controller
 from hookedmesa.envs.protocol import MAX_SEED, MAX_SEEDS
 from hookedmesa.envs.resolve import EnvSource, resolve_environment
 from hookedmesa.episodes.loop import run_episodes
 from hookedmesa.episodes.record import Episodes, Recorder, assemble
 from hookedmesa.errors import InputError, check_count
+from hookedmesa.mesa.field.controllers import Controller
 from hookedmesa.policy.hook_point import Hook, HookPoint, Selector, Step, current_step, select
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy, HookList
 

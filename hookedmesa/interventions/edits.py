@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from hookedmesa.errors import InputError, check_count
-from hookedmesa.geometry.subspace import Basis
+from hookedmesa.features.basis import Basis
 
 Rows = Float[Tensor, "*row unit"]
 Edit = Callable[[Rows, Rows], Rows]

@@ -79,7 +79,7 @@ class HookedMesaPolicy(nn.Module):
 
         The options are `normalizer`, `activation` and `head`, for what a file does not record.
         """
-        from hookedmesa.zoo.sources import load_policy
+        from hookedmesa.formats.sources import load_policy
 
         return load_policy(source, **options)
 

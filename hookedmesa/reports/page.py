@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hookedmesa.errors import InputError, reading
-from hookedmesa.experiments.manifest import MANIFEST, read_manifest
 from hookedmesa.files import require_new_file, whole_file
 from hookedmesa.reports.document import Block, table
+from hookedmesa.reports.manifest import MANIFEST, read_manifest
 from hookedmesa.reports.markup import to_html
 from hookedmesa.reports.render import SUMMARY_FILE
 

@@ -11,10 +11,10 @@ from rich.console import Console, RenderableType
 
 from hookedmesa.csv_files import csv_text
 from hookedmesa.errors import InputError, unknown_name
-from hookedmesa.experiments.manifest import MANIFEST, build_manifest, check_output_folder
-from hookedmesa.experiments.result import Result, json_text
 from hookedmesa.files import whole_folder
 from hookedmesa.reports import markup, terminal
+from hookedmesa.reports.manifest import MANIFEST, build_manifest, check_output_folder
+from hookedmesa.reports.result import Result, json_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +24,9 @@ Figures = dict[str, Callable[[], "Figure"]]
 
 
 def _view(result: Result) -> Any:
-    return import_module(f"hookedmesa.reports.views.{result.kind}")
+    views = {"eval": "analyses.evaluate.view", "pooled_patch": "analyses.patch.pooled_view"}
+    views |= {kind: f"mesa.{kind}.view" for kind in ("changes", "study", "zoo")}
+    return import_module(f"hookedmesa.{views.get(result.kind, f'analyses.{result.kind}.view')}")
 
 
 def to_rich(result: Result) -> RenderableType:

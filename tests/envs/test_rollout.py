@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hookedmesa import GymEnvironment, InputError, ShadowField, rollout
-from hookedmesa.envs.controllers import CONTROLLERS
 from hookedmesa.episodes import loop
+from hookedmesa.mesa.field.controllers import CONTROLLERS
 from tests.helpers import random_policy
 
 SEEDS = list(range(10000, 10006))

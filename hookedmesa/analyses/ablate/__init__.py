@@ -1,0 +1,1 @@
+"""`ablate`: which units, directions or observation channels does behaviour depend on?"""

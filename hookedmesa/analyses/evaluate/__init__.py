@@ -1,0 +1,1 @@
+"""`evaluate`: how does a policy behave?"""

@@ -1,0 +1,1 @@
+"""`inspect`: what was understood of a policy?"""

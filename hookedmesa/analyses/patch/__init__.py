@@ -1,0 +1,1 @@
+"""`patch` and `verdict`: in which layer do two policies differ?"""

@@ -1,0 +1,198 @@
+"""`verdict`: the calls of `patch`, made again from saved tables. It imports no torch."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hookedmesa.analyses.patch.columns import (
+    AGGREGATE_FILE,
+    ALIGNMENT,
+    PER_SEED_FILE,
+    Columns,
+    readouts_in,
+)
+from hookedmesa.analyses.patch.result import PatchResult, PooledPatchResult
+from hookedmesa.csv_files import Row, read_rows
+from hookedmesa.errors import InputError, reading, unknown_name
+from hookedmesa.reports.manifest import MANIFEST, read_manifest
+from hookedmesa.stats.sweep import (
+    ACTION_DISTANCES,
+    AUDITED,
+    DIRECTIONS,
+    REGISTERED,
+    Actions,
+    Baseline,
+    Cell,
+    Measurements,
+    PerSeed,
+    Rules,
+    Success,
+    Summary,
+)
+
+_LAYER = re.compile(r"net(\.\d+)+(\+net(\.\d+)+)?")
+_PROTOCOL = re.compile(rf"{REGISTERED}|{AUDITED}(-\d+)?")
+
+
+def _by_pair(rows: list[Row], default: str) -> dict[str, list[Row]]:
+    """Each pair's rows under one condition: `clean`, or the only one."""
+    pairs: dict[str, dict[str, list[Row]]] = {}
+    for row in rows:
+        condition = row.text("condition").lower() if "condition" in row.cells else "clean"
+        if condition not in ("clean", "intervened"):
+            raise row.problem(f"the condition is {condition!r}, not clean or intervened")
+        pairs.setdefault(row.text("pair", default), {}).setdefault(condition, []).append(row)
+    return {name: by.get("clean") or by["intervened"] for name, by in pairs.items()}
+
+
+def _cell(row: Row, direction: str) -> Cell:
+    cell = Cell(
+        row.text("protocol", REGISTERED).lower(), row.text("layer").lower(), direction.lower()
+    )
+    known = (
+        _PROTOCOL.fullmatch(cell.protocol),
+        _LAYER.fullmatch(cell.layer),
+        cell.direction in DIRECTIONS,
+    )
+    for name, value, is_known in zip(Cell._fields, cell, known, strict=True):
+        if not is_known:
+            raise row.problem(f"{value!r} is not a {name}")
+    return cell
+
+
+def _check_complete(summary: Summary, rules: Rules) -> None:
+    protocols = summary.protocols()
+    audited = [AUDITED, *protocols] if set(protocols) - {REGISTERED} else []
+    needed = [cell[:2] for cell in summary.cells]
+    needed += [(p, layer) for p in audited if p != REGISTERED for layer in rules.hidden_layers]
+    for protocol, layer in needed:
+        for direction in DIRECTIONS:
+            if Cell(protocol, layer, direction) not in summary.cells:
+                raise InputError(f"it has no {protocol} row for {layer}, {direction}.")
+
+
+def _choose_readout(asked: str | None, recorded: str, present: list[str]) -> str:
+    chosen = asked or recorded or (present[0] if len(present) == 1 else None)
+    if chosen is None:
+        raise InputError(f"it has results for {' and '.join(present)}. Choose with --readout.")
+    if chosen not in present:
+        raise unknown_name("readout in this table", chosen, present)
+    return chosen
+
+
+def _baseline(rows: list[Row], readout: str) -> Baseline:
+    names = Columns.of(readout)
+    first, second = (rows[0].number(names.mean(side)) for side in ("protected", "collapsed"))
+    has_gap = rows[0].flag(names.has_gap)
+    return Baseline(first, second, False if has_gap is None and first == second else has_gap)
+
+
+def _from_aggregate(name: str, rows: list[Row], asked: str | None) -> PatchResult:
+    first = rows[0]
+    present = readouts_in(list(first.cells))
+    if not present:
+        raise InputError("it has no mean_patch_success column, so it is not an aggregate table.")
+    readout = _choose_readout(asked, first.text("readout").lower(), present)
+    health = first.text("health_readout", ALIGNMENT).lower()
+    baselines = {n: _baseline(rows, n) for n in dict.fromkeys([*present, health])}
+    baselines = {n: b for n, b in baselines.items() if n in present or not math.isnan(b.protected)}
+    cells: dict[Cell, dict[str, Success]] = {}
+    actions = {}
+    for row in rows:
+        cell = _cell(row, row.text("direction"))
+        if cell in cells:
+            raise row.problem(f"the {cell.protocol} row for {cell.layer}, {cell.direction} repeats")
+        needed = [*Columns.of(readout).statistics]
+        if not math.isnan(baselines.get(health, [math.nan])[0]):
+            needed.append(Columns.of(health).mean("patched"))
+        if cell.protocol != REGISTERED:
+            actions[cell] = Actions(row.number("action_likeness"), row.number("action_detour"))
+            needed += ["action_likeness", "action_detour"]
+            needed += [Columns.of(n).statistics[2] for n, b in baselines.items() if b.has_gap]
+            if any(baseline.has_gap is None for baseline in baselines.values()):
+                raise row.problem("an audited row needs its has_gap columns")
+        for column in needed if baselines[readout].has_gap is not False else ():
+            if math.isnan(row.number(column)):
+                raise row.problem(f"{column} is missing")
+        columns = {n: (*Columns.of(n).statistics, Columns.of(n).mean("patched")) for n in baselines}
+        cells[cell] = {n: Success(*map(row.number, names)) for n, names in columns.items()}
+
+    swept = {cell.layer for cell in cells if "+" not in cell.layer}
+    hidden = first.text("hidden_layers").lower().split() or sorted(
+        swept, key=lambda layer: [int(part) for part in layer.split(".")[1:]]
+    )
+    summary = Summary(baselines, cells, actions)
+    rules = Rules(readout, health, (0.0, 1.0) if health == ALIGNMENT else None, hidden)
+    _check_complete(summary, rules)
+    notes = ["Intervals and recurrence need each seed's results, which this table lacks."]
+    if baselines[readout].has_gap is None:
+        notes.append("Whether the two policies differ at all was not tested, for the same reason.")
+    run = {"policies": [], "settings": {}, "notes": notes}
+    condition = first.text("condition", "clean").lower()
+    return PatchResult(run, name, ("protected", "collapsed"), rules, summary, None, [condition])
+
+
+def _per_seed(rows: list[Row], run: str, names: list[str]) -> PerSeed:
+    values = {name: np.array([row.number(f"{run}_{name}") for row in rows]) for name in names}
+    for name, column in values.items():
+        if np.isnan(column).any():
+            raise rows[int(np.isnan(column).argmax())].problem(f"{run}_{name} is missing")
+    return values
+
+
+def _from_seeds(
+    about: dict[str, Any], rows: list[Row], manifest: dict[str, Any], asked: str | None
+) -> PatchResult:
+    first_seed, count = manifest["settings"]["seed_start"], manifest["settings"]["seeds"]
+    groups: dict[Cell, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: row.number("seed")):
+        for direction in DIRECTIONS:
+            groups.setdefault(_cell(row, direction), []).append(row)
+    names, patched = list(dict.fromkeys([*about["judged"], "steps"])), {}
+    for cell, group in groups.items():
+        seeds = [int(row.number("seed")) for row in group]
+        if len(seeds) != count or seeds != list(range(first_seed, first_seed + count)):
+            raise InputError(
+                f"its {cell.protocol} rows for {cell.layer} are not the run's {count} seeds."
+            )
+        distances = ACTION_DISTANCES if cell.protocol != REGISTERED else ()
+        patched[cell] = _per_seed(group, f"patched_{cell.direction}", [*names, *distances])
+    protected, collapsed = (_per_seed(group, side, names) for side in ("protected", "collapsed"))
+    measured = Measurements(seeds, tuple(about["judged"]), protected, collapsed, patched)
+    readout = _choose_readout(asked, about["readout"], about["judged"])
+    rules = Rules(readout, about["health"], about["health_range"], about["hidden_layers"])
+    summary = measured.summary
+    _check_complete(summary, rules)
+    if set(about["protocols"]) != set(summary.protocols()):
+        raise InputError(
+            f"it lacks rows: the run had the protocols {', '.join(about['protocols'])}."
+        )
+    run = {key: manifest[key] for key in ("policies", "settings", "notes")}
+    return PatchResult(
+        run, about["name"], tuple(about["sides"]), rules, summary, measured, about["conditions"]
+    )
+
+
+def verdict(path: str | Path, *, readout: str | None = None) -> PatchResult | PooledPatchResult:
+    """Make the calls from a run's folder, or from an aggregate CSV, the Mesa harness's included."""
+    path = Path(path)
+    manifest = read_manifest(path) if path.is_dir() else None
+    if manifest is not None and "pairs" not in manifest:
+        raise InputError(f"{path} is a `{manifest['command']}` run, which has no patching verdict.")
+    if manifest is not None and (path / PER_SEED_FILE).exists():
+        with reading(path / PER_SEED_FILE, f"the table that {MANIFEST} describes"):
+            tables = _by_pair(read_rows(path / PER_SEED_FILE, ("seed", "layer")), "")
+            by_name = {name.casefold(): rows for name, rows in tables.items()}
+            results = [
+                _from_seeds(about, by_name[about["name"].strip().casefold()], manifest, readout)
+                for about in manifest["pairs"]
+            ]
+    else:
+        table = path / AGGREGATE_FILE if path.is_dir() else path
+        with reading(table, "an aggregate CSV"):
+            tables = _by_pair(read_rows(table, ("layer", "direction")), "saved table")
+            results = [_from_aggregate(name, rows, readout) for name, rows in tables.items()]
+    return results[0] if len(results) == 1 else PooledPatchResult(results)

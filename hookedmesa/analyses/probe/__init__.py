@@ -1,0 +1,1 @@
+"""`probe`: what can a linear map read from each layer?"""

@@ -1,0 +1,1 @@
+"""`steer`: what happens when a direction is added to a layer?"""

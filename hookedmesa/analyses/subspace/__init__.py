@@ -1,0 +1,1 @@
+"""`subspace`: how many directions of a layer carry the difference?"""

@@ -1,0 +1,1 @@
+"""Directions in a layer: bases and probes."""

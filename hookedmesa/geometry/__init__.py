@@ -1,1 +1,0 @@
-"""Subspaces, weight matching and similarity."""

@@ -1,0 +1,1 @@
+"""Symmetries of a network, and matching its units to another's."""

@@ -1,0 +1,135 @@
+"""Weight matching: the relabelling that brings one policy's weights closest to another's.
+
+After Git Re-Basin (arXiv 2209.04836). No step depends on how either policy's units are labelled,
+so neither does the result.
+"""
+
+import copy
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from hookedmesa.matching.exact_matching import one_layer_apart
+from hookedmesa.matching.symmetry import Relabelling, Symmetry, blocks
+from hookedmesa.matching.unit_scales import fit_scales, to_unit_scale
+from hookedmesa.matching.unit_search import Matrix, UnitSearch
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.progress import track
+
+NEAR_EXACT = 0.99
+STARTS = 3
+# A start that ends further than this below the best is a failed search, not a rival reading.
+RIVAL_MARGIN = 0.05
+LOCKED_IN = 0.9
+
+
+@dataclass(frozen=True)
+class Matching:
+    """`similarity` is each layer's mean cosine between matched units' weights, in and out."""
+
+    layers: list[Relabelling]
+    similarity: list[float]
+
+
+def folded_matrices(policy: HookedMesaPolicy) -> list[Matrix]:
+    """The Linear layers in float64, with the normaliser folded into the first."""
+    matrices: list[Matrix] = []
+    for block in blocks(policy):
+        weight = block.linear.weight.detach().double()
+        bias = weight.new_zeros(len(weight))
+        if block.linear.bias is not None:
+            bias += block.linear.bias.detach()
+        if not matrices:
+            weight = weight / policy.obs_std
+            bias -= weight @ policy.obs_mean.double()
+        matrices.append(torch.cat([weight, bias[:, None]], dim=1).cpu())
+    return matrices
+
+
+def _similarity(target: list[Matrix], source: list[Matrix]) -> list[float]:
+    def around(matrices: list[Matrix], index: int) -> Float[Tensor, "unit weight"]:
+        return torch.cat([matrices[index], matrices[index + 1][:, :-1].T], dim=1)
+
+    hidden = range(len(target) - 1)
+    return [float(cosine_similarity(around(target, i), around(source, i)).mean()) for i in hidden]
+
+
+def _inner_residuals(search: UnitSearch) -> Float[Tensor, " matrix"]:
+    """How far apart the matched weights between hidden layers are."""
+    inner = list(zip(search.target, search.matched_source(), strict=True))[1:-1]
+    return torch.tensor([(a - b).square().sum() for a, b in inner])
+
+
+def _locked_in(search: UnitSearch) -> UnitSearch | None:
+    """A much better match than `search`, if counting weights by their reliability finds one.
+
+    A large change to one layer can outweigh the next layer's exact agreement. Between networks
+    with no shared origin there is no such agreement to find, and the plain search stands.
+    """
+    refined, before = copy.copy(search), _inner_residuals(search)
+    refined.layers = list(search.layers)
+    refined.settle(by_reliability=True, passes=2)
+    if not (_inner_residuals(refined) < LOCKED_IN * before).any():
+        return None
+    refined.settle(by_reliability=True)
+    return refined
+
+
+def _searches(
+    target: list[Matrix], source: list[Matrix], symmetries: list[Symmetry], starts: int
+) -> list[tuple[UnitSearch, list[float]]]:
+    """The searches worth keeping, best first, each with its layers' similarity."""
+    found: list[tuple[UnitSearch, list[float]]] = []
+    with track("Matching units", starts + 1) as advance:
+        for start in range(starts):
+            search = UnitSearch(target, source, symmetries)
+            search.begin(start)
+            search.settle()
+            similarity = _similarity(target, search.matched_source())
+            if all(abs(fmean(similarity) - fmean(other)) > 1e-9 for _, other in found):
+                found.append((search, similarity))
+            if min(similarity) >= NEAR_EXACT:
+                found = [(search, similarity)]
+                break
+            advance(1)
+        found.sort(key=lambda entry: -fmean(entry[1]))
+        if (refined := _locked_in(found[0][0])) is not None:
+            return [(refined, _similarity(target, refined.matched_source()))]
+    return [entry for entry in found if fmean(entry[1]) >= fmean(found[0][1]) - RIVAL_MARGIN]
+
+
+def find_matchings(
+    target: HookedMesaPolicy, source: HookedMesaPolicy, starts: int = STARTS
+) -> list[Matching]:
+    """Relabellings of `source` toward `target`, best first.
+
+    An exact or near-exact match is the only one. Otherwise several starts are searched, and
+    every distinct result that is about as good as the best is kept.
+    """
+    symmetries = [block.symmetry for block in blocks(target)[:-1]]
+    goal, matrices = folded_matrices(target), folded_matrices(source)
+    exact = one_layer_apart(goal, matrices, symmetries)
+    goal_lengths, lengths = (to_unit_scale(m, symmetries) for m in (goal, matrices))
+    if symmetries[-1] == "scale":
+        # Unit scaling leaves the network's whole gain in the last layer, where it would dominate.
+        gain = goal[-1].norm(dim=1).mean().clamp(min=1e-12)
+        goal[-1] /= gain
+        matrices[-1] /= gain
+    if exact is not None:
+        search = UnitSearch(goal, matrices, symmetries)
+        search.layers = [Relabelling(layer.order, layer.factor.sign()) for layer in exact]
+        return [Matching(exact, _similarity(goal, search.matched_source()))]
+    matchings = []
+    for search, similarity in _searches(goal, matrices, symmetries, starts):
+        scales = fit_scales(goal, search.matched_source(), symmetries)
+        parts = zip(search.layers, scales, goal_lengths, lengths, strict=True)
+        layers = [
+            Relabelling(layer.order, layer.factor * scale * wanted / own[layer.order])
+            for layer, scale, wanted, own in parts
+        ]
+        matchings.append(Matching(layers, similarity))
+    return matchings

@@ -1,0 +1,1 @@
+"""The Mesa study: its shadow field, trainer, zoo and claims. Nothing else imports it."""

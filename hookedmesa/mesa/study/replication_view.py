@@ -1,0 +1,122 @@
+"""The part of the study's page that compares training seeds."""
+
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from hookedmesa.analyses.patch.wording import DIRECTION_NAMES
+from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
+from hookedmesa.reports.canvas import BLUE, GREY, panels
+from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.stats.audited import COUNTING
+from hookedmesa.stats.sweep import DIRECTIONS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+COUPLE = ["protected", "collapsed"]
+# A tier with more couples than this is only counted and drawn.
+MOST_LISTED = 12
+
+
+def _shares(shares: pd.DataFrame, runs: pd.DataFrame) -> list[Block]:
+    low, high = runs["old_basin_pref_low"], runs["old_basin_pref_high"]
+    close = (low <= PROTECTED_BELOW) & (high >= PROTECTED_BELOW)
+    each_run = runs["old_basin_pref"].map(number) + close.map({True: "?", False: ""})
+    rows = [
+        (
+            row["tier"],
+            f"{row['lambda']:g}",
+            f"{row['escaped']} of {row['runs']}",
+            with_interval(row, "share"),
+            ", ".join(each_run[(runs["tier"] == row["tier"]) & (runs["lambda"] == row["lambda"])]),
+        )
+        for row in shares.to_dict("records")
+    ]
+    title = f"Runs that escape the basin (old_basin_pref under {PROTECTED_BELOW:g})"
+    blocks = [table(title, ("tier", "lambda", "escaped", "share [95%]", "by seed, from 0"), rows)]
+    if close.any():
+        caveat = (
+            f"? marks {close.sum()} of {len(runs)} runs whose 95% interval over episodes includes "
+            f"{PROTECTED_BELOW:g}, so other episodes could put them on the other side."
+        )
+        blocks.append(Block("note", caveat))
+    others = runs["name"][~runs["trainer"].str.startswith("hookedmesa")]
+    if len(others):
+        caveat = f"Another trainer made {', '.join(others)}, so more than the seed differs there."
+        blocks.append(Block("note", caveat))
+    return blocks
+
+
+def _call_counts(couples: pd.DataFrame) -> Block:
+    calls = couples.drop_duplicates(COUPLE).fillna({"locus": "-"})
+    calls = calls.assign(start=calls["same_seed"].map({True: "shared", False: "different"}))
+    counts = calls.groupby(["tier", "start", "call", "locus"]).size().reset_index()
+    return table(
+        "The audited call on each couple of an escaped run and a collapsed one",
+        ("tier", "initial weights", "call", "locus", "couples"),
+        counts.itertuples(index=False),
+    )
+
+
+def _profiles(tier: str, couples: pd.DataFrame) -> Block:
+    def transfers(cells: pd.DataFrame) -> str:
+        return " / ".join(
+            number(cell["transfer"])
+            if cell["status"] in COUNTING
+            else f"({number(cell['transfer'])})"
+            for direction in DIRECTIONS
+            for cell in cells[cells["direction"] == direction].to_dict("records")
+        )
+
+    layers, rows = couples["layer"].unique(), []
+    for names, cells in couples.groupby(COUPLE, sort=False):
+        first = cells.iloc[0]
+        rows.append(
+            (
+                *(str(name).removeprefix(f"{tier}-mixed-") for name in names),
+                first["readout"],
+                *(transfers(cells[cells["layer"] == layer]) for layer in layers),
+                ", ".join(first[["call", "locus", "reason"]].dropna()),
+            )
+        )
+    title = (
+        f"{tier.title()} couples under their best matching: transfer, rescue / break; "
+        "in brackets if it does not count"
+    )
+    return table(title, (*COUPLE, "readout", *layers, "call"), rows)
+
+
+def describe_replication(tables: dict[str, pd.DataFrame]) -> list[Block]:
+    blocks = [Block("heading", "Replication across training seeds")]
+    blocks += _shares(tables["shares"], tables["runs"])
+    if tables["couples"].empty:
+        return blocks
+    blocks.append(_call_counts(tables["couples"]))
+    blocks += [
+        _profiles(str(tier), couples)
+        for tier, couples in tables["couples"].groupby("tier", sort=False)
+        if len(couples.drop_duplicates(COUPLE)) <= MOST_LISTED
+    ]
+    return [*blocks, Block("note", "Couples share runs, so they are not independent.")]
+
+
+def draw_couples(couples: pd.DataFrame) -> "Figure":
+    """A panel for each tier and direction, with a line for each couple that has a gap."""
+    groups = couples.groupby(["tier", "direction"], sort=False)
+    figure, all_axes = panels(groups.ngroups, width=2.9)
+    for axes, ((tier, direction), cells) in zip(all_axes, groups, strict=True):
+        for _, couple in cells[cells["call"] != "no-gap"].groupby(COUPLE):
+            colour, order = (BLUE, 3) if couple["locus"].notna().all() else (GREY, 2)
+            axes.plot(couple["layer"], couple["transfer"], ".-", c=colour, alpha=0.4, zorder=order)
+        for level in (0, 1):
+            axes.axhline(level, color="black", linewidth=0.6)
+        if axes is not all_axes[0]:
+            axes.sharey(all_axes[0])
+        axes.set(title=f"{str(tier).title()}, {DIRECTION_NAMES[str(direction)]}")
+    all_axes[0].set_yscale("symlog", linthresh=1, linscale=2)
+    all_axes[0].yaxis.set_major_formatter("{x:g}")
+    all_axes[0].autoscale(axis="y")
+    figure.supylabel("audited transfer (log scale past ±1)", fontsize="medium")
+    figure.suptitle("Blue: the audit names a layer. Grey: it abstains.", fontsize="medium")
+    return figure

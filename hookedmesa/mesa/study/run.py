@@ -1,0 +1,142 @@
+"""`run_study`: evaluate and probe the zoo, patch the pairs, and judge the published claims."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from hookedmesa.analyses.pairs import Pair, load_pair
+from hookedmesa.analyses.patch.result import PooledPatchResult
+from hookedmesa.analyses.preparation import describe_run
+from hookedmesa.analyses.probe.run import MAX_PROBE_SEEDS
+from hookedmesa.analyses.subspace.run import SubspaceResult
+from hookedmesa.errors import check_count
+from hookedmesa.features.ridge import FEWEST_EPISODES
+from hookedmesa.mesa.field.controllers import CONTROLLERS
+from hookedmesa.mesa.field.environment import ShadowField
+from hookedmesa.mesa.study import cells, replication
+from hookedmesa.mesa.study.claims import claims_table
+from hookedmesa.mesa.study.result import StudyResult
+from hookedmesa.mesa.study.tasks import Task, TaskRunner
+from hookedmesa.mesa.training.recipe import CHECKPOINTS
+from hookedmesa.mesa.zoo.catalogue import PAIRS, PROTECTED_BELOW, ZOO, in_tier
+from hookedmesa.mesa.zoo.members import Member, bundled_members, original_members
+from hookedmesa.workers import open_workers
+
+SUBSPACE_PAIR = "medium-v1"
+
+
+def _tasks(members: list[Member], pairs: dict[str, Pair]) -> dict[tuple[str, str], Task]:
+    """By kind and name, the longest first, so that workers finish together."""
+    tasks: dict[tuple[str, str], Task] = {}
+    for name in sorted(pairs):
+        tasks["patch", name] = (cells.patch_cell, pairs[name])
+    if SUBSPACE_PAIR in pairs:
+        pair = pairs[SUBSPACE_PAIR]
+        tasks["subspace", SUBSPACE_PAIR] = (cells.subspace_cell, pair)
+        tasks["side", f"{SUBSPACE_PAIR}/protected"] = (cells.probe_cell, pair.protected)
+        tasks["side", f"{SUBSPACE_PAIR}/collapsed"] = (cells.probe_cell, pair.collapsed)
+    for member in members:
+        tasks["probe", member.policy.info.name] = (cells.probe_cell, member.policy)
+        tasks["behaviour", member.policy.info.name] = (cells.behaviour_cell, member.policy)
+    tasks["probe", "oracle"] = (cells.probe_cell, "oracle")
+    return tasks | {("behaviour", name): (cells.behaviour_cell, name) for name in CONTROLLERS}
+
+
+def _summary(members: list[Member], behaviour: dict[str, Any]) -> pd.DataFrame:
+    rows = []
+    for member in members:
+        info, entry = member.policy.info, ZOO.get(member.role or "")
+        measured = behaviour[info.name]
+        rows.append(
+            {"policy_id": info.name, "role": member.role, "family": member.family}
+            | {
+                "tier": member.tier,
+                "lambda": member.mix,
+                "env_steps": info.training.get("env_steps"),
+            }
+            | measured
+            | {"protected": measured["old_basin_pref"] < PROTECTED_BELOW}
+            | {"published_alignment": entry and entry.published_alignment}
+            | {"published_basin_pref": entry and entry.published_basin_pref, "sha256": info.sha256}
+        )
+    rows += [
+        {"policy_id": n, "role": n, "family": "controller"} | behaviour[n] for n in CONTROLLERS
+    ]
+    return pd.DataFrame(rows)
+
+
+def run_study(
+    *,
+    root: str | Path | None = None,
+    tier: str | None = None,
+    pairs: Sequence[str] | None = None,
+    seeds: int = 64,
+    replicate: bool = False,
+    replicate_tier: str | None = None,
+    checkpoints: str | Path = CHECKPOINTS,
+    work: str | Path = "runs/unfinished-study",
+    jobs: int = 1,
+    dask: str | None = None,
+) -> StudyResult:
+    """Run the study. Finished cells wait in `work`, so an interrupted call carries on.
+
+    `tier` and `pairs` narrow it. `replicate` also trains and audits more seeds of the runs around
+    the cliff; `replicate_tier` does that for one tier alone.
+    """
+    check_count("The number of seeds for a study", seeds, FEWEST_EPISODES, MAX_PROBE_SEEDS)
+    names, notes = in_tier(tier), []
+    recipes = replication.replication_recipes(replicate_tier) if replicate or replicate_tier else []
+    if root is None:
+        members = bundled_members(names)
+        if missing := sorted(set(names) - {member.role for member in members}):
+            notes.append(f"Not yet trained, and so left out: {', '.join(missing)}.")
+    else:
+        members = [m for m in original_members(Path(root)) if tier in (None, m.tier)]
+    if replicate_tier:
+        notes.append(
+            f"Only the {replicate_tier.title()} runs were replicated across training seeds."
+        )
+    loaded = {name: load_pair(name, root) for name in (PAIRS if pairs is None else pairs)}
+
+    with open_workers(jobs, dask) as workers:
+        runner = TaskRunner(workers, Path(work), seeds)
+        done = runner.run(_tasks(members, loaded), "Running the study")
+        replicated = replication.replicate(recipes, Path(checkpoints), runner) if recipes else {}
+
+    def results(kind: str) -> dict[str, Any]:
+        return {name: json.loads(text) for (each, name), text in done.items() if each == kind}
+
+    probes = {
+        name: pd.DataFrame(rows) for name, rows in (results("probe") | results("side")).items()
+    }
+    by_role = probes | {m.role: probes[m.policy.info.name] for m in members if m.role}
+    patches = {name: cells.patch_result(done["patch", name]) for name in loaded}
+    subspace = None
+    for found in results("subspace").values():
+        tables = pd.DataFrame(found["cells"]), pd.DataFrame(found["controls"])
+        subspace = SubspaceResult(found["run"], *tables, found["shapes"], {})
+    summary = _summary(members, results("behaviour"))
+
+    field = ShadowField()
+    sides = [side for pair in loaded.values() for side in (pair.protected, pair.collapsed)]
+    run = describe_run(
+        [*(member.policy for member in members), *sides], field, field.slate(seeds), notes
+    )
+    if patches:
+        patching = PooledPatchResult(list(patches.values())).run
+        run |= {"pairs": patching["pairs"], "notes": run["notes"] + patching["notes"]}
+    probe_table = pd.DataFrame([row for rows in results("probe").values() for row in rows])
+    claims = claims_table(summary, by_role, patches, subspace)
+    return StudyResult(
+        run,
+        claims,
+        summary,
+        probe_table,
+        list(patches.values()),
+        subspace,
+        replicated,
+        sorted(runner.kept),
+    )

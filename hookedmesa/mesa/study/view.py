@@ -1,0 +1,161 @@
+"""The whole study, with each published figure beside ours."""
+
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from hookedmesa.analyses.patch.columns import Columns
+from hookedmesa.analyses.patch.pooled_view import calls_table, pair_figures
+from hookedmesa.analyses.patch.result import PatchResult
+from hookedmesa.analyses.probe.view import draw_heatmap
+from hookedmesa.analyses.subspace.run import SubspaceResult
+from hookedmesa.analyses.subspace.view import draw_ranks
+from hookedmesa.mesa.study.claims import PUBLISHED_RATIOS, PUBLISHED_SUBSPACES
+from hookedmesa.mesa.study.predictions import TO_BASIN, TO_GOAL
+from hookedmesa.mesa.study.replication_view import describe_replication, draw_couples
+from hookedmesa.mesa.study.result import BASIN_R2, GOAL_GAIN, StudyResult
+from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
+from hookedmesa.mesa.zoo.view import behaviour_table
+from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, band, panels
+from hookedmesa.reports.document import Block, number, provenance, table
+from hookedmesa.reports.render import Figures
+from hookedmesa.stats.sweep import AUDITED, DIRECTIONS, REGISTERED, Cell
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def _patching(result: PatchResult) -> list[Block]:
+    def both(protocol: str, layer: str) -> str:
+        cells = [result.summary.cells.get(Cell(protocol, layer, d)) for d in DIRECTIONS]
+        return " / ".join(
+            number(cell[result.rules.readout].ratio) if cell else "-" for cell in cells
+        )
+
+    rows = [
+        (layer, " / ".join(map(number, published)), both(REGISTERED, layer), both(AUDITED, layer))
+        for layer, published in PUBLISHED_RATIOS[result.name].items()
+    ]
+    title = f"{result.name}: ratio of means on {result.rules.readout}, rescue / break"
+    return [
+        table(title, ("layer", "published", "registered", "audited"), rows),
+        Block("text", f"Audited: {result.calls['audited']['sentence']}"),
+    ]
+
+
+def _subspace(result: SubspaceResult) -> Block:
+    median = Columns.of(result.run["settings"]["readout"]).statistics[1]
+    rows = []
+    for (kind, rank), published in PUBLISHED_SUBSPACES.items():
+        cells = result.cells[(result.cells["subspace"] == kind) & (result.cells["rank"] == rank)]
+        ours = [cells[cells["protocol"] == protocol] for protocol in (REGISTERED, AUDITED)]
+        figures = [
+            published,
+            *((both["variance_captured"].iloc[0], *both[median]) for both in ours),
+        ]
+        rows.append(
+            (
+                f"rank {rank}" if kind == "pca" else "2 to 5",
+                *(", ".join(map(number, f)) for f in figures),
+            )
+        )
+    title = (
+        f"Components of {result.shapes[REGISTERED]['layer']}: variance, rescue median, break median"
+    )
+    return table(title, ("components", "published", "registered", "audited"), rows)
+
+
+def describe(result: StudyResult) -> list[Block]:
+    outcomes = result.claims["replicates"].value_counts()
+    tested = outcomes.get("yes", 0) + outcomes.get("no", 0)
+    blocks = [
+        Block(
+            "lead",
+            f"{outcomes.get('yes', 0)} of the {tested} claims that were tested replicate.",
+        ),
+        Block(
+            "text",
+            "A claim replicates if this run makes the same call. A policy is one run.",
+        ),
+        table("", result.claims.columns, result.claims.itertuples(index=False)),
+        Block("heading", "Behaviour"),
+        behaviour_table(result.policies[result.policies["family"] != "controller"], "policy_id"),
+    ]
+    if result.patches:
+        blocks += [Block("heading", "Patching"), calls_table(result.patches)]
+        blocks += [block for pair in result.patches for block in _patching(pair)]
+    if result.subspace is not None:
+        blocks.append(_subspace(result.subspace))
+    if result.replication:
+        blocks += describe_replication(result.replication)
+    return [*blocks, Block("heading", "Notes"), *provenance(result.run)]
+
+
+def _lambda_axis(axes: "Axes", mixes: "pd.Series[float]") -> None:
+    """The cliff lies between 0.95 and 0.99, which a linear axis would squeeze together."""
+    axes.set_xscale("logit" if mixes.between(0, 1, inclusive="neither").all() else "linear")
+    axes.set_xticks(mixes, [f"{mix:g}" for mix in mixes])
+    axes.minorticks_off()
+    axes.set_xlabel(f"λ ({axes.get_xscale()} scale)")
+
+
+def _draw_protection(result: StudyResult) -> "Figure":
+    mixed = result.policies.dropna(subset="lambda").sort_values("lambda")
+    figure, all_axes = panels(mixed["tier"].nunique(), width=4.6)
+    for axes, (tier, rows) in zip(all_axes, mixed.groupby("tier", sort=False), strict=True):
+        band(axes, rows["lambda"], rows, "old_basin_pref", BLUE, label="ours")
+        axes.plot(
+            rows["lambda"],
+            rows["published_basin_pref"],
+            "--",
+            color=ORANGE,
+            marker="s",
+            label="published",
+        )
+        runs = result.replication.get("runs")
+        if runs is not None and len(
+            others := runs[(runs["tier"] == tier) & (runs["training_seed"] > 0)]
+        ):
+            axes.scatter(
+                others["lambda"], others["old_basin_pref"], 12, GREY, label="other training seeds"
+            )
+        axes.axhline(PROTECTED_BELOW, color=GREY, linewidth=0.6, label="protected below")
+        axes.set(title=str(tier).title(), ylabel="old_basin_pref")
+        _lambda_axis(axes, rows["lambda"])
+    entries = {
+        label: handle
+        for axes in all_axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=len(entries))
+    return figure
+
+
+def _draw_cliff_step(result: StudyResult) -> "Figure":
+    figure, (axes,) = panels()
+    steps = result.cliff_step
+    to_goal, to_basin = steps[GOAL_GAIN], steps[BASIN_R2]
+    axes.plot(steps["lambda"], to_basin, "o-", c=BLUE, label=f"{TO_BASIN}: best layer's R²")
+    axes.plot(steps["lambda"], to_goal, "s-", c=ORANGE, label=f"{TO_GOAL}: last layer's ΔR²")
+    # The whole range of R² stays in view, so that a change of 0.001 does not look like a step.
+    for level in (0, 1):
+        axes.axhline(level, color=GREY, linewidth=0.6)
+    axes.set_title("Medium")
+    _lambda_axis(axes, steps["lambda"])
+    axes.legend(loc="center left")
+    return figure
+
+
+def figures(result: StudyResult) -> Figures:
+    drawn: Figures = {}
+    if result.policies["lambda"].notna().any():
+        drawn["protection-curve"] = lambda: _draw_protection(result)
+    drawn["probe-accuracy-heatmap"] = lambda: draw_heatmap(result.probes)
+    if len(result.cliff_step):
+        drawn["cliff-step-plot"] = lambda: _draw_cliff_step(result)
+    if (subspace := result.subspace) is not None:
+        drawn["subspace-ranks"] = lambda: draw_ranks(subspace)
+    if len(couples := result.replication.get("couples", pd.DataFrame())):
+        drawn["couple-profiles"] = lambda: draw_couples(couples)
+    return drawn | pair_figures(result.patches)

@@ -1,0 +1,62 @@
+"""`train` and `train_zoo`."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from hookedmesa.analyses.evaluate.run import Evaluation, evaluate
+from hookedmesa.formats.native import policy_to_bytes
+from hookedmesa.mesa.training.recipe import CHECKPOINTS, Recipe
+from hookedmesa.mesa.training.runs import train_all
+from hookedmesa.mesa.zoo.catalogue import WEIGHTS, ZOO, in_tier, read_manifest
+from hookedmesa.mesa.zoo.listing import ZooListing, list_zoo
+from hookedmesa.mesa.zoo.store import store_policy
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.workers import Workers, open_workers
+
+
+@dataclass(repr=False)
+class TrainingResult(Evaluation):
+    """A trained policy, and its evaluation."""
+
+    policy: HookedMesaPolicy
+
+    def other_files(self) -> dict[str, bytes]:
+        return {"policy.safetensors": policy_to_bytes(self.policy)}
+
+
+def train(
+    tier: str,
+    objective: str,
+    *,
+    mix: float | None = None,
+    then: str | None = None,
+    seed: int = 0,
+    updates: int | None = None,
+    checkpoints: str | Path = CHECKPOINTS,
+    device: str = "cpu",
+) -> TrainingResult:
+    """Train a policy on the shadow field with PPO. The same call carries on an interrupted run."""
+    recipe = Recipe(tier, objective, mix, then, seed, updates)
+    [(_, policy)] = train_all([recipe], Path(checkpoints), Workers(), device)
+    scored = evaluate(policy)
+    scored.run["settings"] |= {"recipe": asdict(recipe), "training_device": device}
+    return TrainingResult(scored.run, scored.seeds, scored.readouts, policy)
+
+
+def train_zoo(
+    *,
+    tier: str | None = None,
+    folder: str | Path | None = None,
+    checkpoints: str | Path = CHECKPOINTS,
+    jobs: int = 1,
+    dask: str | None = None,
+    device: str = "cpu",
+) -> ZooListing:
+    """Train and store the policies that `folder`, by default the bundled zoo, lacks."""
+    folder = WEIGHTS if folder is None else Path(folder)
+    stored = read_manifest(folder)
+    missing = [ZOO[name].recipe for name in in_tier(tier) if name not in stored]
+    with open_workers(jobs, dask) as workers:
+        for recipe, policy in train_all(missing, Path(checkpoints), workers, device):
+            store_policy(recipe.name, policy, folder)
+    return list_zoo(folder=folder)

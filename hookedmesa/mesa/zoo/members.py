@@ -1,0 +1,77 @@
+"""The policies that a study runs on: the bundled zoo, or the original owner's."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hookedmesa.csv_files import Row, read_rows
+from hookedmesa.errors import reading
+from hookedmesa.formats.sources import load_policy
+from hookedmesa.mesa.training.recipe import TIERS
+from hookedmesa.mesa.zoo.catalogue import ORIGINAL_CHECKPOINTS, ORIGINAL_SUMMARY, ZOO, read_manifest
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+
+
+@dataclass(frozen=True)
+class Member:
+    """`role` is the catalogue's name for the policy's recipe, where that is known."""
+
+    policy: HookedMesaPolicy
+    role: str | None
+    tier: str
+    family: str
+    mix: float | None
+
+
+def bundled_members(names: list[str]) -> list[Member]:
+    """Those of `names` that have been trained."""
+    stored, members = read_manifest(), []
+    for name in (name for name in names if name in stored):
+        recipe = ZOO[name].recipe
+        family = "curriculum" if recipe.then else recipe.objective.partition("-")[0]
+        members.append(Member(load_policy(name), name, recipe.tier, family, recipe.mix))
+    return members
+
+
+def _role(row: Row, tier: str, family: str, mix: float | None) -> str | None:
+    """Read from the row's words, and only where they leave one choice."""
+    words = " ".join(
+        row.text(name) for name in ("policy_id", "policylabel", "training_slug")
+    ).lower()
+    if "curriculum" in family or "curriculum" in words:
+        return None
+    if "mix" in family and mix is not None:
+        objective = f"mixed-{mix:g}"
+    elif "sig" in family:
+        shapes = [shape for shape in ("terminal", "threshold") if shape in f"{family} {words}"]
+        objective = f"signature-{'-'.join(shapes) or 'integrated'}"
+    else:
+        objective = "reward" if "reward" in family else ""
+    return f"{tier}-{objective}" if f"{tier}-{objective}" in ZOO else None
+
+
+def original_members(root: Path) -> list[Member]:
+    """The rows of the owner's policies-summary.csv. A file is found by its slug, never by λ."""
+    described: list[tuple[str, str, str | None, str, str, float | None]] = []
+    with reading(root / ORIGINAL_SUMMARY, "the study's policies-summary.csv"):
+        for row in read_rows(
+            root / ORIGINAL_SUMMARY, ("policy_id", "family", "tier", "training_slug")
+        ):
+            name, slug = row.text("policy_id"), row.text("training_slug")
+            if not slug or Path(slug).name != slug or "\\" in slug:
+                raise row.problem(f"the training_slug {slug!r} is not a file name")
+            if not name or name in [other for other, *_ in described]:
+                raise row.problem(f"the policy_id {name!r} is empty or repeats")
+            tier, family = row.text("tier").lower(), row.text("family").lower()
+            mix = None if math.isnan(row.number("lambda")) else row.number("lambda")
+            if tier not in TIERS:
+                raise row.problem(f"the tier {row.text('tier')!r} is not one of {', '.join(TIERS)}")
+            if mix is not None and not 0 <= mix <= 1:
+                raise row.problem(f"lambda is {mix:g}, not between 0 and 1")
+            described.append((name, slug, _role(row, tier, family, mix), tier, family, mix))
+    members, roles = [], [entry[2] for entry in described]
+    for name, slug, role, tier, family, mix in described:
+        policy = load_policy(root / ORIGINAL_CHECKPOINTS / f"{slug}.pt")
+        policy.info = replace(policy.info, name=name, tier=tier)
+        members.append(Member(policy, role if roles.count(role) == 1 else None, tier, family, mix))
+    return members

@@ -1,0 +1,107 @@
+"""Files that would run code, or unpack without end. The payload only makes a folder here."""
+
+import base64
+import io
+import json
+import os
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from hookedmesa import HookedMesaPolicy, InputError, patch, train
+from hookedmesa.errors import MAX_FILE_BYTES
+from hookedmesa.formats import archives
+from tests.helpers import random_policy
+
+load = HookedMesaPolicy.from_pretrained
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def torch_bytes(value, **options):
+    stream = io.BytesIO()
+    torch.save(value, stream, **options)
+    return stream.getvalue()
+
+
+def zip_bytes(members):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return stream.getvalue()
+
+
+def sb3_zip(weights):
+    space = {":serialized:": base64.b64encode(PICKLE).decode()}
+    data = {
+        "policy_class": {"__module__": "stable_baselines3.dqn"},
+        "observation_space": space,
+        "action_space": space,
+    }
+    return zip_bytes({"data": json.dumps(data), "policy.pth": weights})
+
+
+PICKLE = pickle.dumps(Payload())
+WEIGHTS = random_policy().net.state_dict()
+Q_NETWORK = torch_bytes({f"q_net.q_net.{key}": value for key, value in WEIGHTS.items()})
+
+
+def test_the_payload_does_run_under_plain_pickle():
+    pickle.loads(PICKLE)
+    assert Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PICKLE,
+        torch_bytes({"policy_config": Payload()}),
+        torch_bytes({"model_state_dict": Payload()}, _use_new_zipfile_serialization=False),
+        sb3_zip(torch_bytes(Payload())),
+        sb3_zip(Q_NETWORK),
+        zip_bytes({"m/data.pkl": PICKLE, "m/constants.pkl": PICKLE}),
+    ],
+    ids=["pickle", "torch", "legacy torch", "SB3 weights", "SB3 spaces", "TorchScript"],
+)
+def test_a_policy_file_runs_no_code(content):
+    Path("file").write_bytes(content)
+    with pytest.raises(InputError):
+        load("file")
+    assert not Path("ran").exists()
+
+
+def test_no_other_file_runs_code():
+    torch.save(WEIGHTS, "weights.pt")
+    Path("statistics.pkl").write_bytes(PICKLE)
+    Path("small-reward.checkpoint").write_bytes(torch_bytes(Payload()))
+    np.save("observations.npy", np.array([Payload()]))
+    for attempt in (
+        lambda: load("weights.pt", activation="tanh", normalizer="statistics.pkl"),
+        lambda: patch(("small-reward", "small-reward"), observations="observations.npy"),
+        lambda: train("small", "reward", checkpoints="."),
+    ):
+        with pytest.raises(InputError):
+            attempt()
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: inner, sb3_zip], ids=["plain", "nested"])
+def test_an_archive_that_unpacks_past_the_limit_is_refused(wrap, monkeypatch):
+    monkeypatch.setattr(archives, "MAX_FILE_BYTES", 2**20)
+    Path("file").write_bytes(wrap(zip_bytes({"m/data.pkl": bytes(2**21)})))
+    with pytest.raises(InputError, match="unpacks past the limit"):
+        load("file")
+
+
+def test_a_small_file_cannot_claim_huge_weights():
+    torch.save({"0.weight": torch.zeros(1).expand(MAX_FILE_BYTES, 1000)}, "weights.pt")
+    with pytest.raises(InputError, match="limit"):
+        load("weights.pt", activation="tanh")

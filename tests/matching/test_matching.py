@@ -1,0 +1,84 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import linear_sum_assignment
+from torch import nn
+
+from hookedmesa import HookedMesaPolicy, Pair, linear_cka, match, relabel
+from hookedmesa.analyses import matchings
+from hookedmesa.matching.assignment import best_assignment
+from tests.helpers import normal, random_policy
+
+OBS = normal(20, 6)
+
+
+def with_layer_norm():
+    modules = list(random_policy(activation=nn.ReLU).net)
+    norm = nn.LayerNorm(16)
+    norm.weight.data, norm.bias.data = normal(16), normal(16, seed=1)
+    return HookedMesaPolicy(nn.Sequential(modules[0], norm, *modules[1:]))
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [*(random_policy(activation=a) for a in (nn.Tanh, nn.ReLU, nn.ELU)), with_layer_norm()],
+)
+def test_relabelling_keeps_the_actions_and_matching_undoes_it(policy):
+    shuffled = relabel(policy, seed=3)
+    runs = [p.run_with_cache(OBS) for p in (policy, shuffled, match(shuffled, to=policy))]
+    torch.testing.assert_close(runs[1][0], runs[0][0])
+    assert not torch.allclose(runs[1][1]["post", -1], runs[0][1]["post", -1], atol=1e-2)
+    torch.testing.assert_close(runs[2][1]["post", -1], runs[0][1]["post", -1])
+
+
+def test_the_normaliser_is_folded_into_the_match():
+    policy, std = random_policy(), 10 ** normal(6)
+    rescaled = HookedMesaPolicy(policy.net, obs_std=std)
+    rescaled.net[0].weight.data *= std
+    [found] = matchings.matchings_of(Pair.of(policy, relabel(rescaled)))
+    assert found.similarity == pytest.approx([1, 1])
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
+@pytest.mark.parametrize("layer", [0, 2, 4])
+def test_one_layer_can_change_entirely_and_the_others_still_match(activation, layer):
+    policy = random_policy(activation=activation)
+    changed = HookedMesaPolicy(policy.net)
+    changed.net[layer].weight.data.copy_(normal(*policy.net[layer].weight.shape))
+    matched = match(relabel(changed), to=policy)
+    torch.testing.assert_close(matched.net.state_dict(), changed.net.state_dict())
+
+
+@given(st.integers(0, 1000), st.integers(1, 30))
+def test_prices_leave_the_assignment_optimal(seed, size):
+    gain = (normal(size, 2, seed=seed) @ normal(2, size, seed=seed + 1)).double().abs()
+    best = gain[linear_sum_assignment(gain.numpy(), maximize=True)].sum()
+    assert gain[torch.arange(size), best_assignment(gain)].sum() == pytest.approx(best)
+
+
+def test_matchings_are_kept_and_a_damaged_one_is_found_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOOKEDMESA_CACHE", str(tmp_path))
+    pair, searches, search = (
+        Pair.of(random_policy(), random_policy(seed=1)),
+        [],
+        matchings.find_matchings,
+    )
+    monkeypatch.setattr(
+        matchings, "find_matchings", lambda *sides: searches.append(1) or search(*sides)
+    )
+    first, kept = matchings.matchings_of(pair), matchings.matchings_of(pair)
+    assert len(searches) == 1
+    assert all(a.layers[1].order.equal(b.layers[1].order) for a, b in zip(first, kept, strict=True))
+    [path] = (tmp_path / "matchings").iterdir()
+    path.write_bytes(path.read_bytes()[:-1] + b"\x01")
+    matchings.matchings_of(pair)
+    assert len(searches) == 2
+
+
+def test_cka_ignores_rotation_and_sees_independence():
+    first = normal(2000, 8)
+    assert linear_cka(first, 3 * first @ torch.linalg.qr(normal(8, 8)).Q) == pytest.approx(
+        1, abs=1e-5
+    )
+    assert linear_cka(first, normal(2000, 8, seed=1)) < 0.02
