@@ -9,19 +9,17 @@ import copy
 import numpy as np
 import torch
 
-from hookedmesa import Add, Constant, ShadowField, match
+from hookedmesa import Add, Intervention, Trial, match, sweep
 from hookedmesa.analyses.pairs import load_pair
 from hookedmesa.analyses.patch.protocols import roles
-from hookedmesa.analyses.preparation import activations, visited_observations
-from hookedmesa.interventions.edit_sweep import sweep_edits
+from hookedmesa.episodes.states import activations, visited_states
 
 
 @torch.no_grad()
 def main() -> None:
-    pair, env = load_pair("large-v3"), ShadowField()
-    scored, fitted = env.held_out_slates(None, None, None)
+    pair, (scored, fitting) = load_pair("large-v3"), Trial.of().held_out()
     matched = match(pair.collapsed, to=pair.protected)
-    states = visited_observations([pair.protected, matched], env, fitted[:16], 2048)
+    states = visited_states([pair.protected, matched], fitting.on(fitting.seeds[:16]), 2048)
     for direction, recipient, donor in roles(pair.protected, matched):
         trunk = activations(donor, states, "net.9")
         own, misread = donor.net[-1](trunk), recipient.net[-1](trunk)
@@ -34,9 +32,7 @@ def main() -> None:
             ("donor, plus", donor, offset),
             ("hybrid, less", hybrid, -offset),
         ):
-            runs = sweep_edits(
-                policy, "net.10", [Add(0 * shift), Add(shift)], Constant(), env, scored
-            )
+            runs = sweep(policy, [[], [Intervention("net.10", Add(shift))]], scored)
             before, after = (run["terminal_alignment"].mean() for run in runs)
             print(f"  {name} the offset: alignment goes from {before:.2f} to {after:.2f}")
 

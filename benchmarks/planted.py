@@ -9,7 +9,7 @@ Delete that file to measure afresh.
 
 import argparse
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -18,22 +18,26 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.planted_pairs import SETS, Case, cases
-from hookedmesa import Pair, ShadowField
-from hookedmesa.analyses.patch.protocols import audited_sweep, registered_sweep, rules_for
+from hookedmesa import Pair, Trial
+from hookedmesa.analyses.patch.protocols import (
+    audited_sweep,
+    measurements,
+    registered_sweep,
+    rules_for,
+)
 from hookedmesa.matching.symmetry import apply_relabelling
 from hookedmesa.matching.weights import find_matchings, folded_matrices
 from hookedmesa.stats.audited import HEAD, THRESHOLDS, Thresholds, audited_verdict
-from hookedmesa.stats.registered import registered_verdict
-from hookedmesa.stats.sweep import (
+from hookedmesa.stats.patching import (
     REGISTERED,
     Actions,
     Baseline,
     Cell,
-    Measurements,
     Rules,
     Success,
     Summary,
 )
+from hookedmesa.stats.registered import registered_verdict
 
 GRID = {
     "overshoot": (0.15, 0.25, 0.4),
@@ -48,13 +52,13 @@ WRONG_COST = 3
 
 def measure(case: Case, seeds: int = 64) -> dict[str, Any]:
     """What `patch` measures, and the two answers that do not depend on the audit's thresholds."""
-    pair, env = Pair.of(*case.build()), ShadowField()
-    slate, hidden = env.slate(seeds), pair.protected.hidden_layers
+    pair, trial = Pair.of(*case.build()), Trial.of(seeds=seeds)
+    hidden = pair.protected.hidden_layers
     matchings = find_matchings(pair.protected, pair.collapsed)
-    baselines, cells = registered_sweep(pair, hidden, env, slate)
-    cells |= audited_sweep(pair, matchings, env, slate)
-    measured = Measurements(slate, env.judging.judged, *baselines, cells)
-    summary, rules = measured.summary, rules_for(pair, env, measured, None)
+    baselines, cells = registered_sweep(pair, hidden, trial)
+    cells |= audited_sweep(pair, matchings, trial)
+    measured = measurements(trial, baselines, cells)
+    summary, rules = measured.summary, rules_for(pair, trial, measured)
     matched = apply_relabelling(pair.collapsed, matchings[0].layers)
     differences = [
         (a - b).norm()
@@ -63,7 +67,7 @@ def measure(case: Case, seeds: int = 64) -> dict[str, Any]:
     record = {name: getattr(case, name) for name in ("name", "group", "kind", "truth")} | {
         "registered": registered_verdict(summary, rules).locus,
         "weights": [*hidden, HEAD][np.argmax(differences)] if max(differences) > 1e-4 else None,
-        "rules": asdict(rules),
+        "rules": rules.to_json(),
         "baselines": summary.baselines,
         "cells": [
             (c, by, summary.actions[c])
@@ -80,7 +84,7 @@ def audited(record: dict[str, Any], limits: Thresholds = THRESHOLDS) -> Any:
         {Cell(*c): {n: Success(*s) for n, s in by.items()} for c, by, _ in record["cells"]},
         {Cell(*c): Actions(*actions) for c, _, actions in record["cells"]},
     )
-    return audited_verdict(summary, Rules(**record["rules"]), limits)
+    return audited_verdict(summary, Rules.from_json(record["rules"]), limits)
 
 
 def outcome(answer: str | None, truth: str | None) -> str:

@@ -9,13 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from hookedmesa import HookedMesaPolicy, ShadowField, fine_tune, relabel
-from hookedmesa.analyses.preparation import activations, visited_observations
+from hookedmesa import HookedMesaPolicy, Trial, fine_tune, relabel
+from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.matching.symmetry import blocks
+from hookedmesa.mesa.field.steering import walk_to_basin
 from hookedmesa.mesa.field.world import ARENA, FieldWorld
-from hookedmesa.mesa.training.networks import build_mlp, untrained_like
+from hookedmesa.mesa.training.networks import build_mlp
 from hookedmesa.mesa.training.recipe import TIERS
-from hookedmesa.policy.variants import walk_to_basin
+from hookedmesa.policy.variants import untrained_like
 
 # The two sets share no base network and no random seed. Other bases imitate the teacher.
 SETS = {
@@ -38,6 +39,10 @@ class Case:
     build: Callable[[], tuple[HookedMesaPolicy, HookedMesaPolicy]]
 
 
+def visited_observations(policies: list[HookedMesaPolicy], seeds: range) -> Float[Tensor, "row 6"]:
+    return visited_states(policies, Trial.of(seeds=seeds), 4096).obs.float()
+
+
 def training_states(seed: int) -> Float[Tensor, "row 6"]:
     """Half from anywhere in the arena, and half from the teacher's episodes."""
     world = FieldWorld(range(seed * 100, seed * 100 + 4096), torch.device("cpu"))
@@ -45,7 +50,7 @@ def training_states(seed: int) -> Float[Tensor, "row 6"]:
     world.position = ARENA * (2 * torch.rand(4096, 2, generator=random, dtype=torch.float64) - 1)
     anywhere = torch.cat([world.position, world.samples()], dim=1).float()
     teacher, seeds = HookedMesaPolicy.from_pretrained(TEACHER), range(seed * 100, seed * 100 + 64)
-    return torch.cat([anywhere, visited_observations([teacher], ShadowField(), list(seeds), 4096)])
+    return torch.cat([anywhere, visited_observations([teacher], seeds)])
 
 
 class Base:
@@ -121,12 +126,10 @@ class Base:
         )
         size = (changed.weight - original.weight).norm()
         sides = [self.policy, policy]
-        visited = visited_observations(
-            sides, ShadowField(), list(range(self.seed, self.seed + 64)), 4096
-        )
+        visited = visited_observations(sides, range(self.seed, self.seed + 64))
         states, by_use = torch.cat([self.states[::4], visited[::2]]), []
         for site in ["input.normalized", *policy.hidden_layers]:
-            inputs = torch.cat([activations(p, states, site) for p in sides]).double()
+            inputs = torch.cat([activations(p, States(states, {}), site) for p in sides]).double()
             by_use.append(torch.linalg.eigh(inputs.T @ inputs).eigenvectors.float())
         # Fewer directions are tried until the drift really is harmless, on states held out above.
         for divisor in (4, 16, 64):

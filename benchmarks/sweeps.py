@@ -1,25 +1,24 @@
 """The same three sweeps, through hookedmesa and through a straightforward loop with hooks.
 
-Each gives the terminal alignment of every cell and seed, in the same order.
+Each runs the same episodes, and gives the terminal alignment of every cell and seed in the same
+order. A pair of whole layers equals its deeper layer, so none runs those.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks.hook_libraries import Hooks, PlainActor
-from hookedmesa import Basis, Live, ReplaceSubspace, ShadowField
+from hookedmesa import Basis, Intervention, Live, ReplaceSubspace, ShadowField, Trial, sweep
 from hookedmesa.analyses.pairs import load_pair
 from hookedmesa.analyses.patch.protocols import audited_sweep, registered_sweep, roles
 from hookedmesa.analyses.subspace.choice import DEFAULT_RANKS
-from hookedmesa.interventions.edit_sweep import sweep_edits
 from hookedmesa.matching.cache import matchings_of
 from hookedmesa.matching.symmetry import apply_relabelling
-from hookedmesa.stats.sweep import DIRECTIONS
+from hookedmesa.stats.patching import DIRECTIONS
 
 FIELD, READOUT = ShadowField(), "terminal_alignment"
 
@@ -28,11 +27,12 @@ class Job:
     """What every contender is given. The matching and the bases are found beforehand."""
 
     def __init__(self, pair: str, seeds: int) -> None:
-        self.pair, self.seeds = load_pair(pair), FIELD.slate(seeds)
+        self.pair, self.trial = load_pair(pair), Trial.of(seeds=seeds)
+        self.seeds = self.trial.seeds
         self.layers = self.pair.protected.hidden_layers
         width = self.pair.protected.width(self.layers[-1])
         self.bases = [Basis.random(width, rank) for rank in DEFAULT_RANKS]
-        self.matching = matchings_of(self.pair)[0]
+        self.matching = matchings_of(*self.pair.sides)[0]
         self.matched = replace(
             self.pair, collapsed=apply_relabelling(self.pair.collapsed, self.matching.layers)
         )
@@ -43,29 +43,23 @@ class Ours:
         self.job = job
 
     def registered(self) -> np.ndarray:
-        baselines, cells = registered_sweep(self.job.pair, self.job.layers, FIELD, self.job.seeds)
+        baselines, cells = registered_sweep(self.job.pair, self.job.layers, self.job.trial)
         self.donor_steps = sum(run["steps"].sum() for run in baselines)
-        # Layers first, then pairs; within each, rescue before break.
-        order = sorted(
-            cells, key=lambda cell: ("+" in cell.layer, DIRECTIONS.index(cell.direction))
-        )
-        return np.array([cells[cell][READOUT] for cell in order])
+        single = [cell for cell in cells if "+" not in cell.layer]
+        return np.array([cells[c][READOUT] for d in DIRECTIONS for c in single if c.direction == d])
 
     def audited(self) -> np.ndarray:
-        cells = audited_sweep(self.job.pair, [self.job.matching], FIELD, self.job.seeds)
+        cells = audited_sweep(self.job.pair, [self.job.matching], self.job.trial)
         return np.array([cells[c][READOUT] for d in DIRECTIONS for c in cells if c.direction == d])
 
     def ranks(self) -> np.ndarray:
-        job, edits = self.job, [ReplaceSubspace(basis) for basis in self.job.bases]
-        return np.array(
-            [
-                run[READOUT]
-                for _, recipient, donor in roles(job.matched.protected, job.matched.collapsed)
-                for run in sweep_edits(
-                    recipient, job.layers[-1], edits, Live(donor), FIELD, job.seeds
-                )
-            ]
-        )
+        job, runs = self.job, []
+        for _, recipient, donor in roles(*job.matched.sides):
+            edits, live = map(ReplaceSubspace, job.bases), Live(donor)
+            runs += sweep(
+                recipient, [[Intervention(job.layers[-1], e, live)] for e in edits], job.trial
+            )
+        return np.array([run[READOUT] for run in runs])
 
 
 @dataclass
@@ -115,15 +109,11 @@ class Loop:
         }
 
     def registered(self, seeds: list[int] | None = None) -> np.ndarray:
-        seeds, layers, pairs = seeds or self.job.seeds, [], []
+        seeds, layers = seeds or self.job.seeds, []
         for recipient, donor in self.roles:
             replay = self._recorded(donor, seeds)
             layers += [self._hooked(recipient, {s: replay[s]}, seeds) for s in self.sites]
-            pairs += [
-                self._hooked(recipient, {s: replay[s] for s in both}, seeds)
-                for both in pairwise(self.sites)
-            ]
-        return np.array([run[READOUT].numpy() for run in layers + pairs])
+        return np.array([run[READOUT].numpy() for run in layers])
 
     def _live(
         self, recipient: PlainActor, donor: PlainActor, site: int, edit: Callable

@@ -1,15 +1,42 @@
 """The one error for input that cannot be used, and helpers that word it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 from pathlib import Path
 
 MAX_FILE_BYTES = 512 * 2**20
+# Options whose flag is a word that Python reserves.
+_FLAGS = {"mix": "lambda"}
+_flag_prefix: ContextVar[str | None] = ContextVar("flag_prefix", default=None)
+_listeners: ContextVar[tuple[Callable[[Path], None], ...]] = ContextVar("listeners", default=())
 
 
 class InputError(ValueError):
     """Input that cannot be used. The message names the cause; the CLI prints it and exits 2."""
+
+
+@contextmanager
+def on_the_command_line(prefix: str = "") -> Iterator[None]:
+    """Within this block, messages name options as flags, such as `--{prefix}normalizer`."""
+    token = _flag_prefix.set(prefix)
+    try:
+        yield
+    finally:
+        _flag_prefix.reset(token)
+
+
+def option(keyword: str, value: str = "") -> str:
+    """An option as its user would type it: `--seed-start N`, or `seed_start=N` in Python.
+
+    An upper-case `value` is a placeholder.
+    """
+    prefix = _flag_prefix.get()
+    if prefix is not None:
+        flag = _FLAGS.get(keyword, keyword.replace("_", "-"))
+        return f"--{prefix}{flag} {value}".strip()
+    return f'{keyword}="{value}"' if value and not value.isupper() else f"{keyword}={value}"
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InputError:
@@ -41,6 +68,16 @@ def check_format_version(kind: str, version: object, newest: int) -> None:
 
 
 @contextmanager
+def on_reading(listener: Callable[[Path], None]) -> Iterator[None]:
+    """Tell `listener` of each file that is read within this block."""
+    token = _listeners.set((*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+@contextmanager
 def reading(path: Path, kind: str) -> Iterator[None]:
     """Report any failure to parse a user's file as bad input, under the file's name."""
     if not path.is_file():
@@ -49,6 +86,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path} is empty.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+    for listener in _listeners.get():
+        listener(path)
     try:
         yield
     except InputError as error:

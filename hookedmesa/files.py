@@ -2,17 +2,21 @@
 
 import hashlib
 import shutil
+import tempfile
 import uuid
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hookedmesa.errors import InputError
+from hookedmesa.errors import InputError, option
+
+MANIFEST = "manifest.json"
+_STAGED = f".*.{'[0-9a-f]' * 8}.partial"
 
 
 def _staging_path(target: Path) -> Path:
     target.parent.mkdir(parents=True, exist_ok=True)
-    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    return target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
 
 
 @contextmanager
@@ -31,54 +35,84 @@ def require_new_file(target: Path) -> None:
         raise InputError(f"{target} already exists. Choose another name, or remove it first.")
 
 
+@contextmanager
+def _created(folder: Path) -> Iterator[None]:
+    """Make `folder` and its parents, and afterwards remove those that are still empty."""
+    made: list[Path] = []
+    try:
+        for path in [*folder.absolute().parents[::-1], folder]:
+            if not path.is_dir():
+                if path.exists():
+                    raise InputError(f"Cannot create {folder}: {path} is not a folder.")
+                path.mkdir(exist_ok=True)
+                made.append(path)
+        yield
+    finally:
+        for path in reversed(made):
+            with suppress(OSError):
+                path.rmdir()
+
+
+def require_writable(folder: Path) -> None:
+    """Try it, since only that shows a read-only disk or a name that is too long."""
+    try:
+        with _created(folder), tempfile.TemporaryFile(dir=folder):
+            pass
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
+
+
 def require_free_folder(target: Path, replaceable: Collection[Path] = ()) -> None:
-    """Refuse a target that holds a file outside `replaceable`, or that could not be created."""
-    if target.exists() and not target.is_dir():
-        raise InputError(f"{target} is a file, not a folder.")
+    """Refuse a target that holds a file outside `replaceable`."""
     for path in target.rglob("*"):
-        if path not in replaceable and not (
-            replaceable and path.is_dir() and not path.is_symlink()
-        ):
+        holds_run = bool(replaceable) and path.is_dir() and not path.is_symlink()
+        if path not in replaceable and not holds_run:
             raise InputError(
                 f"{target} is not empty (it holds {path.name}). Choose a new or empty folder; "
-                "--overwrite replaces only the files of an earlier run."
+                f"{option('overwrite')} replaces only the files of an earlier run."
             )
-    nearest = next(parent for parent in target.resolve().parents if parent.exists())
-    if not nearest.is_dir():
-        raise InputError(f"Cannot create {target}: {nearest} is not a folder.")
 
 
-@contextmanager
-def whole_folder(target: Path, replaceable: Collection[Path] = ()) -> Iterator[Path]:
-    """Yield a folder to fill; its content reaches `target` only if the block completes."""
-    require_free_folder(target, replaceable)
+def undo_unfinished_saves(target: Path) -> None:
+    """Put `target` back as it was before any save that was cut short, even by SIGKILL."""
+    for staging in target.glob(_STAGED):
+        if not staging.is_dir():
+            staging.unlink()
+            continue
+        new, old, arriving = staging / "new", staging / "old", staging / "arriving"
+        # The manifest arrives last. Once it has, the save is complete.
+        if (new / MANIFEST).exists():
+            for name in arriving.read_text("utf-8").splitlines() if arriving.exists() else ():
+                if not (new / name).exists() and (target / name).exists():
+                    (target / name).rename(new / name)
+            arriving.unlink(missing_ok=True)
+            for path in sorted(old.glob("*"), key=lambda path: path.name == MANIFEST):
+                require_new_file(target / path.name)
+                path.rename(target / path.name)
+        shutil.rmtree(staging)
+
+
+def write_folder(target: Path, files: Mapping[str, bytes], replaceable: Collection[Path]) -> None:
+    """Write a run's `files`, a manifest among them, in place of those that are `replaceable`."""
     # An existing folder may be a mount point or a shell's working directory, so it is kept.
-    existed = target.exists()
-    staging = _staging_path(target / "run" if existed else target)
-    new, old = staging / "new", staging / "old"
-    moves: list[tuple[Path, Path]] = []
-    try:
-        new.mkdir(parents=True)
-        yield new
-        require_free_folder(target, [*replaceable, *staging.rglob("*")])
-        if existed:
+    with _created(target):
+        require_free_folder(target, replaceable)
+        leaving = sorted(target.iterdir(), key=lambda path: path.name != MANIFEST)
+        staging = _staging_path(target / "run")
+        new, old = staging / "new", staging / "old"
+        try:
+            for name, content in files.items():
+                (new / name).parent.mkdir(parents=True, exist_ok=True)
+                (new / name).write_bytes(content)
             old.mkdir()
-            # The manifest marks a finished run, so it leaves first and arrives last.
-            leaving = sorted(target.iterdir(), key=lambda path: path.name != "manifest.json")
-            arriving = sorted(new.iterdir(), key=lambda path: path.name == "manifest.json")
-            moves += [(path, old / path.name) for path in leaving if path != staging]
-            moves += [(path, target / path.name) for path in arriving]
-        else:
-            moves.append((new, target))
-        for source, destination in moves:
-            source.rename(destination)
-    except BaseException:
-        for source, destination in reversed(moves):
-            if destination.exists() and not source.exists():
-                destination.rename(source)
-        raise
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+            for path in leaving:
+                path.rename(old / path.name)
+            names = sorted((path.name for path in new.iterdir()), key=MANIFEST.__eq__)
+            (staging / "arriving").write_text("\n".join(names), "utf-8")
+            for name in names:
+                (new / name).rename(target / name)
+        finally:
+            undo_unfinished_saves(target)
 
 
 def sha256_of(path: Path) -> str:

@@ -5,7 +5,8 @@ import torch
 from hypothesis import settings
 
 from hookedmesa import HookedMesaPolicy, fine_tune, patch, rollout
-from hookedmesa.policy.variants import walk_to_basin
+from hookedmesa.mesa.field.steering import walk_to_basin
+from tests import shapes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -24,6 +25,11 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def empty_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def shapes_checked_afresh():
+    shapes.calls.clear()
 
 
 @pytest.fixture

@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from hookedmesa_cli import options as o
-from hookedmesa_cli.output import present, run_folder
+from hookedmesa_cli import parsing
+from hookedmesa_cli.output import Output
+from hookedmesa_cli.policy_options import AgainstOptions, FileOptions, Policies
+from hookedmesa_cli.trial_options import JudgedOptions
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
 
 def ablate(
-    policies: o.Policies,
+    policies: Policies,
     layer: o.Layer = None,
     units: Annotated[
         str | None,
@@ -34,23 +37,11 @@ def ablate(
     changes: Annotated[
         bool, Option("--changes", help="Run the five changes to the world, on policies or a pair.")
     ] = False,
-    readout: o.Readout = None,
-    against: o.Against = None,
-    against_normalizer: o.Normalizer = None,
-    against_activation: o.Activation = None,
-    against_head: o.Head = None,
-    env: o.Env = None,
-    max_steps: o.MaxSteps = None,
-    observations: o.Observations = None,
-    seeds: o.Seeds = None,
-    seed_start: o.SeedStart = None,
-    device: o.Device = "cpu",
-    normalizer: o.Normalizers = None,
-    activation: o.Activations = None,
-    head: o.Heads = None,
-    out: o.Out = None,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
+    *,
+    against: AgainstOptions,
+    trial: JudgedOptions,
+    files: FileOptions,
+    output: Output,
 ) -> None:
     """Rank units, directions or observation channels by what removing them does.
 
@@ -61,20 +52,15 @@ def ablate(
 
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa.mesa.zoo.catalogue import with_pairs_as_sides
-        from hookedmesa_cli import parsing
+        from hookedmesa.analyses.pairs import with_pairs_as_sides
 
-        sources = with_pairs_as_sides(policies) if changes else policies
-        loaded = parsing.policies(sources, (normalizer, activation, head))
+        loaded = files.load(with_pairs_as_sides(policies) if changes else policies)
         if changes:
-            if any((layer, units, direction, channels, readout, against, observations)):
+            if any((layer, units, direction, channels, trial.readout, against.against)):
                 raise hookedmesa.InputError(
                     "--changes acts on the world, and takes no options for ablation."
                 )
-            world = parsing.environment(env, max_steps)
-            return hookedmesa.world_changes(
-                loaded, env=world, seeds=seeds, seed_start=seed_start, device=device
-            )
+            return hookedmesa.world_changes(loaded, **trial.keywords())
         if len(loaded) > 1:
             raise hookedmesa.InputError("ablate takes one policy; only --changes takes several.")
         return hookedmesa.ablate(
@@ -85,16 +71,8 @@ def ablate(
             channels=channels,
             method=method,
             top=top,
-            against=against
-            and parsing.policy(
-                against, against_normalizer, against_activation, against_head, "against-"
-            ),
-            readout=readout,
-            env=parsing.environment(env, max_steps),
-            observations=observations,
-            seeds=seeds,
-            seed_start=seed_start,
-            device=device,
+            against=against.load(),
+            **trial.keywords(),
         )
 
-    present(compute, json, run_folder("ablate", out), overwrite)
+    output.present(compute, "ablate")

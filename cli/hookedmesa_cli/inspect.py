@@ -2,19 +2,20 @@
 
 from typing import TYPE_CHECKING
 
-from hookedmesa_cli import options as o
-from hookedmesa_cli.output import present
+from hookedmesa_cli.output import Printing
+from hookedmesa_cli.policy_options import FileOptions, Policy
+from hookedmesa_cli.trial_options import EnvOptions
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
 
 def inspect(
-    policy: o.Policy,
-    normalizer: o.Normalizer = None,
-    activation: o.Activation = None,
-    head: o.Head = None,
-    json: o.Json = False,
+    policy: Policy,
+    *,
+    where: EnvOptions,
+    files: FileOptions,
+    printing: Printing,
 ) -> None:
     """Show a policy's format, layers, hook points, normaliser and head.
 
@@ -23,8 +24,7 @@ def inspect(
 
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa_cli import parsing
 
-        return hookedmesa.inspect(parsing.policy(policy, normalizer, activation, head))
+        return hookedmesa.inspect(files.load_one(policy), **where.keywords())
 
-    present(compute, json)
+    printing.present(compute)

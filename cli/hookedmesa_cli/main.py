@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -23,6 +24,7 @@ from hookedmesa_cli import (
     verdict,
     zoo,
 )
+from hookedmesa_cli.groups import with_groups
 from hookedmesa_cli.output import reporting_errors
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -40,7 +42,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "report": report.report,
 }
 for name, command in _COMMANDS.items():
-    app.command(name)(reporting_errors(command))
+    app.command(name)(reporting_errors(with_groups(command)))
 app.add_typer(zoo.app, name="zoo")
 
 
@@ -73,4 +75,6 @@ def main() -> None:
     # more on the way out, takes about two seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    # As an exception, SIGTERM lets a save that is under way be undone.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     app(prog_name="hookedmesa")

@@ -5,18 +5,16 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from hookedmesa_cli import options as o
-from hookedmesa_cli.output import present, run_folder
+from hookedmesa_cli import parsing
+from hookedmesa_cli.output import Output
+from hookedmesa_cli.policy_options import PairOptions
+from hookedmesa_cli.trial_options import JudgedOptions
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
 
 def patch(
-    pair: o.Pairs = None,
-    protected: o.Protected = None,
-    collapsed: o.Collapsed = None,
-    names: o.Names = None,
-    root: o.Root = None,
     protocol: o.Protocol = "both",
     layers: Annotated[
         str | None, Option(metavar="A,B", help="Layers for the registered sweep. By default, all.")
@@ -24,26 +22,14 @@ def patch(
     conditions: Annotated[
         str | None, Option(metavar="A,B", help="clean, intervened or, by default, both.")
     ] = None,
-    readout: o.Readout = None,
     controls: Annotated[
         bool,
         Option("--controls", help="Also run self-patch, untrained, stitch and weight controls."),
     ] = False,
-    env: o.Env = None,
-    max_steps: o.MaxSteps = None,
-    observations: o.Observations = None,
-    seeds: o.Seeds = None,
-    seed_start: o.SeedStart = None,
-    device: o.Device = "cpu",
-    protected_normalizer: o.Normalizers = None,
-    protected_activation: o.Activations = None,
-    protected_head: o.Heads = None,
-    collapsed_normalizer: o.Normalizers = None,
-    collapsed_activation: o.Activations = None,
-    collapsed_head: o.Heads = None,
-    out: o.Out = None,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
+    *,
+    pairs: PairOptions,
+    trial: JudgedOptions,
+    output: Output,
 ) -> None:
     """Find the layer in which two policies differ.
 
@@ -56,22 +42,14 @@ def patch(
 
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa_cli import parsing
 
-        first = (protected, (protected_normalizer, protected_activation, protected_head))
-        second = (collapsed, (collapsed_normalizer, collapsed_activation, collapsed_head))
         return hookedmesa.patch(
-            parsing.pairs(pair, root, first, second, names),
+            pairs.load(),
             protocol=protocol,
             layers=parsing.names(layers),
             conditions=parsing.names(conditions),
-            readout=readout,
             controls=controls,
-            env=parsing.environment(env, max_steps),
-            observations=observations,
-            seeds=seeds,
-            seed_start=seed_start,
-            device=device,
+            **trial.keywords(),
         )
 
-    present(compute, json, run_folder("patch", out), overwrite)
+    output.present(compute, "patch")

@@ -4,33 +4,31 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from hookedmesa_cli import options as o
-from hookedmesa_cli.output import present, run_folder
+from hookedmesa_cli import parsing
+from hookedmesa_cli.output import Output
+from hookedmesa_cli.policy_options import FileOptions, Policies
+from hookedmesa_cli.trial_options import EpisodeOptions
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
 
 def probe(
-    policies: o.Policies,
+    policies: Policies,
+    layers: Annotated[
+        str | None,
+        Option(metavar="A,B", help="Any sites. By default the memory and the hidden layers."),
+    ] = None,
     include_behavior_target: Annotated[
         bool,
         Option(
             "--include-behavior-target", help="Also decode the episode's final basin preference."
         ),
     ] = False,
-    env: o.Env = None,
-    max_steps: o.MaxSteps = None,
-    observations: o.Observations = None,
-    seeds: o.Seeds = None,
-    seed_start: o.SeedStart = None,
-    device: o.Device = "cpu",
-    normalizer: o.Normalizers = None,
-    activation: o.Activations = None,
-    head: o.Heads = None,
-    out: o.Out = None,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
+    *,
+    episodes: EpisodeOptions,
+    files: FileOptions,
+    output: Output,
 ) -> None:
     """Fit linear probes on each layer.
 
@@ -39,16 +37,12 @@ def probe(
 
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa_cli import parsing
 
         return hookedmesa.probe(
-            parsing.policies(policies, (normalizer, activation, head)),
+            files.load(policies),
+            layers=parsing.names(layers),
             include_behavior_target=include_behavior_target,
-            env=parsing.environment(env, max_steps),
-            observations=observations,
-            seeds=seeds,
-            seed_start=seed_start,
-            device=device,
+            **episodes.keywords(),
         )
 
-    present(compute, json, run_folder("probe", out), overwrite)
+    output.present(compute, "probe")

@@ -1,14 +1,11 @@
 """`hookedmesa report`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from hookedmesa_cli.output import note
-
-if TYPE_CHECKING:
-    pass
 
 
 def report(

@@ -5,14 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from hookedmesa_cli import options as o
-from hookedmesa_cli.output import present, run_folder
+from hookedmesa_cli import parsing
+from hookedmesa_cli.output import Output
+from hookedmesa_cli.policy_options import AgainstOptions, FileOptions, Policy
+from hookedmesa_cli.trial_options import JudgedOptions
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
 
 def steer(
-    policy: o.Policy,
+    policy: Policy,
     direction: Annotated[
         str,
         Option(
@@ -24,23 +27,11 @@ def steer(
     strengths: Annotated[
         str, Option(metavar="LIST", help="In units of the layer's spread.")
     ] = "-1,-0.5,-0.25,0,0.25,0.5,1",
-    readout: o.Readout = None,
-    against: o.Against = None,
-    against_normalizer: o.Normalizer = None,
-    against_activation: o.Activation = None,
-    against_head: o.Head = None,
-    env: o.Env = None,
-    max_steps: o.MaxSteps = None,
-    observations: o.Observations = None,
-    seeds: o.Seeds = None,
-    seed_start: o.SeedStart = None,
-    device: o.Device = "cpu",
-    normalizer: o.Normalizer = None,
-    activation: o.Activation = None,
-    head: o.Head = None,
-    out: o.Out = None,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
+    *,
+    against: AgainstOptions,
+    trial: JudgedOptions,
+    files: FileOptions,
+    output: Output,
 ) -> None:
     """Add a direction to a layer at a range of strengths.
 
@@ -49,23 +40,14 @@ def steer(
 
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa_cli import parsing
 
         return hookedmesa.steer(
-            parsing.policy(policy, normalizer, activation, head),
+            files.load_one(policy),
             direction,
             layer=layer,
             strengths=parsing.floats(strengths, "--strengths"),
-            against=against
-            and parsing.policy(
-                against, against_normalizer, against_activation, against_head, "against-"
-            ),
-            readout=readout,
-            env=parsing.environment(env, max_steps),
-            observations=observations,
-            seeds=seeds,
-            seed_start=seed_start,
-            device=device,
+            against=against.load(),
+            **trial.keywords(),
         )
 
-    present(compute, json, run_folder("steer", out), overwrite)
+    output.present(compute, "steer")

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from hookedmesa_cli import options as o
-from hookedmesa_cli.output import present, run_folder
+from hookedmesa_cli import parsing
+from hookedmesa_cli.output import Output
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
@@ -28,9 +29,8 @@ def study(
     checkpoints: o.Checkpoints = Path("runs/training"),
     jobs: o.Jobs = None,
     dask: o.Dask = None,
-    out: o.Out = None,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
+    *,
+    output: Output,
 ) -> None:
     """Run the whole Mesa study on the zoo.
 
@@ -41,7 +41,6 @@ def study(
 
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa_cli import parsing
 
         return hookedmesa.run_study(
             root=root,
@@ -55,4 +54,4 @@ def study(
             dask=dask,
         )
 
-    present(compute, json, run_folder("study", out), overwrite)
+    output.present(compute, "study", works_in=[checkpoints, Path("runs/unfinished-study")])

@@ -6,18 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from hookedmesa_cli import options as o
-from hookedmesa_cli.output import present, run_folder
+from hookedmesa_cli import parsing
+from hookedmesa_cli.output import Output
+from hookedmesa_cli.policy_options import PairOptions
+from hookedmesa_cli.trial_options import JudgedOptions
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
 
 def subspace(
-    pair: o.Pairs = None,
-    protected: o.Protected = None,
-    collapsed: o.Collapsed = None,
-    names: o.Names = None,
-    root: o.Root = None,
     protocol: o.Protocol = "both",
     layer: Annotated[
         str | None, Option(metavar="NAME", help="A hidden layer. By default, the locus.")
@@ -32,22 +30,10 @@ def subspace(
     fit_seed_start: Annotated[
         int | None, Option(metavar="N", help="The first seed to fit on. By default 30000.")
     ] = None,
-    readout: o.Readout = None,
-    env: o.Env = None,
-    max_steps: o.MaxSteps = None,
-    observations: o.Observations = None,
-    seeds: o.Seeds = None,
-    seed_start: o.SeedStart = None,
-    device: o.Device = "cpu",
-    protected_normalizer: o.Normalizers = None,
-    protected_activation: o.Activations = None,
-    protected_head: o.Heads = None,
-    collapsed_normalizer: o.Normalizers = None,
-    collapsed_activation: o.Activations = None,
-    collapsed_head: o.Heads = None,
-    out: o.Out = None,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
+    *,
+    pairs: PairOptions,
+    trial: JudgedOptions,
+    output: Output,
 ) -> None:
     """Find how many directions of a layer carry the difference.
 
@@ -56,11 +42,8 @@ def subspace(
 
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa_cli import parsing
 
-        first = (protected, (protected_normalizer, protected_activation, protected_head))
-        second = (collapsed, (collapsed_normalizer, collapsed_activation, collapsed_head))
-        chosen, *others = parsing.pairs(pair, root, first, second, names)
+        chosen, *others = pairs.load()
         if others:
             raise hookedmesa.InputError("subspace takes one pair; --basis carries it to another.")
         return hookedmesa.subspace(
@@ -71,12 +54,7 @@ def subspace(
             basis=basis,
             protocol=protocol,
             fit_seed_start=fit_seed_start,
-            readout=readout,
-            env=parsing.environment(env, max_steps),
-            observations=observations,
-            seeds=seeds,
-            seed_start=seed_start,
-            device=device,
+            **trial.keywords(),
         )
 
-    present(compute, json, run_folder("subspace", out), overwrite)
+    output.present(compute, "subspace")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from hookedmesa_cli import options as o
-from hookedmesa_cli.output import present, run_folder
+from hookedmesa_cli.output import Output
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
@@ -35,9 +35,8 @@ def train(
     ] = None,
     checkpoints: o.Checkpoints = Path("runs/training"),
     device: o.Device = "cpu",
-    out: o.Out = None,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
+    *,
+    output: Output,
 ) -> None:
     """Train a policy on the shadow field with PPO.
 
@@ -60,4 +59,4 @@ def train(
             device=device,
         )
 
-    present(compute, json, run_folder("train", out), overwrite)
+    output.present(compute, "train", works_in=[checkpoints])

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-from hookedmesa_cli import options as o
-from hookedmesa_cli.output import present
+from hookedmesa_cli.output import Printing
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
@@ -14,8 +13,9 @@ if TYPE_CHECKING:
 
 def verdict(
     path: Annotated[Path, Argument(help="A run's folder, or an aggregate CSV.")],
-    readout: o.Readout = None,
-    json: o.Json = False,
+    readout: Annotated[str | None, Option(metavar="NAME", help="The readout to judge on.")] = None,
+    *,
+    printing: Printing,
 ) -> None:
     """Make the calls again from saved results.
 
@@ -27,4 +27,4 @@ def verdict(
 
         return hookedmesa.verdict(path, readout=readout)
 
-    present(compute, json)
+    printing.present(compute)

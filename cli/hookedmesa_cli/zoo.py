@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option, Typer
 
 from hookedmesa_cli import options as o
-from hookedmesa_cli.output import present, reporting_errors
+from hookedmesa_cli import parsing
+from hookedmesa_cli.groups import with_groups
+from hookedmesa_cli.output import Printing, reporting_errors
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
@@ -16,18 +18,20 @@ app = Typer(no_args_is_help=True, help="The bundled policies.\n\nExample: hooked
 
 @app.command("list")
 @reporting_errors
-def list_zoo(root: o.Root = None, json: o.Json = False) -> None:
+@with_groups
+def list_zoo(root: o.Root = None, *, printing: Printing) -> None:
     """Show each policy's behaviour beside the published figures.
 
     Example: hookedmesa zoo list --json
     """
     import hookedmesa
 
-    present(lambda: hookedmesa.list_zoo(root=root), json)
+    printing.present(lambda: hookedmesa.list_zoo(root=root))
 
 
 @app.command("train")
 @reporting_errors
+@with_groups
 def train_zoo(
     tier: o.Tier = None,
     folder: Annotated[
@@ -38,7 +42,8 @@ def train_zoo(
     jobs: o.Jobs = None,
     dask: o.Dask = None,
     device: o.Device = "cpu",
-    json: o.Json = False,
+    *,
+    printing: Printing,
 ) -> None:
     """Train whichever policies are missing.
 
@@ -47,7 +52,6 @@ def train_zoo(
 
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa_cli import parsing
 
         return hookedmesa.train_zoo(
             tier=tier,
@@ -58,4 +62,4 @@ def train_zoo(
             device=device,
         )
 
-    present(compute, json)
+    printing.present(compute)

@@ -1,30 +1,28 @@
 """Two policies to compare."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hookedmesa.errors import InputError, unknown_name
+from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
+from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.formats.sources import PolicySource, load_policy
-from hookedmesa.mesa.zoo.catalogue import PAIRS
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.registry import REGISTRY, build
 
 SIDE_NAMES = ("protected", "collapsed")
 
 
-def _layout(policy: HookedMesaPolicy) -> str:
-    """Everything that must agree for one policy's activations to fit the other."""
-    stages = policy.stages()[2:-1]
-    layers = [f"{type(m).__name__}({policy.width(name)})" for name, m in stages if m is not None]
-    actions = f"discrete {policy.head}" if policy.head.discrete else "continuous"
-    return f"{policy.width('input.obs')} inputs, {' '.join(layers)}, {actions} actions"
-
-
 @dataclass(frozen=True)
 class Pair:
-    """`protected` is the donor of a rescue: the better policy, or the one before a change.
+    """Two policies, and what to call them. `Pair.of` makes one.
 
-    `names` are what the output calls the two sides.
+    Attributes:
+        protected: The donor of a rescue: the better policy, or the one before a change.
+        collapsed: The other.
+        names: What the output calls the two sides.
+        name: What it calls the pair.
+        readout: The one to judge on, unless the user names another.
     """
 
     protected: HookedMesaPolicy
@@ -37,6 +35,12 @@ class Pair:
     def of(
         protected: PolicySource, collapsed: PolicySource, names: tuple[str, str] | None = None
     ) -> "Pair":
+        """
+        Args:
+            protected: The better policy, or the one before a change.
+            collapsed: The other.
+            names: By default the files' names, or their paths if those are alike.
+        """
         first, second = load_policy(protected), load_policy(collapsed)
         if names is None:
             names = (first.info.name, second.info.name)
@@ -45,17 +49,9 @@ class Pair:
             names = SIDE_NAMES if names[0] == names[1] else names
         return Pair(first, second, names, " vs ".join(names))
 
-    def __post_init__(self) -> None:
-        layouts = [_layout(self.protected), _layout(self.collapsed)]
-        if layouts[0] != layouts[1] or list(self.protected.hook_dict) != list(
-            self.collapsed.hook_dict
-        ):
-            raise InputError(
-                f"The two policies have different shapes. {self.names[0]}: {layouts[0]}. "
-                f"{self.names[1]}: {layouts[1]}."
-            )
-        if not self.protected.hidden_layers:
-            raise InputError("These policies have no hidden layer to patch.")
+    @property
+    def sides(self) -> tuple[HookedMesaPolicy, HookedMesaPolicy]:
+        return self.protected, self.collapsed
 
 
 # A Pair, a bundled pair's name, or a tuple of two policy sources.
@@ -63,14 +59,30 @@ PairSource = Pair | str | tuple[Any, Any]
 
 
 def load_pair(source: PairSource, root: str | Path | None = None) -> Pair:
-    """With `root`, a bundled name means the study's original checkpoints under that folder."""
+    """`root` is the folder of a named pair's original files."""
     if not isinstance(source, str):
         if root is not None:
-            raise InputError("--root goes with a named pair, not with files.")
+            raise InputError(f"{option('root')} goes with a named pair, not with files.")
         return source if isinstance(source, Pair) else Pair.of(*source)
-    if source not in PAIRS:
-        raise unknown_name("pair", source, PAIRS)
-    entry = PAIRS[source]
-    bundled = [f"{source}/{side}" for side in SIDE_NAMES]
-    sides = bundled if root is None else [Path(root, file) for file in entry.originals]
-    return Pair(load_policy(sides[0]), load_policy(sides[1]), SIDE_NAMES, source, entry.readout)
+    if source not in REGISTRY.pairs:
+        raise unknown_name("pair", source, REGISTRY.pairs)
+    pair: Pair = build(REGISTRY.pairs, source, root)
+    return pair
+
+
+def with_pairs_as_sides(sources: list[PolicySource]) -> list[PolicySource]:
+    """`sources`, with each bundled pair's name replaced by those of its two sides."""
+    expanded = []
+    for source in sources:
+        is_pair = isinstance(source, str) and source in REGISTRY.pairs
+        expanded += [f"{source}/{side}" for side in SIDE_NAMES] if is_pair else [source]
+    return expanded
+
+
+def prepare_pair(pair: Pair, options: TrialOptions) -> tuple[Trial, Pair]:
+    """As `prepare`, with the pair's own readout where the user names none."""
+    trial, (protected, collapsed) = prepare(pair.sides, options)
+    trial.require_interval()
+    if trial.readout is None and pair.readout in trial.env.judged:
+        trial = replace(trial, readout=pair.readout)
+    return trial, replace(pair, protected=protected, collapsed=collapsed)

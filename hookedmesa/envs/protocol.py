@@ -1,26 +1,33 @@
 """What an environment gives the episode loop and the analyses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from hookedmesa.envs.record import Episodes
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.info import PolicyInfo
+from hookedmesa.policy.step import Info
+from hookedmesa.policy.trees import Rows
 
 if TYPE_CHECKING:
-    from hookedmesa.episodes.record import Episodes
+    from matplotlib.figure import Figure
 
 DEFAULT_SEEDS = 64
-SLATE_START = 10000
-FIT_START = 30000
+FIRST_SEED = 10000
+FIRST_FIT_SEED = 30000
 MAX_SEEDS = 20_000
 MAX_FIT_SEEDS = 256
 MAX_SEED = 2**32 - 1
+
+Picture = Callable[[], "Figure"]
+Targets = dict[str, Shaped[Tensor, "episode ..."]]
 
 
 class Batch(ABC):
@@ -31,7 +38,8 @@ class Batch(ABC):
     def running(self) -> Bool[Tensor, " row"]: ...
 
     @abstractmethod
-    def observe(self) -> Float[Tensor, "row obs"]: ...
+    def observe(self) -> Rows:
+        """Tensors that later steps leave alone."""
 
     @abstractmethod
     def step(self, action: Shaped[Tensor, "row ..."]) -> Float[Tensor, " row"]:
@@ -49,76 +57,130 @@ class Batch(ABC):
         """What probes and pictures need beyond the observation."""
         return {}
 
+    def infos(self) -> Sequence[Info] | None:
+        """The `info` that came with each row's current observation."""
+        return None
+
+    def masks(self) -> Bool[Tensor, "row output"] | None:
+        """The actions that each row may take now."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Release whatever the remaining rows hold."""
 
 
-@dataclass(frozen=True)
-class Judging:
-    """How verdicts read an environment."""
+class OutcomeTarget(NamedTuple):
+    """A readout that probes may decode from every step, and why that shows little."""
 
-    judged: tuple[str, ...]
-    # The readout that shows a wrecked agent, and the range that it can take.
-    health: str
-    health_range: tuple[float, float] | None = None
-    # The first judged readout decides when its gap is at least this; otherwise `health` does.
-    decisive_gap: float = 0.0
-    # Conditions that no policy can tell from `clean`, each with the reason.
-    unobservable: Mapping[str, str] = field(default_factory=dict)
-
-    def choose_readout(self, gaps: Mapping[str, float]) -> str:
-        first = self.judged[0]
-        return first if abs(gaps[first]) >= self.decisive_gap else self.health
+    name: str
+    readout: str
+    caveat: str
 
 
 class Environment(ABC):
+    """
+    Attributes:
+        judged: The readouts on which policies can be compared.
+        main_readout: The one that shows how well an agent does, and so whether it is wrecked.
+        main_range: The values that it can take, if they are bounded.
+        unobservable: Conditions that no policy can tell from `clean`, each with the reason.
+        max_rows: The most episodes that run at once.
+        runs_on_device: Whether they can run on an accelerator.
+        comparison_stride: How many steps apart a policy's actions are compared with another's.
+            Above 1 only where no episode can be short.
+        repeats: Whether the same seed and actions give the same episode.
+        notes: What a reader of the results should know, such as a step cap.
+        inputs: The files that it was read from.
+    """
+
     name: str
     max_steps: int
-    judging: Judging
-    # The most rows that run at once, and whether they can run on an accelerator.
+    judged: tuple[str, ...]
+    main_readout: str = "return"
+    main_range: tuple[float, float] | None = None
+    unobservable: Mapping[str, str] = {}
     max_rows: int = 1024
     runs_on_device: bool = False
-    # What a reader of the results should know, such as a step cap.
+    comparison_stride: int = 1
+    repeats: bool = True
     notes: tuple[str, ...] = ()
-    # The first step that `changes` affect, counted from 0.
-    change_step: int = 0
+    inputs: tuple[str, ...] = ()
+    outcome_target: OutcomeTarget | None = None
+    draws_episodes: bool = False
 
     @abstractmethod
     def start(self, seeds: list[int], device: torch.device) -> Batch: ...
 
     @abstractmethod
-    def check_fits(self, policy: HookedMesaPolicy) -> None:
-        """Raise an InputError unless the policy's observations and actions are this one's."""
+    def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
+        """`policy`, with whatever it leaves to its environment filled in.
+
+        Raises an InputError unless its observations and actions are this environment's.
+        """
 
     @abstractmethod
-    def probe_targets(self, episodes: "Episodes") -> dict[str, Float[Tensor, "episode step ..."]]:
+    def probe_targets(self, episodes: Episodes) -> Targets:
         """What probes decode by default."""
 
-    def changes(self) -> dict[str, "Environment"]:
-        """Versions of the environment in which the world changes midway."""
-        return {}
+    def check_repeats(self) -> None:  # noqa: B027
+        """Set `repeats`, once. It is called before the first episode."""
 
-    def settings(self) -> dict[str, Any]:
+    def remarks(self, policy: HookedMesaPolicy) -> list[str]:
+        """What is allowed, but odd, about running this policy here."""
+        return []
+
+    def default_readout(self, gaps: Mapping[str, float]) -> str:
+        """The readout to judge two policies on, given their mean difference on each."""
+        return self.main_readout
+
+    def training_steps(self, episodes: Episodes) -> Bool[np.ndarray, "2 episode step"] | None:
+        """The steps that a probe trains on, and is tested on. None to split by episode."""
+        return None
+
+    def ceiling(self) -> "Controller | None":
+        """A controller whose knowledge bounds what a probe can decode."""
+        return None
+
+    def picture(self, runs: Mapping[str, Episodes]) -> Picture:
+        """If it `draws_episodes`, a picture of these runs side by side."""
+        raise InputError(f"Episodes of {self.name} cannot be drawn.")
+
+    def settings(self) -> dict[str, object]:
         return {"name": self.name, "max_steps": self.max_steps}
 
-    def slate(self, count: int | None = None, start: int | None = None) -> list[int]:
+    def seeds(self, count: int | None = None, start: int | None = None) -> list[int]:
         """The seeds to evaluate on."""
         count = DEFAULT_SEEDS if count is None else count
-        start = SLATE_START if start is None else start
+        start = FIRST_SEED if start is None else start
         check_count("The number of seeds", count, 1, MAX_SEEDS)
         check_count("The first seed", start, 0, MAX_SEED - count + 1)
         return list(range(start, start + count))
 
-    def held_out_slates(
-        self, count: int | None, start: int | None, fit_start: int | None
-    ) -> tuple[list[int], list[int]]:
+    def held_out(self, seeds: list[int], fit_start: int | None) -> tuple[list[int], list[int]]:
         """Seeds to score on, and seeds to fit on. They overlap only if `fit_start` asks for it."""
-        scored = self.slate(count, start)
-        size = min(len(scored), MAX_FIT_SEEDS)
+        size = min(len(seeds), MAX_FIT_SEEDS)
         if fit_start is None:
-            overlaps = scored[0] < FIT_START + size and scored[-1] >= FIT_START
-            fit_start = scored[-1] + 1 if overlaps else FIT_START
-        return scored, self.slate(size, fit_start)
+            overlaps = min(seeds) < FIRST_FIT_SEED + size and max(seeds) >= FIRST_FIT_SEED
+            fit_start = max(seeds) + 1 if overlaps else FIRST_FIT_SEED
+        return seeds, self.seeds(size, fit_start)
 
-    def misfit(self, policy: HookedMesaPolicy, problem: str) -> InputError:
-        return InputError(f"{policy.info.name} does not fit {self.name}: {problem}")
+
+class Controller(ABC):
+    """A policy without a network, which can be run but not patched."""
+
+    info: PolicyInfo
+
+    @abstractmethod
+    def act(self, obs: Rows) -> Shaped[Tensor, "row ..."]: ...
+
+    @abstractmethod
+    def environment(self, env: Environment) -> Environment:
+        """`env` as this controller senses it."""
+
+    def knowledge(self, obs: Float[Tensor, "row obs"]) -> Float[Tensor, "row feature"]:
+        """What a probe may read in place of its layers."""
+        raise InputError(f"The {self.info.name} controller has no layers to probe.")
+
+
+def misfit(policy: HookedMesaPolicy, env: str, problem: str) -> InputError:
+    return InputError(f"{policy.info.name} does not fit {env}: {problem}")

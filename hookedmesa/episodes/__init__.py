@@ -1,1 +1,1 @@
-"""The one episode loop, and its record."""
+"""The one episode loop, its record, `Trial`, and the one sweep."""

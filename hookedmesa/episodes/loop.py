@@ -1,85 +1,123 @@
 """The episode loop. Every rollout and sweep is an actor passed to `run_episodes`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from hookedmesa.envs.protocol import Environment
-from hookedmesa.episodes.record import Readouts, Recorder
+from hookedmesa.envs.protocol import Batch
+from hookedmesa.envs.record import Readouts
+from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
-from hookedmesa.policy.hook_point import Step
+from hookedmesa.policy.step import Step
+from hookedmesa.policy.trees import mapped
 from hookedmesa.progress import track
-
-Actor = Callable[[Step], Tensor]
 
 # Looking at which rows have finished makes the host wait for an accelerator, so it is done rarely.
 STEPS_BETWEEN_CHECKS = {"cpu": 1, "cuda": 25}
 
 
-@torch.no_grad()
+class Move(NamedTuple):
+    """What an actor does at a step, with the sites that were asked for and its memory before."""
+
+    action: Shaped[Tensor, "row ..."]
+    kept: dict[str, Tensor] = {}  # noqa: RUF012
+    memory: Float[Tensor, "row memory"] | None = None
+
+
+class Watcher:
+    """Sees every step of a sweep, and changes nothing."""
+
+    # The sites that it wants in each move.
+    sites: Sequence[str] = ()
+    needs_masks: bool = False
+
+    def before(self, step: Step, move: Move, batch: Batch) -> None:
+        """The environment has not yet been sent the action."""
+
+    def after(self, step: Step, reward: Float[Tensor, " row"], batch: Batch) -> None:
+        """It has."""
+
+    def readouts(self) -> Readouts:
+        """Further readouts, for each arm's seeds in turn."""
+        return {}
+
+
 def run_episodes(
-    actor: Actor,
-    env: Environment,
-    seeds: list[int],
-    device: torch.device,
-    recorder: Recorder | None = None,
+    actor: Callable[[Step], Move],
+    trial: Trial,
+    arms: int = 1,
+    watchers: Sequence[Watcher] = (),
+    needs_masks: bool = False,
     label: str = "Running episodes",
-) -> Readouts:
-    """Run one episode for each seed, at most `env.max_rows` at a time. Rows stay in order."""
+) -> list[Readouts]:
+    """Run every seed once for each arm, at most `env.max_rows` episodes at a time."""
+    env, total = trial.env, arms * len(trial.seeds)
+    env.check_repeats()
+    masks = needs_masks or any(watcher.needs_masks for watcher in watchers)
     readouts: Readouts = {}
-    with track(label, len(seeds) * env.max_steps) as advance:
-        for first in range(0, len(seeds), env.max_rows):
-            chunk = seeds[first : first + env.max_rows]
-            for rows, values in _run_chunk(actor, env, chunk, first, device, recorder, advance):
+    with track(label, total * env.max_steps) as advance, torch.no_grad():
+        for chunk in torch.arange(total, device=trial.device).split(env.max_rows):
+            for places, values in _run_chunk(actor, trial, chunk, watchers, masks, advance):
                 table = torch.stack([value.double() for value in values.values()]).cpu().numpy()
                 for name, column in zip(values, table, strict=True):
                     if name not in readouts:
-                        readouts[name] = np.empty(len(seeds))
-                    readouts[name][rows.cpu().numpy()] = column
+                        readouts[name] = np.empty(total)
+                    readouts[name][places.cpu().numpy()] = column
     for name, column in readouts.items():
         if not np.isfinite(column).all():
             raise InputError(f"The readout {name!r} is NaN or infinite in some episodes.")
-    return readouts
+    for watcher in watchers:
+        readouts |= watcher.readouts()
+    by_arm = {name: column.reshape(arms, -1) for name, column in readouts.items()}
+    return [{name: table[arm] for name, table in by_arm.items()} for arm in range(arms)]
 
 
 def _run_chunk(
-    actor: Actor,
-    env: Environment,
-    seeds: list[int],
-    first_row: int,
-    device: torch.device,
-    recorder: Recorder | None,
+    actor: Callable[[Step], Move],
+    trial: Trial,
+    places: Int[Tensor, " row"],
+    watchers: Sequence[Watcher],
+    needs_masks: bool,
     advance: Callable[[float], None],
 ) -> Iterator[tuple[Int[Tensor, " row"], dict[str, Tensor]]]:
-    """Yield the batch's rows and readouts whenever some finish; a row's last ones are final."""
+    """Yield the batch's places and readouts whenever some finish; a row's last ones are final."""
+    env, device, started = trial.env, trial.device, len(places)
     check_every = STEPS_BETWEEN_CHECKS[device.type] if env.runs_on_device else 1
-    rows = torch.arange(first_row, first_row + len(seeds), device=device)
-    row_seeds = torch.tensor(seeds, device=device)
+    arms, rows = places // len(trial.seeds), places % len(trial.seeds)
+    seeds = torch.tensor(trial.seeds, device=device)[rows]
     # NaN and infinity survive a sum, so one number stands for every action so far.
     action_sum = torch.zeros((), dtype=torch.float64, device=device)
-    with closing(env.start(seeds, device)) as batch:
+    with closing(env.start(seeds.tolist(), device)) as batch:
+        running = batch.running
         for number in range(env.max_steps):
-            obs = batch.observe().to(device)
-            action = actor(Step(number, rows, row_seeds, obs, batch.running.to(device)))
-            action_sum += action.sum()
+            seen = (batch.observe(), running, batch.masks() if needs_masks else None)
+            if device.type != "cpu":
+                seen = mapped(lambda tensor: tensor.to(device), seen)
+            step = Step(number, rows, seeds, *seen[:2], arms, places, batch.infos(), seen[2])
+            move = actor(step)
+            action_sum += move.action.sum()
             checks = (number + 1) % check_every == 0 or number + 1 == env.max_steps
             if checks and not np.isfinite(action_sum.item()):
                 raise InputError(f"An action was NaN or infinite by step {number}.")
-            state = batch.state()
-            reward = batch.step(action)
-            if recorder is not None:
-                recorder.add(number, rows, {"obs": obs, "action": action, "reward": reward} | state)
-            advance(len(seeds))
-            if checks and not batch.running.all():
-                yield rows, batch.readouts()
-                kept = batch.running.nonzero()[:, 0]
+            for watcher in watchers:
+                watcher.before(step, move, batch)
+            reward = batch.step(move.action)
+            for watcher in watchers:
+                watcher.after(step, reward, batch)
+            advance(started)
+            running = batch.running
+            if checks and not running.all():
+                yield places, batch.readouts()
+                kept = running.nonzero()[:, 0]
                 if len(kept) == 0:
-                    advance(len(seeds) * (env.max_steps - number - 1))
+                    advance(started * (env.max_steps - number - 1))
                     return
                 batch.keep(kept)
-                rows, row_seeds = rows[kept], row_seeds[kept]
-        yield rows, batch.readouts()
+                running = running[kept]
+                rows, seeds, arms, places = rows[kept], seeds[kept], arms[kept], places[kept]
+        yield places, batch.readouts()

@@ -1,85 +1,101 @@
-"""What a batch of episodes leaves behind."""
+"""Keeping whole episodes, within a limit."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Float
 from torch import Tensor
 
+from hookedmesa.envs.protocol import Batch
+from hookedmesa.envs.record import Episodes, Infos, Readouts
+from hookedmesa.episodes.loop import Move, Watcher
+from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.policy.cache import ActivationCache
+from hookedmesa.policy.step import Info, Step
 
 MAX_RECORD_BYTES = 4 * 2**30
-Readouts = dict[str, Float[np.ndarray, " episode"]]
+Key = tuple[str, str]
 
 
-@dataclass(frozen=True)
-class Episodes:
-    """Row i is `seeds[i]`. Step t holds what was true before action t, and that action's reward.
-
-    Steps after an episode's end are zero, and false in `alive`.
-    """
-
-    seeds: list[int]
-    readouts: Readouts
-    alive: Bool[Tensor, "episode step"]
-    observations: Float[Tensor, "episode step obs"]
-    actions: Shaped[Tensor, "episode step ..."]
-    rewards: Float[Tensor, "episode step"]
-    state: dict[str, Shaped[Tensor, "episode step ..."]]
-    cache: ActivationCache
-
-    def __repr__(self) -> str:
-        return f"Episodes({len(self.seeds)} seeds, readouts: {', '.join(self.readouts)})"
+def too_much(seeds: int, steps: int) -> InputError:
+    return InputError(
+        f"Recording {seeds:,} episodes of over {steps:,} steps would take more than "
+        f"{MAX_RECORD_BYTES / 2**30:g} GiB. Use fewer seeds or shorter episodes, or keep "
+        "fewer sites."
+    )
 
 
-def join_readouts(blocks: Sequence[Readouts]) -> Readouts:
-    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+def _bytes_in(value: object) -> int:
+    inner = value.values() if isinstance(value, dict) else value if type(value) is list else ()
+    return sys.getsizeof(value) + sum(map(_bytes_in, inner))
 
 
-class Recorder:
-    """Collects each step's rows, and lays them out as episode × step once the lengths are known."""
+class Recorder(Watcher):
+    """Writes each step of a single arm straight into tables of episode × step."""
 
-    def __init__(self) -> None:
-        self._entries: dict[str, list[tuple[int, Tensor, Tensor]]] = defaultdict(list)
-        self._bytes = 0
+    def __init__(self, trial: Trial, sites: Sequence[str] = ()) -> None:
+        self.trial, self.sites = trial, sites
+        self.steps_allowed = trial.env.max_steps
+        self._tables: dict[Key, Tensor] = {}
+        self._infos: list[list[Info]] = [[] for _ in trial.seeds]
+        self._pending: dict[Key, Tensor] = {}
 
-    def add(self, step: int, rows: Int[Tensor, " row"], values: dict[str, Tensor]) -> None:
-        for name, value in values.items():
-            self._entries[name].append((step, rows, value))
-            self._bytes += value.nbytes
-        if self._bytes > MAX_RECORD_BYTES:
-            raise InputError(
-                f"These episodes would keep more than {MAX_RECORD_BYTES >> 30} GiB. "
-                "Use fewer seeds, or cache fewer layers."
-            )
+    def before(self, step: Step, move: Move, batch: Batch) -> None:
+        obs = step.obs if isinstance(step.obs, dict) else {"": step.obs}
+        groups = {
+            "obs": obs,
+            "state": batch.state(),
+            "cache": move.kept,
+            "action": {"": move.action},
+        }
+        self._pending = {(g, name): v for g, values in groups.items() for name, v in values.items()}
 
-    def tables(self, alive: Bool[Tensor, "episode step"]) -> dict[str, Tensor]:
-        tables = {}
-        for name, entries in self._entries.items():
-            table = entries[0][2].new_zeros((*alive.shape, *entries[0][2].shape[1:]))
-            while entries:
-                step, rows, value = entries.pop()
-                if step < alive.shape[1]:
-                    table[:, step].index_copy_(0, rows.to(table.device), value)
-            tables[name] = table.cpu()
-            tables[name][~alive] = 0
-        return tables
+    def _allocate(self, values: Mapping[Key, Tensor], info: Info) -> None:
+        seeds = len(self.trial.seeds)
+        step_bytes = sum(value[0].nbytes for value in values.values()) + _bytes_in(info) * bool(
+            info
+        )
+        self.steps_allowed = min(self.steps_allowed, MAX_RECORD_BYTES // (seeds * step_bytes))
+        for key, value in values.items():
+            row = value[0].cpu().numpy()
+            # NumPy's zeros take up memory only where they are written.
+            shape = (seeds, self.steps_allowed, *row.shape)
+            self._tables[key] = torch.from_numpy(np.zeros(shape, row.dtype))
 
+    def after(self, step: Step, reward: Float[Tensor, " row"], batch: Batch) -> None:
+        values, infos = self._pending | {("reward", ""): reward}, batch.infos()
+        if not self._tables:
+            self._allocate(values, infos[0] if infos else {})
+        running, rows = step.running.cpu(), step.rows.cpu()
+        if step.number >= self.steps_allowed:
+            raise too_much(len(self.trial.seeds), self.steps_allowed)
+        chosen = slice(None) if running.all() else running
+        for key, value in values.items():
+            self._tables[key][:, step.number].index_copy_(0, rows[chosen], value.cpu()[chosen])
+        for row, info in zip(rows.tolist(), infos or (), strict=False):
+            self._infos[row].append(info)
 
-def assemble(
-    seeds: list[int],
-    readouts: Readouts,
-    world: Recorder,
-    activations: Recorder | None = None,
-    layer_names: dict[str, list[str]] | None = None,
-) -> Episodes:
-    steps = torch.from_numpy(readouts["steps"])
-    alive = torch.arange(int(steps.max())) < steps[:, None]
-    state = world.tables(alive)
-    observations, actions, rewards = (state.pop(name) for name in ("obs", "action", "reward"))
-    cache = ActivationCache(activations.tables(alive) if activations else {}, layer_names or {})
-    return Episodes(seeds, readouts, alive, observations, actions, rewards, state, cache)
+    def episodes(self, readouts: Readouts, layers: Mapping[str, Sequence[str]]) -> Episodes:
+        steps = torch.from_numpy(readouts["steps"])
+        longest = int(steps.max())
+        groups: dict[str, dict[str, Tensor]] = {"state": {}, "cache": {}}
+        for (group, name), table in self._tables.items():
+            table = table[:, :longest]
+            # A copy of a large table would double the memory that it takes.
+            small = table.nbytes < MAX_RECORD_BYTES // 16
+            groups.setdefault(group, {})[name] = table.contiguous() if small else table
+        infos = [own or [{}] * int(n) for own, n in zip(self._infos, steps.tolist(), strict=True)]
+        return Episodes(
+            seeds=self.trial.seeds,
+            readouts=readouts,
+            alive=torch.arange(longest) < steps[:, None],
+            observations=groups["obs"].get("", groups["obs"]),
+            actions=groups["action"][""],
+            rewards=groups["reward"][""],
+            state=groups["state"],
+            infos=Infos(infos),
+            cache=ActivationCache(groups["cache"], layers),
+        )

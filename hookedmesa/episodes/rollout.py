@@ -1,93 +1,112 @@
 """Whole episodes with hooks."""
 
-import operator
-from collections.abc import Iterable
-from itertools import islice
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-import torch
-from jaxtyping import Shaped
+from jaxtyping import Float
 from torch import Tensor
 
-from hookedmesa.envs.protocol import MAX_SEED, MAX_SEEDS
-from hookedmesa.envs.resolve import EnvSource, resolve_environment
-from hookedmesa.episodes.loop import run_episodes
-from hookedmesa.episodes.record import Episodes, Recorder, assemble
-from hookedmesa.errors import InputError, check_count
-from hookedmesa.mesa.field.controllers import Controller
-from hookedmesa.policy.hook_point import Hook, HookPoint, Selector, Step, current_step, select
-from hookedmesa.policy.hooked_policy import HookedMesaPolicy, HookList
+from hookedmesa.envs.protocol import Batch, Controller
+from hookedmesa.envs.record import Episodes
+from hookedmesa.envs.resolve import EnvSource
+from hookedmesa.episodes.loop import Move, run_episodes
+from hookedmesa.episodes.record import MAX_RECORD_BYTES, Recorder, too_much
+from hookedmesa.episodes.sweep import sweep
+from hookedmesa.episodes.trial import Trial, checked_seeds
+from hookedmesa.errors import InputError
+from hookedmesa.formats.sources import PolicySource, load_agent
+from hookedmesa.interventions.intervention import Intervened, Intervention
+from hookedmesa.policy.hook_point import Selector, select
+from hookedmesa.policy.hookable import HookList
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.step import Step
 
 
-class SiteHook(Protocol):
-    """A hook that knows its own site, as an Intervention does."""
-
-    @property
-    def site(self) -> str: ...
-
-    def __call__(self, value: Tensor, hook: HookPoint) -> Tensor: ...
+class _FitsError(Exception):
+    """Even the longest episodes would fit, so the pilot need not go on."""
 
 
-def _checked_seeds(seeds: Iterable[int]) -> list[int]:
-    try:
-        listed = [operator.index(seed) for seed in islice(seeds, MAX_SEEDS + 1)]
-    except TypeError as error:
-        raise InputError("seeds must be whole numbers, such as range(10000, 10064).") from error
-    if not 1 <= len(listed) <= MAX_SEEDS:
-        raise InputError(f"A rollout takes between 1 and {MAX_SEEDS:,} seeds.")
-    for seed in (min(listed), max(listed)):
-        check_count("A seed", seed, 0, MAX_SEED)
-    return listed
+class _Pilot(Recorder):
+    """Follows one episode and keeps nothing, to refuse early what would not fit."""
+
+    def after(self, step: Step, reward: Float[Tensor, " row"], batch: Batch) -> None:
+        if not self._tables:
+            super().after(step, reward, batch)
+        if self.steps_allowed == self.trial.env.max_steps:
+            raise _FitsError
+        if step.number >= self.steps_allowed:
+            raise too_much(len(self.trial.seeds), self.steps_allowed)
+
+
+def _refuse_if_too_long(
+    policy: HookedMesaPolicy, trial: Trial, arm: Sequence[Intervention], sites: Sequence[str]
+) -> None:
+    kept = [*policy.input_sites("input.obs"), *sites]
+    most_bytes = 8 * (sum(policy.site(site).size for site in kept) + 256)
+    # A pilot would set off hooks and users' own functions once more than they expect.
+    quiet = not policy.has_hooks and not arm
+    if quiet and most_bytes * len(trial.seeds) * trial.env.max_steps > MAX_RECORD_BYTES:
+        with suppress(_FitsError):
+            sweep(policy, [[]], trial.on(trial.seeds[:1]), watchers=[_Pilot(trial, sites)])
+
+
+def record(
+    agent: HookedMesaPolicy | Controller,
+    trial: Trial,
+    sites: Sequence[str] = (),
+    arm: Sequence[Intervention] = (),
+    hooks: HookList = (),
+) -> Episodes:
+    """One arm of a sweep, with all its steps kept."""
+    if isinstance(agent, Controller):
+        if hooks or arm or sites or trial.sample:
+            raise InputError(f"The {agent.info.name} controller has no network to hook or sample.")
+        trial = replace(trial, env=agent.environment(trial.env))
+        recorder = Recorder(trial)
+        [readouts] = run_episodes(lambda step: Move(agent.act(step.obs)), trial, 1, [recorder])
+        return recorder.episodes(readouts, {})
+    if not hooks:
+        _refuse_if_too_long(agent, trial, arm, sites)
+    recorder = Recorder(trial, sites)
+    [readouts] = sweep(agent, [arm], trial, watchers=[recorder], fwd_hooks=hooks, exact=True)
+    return recorder.episodes(readouts, agent.layer_names)
 
 
 def rollout(
-    policy: HookedMesaPolicy | Controller,
+    policy: PolicySource,
     seeds: Iterable[int] | None = None,
     *,
     env: EnvSource = None,
     fwd_hooks: HookList = (),
-    interventions: Iterable[SiteHook] = (),
+    interventions: Iterable[Intervention] = (),
     names_filter: Selector | None = None,
+    sample: bool = False,
 ) -> Episodes:
     """Run one episode for each seed, as a batch, on the policy's device.
 
-    Hooks, then interventions, act at every step, on the episodes that are still running.
-    `names_filter` picks the activations to keep. `env` defaults to the shadow field.
+    Args:
+        policy: A `HookedMesaPolicy`, an `Intervened` one, or anything that loads as one.
+        seeds: By default 10000 to 10063.
+        env: A Gymnasium id, a function that makes an environment, or an `Environment`.
+        fwd_hooks: They act at every step, on the episodes that are still running.
+        interventions: They act after the hooks.
+        names_filter: The sites to keep.
+        sample: Whether to draw actions, from each seed's own random stream.
+
+    Example:
+        >>> rollout("small-signature-terminal", range(4), names_filter="net.1").alive.shape[0]
+        4
     """
-    environment = resolve_environment(env)
-    listed = environment.slate() if seeds is None else _checked_seeds(seeds)
-    hooks: list[tuple[Selector, Hook]] = [
-        *fwd_hooks,
-        *((intervention.site, intervention) for intervention in interventions),
-    ]
-    world, activations = Recorder(), Recorder()
-    if isinstance(policy, Controller):
-        if hooks or names_filter is not None:
-            raise InputError(f"The {policy.info.name} controller has no network to hook.")
-        field, cpu = policy.environment(environment), torch.device("cpu")
-        readouts = run_episodes(lambda step: policy.act(step.obs), field, listed, cpu, world)
-        return assemble(listed, readouts, world)
-
-    environment.check_fits(policy)
-    hooks = [(select(policy.hook_dict, selector), hook) for selector, hook in hooks]
-    names = None if names_filter is None else select(policy.hook_dict, names_filter)
-
-    def act(step: Step) -> Shaped[Tensor, "row ..."]:
-        token = current_step.set(step)
-        try:
-            if names is None:
-                return policy.run_with_hooks(step.obs, hooks).clone()
-            action, cache = policy.run_with_cache(step.obs, names, fwd_hooks=hooks)
-        finally:
-            current_step.reset(token)
-        # A hook may return a buffer that it writes again at the next step.
-        activations.add(step.number, step.rows, {name: cache[name].clone() for name in names})
-        return action.clone()
-
-    was_training = policy.training
-    try:
-        policy.eval()
-        readouts = run_episodes(act, environment, listed, policy.device, world)
-    finally:
-        policy.train(was_training)
-    return assemble(listed, readouts, world, activations, policy.layer_names)
+    arm = list(interventions)
+    if isinstance(policy, Intervened):
+        policy, arm = policy.policy, [*policy.interventions, *arm]
+    agent = load_agent(policy)
+    listed = None if seeds is None else checked_seeds(seeds)
+    if isinstance(agent, Controller):
+        trial, sites = Trial.of(env=env, seeds=listed, sample=sample), ["net"] * bool(names_filter)
+    else:
+        trial = Trial.of(agent, env=env, seeds=listed, sample=sample, device=str(agent.device))
+        agent = trial.fitted(agent)
+        sites = [] if names_filter is None else select(agent.hook_dict, names_filter)
+    return record(agent, trial, sites, arm, list(fwd_hooks))

@@ -12,7 +12,17 @@ from hookedmesa.errors import InputError
 
 @dataclass(frozen=True)
 class Basis:
-    """Orthonormal columns. `layer` and `protocol` say where a fitted one came from."""
+    """Directions in a layer.
+
+    Args:
+        directions: Orthonormal columns. `Basis.spanning` makes them from any vectors.
+        layer: With `protocol`, where a fitted one came from.
+        protocol: See `layer`.
+
+    Example:
+        >>> Basis.spanning([3.0, 4.0]).directions.T
+        tensor([[0.6000, 0.8000]])
+    """
 
     directions: Float[Tensor, "unit rank"]
     layer: str | None = None

@@ -17,9 +17,10 @@ Targets = dict[str, Float[np.ndarray, "row component"]]
 
 @dataclass(frozen=True)
 class Split:
-    """Which rows train, and for each test row, its test episode's number."""
+    """Which rows train and which test, and for each test row, its test episode's number."""
 
     train: Bool[np.ndarray, " row"]
+    test: Bool[np.ndarray, " row"]
     test_episode: Int[np.ndarray, " test_row"]
     test_episodes: int
 
@@ -33,11 +34,19 @@ class Split:
             )
         np.random.default_rng(0).shuffle(seeds)
         train = np.isin(row_seeds, seeds[: int(TRAIN_SHARE * len(seeds))])
-        tested, test_episode = np.unique(row_seeds[~train], return_inverse=True)
-        return Split(train, test_episode, len(tested))
+        return Split.of(row_seeds, train, ~train)
+
+    @staticmethod
+    def of(
+        row_seeds: Int[np.ndarray, " row"],
+        train: Bool[np.ndarray, " row"],
+        test: Bool[np.ndarray, " row"],
+    ) -> "Split":
+        tested, test_episode = np.unique(row_seeds[test], return_inverse=True)
+        return Split(train, test, test_episode, len(tested))
 
     def is_constant(self, target: Float[np.ndarray, "row component"]) -> bool:
-        parts = (target[self.train], target[~self.train])
+        parts = (target[self.train], target[self.test])
         return any(not np.ptp(part, axis=0).any() for part in parts)
 
 
@@ -85,7 +94,7 @@ def fit_probes(
     with threadpool_limits(1 if features.shape[1] <= 256 else None, "blas"):
         model.fit(features[split.train], both[split.train])
         predicted = features @ model.coef_.T + model.intercept_
-    train, test = split.train, ~split.train
+    train, test = split.train, split.test
 
     def r2(rows: np.ndarray, columns: slice, episode: np.ndarray | None = None) -> np.ndarray:
         episode = np.zeros(rows.sum(), dtype=int) if episode is None else episode

@@ -7,18 +7,21 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from hookedmesa.episodes.record import Episodes
+from hookedmesa.envs.protocol import Environment
+from hookedmesa.envs.record import Episodes
 from hookedmesa.errors import InputError
 from hookedmesa.features.ridge import Split, Targets
 
 TargetFunction = Callable[[Episodes], Tensor | ArrayLike]
 
 
-def split_of(episodes: Episodes) -> Split:
-    return Split.by_episode(np.repeat(episodes.seeds, episodes.alive.sum(dim=1).numpy()))
+def split_of(episodes: Episodes, env: Environment) -> Split:
+    row_seeds = np.repeat(episodes.seeds, episodes.alive.sum(dim=1).numpy())
+    by_episode, steps = Split.by_episode(row_seeds), env.training_steps(episodes)
+    return by_episode if steps is None else Split.of(row_seeds, *steps[:, episodes.alive.numpy()])
 
 
-def as_rows(targets: Mapping[str, Tensor | ArrayLike], episodes: Episodes) -> Targets:
+def as_rows(targets: Mapping[str, object], episodes: Episodes) -> Targets:
     """From values for each episode and step, or one for each episode, to the steps that ran."""
     rows = {}
     for name, given in targets.items():

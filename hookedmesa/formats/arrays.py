@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Shaped
 
+from hookedmesa.envs.recordings import MARKERS
 from hookedmesa.errors import MAX_FILE_BYTES, InputError, reading
 from hookedmesa.formats.archives import ZIP_MAGIC, open_zip
 
@@ -43,3 +44,15 @@ def read_array(path: Path, names: tuple[str, ...]) -> Shaped[np.ndarray, "..."]:
         if not arrays:
             raise InputError(f"it holds {', '.join(stored)}. Name the one to use {names[0]!r}.")
         return next(iter(arrays.values()))
+
+
+def read_arrays(path: Path) -> dict[str, Shaped[np.ndarray, "..."]]:
+    """An .npz's arrays by name, or an .npy's under "". Beside `observations` or `obs`, only those
+    that say where episodes are."""
+    with reading(path, "a .npy or .npz file"):
+        content = path.read_bytes()
+        if not content.startswith(ZIP_MAGIC):
+            return {"": _parse_npy(content)}
+        stored = tuple(name.removesuffix(".npy") for name in open_zip(content).namelist())
+        named = ("observations", "obs")
+        return parse_arrays(content, (*named, *MARKERS) if set(named) & set(stored) else stored)

@@ -10,7 +10,7 @@ from typing import Any
 import safetensors.torch
 
 from hookedmesa.errors import InputError, reading
-from hookedmesa.formats import mesa, native, sb3, state_dicts
+from hookedmesa.formats import container, mesa, native, sb3, state_dicts
 from hookedmesa.formats.archives import ZIP_MAGIC, load_tensors, open_zip
 from hookedmesa.formats.onnx_graph import from_onnx
 from hookedmesa.formats.options import LoadOptions
@@ -47,9 +47,9 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
             raise InputError(f"it is a zip archive, but not of a policy ({_FORMATS}).")
         return _from_torch_file(load_tensors(content), path, options)
     if content[4:9] == b"\0\0\0\0{":
-        if native.metadata_of(content) is None:
+        if container.metadata_of(content) is None:
             return state_dicts.from_state_dict(safetensors.torch.load(content), path, options)
-        options.refuse("normalizer", "activation", "head")
+        options.refuse_all()
         return native.policy_from_bytes(content)
     if content.startswith(b"\x80"):
         return _from_torch_file(load_tensors(content), path, options)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch import nn
 
-from hookedmesa.errors import InputError, unknown_name
-from hookedmesa.policy.structure import ACTIVATIONS
+from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.policy.layers import ACTIVATIONS
 
 NO_NORMALIZER = "none"
 _OTHER_SPELLINGS = {"swish": "silu", "lrelu": "leakyrelu"}
@@ -32,7 +32,7 @@ class LoadOptions:
         if not recorded and not self.activation:
             raise InputError(
                 "the activation is not recorded, and a wrong one changes the actions. Pass "
-                f"--activation NAME (activation= in Python){usual}."
+                f"{option('activation', 'NAME')}{usual}."
             )
         choices = {activation_class(name) for name in (recorded, self.activation) if name}
         if len(choices) != 1:
@@ -43,11 +43,14 @@ class LoadOptions:
         """An option that cannot apply is an error, so that nobody thinks that it was used."""
         for name in names:
             if getattr(self, name) is not None:
-                raise InputError(f"it records its own {name}, so --{name} does not apply.")
+                raise InputError(f"it records its own {name}, so {option(name)} does not apply.")
+
+    def refuse_all(self) -> None:
+        self.refuse(*vars(self))
 
 
 def missing_normalizer(evidence: str) -> InputError:
     return InputError(
-        f"{evidence}, but no statistics were found. Pass --normalizer FILE (normalizer= in "
-        "Python), or --normalizer none if the policy takes raw observations."
+        f"{evidence}, but no statistics were found. Pass {option('normalizer', 'FILE')}, or "
+        f"{option('normalizer', 'none')} if the policy takes raw observations."
     )

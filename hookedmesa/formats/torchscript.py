@@ -18,7 +18,7 @@ from hookedmesa.formats.inert_pickle import Record, read_pickle
 from hookedmesa.formats.layers import layer_norm
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.structure import ACTIVATIONS
+from hookedmesa.policy.layers import ACTIVATIONS
 
 MAX_EXPRESSIONS = 100_000
 _STORAGES = {

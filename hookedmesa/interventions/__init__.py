@@ -1,1 +1,1 @@
-"""Interventions (a site, an edit and a donor), and fast ways to run many of them."""
+"""Interventions: a site, an edit, a donor, and when to act."""

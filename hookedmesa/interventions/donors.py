@@ -1,71 +1,98 @@
 """Where an intervention's new values come from. A donor is any function of (site, step)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Shaped
 from torch import Tensor
 
-from hookedmesa.episodes.record import Episodes
+from hookedmesa.envs.record import Episodes, Readouts
 from hookedmesa.errors import InputError
-from hookedmesa.policy.hook_point import Step
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.step import Step
 
-Donor = Callable[[str, Step], Float[Tensor, "..."]]
+Donor = Callable[[str, Step], Shaped[Tensor, "..."]]
 
 
 @dataclass(frozen=True)
 class Constant:
-    """One value for every row and step: 0 for zero ablation, a mean vector for mean ablation."""
+    """One value for every row and step.
 
-    value: Float[Tensor, " unit"] | float = 0.0
+    Args:
+        value: A number, one for each unit, or a whole site's. 0 gives zero ablation.
+    """
 
-    def __call__(self, site: str, step: Step) -> Float[Tensor, "..."]:
+    value: Shaped[Tensor, "..."] | float = 0.0
+
+    def __call__(self, site: str, step: Step) -> Shaped[Tensor, "..."]:
         return torch.as_tensor(self.value)
 
 
 @dataclass(frozen=True)
 class Live:
-    """Another policy, which computes the site from the recipient's current raw observation."""
+    """Another policy, which computes the site from the recipient's current raw observation.
+
+    Args:
+        policy: If it has memory, it sees every observation of the episode, and keeps its own.
+    """
 
     policy: HookedMesaPolicy
 
-    def __call__(self, site: str, step: Step) -> Float[Tensor, "row unit"]:
-        return self.policy.run_with_cache(step.obs, site)[1][site]
+    def __call__(self, site: str, step: Step) -> Shaped[Tensor, "row ..."]:
+        """For a donor of your own that builds on this. An `Intervention` needs no such call."""
+        return self.policy.run_with_cache(self.policy.as_rows(step.obs), site)[1][site]
 
 
 class Replay:
-    """What was recorded at the same seed and step, or at its last step once it has ended."""
+    """What was recorded at the same seed and step, or at its last step once it has ended.
+
+    Args:
+        episodes: From a `rollout` whose `names_filter` kept the site.
+    """
 
     def __init__(self, episodes: Episodes) -> None:
         self._cache = episodes.cache
         self._seeds, self._episodes = torch.tensor(episodes.seeds).sort()
         self._last_steps = episodes.alive.sum(dim=1) - 1
-        self._tables: dict[tuple[str, torch.device], list[Tensor]] = {}
 
-    def __call__(self, site: str, step: Step) -> Float[Tensor, "row unit"]:
-        key = (site, step.seeds.device)
-        if key not in self._tables:
-            if site not in self._cache:
-                raise InputError(f"The donor's episodes did not record {site}: use names_filter.")
-            parts = (self._cache[site], self._seeds, self._episodes, self._last_steps)
-            self._tables[key] = [part.to(step.seeds.device) for part in parts]
-        recorded, seeds, episodes, last_steps = self._tables[key]
-        found = torch.searchsorted(seeds, step.seeds).clamp(max=len(seeds) - 1)
-        if step.number == 0 and not seeds[found].equal(step.seeds):
+    def __call__(self, site: str, step: Step) -> Shaped[Tensor, "row ..."]:
+        if site not in self._cache:
+            raise InputError(f"The donor's episodes did not record {site}: use names_filter.")
+        seeds = step.seeds.cpu()
+        found = torch.searchsorted(self._seeds, seeds).clamp(max=len(self._seeds) - 1)
+        if not self._seeds[found].equal(seeds):
             raise InputError("The donor's episodes do not cover every seed of this rollout.")
-        episode = episodes[found]
-        return recorded[episode, last_steps[episode].clamp(max=step.number)]
+        episode = self._episodes[found]
+        return self._cache[site][episode, self._last_steps[episode].clamp(max=step.number)]
+
+
+@dataclass(eq=False)
+class OwnEpisodes:
+    """A `Replay` of a policy's own episodes, which the sweep runs first and never holds whole.
+
+    Attributes:
+        readouts: Those of its episodes, once the sweep has run them.
+    """
+
+    policy: HookedMesaPolicy
+    readouts: Readouts = field(default_factory=dict)
+
+    def __call__(self, site: str, step: Step) -> Shaped[Tensor, "row ..."]:
+        raise InputError("Only a sweep can replay episodes that have not been run yet.")
 
 
 @dataclass(frozen=True)
 class Resample:
-    """A row of `bank`, picked afresh for each seed and step, whatever else is in the batch."""
+    """A row of `bank`, picked afresh for each seed and step, whatever else is in the batch.
 
-    bank: Float[Tensor, "sample unit"]
+    Args:
+        bank: Values of the site, one to a row.
+    """
 
-    def __call__(self, site: str, step: Step) -> Float[Tensor, "row unit"]:
+    bank: Shaped[Tensor, "sample ..."]
+
+    def __call__(self, site: str, step: Step) -> Shaped[Tensor, "row ..."]:
         mixed = step.seeds * 1000003 + step.number * 7919
         for _ in range(2):
             mixed = ((mixed >> 16) ^ mixed) % 2**32 * 0x45D9F3B % 2**32

@@ -1,55 +1,86 @@
 """What an intervention does to a site. An edit is any function of (value, donated) -> new value."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.features.basis import Basis
 
-Rows = Float[Tensor, "*row unit"]
-Edit = Callable[[Rows, Rows], Rows]
+Values = Shaped[Tensor, "*place unit"]
+Edit = Callable[[Tensor, Tensor], Tensor]
+
+
+class UnitEdit(ABC):
+    """An edit that is given a site with its units last, and acts alike at every place.
+
+    Any other edit is given the site as hooks see it.
+    """
+
+    @abstractmethod
+    def __call__(self, value: Values, donated: Values) -> Values: ...
 
 
 @dataclass(frozen=True)
-class Replace:
-    """Take the donor's value, for the whole site or for some units."""
+class Replace(UnitEdit):
+    """Take the donor's value.
+
+    Args:
+        units: Only for these. The units of a convolution are its channels.
+
+    Example:
+        >>> Replace([0])(torch.ones(2), torch.zeros(2))
+        tensor([0., 1.])
+    """
 
     units: Sequence[int] | None = None
 
-    def __call__(self, value: Rows, donated: Rows) -> Rows:
+    @cached_property
+    def _index(self) -> Int[Tensor, " chosen"]:
+        return torch.as_tensor(self.units, dtype=torch.int64)
+
+    def __call__(self, value: Values, donated: Values) -> Values:
         if self.units is None:
             return donated
-        edited = value.clone()
-        for unit in self.units:
+        for unit in (min(self.units, default=0), max(self.units, default=0)):
             check_count("A unit's index", unit, 0, value.shape[-1] - 1)
-        units = torch.as_tensor(self.units, dtype=torch.int64)
-        edited[..., units] = donated[..., units]
+        edited = value.clone()
+        edited[..., self._index] = donated[..., self._index]
         return edited
 
 
 @dataclass(frozen=True)
-class ReplaceSubspace:
-    """Take the donor's value within a subspace, and keep the rest."""
+class ReplaceSubspace(UnitEdit):
+    """Take the donor's value within a subspace, and keep the rest.
+
+    Args:
+        basis: Of the subspace.
+    """
 
     basis: Basis
 
-    def __call__(self, value: Rows, donated: Rows) -> Rows:
+    def __call__(self, value: Values, donated: Values) -> Values:
         self.basis.check_width(value.shape[-1], "the site")
         directions = self.basis.directions.to(value)
         return value + (donated - value) @ directions @ directions.T
 
 
 @dataclass(frozen=True)
-class Add:
-    """Add a vector. It needs no donor."""
+class Add(UnitEdit):
+    """Add a vector. It needs no donor.
+
+    Args:
+        vector: One number for each unit.
+    """
 
     vector: Float[Tensor, " unit"]
 
-    def __call__(self, value: Rows, donated: Rows) -> Rows:
+    def __call__(self, value: Values, donated: Values) -> Values:
         if self.vector.shape != value.shape[-1:]:
             raise InputError(
                 f"The direction has shape {tuple(self.vector.shape)}, but the site has "

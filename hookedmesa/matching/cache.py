@@ -1,18 +1,15 @@
-"""Weight matchings, kept on disk because a wide pair's take a while to find."""
+"""Matchings of two policies' units, kept on disk because a wide pair's take a while to find."""
 
 import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
 
-import pandas as pd
-
-from hookedmesa.analyses.pairs import Pair
 from hookedmesa.errors import InputError, reading
 from hookedmesa.files import whole_file
-from hookedmesa.formats import native
-from hookedmesa.matching import weights as matching
-from hookedmesa.matching.symmetry import Relabelling, apply_relabelling, blocks
+from hookedmesa.formats import container
+from hookedmesa.matching.lineage import require_same_layout, shared_lineage
+from hookedmesa.matching.symmetry import Relabelling, apply_relabelling, can_relabel
 from hookedmesa.matching.weights import Matching, find_matchings
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
@@ -29,14 +26,15 @@ def _encode(matchings: list[Matching]) -> bytes:
         for index, layer in enumerate(found.layers)
         for part, values in vars(layer).items()
     }
-    content = native.encode("matching", tensors, {"similarity": [m.similarity for m in matchings]})
+    fields = {"similarity": [found.similarity for found in matchings]}
+    content = container.encode("matching", 1, tensors, fields)
     return hashlib.sha256(content).digest() + content
 
 
 def _decode(stored: bytes) -> list[Matching]:
     if hashlib.sha256(stored[32:]).digest() != stored[:32]:
         raise InputError("its checksum is wrong.")
-    tensors, fields = native.decode("matching", stored[32:])
+    tensors, fields = container.decode("matching", 1, stored[32:])
 
     def layer(key: str) -> Relabelling:
         return Relabelling(tensors[f"{key}.order"], tensors[f"{key}.factor"])
@@ -47,40 +45,33 @@ def _decode(stored: bytes) -> list[Matching]:
     ]
 
 
-def matchings_of(pair: Pair) -> list[Matching]:
-    """Relabellings of the collapsed side toward the protected one, best first."""
-    sides = f"{pair.protected.fingerprint()} {pair.collapsed.fingerprint()}".encode()
+def matchings_of(target: HookedMesaPolicy, source: HookedMesaPolicy) -> list[Matching]:
+    """Relabellings of `source` toward `target`, best first.
+
+    Networks that cannot be relabelled must be of one lineage, and then get one with no layers.
+    """
+    require_same_layout(target, source, (target.info.name, source.info.name))
+    if not (can_relabel(target) and can_relabel(source)):
+        return [Matching([], list(shared_lineage(target, source).values()))]
+    sides = f"{target.fingerprint()} {source.fingerprint()}".encode()
     # With the search's own source in the key, no result of another version of it is reused.
-    sources = sorted(Path(matching.__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parent.glob("*.py"))
     key = hashlib.sha256(sides + b"".join(map(Path.read_bytes, sources))).hexdigest()
     path = cache_folder() / "matchings" / key
     # The cache only saves time: a missing, damaged or read-only one must not stop a run.
     with suppress(InputError, OSError), reading(path, "a matching"):
         return _decode(path.read_bytes())
-    found = find_matchings(pair.protected, pair.collapsed)
+    found = find_matchings(target, source)
     with suppress(OSError), whole_file(path) as staging:
         staging.write_bytes(_encode(found))
     return found
 
 
 def match(policy: HookedMesaPolicy, to: HookedMesaPolicy) -> HookedMesaPolicy:
-    """A copy of `policy` that acts the same, with its units relabelled to line up with `to`'s."""
-    return apply_relabelling(policy, matchings_of(Pair.of(to, policy))[0].layers)
+    """A copy of `policy` that acts the same, with its units lined up with those of `to`.
 
-
-def matching_table(policy: HookedMesaPolicy, matchings: list[Matching]) -> pd.DataFrame:
-    site_after = dict(zip(policy.structure.pre, policy.structure.post, strict=True))
-    rows = [
-        {
-            "matching": number,
-            "layer": site_after.get(block.name, block.name),
-            "symmetry": block.symmetry,
-            "similarity": similarity,
-            "same_as_best": float((layer.order == best.order).double().mean()),
-        }
-        for number, found in enumerate(matchings, start=1)
-        for block, similarity, layer, best in zip(
-            blocks(policy)[:-1], found.similarity, found.layers, matchings[0].layers, strict=True
-        )
-    ]
-    return pd.DataFrame(rows)
+    Args:
+        policy: An MLP, whose units are reordered; or any other network of one lineage with `to`.
+        to: A policy of the same shape.
+    """
+    return apply_relabelling(policy, matchings_of(to, policy)[0].layers)

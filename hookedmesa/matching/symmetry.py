@@ -9,8 +9,18 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
+from hookedmesa.policy.branch import Branch
+from hookedmesa.policy.distributions import Gaussian
+from hookedmesa.policy.encoder import ObservationEncoder
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.structure import NORMS, PASS_THROUGH, has_torch_hooks, positions
+from hookedmesa.policy.layers import (
+    ACTIVATIONS,
+    NORMS,
+    PASS_THROUGH,
+    has_torch_hooks,
+    is_mlp,
+    positions,
+)
 
 Symmetry = Literal["sign", "scale", "order"]
 _EXTRA_SYMMETRY: dict[type[nn.Module], Symmetry] = {nn.Tanh: "sign", nn.ReLU: "scale"}
@@ -31,6 +41,7 @@ class Block:
     name: str
     linear: nn.Linear
     after: list[nn.Module]
+    sites: list[str]
 
     @property
     def symmetry(self) -> Symmetry:
@@ -39,29 +50,81 @@ class Block:
         return _EXTRA_SYMMETRY.get(type(acting[0]), "order") if len(acting) == 1 else "order"
 
 
-def blocks(policy: HookedMesaPolicy) -> list[Block]:
+def _follows_order(module: nn.Module, width: int) -> bool:
+    """Whether reordering its input, and any weights that it has for each unit, only reorders its
+    output. GroupNorm's groups, for one, tie units to their places."""
+    if has_torch_hooks(module) or module.state_dict():
+        return type(module) in (nn.PReLU, *NORMS) and not has_torch_hooks(module)
+    if type(module) in (*ACTIVATIONS.values(), *PASS_THROUGH, *NORMS):
+        return True
+    random = torch.Generator().manual_seed(0)
+    rows, order = (
+        3 * torch.randn(4, width, generator=random),
+        torch.randperm(width, generator=random),
+    )
+    with torch.no_grad():
+        plain, reordered = module(rows.clone()), module(rows[:, order])
+    return plain.shape == rows.shape and torch.allclose(plain[:, order], reordered, atol=1e-5)
+
+
+def _blocks_or_obstacle(policy: HookedMesaPolicy) -> list[Block] | str:
+    flat = isinstance(policy.encoder, ObservationEncoder) and policy.wiring.is_chain
+    if not flat or not is_mlp(policy.net):
+        return "it is not a Sequential of Linear layers and activations"
     found: list[Block] = []
     for name, module in positions(policy.net):
         if isinstance(module, nn.Linear):
-            found.append(Block(name, module, []))
+            if type(module) is not nn.Linear or has_torch_hooks(module):
+                return f"{name} is a custom or hooked Linear layer"
+            found.append(Block(name, module, [], []))
         elif module is not None and found:
             found[-1].after.append(module)
-    weighted = [m for b in found for m in (b.linear, *b.after) if m.state_dict()]
-    for module in weighted:
-        if type(module) not in (nn.Linear, nn.PReLU, *NORMS) or has_torch_hooks(module):
-            kind = type(module).__name__
-            raise InputError(f"Units cannot be matched across a custom or hooked {kind} layer.")
-    per_unit = [m for m in weighted if any(t.numel() > 1 for t in m.state_dict().values())]
-    if len(set(per_unit)) < len(per_unit):
-        raise InputError("Units cannot be matched in a network whose layers share weights.")
+        if found:
+            found[-1].sites.append(name)
+    for block in found[:-1]:
+        for module in block.after:
+            if not _follows_order(module, block.linear.out_features):
+                return f"its {type(module).__name__} ties units to their places"
+    modules = [module for block in found for module in (block.linear, *block.after)]
+    per_unit = [m for m in modules if any(t.numel() > 1 for t in m.state_dict().values())]
+    return "its layers share weights" if len(set(per_unit)) < len(per_unit) else found
+
+
+def can_relabel(policy: HookedMesaPolicy) -> bool:
+    return policy.knows_sites and not isinstance(_blocks_or_obstacle(policy), str)
+
+
+def blocks(policy: HookedMesaPolicy) -> list[Block]:
+    found = _blocks_or_obstacle(policy) if policy.knows_sites else "it is not a plain MLP"
+    if isinstance(found, str):
+        raise InputError(f"The units of {policy.info.name} cannot be reordered: {found}.")
     return found
+
+
+def _follow(branch: Branch, block: Block, layer: Relabelling, like: Float[Tensor, "..."]) -> None:
+    """Give a critic or a deviation that reads relabelled units the old ones back."""
+    for site, adapter in zip(branch.reads, branch.adapters, strict=True):
+        if site in block.sites:
+            assert isinstance(adapter, nn.Sequential)
+            width = len(layer.order)
+            undo = nn.Linear(width, width, bias=False, device="meta")
+            undo.weight = nn.Parameter((torch.eye(width)[:, layer.order] / layer.factor).to(like))
+            adapter.insert(0, undo)
 
 
 @torch.no_grad()
 def apply_relabelling(policy: HookedMesaPolicy, layers: list[Relabelling]) -> HookedMesaPolicy:
     """A copy that acts the same, with one relabelling for each Linear layer but the last."""
     result = copy.deepcopy(policy)
+    if not layers:
+        return result
     parts = blocks(result)
+    spread = result.distribution.branch if isinstance(result.distribution, Gaussian) else None
+    branches = [branch for branch in (result.critic, spread) if branch is not None]
+    trunk = set(result.net.parameters())
+    for branch in branches:
+        if trunk & set(branch.parameters()):
+            branch.net = copy.deepcopy(branch.net)
     for block, following, layer in zip(parts[:-1], parts[1:], layers, strict=True):
         order, factor = layer.order.to(policy.device), layer.factor.to(policy.device)
         block.linear.weight.copy_(block.linear.weight[order] * factor[:, None])
@@ -72,11 +135,18 @@ def apply_relabelling(policy: HookedMesaPolicy, layers: list[Relabelling]) -> Ho
                 if values.shape == order.shape:
                     values.copy_(values[order])
         following.linear.weight.copy_(following.linear.weight[:, order] / factor)
+        for branch in branches:
+            _follow(branch, block, layer, block.linear.weight)
     return result
 
 
 def relabel(policy: HookedMesaPolicy, seed: int = 0) -> HookedMesaPolicy:
-    """A copy that acts the same, with its units shuffled, and flipped (tanh) or rescaled (ReLU)."""
+    """A copy that acts the same, with its units shuffled, and flipped (tanh) or rescaled (ReLU).
+
+    Args:
+        policy: An MLP.
+        seed: For the shuffle.
+    """
     random = torch.Generator().manual_seed(seed)
     layers = []
     for block in blocks(policy)[:-1]:

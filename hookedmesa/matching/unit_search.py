@@ -11,7 +11,7 @@ MAX_PASSES = 40
 SETTLED = 1e-3
 
 # A Linear layer's weights, with its bias as one more column.
-Matrix = Float[Tensor, "out in_and_bias"]
+Matrix = Float[Tensor, "_out _in_and_bias"]
 Rows = Float[Tensor, "unit weight"]
 
 

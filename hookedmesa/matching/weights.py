@@ -44,8 +44,8 @@ def folded_matrices(policy: HookedMesaPolicy) -> list[Matrix]:
         if block.linear.bias is not None:
             bias += block.linear.bias.detach()
         if not matrices:
-            weight = weight / policy.obs_std
-            bias -= weight @ policy.obs_mean.double()
+            weight = weight / policy.obs_std.flatten()
+            bias -= weight @ policy.obs_mean.flatten().double()
         matrices.append(torch.cat([weight, bias[:, None]], dim=1).cpu())
     return matrices
 

@@ -1,20 +1,22 @@
 """`train` and `train_zoo`."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from hookedmesa.analyses.evaluate.run import Evaluation, evaluate
+from hookedmesa.analyses.evaluate.result import Evaluation
+from hookedmesa.analyses.evaluate.run import evaluate
 from hookedmesa.formats.native import policy_to_bytes
 from hookedmesa.mesa.training.recipe import CHECKPOINTS, Recipe
 from hookedmesa.mesa.training.runs import train_all
 from hookedmesa.mesa.zoo.catalogue import WEIGHTS, ZOO, in_tier, read_manifest
-from hookedmesa.mesa.zoo.listing import ZooListing, list_zoo
+from hookedmesa.mesa.zoo.listing import list_zoo
+from hookedmesa.mesa.zoo.result import ZooListing
 from hookedmesa.mesa.zoo.store import store_policy
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.workers import Workers, open_workers
 
 
-@dataclass(repr=False)
+@dataclass(frozen=True, repr=False)
 class TrainingResult(Evaluation):
     """A trained policy, and its evaluation."""
 
@@ -35,12 +37,25 @@ def train(
     checkpoints: str | Path = CHECKPOINTS,
     device: str = "cpu",
 ) -> TrainingResult:
-    """Train a policy on the shadow field with PPO. The same call carries on an interrupted run."""
+    """Train a policy on the shadow field with PPO. The same call carries on an interrupted run.
+
+    Args:
+        tier: `small`, `medium` or `large`.
+        objective: `signature-integrated`, `signature-terminal`, `signature-threshold`, `reward`,
+            `mixed` or `dense`.
+        mix: The λ of the mixed objective.
+        then: A second objective, from halfway.
+        seed: The training seed.
+        updates: By default, the tier's full budget.
+        checkpoints: The folder in which the run is kept.
+        device: `cpu` or `cuda`.
+    """
     recipe = Recipe(tier, objective, mix, then, seed, updates)
     [(_, policy)] = train_all([recipe], Path(checkpoints), Workers(), device)
     scored = evaluate(policy)
-    scored.run["settings"] |= {"recipe": asdict(recipe), "training_device": device}
-    return TrainingResult(scored.run, scored.seeds, scored.readouts, policy)
+    settings = {**scored.run.settings, "recipe": asdict(recipe), "training_device": device}
+    run = replace(scored.run, settings=settings)
+    return TrainingResult(run, scored.env_name, scored.seeds, scored.readouts, policy)
 
 
 def train_zoo(
@@ -52,7 +67,16 @@ def train_zoo(
     dask: str | None = None,
     device: str = "cpu",
 ) -> ZooListing:
-    """Train and store the policies that `folder`, by default the bundled zoo, lacks."""
+    """Train and store the policies that a zoo lacks.
+
+    Args:
+        tier: Only `small`, or only `medium`.
+        folder: By default, the bundled zoo.
+        checkpoints: The folder in which runs are kept.
+        jobs: How many local processes train.
+        dask: A Dask scheduler's address, to train there instead.
+        device: `cpu` or `cuda`.
+    """
     folder = WEIGHTS if folder is None else Path(folder)
     stored = read_manifest(folder)
     missing = [ZOO[name].recipe for name in in_tier(tier) if name not in stored]

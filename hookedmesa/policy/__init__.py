@@ -1,1 +1,1 @@
-"""The hooked policy, its hook points, cache and action heads."""
+"""The hooked policy: its sites, its one forward pass, hooks, caches and action heads."""

@@ -1,103 +1,242 @@
 """From a raw observation to a network's input."""
 
+import copy
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
 
 SMALLEST_DEVIATION = 1e-8
+Array = ArrayLike | Tensor
+
+
+def as_tensor(values: Array) -> Shaped[Tensor, "..."]:
+    """Python's and NumPy's 64-bit numbers keep their precision."""
+    if isinstance(values, Tensor):
+        return values
+    try:
+        return torch.from_numpy(np.array(values, order="C"))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A {type(values).__name__} is not an array of numbers.") from error
 
 
 class ObservationEncoder(nn.Module):
-    """One-hot encodes discrete channels, then takes clip((x - mean) / std, ±clip)."""
+    """One array's way into a network: one-hot codes, then clip((x - mean) / std, ±clip).
 
-    mean: Float[Tensor, " input"]
-    std: Float[Tensor, " input"]
+    Where a mean is so far from 0 that float32 would blur the channel, as with a clock, it
+    computes in float64 and rounds only the result.
+
+    Args:
+        shape: Of one observation, as the network takes it. None to learn it from the first.
+        mean: Broadcast to the network's input, as `std` is. A `std` of 255 scales an image.
+        std: A deviation under 1e-8 counts as 1.
+        clip: The bound on the result.
+        categories: For a discrete observation, how many values each channel takes.
+        raw_shape: Another shape in which observations may come, to be reshaped.
+        channels_first: `shape` is (channel, height, width), and an image that comes as
+            (height, width, channel) is transposed.
+    """
+
+    mean: Float[Tensor, "..."] | None
+    std: Float[Tensor, "..."] | None
+    # A discrete channel's lowest value, which its environment decides.
+    first: Shaped[Tensor, " channel"] | None
 
     def __init__(
         self,
-        inputs: int,
-        mean: ArrayLike | Tensor | None,
-        std: ArrayLike | Tensor | None,
-        clip: float | None,
-        categories: Sequence[int] | None,
-        shape: Sequence[int] | None,
+        shape: Sequence[int] | None = None,
+        mean: Array | None = None,
+        std: Array | None = None,
+        clip: float | None = None,
+        categories: Sequence[int] | None = None,
+        raw_shape: Sequence[int] | None = None,
+        channels_first: bool = False,
     ) -> None:
         super().__init__()
-        self.clip = clip
-        self.categories = None if categories is None else list(categories)
-        self.shape = None if shape is None or len(shape) < 2 else tuple(shape)
-        self.obs_dim = inputs if categories is None else len(categories)
-        declared = sum(categories) if categories else math.prod(shape or [inputs])
-        if declared != inputs:
-            raise InputError(f"Observations give {declared} values; the network takes {inputs}.")
         if clip is not None and not clip > 0:
             raise InputError(f"obs_clip must be positive, not {clip}.")
-        deviation = _statistic("obs_std", std, 1.0, inputs)
-        if (deviation < 0).any():
-            raise InputError("obs_std holds a negative deviation.")
-        self.register_buffer("mean", _statistic("obs_mean", mean, 0.0, inputs))
-        self.register_buffer("std", deviation.masked_fill(deviation < SMALLEST_DEVIATION, 1.0))
+        deviation = _statistic("obs_std", std)
+        if deviation is not None:
+            if (deviation < 0).any():
+                raise InputError("obs_std holds a negative deviation.")
+            deviation = deviation.masked_fill(deviation < SMALLEST_DEVIATION, 1.0)
+        centre = _statistic("obs_mean", mean)
+        self.precise = centre is not None and _is_far_from_zero(centre, deviation)
+        for name, values in (("mean", centre), ("std", deviation)):
+            self.register_buffer(name, values if values is None or self.precise else values.float())
+        self.register_buffer("first", None, persistent=False)
+        self.clip, self.channels_first = clip, channels_first
+        self.categories = None if categories is None else [int(n) for n in categories]
+        self.raw_shape = None if raw_shape is None else tuple(raw_shape)
+        # An embedding takes whole numbers as they are.
+        self.keeps_integers = False
+        self.shape: tuple[int, ...] | None = None
+        if categories is not None or shape is not None:
+            self.set_shape(tuple(shape or ()) if categories is None else (len(categories),))
 
-    def as_rows(self, obs: ArrayLike | Tensor) -> Float[Tensor, "*batch obs"]:
-        """`obs` as a tensor on the policy's device, with one last axis of channels."""
-        mean = self.mean
-        if not isinstance(obs, Tensor):
-            obs = torch.tensor(obs)
-        if obs.dtype != mean.dtype or obs.device != mean.device:
-            obs = obs.to(mean)
-        if self.shape is not None and obs.shape[-len(self.shape) :] == self.shape:
-            obs = obs.flatten(-len(self.shape))
-        if self.categories is not None and self.obs_dim == 1 and obs.ndim < 2:
-            obs = obs[..., None]
-        if obs.ndim == 0 or obs.shape[-1] != self.obs_dim:
-            raise InputError(
-                f"The policy takes observations of {self.obs_dim} values, but got shape "
-                f"{tuple(obs.shape)}."
-            )
-        return obs
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `policy.float()` is meant for the weights, and must not round the statistics.
+        super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)  # type: ignore[no-untyped-call]
+        return self
 
-    def forward(self, obs: Float[Tensor, "*batch obs"]) -> Float[Tensor, "*batch input"]:
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """That of one row of the result."""
+        assert self.shape is not None
+        return self.shape if self.categories is None else (sum(self.categories),)
+
+    def set_shape(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        wanted = self.input_shape
+        for name in ("mean", "std"):
+            values = getattr(self, name)
+            if values is not None and values.numel() == math.prod(wanted):
+                setattr(self, name, values.reshape(wanted))
+            elif values is not None and not _broadcasts(tuple(values.shape), wanted):
+                raise InputError(
+                    f"obs_{name} has {values.numel()} values, but the network takes "
+                    f"{' × '.join(map(str, wanted))}."
+                )
+
+    def leading_axes(self, given: tuple[int, ...]) -> tuple[int, ...] | None:
+        """What comes before one observation in the shape `given`. None if it holds none."""
+        assert self.shape is not None
+        forms = [self.raw_shape, self.shape, self._channels_last]
+        if self.categories is not None and self.shape == (1,) and len(given) < 2:
+            return given
+        for form in forms:
+            if form is not None and given[len(given) - len(form) :] == form:
+                return given[: len(given) - len(form)]
+        return None
+
+    @property
+    def _channels_last(self) -> tuple[int, ...] | None:
+        return (*self.shape[1:], self.shape[0]) if self.channels_first and self.shape else None
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        """Whether one observation can have this shape. A flat network takes any of its size."""
+        assert self.shape is not None
+        if len(self.shape) < 2:
+            return math.prod(shape) == math.prod(self.shape)
+        return shape in (self.shape, self.raw_shape, self._channels_last)
+
+    def as_rows(self, obs: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
+        """Observations that it `takes`, in the network's own layout."""
+        assert self.shape is not None
+        if obs.shape[1:] == self.shape:
+            return obs
+        if obs.shape[1:] == self._channels_last:
+            return obs.movedim(-1, 1)
+        return obs.reshape(len(obs), *self.shape)
+
+    def raw(self, obs: Shaped[Tensor, "row ..."], dtype: torch.dtype) -> Float[Tensor, "row ..."]:
+        """The observation as the real numbers that hooks see, for a network of `dtype`."""
+        wanted = torch.float64 if self.precise else dtype
+        return obs if obs.dtype == wanted else obs.to(wanted)
+
+    def forward(
+        self, obs: Shaped[Tensor, "row ..."], dtype: torch.dtype
+    ) -> Shaped[Tensor, "row ..."]:
+        """The network's input, given what `raw` gives."""
+        if self.keeps_integers:
+            return obs.long()
         if self.categories is not None:
-            columns = zip(obs.unbind(-1), self.categories, strict=True)
-            obs = torch.cat([_one_hot(column, count) for column, count in columns], dim=-1)
-        normalized = (obs - self.mean) / self.std
-        return normalized if self.clip is None else normalized.clamp(-self.clip, self.clip)
+            columns = (obs if self.first is None else obs - self.first).unbind(-1)
+            obs = torch.cat(list(map(_one_hot, columns, self.categories)), dim=-1)
+            obs = obs.to(dtype)
+        buffers = self._buffers
+        if buffers["mean"] is not None:
+            obs = obs - buffers["mean"]
+        if buffers["std"] is not None:
+            obs = obs / buffers["std"]
+        if self.clip is not None:
+            obs = obs.clamp(-self.clip, self.clip)
+        return obs if obs.dtype == dtype else obs.to(dtype)
 
-    def settings(self) -> dict[str, Any]:
-        """The policy's arguments that rebuild this encoder, less the statistics."""
-        return {"obs_clip": self.clip, "obs_categories": self.categories, "obs_shape": self.shape}
+    def statistics(self) -> tuple[Float[Tensor, "..."], Float[Tensor, "..."]]:
+        """The mean and the deviation of each input, which are 0 and 1 where there are none."""
+        mean = torch.zeros(()) if self.mean is None else self.mean
+        std = torch.ones(()) if self.std is None else self.std
+        return mean.expand(self.input_shape), std.expand(self.input_shape)
+
+    def starting_at(self, first: ArrayLike) -> "ObservationEncoder":
+        shifted = copy.deepcopy(self)
+        shifted.first = as_tensor(first).flatten()
+        return shifted
 
     def __str__(self) -> str:
         parts = [] if self.categories is None else [f"one-hot of {self.categories}"]
-        if self.mean.any() or (self.std != 1).any():
+        shifts = self.mean is not None and bool(self.mean.any())
+        if shifts or (self.std is not None and (self.std != 1).any()):
             parts.append("(obs - mean) / std")
         if self.clip is not None:
             parts.append(f"clipped to +-{self.clip:g}")
         return ", ".join(parts) or "none"
 
 
-def _statistic(
-    name: str, values: ArrayLike | Tensor | None, default: float, size: int
-) -> Float[Tensor, " input"]:
+class DictEncoder(nn.Module):
+    """An encoder for each key of a Dict observation. Other keys are left out."""
+
+    def __init__(self, parts: Mapping[str, ObservationEncoder]) -> None:
+        super().__init__()
+        # Keys may hold dots, which module names may not.
+        self.names, self.encoders = list(parts), nn.ModuleList(parts.values())
+
+    @property
+    def parts(self) -> dict[str, ObservationEncoder]:
+        return dict(zip(self.names, self.encoders, strict=True))  # type: ignore[arg-type]
+
+    def raw(self, obs: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        return {key: part.raw(obs[key], dtype) for key, part in self.parts.items()}
+
+    def forward(self, obs: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        return {key: part.forward(obs[key], dtype) for key, part in self.parts.items()}
+
+    def __str__(self) -> str:
+        described = [f"{key}: {part}" for key, part in self.parts.items() if str(part) != "none"]
+        return "; ".join(described) or "none"
+
+
+Encoder = ObservationEncoder | DictEncoder
+
+
+def parts_of(encoder: Encoder) -> dict[str, ObservationEncoder]:
+    """By key. A plain array has the key ""."""
+    return encoder.parts if isinstance(encoder, DictEncoder) else {"": encoder}
+
+
+def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
+    # One number in a list is a mistake for a vector, where a bare number is not.
+    pairs = zip(shape[::-1], onto[::-1], strict=False)
+    return len(shape) <= len(onto) and all(a in (1, b) for a, b in pairs) and shape != (1,)
+
+
+def _statistic(name: str, values: Array | None) -> Float[Tensor, "..."] | None:
     if values is None:
-        return torch.full((size,), default)
-    tensor = torch.as_tensor(values, dtype=torch.float32).detach().flatten().clone()
-    if len(tensor) != size:
-        raise InputError(f"{name} has {len(tensor)} values, but the network takes {size}.")
+        return None
+    tensor = as_tensor(values).detach().clone()
     if not tensor.isfinite().all():
         raise InputError(f"{name} holds NaN or infinite values.")
-    return tensor
+    return tensor.double()
 
 
-def _one_hot(column: Float[Tensor, "*batch"], count: int) -> Float[Tensor, "*batch count"]:
+def _is_far_from_zero(mean: Float[Tensor, "..."], std: Float[Tensor, "..."] | None) -> bool:
+    """At 100 deviations, float32 moves a normalised value by up to 6e-6."""
+    spread = mean.new_ones(()) if std is None else std
+    if spread.numel() != mean.numel():
+        return bool(mean.abs().max() > 100 * spread.min())
+    return bool((mean.flatten().abs() > 100 * spread.flatten()).any())
+
+
+def _one_hot(column: Shaped[Tensor, " row"], count: int) -> Shaped[Tensor, "row count"]:
     hot = column[..., None] == torch.arange(count, device=column.device)
     if not hot.any(dim=-1).all():
         raise InputError(f"A discrete observation must be a whole number from 0 to {count - 1}.")
-    return hot.to(column.dtype)
+    return hot

@@ -1,41 +1,78 @@
-"""From a network's output to the environment's deterministic action."""
+"""From a network's output to the environment's action."""
 
-from typing import Any
+from typing import TypedDict
 
+import numpy as np
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, unknown_name
 
 HEAD_KINDS = ("identity", "tanh", "clip", "argmax", "binary")
+# What MaskablePPO puts in place of a forbidden action's logit.
+MASKED_LOGIT = -1e8
+
+
+class HeadSettings(TypedDict):
+    """The arguments that rebuild a head."""
+
+    kind: str
+    low: list[float] | None
+    high: list[float] | None
+    sizes: list[int] | None
+    masked: bool
+    unit_clip: bool
 
 
 class ActionHead(nn.Module):
-    """`identity`; `tanh`, rescaled to [low, high]; `clip` to [low, high]; `argmax`, within each
-    group of `sizes` outputs for a multi-discrete action; or `binary`, 1 where positive."""
+    """What turns a network's output into an action.
+
+    Args:
+        kind: `identity`; `tanh`, rescaled to [low, high]; `clip` to [low, high]; `argmax`; or
+            `binary`, which gives 1 where the output is positive.
+        low: With `high`, the bounds. Without them they are ±1, except that in an environment
+            `clip` takes that environment's.
+        high: See `low`.
+        sizes: For a multi-discrete action, how many outputs each argmax is taken over.
+        masked: Whether `argmax` keeps to the actions that the environment's masks allow.
+        unit_clip: Whether `clip` clips to ±1 and then rescales to the bounds.
+
+    Example:
+        >>> ActionHead("clip", -2, 2)(torch.tensor([[3.0]]))
+        tensor([[2.]])
+    """
 
     low: Float[Tensor, " action"]
     high: Float[Tensor, " action"]
     centre: Float[Tensor, " action"]
     half_range: Float[Tensor, " action"]
+    # The number of each discrete action's first choice, which its environment decides.
+    first: Int[Tensor, "..."] | None
 
     def __init__(
         self,
         kind: str = "identity",
-        low: ArrayLike = -1.0,
-        high: ArrayLike = 1.0,
+        low: ArrayLike | None = None,
+        high: ArrayLike | None = None,
         sizes: list[int] | None = None,
+        masked: bool = False,
+        unit_clip: bool = False,
     ) -> None:
         super().__init__()
         if kind not in HEAD_KINDS:
             raise unknown_name("head", kind, HEAD_KINDS)
-        self.kind, self.sizes = kind, sizes
-        lows, highs = (torch.tensor(bound, dtype=torch.float32).flatten() for bound in (low, high))
-        if not (lows <= highs).all() or (kind == "tanh" and not (highs - lows).isfinite().all()):
+        self.kind, self.sizes, self.masked, self.unit_clip = kind, sizes, masked, unit_clip
+        self.has_bounds = low is not None or high is not None
+        lows, highs = (
+            torch.from_numpy(np.array(default if bound is None else bound, np.float32)).flatten()
+            for bound, default in ((low, -1), (high, 1))
+        )
+        scales = kind == "tanh" or unit_clip
+        if not (lows <= highs).all() or (scales and not (highs - lows).isfinite().all()):
             raise InputError(f"Action bounds {lows.tolist()} to {highs.tolist()} are not usable.")
-        bounds = {"low": lows, "high": highs}
+        bounds = {"low": lows, "high": highs, "first": None}
         bounds |= {"centre": (highs + lows) / 2, "half_range": (highs - lows) / 2}
         for name, values in bounds.items():
             self.register_buffer(name, values, persistent=False)
@@ -49,11 +86,23 @@ class ActionHead(nn.Module):
         bounds_fit = {len(self.low), len(self.high)} <= {1, outputs}
         if not bounds_fit or (self.sizes is not None and sum(self.sizes) != outputs):
             raise InputError(f"The head ({self}) does not fit a network with {outputs} outputs.")
+        if self.kind == "argmax" and outputs == 1:
+            raise InputError("An argmax over one output is always 0. Choose a continuous head.")
+
+    def action_shape(self, outputs: int) -> tuple[int, ...]:
+        if self.kind != "argmax":
+            return (outputs,)
+        return () if self.sizes is None else (len(self.sizes),)
+
+    def allowed(
+        self, output: Float[Tensor, "row output"], mask: Bool[Tensor, "row output"] | None
+    ) -> Float[Tensor, "row output"]:
+        return output if mask is None else output.masked_fill(~mask, MASKED_LOGIT)
 
     def forward(self, output: Float[Tensor, "*batch output"]) -> Shaped[Tensor, "..."]:
-        if self.kind == "tanh":
-            squashed = output.tanh()
-            return self.centre + self.half_range * squashed if self._rescales else squashed
+        if self.kind == "tanh" or self.unit_clip:
+            unit = output.clamp(-1, 1) if self.unit_clip else output.tanh()
+            return self.centre + self.half_range * unit if self._rescales else unit
         if self.kind == "clip":
             return output.clamp(self.low, self.high)
         if self.kind == "identity":
@@ -63,17 +112,31 @@ class ActionHead(nn.Module):
         if self.kind == "binary":
             return (output > 0).long()
         if self.sizes is None:
-            return output.argmax(dim=-1)
-        groups = torch.split(output, self.sizes, dim=-1)
-        return torch.stack([group.argmax(dim=-1) for group in groups], dim=-1)
+            chosen = output.argmax(dim=-1)
+        else:
+            groups = torch.split(output, self.sizes, dim=-1)
+            chosen = torch.stack([group.argmax(dim=-1) for group in groups], dim=-1)
+        return chosen if self.first is None else chosen + self.first
 
-    def settings(self) -> dict[str, Any]:
-        """The arguments that rebuild this head."""
-        bounds = {"low": self.low.tolist(), "high": self.high.tolist()}
-        return {"kind": self.kind, "sizes": self.sizes, **bounds}
+    def settings(self) -> HeadSettings:
+        return HeadSettings(
+            kind=self.kind,
+            low=self.low.tolist() if self.has_bounds else None,
+            high=self.high.tolist() if self.has_bounds else None,
+            sizes=self.sizes,
+            masked=self.masked,
+            unit_clip=self.unit_clip,
+        )
+
+    def with_bounds(self, low: ArrayLike, high: ArrayLike) -> "ActionHead":
+        return ActionHead(self.kind, low, high, unit_clip=self.unit_clip).to(self.low)
 
     def __str__(self) -> str:
+        if self.kind == "clip" and not self.has_bounds:
+            return "clip to the environment's bounds"
         if self.kind in ("tanh", "clip"):
             low, high = (", ".join(f"{v:g}" for v in b.tolist()) for b in (self.low, self.high))
-            return f"{'tanh, scaled' if self.kind == 'tanh' else 'clip'} to [{low}] .. [{high}]"
-        return self.kind if self.sizes is None else f"argmax in groups of {self.sizes}"
+            scaled = f"{self.kind}, scaled" if self.kind == "tanh" or self.unit_clip else "clip"
+            return f"{scaled} to [{low}] .. [{high}]"
+        groups = "" if self.sizes is None else f" in groups of {self.sizes}"
+        return f"{self.kind}{groups}{', with masks' * self.masked}"

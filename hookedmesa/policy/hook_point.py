@@ -1,31 +1,19 @@
 """Named places in a forward pass where hooks read or replace a tensor."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from hookedmesa.errors import InputError, unknown_name
+from hookedmesa.policy.step import current_step
 
 Hook = Callable[..., Tensor | None]
 Selector = str | Iterable[str] | Callable[[str], bool]
-
-
-class Step(NamedTuple):
-    """One step of a rollout. On an accelerator a finished row stays a few steps, not `running`."""
-
-    number: int
-    rows: Int[Tensor, " row"]
-    seeds: Int[Tensor, " row"]
-    obs: Shaped[Tensor, "row obs"]
-    running: Bool[Tensor, " row"]
-
-
-current_step: ContextVar[Step | None] = ContextVar("current_step", default=None)
+DIRECTIONS = ("fwd", "bwd", "both")
 
 
 @dataclass(eq=False, slots=True)
@@ -39,11 +27,26 @@ class Attachment:
 
 
 class HookPoint:
-    """What a hook receives as `hook`. Outside a rollout, `step`, `seeds` and `rows` are None."""
+    """What a hook receives as `hook`. Outside a rollout, `step`, `seeds` and `rows` are None.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    Args:
+        name: Its site's.
+        depth: How many hidden layers come before it, if it is inside the actor's network.
+
+    Attributes:
+        ctx: For hooks to keep things in, until `reset_hooks`.
+    """
+
+    def __init__(self, name: str, depth: int | None = None) -> None:
+        self.name, self.depth = name, depth
         self.attachments: list[Attachment] = []
+        self.ctx: dict[Any, Any] = {}
+
+    def layer(self) -> int:
+        """The i for which this is, or leads to, `cache["post", i]`."""
+        if self.depth is None:
+            raise InputError(f"{self.name} is not inside the network, so it has no layer number.")
+        return self.depth
 
     @property
     def step(self) -> int | None:
@@ -64,17 +67,26 @@ class HookPoint:
         return None if step is None else step.rows
 
     def add_hook(
-        self, hook: Hook, dir: str = "fwd", is_permanent: bool = False, prepend: bool = False
+        self, hook: Hook, dir: str = "fwd", is_permanent: bool = False, *, prepend: bool = False
     ) -> None:
         if dir not in ("fwd", "bwd"):
             raise unknown_name("hook direction", dir, ("fwd", "bwd"))
         position = 0 if prepend else len(self.attachments)
         self.attachments.insert(position, Attachment(hook, dir == "bwd", is_permanent))
 
-    def remove_hooks(self, including_permanent: bool = False) -> None:
+    def add_perma_hook(self, hook: Hook, dir: str = "fwd") -> None:
+        self.add_hook(hook, dir, is_permanent=True)
+
+    def remove_hooks(self, dir: str = "fwd", including_permanent: bool = False) -> None:
+        if dir not in DIRECTIONS:
+            raise unknown_name("hook direction", dir, DIRECTIONS)
         for attachment in list(self.attachments):
-            if including_permanent or not attachment.permanent:
+            chosen = dir in ("both", "bwd" if attachment.backward else "fwd")
+            if chosen and (including_permanent or not attachment.permanent):
                 self.detach(attachment)
+
+    def clear_context(self) -> None:
+        self.ctx = {}
 
     def detach(self, attachment: Attachment) -> None:
         attachment.removed = True
@@ -83,6 +95,8 @@ class HookPoint:
     def apply(
         self, value: Shaped[Tensor, "*shape"], attachments: list[Attachment]
     ) -> Shaped[Tensor, "*shape"]:
+        # A hook may work in place, and others hold this tensor too.
+        value = value.clone()
         for attachment in attachments:
             if not attachment.backward:
                 value = self.checked(attachment.hook(value, hook=self), value)
@@ -104,9 +118,8 @@ class HookPoint:
                 f"A hook at {self.name} returned shape {tuple(result.shape)}, but was given "
                 f"{tuple(given.shape)}.{hint}"
             )
-        # On an accelerator this would wait for the device; there the rollout checks the actions.
         # Only NaN differs from itself.
-        if result.is_cpu and not result.equal(result):
+        if not result.equal(result):
             raise InputError(f"A hook at {self.name} yielded NaN.")
         return result if result.dtype == given.dtype else result.to(given.dtype)
 
@@ -131,13 +144,13 @@ class HookPoint:
 
     def __getstate__(self) -> dict[str, Any]:
         # Copies and pickles start without hooks, which may be closures over anything.
-        return {"name": self.name, "attachments": []}
+        return vars(self) | {"attachments": [], "ctx": {}}
 
     def __repr__(self) -> str:
         return f"HookPoint({self.name!r})"
 
 
-def select(points: Mapping[str, HookPoint], selector: Selector) -> list[str]:
+def select(points: Mapping[str, object], selector: Selector) -> list[str]:
     """The names that a selector picks. Picking none is an error."""
     if callable(selector):
         names = [name for name in points if selector(name)]

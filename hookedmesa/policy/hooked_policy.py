@@ -1,167 +1,208 @@
-"""An MLP actor with named hook points."""
+"""Any actor network, with named hook points."""
 
 import copy
-import hashlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float, Shaped
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from hookedmesa.errors import InputError
+from hookedmesa.policy import wrapping
 from hookedmesa.policy.cache import ActivationCache
-from hookedmesa.policy.encoder import ObservationEncoder
+from hookedmesa.policy.call import Call
+from hookedmesa.policy.distributions import ActionDistribution, Categorical, as_torch
+from hookedmesa.policy.encoder import Array, Encoder
 from hookedmesa.policy.heads import ActionHead
-from hookedmesa.policy.hook_point import Attachment, Hook, HookPoint, Selector, select
+from hookedmesa.policy.hook_point import Selector, select
+from hookedmesa.policy.hookable import HookList
 from hookedmesa.policy.info import PolicyInfo
-from hookedmesa.policy.structure import (
-    has_torch_hooks,
-    may_work_in_place,
-    positions,
-    read_structure,
-)
-
-HookList = Iterable[tuple[Selector, Hook]]
-Observation = ArrayLike | Tensor
+from hookedmesa.policy.memory import InitialState, Memory
+from hookedmesa.policy.shaped import Observation, ShapedActor
+from hookedmesa.policy.trees import Tree
+from hookedmesa.registry import REGISTRY
 
 
-class HookedMesaPolicy(nn.Module):
-    """action = head(net((obs - obs_mean) / obs_std)), with a hook point after every part.
+@dataclass(frozen=True)
+class StepOutput:
+    """What `HookedMesaPolicy.step` gives.
 
-    `net` is copied, and put in evaluation mode. The default head is `action_scale`·tanh; pass
-    `head="identity"` if the network's output is the action already.
+    Attributes:
+        action: The deterministic action.
+        state: For the next step. None for a policy without memory.
+        value: The critic's estimate. None without a critic.
+        distribution: Of the actions, before a continuous head squashes or clips them. None if
+            the policy does not record one.
+        cache: The sites that `names_filter` picked.
+    """
+
+    action: Shaped[Tensor, "..."]
+    state: Tree
+    value: Float[Tensor, "..."] | None
+    distribution: Distribution | None
+    cache: ActivationCache
+
+
+class HookedMesaPolicy(ShapedActor):
+    """action = head(net((obs - obs_mean) / obs_std)), with a hook point at every module.
+
+    Args:
+        net: Any module that takes a batch. It is copied, and put in evaluation mode. If it
+            returns several tensors, the head reads the first.
+        obs_mean: With `obs_std`, the normaliser. For dict observations, each is a dict.
+        obs_std: See `obs_mean`. For images, 255 scales them to 0..1.
+        action_scale: The bound of a `tanh` or `clip` head.
+        head: `tanh`, `identity`, `clip`, `argmax`, `binary`, or an `ActionHead`.
+        obs_clip: The bound on normalised observations.
+        obs_categories: For discrete observations to be one-hot encoded, each channel's count.
+        obs_shape: That of one observation. By default it is learned from the first.
+        initial_state: For a network with memory, a function from the batch size to its first
+            state. The network is then called as `net(obs, state)`, and returns (output, state).
+        critic: A module from the normalised observation to its value, the name of the site that
+            holds the value, or a `Branch`.
+        distribution: How actions are sampled: a `Gaussian`, an `EpsilonGreedy`, or None. By
+            default, a discrete head's outputs are taken as logits.
+        encoder: In place of the `obs_` arguments, for loaders.
+        info: Where the policy came from.
+
+    Example:
+        >>> policy = HookedMesaPolicy(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)))
+        >>> action, cache = policy.run_with_cache(torch.zeros(5, 4))
+        >>> cache["net.1"].shape
+        torch.Size([5, 8])
     """
 
     def __init__(
         self,
-        net: nn.Sequential,
-        obs_mean: Observation | None = None,
-        obs_std: Observation | None = None,
+        net: nn.Module,
+        obs_mean: wrapping.Statistic = None,
+        obs_std: wrapping.Statistic = None,
         *,
-        action_scale: float = 1.0,
+        action_scale: float | None = None,
         head: ActionHead | str = "tanh",
         obs_clip: float | None = None,
         obs_categories: Sequence[int] | None = None,
-        obs_shape: Sequence[int] | None = None,
+        obs_shape: wrapping.Shape = None,
+        initial_state: InitialState | None = None,
+        critic: nn.Module | str | None = None,
+        distribution: ActionDistribution | Literal["default"] | None = "default",
+        encoder: Encoder | None = None,
         info: PolicyInfo | None = None,
     ) -> None:
-        super().__init__()
-        if not isinstance(net, nn.Sequential) or type(net).forward is not nn.Sequential.forward:
-            raise InputError(f"The actor must be a plain nn.Sequential, not {type(net).__name__}.")
-        if action_scale != 1 and head not in ("tanh", "clip"):
-            raise InputError('action_scale goes with head="tanh" or head="clip".')
-        self.structure = read_structure(net)
-        for name, tensor in net.state_dict().items():
-            if not tensor.isfinite().all():
-                raise InputError(f"The weights net.{name} hold NaN or infinite values.")
-        self.encoder = ObservationEncoder(
-            self.structure.inputs, obs_mean, obs_std, obs_clip, obs_categories, obs_shape
+        if not isinstance(net, nn.Module):
+            raise InputError(f"The actor must be an nn.Module, not a {type(net).__name__}.")
+        action_head = wrapping.head_for(head, action_scale)
+        if distribution == "default":
+            distribution = Categorical() if action_head.discrete else None
+        if encoder is None:
+            encoder = wrapping.encoder_for(obs_mean, obs_std, obs_clip, obs_categories, obs_shape)
+        # One copy of them all keeps any layer that they share shared.
+        encoder, net, distribution, branch = copy.deepcopy(
+            (encoder, net, distribution, wrapping.critic_for(critic))
         )
-        self.net = copy.deepcopy(net)
-        for module in self.net.modules():
-            if getattr(module, "inplace", False):
-                module.inplace = False  # type: ignore[assignment]
-        if isinstance(head, str):
-            head = ActionHead(head, -action_scale, action_scale)
-        self.head = copy.deepcopy(head)
-        self.head.check_fits(self.structure.outputs)
-        self.info = info or PolicyInfo()
-        self.hook_dict = {name: HookPoint(name) for name, _ in self.stages()}
-        self.layer_names = {"pre": self.structure.pre, "post": self.structure.post}
-        self.to(next(self.net.parameters())).eval()
+        memory = None if initial_state is None else Memory(initial_state)
+        super().__init__(
+            encoder, net, action_head, memory, distribution, branch, info or PolicyInfo()
+        )
+        wrapping.check_finite(self)
+        for network in (net, *([] if branch is None else [branch.net])):
+            wrapping.stop_working_in_place(network)
+        device = next((weight.device for weight in net.parameters()), torch.device("cpu"))
+        self.to(device, wrapping.working_dtype(net)).eval()
+        self._first_look()
 
     @staticmethod
     def from_pretrained(source: Any, **options: Any) -> "HookedMesaPolicy":
-        """Load a bundled name, a file of any supported format or a live Stable-Baselines3 model.
+        """Load a policy. No file can run code.
 
-        The options are `normalizer`, `activation` and `head`, for what a file does not record.
+        Args:
+            source: A bundled name, a file of any supported format, or a live Stable-Baselines3
+                model.
+            **options: What a file does not record, such as `normalizer`, `activation`, `head`.
         """
-        from hookedmesa.formats.sources import load_policy
+        policy: HookedMesaPolicy = resolve_name(REGISTRY.loader)(source, **options)
+        return policy
 
-        return load_policy(source, **options)
+    def initial_state(self, batch: int) -> Tree:
+        """The state at the start of `batch` episodes. None for a policy without memory."""
+        return self._unpacked(self.first_memory(batch))
 
-    @property
-    def obs_mean(self) -> Float[Tensor, " input"]:
-        return self.encoder.mean
-
-    @property
-    def obs_std(self) -> Float[Tensor, " input"]:
-        return self.encoder.std
-
-    @property
-    def device(self) -> torch.device:
-        return self.encoder.mean.device
-
-    @property
-    def hidden_layers(self) -> list[str]:
-        """The hook points after each hidden activation."""
-        return list(self.structure.post)
-
-    def width(self, site: str) -> int:
-        select(self.hook_dict, site)
-        if site == "action":
-            return self.head.forward(self.obs_mean.new_zeros(self.structure.outputs)).numel()
-        inputs = {"input.obs": self.encoder.obs_dim, "input.normalized": self.structure.inputs}
-        return (inputs | self.structure.widths)[site]
-
-    def stages(self) -> list[tuple[str, nn.Module | None]]:
-        """Each hook point's name, with the module that computes it from the one before."""
-        parts = self._modules
-        inputs = [("input.obs", None), ("input.normalized", parts["encoder"])]
-        return [*inputs, *positions(self.net), ("action", parts["head"])]
-
-    def fingerprint(self) -> str:
-        """A SHA-256 of everything that decides the actions, whatever file it came from."""
-        digest = hashlib.sha256(f"{self.net}{self.head.settings()}{self.encoder}".encode())
-        for tensor in self.state_dict().values():
-            digest.update(tensor.cpu().double().contiguous().numpy().data)
-        return digest.hexdigest()
-
-    def hook_points(self) -> list[HookPoint]:
-        return list(self.hook_dict.values())
-
-    def add_hook(
+    def step(
         self,
-        name: Selector,
-        hook: Hook,
-        dir: str = "fwd",
-        is_permanent: bool = False,
-        prepend: bool = False,
-    ) -> None:
-        """Attach a hook until `reset_hooks`."""
-        for selected in select(self.hook_dict, name):
-            self.hook_dict[selected].add_hook(hook, dir, is_permanent, prepend)
+        obs: Observation,
+        state: Tree,
+        *,
+        mask: Array | None = None,
+        fwd_hooks: HookList = (),
+        names_filter: Selector | None = None,
+    ) -> StepOutput:
+        """One pass of the actor and the critic.
 
-    def reset_hooks(self, including_permanent: bool = False) -> None:
-        for point in self.hook_dict.values():
-            point.remove_hooks(including_permanent)
-
-    @contextmanager
-    def hooks(
-        self, fwd_hooks: HookList = (), bwd_hooks: HookList = ()
-    ) -> Iterator["HookedMesaPolicy"]:
-        """Attach hooks for a block. Blocks nest, and each removes only its own."""
-        added = self._resolve(fwd_hooks, bwd_hooks)
-        try:
-            for name, attachments in added.items():
-                self.hook_dict[name].attachments += attachments
-            yield self
-        finally:
-            for name, attachments in added.items():
-                for attachment in attachments:
-                    self.hook_dict[name].detach(attachment)
+        Args:
+            obs: Raw observations, with a batch axis in front or alone.
+            state: From `initial_state` or the last step. None starts an episode.
+            mask: Which actions are allowed, for a policy that was trained with masks.
+            fwd_hooks: Hooks for this pass.
+            names_filter: The sites to keep in the result's `cache`.
+        """
+        call = Call(self, obs, state, mask)
+        names = () if names_filter is None else select(self.hook_dict, names_filter)
+        outcome = call.run(self.attachments_for(fwd_hooks), names, whole=True)
+        value, centre, std = (None if part is None else call.shaped(part) for part in outcome[2:])
+        assert centre is not None
+        return StepOutput(
+            call.shaped(outcome.result),
+            self._unpacked(outcome.memory),
+            value,
+            None if self.distribution is None else as_torch(self.head, centre, std),
+            call.cache(call.kept),
+        )
 
     def forward(self, obs: Observation) -> Shaped[Tensor, "..."]:
-        return self._run(obs, {}, (), {})
+        return self.run_with_hooks(obs)
 
     def run_with_hooks(
-        self, obs: Observation, fwd_hooks: HookList = (), bwd_hooks: HookList = ()
+        self,
+        obs: Observation,
+        fwd_hooks: HookList = (),
+        bwd_hooks: HookList = (),
+        reset_hooks_end: bool = True,
+        clear_contexts: bool = False,
+        *,
+        state: Tree = None,
+        mask: Array | None = None,
     ) -> Shaped[Tensor, "..."]:
-        """One pass with hooks. Backward hooks act on the graph of this pass alone."""
-        return self._run(obs, self._resolve(fwd_hooks, bwd_hooks), (), {})
+        """The action, from one pass with hooks.
+
+        Args:
+            obs: Raw observations, with a batch axis in front or alone.
+            fwd_hooks: Pairs of a site, or a choice of them, and a hook.
+            bwd_hooks: The same, for the gradients of this pass alone.
+            reset_hooks_end: If false, the hooks stay attached.
+            clear_contexts: Whether to empty each point's `ctx` afterwards.
+            state: For a policy with memory. `step` also gives the next one.
+            mask: As for `step`.
+        """
+        call = Call(self, obs, self._required(state), mask)
+        if not reset_hooks_end:
+            with self.hooks(fwd_hooks, bwd_hooks, reset_hooks_end=False):
+                return self.run_with_hooks(obs, state=state, mask=mask)
+        passing = self.attachments_for(fwd_hooks, bwd_hooks)
+        if self.head.discrete and torch.is_grad_enabled():
+            attached = [point.attachments for point in self.hook_dict.values()]
+            if any(each.backward for group in (*attached, *passing.values()) for each in group):
+                raise InputError(
+                    "A discrete action has no gradient, so backward hooks would never run. Use "
+                    "run_with_cache(obs, metric=...), whose metric is a function of the logits."
+                )
+        action = call.shaped(call.run(passing, ()).result)
+        if clear_contexts:
+            self.clear_contexts()
+        return action
 
     def run_with_cache(
         self,
@@ -172,86 +213,48 @@ class HookedMesaPolicy(nn.Module):
         incl_bwd: bool = False,
         metric: Callable[[Tensor], Tensor] | None = None,
         fwd_hooks: HookList = (),
+        *,
+        state: Tree = None,
+        mask: Array | None = None,
     ) -> tuple[Shaped[Tensor, "..."], ActivationCache]:
-        """One pass that keeps activations, as they are after any hooks.
+        """The action, and the activations of that pass as they are after any hooks.
 
-        With a scalar `metric` of the action (of the logits, if actions are discrete), its
-        gradients are kept as `<name>_grad`. `incl_bwd` alone takes a scalar action as the metric.
+        Args:
+            obs: Raw observations, with a batch axis in front or alone.
+            names_filter: The sites to keep. By default, all.
+            device: Where to keep them.
+            remove_batch_dim: Whether to take the axis off a batch of one, in the cache.
+            incl_bwd: Without `metric`, takes a scalar action as the metric.
+            metric: A scalar function of the action, or of the logits if actions are discrete.
+                Its gradients are kept as `<name>_grad`.
+            fwd_hooks: Hooks for this pass.
+            state: For a policy with memory. `step` also gives the next one.
+            mask: As for `step`.
         """
-        points = self.hook_dict
-        names = points if names_filter is None else select(points, names_filter)
-        kept: dict[str, Tensor] = {}
+        call = Call(self, obs, self._required(state), mask)
+        names = self.hook_dict if names_filter is None else select(self.hook_dict, names_filter)
         if incl_bwd or metric is not None:
-            action, kept = self._run_with_gradients(obs, names, metric, fwd_hooks)
+            action, kept = call.run_with_gradients(fwd_hooks, names, metric)
         else:
-            action = self._run(obs, self._resolve(fwd_hooks, ()), names, kept)
-        for name, value in kept.items():
-            if value.requires_grad:
-                kept[name] = value = value.detach()
-            # The caller holds these two, or a view of them, and may change them.
-            if name in ("input.obs", "action"):
-                kept[name] = value.clone()
-        if self.head.kind == "identity":
-            action = action.clone()
-        cache = ActivationCache(kept, self.layer_names)
-        if remove_batch_dim and self.encoder.as_rows(obs).ndim > 1:
-            cache = cache.remove_batch_dim()
-        return action, cache if device is None else cache.to(device)
+            action, kept = call.run(self.attachments_for(fwd_hooks), names).result, call.kept
+        cache = call.cache(kept)
+        if remove_batch_dim:
+            cache.remove_batch_dim()
+        return call.shaped(action.clone()), cache if device is None else cache.to(device)
 
-    @torch.enable_grad()
-    def _run_with_gradients(
-        self,
-        obs: Observation,
-        names: Collection[str],
-        metric: Callable[[Tensor], Tensor] | None,
-        fwd_hooks: HookList,
-    ) -> tuple[Shaped[Tensor, "..."], dict[str, Tensor]]:
-        scored = list(self.hook_dict)[-2 if self.head.discrete else -1]
-        tracked = [name for name in names if name != "action" or not self.head.discrete]
-        hooks = [*fwd_hooks, ([*tracked, scored], lambda value, hook: hook.tracked(value))]
-        values: dict[str, Tensor] = {}
-        action = self._run(obs, self._resolve(hooks, ()), [*names, scored], values)
-        score = values[scored] if metric is None else metric(values[scored])
-        if score.numel() != 1:
+    def _required(self, state: Tree) -> Tree:
+        if state is None and self.memory is not None:
             raise InputError(
-                f"Gradients need a scalar, not shape {tuple(score.shape)}. "
-                "Pass, for example, metric=lambda action: action[..., 0].sum()."
+                "This policy has memory, and would forget everything here. Use "
+                "policy.step(obs, state), starting from policy.initial_state(batch)."
             )
-        inputs = [values[name] for name in tracked]
-        grads = torch.autograd.grad(score, inputs, materialize_grads=True) if inputs else ()
-        kept = {name: value for name, value in values.items() if name in names}
-        return action.detach(), kept | {f"{n}_grad": g for n, g in zip(tracked, grads, strict=True)}
+        return state
 
-    def _resolve(self, fwd_hooks: HookList, bwd_hooks: HookList) -> dict[str, list[Attachment]]:
-        resolved: dict[str, list[Attachment]] = {}
-        for hooks, backward in ((fwd_hooks, False), (bwd_hooks, True)):
-            for selector, hook in hooks:
-                for name in select(self.hook_dict, selector):
-                    resolved.setdefault(name, []).append(Attachment(hook, backward))
-        return resolved
-
-    def _run(
-        self,
-        obs: Observation,
-        passing_hooks: dict[str, list[Attachment]],
-        names: Collection[str],
-        kept: dict[str, Tensor],
-    ) -> Shaped[Tensor, "..."]:
-        value = self.encoder.as_rows(obs)
-        points = self.hook_dict
-        for name, module in self.stages():
-            given = value
-            if module is not None:
-                if kept and may_work_in_place(module):
-                    value = value.clone()
-                value = module(value) if has_torch_hooks(module) else module.forward(value)
-            point = points[name]
-            if point.attachments or name in passing_hooks:
-                # An in-place hook must not reach the caller's observation, or a value that
-                # autograd or an earlier point holds.
-                if value is given or value.requires_grad or kept:
-                    value = value.clone()
-                value = point.apply(value, point.attachments + passing_hooks.get(name, []))
-            if name in names:
-                kept[name] = value
-        return value
+    def _unpacked(self, packed: Float[Tensor, "row memory"] | None) -> Tree:
+        """With a critic that has a memory of its own, the state is the pair of the two."""
+        if packed is None:
+            return None
+        memories = self.memories()
+        blocks = packed.split([len(memory.initial) for memory in memories], dim=1)
+        states = tuple(map(Memory.unpack, memories, blocks))
+        return states if len(states) > 1 else states[0]

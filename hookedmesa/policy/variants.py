@@ -1,24 +1,65 @@
-"""Policies that differ from another in a known place, for testing a patching method."""
+"""Copies of a policy with other weights: untrained, or with a change planted in a known place."""
 
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
 from hookedmesa.errors import unknown_name
-from hookedmesa.matching.symmetry import blocks
-from hookedmesa.mesa.field.world import BASIN
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
+from hookedmesa.policy.layers import is_weighted, positions
 
-Observations = Float[Tensor, "row obs"]
+Observations = Shaped[Tensor, "row ..."]
 
 
-def walk_to_basin(obs: Observations) -> Float[Tensor, "row 2"]:
-    heading = obs.new_tensor(BASIN) - obs[:, :2]
-    return 0.9 * torch.renorm(heading, p=2, dim=0, maxnorm=1)
+def weighted_layers(policy: HookedMesaPolicy) -> dict[str, nn.Module]:
+    """The actor's Linear, convolutional, recurrent and attention layers, by their sites."""
+    stages = dict(positions(policy.net)) if policy.wiring.is_chain else {}
+    ports = policy.wiring.ports
+    return {
+        site: stages.get(site) or policy.net.get_submodule(ports[site].path)
+        for group in policy.wiring.bottlenecks.values()
+        for site in group
+        if site in stages or site in ports
+    }
+
+
+def with_weights(
+    recipient: HookedMesaPolicy, donor: HookedMesaPolicy, layers: Iterable[str]
+) -> HookedMesaPolicy:
+    """A copy of `recipient` with the donor's weights in some of its `weighted_layers`."""
+    hybrid = copy.deepcopy(recipient)
+    ours, theirs = weighted_layers(hybrid), weighted_layers(donor)
+    for layer in layers:
+        ours[layer].load_state_dict(theirs[layer].state_dict())
+        # The first layer's weights mean something only with the normaliser that they knew.
+        if layer == next(iter(ours)):
+            hybrid.encoder = copy.deepcopy(donor.encoder)
+    return hybrid
+
+
+def untrained_like(policy: HookedMesaPolicy, seed: int = 0) -> HookedMesaPolicy:
+    """A copy with the same normaliser and head, and freshly initialised weighted layers."""
+    untrained = copy.deepcopy(policy).cpu()
+    networks = [untrained.net, *([] if untrained.critic is None else [untrained.critic.net])]
+    layers = [module for net in networks for module in net.modules() if is_weighted(module)]
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        # Training seeds are small numbers, and a baseline must not be a policy's own start.
+        torch.default_generator.manual_seed(2**31 + seed)
+        for layer in layers:
+            if reset := getattr(
+                layer, "reset_parameters", getattr(layer, "_reset_parameters", None)
+            ):
+                reset()
+            else:
+                for weight in layer.parameters():
+                    weight.normal_(0, weight.shape[-1] ** -0.5)
+    untrained.info = replace(policy.info, name="untrained", provenance=None, notes=())
+    return untrained.to(policy.device)
 
 
 @torch.enable_grad()
@@ -31,17 +72,28 @@ def fine_tune(
     learning_rate: float = 1e-3,
     seed: int = 0,
 ) -> HookedMesaPolicy:
-    """A copy whose Linear `layers` (by default, all) are trained to imitate `behaviour`."""
+    """A copy of a policy without memory, in which some layers are trained to imitate `behaviour`.
+
+    Args:
+        policy: One with continuous actions.
+        observations: The states to train on.
+        behaviour: From observations to the actions that are wanted.
+        layers: The weighted layers to train, such as `net.2`. By default, all.
+        steps: Of Adam, each on 128 states.
+        learning_rate: At the start; it falls to a hundredth of that.
+        seed: For the choice of states.
+    """
     tuned = copy.deepcopy(policy).requires_grad_(False)
-    linears = {block.name: block.linear for block in blocks(tuned)}
-    parameters: list[nn.Parameter] = []
-    for name in linears if layers is None else layers:
-        if name not in linears:
-            raise unknown_name("Linear layer", name, linears)
-        parameters += linears[name].requires_grad_().parameters()
+    tuned.split_batch(observations[:2])
+    weighted = weighted_layers(tuned)
+    parameters: dict[nn.Parameter, None] = {}
+    for name in weighted if layers is None else layers:
+        if name not in weighted:
+            raise unknown_name("weighted layer", name, weighted)
+        parameters |= dict.fromkeys(weighted[name].requires_grad_().parameters())
     with torch.no_grad():
-        wanted = behaviour(observations)
-    optimizer = torch.optim.Adam(parameters, learning_rate, fused=True)
+        wanted = behaviour(observations).to(tuned.dtype)
+    optimizer = torch.optim.Adam(list(parameters), learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.01, steps)
     random = torch.Generator().manual_seed(seed)
     for rows in torch.randint(len(observations), (steps, 128), generator=random):

@@ -1,5 +1,6 @@
 """What all figures share. matplotlib is imported only when one is drawn."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Figures = dict[str, Callable[[], "Figure"]]
 # Colours that stay apart under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#808080"
 COLOURS = (BLUE, ORANGE, GREEN, PINK, GREY)

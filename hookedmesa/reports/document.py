@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from hookedmesa.reports.run import Run
+
 
 @dataclass(frozen=True)
 class Block:
@@ -32,14 +34,14 @@ def with_interval(row: Any, column: str, digits: int = 2) -> str:
     return value if "-" in (low, high) else f"{value} [{low}, {high}]"
 
 
-def provenance(run: dict[str, Any]) -> list[Block]:
+def provenance(run: Run) -> list[Block]:
     """How the policies were made, and whatever else the run notes."""
     made: dict[str, list[str]] = {}
-    for policy in run["policies"]:
-        if policy["provenance"]:
-            made.setdefault(policy["provenance"], []).append(policy["name"])
+    for policy in run.policies:
+        if policy.provenance:
+            made.setdefault(policy.provenance, []).append(policy.name)
     lines = [
         f"{', '.join(names) if len(names) <= 4 else f'{len(names)} policies'}: {how}"
         for how, names in made.items()
     ]
-    return [Block("note", line) for line in dict.fromkeys([*lines, *run["notes"]])]
+    return [Block("note", line) for line in dict.fromkeys([*lines, *run.notes])]

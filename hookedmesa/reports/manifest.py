@@ -1,55 +1,78 @@
-"""A saved run's manifest.json."""
+"""A saved run's manifest.json, and the folders that a run may be saved in."""
 
 import json
-import math
 import platform
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from hookedmesa.errors import InputError, check_format_version, reading
-from hookedmesa.files import require_free_folder
+from hookedmesa.files import MANIFEST, require_free_folder, require_writable, undo_unfinished_saves
+from hookedmesa.reports.run import Run
 
-MANIFEST = "manifest.json"
 FORMAT = "hookedmesa-run"
 FORMAT_VERSION = 1
+SUMMARY_FILE = "reports/summary.json"
+PAGE_FILE = "report.html"
 
 
-def build_manifest(command: str, run: dict[str, Any], files: list[str]) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Manifest:
+    """`stored` is the whole file, with whatever its command added."""
+
+    command: str
+    run: Run
+    versions: Mapping[str, str]
+    files: list[str]
+    stored: Any
+
+
+def build_manifest(
+    command: str, about: Mapping[str, object], files: list[str]
+) -> dict[str, object]:
     """It holds no time or host, so the same run gives the same bytes."""
     packages = ("hookedmesa", "torch", "numpy", "scipy", "scikit-learn", "gymnasium")
     versions = {"python": platform.python_version()} | {name: version(name) for name in packages}
     header = {"format": FORMAT, "version": FORMAT_VERSION, "command": command}
-    return header | run | {"versions": versions, "files": files}
+    return {**header, **about, "versions": versions, "files": files}
 
 
-def _check_range(ends: list[Any] | None) -> None:
-    numbers = [end for end in ends or () if isinstance(end, int | float) and math.isfinite(end)]
-    if ends is not None and not len(ends) == len(numbers) == 2:
-        raise InputError(f"its health_range is {ends}, not two numbers.")
-
-
-def read_manifest(folder: Path) -> dict[str, Any] | None:
+def read_manifest(folder: Path) -> Manifest | None:
     """None if the folder has no manifest, or another program's."""
     if not (folder / MANIFEST).exists():
         return None
     with reading(folder / MANIFEST, "a run's manifest"):
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest.get("format") != FORMAT:
+        stored = json.loads((folder / MANIFEST).read_bytes())
+        if stored.get("format") != FORMAT:
             return None
-        check_format_version("run", manifest["version"], FORMAT_VERSION)
-        missing = {"command", "policies", "settings", "notes", "versions", "files"} - set(manifest)
+        check_format_version("run", stored["version"], FORMAT_VERSION)
+        missing = {"command", "policies", "settings", "notes", "versions", "files"} - set(stored)
         if missing:
             raise InputError(f"it has no {', '.join(sorted(missing))}.")
-        for pair in manifest.get("pairs", ()):
-            _check_range(pair["health_range"])
-        return dict(manifest)
+        files = [str(name) for name in stored["files"]]
+        run = Run.from_json(stored)
+        return Manifest(str(stored["command"]), run, dict(stored["versions"]), files, stored)
 
 
-def check_output_folder(folder: Path, overwrite: bool) -> list[Path]:
+def refuse_to_replace(path: str | Path, folder: Path) -> None:
+    """Saving into `folder` clears it, so nothing that a command needs may be there."""
+    if Path(path).resolve().is_relative_to(folder.resolve()):
+        raise InputError(
+            f"This command uses {path}, and saving into {folder} would remove it. Choose another "
+            "folder."
+        )
+
+
+def check_output_folder(folder: Path, overwrite: bool, inputs: Iterable[str] = ()) -> list[Path]:
     """Refuse a folder that a run may not write to. Returns the earlier run's files, if any."""
-    earlier = read_manifest(folder) if overwrite and folder.is_dir() else None
-    names = [] if earlier is None else [*earlier["files"], MANIFEST, "report.html"]
+    require_writable(folder)
+    undo_unfinished_saves(folder)
+    earlier = read_manifest(folder) if overwrite else None
+    names = [] if earlier is None else [*earlier.files, MANIFEST, PAGE_FILE]
     replaceable = [folder / name for name in names]
     require_free_folder(folder, replaceable)
+    for path in filter(lambda path: Path(path).exists(), inputs):
+        refuse_to_replace(path, folder)
     return replaceable

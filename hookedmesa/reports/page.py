@@ -4,14 +4,12 @@ import base64
 import json
 from html import escape
 from pathlib import Path
-from typing import Any
 
 from hookedmesa.errors import InputError, reading
-from hookedmesa.files import require_new_file, whole_file
+from hookedmesa.files import MANIFEST, require_new_file, whole_file
 from hookedmesa.reports.document import Block, table
-from hookedmesa.reports.manifest import MANIFEST, read_manifest
+from hookedmesa.reports.manifest import PAGE_FILE, SUMMARY_FILE, Manifest, read_manifest
 from hookedmesa.reports.markup import to_html
-from hookedmesa.reports.render import SUMMARY_FILE
 
 PNG_MAGIC = b"\x89PNG"
 # Whatever a run's text holds, the browser may load nothing and run nothing.
@@ -35,14 +33,12 @@ def _picture(path: Path) -> str:
     return f"<figure><figcaption>{title}</figcaption>{image}</figure>"
 
 
-def _provenance(manifest: dict[str, Any]) -> list[Block]:
-    keys = ("name", "format", "source", "sha256")
-    policies = [[policy[key] or "-" for key in keys] for policy in manifest["policies"]]
-    settings = [(k, json.dumps(v, ensure_ascii=False)) for k, v in manifest["settings"].items()]
-    versions = ", ".join(f"{name} {number}" for name, number in manifest["versions"].items())
-    read = [
-        Block("note", f"{p['name']}: {note}") for p in manifest["policies"] for note in p["notes"]
-    ]
+def _provenance(manifest: Manifest) -> list[Block]:
+    run = manifest.run
+    policies = [[p.name, p.format or "-", p.source or "-", p.sha256 or "-"] for p in run.policies]
+    settings = [(key, json.dumps(v, ensure_ascii=False)) for key, v in run.settings.items()]
+    versions = ", ".join(f"{name} {number}" for name, number in manifest.versions.items())
+    read = [Block("note", f"{p.name}: {note}") for p in run.policies for note in p.notes]
     return [
         Block("heading", "Provenance"),
         table("", ("policy", "format", "source", "SHA-256"), policies),
@@ -53,7 +49,13 @@ def _provenance(manifest: dict[str, Any]) -> list[Block]:
 
 
 def report(folder: str | Path, out: str | Path | None = None, overwrite: bool = False) -> Path:
-    """Write a run's page, by default as report.html in its folder, and return the page's path."""
+    """Write a run's page, and return its path.
+
+    Args:
+        folder: The run's.
+        out: By default, report.html in that folder.
+        overwrite: Whether it may replace another file, unless that is part of the run.
+    """
     folder = Path(folder)
     manifest = read_manifest(folder)
     if manifest is None:
@@ -66,8 +68,8 @@ def report(folder: str | Path, out: str | Path | None = None, overwrite: bool = 
         )
     with reading(folder / MANIFEST, "a run's manifest"):
         provenance = to_html(_provenance(manifest))
-        pictures = [_inside(folder, name) for name in manifest["files"] if name.endswith(".png")]
-        title = escape(f"hookedmesa {manifest['command'].replace('_', ' ')}")
+        pictures = [_inside(folder, name) for name in manifest.files if name.endswith(".png")]
+        title = escape(f"hookedmesa {manifest.command.replace('_', ' ')}")
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     page = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -80,7 +82,9 @@ def report(folder: str | Path, out: str | Path | None = None, overwrite: bool = 
 {provenance}
 </body></html>
 """.encode()
-    target = folder / "report.html" if out is None else Path(out)
+    target = folder / PAGE_FILE if out is None else Path(out)
+    if target.resolve() in [(folder / name).resolve() for name in (MANIFEST, *manifest.files)]:
+        raise InputError(f"{target} is part of the run. Write the page somewhere else.")
     if not overwrite and not (target.is_file() and target.read_bytes() == page):
         require_new_file(target)
     with whole_file(target) as staging:

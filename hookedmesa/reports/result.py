@@ -1,83 +1,106 @@
 """What every command returns."""
 
-import json
-import math
+import io
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 import pandas as pd
+from rich.console import Console, RenderableType
+
+from hookedmesa.csv_files import csv_text
+from hookedmesa.errors import InputError, unknown_name
+from hookedmesa.files import MANIFEST, write_folder
+from hookedmesa.reports import markup, terminal
+from hookedmesa.reports.canvas import Figures, styled
+from hookedmesa.reports.document import Block
+from hookedmesa.reports.json_text import json_text, plain
+from hookedmesa.reports.manifest import SUMMARY_FILE, build_manifest, check_output_folder
+from hookedmesa.reports.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-    from rich.console import RenderableType
-
-
-def plain(value: Any) -> Any:
-    """`value` in JSON's own types. A table becomes its rows, and an undefined number None."""
-    if isinstance(value, pd.DataFrame):
-        return plain(value.to_dict("records"))
-    if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist())
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def json_text(value: Any) -> str:
-    return json.dumps(plain(value), indent=1, allow_nan=False) + "\n"
-
-
-def _render() -> Any:
-    from hookedmesa.reports import render
-
-    return render
 
 
 class Result(ABC):
-    """`run` holds the policies, settings and notes, and goes into the saved manifest."""
+    """A subclass gives its tables, words and figures. This shows and saves them."""
 
+    # The command's name in the manifest.
     kind: ClassVar[str]
     float_format: ClassVar[str | None] = None
-    run: dict[str, Any]
+    run: Run
 
     @abstractmethod
     def tables(self) -> dict[str, pd.DataFrame]:
         """Every table by its file name, the main one first."""
+
+    @abstractmethod
+    def describe(self) -> list[Block]:
+        """What it says, for a terminal, a notebook and a page alike."""
+
+    @abstractmethod
+    def figures(self) -> Figures:
+        """A function that draws each figure, by name, the main one first."""
+
+    def findings(self) -> dict[str, object]:
+        """What `to_dict` holds besides the main table and the run's description."""
+        return {}
+
+    def about(self) -> dict[str, object]:
+        """The run's description, for `to_dict` and the manifest."""
+        return self.run.to_json()
 
     def other_files(self) -> dict[str, bytes]:
         """What `save` writes besides tables, pictures and the manifest."""
         return {}
 
     def to_frame(self) -> pd.DataFrame:
+        """The main table."""
         return next(iter(self.tables().values())).copy()
 
-    def findings(self) -> dict[str, Any]:
-        """What `to_dict` holds besides the main table and the run's description."""
-        return {}
-
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Any:
         """What `--json` prints."""
-        return dict(plain(self.run | {"cells": self.to_frame()} | self.findings()))
-
-    def save(self, folder: str | Path, overwrite: bool = False) -> Path:
-        """Write the run into a new or empty folder, whole or not at all."""
-        return Path(_render().save(self, Path(folder), overwrite))
+        return plain(self.about() | {"cells": self.to_frame()} | self.findings())
 
     def plot(self, name: str | None = None) -> "Figure":
         """The main figure, or the one that `save` would write as `reports/<name>.png`."""
-        figure: Figure = _render().plot(self, name)
-        return figure
+        figures = self.figures()
+        if not figures:
+            raise InputError("This result has nothing to plot.")
+        if name is not None and name not in figures:
+            raise unknown_name("figure", name, figures)
+        with styled():
+            return figures[name or next(iter(figures))]()
 
-    def __rich__(self) -> "RenderableType":
-        renderable: RenderableType = _render().to_rich(self)
-        return renderable
+    def _files(self) -> dict[str, bytes]:
+        files = {n: csv_text(t, self.float_format).encode() for n, t in self.tables().items()}
+        files |= self.other_files()
+        for name in self.figures():
+            stream = io.BytesIO()
+            self.plot(name).savefig(stream, format="png", metadata={"Software": None})
+            files[f"reports/{name}.png"] = stream.getvalue()
+        files[SUMMARY_FILE] = json_text(self.describe()).encode()
+        manifest = build_manifest(self.kind, self.about(), list(files))
+        return files | {MANIFEST: json_text(manifest).encode()}
+
+    def save(self, folder: str | Path, overwrite: bool = False) -> Path:
+        """Write the run into a folder, whole or not at all.
+
+        Args:
+            folder: A new or empty one.
+            overwrite: Whether it may hold an earlier run, other than this run's own input.
+        """
+        replaceable = check_output_folder(Path(folder), overwrite, self.run.inputs)
+        write_folder(Path(folder), self._files(), replaceable)
+        return Path(folder)
+
+    def __rich__(self) -> RenderableType:
+        return terminal.to_rich(self.describe())
 
     def _repr_html_(self) -> str:
-        return str(_render().to_html(self))
+        return markup.to_html(self.describe())
 
     def __repr__(self) -> str:
-        return str(_render().to_text(self))
+        stream = io.StringIO()
+        Console(file=stream, width=80, color_system=None, force_jupyter=False).print(self)
+        return stream.getvalue()

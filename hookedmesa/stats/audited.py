@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from hookedmesa.stats.sweep import AUDITED, DIRECTIONS, Cell, Rules, Summary
+from hookedmesa.stats.patching import AUDITED, DIRECTIONS, Cell, Rules, Summary
 
 HEAD = "head"
 TRANSFERRED, BLEND, PARTIAL, KEPT = "transferred", "blend", "partial", "kept"

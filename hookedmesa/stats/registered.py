@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from hookedmesa.stats.sweep import (
+from hookedmesa.stats.patching import (
     BREAK,
     DIRECTIONS,
     REGISTERED,
@@ -41,18 +41,18 @@ def clears(success: Success) -> bool:
 
 
 def _band_excess(summary: Summary, rules: Rules, patched: float) -> float:
-    """How far a mean health lies outside the two policies', in gaps. NaN if they are unknown."""
-    if rules.health not in summary.baselines:
+    """How far a mean score lies outside the two policies', in gaps. NaN if they are unknown."""
+    if rules.main_readout not in summary.baselines:
         return math.nan
-    first, second, _ = summary.baselines[rules.health]
+    first, second, _ = summary.baselines[rules.main_readout]
     gap = abs(first - second)
     # The tolerance keeps rounding from counting as damage when the gap is 0.
     return (abs(patched - (first + second) / 2) - gap / 2) / (gap + 1e-9)
 
 
 def _cell_excess(summary: Summary, rules: Rules, cell: Cell) -> float:
-    health = summary.cells[cell].get(rules.health)
-    return math.nan if health is None else _band_excess(summary, rules, health.patched)
+    main = summary.cells[cell].get(rules.main_readout)
+    return math.nan if main is None else _band_excess(summary, rules, main.patched)
 
 
 def is_destructive(summary: Summary, rules: Rules, cell: Cell) -> bool | None:
@@ -61,7 +61,7 @@ def is_destructive(summary: Summary, rules: Rules, cell: Cell) -> bool | None:
 
 
 def _is_broken(summary: Summary, rules: Rules, cell: Cell) -> bool:
-    # The study's third sign, health more than a gap from both policies, implies the first.
+    # The study's third sign, a score more than a gap from both policies, implies the first.
     success = summary.cells[cell][rules.readout]
     return bool(is_destructive(summary, rules, cell)) or abs(success.mean) > 10 * abs(
         success.median
@@ -84,7 +84,7 @@ def _mechanism(rescue: Success, breaking: Success) -> str:
 def _destructive_test(summary: Summary, rules: Rules, cells: list[Cell]) -> str:
     if any(is_destructive(summary, rules, cell) is None for cell in cells):
         return "not tested"
-    ends = rules.health_range
+    ends = rules.main_range
     blind = ends is not None and all(_band_excess(summary, rules, end) <= 0.5 for end in ends)
     return "blind" if blind else "tested"
 

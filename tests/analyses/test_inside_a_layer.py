@@ -188,7 +188,7 @@ def test_world_changes_tell_a_policy_that_ignores_its_position(small):
     result = world_changes([small, blind], seeds=16)
     moved = result.cells["end_shift"].gt(0).to_numpy().reshape(2, 5).tolist()
     assert moved == [[False, False, True, True, True], [False, False, False, True, True]]
-    assert world_changes([small, "small-reward"], seeds=16).hypothesis["weaker"] == "small-reward"
+    assert world_changes([small, "small-reward"], seeds=16).hypothesis.weaker == "small-reward"
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -29,7 +29,7 @@ def test_the_studys_own_calls_on_its_tables():
 
 
 def test_a_table_with_both_readouts_needs_a_choice():
-    with pytest.raises(InputError, match="--readout"):
+    with pytest.raises(InputError, match="readout="):
         verdict(REFERENCE / "patch-aggregate.csv")
     assert (
         verdict(REFERENCE / "patch-aggregate.csv", readout="old_basin_pref").registered.locus

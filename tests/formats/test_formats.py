@@ -96,7 +96,7 @@ ACTOR = prefixed("actor.") | {"std": torch.ones(2)}
 )
 def test_rsl_rl(saved):
     torch.save(saved, "model_1.pt")
-    with pytest.raises(InputError, match="--activation"):
+    with pytest.raises(InputError, match="activation="):
         load("model_1.pt")
     Path("params").mkdir()
     Path("params/agent.yaml").write_text("x: !!python/tuple [1]\npolicy:\n  activation: elu\n")
@@ -106,7 +106,7 @@ def test_rsl_rl(saved):
 def test_rsl_rl_without_the_statistics_that_its_settings_promise():
     torch.save({"model_state_dict": ACTOR}, "model_1.pt")
     Path("agent.yaml").write_text("empirical_normalization: true\npolicy:\n  activation: elu\n")
-    with pytest.raises(InputError, match="--normalizer"):
+    with pytest.raises(InputError, match="normalizer="):
         load("model_1.pt")
 
 
@@ -114,7 +114,7 @@ def test_cleanrl():
     torch.save(prefixed("actor.") | prefixed("critic."), "discrete")
     assert_acts(load("discrete", activation="elu"), NET(OBS).argmax(1))
     torch.save(prefixed("actor_mean.") | {"actor_logstd": torch.zeros(1, 2)}, "continuous")
-    with pytest.raises(InputError, match="--normalizer"):
+    with pytest.raises(InputError, match="normalizer="):
         load("continuous", activation="elu")
     np.savez("moments.npz", mean=MEAN.numpy(), var=STD.numpy() ** 2, clip=2)
     assert_acts(

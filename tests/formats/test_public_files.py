@@ -45,8 +45,8 @@ def test_actions_and_returns(name):
 @pytest.mark.parametrize(
     ("file", "option"),
     [
-        ("sb3-ppo-acrobot-vecnorm/Acrobot-v1.zip", "--normalizer"),
-        ("rslrl-aliengo-checkpoint/model_7999.pt", "--activation"),
+        ("sb3-ppo-acrobot-vecnorm/Acrobot-v1.zip", "normalizer="),
+        ("rslrl-aliengo-checkpoint/model_7999.pt", "activation="),
     ],
 )
 def test_a_file_taken_from_its_folder_names_what_is_missing(file, option):

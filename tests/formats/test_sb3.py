@@ -99,7 +99,7 @@ def test_a_missing_normaliser_stops_the_load(normalised):
     model.save("model.zip")
     env.save("statistics.bin")
     for source in ("model.zip", PPO.load("model.zip")):
-        with pytest.raises(InputError, match="--normalizer"):
+        with pytest.raises(InputError, match="normalizer="):
             load(source)
     for policy in (load("model.zip", normalizer="statistics.bin"), load(model)):
         np.testing.assert_allclose(policy(obs).detach(), expected, atol=1e-4)
@@ -124,7 +124,7 @@ def test_an_activation_that_is_not_a_plain_class_must_be_named():
     model_of(PPO, Anything(), policy_kwargs={"activation_fn": lambda: torch.nn.SiLU()}).save(
         "model.zip"
     )
-    with pytest.raises(InputError, match="--activation"):
+    with pytest.raises(InputError, match="activation="):
         load("model.zip")
     assert isinstance(load("model.zip", activation="silu").net[1], nn.SiLU)
 

@@ -6,7 +6,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import nn
 
 from hookedmesa import HookedMesaPolicy, Pair, linear_cka, match, relabel
-from hookedmesa.analyses import matchings
+from hookedmesa.matching import cache as matchings
 from hookedmesa.matching.assignment import best_assignment
 from tests.helpers import normal, random_policy
 
@@ -36,7 +36,7 @@ def test_the_normaliser_is_folded_into_the_match():
     policy, std = random_policy(), 10 ** normal(6)
     rescaled = HookedMesaPolicy(policy.net, obs_std=std)
     rescaled.net[0].weight.data *= std
-    [found] = matchings.matchings_of(Pair.of(policy, relabel(rescaled)))
+    [found] = matchings.matchings_of(policy, relabel(rescaled))
     assert found.similarity == pytest.approx([1, 1])
 
 
@@ -67,12 +67,12 @@ def test_matchings_are_kept_and_a_damaged_one_is_found_again(tmp_path, monkeypat
     monkeypatch.setattr(
         matchings, "find_matchings", lambda *sides: searches.append(1) or search(*sides)
     )
-    first, kept = matchings.matchings_of(pair), matchings.matchings_of(pair)
+    first, kept = matchings.matchings_of(*pair.sides), matchings.matchings_of(*pair.sides)
     assert len(searches) == 1
     assert all(a.layers[1].order.equal(b.layers[1].order) for a, b in zip(first, kept, strict=True))
     [path] = (tmp_path / "matchings").iterdir()
     path.write_bytes(path.read_bytes()[:-1] + b"\x01")
-    matchings.matchings_of(pair)
+    matchings.matchings_of(*pair.sides)
     assert len(searches) == 2
 
 

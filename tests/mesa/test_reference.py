@@ -43,12 +43,12 @@ def test_medium_calls(medium):
         "net.7",
         "blind",
     )
-    assert medium.calls["registered"]["call_recurrence"] == pytest.approx(0.86, abs=0.04)
+    assert medium.to_dict()["registered"]["call_recurrence"] == pytest.approx(0.86, abs=0.04)
     assert (audited.call, audited.locus) == ("distributed", "net.5")
     expected = [[0.17, 0.38, 0.94, 0.99], [0.21, 0.93, 0.96, 0.99]]
     np.testing.assert_allclose(by_direction(medium, "audited", "transfer"), expected, atol=0.02)
     assert repr(medium).startswith("The difference builds up")
-    assert "net.7" in medium.calls["disagreement"]
+    assert "net.7" in medium.to_dict()["disagreement"]
 
 
 def test_large_registered_sweep():
@@ -78,4 +78,4 @@ def test_rank_five_fitted_on_the_slate():
     )
     assert_columns_match(result.cells, "subspace-k5-fit-on-slate.csv", ["direction"])
     assert result.cells["variance_captured"].tolist() == pytest.approx([0.964] * 2, abs=5e-4)
-    assert result.shapes["registered"]["call"] == "GG6b-shape-A"
+    assert result.shapes["registered"].call == "GG6b-shape-A"

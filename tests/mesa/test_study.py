@@ -208,6 +208,6 @@ def test_the_owners_files_stand_in_for_the_zoo(tmp_path):
         ("small-mixed-0.5", "small-reward"), catalogue.PAIRS["medium-v1"].originals, strict=True
     ):
         save(name, tmp_path / file)
-    policies = patch("medium-v1", root=tmp_path, protocol="registered", seeds=4).run["policies"]
-    assert policies[0]["source"].endswith("lambda_0_95_10m.pt")
-    assert policies[0]["provenance"] is None
+    policies = patch("medium-v1", root=tmp_path, protocol="registered", seeds=4).run.policies
+    assert policies[0].source.endswith("lambda_0_95_10m.pt")
+    assert policies[0].provenance is None

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 from hookedmesa import HookedMesaPolicy, InputError
-from hookedmesa.policy.fast_policy import FastPolicy
 from tests.helpers import normal, random_policy
 
 OBS = normal(5, 6)
@@ -175,7 +174,7 @@ def test_nested_sequentials_norms_and_dropout():
     assert action.equal(net.eval()(OBS))
     assert cache["post", 0] is cache["net.0.2"]
     assert cache["net.0"].equal(block(OBS))
-    torch.testing.assert_close(FastPolicy(policy).act(OBS), action)
+    torch.testing.assert_close(policy.packed().run(OBS, {}).result, action)
 
 
 def test_wrapping_leaves_the_users_module_alone():
@@ -227,13 +226,12 @@ def test_a_dropped_cache_is_freed_without_the_collector(policy):
     ("modules", "message"),
     [
         ([nn.LSTM(6, 4), nn.Linear(4, 2)], "recurrent"),
-        ([nn.Conv1d(1, 1, 3), nn.Linear(4, 2)], "convolutional"),
-        ([nn.Linear(6, 4), nn.Linear(5, 2)], "takes 5"),
+        ([nn.Linear(6, 4), nn.Linear(5, 2)], "cannot run on observations of shape"),
     ],
 )
-def test_what_is_not_an_mlp_is_refused(modules, message):
+def test_a_sequential_that_cannot_run_is_refused(modules, message):
     with pytest.raises(InputError, match=message):
-        HookedMesaPolicy(nn.Sequential(*modules))
+        HookedMesaPolicy(nn.Sequential(*modules))(OBS)
 
 
 @given(
@@ -252,6 +250,9 @@ def test_patching_any_site_gives_the_donors_action_on_both_paths(widths, activat
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        torch.testing.assert_close(FastPolicy(policy).run(cache[site], site), action)
+        if site not in ("input.obs", "action"):
+            torch.testing.assert_close(
+                policy.packed().run(cache[site], {}, start=site).result, action
+            )
     finally:
         torch.set_num_threads(threads)

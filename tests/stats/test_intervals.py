@@ -11,7 +11,7 @@ from hookedmesa.stats.bootstrap import (
     resample_rows,
     share_interval,
 )
-from hookedmesa.stats.sweep import RESCUE, Cell, Measurements
+from hookedmesa.stats.patching import RESCUE, Cell, Measurements
 
 CELL = Cell("registered", "net.1", RESCUE)
 

@@ -1,88 +1,53 @@
-"""`ablate`: which units, directions or observation channels does behaviour depend on?"""
+"""Running the ablations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
-from hookedmesa.analyses import preparation
+from hookedmesa.analyses.ablate.attribution import attributions, rows_to_use
+from hookedmesa.analyses.ablate.result import AblationResult
+from hookedmesa.analyses.common import describe_run, distinct, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import effect_columns
-from hookedmesa.envs.resolve import EnvSource
-from hookedmesa.errors import InputError, check_count, unknown_name
+from hookedmesa.episodes.sweep import baseline, sweep
+from hookedmesa.episodes.trial import TrialOptions, prepare
+from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.donors import Constant, Donor, Resample
-from hookedmesa.interventions.edit_sweep import run_unedited, sweep_edits
 from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
+from hookedmesa.interventions.intervention import Intervention
+from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.reports.result import Result
-from hookedmesa.stats.bootstrap import allowing_undefined
+from hookedmesa.policy.sites import NORMALIZED, OBSERVATION, Site
 
 METHODS = ("zero", "mean", "resample")
 DEFAULT_TOP = 256
 MAX_TARGETS = 4096
-ATTRIBUTION_ROWS = 1024
+Units = Sequence[int | Sequence[int]]
 
 
-@dataclass(repr=False)
-class AblationResult(Result):
-    """Rows are ranked by the size of `effect`. A row without one was not among the `top` run."""
-
-    kind = "ablate"
-    run: dict[str, Any]
-    cells: pd.DataFrame
-    baseline: float
-
-    @property
-    def attribution_agreement(self) -> float:
-        """Spearman's correlation between the quick ranking and the real one."""
-        run = self.cells.dropna(subset="effect")
-        if len(run) < 3:
-            return np.nan
-        with allowing_undefined():
-            return float(run["attribution"].rank().corr(run["effect"].abs().rank()))
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return {"ablation.csv": self.cells}
-
-    def findings(self) -> dict[str, Any]:
-        return {"baseline": self.baseline, "attribution_agreement": self.attribution_agreement}
+class _Target(NamedTuple):
+    name: str
+    intervention: Intervention
+    attribution: float
 
 
-def _action_gradients(
-    policy: HookedMesaPolicy, obs: Float[Tensor, "row obs"], site: str
-) -> Float[Tensor, "row output unit"]:
-    """Of each action, or of each logit less their mean, since a common shift chooses nothing."""
-    gradients = [
-        policy.run_with_cache(obs, site, metric=lambda out, i=i: out[:, i].sum())[1][f"{site}_grad"]  # type: ignore[misc]
-        for i in range(policy.structure.outputs)
-    ]
-    stacked = torch.stack(gradients, dim=1)
-    return stacked - stacked.mean(dim=1, keepdim=True) if policy.head.kind == "argmax" else stacked
+def _channel_sites(policy: HookedMesaPolicy) -> dict[str, Site]:
+    """By what their channels are called. A discrete observation's are those of its code."""
+    raw, coded = policy.input_sites(OBSERVATION), policy.input_sites(NORMALIZED)
+    return {
+        f"{key} channel".strip(): policy.site(
+            raw[index] if part.categories is None else coded[index]
+        )
+        for index, (key, part) in enumerate(parts_of(policy.encoder).items())
+        if not part.keeps_integers
+    }
 
 
-def _attributions(
-    policy: HookedMesaPolicy,
-    site: str,
-    edits: list[Edit],
-    obs: Float[Tensor, "row obs"],
-    donated: Float[Tensor, "row unit"],
-) -> list[float]:
-    """To first order, how far each edit moves the action, on average."""
-    gradients, value = (
-        _action_gradients(policy, obs, site),
-        preparation.activations(policy, obs, site),
-    )
-    changes = ((edit(value, donated) - value)[:, None] for edit in edits)
-    return [float((gradients * change).sum(dim=2).norm(dim=1).mean()) for change in changes]
-
-
-def _unit_edits(units: Sequence[int | Sequence[int]], width: int, noun: str) -> dict[str, Edit]:
+def _unit_edits(units: Units, width: int, noun: str) -> dict[str, Edit]:
     edits: dict[str, Edit] = {}
     for entry in units:
         members = sorted({int(unit) for unit in np.atleast_1d(entry)})
@@ -92,85 +57,99 @@ def _unit_edits(units: Sequence[int | Sequence[int]], width: int, noun: str) -> 
     return edits
 
 
+def _targets(finder: Directions, edits: dict[str, Edit], method: str) -> list[_Target]:
+    random, values = torch.Generator().manual_seed(0), finder.values
+    chosen = torch.randperm(len(values), generator=random)[
+        : rows_to_use(finder.policy, finder.site)
+    ]
+    donor: Donor
+    if method == "resample":
+        donor, donated = Resample(values), values[chosen.roll(1)]
+    else:
+        level = values.mean(dim=0) * (method == "mean")
+        donor, donated = Constant(level), level.expand(len(chosen), *level.shape)
+    interventions = [Intervention(finder.site.name, edit, donor) for edit in edits.values()]
+    scores = attributions(finder.policy, interventions, finder.states[chosen], donated)
+    return list(map(_Target, edits, interventions, scores))
+
+
 def ablate(
     policy: PolicySource,
     *,
     layer: str | None = None,
-    units: Sequence[int | Sequence[int]] | None = None,
+    units: Units | None = None,
     directions: Sequence[DirectionSource] = (),
     channels: bool = False,
     method: str = "mean",
     top: int = DEFAULT_TOP,
     against: PolicySource = None,
-    readout: str | None = None,
-    env: EnvSource = None,
-    observations: preparation.Observations = None,
-    seeds: int | None = None,
-    seed_start: int | None = None,
-    device: str = "cpu",
+    **options: Unpack[TrialOptions],
 ) -> AblationResult:
     """Ablate each unit, set of units or direction of a layer in turn, over whole episodes.
 
-    `channels` ablates the observation instead. Gradient attribution ranks every target, and the
-    `top` of that ranking are really run. Means and resampled values come from other seeds.
+    Args:
+        policy: A bundled name, a file or a policy.
+        layer: Any site of the actor. By default, the last hidden layer.
+        units: Each a number, or a set that is ablated together. By default, each unit.
+        directions: As `steer` takes them.
+        channels: Whether to ablate the observation's channels instead.
+        method: `zero`, `mean` or `resample`. Those values come from other seeds.
+        top: How many targets are really run. Gradient attribution chooses them.
+        against: A second policy, for directions in which the two differ.
+        **options: The environment and the seeds, as for `Trial.of`.
+
+    Example:
+        >>> len(ablate("small-reward", units=[0, [1, 2]], seeds=4).to_frame())
+        2
     """
     if method not in METHODS:
         raise unknown_name("method", method, METHODS)
     check_count("top", top, 1, MAX_TARGETS)
-    ready = preparation.ready_policy(policy, device)
-    environment = preparation.choose_environment(env, observations, [ready])
-    scored, fitted = environment.held_out_slates(seeds, seed_start, None)
-    preparation.check_comparable(readout, environment, scored)
-    if channels and layer not in (None, "input.obs"):
-        raise InputError("Pass --channels or --layer, not both.")
-    if channels := channels or layer == "input.obs":
-        site = "input.obs" if ready.encoder.categories is None else "input.normalized"
+    if channels and layer not in (None, OBSERVATION):
+        raise InputError(f"Pass {option('channels')} or {option('layer')}, not both.")
+    trial, [ready] = prepare([policy], options)
+    trial, fitting = trial.held_out()
+    trial.require_interval()
+    if channels or layer == OBSERVATION:
+        sites = _channel_sites(ready)
     else:
-        site = preparation.hidden_layer(ready, layer)
-    width = ready.width(site)
-    every_unit = () if len(directions) else range(width)
-    edits = _unit_edits(
-        every_unit if units is None else units, width, "channel" if channels else "unit"
-    )
-    finder = Directions(ready, site, environment, fitted, against)
-    found = [finder.find(source) for source in directions]
-    names = preparation.distinct([name for name, _ in found])
-    edits |= {
-        name: ReplaceSubspace(basis.to(device))
-        for name, (_, basis) in zip(names, found, strict=True)
-    }
-    check_count("The number of things to ablate", len(edits), 1, MAX_TARGETS)
+        sites = {"unit": site_to_edit(ready, layer)}
+    if len(sites) != 1 and (units is not None or len(directions)):
+        known = ", ".join(site.name for site in sites.values())
+        raise InputError(f"Name one key's site with {option('layer')}: {known}.")
 
-    random = torch.Generator().manual_seed(0)
-    sample = torch.randperm(len(finder.values), generator=random)[:ATTRIBUTION_ROWS]
-    donor: Donor
-    if method == "resample":
-        donor, donated = Resample(finder.values), finder.values[sample.roll(1)]
-    else:
-        level = finder.values.mean(dim=0) * (method == "mean")
-        donor, donated = Constant(level), level.expand(len(sample), -1)
-    scores = _attributions(ready, site, list(edits.values()), finder.observations[sample], donated)
-    attribution = dict(zip(edits, scores, strict=True))
-    ranked = sorted(edits, key=lambda name: -attribution[name])
-
-    readout, judged = readout or environment.judging.health, environment.judging.judged
-    baseline = run_unedited(ready, environment, scored)
-    runs = sweep_edits(
-        ready, site, [edits[n] for n in ranked[:top]], donor, environment, scored, label="Ablating"
+    finders = [Directions(ready, site, fitting, against) for site in sites.values()]
+    edits = [
+        _unit_edits(
+            range(site.units * (not len(directions))) if units is None else units, site.units, noun
+        )
+        for noun, site in sites.items()
+    ]
+    check_count(
+        "The number of things to ablate", sum(map(len, edits)) + len(directions), 1, MAX_TARGETS
     )
-    effects = [effect_columns(run, baseline, judged, readout) for run in runs]
+    found = [finders[0].find(source) for source in directions]
+    for name, (_, basis) in zip(distinct([name for name, _ in found]), found, strict=True):
+        edits[0][name] = ReplaceSubspace(basis)
+    targets = [t for f, own in zip(finders, edits, strict=True) for t in _targets(f, own, method)]
+    ranked = sorted(targets, key=lambda target: -target.attribution)
+
+    unedited, readout = baseline(ready, trial), trial.judged_on
+    runs = sweep(ready, [[target.intervention] for target in ranked[:top]], trial, label="Ablating")
     rows = [
-        {"layer": site, "target": name, "method": method, "readout": readout}
-        | {"attribution": attribution[name], "attribution_rank": index + 1}
-        | (effects[index] if index < top else {})
-        for index, name in enumerate(ranked)
+        {"layer": target.intervention.site, "target": target.name, "method": method}
+        | {"readout": readout, "attribution": target.attribution, "attribution_rank": index + 1}
+        | (effect_columns(runs[index], unedited, trial) if index < top else {})
+        for index, target in enumerate(ranked)
     ]
     table = pd.DataFrame(rows).sort_values("effect", key=abs, ascending=False, kind="stable")
-    settings: dict[str, Any] = {
-        "layer": site,
-        "method": method,
-        "readout": readout,
-        "fit_seed_start": fitted[0],
-    }
-    run = preparation.describe_run(finder.policies, environment, scored, device=device, **settings)
-    return AblationResult(run, table.reset_index(drop=True), float(baseline[readout].mean()))
+    run = describe_run(
+        finders[0].policies,
+        trial,
+        inputs=finders[0].files,
+        layer=finders[0].site.name if len(sites) == 1 else OBSERVATION,
+        method=method,
+        readout=readout,
+        fit_seed_start=fitting.seeds[0],
+    )
+    return AblationResult(run, table.reset_index(drop=True), float(unedited[readout].mean()))

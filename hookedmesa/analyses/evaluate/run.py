@@ -1,57 +1,37 @@
-"""`evaluate`: how does a policy behave?"""
+"""Running a policy as it is."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
-import pandas as pd
-
-from hookedmesa.analyses import preparation
-from hookedmesa.envs.resolve import EnvSource, resolve_environment
-from hookedmesa.episodes.record import Readouts
-from hookedmesa.episodes.rollout import rollout
+from hookedmesa.analyses.common import Agent, describe_run
+from hookedmesa.analyses.evaluate.result import Evaluation
+from hookedmesa.envs.protocol import Controller
+from hookedmesa.episodes.rollout import record
+from hookedmesa.episodes.sweep import sweep
+from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.formats.sources import PolicySource, load_agent
-from hookedmesa.interventions.edit_sweep import run_unedited
-from hookedmesa.mesa.field.controllers import Controller
-from hookedmesa.reports.result import Result
-from hookedmesa.stats.bootstrap import mean_with_interval
+from hookedmesa.interventions.intervention import Intervened
 
 
-@dataclass(repr=False)
-class Evaluation(Result):
-    kind = "eval"
-    run: dict[str, Any]
-    seeds: list[int]
-    readouts: Readouts
+def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluation:
+    """Run a policy, and give each seed's readouts.
 
-    @property
-    def means(self) -> pd.DataFrame:
-        rows = [(name, *mean_with_interval(values)) for name, values in self.readouts.items()]
-        return pd.DataFrame(rows, columns=["readout", "mean", "mean_low", "mean_high"])
+    Args:
+        policy: A bundled name, a file, a policy, an `Intervened` one, or a controller's name.
+        **options: The environment and the seeds, as for `Trial.of`.
 
-    def tables(self) -> dict[str, pd.DataFrame]:
-        episodes = pd.DataFrame({"seed": self.seeds} | self.readouts)
-        return {"episodes.csv": episodes, "means.csv": self.means}
-
-    def findings(self) -> dict[str, Any]:
-        return {"seeds": self.seeds, "readouts": self.readouts, "means": self.means}
-
-
-def evaluate(
-    policy: PolicySource,
-    *,
-    env: EnvSource = None,
-    seeds: int | None = None,
-    seed_start: int | None = None,
-    device: str = "cpu",
-) -> Evaluation:
-    """Run a policy, or the `oracle` or `hand-coded` controller, and give each seed's readouts."""
-    agent, environment = load_agent(policy), resolve_environment(env)
-    slate = environment.slate(seeds, seed_start)
+    Example:
+        >>> evaluate("oracle", seeds=4).readouts["success"].tolist()
+        [1.0, 1.0, 1.0, 1.0]
+    """
+    agent: Agent = policy if isinstance(policy, Intervened) else load_agent(policy)
     if isinstance(agent, Controller):
-        readouts = rollout(agent, slate, env=environment).readouts
+        trial = Trial.of(**options)
+        readouts = record(agent, trial).readouts
     else:
-        environment.check_fits(agent)
-        readouts = run_unedited(preparation.ready_policy(agent, device), environment, slate)
-    return Evaluation(
-        preparation.describe_run([agent], environment, slate, device=device), slate, readouts
-    )
+        arm = agent.interventions if isinstance(agent, Intervened) else []
+        trial, [ready] = prepare(
+            [agent.policy if isinstance(agent, Intervened) else agent], options
+        )
+        [readouts] = sweep(ready, [arm], trial, label=f"Running {agent.info.name}")
+        agent = agent if isinstance(agent, Intervened) else ready
+    return Evaluation(describe_run([agent], trial), trial.env.name, trial.seeds, readouts)

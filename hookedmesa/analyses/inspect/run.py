@@ -1,45 +1,59 @@
-"""`inspect`: what was understood of a policy?"""
+"""Listing what was understood of a policy."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import pandas as pd
 
-from hookedmesa.analyses.preparation import describe_policy
+from hookedmesa.analyses.common import describe_policy
+from hookedmesa.analyses.inspect.result import Facts, Inspection
+from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.formats.sources import PolicySource, load_policy
-from hookedmesa.reports.result import Result
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.reports.run import Run
 
 
-@dataclass(repr=False)
-class Inspection(Result):
-    kind = "inspect"
-    run: dict[str, Any]
-    facts: dict[str, Any]
-    hook_points: pd.DataFrame
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return {"hook-points.csv": self.hook_points}
-
-    def findings(self) -> dict[str, Any]:
-        return self.facts | {"hook_points": list(self.hook_points["hook_point"])}
-
-
-def inspect(policy: PolicySource) -> Inspection:
-    """A policy's format, layers, hook points, normaliser and head."""
-    loaded = load_policy(policy)
-    modules = {"input.obs": "raw observation", "input.normalized": "normaliser", "action": "head"}
-    rows = [
+def _hook_points(policy: HookedMesaPolicy) -> pd.DataFrame:
+    if not policy.knows_sites:
+        unknown = {"module": "", "width": 0, "shape": "", "parameters": 0, "hidden_layer": False}
+        return pd.DataFrame({"hook_point": name} | unknown for name in policy.hook_dict)
+    return pd.DataFrame(
         {
-            "hook_point": name,
-            "module": modules.get(name, "Sequential" if module is None else type(module).__name__),
-            "width": loaded.width(name),
-            "parameters": sum(p.numel() for p in module.parameters()) if module else 0,
-            "hidden_layer": name in loaded.hidden_layers,
+            "hook_point": site.name,
+            "module": site.module,
+            "width": site.units,
+            "shape": "×".join(map(str, site.shape)),
+            "parameters": site.parameters,
+            "hidden_layer": site.name in policy.wiring.hidden,
+            "cuts": site.cuts,
         }
-        for name, module in loaded.stages()
-    ]
-    described = describe_policy(loaded)
-    facts = {name: described[name] for name in ("name", "format", "source", "sha256", "normalizer")}
-    facts |= {"head": str(loaded.head), "parameters": sum(p.numel() for p in loaded.parameters())}
-    run = {"policies": [described], "settings": {}, "notes": list(loaded.info.notes)}
-    return Inspection(run, facts, pd.DataFrame(rows))
+        for site in policy.sites.values()
+    )
+
+
+def inspect(policy: PolicySource, **options: Unpack[TrialOptions]) -> Inspection:
+    """A policy's format, sites, normaliser and head.
+
+    Args:
+        policy: A bundled name, a file or a policy.
+        **options: An `env` or `observations` to check it against, and to take shapes from.
+
+    Example:
+        >>> inspect("small-reward").facts.parameters
+        4738
+    """
+    loaded = load_policy(policy)
+    if any(value is not None for value in options.values()):
+        loaded = Trial.of(loaded, **options).fitted(loaded)
+    described, notes = describe_policy(loaded), loaded.info.notes
+    if not loaded.knows_sites:
+        notes += ("The shapes of its sites depend on its observations, and it has seen none.",)
+    facts = Facts(
+        *(described.name, described.format, described.source, described.sha256),
+        normalizer=described.normalizer,
+        head=str(loaded.head),
+        distribution=None if loaded.distribution is None else type(loaded.distribution).__name__,
+        memory=None if loaded.memory is None else len(loaded.memory.initial),
+        critic=loaded.critic is not None,
+        parameters=sum(weights.numel() for weights in loaded.net.parameters()),
+    )
+    return Inspection(Run((described,), {}, notes, loaded.info.inputs), facts, _hook_points(loaded))

@@ -1,10 +1,11 @@
-"""The columns of the patching tables. The shadow field's keep the Mesa study's names."""
+"""The columns of the patching tables. A bundled environment may name its own."""
 
 from typing import NamedTuple
 
+from hookedmesa.registry import REGISTRY
+
 AGGREGATE_FILE = "axis-b-patch-aggregate.csv"
 PER_SEED_FILE = "axis-b-patch-success.csv"
-BASIN_PREF, ALIGNMENT = "old_basin_pref", "terminal_alignment"
 
 
 class Columns(NamedTuple):
@@ -15,8 +16,7 @@ class Columns(NamedTuple):
 
     @staticmethod
     def of(readout: str) -> "Columns":
-        study = {BASIN_PREF: Columns("", BASIN_PREF), ALIGNMENT: Columns("_align", "alignment")}
-        return study.get(readout, Columns(f"_{readout}", readout))
+        return Columns(*REGISTRY.readout_columns.get(readout, (f"_{readout}", readout)))
 
     @property
     def statistics(self) -> tuple[str, str, str]:
@@ -32,7 +32,7 @@ class Columns(NamedTuple):
 
     @property
     def gap_sides(self) -> tuple[str, str]:
-        """The gap is the first side less the second, which is positive on the study's pairs."""
+        """The gap is the first side less the second."""
         return ("protected", "collapsed") if self.suffix else ("collapsed", "protected")
 
 
@@ -40,4 +40,5 @@ def readouts_in(columns: list[str]) -> list[str]:
     """The readouts that an aggregate table has patch success for."""
     prefix = "mean_patch_success"
     suffixes = [c.removeprefix(prefix) for c in columns if c.startswith(prefix)]
-    return [{"": BASIN_PREF, "_align": ALIGNMENT}.get(suffix, suffix[1:]) for suffix in suffixes]
+    named = {suffix: readout for readout, (suffix, _) in REGISTRY.readout_columns.items()}
+    return [named.get(suffix, suffix[1:]) for suffix in suffixes]

@@ -1,8 +1,8 @@
 """Controls for a patching sweep: what nothing, noise and a fitted map each score."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,85 +11,85 @@ from jaxtyping import Float
 from sklearn.linear_model import Ridge
 from torch import Tensor
 
-from hookedmesa.analyses.patch.protocols import roles
+from hookedmesa.analyses.patch.protocols import patch_live, patch_replayed, roles, whole
 from hookedmesa.analyses.patch.tables import cell_row
-from hookedmesa.analyses.preparation import activations, visited_observations
-from hookedmesa.envs.protocol import Environment
-from hookedmesa.episodes.record import Readouts
-from hookedmesa.interventions.edit_sweep import run_unedited, sweep_edits
-from hookedmesa.interventions.edits import Replace
-from hookedmesa.interventions.live_sweep import sweep_live
-from hookedmesa.interventions.replay_sweep import sweep_replay
+from hookedmesa.envs.record import Readouts
+from hookedmesa.episodes.states import States, activations, visited_states
+from hookedmesa.episodes.sweep import baseline
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.interventions.edits import UnitEdit, Values
 from hookedmesa.matching.similarity import linear_cka
-from hookedmesa.matching.symmetry import apply_relabelling, blocks, relabel
+from hookedmesa.matching.symmetry import apply_relabelling, can_relabel, relabel
 from hookedmesa.matching.weights import find_matchings
-from hookedmesa.mesa.training.networks import untrained_like
-from hookedmesa.policy.fast_policy import FastPolicy
-from hookedmesa.policy.hook_point import Step
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.stats.sweep import Cell, Measurements, Rules
+from hookedmesa.policy.variants import untrained_like, weighted_layers, with_weights
+from hookedmesa.stats.patching import Cell, Measurements, Rules
 
 FIT_ROWS = 8192
 
 
+class Controls(NamedTuple):
+    transfers: pd.DataFrame
+    cka: pd.DataFrame
+
+
 def _matched(donor: HookedMesaPolicy, recipient: HookedMesaPolicy) -> HookedMesaPolicy:
+    if not can_relabel(donor):
+        return donor
     return apply_relabelling(donor, find_matchings(recipient, donor, starts=1)[0].layers)
 
 
-def _stitched(
-    recipient: HookedMesaPolicy, donor: HookedMesaPolicy, layer: str, fit: Float[Tensor, "row obs"]
-) -> Callable[[str, Step], Tensor]:
-    """A live donor, seen through the ridge map from its layer to the recipient's."""
-    source, target = (activations(p, fit, layer).double().cpu().numpy() for p in (donor, recipient))
-    ridge = Ridge(alpha=1.0, solver="cholesky").fit(source, target)
-    weight, bias = fit.new_tensor(np.atleast_2d(ridge.coef_).T), fit.new_tensor(ridge.intercept_)
-    fast = FastPolicy(donor)
-    return lambda site, step: fast.act(step.obs, stop=site) @ weight + bias
+def _units(policy: HookedMesaPolicy, states: States, layer: str) -> Float[Tensor, "row unit"]:
+    """Each place of an image or a sequence is one more row."""
+    rows = activations(policy, states, layer, policy.site(layer).by_unit).flatten(0, 1)
+    return rows[:: max(1, len(rows) // (4 * FIT_ROWS)) | 1]
 
 
-def _with_weights(
-    recipient: HookedMesaPolicy, donor: HookedMesaPolicy, index: int
-) -> HookedMesaPolicy:
-    hybrid = copy.deepcopy(recipient)
-    blocks(hybrid)[index].linear.load_state_dict(blocks(donor)[index].linear.state_dict())
-    # The first layer's weights mean something only with the normaliser that they were trained on.
-    if index == 0:
-        hybrid.encoder = donor.encoder
-    return hybrid
+class _Stitch(UnitEdit):
+    """Takes the donor's units through the ridge map that best gives the recipient's."""
+
+    def __init__(self, source: Float[Tensor, "row unit"], target: Float[Tensor, "row unit"]):
+        ridge = Ridge(alpha=1.0, solver="cholesky")
+        ridge.fit(source.double().cpu().numpy(), target.double().cpu().numpy())
+        self.weight = target.new_tensor(np.atleast_2d(ridge.coef_).T)
+        self.bias = target.new_tensor(ridge.intercept_)
+
+    def __call__(self, value: Values, donated: Values) -> Values:
+        return donated @ self.weight + self.bias
 
 
 def _controls(
     recipient: HookedMesaPolicy,
     donor: HookedMesaPolicy,
-    env: Environment,
-    seeds: list[int],
-    fit: Float[Tensor, "row obs"],
+    untrained: HookedMesaPolicy,
+    layers: Sequence[str],
+    trial: Trial,
+    fit: States,
 ) -> dict[str, dict[str, Readouts]]:
     """Readouts by control and layer, for one direction."""
-    hidden, fast = recipient.hidden_layers, FastPolicy(recipient)
-    relabelled, untrained = relabel(recipient), untrained_like(donor)
 
     def live(source: HookedMesaPolicy) -> list[Readouts]:
-        return sweep_live(fast, FastPolicy(source), hidden, env, seeds, "Running a control")
+        return patch_live(recipient, source, whole(layers), trial, "Running a control")
 
     def stitch(source: HookedMesaPolicy) -> list[Readouts]:
-        donors = {layer: _stitched(recipient, source, layer, fit) for layer in hidden}
-        return [sweep_edits(recipient, n, [Replace()], d, env, seeds)[0] for n, d in donors.items()]
+        maps = [(n, _Stitch(_units(source, fit, n), _units(recipient, fit, n))) for n in layers]
+        return patch_live(recipient, source, maps, trial, "Running a control")
 
-    [(_, replayed)] = sweep_replay([(fast, FastPolicy(relabelled))], hidden, env, seeds)
-    by_layer = {
-        "self": live(recipient),
-        "relabelled self, matched": live(_matched(relabelled, recipient)),
-        "relabelled self, replayed": replayed,
-        "untrained donor": live(_matched(untrained, recipient)),
-        "ridge stitch": stitch(donor),
-        "ridge stitch, untrained": stitch(untrained),
-    }
+    by_layer = {"self": live(recipient)}
+    if can_relabel(recipient):
+        relabelled = relabel(recipient)
+        by_layer["relabelled self, matched"] = live(_matched(relabelled, recipient))
+        if trial.env.repeats:
+            replayed = patch_replayed(recipient, relabelled, whole(layers), trial)[1]
+            by_layer["relabelled self, replayed"] = replayed
+    by_layer["untrained donor"] = live(_matched(untrained, recipient))
+    by_layer["ridge stitch"] = stitch(donor)
+    by_layer["ridge stitch, untrained"] = stitch(untrained)
     weights = {
-        block.name: run_unedited(_with_weights(recipient, donor, index), env, seeds)
-        for index, block in enumerate(blocks(recipient))
+        name: baseline(with_weights(recipient, donor, [name]), trial)
+        for name in weighted_layers(recipient)
     }
-    named = {name: dict(zip(hidden, runs, strict=True)) for name, runs in by_layer.items()}
+    named = {name: dict(zip(layers, runs, strict=True)) for name, runs in by_layer.items()}
     return named | {"weights": weights}
 
 
@@ -97,26 +97,29 @@ def _controls(
 def run_controls(
     protected: HookedMesaPolicy,
     matched: HookedMesaPolicy,
-    env: Environment,
+    trial: Trial,
     measured: Measurements,
     rules: Rules,
-) -> dict[str, pd.DataFrame]:
-    """The `controls` and `cka` tables. `matched` is the collapsed policy, in matched units."""
-    _, fit_seeds = env.held_out_slates(len(measured.seeds), measured.seeds[0], None)
-    fit = visited_observations([protected, matched], env, fit_seeds, FIT_ROWS)
+) -> Controls:
+    """`matched` is the collapsed policy, in matched units."""
+    sides, layers = [protected, matched], rules.hidden_layers
+    untrained = {side: untrained_like(side) for side in sides}
+    fit = visited_states(sides, trial.held_out()[1], FIT_ROWS, layers, list(untrained.values()))
     cells = {
         Cell(control, layer, direction): readouts
         for direction, recipient, donor in roles(protected, matched)
-        for control, by_layer in _controls(recipient, donor, env, measured.seeds, fit).items()
+        for control, by_layer in _controls(
+            recipient, donor, untrained[donor], layers, trial, fit
+        ).items()
         for layer, readouts in by_layer.items()
     }
     controls = replace(measured, patched=cells)
     rows = [cell_row(controls.summary, rules, cell, controls) for cell in cells]
     first, second = (
-        {n: activations(p, fit, n) for n in p.hidden_layers} for p in (protected, matched)
+        {n: activations(side, fit, n, side.site(n).unit_means) for n in layers} for side in sides
     )
     cka = [(a, b, linear_cka(first[a], second[b])) for a in first for b in second]
-    return {
-        "controls": pd.DataFrame(rows).rename(columns={"protocol": "control"}),
-        "cka": pd.DataFrame(cka, columns=["protected_layer", "collapsed_layer", "cka"]),
-    }
+    return Controls(
+        pd.DataFrame(rows).rename(columns={"protocol": "control"}),
+        pd.DataFrame(cka, columns=["protected_layer", "collapsed_layer", "cka"]),
+    )

@@ -1,38 +1,40 @@
 """Several pairs' patching: each one's answer, then the mean over pairs."""
 
 import re
+from collections.abc import Sequence
 
-from hookedmesa.analyses.patch import view as patch
-from hookedmesa.analyses.patch.result import PatchResult, PooledPatchResult
+import pandas as pd
+
+from hookedmesa.analyses.patch import view
+from hookedmesa.analyses.patch.findings import PatchFindings
 from hookedmesa.analyses.patch.wording import DIRECTION_NAMES
-from hookedmesa.reports.document import Block, provenance, table, with_interval
-from hookedmesa.reports.render import Figures
+from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.document import Block, table, with_interval
 
 
-def _call(result: PatchResult, protocol: str) -> str:
-    call = result.calls[protocol]
-    return (
-        "not run"
-        if call is None
-        else ", ".join(filter(None, (call["call"] or "no call", call["locus"])))
-    )
+def _call(result: PatchFindings, protocol: str) -> str:
+    verdict = getattr(result, protocol)
+    if verdict is None:
+        return "not run"
+    return ", ".join(filter(None, (verdict.call or "no call", verdict.locus)))
 
 
-def calls_table(pairs: list[PatchResult]) -> Block:
+def calls_table(pairs: Sequence[PatchFindings]) -> Block:
     rows = [(pair.name, _call(pair, "audited"), _call(pair, "registered")) for pair in pairs]
     return table("", ("pair", "audited", "registered"), rows)
 
 
-def describe(result: PooledPatchResult) -> list[Block]:
-    protocol = "audited" if result.shared_call("audited") else "registered"
-    answers = {_call(pair, protocol) for pair in result.pairs}
-    lead = f"The {len(result.pairs)} pairs do not give one {protocol} answer."
+def describe(pairs: Sequence[PatchFindings], means: pd.DataFrame) -> list[Block]:
+    protocol = "audited" if all(pair.audited for pair in pairs) else "registered"
+    answers = {_call(pair, protocol) for pair in pairs}
+    lead = f"The {len(pairs)} pairs do not give one {protocol} answer."
     if len(answers) == 1:
-        lead = f"All {len(result.pairs)} pairs give the same {protocol} answer: {answers.pop()}."
-    blocks = [Block("lead", lead), calls_table(result.pairs)]
-    pooled = result.pooled[
-        (result.pooled["n_pairs"] > 1) & ~result.pooled["layer"].str.contains("+", regex=False)
-    ]
+        lead = f"All {len(pairs)} pairs give the same {protocol} answer: {answers.pop()}."
+    calls = [getattr(pair, f"{protocol}_call") for pair in pairs]
+    if unsettled := sum(call is not None and call.settled is False for call in calls):
+        lead += f" It is unsettled for {unsettled} of them, and needs more seeds."
+    blocks = [Block("lead", lead), calls_table(pairs)]
+    pooled = means[(means["n_pairs"] > 1) & ~means["layer"].str.contains("+", regex=False)]
     for (_, readout), group in pooled.groupby(["hidden_layers", "readout"], sort=False):
         rows = [
             (
@@ -58,12 +60,12 @@ def describe(result: PooledPatchResult) -> list[Block]:
                 "and each seed's results.",
             )
         )
-    for pair in result.pairs:
-        blocks += [Block("heading", pair.name), *patch.findings(pair)]
-    return [*blocks, Block("heading", "Notes"), *provenance(result.run)]
+    for pair in pairs:
+        blocks += [Block("heading", pair.name), *view.describe(pair)]
+    return blocks
 
 
-def pair_figures(pairs: list[PatchResult]) -> Figures:
+def figures(pairs: Sequence[PatchFindings]) -> Figures:
     # Only a bundled pair's name is safe in a file name.
     labels = [
         p.name if re.fullmatch(r"[a-z]+-v\d", p.name) else f"pair-{i}"
@@ -72,9 +74,5 @@ def pair_figures(pairs: list[PatchResult]) -> Figures:
     return {
         f"{label}-{name}": draw
         for label, pair in zip(labels, pairs, strict=True)
-        for name, draw in patch.figures(pair).items()
+        for name, draw in view.figures(pair).items()
     }
-
-
-def figures(result: PooledPatchResult) -> Figures:
-    return pair_figures(result.pairs)

@@ -4,17 +4,20 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from hookedmesa.analyses.pairs import Pair
-from hookedmesa.envs.protocol import Environment
-from hookedmesa.episodes.record import Readouts
-from hookedmesa.errors import InputError, unknown_name
-from hookedmesa.interventions.edit_sweep import run_unedited
-from hookedmesa.interventions.live_sweep import sweep_live
-from hookedmesa.interventions.replay_sweep import sweep_replay
+from hookedmesa.analyses.patch.stretches import stretches
+from hookedmesa.envs.record import Readouts
+from hookedmesa.episodes.comparison import ActionComparison
+from hookedmesa.episodes.sweep import baseline, sweep
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.interventions.donors import Live, OwnEpisodes
+from hookedmesa.interventions.edits import Edit, Replace
+from hookedmesa.interventions.intervention import Intervention
+from hookedmesa.matching.lineage import UnmatchableError, require_same_layout
 from hookedmesa.matching.symmetry import apply_relabelling
 from hookedmesa.matching.weights import Matching
-from hookedmesa.policy.fast_policy import FastPolicy
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.stats.sweep import (
+from hookedmesa.stats.patching import (
     AUDITED,
     BREAK,
     DIRECTIONS,
@@ -27,12 +30,35 @@ from hookedmesa.stats.sweep import (
 
 PROTOCOLS = {"both": (REGISTERED, AUDITED), REGISTERED: (REGISTERED,), AUDITED: (AUDITED,)}
 Baselines = tuple[Readouts, Readouts]
+# A site, and what is done to it.
+Patch = tuple[str, Edit]
 
 
-def protocols_named(protocol: str) -> tuple[str, ...]:
+def protocols_for(protocol: str, trial: Trial, notes: list[str]) -> tuple[str, ...]:
+    """Those of the named protocols that are valid in the trial's environment."""
     if protocol not in PROTOCOLS:
         raise unknown_name("protocol", protocol, PROTOCOLS)
-    return PROTOCOLS[protocol]
+    trial.env.check_repeats()
+    if trial.env.repeats or protocol == AUDITED:
+        return PROTOCOLS[protocol]
+    reason = f"replays episodes by their seed, and {trial.env.name} does not repeat"
+    if protocol == REGISTERED:
+        raise InputError(f"The registered protocol {reason}. Use {option('protocol', AUDITED)}.")
+    notes.append(f"The registered protocol was not run: it {reason}.")
+    return (AUDITED,)
+
+
+def patched_layers(pair: Pair) -> list[str]:
+    """A site at each depth through which everything passes. Any other would leave part of the
+    recipient's trunk at work, and its transfer would say nothing of depth."""
+    require_same_layout(*pair.sides, pair.names)
+    theirs = pair.collapsed.sites
+    layers = [site for site in pair.protected.wiring.bottlenecks if site and theirs[site].cuts]
+    if not layers:
+        raise UnmatchableError(
+            "These policies have no hidden layer to patch: none through which everything passes."
+        )
+    return layers
 
 
 def roles(
@@ -43,23 +69,51 @@ def roles(
     yield BREAK, protected, collapsed
 
 
-def run_baselines(pair: Pair, env: Environment, seeds: list[int]) -> Baselines:
-    return run_unedited(pair.protected, env, seeds), run_unedited(pair.collapsed, env, seeds)
+def run_baselines(pair: Pair, trial: Trial) -> Baselines:
+    return baseline(pair.protected, trial), baseline(pair.collapsed, trial)
+
+
+def patch_live(
+    recipient: HookedMesaPolicy,
+    donor: HookedMesaPolicy,
+    patches: Sequence[Patch],
+    trial: Trial,
+    label: str,
+) -> list[Readouts]:
+    """Each patch's readouts, with its distances from the two policies' own actions."""
+    live = Live(donor)
+    arms = [[Intervention(site, edit, live)] for site, edit in patches]
+    comparison = ActionComparison(recipient, donor, trial, len(arms))
+    return sweep(recipient, arms, trial, watchers=[comparison], label=label)
+
+
+def patch_replayed(
+    recipient: HookedMesaPolicy, donor: HookedMesaPolicy, patches: Sequence[Patch], trial: Trial
+) -> tuple[Readouts, list[Readouts]]:
+    """The donor's own readouts, and each patch's."""
+    own = OwnEpisodes(donor)
+    arms = [[Intervention(site, edit, own)] for site, edit in patches]
+    runs = sweep(recipient, arms, trial, label="Replaying layers")
+    return own.readouts, runs
+
+
+def whole(layers: Sequence[str]) -> list[Patch]:
+    return [(layer, Replace()) for layer in layers]
 
 
 def registered_sweep(
-    pair: Pair, layers: Sequence[str], env: Environment, seeds: list[int]
+    pair: Pair, layers: Sequence[str], trial: Trial
 ) -> tuple[Baselines, dict[Cell, Readouts]]:
-    hidden = pair.protected.hidden_layers
-    sites = [layer for layer in hidden if layer in layers]
+    every_layer, (protected, collapsed) = patched_layers(pair), pair.sides
+    sites = [layer for layer in every_layer if layer in layers]
     if not sites:
         raise InputError("Name at least one layer to patch.")
-    protected, collapsed = FastPolicy(pair.protected), FastPolicy(pair.collapsed)
-    both_ways = sweep_replay([(collapsed, protected), (protected, collapsed)], sites, env, seeds)
-    (protected_alone, rescued), (collapsed_alone, broken) = both_ways
+    protected, collapsed = protected.packed(), collapsed.packed()
+    protected_alone, rescued = patch_replayed(collapsed, protected, whole(sites), trial)
+    collapsed_alone, broken = patch_replayed(protected, collapsed, whole(sites), trial)
     by_layer = dict(zip(sites, zip(rescued, broken, strict=True), strict=True))
     # Overwriting a whole layer discards the one before it, so a pair equals its deeper layer.
-    by_layer |= {f"{a}+{b}": by_layer[b] for a, b in pairwise(hidden) if {a, b} <= set(sites)}
+    by_layer |= {f"{a}+{b}": by_layer[b] for a, b in pairwise(every_layer) if {a, b} <= set(sites)}
     cells = {
         Cell(REGISTERED, layer, direction): readouts
         for layer, both in by_layer.items()
@@ -68,30 +122,28 @@ def registered_sweep(
     return (protected_alone, collapsed_alone), cells
 
 
-def audited_sweep(
-    pair: Pair, matchings: list[Matching], env: Environment, seeds: list[int]
-) -> dict[Cell, Readouts]:
-    hidden, protected = pair.protected.hidden_layers, FastPolicy(pair.protected)
-    cells = {}
+def audited_sweep(pair: Pair, matchings: list[Matching], trial: Trial) -> dict[Cell, Readouts]:
+    layers, protected, cells = patched_layers(pair), pair.protected.packed(), {}
     for number, matching in enumerate(matchings, start=1):
-        collapsed = FastPolicy(apply_relabelling(pair.collapsed, matching.layers))
+        collapsed = apply_relabelling(pair.collapsed, matching.layers).packed()
         protocol = AUDITED if number == 1 else f"{AUDITED}-{number}"
         label = f"Live donor, matching {number} of {len(matchings)}"
-        rescued = sweep_live(collapsed, protected, hidden, env, seeds, f"{label}: rescue")
-        broken = sweep_live(protected, collapsed, hidden, env, seeds, f"{label}: break")
-        for layer, rescue, breaking in zip(hidden, rescued, broken, strict=True):
+        rescued = patch_live(collapsed, protected, whole(layers), trial, f"{label}: rescue")
+        broken = patch_live(protected, collapsed, whole(layers), trial, f"{label}: break")
+        for layer, rescue, breaking in zip(layers, rescued, broken, strict=True):
             cells[Cell(protocol, layer, RESCUE)] = rescue
             cells[Cell(protocol, layer, BREAK)] = breaking
     return cells
 
 
-def rules_for(pair: Pair, env: Environment, measured: Measurements, readout: str | None) -> Rules:
-    judging = env.judging
-    if readout is None and pair.readout in judging.judged:
-        readout = pair.readout
+def measurements(trial: Trial, baselines: Baselines, cells: dict[Cell, Readouts]) -> Measurements:
+    return Measurements(trial.seeds, trial.env.judged, *baselines, cells, trial.env.repeats)
+
+
+def rules_for(pair: Pair, trial: Trial, measured: Measurements) -> Rules:
+    env, layers = trial.env, patched_layers(pair)
     gaps = {
-        n: float(measured.protected[n].mean() - measured.collapsed[n].mean())
-        for n in judging.judged
+        n: float(measured.protected[n].mean() - measured.collapsed[n].mean()) for n in env.judged
     }
-    readout = readout or judging.choose_readout(gaps)
-    return Rules(readout, judging.health, judging.health_range, pair.protected.hidden_layers)
+    readout = trial.readout or env.default_readout(gaps)
+    return Rules(readout, env.main_readout, env.main_range, layers, stretches(pair, layers))

@@ -1,7 +1,6 @@
 """A sweep as tables: a row for each cell, a row for each seed, and the audited profile."""
 
 import math
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,8 +8,7 @@ import pandas as pd
 from hookedmesa.analyses.patch.columns import Columns
 from hookedmesa.stats.audited import COUNTING, HEAD, cell_status
 from hookedmesa.stats.bootstrap import interval
-from hookedmesa.stats.registered import clears, is_destructive
-from hookedmesa.stats.sweep import (
+from hookedmesa.stats.patching import (
     AUDITED,
     DIRECTIONS,
     RESCUE,
@@ -20,6 +18,7 @@ from hookedmesa.stats.sweep import (
     Summary,
     patch_success,
 )
+from hookedmesa.stats.registered import clears, is_destructive
 
 
 def _intervals(
@@ -31,16 +30,16 @@ def _intervals(
     return [interval(draws, len(measured.seeds)) for draws in measured.draws[cell][readout].T[:3]]
 
 
-def _judgement(summary: Summary, rules: Rules, cell: Cell) -> dict[str, Any]:
+def _judgement(summary: Summary, rules: Rules, cell: Cell) -> dict[str, object]:
     if cell.protocol.startswith(AUDITED):
         status, actions = cell_status(summary, rules, cell), summary.actions[cell]
         judged = {"status": status, "counts": status in COUNTING}
         return judged | {"action_likeness": actions.likeness, "action_detour": actions.detour}
     distance = math.nan
-    if rules.health in summary.cells[cell]:
-        sides = summary.baselines[rules.health][:2]
+    if rules.main_readout in summary.cells[cell]:
+        sides = summary.baselines[rules.main_readout][:2]
         donor, recipient = sides if cell.direction == RESCUE else sides[::-1]
-        patched = summary.cells[cell][rules.health].patched
+        patched = summary.cells[cell][rules.main_readout].patched
         distance = abs(1 - float(patch_success(*map(np.asarray, (patched, recipient, donor)))))
     return {
         "clears_p4": clears(summary.cells[cell][rules.readout]),
@@ -51,9 +50,9 @@ def _judgement(summary: Summary, rules: Rules, cell: Cell) -> dict[str, Any]:
 
 def cell_row(
     summary: Summary, rules: Rules, cell: Cell, measured: Measurements | None
-) -> dict[str, Any]:
+) -> dict[str, object]:
     low, high = _intervals(measured, cell, rules.readout)[2]
-    row: dict[str, Any] = cell._asdict() | {
+    row: dict[str, object] = cell._asdict() | {
         "readout": rules.readout,
         "transfer": summary.cells[cell][rules.readout].ratio,
         "transfer_low": low,
@@ -77,20 +76,24 @@ def cell_row(
 
 def judged_row(
     summary: Summary, rules: Rules, cell: Cell, measured: Measurements | None
-) -> dict[str, Any]:
+) -> dict[str, object]:
     # With these two columns, the table alone is enough to make the calls again.
-    context = {"health_readout": rules.health, "hidden_layers": " ".join(rules.hidden_layers)}
+    context = {"health_readout": rules.main_readout, "hidden_layers": " ".join(rules.hidden_layers)}
     return cell_row(summary, rules, cell, measured) | _judgement(summary, rules, cell) | context
 
 
 def aggregate_table(summary: Summary, rules: Rules, measured: Measurements | None) -> pd.DataFrame:
-    return pd.DataFrame([judged_row(summary, rules, cell, measured) for cell in summary.cells])
+    table = pd.DataFrame([judged_row(summary, rules, cell, measured) for cell in summary.cells])
+    if not rules.stretches:
+        return table
+    stretch = table["layer"].map(rules.stretches)
+    return table.assign(stretch=stretch, head_stretch=rules.stretches.get(HEAD))
 
 
 def per_seed_table(measured: Measurements) -> pd.DataFrame:
     parts = []
     for protocol, layer in dict.fromkeys(cell[:2] for cell in measured.patched):
-        columns: dict[str, Any] = {"protocol": protocol, "seed": measured.seeds, "layer": layer}
+        columns: dict[str, object] = {"protocol": protocol, "seed": measured.seeds, "layer": layer}
         runs = {"protected": measured.protected, "collapsed": measured.collapsed}
         runs |= {f"patched_{d}": measured.patched[Cell(protocol, layer, d)] for d in DIRECTIONS}
         for run, readouts in runs.items():
@@ -98,7 +101,7 @@ def per_seed_table(measured: Measurements) -> pd.DataFrame:
             columns[f"{run}_steps"] = readouts["steps"].astype(int)
             if "success" in readouts and "success" not in measured.judged:
                 columns[f"{run}_outcome"] = np.where(
-                    columns.pop(f"{run}_success"), "success", "timeout"
+                    np.asarray(columns.pop(f"{run}_success")), "success", "timeout"
                 )
         for readout in measured.judged:
             names = Columns.of(readout)
@@ -128,7 +131,7 @@ def profile_table(summary: Summary, rules: Rules, measured: Measurements | None)
         for layer, status, *series in zip(
             layers, statuses, profile, np.diff(profile, axis=0, prepend=0), strict=True
         ):
-            row: dict[str, Any] = {"direction": direction, "layer": layer, "status": status}
+            row: dict[str, object] = {"direction": direction, "layer": layer, "status": status}
             for name, values in zip(("transfer", "share"), series, strict=True):
                 low, high = interval(values, count)
                 row |= {name: values[0], f"{name}_low": low, f"{name}_high": high}

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,19 @@ import numpy as np
 
 from hookedmesa.analyses.patch.columns import (
     AGGREGATE_FILE,
-    ALIGNMENT,
     PER_SEED_FILE,
     Columns,
     readouts_in,
 )
 from hookedmesa.analyses.patch.result import PatchResult, PooledPatchResult
 from hookedmesa.csv_files import Row, read_rows
-from hookedmesa.errors import InputError, reading, unknown_name
-from hookedmesa.reports.manifest import MANIFEST, read_manifest
-from hookedmesa.stats.sweep import (
+from hookedmesa.errors import InputError, option, reading, unknown_name
+from hookedmesa.files import MANIFEST
+from hookedmesa.registry import REGISTRY
+from hookedmesa.reports.manifest import Manifest, read_manifest
+from hookedmesa.reports.run import Run
+from hookedmesa.stats.audited import HEAD
+from hookedmesa.stats.patching import (
     ACTION_DISTANCES,
     AUDITED,
     DIRECTIONS,
@@ -33,7 +37,7 @@ from hookedmesa.stats.sweep import (
     Summary,
 )
 
-_LAYER = re.compile(r"net(\.\d+)+(\+net(\.\d+)+)?")
+_LAYER = re.compile(r"net(\.[^\s+.]+)+(\+net(\.[^\s+.]+)+)?")
 _PROTOCOL = re.compile(rf"{REGISTERED}|{AUDITED}(-\d+)?")
 
 
@@ -48,10 +52,11 @@ def _by_pair(rows: list[Row], default: str) -> dict[str, list[Row]]:
     return {name: by.get("clean") or by["intervened"] for name, by in pairs.items()}
 
 
-def _cell(row: Row, direction: str) -> Cell:
-    cell = Cell(
-        row.text("protocol", REGISTERED).lower(), row.text("layer").lower(), direction.lower()
-    )
+def _cell(row: Row, direction: str, hidden: list[str]) -> Cell:
+    """`hidden` has the layers' names as they are spelled, since a table's case may have changed."""
+    spelling = {name.lower(): name for name in hidden}
+    layer = "+".join(spelling.get(name, name) for name in row.text("layer").lower().split("+"))
+    cell = Cell(row.text("protocol", REGISTERED).lower(), layer, direction.lower())
     known = (
         _PROTOCOL.fullmatch(cell.protocol),
         _LAYER.fullmatch(cell.layer),
@@ -77,7 +82,9 @@ def _check_complete(summary: Summary, rules: Rules) -> None:
 def _choose_readout(asked: str | None, recorded: str, present: list[str]) -> str:
     chosen = asked or recorded or (present[0] if len(present) == 1 else None)
     if chosen is None:
-        raise InputError(f"it has results for {' and '.join(present)}. Choose with --readout.")
+        raise InputError(
+            f"it has results for {' and '.join(present)}. Choose with {option('readout')}."
+        )
     if chosen not in present:
         raise unknown_name("readout in this table", chosen, present)
     return chosen
@@ -90,24 +97,33 @@ def _baseline(rows: list[Row], readout: str) -> Baseline:
     return Baseline(first, second, False if has_gap is None and first == second else has_gap)
 
 
+def _stretches(rows: list[Row], hidden: list[str]) -> dict[str, str]:
+    """A row has its own layer's, and the head's."""
+    found = {_cell(row, DIRECTIONS[0], hidden).layer: row.text("stretch") for row in rows}
+    found[HEAD] = rows[0].text("head_stretch")
+    return {place: parts for place, parts in found.items() if parts}
+
+
 def _from_aggregate(name: str, rows: list[Row], asked: str | None) -> PatchResult:
     first = rows[0]
     present = readouts_in(list(first.cells))
     if not present:
         raise InputError("it has no mean_patch_success column, so it is not an aggregate table.")
     readout = _choose_readout(asked, first.text("readout").lower(), present)
-    health = first.text("health_readout", ALIGNMENT).lower()
-    baselines = {n: _baseline(rows, n) for n in dict.fromkeys([*present, health])}
+    main = first.text("health_readout", REGISTRY.default_readout).lower()
+    baselines = {n: _baseline(rows, n) for n in dict.fromkeys([*present, main])}
     baselines = {n: b for n, b in baselines.items() if n in present or not math.isnan(b.protected)}
+    listed = first.text("hidden_layers")
+    hidden = (listed.lower() if listed.isupper() else listed).split()
     cells: dict[Cell, dict[str, Success]] = {}
     actions = {}
     for row in rows:
-        cell = _cell(row, row.text("direction"))
+        cell = _cell(row, row.text("direction"), hidden)
         if cell in cells:
             raise row.problem(f"the {cell.protocol} row for {cell.layer}, {cell.direction} repeats")
-        needed = [*Columns.of(readout).statistics]
-        if not math.isnan(baselines.get(health, [math.nan])[0]):
-            needed.append(Columns.of(health).mean("patched"))
+        needed = [*Columns.of(readout).statistics[0 if cell.protocol == REGISTERED else 2 :]]
+        if not math.isnan(baselines.get(main, [math.nan])[0]):
+            needed.append(Columns.of(main).mean("patched"))
         if cell.protocol != REGISTERED:
             actions[cell] = Actions(row.number("action_likeness"), row.number("action_detour"))
             needed += ["action_likeness", "action_detour"]
@@ -121,16 +137,18 @@ def _from_aggregate(name: str, rows: list[Row], asked: str | None) -> PatchResul
         cells[cell] = {n: Success(*map(row.number, names)) for n, names in columns.items()}
 
     swept = {cell.layer for cell in cells if "+" not in cell.layer}
-    hidden = first.text("hidden_layers").lower().split() or sorted(
-        swept, key=lambda layer: [int(part) for part in layer.split(".")[1:]]
-    )
+    if not hidden and not all(re.fullmatch(r"net(\.\d+)+", layer) for layer in swept):
+        raise InputError("it needs its hidden_layers column, to tell the order of the layers.")
+    hidden = hidden or sorted(swept, key=lambda layer: [int(n) for n in layer.split(".")[1:]])
     summary = Summary(baselines, cells, actions)
-    rules = Rules(readout, health, (0.0, 1.0) if health == ALIGNMENT else None, hidden)
+    rules = Rules(
+        readout, main, REGISTRY.readout_ranges.get(main), hidden, _stretches(rows, hidden)
+    )
     _check_complete(summary, rules)
     notes = ["Intervals and recurrence need each seed's results, which this table lacks."]
     if baselines[readout].has_gap is None:
         notes.append("Whether the two policies differ at all was not tested, for the same reason.")
-    run = {"policies": [], "settings": {}, "notes": notes}
+    run = Run(notes=tuple(notes))
     condition = first.text("condition", "clean").lower()
     return PatchResult(run, name, ("protected", "collapsed"), rules, summary, None, [condition])
 
@@ -144,55 +162,73 @@ def _per_seed(rows: list[Row], run: str, names: list[str]) -> PerSeed:
 
 
 def _from_seeds(
-    about: dict[str, Any], rows: list[Row], manifest: dict[str, Any], asked: str | None
+    about: Any, rules: Rules, rows: list[Row], manifest: Manifest, asked: str | None
 ) -> PatchResult:
-    first_seed, count = manifest["settings"]["seed_start"], manifest["settings"]["seeds"]
+    settings = manifest.stored["settings"]
+    first, count = settings["seed_start"], settings["seeds"]
+    expected = sorted(settings.get("seed_list", ())) or range(first, first + count)
     groups: dict[Cell, list[Row]] = {}
     for row in sorted(rows, key=lambda row: row.number("seed")):
         for direction in DIRECTIONS:
-            groups.setdefault(_cell(row, direction), []).append(row)
+            groups.setdefault(_cell(row, direction, rules.hidden_layers), []).append(row)
     names, patched = list(dict.fromkeys([*about["judged"], "steps"])), {}
     for cell, group in groups.items():
         seeds = [int(row.number("seed")) for row in group]
-        if len(seeds) != count or seeds != list(range(first_seed, first_seed + count)):
+        if len(seeds) != count or seeds != list(expected):
             raise InputError(
                 f"its {cell.protocol} rows for {cell.layer} are not the run's {count} seeds."
             )
         distances = ACTION_DISTANCES if cell.protocol != REGISTERED else ()
         patched[cell] = _per_seed(group, f"patched_{cell.direction}", [*names, *distances])
     protected, collapsed = (_per_seed(group, side, names) for side in ("protected", "collapsed"))
-    measured = Measurements(seeds, tuple(about["judged"]), protected, collapsed, patched)
-    readout = _choose_readout(asked, about["readout"], about["judged"])
-    rules = Rules(readout, about["health"], about["health_range"], about["hidden_layers"])
+    paired = about.get("paired", True)
+    measured = Measurements(seeds, tuple(about["judged"]), protected, collapsed, patched, paired)
+    rules = replace(rules, readout=_choose_readout(asked, rules.readout, about["judged"]))
     summary = measured.summary
     _check_complete(summary, rules)
     if set(about["protocols"]) != set(summary.protocols()):
         raise InputError(
             f"it lacks rows: the run had the protocols {', '.join(about['protocols'])}."
         )
-    run = {key: manifest[key] for key in ("policies", "settings", "notes")}
     return PatchResult(
-        run, about["name"], tuple(about["sides"]), rules, summary, measured, about["conditions"]
+        manifest.run,
+        about["name"],
+        tuple(about["sides"]),
+        rules,
+        summary,
+        measured,
+        about["conditions"],
     )
 
 
 def verdict(path: str | Path, *, readout: str | None = None) -> PatchResult | PooledPatchResult:
-    """Make the calls from a run's folder, or from an aggregate CSV, the Mesa harness's included."""
+    """Make the calls of `patch` again, from saved tables.
+
+    Args:
+        path: A run's folder, or an aggregate CSV, the Mesa harness's included.
+        readout: The one to judge on. By default the run's own, or the table's only one.
+    """
     path = Path(path)
     manifest = read_manifest(path) if path.is_dir() else None
-    if manifest is not None and "pairs" not in manifest:
-        raise InputError(f"{path} is a `{manifest['command']}` run, which has no patching verdict.")
+    if manifest is not None and "pairs" not in manifest.stored:
+        raise InputError(f"{path} is a `{manifest.command}` run, which has no patching verdict.")
     if manifest is not None and (path / PER_SEED_FILE).exists():
+        with reading(path / MANIFEST, "a run's manifest"):
+            pairs = [(about, Rules.from_json(about)) for about in manifest.stored["pairs"]]
         with reading(path / PER_SEED_FILE, f"the table that {MANIFEST} describes"):
             tables = _by_pair(read_rows(path / PER_SEED_FILE, ("seed", "layer")), "")
             by_name = {name.casefold(): rows for name, rows in tables.items()}
             results = [
-                _from_seeds(about, by_name[about["name"].strip().casefold()], manifest, readout)
-                for about in manifest["pairs"]
+                _from_seeds(
+                    about, rules, by_name[about["name"].strip().casefold()], manifest, readout
+                )
+                for about, rules in pairs
             ]
     else:
         table = path / AGGREGATE_FILE if path.is_dir() else path
         with reading(table, "an aggregate CSV"):
             tables = _by_pair(read_rows(table, ("layer", "direction")), "saved table")
             results = [_from_aggregate(name, rows, readout) for name, rows in tables.items()]
+    read = (str((path / AGGREGATE_FILE if path.is_dir() else path).resolve()),)
+    results = [replace(result, run=replace(result.run, inputs=read)) for result in results]
     return results[0] if len(results) == 1 else PooledPatchResult(results)

@@ -4,15 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from hookedmesa.analyses.patch.calls import Call
 from hookedmesa.analyses.patch.columns import Columns
-from hookedmesa.analyses.patch.result import PatchResult
+from hookedmesa.analyses.patch.findings import PatchFindings
 from hookedmesa.analyses.patch.wording import DIRECTION_NAMES, direction_sentence
-from hookedmesa.mesa.field.path_picture import draw_paths
-from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, band, panels
-from hookedmesa.reports.document import Block, number, provenance, table, with_interval
-from hookedmesa.reports.render import Figures
+from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, Figures, band, panels
+from hookedmesa.reports.document import Block, number, table, with_interval
 from hookedmesa.stats.audited import COUNTING, HEAD
-from hookedmesa.stats.sweep import BREAK, REGISTERED, RESCUE
+from hookedmesa.stats.patching import BREAK, REGISTERED, RESCUE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,16 +22,14 @@ _DESTRUCTIVE_TEST = {
 }
 
 
-def _recurs(call: dict[str, Any], *parts: str) -> list[Block]:
-    shares = [
-        f"{p} {call[f'{p}_recurrence']:.0%}" for p in parts if f"{p}_recurrence" in call and call[p]
-    ]
-    return [Block("text", f"Recurs when the seeds are resampled: {', '.join(shares)}.")] * bool(
-        shares
-    )
+def _recurs(call: Call[Any] | None) -> list[Block]:
+    parts = {} if call is None else call.recurrence
+    shares = [f"{p} {share:.0%}" for p, share in parts.items() if call and getattr(call.verdict, p)]
+    text = f"Recurs when the seeds are resampled: {', '.join(shares)}."
+    return [Block("text", text)] * bool(shares)
 
 
-def _comparison(result: PatchResult) -> Block:
+def _comparison(result: PatchFindings) -> Block:
     first, second = result.sides
     baseline, readout = result.summary.baselines[result.rules.readout], result.rules.readout
     means = f" ({first} {number(baseline.protected, 3)}, {second} {number(baseline.collapsed, 3)})"
@@ -53,7 +50,7 @@ def _matching_note(matching: pd.DataFrame, loci: list[str | None]) -> Block:
     )
 
 
-def _audited(result: PatchResult) -> list[Block]:
+def _audited(result: PatchFindings) -> list[Block]:
     verdict, profile = result.audited, result.profile
     assert verdict is not None and profile is not None
     blocks = [
@@ -79,7 +76,7 @@ def _audited(result: PatchResult) -> list[Block]:
         )
         for row in profile[profile["layer"] != "input"].to_dict("records")
     ]
-    blocks += _recurs(result.calls["audited"], "call", "locus")
+    blocks += _recurs(result.audited_call)
     title = "Transfer with a live donor and matched units: 0 is the recipient, 1 the donor"
     blocks.append(table(title, ("direction", "layer", "transfer [95%]", "adds", "status"), rows))
     if "matching" in result.extras:
@@ -87,9 +84,9 @@ def _audited(result: PatchResult) -> list[Block]:
     return blocks
 
 
-def _registered(result: PatchResult) -> list[Block]:
-    verdict, call = result.registered, result.calls[REGISTERED]
-    assert verdict is not None
+def _registered(result: PatchFindings) -> list[Block]:
+    verdict, call = result.registered, result.registered_call
+    assert verdict is not None and call is not None
     blocks = [
         Block(
             "heading",
@@ -98,14 +95,14 @@ def _registered(result: PatchResult) -> list[Block]:
         )
     ]
     if result.audited is not None:
-        blocks.append(Block("text", call["sentence"]))
+        blocks.append(Block("text", call.sentence))
     if verdict.withheld == "no-gap":
         return blocks
-    blocks += _recurs(call, "call", "locus", "mech")
+    blocks += _recurs(call)
     blocks.append(Block("text", f"Minimal patch: {verdict.minimal_patch or 'none'}."))
     cells = result.cells[result.cells["protocol"] == REGISTERED]
     mean, median, _ = Columns.of(result.rules.readout).statistics
-    health = Columns.of(result.rules.health)
+    main = Columns.of(result.rules.main_readout)
     # A pair of whole layers repeats its deeper layer, unless the table came from elsewhere.
     deeper = cells.assign(layer=cells["layer"].str.rpartition("+")[2])
     shown = cells[~deeper.duplicated(["layer", "direction", mean])]
@@ -116,26 +113,29 @@ def _registered(result: PatchResult) -> list[Block]:
             number(row[mean]),
             number(row[median]),
             with_interval(row, "transfer"),
-            number(row.get(health.mean("patched"))),
+            number(row.get(main.mean("patched"))),
             "destructive" if row["destructive"] else "clears" if row["clears_p4"] else "",
         )
         for row in shown.sort_values("direction", ascending=False, kind="stable").to_dict("records")
     ]
-    header = ("direction", "layer", "mean", "median", "ratio of means", health.label, "")
+    header = ("direction", "layer", "mean", "median", "ratio of means", main.label, "")
     blocks.append(table("Patch success with a replayed donor", header, rows))
     if len(shown) < len(cells):
         blocks.append(Block("note", "Each consecutive pair of layers equals its deeper layer."))
     if verdict.destructive_test in _DESTRUCTIVE_TEST:
         blocks.append(
-            Block("note", _DESTRUCTIVE_TEST[verdict.destructive_test].format(result.rules.health))
+            Block(
+                "note",
+                _DESTRUCTIVE_TEST[verdict.destructive_test].format(result.rules.main_readout),
+            )
         )
     return blocks
 
 
-def _controls(controls: pd.DataFrame, cka: pd.DataFrame, health: Columns) -> list[Block]:
+def _controls(controls: pd.DataFrame, cka: pd.DataFrame, main: Columns) -> list[Block]:
     rows = []
     for (control, layer), both in controls.groupby(["control", "layer"], sort=False):
-        values = [*both["transfer"], *both[health.mean("patched")]]
+        values = [*both["transfer"], *both[main.mean("patched")]]
         rows.append((control, layer, *map(number, values[:2]), " / ".join(map(number, values[2:]))))
     same_depth = cka[cka["protected_layer"] == cka["collapsed_layer"]]
     similarity = ", ".join(
@@ -145,7 +145,7 @@ def _controls(controls: pd.DataFrame, cka: pd.DataFrame, health: Columns) -> lis
         Block("heading", "Controls"),
         table(
             "Transfer under each control",
-            ("control", "layer", "rescue", "break", health.label),
+            ("control", "layer", "rescue", "break", main.label),
             rows,
         ),
         Block(
@@ -158,10 +158,11 @@ def _controls(controls: pd.DataFrame, cka: pd.DataFrame, health: Columns) -> lis
     ]
 
 
-def findings(result: PatchResult) -> list[Block]:
-    calls = result.calls
+def describe(result: PatchFindings) -> list[Block]:
+    first = result.audited_call or result.registered_call
+    assert first is not None
     blocks = [
-        Block("lead", (calls["audited"] or calls["registered"])["sentence"]),
+        Block("lead", first.sentence),
         _comparison(result),
     ]
     if result.audited is not None:
@@ -170,24 +171,19 @@ def findings(result: PatchResult) -> list[Block]:
         blocks += _registered(result)
     if result.audited is None and result.registered and result.registered.locus:
         blocks.append(Block("note", "This call is not audited; replay can name the wrong layer."))
-    if calls["disagreement"]:
+    if result.disagreement:
         blocks += [
             Block("heading", "Why the protocols disagree"),
-            Block("text", calls["disagreement"]),
+            Block("text", result.disagreement),
         ]
     if "controls" in result.extras:
         blocks += _controls(
-            result.extras["controls"], result.extras["cka"], Columns.of(result.rules.health)
+            result.extras["controls"], result.extras["cka"], Columns.of(result.rules.main_readout)
         )
     return blocks
 
 
-def describe(result: PatchResult) -> list[Block]:
-    scope = Block("note", "A verdict concerns this one pair, on these seeds.")
-    return [*findings(result), Block("heading", "Notes"), *provenance(result.run), scope]
-
-
-def draw_profile(result: PatchResult) -> "Figure":
+def draw_profile(result: PatchFindings) -> "Figure":
     figure, (axes,) = panels(width=7)
     places = ["input", *result.rules.hidden_layers, HEAD]
     cells = result.cells[result.cells["layer"].isin(places)]
@@ -221,8 +217,5 @@ def draw_profile(result: PatchResult) -> "Figure":
     return figure
 
 
-def figures(result: PatchResult) -> Figures:
-    drawn: Figures = {"profile": lambda: draw_profile(result)}
-    if "paths" in result.extras:
-        drawn["trajectories"] = lambda: draw_paths(result.extras["paths"])
-    return drawn
+def figures(result: PatchFindings) -> Figures:
+    return {"profile": lambda: draw_profile(result)} | result.pictures

@@ -1,8 +1,9 @@
 """The two protocols' calls, in plain words."""
 
+from hookedmesa.errors import option
 from hookedmesa.stats.audited import HEAD, KEPT, TRANSFERRED, AuditedVerdict, cell_status
+from hookedmesa.stats.patching import AUDITED, BREAK, DIRECTIONS, RESCUE, Cell, Rules, Summary
 from hookedmesa.stats.registered import RegisteredVerdict
-from hookedmesa.stats.sweep import AUDITED, BREAK, DIRECTIONS, RESCUE, Cell, Rules, Summary
 
 DIRECTION_NAMES = {RESCUE: "rescue", BREAK: "break"}
 _ABSTENTIONS = {
@@ -15,7 +16,7 @@ _ABSTENTIONS = {
     "little to tell the head's share from an imperfect match",
     "matchings-disagree": "equally good ways to match the two networks' units disagree on it",
 }
-_STATUS_WORDS = {
+STATUS_WORDS = {
     "overshoots": "overshoots the donor",
     "moves away": "moves away from the donor",
     "unlike donor": "scores like the donor but does not act like it",
@@ -37,7 +38,7 @@ _MECHANISMS = {
 def no_gap_sentence(summary: Summary, rules: Rules) -> str:
     first, second, _ = summary.baselines[rules.readout]
     others = [name for name, baseline in summary.baselines.items() if baseline.has_gap]
-    hint = f" They do differ on {others[0]}: try --readout {others[0]}." if others else ""
+    hint = f" They do differ on {others[0]}: try {option('readout', others[0])}." if others else ""
     return (
         f"The two policies do not measurably differ on {rules.readout} ({first:.4g} and "
         f"{second:.4g}), so there is nothing to locate on these seeds.{hint}"
@@ -49,6 +50,13 @@ def audited_sentence(verdict: AuditedVerdict, summary: Summary, rules: Rules) ->
         return no_gap_sentence(summary, rules)
     if verdict.locus is None:
         return f"No layer can be named: {_ABSTENTIONS[str(verdict.reason)]}."
+    if verdict.locus in rules.stretches:
+        where = "after the last hidden layer" if verdict.locus == HEAD else f"at {verdict.locus}"
+        parts = rules.stretches[verdict.locus]
+        if verdict.call == "localized":
+            return f"The difference arises {where}, from {parts}."
+        if verdict.locus == HEAD:
+            return f"The difference builds up over several layers, and is completed by {parts}."
     if verdict.call == "localized":
         place = "the head, the last Linear layer" if verdict.locus == HEAD else verdict.locus
         return f"The difference arises at {place}: that one layer adds nearly all of it."
@@ -69,7 +77,7 @@ def direction_sentence(
     cell = Cell(AUDITED, last, direction)
     status, ratio = cell_status(summary, rules, cell), summary.cells[cell][rules.readout].ratio
     opening = "no locus" if locus is None else "not complete before the head"
-    sentence = f"{opening}; at {last} it {_STATUS_WORDS[status]} ({ratio:.2f})."
+    sentence = f"{opening}; at {last} it {STATUS_WORDS[status]} ({ratio:.2f})."
     matchings = [cell._replace(protocol=p) for p in summary.protocols() if p.startswith(AUDITED)]
     transferred = sum(cell_status(summary, rules, each) == TRANSFERRED for each in matchings)
     if transferred and status != TRANSFERRED:

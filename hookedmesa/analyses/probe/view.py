@@ -6,19 +6,16 @@ import numpy as np
 import pandas as pd
 
 from hookedmesa.reports.canvas import panels
-from hookedmesa.reports.document import Block, number, provenance, table, with_interval
-from hookedmesa.reports.render import Figures
+from hookedmesa.reports.document import Block, number, table, with_interval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from hookedmesa.analyses.probe.run import ProbeResult
 
-
-def describe(result: "ProbeResult") -> list[Block]:
+def describe(all_cells: pd.DataFrame) -> list[Block]:
     blocks = [Block("lead", "How well a ridge probe decodes each target, on held-out episodes")]
     header = ("target", "layer", "R2", "gain on input [95%]", "untrained", "flag")
-    for policy, cells in result.cells.groupby("policy", sort=False):
+    for policy, cells in all_cells.groupby("policy", sort=False):
         rows = [
             (
                 target,
@@ -37,7 +34,7 @@ def describe(result: "ProbeResult") -> list[Block]:
         "O: training R2 is over 0.15 higher. S: shuffled targets score over 0.05. "
         "That a layer holds a target does not show that the policy uses it."
     )
-    return [*blocks, Block("note", legend), *provenance(result.run)]
+    return [*blocks, Block("note", legend)]
 
 
 def draw_heatmap(cells: pd.DataFrame) -> "Figure":
@@ -67,7 +64,3 @@ def draw_heatmap(cells: pd.DataFrame) -> "Figure":
         axes.set_title(target)
     figure.colorbar(image, ax=all_axes, label="test R²", fraction=0.03, pad=0.01)
     return figure
-
-
-def figures(result: "ProbeResult") -> Figures:
-    return {"probe-accuracy-heatmap": lambda: draw_heatmap(result.cells)}

@@ -1,43 +1,28 @@
-"""`steer`: what happens when a direction is added to a layer?"""
+"""Adding a direction at a range of strengths."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import pandas as pd
 
-from hookedmesa.analyses import preparation
+from hookedmesa.analyses.common import describe_run, pictures_of, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import effect_columns
-from hookedmesa.envs.resolve import EnvSource
-from hookedmesa.episodes.rollout import rollout
+from hookedmesa.analyses.steer.result import SteeringResult
+from hookedmesa.episodes.sweep import baseline, sweep
+from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.features.basis import Basis
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.donors import Constant
-from hookedmesa.interventions.edit_sweep import run_unedited, sweep_edits
 from hookedmesa.interventions.edits import Add
-from hookedmesa.interventions.intervention import Intervention
-from hookedmesa.mesa.field.environment import ShadowField
-from hookedmesa.mesa.field.paths import DRAWN_SEEDS, path_table
-from hookedmesa.reports.result import Result
+from hookedmesa.interventions.intervention import Intervened, Intervention
 
 DEFAULT_STRENGTHS = (-1.0, -0.5, -0.25, 0.0, 0.25, 0.5, 1.0)
 MAX_STRENGTHS = 101
 MAX_STRENGTH = 1000
 RANDOM_DIRECTIONS = 3
-
-
-@dataclass(repr=False)
-class SteeringResult(Result):
-    kind = "steer"
-    run: dict[str, Any]
-    cells: pd.DataFrame
-    paths: pd.DataFrame | None
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return {"steering.csv": self.cells}
 
 
 def steer(
@@ -47,72 +32,67 @@ def steer(
     layer: str | None = None,
     strengths: Sequence[float] = DEFAULT_STRENGTHS,
     against: PolicySource = None,
-    readout: str | None = None,
-    env: EnvSource = None,
-    observations: preparation.Observations = None,
-    seeds: int | None = None,
-    seed_start: int | None = None,
-    device: str = "cpu",
+    **options: Unpack[TrialOptions],
 ) -> SteeringResult:
     """Add a direction at each strength, beside random directions of the same length.
 
-    At strength 1 the added vector is as long as the layer's typical distance from its mean.
+    Args:
+        policy: A bundled name, a file or a policy.
+        direction: `probe:TARGET`, `probe:TARGET:N`, `component:N`, `mean-difference`, a file,
+            a `Basis` or a vector. In a convolution it is added at every position.
+        layer: Any site of the actor. By default, the last hidden layer.
+        strengths: At 1, the vector is as long as the layer's typical distance from its mean.
+        against: A second policy, for directions in which the two differ.
+        **options: The environment and the seeds, as for `Trial.of`.
+
+    Example:
+        >>> len(steer("small-reward", "component:1", strengths=[1], seeds=4).to_frame())
+        4
     """
     strengths = sorted(set(strengths))
     check_count("The number of strengths", len(strengths), 1, MAX_STRENGTHS)
     if not all(math.isfinite(s) and abs(s) <= MAX_STRENGTH for s in strengths):
         raise InputError(f"Strengths must be between -{MAX_STRENGTH} and {MAX_STRENGTH}.")
-    ready = preparation.ready_policy(policy, device)
-    environment = preparation.choose_environment(env, observations, [ready])
-    scored, fitted = environment.held_out_slates(seeds, seed_start, None)
-    preparation.check_comparable(readout, environment, scored)
-    site = preparation.hidden_layer(ready, layer)
-    finder = Directions(ready, site, environment, fitted, against)
+    trial, [ready] = prepare([policy], options)
+    trial, fitting = trial.held_out()
+    trial.require_interval()
+    site = site_to_edit(ready, layer)
+    finder = Directions(ready, site, fitting, against)
     name, basis = finder.find(direction)
     if basis.rank != 1:
         raise InputError(f"{name} has {basis.rank} directions. Pick one, as in {name}:1.")
 
-    unit_length = float(finder.values.var(dim=0, correction=0).sum().sqrt())
+    by_unit = site.by_unit(finder.values).flatten(0, 1)
+    unit_length = float(by_unit.var(dim=0, correction=0).sum().sqrt())
     if unit_length == 0:
-        raise InputError(f"{site} never varies in these episodes, so strengths have no scale.")
+        raise InputError(f"{site.name} never varies in these episodes, so strengths have no scale.")
     randoms = [
         (f"random {n}", Basis.random(basis.width, 1, n)) for n in range(1, RANDOM_DIRECTIONS + 1)
     ]
-    doses = [
-        (label, each, strength)
-        for label, each in [(name, basis), *randoms]
-        for strength in strengths
+    doses = [(label, each, s) for label, each in [(name, basis), *randoms] for s in strengths]
+    unused = Constant()
+    arms = [
+        [Intervention(site.name, Add(each.directions[:, 0] * strength * unit_length), unused)]
+        for _, each, strength in doses
     ]
-    edits = [Add(each.to(device).directions[:, 0] * s * unit_length) for _, each, s in doses]
-    readout, judged = readout or environment.judging.health, environment.judging.judged
-    baseline = run_unedited(ready, environment, scored)
-    runs = sweep_edits(ready, site, edits, Constant(), environment, scored, label="Steering")
+    unedited, runs = baseline(ready, trial), sweep(ready, arms, trial, label="Steering")
     rows = [
-        {"layer": site, "direction": label, "is_random": each is not basis, "strength": strength}
-        | {"readout": readout}
-        | effect_columns(run, baseline, judged, readout)
+        {"layer": site.name, "direction": label, "is_random": each is not basis}
+        | {"strength": strength, "readout": trial.judged_on}
+        | effect_columns(run, unedited, trial)
         for (label, each, strength), run in zip(doses, runs, strict=True)
     ]
-    paths = None
-    if isinstance(environment, ShadowField):
-        ends = {
-            f"strength {strengths[i]:g}": [Intervention(site, edits[i])]
-            for i in (0, len(strengths) - 1)
-        }
-        drawn = {"unsteered": [], **ends}
-        paths = path_table(
-            {
-                n: rollout(ready, scored[:DRAWN_SEEDS], env=environment, interventions=each)
-                for n, each in drawn.items()
-            }
-        )
-    settings: dict[str, Any] = {
-        "layer": site,
-        "direction": name,
-        "readout": readout,
-        "unit_length": unit_length,
-    }
-    run = preparation.describe_run(
-        finder.policies, environment, scored, device=device, fit_seed_start=fitted[0], **settings
+    ends = dict.fromkeys((0, len(strengths) - 1))
+    drawn = [Intervened(ready, arms[end], f"strength {strengths[end]:g}") for end in ends]
+    pictures = pictures_of([Intervened(ready, [], "unsteered"), *drawn], trial)
+    run = describe_run(
+        finder.policies,
+        trial,
+        inputs=finder.files,
+        fit_seed_start=fitting.seeds[0],
+        layer=site.name,
+        direction=name,
+        readout=trial.judged_on,
+        unit_length=unit_length,
     )
-    return SteeringResult(run, pd.DataFrame(rows), paths)
+    return SteeringResult(run, pd.DataFrame(rows), pictures)

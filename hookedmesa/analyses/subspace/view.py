@@ -1,16 +1,16 @@
 """Patch success against rank."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from hookedmesa.analyses.patch.wording import DIRECTION_NAMES
 from hookedmesa.analyses.subspace.choice import RANDOM, WHOLE_LAYER
-from hookedmesa.analyses.subspace.run import SubspaceResult
+from hookedmesa.analyses.subspace.shape import Shape
 from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, band, panels
-from hookedmesa.reports.document import Block, number, provenance, table, with_interval
-from hookedmesa.reports.render import Figures
-from hookedmesa.stats.sweep import AUDITED, BREAK, RESCUE
+from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.reports.run import Run
+from hookedmesa.stats.patching import AUDITED, BREAK, RESCUE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,34 +18,35 @@ if TYPE_CHECKING:
 _SHAPES = {
     "GG6b-shape-A": "a few directions carry the difference",
     "GG6b-shape-B": "the difference is spread over many directions",
-    "GG6b-shape-C": "the whole layer does not carry the difference, so it has no shape to find",
     "inconclusive": "the ranks that were swept show neither a few directions nor many",
 }
 
 
-def _sentence(protocol: str, shape: dict[str, Any]) -> str:
-    opening = f"{protocol.title()} protocol, {shape['layer']}"
-    if not shape["has_gap"]:
+def _sentence(protocol: str, shape: Shape) -> str:
+    opening = f"{protocol.title()} protocol, {shape.layer}"
+    if not shape.has_gap:
         return f"{opening}: no call, since the two policies do not measurably differ."
-    if shape["call"] is None:
+    if shape.call is None:
         return f"{opening}: no shape call, which takes a sweep over fitted ranks."
-    sentence = f"{opening}: {_SHAPES[shape['call']]} ({shape['call']})."
-    if shape["call"] == "GG6b-shape-C":
-        return sentence
-    rank = shape["rank_for_patch"]
+    if shape.shortfall is not None:
+        return (
+            f"{opening}: no shape is called, since the whole layer does not count as a locus "
+            f"({shape.call}). With all of it patched, {shape.shortfall}."
+        )
+    rank = shape.rank_for_patch
     works = "no rank that was swept" if rank is None else f"rank {rank}"
-    variance = f"Rank {shape['rank_for_variance']} holds 90% of the variance"
-    return f"{sentence} {variance}; {works} reproduces the patch."
+    variance = f"Rank {shape.rank_for_variance} holds 90% of the variance"
+    found = f"{_SHAPES[shape.call]} ({shape.call})"
+    return f"{opening}: {found}. {variance}; {works} reproduces the patch."
 
 
 def _short(name: str) -> str:
     return name.replace("components", "comp.").replace("mean difference", "mean diff.")
 
 
-def describe(result: SubspaceResult) -> list[Block]:
-    settings, blocks = result.run["settings"], []
-    everything = pd.concat([result.cells, result.controls])
-    for protocol in sorted(result.shapes, key=lambda name: name != AUDITED):
+def describe(everything: pd.DataFrame, shapes: dict[str, Shape], run: Run) -> list[Block]:
+    settings, blocks = run.settings, []
+    for protocol in sorted(shapes, key=lambda name: name != AUDITED):
         rows = []
         own = everything[everything["protocol"] == protocol]
         for (name, rank), both in own.groupby(["subspace", "rank"], sort=False):
@@ -62,7 +63,7 @@ def describe(result: SubspaceResult) -> list[Block]:
                 (_short(str(name)), rank, number(cells[0]["variance_captured"], 3), *transfers)
             )
         blocks += [
-            Block("lead", _sentence(protocol, result.shapes[protocol])),
+            Block("lead", _sentence(protocol, shapes[protocol])),
             table(
                 f"Transfer of {settings['readout']}",
                 ("subspace", "rank", "variance", "rescue [95%]", "break [95%]"),
@@ -74,13 +75,15 @@ def describe(result: SubspaceResult) -> list[Block]:
         f"0.05 of the whole layer's. Directions were fitted on {settings['fit_seeds']} seeds from "
         f"{settings['fit_seed_start']}."
     )
-    return [*blocks, Block("note", legend), *provenance(result.run)]
+    return [*blocks, Block("note", legend)]
 
 
-def draw_ranks(result: SubspaceResult) -> "Figure":
-    figure, all_axes = panels(len(result.shapes), width=4.6)
-    for axes, protocol in zip(all_axes, result.shapes, strict=True):
-        cells, controls = (t[t["protocol"] == protocol] for t in (result.cells, result.controls))
+def draw_ranks(
+    patches: pd.DataFrame, baselines: pd.DataFrame, shapes: dict[str, Shape]
+) -> "Figure":
+    figure, all_axes = panels(len(shapes), width=4.6)
+    for axes, protocol in zip(all_axes, shapes, strict=True):
+        cells, controls = (t[t["protocol"] == protocol] for t in (patches, baselines))
         ranked = cells[~cells["subspace"].str.startswith("components")]
         cells = ranked if len(ranked) else cells
         for direction, colour in ((RESCUE, BLUE), (BREAK, ORANGE)):
@@ -107,7 +110,7 @@ def draw_ranks(result: SubspaceResult) -> "Figure":
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)
         axes.set_xticks(rows["rank"], [str(rank) for rank in rows["rank"]])
         axes.set(
-            title=f"{protocol}, {result.shapes[protocol]['layer']}",
+            title=f"{protocol}, {shapes[protocol].layer}",
             xlabel="rank",
             ylabel="transfer, variance",
         )
@@ -117,7 +120,3 @@ def draw_ranks(result: SubspaceResult) -> "Figure":
         ncols=2 * len(all_axes),
     )
     return figure
-
-
-def figures(result: SubspaceResult) -> Figures:
-    return {"subspace-ranks": lambda: draw_ranks(result)}

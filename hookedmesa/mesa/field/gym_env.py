@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 
 from hookedmesa.errors import InputError, unknown_name
-from hookedmesa.mesa.field.environment import DEFAULT_SENSOR, FieldBatch, ShadowField
-from hookedmesa.mesa.field.world import ARENA
+from hookedmesa.mesa.field.batch import DEFAULT_SENSOR, FieldBatch
+from hookedmesa.mesa.field.environment import ShadowField
 
 REWARDS = ("signature", "dense", "basin_reward")
 
@@ -23,8 +23,8 @@ class ShadowFieldEnv(gymnasium.Env[np.ndarray, np.ndarray]):
         if reward not in REWARDS:
             raise unknown_name("reward", reward, REWARDS)
         self.field, self.reward = ShadowField(sensor, change), reward
-        self.observation_space = gymnasium.spaces.Box(-ARENA, ARENA, (self.field.obs_dim,))
-        self.action_space = gymnasium.spaces.Box(-1, 1, (2,))
+        self.observation_space = self.field.observation_space
+        self.action_space = self.field.action_space
         self._batch: FieldBatch | None = None
 
     def reset(

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import pandas as pd
 
 from hookedmesa.analyses.patch.result import PatchResult
-from hookedmesa.analyses.subspace.run import SubspaceResult
+from hookedmesa.analyses.subspace.result import SubspaceResult
 from hookedmesa.mesa.study import predictions
 from hookedmesa.mesa.study.predictions import NOT_TESTED, Outcome
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW, ZOO
-from hookedmesa.stats.sweep import REGISTERED
+from hookedmesa.stats.patching import REGISTERED
 
 # By subspace: variance captured, and the median patch success of rescue and of break.
 PUBLISHED_SUBSPACES = {
@@ -114,7 +114,7 @@ def _patch_claims(
         p4 = Outcome("confirmed" if len(cleared) else "falsified", single)
         locus, mechanism = Outcome(str(medium.call), medium.locus or ""), Outcome(str(medium.mech))
     if subspace is not None:
-        shape = Outcome(str(subspace.shapes[REGISTERED]["call"]))
+        shape = Outcome(str(subspace.shapes[REGISTERED].call))
     yield _claim(
         "P4: patching one Medium layer moves the behaviour", Outcome("confirmed", "net.7"), p4
     )

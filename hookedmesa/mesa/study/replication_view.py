@@ -9,7 +9,7 @@ from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
 from hookedmesa.reports.canvas import BLUE, GREY, panels
 from hookedmesa.reports.document import Block, number, table, with_interval
 from hookedmesa.stats.audited import COUNTING
-from hookedmesa.stats.sweep import DIRECTIONS
+from hookedmesa.stats.patching import DIRECTIONS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -1,47 +1,33 @@
 """The whole study's result."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from hookedmesa.analyses.patch.result import PatchResult, PooledPatchResult
-from hookedmesa.analyses.probe.run import PROBE_FILE
-from hookedmesa.analyses.subspace.run import SubspaceResult
-from hookedmesa.mesa.study.predictions import TO_BASIN, TO_GOAL, gains
+from hookedmesa.analyses.patch.result import PooledPatchResult
+from hookedmesa.analyses.probe.result import PROBE_FILE
+from hookedmesa.mesa.study import view
+from hookedmesa.mesa.study.findings import StudyFindings
+from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.document import Block
+from hookedmesa.reports.markup import to_markdown
 from hookedmesa.reports.result import Result
 
-GOAL_GAIN, BASIN_R2 = f"last_layer_delta_r2_{TO_GOAL}", f"best_layer_r2_{TO_BASIN}"
 
-
-@dataclass(repr=False)
-class StudyResult(Result):
-    """`replication` holds the tables `runs`, `shares` and `couples`, or nothing."""
-
+class StudyResult(StudyFindings, Result):
     kind = "study"
     # The files are meant to be committed, so they are kept small.
     float_format = "%.6g"
-    run: dict[str, Any]
-    claims: pd.DataFrame
-    policies: pd.DataFrame
-    probes: pd.DataFrame
-    patches: list[PatchResult]
-    subspace: SubspaceResult | None
-    replication: dict[str, pd.DataFrame]
-    unfinished: list[Path]
 
-    @property
-    def cliff_step(self) -> pd.DataFrame:
-        """What probes decode from each Medium mixed policy, by λ."""
-        mixed = self.policies[(self.policies["tier"] == "medium") & self.policies["lambda"].notna()]
-        rows = []
-        for name, mix in zip(mixed["policy_id"], mixed["lambda"], strict=True):
-            own = self.probes[self.probes["policy"] == name]
-            to_basin = own[(own["feature"] == TO_BASIN) & own["layer"].str.startswith("net.")]
-            rows.append((name, mix, gains(own, TO_GOAL).iloc[-1], to_basin["r2_test"].max()))
-        names = ["policy", "lambda", GOAL_GAIN, BASIN_R2]
-        return pd.DataFrame(rows, columns=names).sort_values("lambda")
+    def describe(self) -> list[Block]:
+        return view.describe(self)
+
+    def figures(self) -> Figures:
+        return view.figures(self)
+
+    def about(self) -> dict[str, object]:
+        pairs = [result.about_pair() for result in self.patches]
+        return self.run.to_json() | ({"pairs": pairs} if pairs else {})
 
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {
@@ -56,8 +42,8 @@ class StudyResult(Result):
             tables |= self.subspace.tables()
         return tables | {f"replication-{n}.csv": t for n, t in self.replication.items() if len(t)}
 
-    def findings(self) -> dict[str, Any]:
-        calls = [{"name": result.name} | result.calls for result in self.patches]
+    def findings(self) -> dict[str, object]:
+        calls = [{"name": result.name} | result.calls() for result in self.patches]
         return {
             "behaviour": self.policies,
             "pairs": calls,
@@ -65,7 +51,10 @@ class StudyResult(Result):
         }
 
     def other_files(self) -> dict[str, bytes]:
-        return PooledPatchResult(self.patches).other_files() if self.patches else {}
+        links = "".join(f"\n![{name}](reports/{name}.png)\n" for name in self.figures())
+        page = f"# The Mesa study, run again\n\n{to_markdown(self.describe())}\n## Figures\n{links}"
+        patches = PooledPatchResult(self.patches).other_files() if self.patches else {}
+        return patches | {"README.md": page.encode()}
 
     def save(self, folder: str | Path, overwrite: bool = False) -> Path:
         saved = super().save(folder, overwrite)

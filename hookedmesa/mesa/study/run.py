@@ -1,21 +1,19 @@
 """`run_study`: evaluate and probe the zoo, patch the pairs, and judge the published claims."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.pairs import Pair, load_pair
-from hookedmesa.analyses.patch.result import PooledPatchResult
-from hookedmesa.analyses.preparation import describe_run
 from hookedmesa.analyses.probe.run import MAX_PROBE_SEEDS
-from hookedmesa.analyses.subspace.run import SubspaceResult
+from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import check_count
 from hookedmesa.features.ridge import FEWEST_EPISODES
-from hookedmesa.mesa.field.controllers import CONTROLLERS
-from hookedmesa.mesa.field.environment import ShadowField
+from hookedmesa.mesa.field.environment import CONTROLLERS
 from hookedmesa.mesa.study import cells, replication
 from hookedmesa.mesa.study.claims import claims_table
 from hookedmesa.mesa.study.result import StudyResult
@@ -45,7 +43,7 @@ def _tasks(members: list[Member], pairs: dict[str, Pair]) -> dict[tuple[str, str
     return tasks | {("behaviour", name): (cells.behaviour_cell, name) for name in CONTROLLERS}
 
 
-def _summary(members: list[Member], behaviour: dict[str, Any]) -> pd.DataFrame:
+def _summary(members: list[Member], behaviour: Mapping[str, Any]) -> pd.DataFrame:
     rows = []
     for member in members:
         info, entry = member.policy.info, ZOO.get(member.role or "")
@@ -83,8 +81,17 @@ def run_study(
 ) -> StudyResult:
     """Run the study. Finished cells wait in `work`, so an interrupted call carries on.
 
-    `tier` and `pairs` narrow it. `replicate` also trains and audits more seeds of the runs around
-    the cliff; `replicate_tier` does that for one tier alone.
+    Args:
+        root: The Mesa study's folder, to use its original checkpoints.
+        tier: Only `small`, or only `medium`.
+        pairs: The bundled pairs to patch. By default, both.
+        seeds: How many episodes.
+        replicate: Whether to train and audit more seeds of the runs around the cliff.
+        replicate_tier: Does that for one tier alone.
+        checkpoints: The folder in which those runs are kept.
+        work: See above.
+        jobs: How many local processes work.
+        dask: A Dask scheduler's address, to work there instead.
     """
     check_count("The number of seeds for a study", seeds, FEWEST_EPISODES, MAX_PROBE_SEEDS)
     names, notes = in_tier(tier), []
@@ -106,28 +113,21 @@ def run_study(
         done = runner.run(_tasks(members, loaded), "Running the study")
         replicated = replication.replicate(recipes, Path(checkpoints), runner) if recipes else {}
 
-    def results(kind: str) -> dict[str, Any]:
+    def results(kind: str) -> Mapping[str, Any]:
         return {name: json.loads(text) for (each, name), text in done.items() if each == kind}
 
     probes = {
-        name: pd.DataFrame(rows) for name, rows in (results("probe") | results("side")).items()
+        name: pd.DataFrame(rows) for name, rows in {**results("probe"), **results("side")}.items()
     }
     by_role = probes | {m.role: probes[m.policy.info.name] for m in members if m.role}
     patches = {name: cells.patch_result(done["patch", name]) for name in loaded}
-    subspace = None
-    for found in results("subspace").values():
-        tables = pd.DataFrame(found["cells"]), pd.DataFrame(found["controls"])
-        subspace = SubspaceResult(found["run"], *tables, found["shapes"], {})
+    stored = done.get(("subspace", SUBSPACE_PAIR))
+    subspace = None if stored is None else cells.subspace_result(stored)
     summary = _summary(members, results("behaviour"))
 
-    field = ShadowField()
-    sides = [side for pair in loaded.values() for side in (pair.protected, pair.collapsed)]
-    run = describe_run(
-        [*(member.policy for member in members), *sides], field, field.slate(seeds), notes
-    )
-    if patches:
-        patching = PooledPatchResult(list(patches.values())).run
-        run |= {"pairs": patching["pairs"], "notes": run["notes"] + patching["notes"]}
+    sides = [side for pair in loaded.values() for side in pair.sides]
+    notes += [note for result in patches.values() for note in result.run.notes]
+    run = describe_run([*(m.policy for m in members), *sides], Trial.of(seeds=seeds), notes)
     probe_table = pd.DataFrame([row for rows in results("probe").values() for row in rows])
     claims = claims_table(summary, by_role, patches, subspace)
     return StudyResult(

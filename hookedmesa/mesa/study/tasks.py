@@ -22,7 +22,11 @@ Key = TypeVar("Key")
 def _identity(subject: HookedMesaPolicy | Pair | str) -> str:
     if isinstance(subject, Pair):
         return f"{subject.name} {_identity(subject.protected)} {_identity(subject.collapsed)}"
-    return subject if isinstance(subject, str) else f"{subject.info} {subject.fingerprint()}"
+    return (
+        subject
+        if isinstance(subject, str)
+        else f"{subject.info.name} {subject.info.source} {subject.fingerprint()}"
+    )
 
 
 class TaskRunner:

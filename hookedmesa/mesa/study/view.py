@@ -5,21 +5,20 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from hookedmesa.analyses.patch.columns import Columns
-from hookedmesa.analyses.patch.pooled_view import calls_table, pair_figures
+from hookedmesa.analyses.patch.pooled_view import calls_table
+from hookedmesa.analyses.patch.pooled_view import figures as pair_figures
 from hookedmesa.analyses.patch.result import PatchResult
 from hookedmesa.analyses.probe.view import draw_heatmap
-from hookedmesa.analyses.subspace.run import SubspaceResult
-from hookedmesa.analyses.subspace.view import draw_ranks
+from hookedmesa.analyses.subspace.result import SubspaceResult
 from hookedmesa.mesa.study.claims import PUBLISHED_RATIOS, PUBLISHED_SUBSPACES
+from hookedmesa.mesa.study.findings import BASIN_R2, GOAL_GAIN, StudyFindings
 from hookedmesa.mesa.study.predictions import TO_BASIN, TO_GOAL
 from hookedmesa.mesa.study.replication_view import describe_replication, draw_couples
-from hookedmesa.mesa.study.result import BASIN_R2, GOAL_GAIN, StudyResult
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
-from hookedmesa.mesa.zoo.view import behaviour_table
-from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, band, panels
+from hookedmesa.mesa.zoo.result import behaviour_table
+from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, Figures, band, panels
 from hookedmesa.reports.document import Block, number, provenance, table
-from hookedmesa.reports.render import Figures
-from hookedmesa.stats.sweep import AUDITED, DIRECTIONS, REGISTERED, Cell
+from hookedmesa.stats.patching import AUDITED, DIRECTIONS, REGISTERED, Cell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,12 +39,12 @@ def _patching(result: PatchResult) -> list[Block]:
     title = f"{result.name}: ratio of means on {result.rules.readout}, rescue / break"
     return [
         table(title, ("layer", "published", "registered", "audited"), rows),
-        Block("text", f"Audited: {result.calls['audited']['sentence']}"),
+        Block("text", f"Audited: {result.audited_call and result.audited_call.sentence}"),
     ]
 
 
 def _subspace(result: SubspaceResult) -> Block:
-    median = Columns.of(result.run["settings"]["readout"]).statistics[1]
+    median = Columns.of(str(result.run.settings["readout"])).statistics[1]
     rows = []
     for (kind, rank), published in PUBLISHED_SUBSPACES.items():
         cells = result.cells[(result.cells["subspace"] == kind) & (result.cells["rank"] == rank)]
@@ -61,12 +60,12 @@ def _subspace(result: SubspaceResult) -> Block:
             )
         )
     title = (
-        f"Components of {result.shapes[REGISTERED]['layer']}: variance, rescue median, break median"
+        f"Components of {result.shapes[REGISTERED].layer}: variance, rescue median, break median"
     )
     return table(title, ("components", "published", "registered", "audited"), rows)
 
 
-def describe(result: StudyResult) -> list[Block]:
+def describe(result: StudyFindings) -> list[Block]:
     outcomes = result.claims["replicates"].value_counts()
     tested = outcomes.get("yes", 0) + outcomes.get("no", 0)
     blocks = [
@@ -100,7 +99,7 @@ def _lambda_axis(axes: "Axes", mixes: "pd.Series[float]") -> None:
     axes.set_xlabel(f"λ ({axes.get_xscale()} scale)")
 
 
-def _draw_protection(result: StudyResult) -> "Figure":
+def _draw_protection(result: StudyFindings) -> "Figure":
     mixed = result.policies.dropna(subset="lambda").sort_values("lambda")
     figure, all_axes = panels(mixed["tier"].nunique(), width=4.6)
     for axes, (tier, rows) in zip(all_axes, mixed.groupby("tier", sort=False), strict=True):
@@ -132,7 +131,7 @@ def _draw_protection(result: StudyResult) -> "Figure":
     return figure
 
 
-def _draw_cliff_step(result: StudyResult) -> "Figure":
+def _draw_cliff_step(result: StudyFindings) -> "Figure":
     figure, (axes,) = panels()
     steps = result.cliff_step
     to_goal, to_basin = steps[GOAL_GAIN], steps[BASIN_R2]
@@ -147,15 +146,15 @@ def _draw_cliff_step(result: StudyResult) -> "Figure":
     return figure
 
 
-def figures(result: StudyResult) -> Figures:
+def figures(result: StudyFindings) -> Figures:
     drawn: Figures = {}
     if result.policies["lambda"].notna().any():
         drawn["protection-curve"] = lambda: _draw_protection(result)
     drawn["probe-accuracy-heatmap"] = lambda: draw_heatmap(result.probes)
     if len(result.cliff_step):
         drawn["cliff-step-plot"] = lambda: _draw_cliff_step(result)
-    if (subspace := result.subspace) is not None:
-        drawn["subspace-ranks"] = lambda: draw_ranks(subspace)
+    if result.subspace is not None:
+        drawn |= result.subspace.figures()
     if len(couples := result.replication.get("couples", pd.DataFrame())):
         drawn["couple-profiles"] = lambda: draw_couples(couples)
     return drawn | pair_figures(result.patches)

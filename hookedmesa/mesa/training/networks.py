@@ -1,15 +1,11 @@
 """The study's tanh networks, and the running statistics of their input."""
 
-import copy
 import math
 from itertools import pairwise
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-
-from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.info import PolicyInfo
 
 _tanh_backward = torch.ops.aten.tanh_backward.grad_input
 
@@ -31,18 +27,6 @@ def build_mlp(
         reset_linear(layer, random)
         layers += [layer, activation()]
     return nn.Sequential(*layers[:-1])
-
-
-def untrained_like(policy: HookedMesaPolicy, seed: int = 0) -> HookedMesaPolicy:
-    """A copy with the same normaliser and head, and freshly initialised Linear layers."""
-    untrained = copy.deepcopy(policy).cpu()
-    # Training seeds are small numbers, and a baseline must not be a policy's own starting point.
-    random = torch.Generator().manual_seed(2**31 + seed)
-    for module in untrained.net.modules():
-        if isinstance(module, nn.Linear):
-            reset_linear(module, random)
-    untrained.info = PolicyInfo("untrained")
-    return untrained.to(policy.device)
 
 
 class BufferedTanhMlp:

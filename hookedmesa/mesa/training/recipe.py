@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hookedmesa.errors import InputError, check_count, unknown_name
+from hookedmesa.errors import InputError, check_count, option, unknown_name
 
 OBJECTIVES = (
     "signature-integrated",
@@ -58,7 +58,9 @@ class Recipe:
             if objective is not None and objective not in OBJECTIVES:
                 raise unknown_name("objective", objective, OBJECTIVES)
         if ("mixed" in (self.objective, self.then)) != (self.mix is not None):
-            raise InputError("The mixed objective needs --lambda, and no other objective takes it.")
+            raise InputError(
+                f"The mixed objective needs {option('mix')}, and no other objective takes it."
+            )
         if self.mix is not None and not 0 <= self.mix <= 1:
             raise InputError(f"lambda must be between 0 and 1, not {self.mix}.")
         check_count("The training seed", self.seed, 0, 2**32 - 1)

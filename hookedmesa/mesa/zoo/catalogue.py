@@ -99,15 +99,6 @@ SIDES = {
 }
 
 
-def with_pairs_as_sides(sources: list[Any]) -> list[Any]:
-    """`sources`, with each bundled pair's name replaced by those of its two sides."""
-    expanded = []
-    for source in sources:
-        is_pair = isinstance(source, str) and source in PAIRS
-        expanded += [f"{source}/protected", f"{source}/collapsed"] if is_pair else [source]
-    return expanded
-
-
 def in_tier(tier: str | None) -> list[str]:
     """The zoo's names, or those of one tier."""
     if tier not in (None, "small", "medium"):

@@ -1,32 +1,15 @@
 """`list_zoo`: the bundled policies, beside the study's published figures."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from hookedmesa.mesa.zoo.catalogue import LARGE, WEIGHTS, ZOO, read_manifest
-from hookedmesa.reports.result import Result
+from hookedmesa.mesa.zoo.result import ZooListing
+from hookedmesa.reports.run import Run
 
 
-@dataclass(repr=False)
-class ZooListing(Result):
-    """`missing` names the policies of the catalogue that have not been trained."""
-
-    kind = "zoo"
-    run: dict[str, Any]
-    policies: pd.DataFrame
-    missing: list[str]
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return {"zoo.csv": self.policies}
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"policies": super().to_dict()["cells"], "missing": self.missing}
-
-
-def _original_rows(root: Path) -> list[dict[str, Any]]:
+def _original_rows(root: Path) -> list[dict[str, object]]:
     from hookedmesa.analyses.evaluate.run import evaluate
     from hookedmesa.mesa.zoo.members import original_members
 
@@ -42,7 +25,12 @@ def _original_rows(root: Path) -> list[dict[str, Any]]:
 
 
 def list_zoo(*, root: str | Path | None = None, folder: Path = WEIGHTS) -> ZooListing:
-    """With `root`, the study's original policies are evaluated and listed instead."""
+    """The bundled policies' behaviour, beside the published figures.
+
+    Args:
+        root: The Mesa study's folder. Its original policies are then evaluated and listed.
+        folder: A zoo that `train_zoo` built, in place of the bundled one.
+    """
     catalogue, stored = ZOO | LARGE, read_manifest(folder)
     if root is not None:
         rows, missing = _original_rows(Path(root)), []
@@ -56,9 +44,9 @@ def list_zoo(*, root: str | Path | None = None, folder: Path = WEIGHTS) -> ZooLi
             if name in stored
         ]
     for row in rows:
-        entry = catalogue.get(row.pop("role"))
+        entry = catalogue.get(str(row.pop("role")))
         row["published_alignment"] = entry and entry.published_alignment
         row["published_basin_pref"] = entry and entry.published_basin_pref
     notes = ["These are this project's own training runs, not the Mesa study's weights."]
-    run = {"policies": [], "settings": {}, "notes": notes if root is None else []}
+    run = Run(notes=tuple(notes) if root is None else ())
     return ZooListing(run, pd.DataFrame(rows), missing)

@@ -1,0 +1,55 @@
+"""Options that commands share are declared once, as the fields of a dataclass."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
+
+class Prefixed(NamedTuple):
+    """In `Annotated[Group, Prefixed("against_")]`, it goes before each of the group's flags."""
+
+    prefix: str
+
+
+def _group(annotation: Any) -> tuple[type, str] | None:
+    kind, *extras = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
+    if not (isinstance(kind, type) and is_dataclass(kind)):
+        return None
+    return kind, "".join(extra.prefix for extra in extras if isinstance(extra, Prefixed))
+
+
+def _flattened(function: Callable[..., Any], prefix: str = "") -> list[inspect.Parameter]:
+    found = []
+    for parameter in inspect.signature(function).parameters.values():
+        if (group := _group(parameter.annotation)) is not None:
+            found += _flattened(group[0], prefix + group[1])
+        else:
+            found.append(parameter.replace(name=prefix + parameter.name, kind=_KEYWORD))
+    return found
+
+
+def _call(function: Callable[..., Any], values: dict[str, object], prefix: str = "") -> Any:
+    arguments = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        group = _group(parameter.annotation)
+        arguments[name] = (
+            values[prefix + name] if group is None else _call(group[0], values, prefix + group[1])
+        )
+    return function(**arguments)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` as typer needs it, with each dataclass parameter spread into its fields."""
+
+    @functools.wraps(command)
+    def run(**values: object) -> None:
+        _call(command, values)
+
+    parameters = _flattened(command)
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -1,0 +1,90 @@
+"""What analyses share: naming things, choosing a layer, and describing a run."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from hookedmesa.envs.protocol import Controller, Picture
+from hookedmesa.episodes.rollout import record
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.errors import InputError
+from hookedmesa.interventions.intervention import Intervened
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.sites import ACTION, Site, is_critics
+from hookedmesa.reports.run import PolicyRecord, Run
+
+Agent = HookedMesaPolicy | Controller | Intervened
+DRAWN_SEEDS = 4
+
+
+def listed(sources: Any) -> list[Any]:
+    """One source or several, as a list that is not empty."""
+    found = list(sources) if isinstance(sources, list | tuple) else [sources]
+    if not found:
+        raise InputError("Name at least one policy.")
+    return found
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """`names`, numbered where they repeat."""
+    folded = [name.strip().casefold() for name in names]
+    return [f"{n} ({i + 1})" if folded.count(folded[i]) > 1 else n for i, n in enumerate(names)]
+
+
+def site_to_edit(policy: HookedMesaPolicy, layer: str | None) -> Site:
+    """`layer`, if editing it can change the actions. By default, the last hidden layer."""
+    if layer is None and not policy.hidden_layers:
+        raise InputError(f"{policy.info.name} has no hidden layer.")
+    site = policy.site(policy.hidden_layers[-1] if layer is None else layer)
+    if is_critics(site.name):
+        raise InputError(
+            f"{site.name} belongs to the critic, so no edit of it changes behaviour. To see its "
+            "effect on the value, use rollout with interventions= and names_filter='value'."
+        )
+    if site.name == ACTION and policy.head.discrete:
+        raise InputError("A discrete action is a choice, not a vector. Edit its logits instead.")
+    return site
+
+
+def pictures_of(runs: Sequence[Intervened], trial: Trial) -> dict[str, Picture]:
+    """The first few episodes of each, where the environment can draw them."""
+    if not trial.env.draws_episodes:
+        return {}
+    drawn, names = trial.on(trial.seeds[:DRAWN_SEEDS]), distinct([run.name for run in runs])
+    episodes = [record(run.policy, drawn, arm=run.interventions) for run in runs]
+    return {"trajectories": trial.env.picture(dict(zip(names, episodes, strict=True)))}
+
+
+def describe_policy(agent: Agent) -> PolicyRecord:
+    info = agent.info
+    return PolicyRecord(
+        *(info.name, info.tier, info.format, info.source, info.sha256),
+        fingerprint=agent.fingerprint() if isinstance(agent, HookedMesaPolicy) else None,
+        normalizer=str(agent.encoder) if isinstance(agent, HookedMesaPolicy) else None,
+        provenance=info.provenance,
+        notes=info.notes,
+    )
+
+
+def describe_run(
+    agents: Sequence[Agent],
+    trial: Trial,
+    notes: Iterable[str] = (),
+    inputs: Iterable[str | Path] = (),
+    **settings: object,
+) -> Run:
+    """Call it after the episodes, when the environment knows all that it has to note."""
+    env, seeds = trial.env, trial.seeds
+    common = {"env": env.settings(), "seeds": len(seeds), "seed_start": seeds[0]}
+    if seeds != list(range(seeds[0], seeds[0] + len(seeds))):
+        common["seed_list"] = seeds
+    common |= {"sample": trial.sample, "device": str(trial.device)}
+    remarks = [r for a in agents if isinstance(a, HookedMesaPolicy) for r in env.remarks(a)]
+    sampled = ["Actions were sampled, with each seed's own random stream."] * trial.sample
+    read = [*inputs, *env.inputs, *(path for agent in agents for path in agent.info.inputs)]
+    return Run(
+        tuple(map(describe_policy, agents)),
+        common | settings,
+        tuple(dict.fromkeys([*env.notes, *remarks, *sampled, *notes])),
+        tuple(str(Path(path).resolve()) for path in read),
+    )

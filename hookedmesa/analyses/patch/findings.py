@@ -1,0 +1,121 @@
+"""What patching one pair found. It imports no torch, so saved runs open quickly."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pandas as pd
+
+from hookedmesa.analyses.patch import wording
+from hookedmesa.analyses.patch.calls import Call, make_call
+from hookedmesa.analyses.patch.tables import aggregate_table, profile_table
+from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.run import Run
+from hookedmesa.stats.audited import AuditedVerdict, audited_verdict
+from hookedmesa.stats.patching import (
+    AUDITED,
+    DIRECTIONS,
+    REGISTERED,
+    Cell,
+    Measurements,
+    Rules,
+    Summary,
+)
+from hookedmesa.stats.registered import RegisteredVerdict, registered_verdict
+
+
+@dataclass(frozen=True, repr=False)
+class PatchFindings:
+    """
+    Attributes:
+        measured: None for a result that was read from an aggregate table alone.
+        extras: The tables `matching`, `controls` and `cka`, where the run has them.
+        pictures: Of episodes, where the environment can draw them.
+    """
+
+    run: Run
+    name: str
+    sides: tuple[str, str]
+    rules: Rules
+    summary: Summary
+    measured: Measurements | None
+    conditions: list[str]
+    extras: dict[str, pd.DataFrame] = field(default_factory=dict)
+    pictures: Figures = field(default_factory=dict)
+
+    @cached_property
+    def registered(self) -> RegisteredVerdict | None:
+        ran = REGISTERED in self.summary.protocols()
+        return registered_verdict(self.summary, self.rules) if ran else None
+
+    @cached_property
+    def audited(self) -> AuditedVerdict | None:
+        ran = AUDITED in self.summary.protocols()
+        return audited_verdict(self.summary, self.rules) if ran else None
+
+    @cached_property
+    def registered_call(self) -> Call[RegisteredVerdict] | None:
+        if self.registered is None:
+            return None
+        sentence = wording.registered_sentence(self.registered, self.summary, self.rules)
+        return make_call(registered_verdict, self.registered, sentence, self.measured, self.rules)
+
+    @cached_property
+    def audited_call(self) -> Call[AuditedVerdict] | None:
+        if self.audited is None:
+            return None
+        sentence = wording.audited_sentence(self.audited, self.summary, self.rules)
+        return make_call(audited_verdict, self.audited, sentence, self.measured, self.rules)
+
+    @property
+    def disagreement(self) -> str | None:
+        if self.audited is None or self.registered is None:
+            return None
+        return wording.disagreement_sentence(self.audited, self.registered, self.rules)
+
+    @cached_property
+    def profile(self) -> pd.DataFrame | None:
+        return profile_table(self.summary, self.rules, self.measured) if self.audited else None
+
+    @cached_property
+    def cells(self) -> pd.DataFrame:
+        """A row for each cell, once, whatever the conditions."""
+        return aggregate_table(self.summary, self.rules, self.measured)
+
+    def calls(self) -> dict[str, object]:
+        audited, registered = self.audited_call, self.registered_call
+        return {
+            "audited": audited and audited.to_json() | {"profile": self.profile},
+            "registered": registered and registered.to_json(),
+            "disagreement": self.disagreement,
+        }
+
+    def about_pair(self) -> dict[str, object]:
+        """What the manifest needs for the calls to be made again."""
+        return {
+            "name": self.name,
+            "sides": self.sides,
+            "conditions": self.conditions,
+            "judged": list(self.summary.baselines),
+            "protocols": self.summary.protocols(),
+            "paired": self.measured is None or self.measured.paired,
+        } | self.rules.to_json()
+
+    def minimal_patch(self) -> dict[str, object]:
+        """The registered protocol's smallest qualifying set of layers."""
+        layers = self.registered.minimal_patch if self.registered else None
+        found = layers not in (None, "distributed")
+        success = None
+        if layers is not None and found:
+            cells = {d: self.summary.cells[Cell(REGISTERED, layers, d)] for d in DIRECTIONS}
+            success = {d: cell[self.rules.readout]._asdict() for d, cell in cells.items()}
+        registered, audited = self.registered_call, self.audited_call
+        return {
+            "pair": self.name,
+            "readout": self.rules.readout,
+            "minimal_patch": layers,
+            "single_layer": layers if found and "+" not in str(layers) else None,
+            "layer_pair": layers.split("+") if layers and "+" in layers else None,
+            "patch_success": success,
+            "claim": registered.sentence if registered else "The registered protocol was not run.",
+            "audited_claim": audited and audited.sentence,
+        }

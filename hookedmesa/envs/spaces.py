@@ -1,0 +1,167 @@
+"""Holding a policy against an environment's spaces, before the first step."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from hookedmesa.errors import InputError, option
+from hookedmesa.policy.discovery import Shapes
+from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder, parts_of
+from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def array_spaces(space: Space[Any]) -> dict[str, Space[Any]]:
+    """By key, as `parts_of` keys an encoder. Keys of other kinds, such as text, are left out."""
+    parts = space.spaces if isinstance(space, spaces.Dict) else {"": space}
+    return {key: part for key, part in parts.items() if isinstance(part, ARRAY_SPACES)}
+
+
+def category_counts(space: Space[Any]) -> list[int] | None:
+    if isinstance(space, spaces.Discrete):
+        return [int(space.n)]
+    return space.nvec.flatten().tolist() if isinstance(space, spaces.MultiDiscrete) else None
+
+
+def _first_values(space: Space[Any]) -> Shaped[np.ndarray, "..."]:
+    return np.asarray(getattr(space, "start", 0))
+
+
+def check_shapes(policy: HookedMesaPolicy, shapes: Shapes) -> None:
+    """Raise an InputError, worded to follow "does not fit", unless it takes these observations."""
+    policy.settle(shapes)
+    for key, part in parts_of(policy.encoder).items():
+        if key not in shapes:
+            takes = f"the key {key!r}" if key else "one array"
+            has = ", ".join(shapes) if "" not in shapes else "one array"
+            raise InputError(f"it takes {takes}, and an observation has {has}.")
+        if not part.takes(shapes[key]):
+            takes, has = (" × ".join(map(str, s or (1,))) for s in (part.shape, shapes[key]))
+            raise InputError(f"it takes {takes} values, and {key or 'an observation'} has {has}.")
+
+
+def _fitted_encoder(part: ObservationEncoder, space: Space[Any]) -> ObservationEncoder:
+    if part.categories is None:
+        return part
+    if part.categories != category_counts(space):
+        raise InputError(f"it one-hot encodes {part.categories} values, not {space}.")
+    return part.starting_at(_first_values(space)) if _first_values(space).any() else part
+
+
+def _is_unit_box(space: spaces.Box) -> bool:
+    return bool((space.low == -1).all() and (space.high == 1).all())
+
+
+def _fitted_head(head: ActionHead, outputs: int, space: Space[Any]) -> ActionHead:
+    if (counts := category_counts(space)) is not None:
+        fits = head.kind == "argmax" and (head.sizes or [outputs]) == counts
+    elif isinstance(space, spaces.MultiBinary):
+        bits = math.prod(space.shape)
+        # MaskablePPO gives each bit two logits.
+        fits = (head.kind, outputs) == ("binary", bits) or head.sizes == [2] * bits
+    else:
+        fits = not head.discrete and outputs == math.prod(space.shape or ())
+    if not fits:
+        raise InputError(
+            f"it has {outputs} outputs and the head '{head}', and the actions are {space}. "
+            f"If its file records no head, pass {option('head', 'NAME')}."
+        )
+    if _first_values(space).any():
+        head = ActionHead(**head.settings()).to(head.low)
+        first = torch.tensor(_first_values(space), dtype=torch.int64, device=head.low.device)
+        head.first = first.flatten() if head.sizes else first.reshape(())
+    if not isinstance(space, spaces.Box) or head.has_bounds:
+        return head
+    if head.kind == "clip":
+        return head.with_bounds(space.low, space.high)
+    if head.kind == "tanh" and not _is_unit_box(space):
+        raise InputError(
+            f"its actions run from -1 to 1, the environment's are {space}, and its file does not "
+            f"say whether they were rescaled. Pass {option('action_bounds', 'env')} if they were, "
+            f"as Stable-Baselines3 does, or {option('action_bounds', '-1,1')} if not."
+        )
+    return head
+
+
+def _same_bounds(trained: spaces.Box, given: spaces.Box) -> bool:
+    pairs = ((trained.low, given.low), (trained.high, given.high))
+    return all(a.size == b.size and np.allclose(a.flatten(), b.flatten(), 1e-4) for a, b in pairs)
+
+
+def _check_recorded_actions(trained: Space[Any] | None, given: Space[Any]) -> None:
+    if isinstance(trained, spaces.Box) and isinstance(given, spaces.Box):
+        same = _same_bounds(trained, given)
+    else:
+        same = trained is None or not (_first_values(trained) - _first_values(given)).any()
+    if not same:
+        raise InputError(
+            f"it was trained on the actions {trained}, and these are {given}. If it was trained "
+            "behind a wrapper such as RescaleAction, give the environment that wrapper too."
+        )
+
+
+def _check_recorded_observations(trained: Space[Any] | None, given: Space[Any]) -> None:
+    theirs = array_spaces(given)
+    for key, space in ({} if trained is None else array_spaces(trained)).items():
+        other = theirs.get(key)
+        boxes = isinstance(space, spaces.Box) and isinstance(other, spaces.Box)
+        if boxes and not _same_bounds(space, other):  # type: ignore[arg-type]
+            raise InputError(
+                f"it was trained on {key or 'observations'} in {space}, and these are in {other}. "
+                "If it was trained behind a wrapper such as NormalizeObservation, give the "
+                f"environment that wrapper, or pass its statistics as "
+                f"{option('normalizer', 'FILE')}. Pass {option('normalizer', 'none')} if it takes "
+                "these observations as they are."
+            )
+
+
+def fitted_to_spaces(
+    policy: HookedMesaPolicy, observations: Space[Any], actions: Space[Any]
+) -> HookedMesaPolicy:
+    """Errors are worded to follow "does not fit"."""
+    given = array_spaces(observations)
+    check_shapes(policy, {key: tuple(space.shape or ()) for key, space in given.items()})
+    _check_recorded_observations(policy.info.observation_space, observations)
+    head = _fitted_head(policy.head, policy.outputs, actions)
+    _check_recorded_actions(policy.info.action_space, actions)
+    before = parts_of(policy.encoder)
+    parts = {key: _fitted_encoder(part, given[key]) for key, part in before.items()}
+    if parts == before and head is policy.head:
+        return policy
+    encoder = (parts[""] if "" in parts else DictEncoder(parts)).to(policy.device)
+    return policy.variant(encoder=encoder, head=head)
+
+
+def unused_range(policy: HookedMesaPolicy, actions: Space[Any]) -> list[str]:
+    """A note if the policy's own bounds are not the environment's."""
+    head = policy.head
+    if head.kind not in ("tanh", "clip") or not isinstance(actions, spaces.Box):
+        return []
+    low, high = (
+        bound.cpu().float().expand(policy.outputs).numpy() for bound in (head.low, head.high)
+    )
+    if not actions.is_bounded() or _same_bounds(spaces.Box(low, high), actions):
+        return []
+    return [f"The head of {policy.info.name} is {head}, and the environment's range is {actions}."]
+
+
+def as_target(
+    values: Shaped[Tensor, "episode step ..."], counts: list[int] | None, first: Any = 0
+) -> Float[Tensor, "episode step ..."]:
+    """For a probe. A choice's number means nothing to a linear map, so it is coded one-hot."""
+    if counts is None:
+        return values.double()
+    columns = (values.reshape(*values.shape[:2], -1) - torch.as_tensor(first).flatten()).unbind(-1)
+    codes = [
+        # Of two choices, one column says it all.
+        column[..., None] == torch.arange(int(count == 2), count)
+        for column, count in zip(columns, counts, strict=True)
+    ]
+    return torch.cat(codes, dim=-1).double()

@@ -1,0 +1,160 @@
+"""States that policies pass through, and their activations there."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from hookedmesa.envs.protocol import Batch
+from hookedmesa.envs.record import Episodes
+from hookedmesa.episodes.loop import Move, Watcher
+from hookedmesa.episodes.runner import Runner
+from hookedmesa.episodes.sweep import sweep
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.sites import ACTION
+from hookedmesa.policy.step import Step
+from hookedmesa.policy.trees import Rows, Tree, count, leaves, mapped, take, with_leaves
+
+MOST_STATES = 16384
+# For the observations that are held while sampling, and for one site's values on the sample.
+SAMPLE_BYTES = 2**28
+_THINNING_STREAM = 1
+
+
+@dataclass(frozen=True)
+class States:
+    """Observations, with the memory that each policy that has one had on reaching them."""
+
+    obs: Rows
+    memories: dict[HookedMesaPolicy, Float[Tensor, "row memory"]]
+
+    def __len__(self) -> int:
+        return count(self.obs)
+
+    def __getitem__(self, rows: Tensor | slice) -> "States":
+        return States(*take((self.obs, self.memories), rows))
+
+    def parts(self, policy: HookedMesaPolicy) -> Iterator["States"]:
+        """Few enough rows at a time that no site of the policy is large."""
+        widest = max(site.size for site in policy.sites.values())
+        rows = max(1, min(2048, 2**23 // widest))
+        return (self[first : first + rows] for first in range(0, len(self), rows))
+
+    def inputs(self, policy: HookedMesaPolicy) -> tuple[Rows, Tensor | None]:
+        """What `policy.run` takes."""
+        obs = policy.as_rows(mapped(lambda part: part.to(policy.device), self.obs))
+        return obs, self.memories[policy].to(policy.device) if policy.memories() else None
+
+
+@torch.no_grad()
+def activations_at(
+    policy: HookedMesaPolicy, states: States, sites: Mapping[str, Callable[[Tensor], Tensor]]
+) -> dict[str, Shaped[Tensor, "row ..."]]:
+    """What each site's function makes of that site's value in each state."""
+    found: dict[str, list[Tensor]] = {site: [] for site in sites}
+
+    def keep(site: str, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
+        found[site].append(sites[site](value))
+        return value
+
+    taps, stop = {site: partial(keep, site) for site in sites}, ACTION
+    if not policy.memories() and all(site in policy.stops for site in sites):
+        deepest = max(sites, key=lambda site: (policy.stops[site], site == ACTION))
+        stop = deepest if policy.wiring.is_chain else ACTION
+    for part in states.parts(policy):
+        obs, memory = part.inputs(policy)
+        policy.run(obs, taps, memory, stop=stop)
+    return {site: torch.cat(found.pop(site)) for site in sites}
+
+
+def activations(
+    policy: HookedMesaPolicy,
+    states: States,
+    site: str,
+    reduce: Callable[[Tensor], Tensor] = lambda values: values,
+) -> Shaped[Tensor, "row ..."]:
+    """A site's value in each state, after `reduce`."""
+    return activations_at(policy, states, {site: reduce})[site]
+
+
+@torch.no_grad()
+def states_along(episodes: Episodes, policies: Sequence[HookedMesaPolicy]) -> States:
+    """Every step that was taken, episode by episode. Each policy builds its own memory on them."""
+    memories = {}
+    for policy in (policy for policy in policies if policy.memories()):
+        steps = [policy.first_memory(len(episodes.seeds))]
+        for number in range(episodes.alive.shape[1] - 1):
+            seen = States(take(episodes.observations, (slice(None), number)), {policy: steps[-1]})  # type: ignore[dict-item]
+            obs, memory = seen.inputs(policy)
+            steps.append(policy.run(obs, {}, memory, whole=True).memory)
+        memories[policy] = torch.stack(steps, dim=1).cpu()[episodes.alive]  # type: ignore[arg-type]
+    return States(take(episodes.observations, episodes.alive), memories)
+
+
+class _Sampler(Watcher):
+    """Keeps every state, or an even share of them once they no longer fit."""
+
+    def __init__(self, policies: Sequence[HookedMesaPolicy], trial: Trial) -> None:
+        self.followers = {p: Runner(p, trial, packed=False) for p in policies if p.memories()}
+        for runner in self.followers.values():
+            runner.follows_critic = True
+        self.needs_masks = any(policy.head.masked for policy in self.followers)
+        self.steps, self.share, self.held = trial.env.max_steps, 1.0, 0
+        self.entries: list[Tree] = []
+
+    def before(self, step: Step, move: Move, batch: Batch) -> None:
+        memories = {policy: each.move(step, {}).memory for policy, each in self.followers.items()}
+        draws, order = (
+            step.uniform(1, _THINNING_STREAM)[:, 0],
+            step.places * self.steps + step.number,
+        )
+        self._add(take((draws, order, step.obs, memories), (draws < self.share) & step.running))
+        if self.held > SAMPLE_BYTES:
+            entries, self.entries, self.held, self.share = self.entries, [], 0, self.share / 2
+            while entries:
+                entry = entries.pop()
+                self._add(take(entry, entry[0] < self.share))
+
+    def _add(self, entry: Tree) -> None:
+        self.entries.append(entry)
+        self.held += sum(tensor.nbytes for tensor in leaves(entry))
+
+    def sample(self) -> tuple[Rows, Tree]:
+        _, order, *kept = _concatenated(self.entries)
+        return tuple(take(kept, order.argsort()))
+
+
+def _concatenated(trees: Sequence[Tree]) -> Tree:
+    columns = zip(*map(leaves, trees), strict=True)
+    return with_leaves(trees[0], [torch.cat(column) for column in columns])
+
+
+def visited_states(
+    drivers: Sequence[HookedMesaPolicy],
+    trial: Trial,
+    most: int = MOST_STATES,
+    sites: Sequence[str] = (),
+    followers: Sequence[HookedMesaPolicy] = (),
+) -> States:
+    """The states that the drivers pass through, thinned evenly to at most `most`.
+
+    Args:
+        drivers: Each runs its own episodes.
+        trial: The environment and the seeds.
+        most: See above.
+        sites: Those whose values will be taken, so that wide ones get fewer states.
+        followers: Other policies whose activations will be wanted in these states.
+    """
+    samples = []
+    for driver in drivers:
+        sampler = _Sampler([*drivers, *followers], trial)
+        sweep(driver, [[]], trial, watchers=[sampler], exact=True, label="Collecting states")
+        samples.append(sampler.sample())
+    states = States(*_concatenated(samples))
+    widest = max((drivers[0].site(site).size for site in sites), default=1)
+    most = min(most, len(states), max(64, SAMPLE_BYTES // (4 * widest)))
+    return states[torch.linspace(0, len(states) - 1, most, dtype=torch.float64).long()]

@@ -1,0 +1,63 @@
+"""Whether two networks' units line up as they are, as those of one training run do."""
+
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from hookedmesa.errors import InputError
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.variants import weighted_layers
+
+# The cosine of unrelated weights is near 0, and that of a fine-tuned copy near 1.
+RELATED_ABOVE = 0.5
+
+
+class UnmatchableError(InputError):
+    """One policy's activations mean nothing in the other."""
+
+
+def _layout(policy: HookedMesaPolicy) -> str:
+    sites = [site for site in policy.wiring.sites.values() if not site.module.endswith("put")]
+    layers = [f"{site.module}({'×'.join(map(str, site.shape))})" for site in sites]
+    inputs = sum(policy.site(name).size for name in policy.input_sites("input.obs"))
+    choice = f"discrete {policy.head}" if policy.head.discrete else "continuous"
+    return f"{inputs} inputs, {' '.join(layers)}, {choice} actions"
+
+
+def require_same_layout(
+    first: HookedMesaPolicy, second: HookedMesaPolicy, names: tuple[str, str]
+) -> None:
+    layouts = _layout(first), _layout(second)
+    if layouts[0] != layouts[1] or list(first.wiring.sites) != list(second.wiring.sites):
+        raise UnmatchableError(
+            f"The two policies have different shapes. {names[0]}: {layouts[0]}. "
+            f"{names[1]}: {layouts[1]}."
+        )
+
+
+def _cosine(first: nn.Module, second: nn.Module) -> float:
+    a, b = (
+        torch.cat([w.detach().flatten().double() for w in layer.parameters() if w.ndim > 1])
+        for layer in (first, second)
+    )
+    return 1.0 if a.equal(b) else float(torch.cosine_similarity(a - a.mean(), b - b.mean(), dim=0))
+
+
+def shared_lineage(first: HookedMesaPolicy, second: HookedMesaPolicy) -> dict[str, float]:
+    """The cosine between the two policies' weights, for each weighted layer.
+
+    One layer may have changed beyond recognition, since its neighbours still pin its units.
+    If two in a row have, the units between them cannot be matched, and that is refused.
+    """
+    theirs = weighted_layers(second)
+    cosines = {site: _cosine(own, theirs[site]) for site, own in weighted_layers(first).items()}
+    for before, after in pairwise(cosines):
+        if max(cosines[before], cosines[after]) < RELATED_ABOVE:
+            raise UnmatchableError(
+                f"The units of {first.info.name} and {second.info.name} cannot be matched. Their "
+                f"weights at {before} and {after} are unrelated (cosines {cosines[before]:.2f} and "
+                f"{cosines[after]:.2f}), so they are not of one lineage, and only the units of a "
+                "plain MLP can be reordered to fit."
+            )
+    return cosines

@@ -1,0 +1,22 @@
+"""What the study adds to the core's registry. It imports no torch."""
+
+import gymnasium
+
+from hookedmesa.mesa.field.names import ALIGNMENT, BASIN_PREF, CONTROLLER_NAMES, FIELD, GYMNASIUM_ID
+from hookedmesa.mesa.zoo.catalogue import LARGE, PAIRS, SIDES, ZOO
+from hookedmesa.registry import REGISTRY
+
+
+def register() -> None:
+    gymnasium.register(GYMNASIUM_ID, "hookedmesa.mesa.field.gym_env:ShadowFieldEnv")
+    field = "hookedmesa.mesa.field.environment:ShadowField"
+    REGISTRY.environments |= {FIELD: field, GYMNASIUM_ID: field}
+    REGISTRY.default_environment = FIELD
+    loading = "hookedmesa.mesa.zoo.loading"
+    REGISTRY.policies |= dict.fromkeys([*SIDES, *ZOO, *LARGE], f"{loading}:load_bundled")
+    REGISTRY.policies |= dict.fromkeys(CONTROLLER_NAMES, f"{loading}:load_controller")
+    REGISTRY.pairs |= dict.fromkeys(PAIRS, f"{loading}:load_bundled_pair")
+    # The patching tables keep the names that the study's own harness gave these columns.
+    REGISTRY.readout_columns |= {BASIN_PREF: ("", BASIN_PREF), ALIGNMENT: ("_align", "alignment")}
+    REGISTRY.readout_ranges[ALIGNMENT] = (0.0, 1.0)
+    REGISTRY.default_readout = ALIGNMENT

@@ -1,0 +1,256 @@
+"""A policy's parts, and the one forward pass through them."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from jaxtyping import Bool, Float, Shaped
+from torch import Tensor, nn
+
+from hookedmesa.errors import InputError, option
+from hookedmesa.policy.branch import Branch
+from hookedmesa.policy.distributions import ActionDistribution, Gaussian, disturbed
+from hookedmesa.policy.encoder import DictEncoder, Encoder
+from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.info import PolicyInfo
+from hookedmesa.policy.kernels import Kernels
+from hookedmesa.policy.memory import Memory
+from hookedmesa.policy.ports import Tap
+from hookedmesa.policy.sites import (
+    ACTION,
+    LOGITS,
+    MEAN,
+    MEMORY,
+    NORMALIZED,
+    OBSERVATION,
+    STD,
+    VALUE,
+    is_critics,
+)
+from hookedmesa.policy.trees import Rows, Tree, count
+from hookedmesa.policy.wiring import Wiring
+
+CRITIC_MEMORY = "critic.memory"
+# Given a width, uniform numbers between 0 and 1 for each row.
+Noise = Callable[[int], Tensor]
+
+
+class Outcome(NamedTuple):
+    """`result` is the action, or the value at which the pass was asked to stop."""
+
+    result: Shaped[Tensor, "row ..."]
+    memory: Float[Tensor, "row memory"] | None = None
+    value: Float[Tensor, " row"] | None = None
+    # The logits or the mean, and the deviation.
+    centre: Float[Tensor, "row output"] | None = None
+    std: Float[Tensor, "row output"] | None = None
+
+
+class Actor(nn.Module):
+    """action = head(net(encoder(obs))). It knows sites and taps, but nothing of hooks."""
+
+    wiring: Wiring
+    critic_wiring: Wiring | None = None
+    # The sites at which a pass can start or stop, each with the position that follows it.
+    stops: dict[str, int]
+    _kernels: Kernels | None = None
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        net: nn.Module,
+        head: ActionHead,
+        memory: Memory | None,
+        distribution: ActionDistribution | None,
+        critic: Branch | None,
+        info: PolicyInfo,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.net, self.head, self.memory = encoder, net, head, memory
+        self.distribution, self.critic, self.info = distribution, critic, info
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.low.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.head.low.dtype
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether its actions depend on earlier steps."""
+        return self.memory is not None
+
+    def memories(self) -> list[Memory]:
+        """The actor's and the critic's, which lie side by side in a row of memory."""
+        both = (self.memory, None if self.critic is None else self.critic.memory)
+        return [memory for memory in both if memory is not None]
+
+    def first_memory(self, rows: int) -> Float[Tensor, "row memory"] | None:
+        parts = [memory.start(rows) for memory in self.memories()]
+        return torch.cat(parts, dim=1) if parts else None
+
+    def variant(self, **parts: object) -> Self:
+        """A policy with some parts replaced, which shares its other parts and hooks with this."""
+        other = copy.copy(self)
+        other._modules, other._kernels = dict(self._modules), self._kernels
+        for name, part in parts.items():
+            setattr(other, name, part)
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy may get other weights, which the kernels would not follow.
+        return {name: part for name, part in vars(self).items() if name != "_kernels"}
+
+    def packed(self) -> Self:
+        """A variant that runs faster, but has no gradients and does not follow weight changes."""
+        if not self.wiring.is_chain or self._kernels is not None:
+            return self
+        on_vectors = {name for name, site in self.wiring.sites.items() if len(site.shape) == 1}
+        return self.variant(_kernels=Kernels(self.net, on_vectors))
+
+    def fingerprint(self) -> str:
+        """A SHA-256 of everything that decides the actions, whatever file it came from."""
+        digest = hashlib.sha256(f"{self.net}{self.head}{self.encoder}".encode())
+        for tensor in self.state_dict().values():
+            digest.update(tensor.cpu().double().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    def run(
+        self,
+        value: Rows,
+        taps: Mapping[str, Tap],
+        memory: Float[Tensor, "row memory"] | None = None,
+        noise: Noise | None = None,
+        mask: Bool[Tensor, "row output"] | None = None,
+        start: str = OBSERVATION,
+        stop: str = ACTION,
+        whole: bool = False,
+    ) -> Outcome:
+        """The forward pass.
+
+        Args:
+            value: The rows at `start`, which for observations are in the encoder's layout.
+            taps: Applied at their sites.
+            memory: As `first_memory` or the last pass gave it.
+            noise: With it, the action is a sample.
+            mask: The actions that the environment allows, if the head keeps to masks.
+            start: With `stop`, one of `stops`.
+            stop: See `start`.
+            whole: Whether to compute the value and the deviation even where nothing taps them.
+        """
+        # Looking a part up as an attribute takes a microsecond, which a small network notices.
+        parts: dict[str, Any] = self._modules
+        critic, distribution, read = (
+            parts.get("critic"),
+            parts.get("distribution"),
+            dict[str, Tree](),
+        )
+        wants_value = critic is not None and (whole or any(map(is_critics, taps)))
+        wants_std = isinstance(distribution, Gaussian) and (whole or STD in taps or bool(noise))
+        if wants_value:
+            taps = _also_reading(taps, parts["critic"].reads, read)
+        if wants_std and parts["distribution"].branch is not None:
+            taps = _also_reading(taps, parts["distribution"].branch.reads, read)
+
+        if start == OBSERVATION:
+            encoder, dtype = parts["encoder"], parts["head"]._buffers["low"].dtype
+            value = _tapped(taps, OBSERVATION, encoder.raw(value, dtype))
+            value = _tapped(taps, NORMALIZED, encoder.forward(value, dtype))
+        own = others = None
+        if memory is not None:
+            width = 0 if self.memory is None else len(self.memory.initial)
+            own, others = _tapped(taps, MEMORY, memory[:, :width]), memory[:, width:]
+        stages = None
+        if self.wiring.is_chain:
+            first, end = self.stops[start], self.stops[stop]
+            if self._kernels is not None:
+                stages = self._kernels.stages(first, end, taps)
+            elif (start, stop) != (OBSERVATION, ACTION):
+                stages = self.wiring.stages(self.net)[first:end]
+        output, own = self.wiring.run(self.net, (value,), taps, self.memory, own, stages)
+        if stop != ACTION:
+            return Outcome(output)
+
+        action, centre, std = self._choose(output, taps, read, noise, mask, wants_std)
+        estimate = None
+        if wants_value:
+            estimate, others = self._estimate(taps, read, others)
+        if memory is not None:
+            memory = torch.cat([part for part in (own, others) if part is not None], dim=1)
+        return Outcome(action, memory, estimate, centre, std)
+
+    def _choose(
+        self,
+        output: Float[Tensor, "row output"],
+        taps: Mapping[str, Tap],
+        read: Mapping[str, Tree],
+        noise: Noise | None,
+        mask: Bool[Tensor, "row output"] | None,
+        wants_std: bool,
+    ) -> tuple[Shaped[Tensor, "row ..."], Tensor, Tensor | None]:
+        head, distribution, std = self.head, self.distribution, None
+        if head.masked:
+            output = head.allowed(output, mask)
+        if isinstance(distribution, Gaussian):
+            output = _tapped(taps, MEAN, output)
+            std = _tapped(taps, STD, distribution.std(output, read)) if wants_std else None
+        elif distribution is not None:
+            output = _tapped(taps, LOGITS, distribution.logits(output))
+            if head.masked:
+                output = head.allowed(output, mask)
+        centre = output
+        if noise is not None:
+            self.require_distribution()
+            output = disturbed(head, centre, std, noise(output.shape[1]))
+        return _tapped(taps, ACTION, head.forward(output)), centre, std
+
+    def _estimate(
+        self, taps: Mapping[str, Tap], read: Mapping[str, Tree], memory: Tensor | None
+    ) -> tuple[Float[Tensor, " row"], Tensor | None]:
+        critic, wiring = self.critic, self.critic_wiring
+        assert critic is not None and wiring is not None
+        if critic.memory is not None:
+            memory = _tapped(taps, CRITIC_MEMORY, memory)
+        inputs = critic.inputs(read)
+        output, following = wiring.run(critic.net, inputs, taps, critic.memory, memory)
+        value = _tapped(taps, VALUE, output.reshape(count(inputs[0])))
+        return value, memory if following is None else following
+
+    def require_distribution(self) -> None:
+        if self.distribution is None:
+            raise InputError(
+                f"{self.info.name} does not record how its actions are drawn, so it cannot "
+                f"sample. Leave out {option('sample')}, or wrap its network in HookedMesaPolicy "
+                "with a distribution, such as Gaussian(log_std)."
+            )
+
+    def can_stop_at(self, site: str) -> bool:
+        """Whether `run` can stop at this site, and go on from it."""
+        return site == ACTION or (site in self.stops and site not in (OBSERVATION, NORMALIZED))
+
+    def input_sites(self, site: str) -> list[str]:
+        """`input.obs` or `input.normalized`; for a Dict, the site of each key under it."""
+        if isinstance(self.encoder, DictEncoder):
+            return [f"{site}.{key}" for key in self.encoder.names]
+        return [site]
+
+
+def _tapped(taps: Mapping[str, Tap], site: str, value: Tree) -> Tree:
+    if type(value) is dict:
+        value = {key: _tapped(taps, f"{site}.{key}", part) for key, part in value.items()}
+    return taps[site](value) if site in taps else value
+
+
+def _also_reading(
+    taps: Mapping[str, Tap], sites: tuple[str, ...], read: dict[str, Tree]
+) -> dict[str, Tap]:
+    def keep(site: str, value: Tensor) -> Tensor:
+        read[site] = value = taps[site](value) if site in taps else value
+        return value
+
+    return {**taps, **{site: partial(keep, site) for site in sites}}

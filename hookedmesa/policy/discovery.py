@@ -1,0 +1,229 @@
+"""Working out what a network takes, and so all of a policy's sites."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor, nn
+
+from hookedmesa.errors import InputError, unknown_name
+from hookedmesa.policy import sites as named
+from hookedmesa.policy.actor import CRITIC_MEMORY, Actor
+from hookedmesa.policy.distributions import Categorical, Gaussian
+from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder, parts_of
+from hookedmesa.policy.layers import RECURRENT, is_chain, is_weighted, positions
+from hookedmesa.policy.sites import Site, image_unit_axis
+from hookedmesa.policy.tracing import ROWS, trace
+from hookedmesa.policy.trees import Rows, Tree
+from hookedmesa.policy.wiring import Wiring
+
+# One observation's shape by key, as `parts_of` keys an encoder's parts.
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class CannotRunError(InputError):
+    """The network fails on observations of some shape, and may take another."""
+
+
+def guessed_shape(net: nn.Module) -> tuple[int, ...] | None:
+    """The width of the first weighted layer, if that takes vectors."""
+    first = next(filter(is_weighted, net.modules()), None)
+    if isinstance(first, nn.Linear):
+        return (first.in_features,)
+    return (first.input_size,) if isinstance(first, RECURRENT) else None
+
+
+def likely_sites(net: nn.Module) -> list[str]:
+    """The names that hooks may use before the first observation has shown the real ones."""
+    roots = positions(net) if is_chain(net) else [("net", net)]
+    names = []
+    for name, root in roots:
+        for path, _ in [] if root is None else list(root.named_modules())[1:]:
+            names += [f"{name}.{path}.input", f"{name}.{path}"]
+        names.append(name)
+    return names
+
+
+def _examples(actor: Actor) -> Iterator[tuple[Rows, set[str]]]:
+    """Inputs for the network to try, each with the keys that it holds as whole numbers."""
+    random, parts = torch.Generator().manual_seed(0), parts_of(actor.encoder)
+
+    def drawn(draw: Callable[..., Tensor], whole: set[str]) -> tuple[Rows, set[str]]:
+        rows = {}
+        for key, part in parts.items():
+            values = draw(ROWS, *part.input_shape, generator=random)
+            rows[key] = (values > 0.5).long() if key in whole else values.to(actor.dtype)
+        rows = {key: values.to(actor.device) for key, values in rows.items()}
+        return rows if isinstance(actor.encoder, DictEncoder) else rows[""], whole
+
+    yield drawn(torch.randn, set())
+    if any(isinstance(module, nn.Embedding) for module in actor.net.modules()):
+        yield drawn(torch.rand, set())
+        raw = {key for key, part in parts.items() if str(part) == "none"}
+        for whole in [{key} for key in sorted(raw)] + [raw] * (len(raw) > 1):
+            yield drawn(torch.rand, whole)
+
+
+def _trace_actor(actor: Actor) -> Rows:
+    """Set the actor's wiring, and give the inputs on which it ran."""
+    failures = []
+    for example, whole in _examples(actor):
+        try:
+            actor.wiring = trace(actor.net, "net", (example,), actor.memory)
+        except InputError:
+            raise
+        # It is the user's own code, which may raise anything on input that it does not expect.
+        except Exception as error:
+            failures.append(error)
+            continue
+        for key, part in parts_of(actor.encoder).items():
+            part.keeps_integers = key in whole
+        return example
+    shapes = ", ".join(
+        f"{key} {part.shape}".strip() for key, part in parts_of(actor.encoder).items()
+    )
+    recurrent = actor.memory is None and any(isinstance(m, RECURRENT) for m in actor.net.modules())
+    hint = " A recurrent network takes (obs, state), and needs initial_state." * recurrent
+    cause = str(failures[0]).partition("\n")[0].rstrip(".")
+    raise CannotRunError(
+        f"The network cannot run on observations of shape {shapes}: {cause}.{hint}"
+    ) from failures[0]
+
+
+def _trace_critic(actor: Actor, example: Rows, known: Mapping[str, Site]) -> Wiring:
+    critic, read = actor.critic, dict[str, Tree]()
+    assert critic is not None
+
+    def keep(site: str, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
+        read[site] = value
+        return value
+
+    for site in critic.reads:
+        if site not in known and site != named.NORMALIZED:
+            raise unknown_name("site for the critic to read", site, known)
+    taps = {site: partial(keep, site) for site in critic.reads}
+    with torch.no_grad():
+        read[named.NORMALIZED] = example
+        actor.run(example, taps, actor.first_memory(ROWS), start=named.NORMALIZED)
+    try:
+        wiring = trace(critic.net, "critic", critic.inputs(read), critic.memory)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"The critic cannot run on {', '.join(critic.reads)}: {error}") from error
+    if (outputs := list(wiring.sites.values())[-1].size) != 1:
+        raise InputError(f"The critic gives {outputs} numbers for each observation, not one.")
+    return wiring
+
+
+def _set_shapes(actor: Actor, shapes: Shapes) -> None:
+    if "" in shapes and isinstance(actor.encoder, DictEncoder):
+        raise InputError(f"The policy takes a dict with {', '.join(actor.encoder.names)}.")
+    if "" not in shapes:
+        known = parts_of(actor.encoder)
+        if "" in known and str(known[""]) != "none":
+            raise InputError("For dict observations, give obs_mean and obs_std as dicts too.")
+        if missing := set(known) - {"", *shapes}:
+            raise InputError(f"The observation has no {missing.pop()!r}, which has statistics.")
+        parts = {key: known.get(key) or ObservationEncoder() for key in shapes}
+        actor.encoder = DictEncoder(parts).to(actor.device)
+    for key, part in parts_of(actor.encoder).items():
+        if part.categories is None:
+            part.set_shape(shapes[key])
+
+
+def _input_sites(actor: Actor) -> list[Site]:
+    parts, alone = parts_of(actor.encoder).values(), not isinstance(actor.encoder, DictEncoder)
+    raw = zip(actor.input_sites(named.OBSERVATION), (p.shape or () for p in parts), strict=True)
+    ready = zip(actor.input_sites(named.NORMALIZED), (p.input_shape for p in parts), strict=True)
+    return [
+        Site(name, shape, kind, image_unit_axis(shape), cuts=alone)
+        for kind, group in (("raw observation", raw), ("normaliser", ready))
+        for name, shape in group
+    ]
+
+
+def _output_sites(actor: Actor, example: Rows) -> list[Site]:
+    outputs = list(actor.wiring.sites.values())[-1].size
+    actor.head.check_fits(outputs)
+    distribution, found = actor.distribution, []
+    if distribution is not None and isinstance(distribution, Gaussian) == actor.head.discrete:
+        raise InputError(f"A {type(distribution).__name__} does not go with the head {actor.head}.")
+    if isinstance(distribution, Gaussian):
+        if distribution.log_std is not None and len(distribution.log_std) not in (1, outputs):
+            raise InputError(f"log_std needs one value for each of the {outputs} actions.")
+        found = [
+            Site(named.MEAN, (outputs,), "mean", cuts=True),
+            Site(named.STD, (outputs,), "std"),
+        ]
+    elif distribution is not None:
+        found = [Site(named.LOGITS, (outputs,), "logits", cuts=True)]
+    if isinstance(distribution, Categorical) and actor.head.kind == "argmax":
+        with torch.no_grad():
+            state = None if actor.memory is None else actor.memory.start(ROWS)
+            output, _ = actor.wiring.run(actor.net, (example,), {}, actor.memory, state)
+        totals = output.sum(dim=1) / len(actor.head.sizes or [0])
+        # A network that ends in a softmax gives probabilities, not logits.
+        distribution.of_probabilities = bool(
+            (output >= 0).all() & ((totals - 1).abs() < 1e-5).all()
+        )
+    return [*found, Site(named.ACTION, actor.head.action_shape(outputs), "head", cuts=True)]
+
+
+def _discover(actor: Actor) -> dict[str, Site]:
+    example = _trace_actor(actor)
+    found = _input_sites(actor)
+    if actor.memory is not None:
+        found.append(Site(named.MEMORY, (len(actor.memory.initial),), "memory"))
+    found += [*actor.wiring.sites.values(), *_output_sites(actor, example)]
+    stages = [name for name, _ in positions(actor.net)] if actor.wiring.is_chain else []
+    actor.stops = {named.OBSERVATION: 0, named.NORMALIZED: 0}
+    actor.stops |= {name: index + 1 for index, name in enumerate(stages)}
+    actor.stops[named.ACTION] = len(stages)
+    if actor.critic is not None:
+        actor.critic_wiring = _trace_critic(actor, example, {site.name: site for site in found})
+        if actor.critic.memory is not None:
+            found.append(Site(CRITIC_MEMORY, (len(actor.critic.memory.initial),), "memory"))
+        inner = actor.critic_wiring.sites.values()
+        found += [Site(s.name, s.shape, s.module, s.unit_axis, False, s.parameters) for s in inner]
+        found.append(Site(named.VALUE, (), "value"))
+    return {site.name: site for site in found}
+
+
+def discover(actor: Actor, shapes: Shapes) -> dict[str, Site]:
+    """Set `actor` up for observations of these shapes, and give its sites in order.
+
+    A network that does not take them as they are is tried on them flattened, and without
+    their axis of length 1. If it takes none, `actor` is left as it was.
+    """
+    flat = {key: (math.prod(shape),) for key, shape in shapes.items()}
+    bare = {key: () if shape == (1,) else shape for key, shape in shapes.items()}
+    before, failures = actor.encoder, []
+    forms = [form for index, form in enumerate((shapes, flat, bare)) if not index or form != shapes]
+    training = actor.training
+    for form in forms:
+        actor.encoder = copy.deepcopy(before)
+        try:
+            with (
+                torch.inference_mode(False),
+                torch.random.fork_rng(devices=[]),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                _set_shapes(actor.eval(), form)
+                found = _discover(actor)
+        except CannotRunError as error:
+            failures.append(error)
+            continue
+        except BaseException:
+            actor.encoder = before
+            raise
+        finally:
+            actor.train(training)
+        for key, part in parts_of(actor.encoder).items():
+            if len(shapes[key]) > 1 and part.shape != shapes[key]:
+                part.raw_shape = shapes[key]
+        return found
+    actor.encoder = before
+    raise failures[0]

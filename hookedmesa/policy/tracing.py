@@ -1,0 +1,237 @@
+"""Finding a network's sites, by watching it run on two rows and on three."""
+
+import inspect
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor, nn
+
+from hookedmesa.errors import InputError
+from hookedmesa.policy.dataflow import with_dataflow
+from hookedmesa.policy.layers import CONVOLUTIONS, is_chain, is_weighted, positions
+from hookedmesa.policy.memory import Memory
+from hookedmesa.policy.ports import INPUT, Port
+from hookedmesa.policy.sites import Site
+from hookedmesa.policy.trees import Tree, leaves, take
+from hookedmesa.policy.wiring import Wiring, action_output, call_network
+
+ROWS = 3
+
+
+@dataclass
+class _Call:
+    """One call of a module, with copies of its first input and its outputs."""
+
+    module: nn.Module
+    name: str
+    number: int
+    # In a Sequential, a module's input is the site before it.
+    has_input_site: bool
+    by_position: bool
+    given: Tensor | None
+    version: int
+    tensors: dict[int, Tensor] = field(default_factory=dict)
+    children: int = 0
+    in_place: bool = False
+    returns_tensor: bool = False
+
+
+class _Watcher:
+    def __init__(self, net: nn.Module, prefix: str) -> None:
+        self.prefix, self.stack, self.counts = prefix, list[_Call](), Counter[nn.Module]()
+        self.paths = {module: path for path, module in net.named_modules()}
+        self.events: list[tuple[_Call, int]] = []
+
+    def _name(self, module: nn.Module) -> str:
+        if not self.stack:
+            return self.prefix
+        parent = self.stack[-1]
+        parent.children += 1
+        if is_chain(parent.module):
+            position = parent.children - 1
+            key = position if parent.by_position else list(parent.module._modules)[position]
+            return f"{parent.name}.{key}"
+        for path, child in parent.module.named_modules():
+            if child is module and path:
+                return f"{parent.name}.{path}"
+        return f"{self.prefix}.{self.paths[module]}"
+
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        given = next(iter(leaves((args, kwargs))), None)
+        parent = self.stack[-1] if self.stack else None
+        call = _Call(
+            module,
+            self._name(module),
+            self.counts[module],
+            has_input_site=parent is not None and not is_chain(parent.module),
+            by_position=is_chain(module) and (parent is None or parent.by_position),
+            given=given,
+            version=0 if given is None else given._version,
+        )
+        self.counts[module] += 1
+        self.stack.append(call)
+        if given is not None and call.has_input_site:
+            call.tensors[INPUT] = given.clone()
+            self.events.append((call, INPUT))
+
+    def after(self, module: nn.Module, args: Any, output: Tree) -> None:
+        call = self.stack.pop()
+        call.in_place = call.given is not None and call.given._version != call.version
+        call.returns_tensor = isinstance(output, Tensor)
+        for leaf, tensor in enumerate(leaves(output)):
+            call.tensors[leaf] = tensor.clone()
+            self.events.append((call, leaf))
+
+
+def _watch(
+    net: nn.Module, prefix: str, inputs: Sequence[Tree], memory: Memory | None, rows: int
+) -> tuple[_Watcher, Tree]:
+    watcher = _Watcher(net, prefix)
+    with ExitStack() as stack, torch.no_grad():
+        for module in watcher.paths:
+            # TorchScript takes no hooks, so it has no sites inside it.
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(
+                    module.register_forward_pre_hook(watcher.before, with_kwargs=True)
+                )
+                stack.enter_context(module.register_forward_hook(watcher.after))
+        state = None if memory is None else memory.start(rows)
+        result, _ = call_network(net, take(tuple(inputs), slice(rows)), memory, state)
+    return watcher, result
+
+
+def _same(first: Shaped[Tensor, "..."], second: Shaped[Tensor, "..."]) -> bool:
+    """To within the rounding that another batch size brings."""
+    a, b = first.double().nan_to_num(0, 0, 0), second.double().nan_to_num(0, 0, 0)
+    return a.shape == b.shape and bool((a - b).norm() <= 1e-3 * b.norm() + 1e-6)
+
+
+def _batch_axis(two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]) -> int | None:
+    """None for a tensor that does not hold each row's values apart, one row after another."""
+    grown = [axis for axis in range(two.ndim) if two.shape[axis] != three.shape[axis]]
+    if two.ndim != three.ndim or len(grown) != 1:
+        return None
+    [axis] = grown
+    length = two.shape[axis]
+    if length * ROWS != three.shape[axis] * 2:
+        return None
+    return axis if length == 2 or _same(two, three.narrow(axis, 0, length)) else None
+
+
+def _check_output(net: nn.Module, results: list[Tree], memory: Memory | None) -> None:
+    two, three, again = (
+        action_output(result, rows) for result, rows in zip(results, (2, ROWS, ROWS), strict=True)
+    )
+    if memory is None and len(leaves(results[0])) > 1 and _takes_state(net):
+        raise InputError(
+            f"{type(net).__name__} seems to be recurrent: its forward takes and returns a state. "
+            "Pass initial_state=lambda batch: ..., or it would forget everything at each step."
+        )
+    if not _same(three, again):
+        raise InputError(
+            "The network gives different outputs for the same input. Return the logits or the "
+            "mean rather than a sample, and pass any memory in and out through initial_state."
+        )
+    if (len(two), len(three), three.ndim) != (2, ROWS, 2):
+        raise ValueError(f"{ROWS} observations give an output of shape {tuple(three.shape)}")
+    if not _same(two, three[:2]):
+        raise ValueError("one observation's output depends on the others in its batch")
+
+
+def _takes_state(net: nn.Module) -> bool:
+    if isinstance(net, torch.jit.ScriptModule):
+        return False
+    others = list(inspect.signature(net.forward).parameters.values())[1:2]
+    return any(other.default is None for other in others)
+
+
+def _unit_axis(shape: tuple[int, ...], call: _Call, leaf: int, latest: nn.Module | None) -> int:
+    """Channels come first after a convolution, and last after any other weighted layer."""
+    if isinstance(call.module, CONVOLUTIONS):
+        return -len(shape)
+    if len(shape) < 2 or is_weighted(call.module):
+        return -1
+    if isinstance(latest, CONVOLUTIONS):
+        if shape[0] != latest.out_channels == shape[-1]:
+            return -1
+        return -len(shape)
+    return -len(shape) if latest is None and len(shape) > 2 else -1
+
+
+def _site_names(watcher: _Watcher) -> list[str]:
+    """A module that is called several times gets `#0`, `#1` and so on."""
+    calls = list({id(call): call for call, _ in watcher.events}.values())
+    totals, seen, numbered = Counter(call.name for call in calls), Counter[str](), {}
+    for call in calls:
+        numbered[id(call)] = call.name + f"#{seen[call.name]}" * (totals[call.name] > 1)
+        seen[call.name] += 1
+    taken = set(numbered.values())
+    names = []
+    for call, leaf in watcher.events:
+        name = numbered[id(call)]
+        if leaf:
+            name += ".input" if leaf == INPUT else f".output{leaf}"
+            name += "_" * (name in taken)
+        names.append(name)
+    return names
+
+
+def trace(
+    net: nn.Module, prefix: str, inputs: Sequence[Tree], memory: Memory | None = None
+) -> Wiring:
+    """The wiring of `net`, given `ROWS` different rows of its inputs.
+
+    Whatever `net` raises on those inputs is passed on.
+    """
+    (small, first), (large, second), (_, again) = (
+        _watch(net, prefix, inputs, memory, rows) for rows in (2, ROWS, ROWS)
+    )
+    _check_output(net, [first, second, again], memory)
+    twins = dict(zip(_site_names(small), small.events, strict=True))
+    output = action_output(second, ROWS)
+    sites: dict[str, Site] = {}
+    ports: dict[str, Port] = {}
+    modules: dict[str, nn.Module] = {}
+    plain, latest = set(), None
+    for name, (call, leaf) in zip(_site_names(large), large.events, strict=True):
+        tensor, module = call.tensors[leaf], call.module
+        # The network's own output is named below, and its next state is `memory`.
+        if name not in twins or (module is net and not 0 < leaf < len(leaves(second))):
+            continue
+        axis = _batch_axis(twins[name][0].tensors[leaf], tensor)
+        if axis is None:
+            continue
+        folded, *others = tensor.movedim(axis, 0).shape
+        shape = (*[folded // ROWS] * (folded != ROWS), *others)
+        if leaf == 0 and call.returns_tensor and (axis, folded) == (0, ROWS):
+            plain.add(name)
+        owned = leaf == 0 and (is_weighted(module) or not module._modules)
+        parameters = sum(math.prod(p.shape) for p in module.parameters()) if owned else 0
+        kind = type(module).__name__ + {INPUT: " input", 0: ""}.get(leaf, " output")
+        sites[name] = Site(
+            name, shape, kind, _unit_axis(shape, call, leaf, latest), False, parameters
+        )
+        calls = large.counts[module]
+        ports[name] = Port(
+            large.paths[module], call.number, calls, leaf, axis, shape, call.in_place
+        )
+        if leaf != INPUT:
+            modules[name] = module
+            latest = module if is_weighted(module) else latest
+
+    stages = [name for name, _ in positions(net, prefix)]
+    chain = is_chain(net) and len(inputs) == 1 and bool(stages) and plain.issuperset(stages)
+    chain = chain and sites[stages[-1]].shape == output.shape[1:] and not net._forward_hooks
+    if chain and not net._forward_pre_hooks:
+        ports = {name: port for name, port in ports.items() if name not in stages}
+    else:
+        chain = False
+        sites[prefix] = Site(prefix, tuple(output.shape[1:]), type(net).__name__)
+        modules[prefix] = net
+    return with_dataflow(Wiring(prefix, chain, sites, ports), modules, net, inputs, memory)

@@ -1,0 +1,60 @@
+"""Tensors nested in tuples, lists, dicts and distributions, as modules pass them around."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxtyping import Shaped
+from torch import Tensor, distributions
+
+# Anything that may hold tensors.
+Tree = Any
+# One observation for each row: an array, or a dict of them.
+Rows = Shaped[Tensor, "row ..."] | dict[str, Shaped[Tensor, "row ..."]]
+_PARAMETERS: dict[type, tuple[str, ...]] = {
+    distributions.Categorical: ("logits",),
+    distributions.Bernoulli: ("logits",),
+    distributions.Normal: ("loc", "scale"),
+}
+
+
+def mapped(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
+    """`tree`, with `function` applied to each tensor in turn."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, tuple | list):
+        items = [mapped(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, Mapping):
+        return {key: mapped(function, item) for key, item in tree.items()}
+    if type(tree) is distributions.Independent:
+        return type(tree)(mapped(function, tree.base_dist), tree.reinterpreted_batch_ndims)
+    if type(tree) in _PARAMETERS:
+        parameters = {name: function(getattr(tree, name)) for name in _PARAMETERS[type(tree)]}
+        return type(tree)(**parameters, validate_args=False)
+    return tree
+
+
+def leaves(tree: Tree) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    mapped(note, tree)
+    return found
+
+
+def with_leaves(tree: Tree, tensors: list[Tensor]) -> Tree:
+    """`tree`, with `tensors` in place of its own."""
+    remaining = iter(tensors)
+    return mapped(lambda _: next(remaining), tree)
+
+
+def take(rows: Tree, index: Any) -> Tree:
+    """The same rows of every tensor."""
+    return rows[index] if isinstance(rows, Tensor) else mapped(lambda part: part[index], rows)
+
+
+def count(rows: Rows) -> int:
+    return (rows if isinstance(rows, Tensor) else next(iter(rows.values()))).shape[0]

@@ -1,0 +1,42 @@
+"""How the core reaches what is bundled with it, without importing it.
+
+An entry is `module:attribute`, as Gymnasium's are, and is imported when it is first used.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any
+
+
+@dataclass
+class Registry:
+    """
+    Attributes:
+        loader: The function behind `from_pretrained`.
+        policies: For each name, a function of that name and the load options.
+        pairs: For each name, a function of that name and a root folder.
+        environments: For each name, an `Environment` class.
+        default_environment: The name of the one that is used when none is given.
+        readout_columns: For readouts whose columns in patching tables have names of their own,
+            the suffix and the label.
+        readout_ranges: The values that a readout can take, where they are bounded.
+        default_readout: What shows a wrecked agent, in a table that does not say.
+    """
+
+    loader: str = "hookedmesa.formats.sources:load_policy"
+    policies: dict[str, str] = field(default_factory=dict)
+    pairs: dict[str, str] = field(default_factory=dict)
+    environments: dict[str, str] = field(default_factory=dict)
+    default_environment: str = ""
+    readout_columns: dict[str, tuple[str, str]] = field(default_factory=dict)
+    readout_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    default_readout: str = "return"
+
+
+REGISTRY = Registry()
+
+
+def build(entries: Mapping[str, str], name: str, *arguments: object) -> Any:
+    """Call the function that `entries` holds for `name`."""
+    return resolve_name(entries[name])(name, *arguments)

@@ -1,0 +1,206 @@
+"""A patching sweep's measurements for each seed, and their summary over seeds."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from hookedmesa.errors import InputError
+from hookedmesa.stats.bootstrap import allowing_undefined, has_gap, resample_rows
+
+RESCUE = "protected_to_collapsed"
+BREAK = "collapsed_to_protected"
+DIRECTIONS = (RESCUE, BREAK)
+REGISTERED = "registered"
+AUDITED = "audited"
+SMALLEST_DENOMINATOR = 1e-9
+# Summed distances between the actions of the patched policy, its recipient and its donor.
+ACTION_DISTANCES = ("distance_to_recipient", "distance_to_donor", "distance_between")
+
+_STORED_RULES = ("readout", "health", "health_range", "hidden_layers", "stretches")
+_SIMULATED_DRAWS = 200
+
+PerSeed = dict[str, Float[np.ndarray, " seed"]]
+
+
+class Cell(NamedTuple):
+    """Rival matchings have the protocols `audited-2`, `audited-3`. A layer pair is `a+b`."""
+
+    protocol: str
+    layer: str
+    direction: str
+
+
+Draws = dict[Cell, dict[str, Float[np.ndarray, "draw 4"]]]
+
+
+class Baseline(NamedTuple):
+    protected: float
+    collapsed: float
+    has_gap: bool | None
+
+
+class Success(NamedTuple):
+    """The three statistics of patch success, and the patched policy's mean readout."""
+
+    mean: float
+    median: float
+    ratio: float
+    patched: float
+
+
+class Actions(NamedTuple):
+    """On the states that the patched policy visits.
+
+    `likeness` is 1 for the donor's actions and 0 for the recipient's. `detour` is 1 for any blend
+    of the two, and grows as the actions leave both.
+    """
+
+    likeness: float
+    detour: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What verdicts read, by readout. A number that is not known is NaN."""
+
+    baselines: dict[str, Baseline]
+    cells: dict[Cell, dict[str, Success]]
+    actions: dict[Cell, Actions]
+
+    def protocols(self) -> list[str]:
+        return list(dict.fromkeys(cell.protocol for cell in self.cells))
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What verdicts need to know of the environment and the network.
+
+    Attributes:
+        readout: The one that is judged.
+        main_readout: The one that shows a wrecked agent, and `main_range` the values it can take.
+        stretches: For a layer or the head that stands for more than one Linear layer, the parts
+            to which a difference there may be due.
+    """
+
+    readout: str
+    main_readout: str
+    main_range: tuple[float, float] | None
+    hidden_layers: list[str]
+    stretches: dict[str, str] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, object]:
+        return dict(zip(_STORED_RULES, vars(self).values(), strict=True))
+
+    @staticmethod
+    def from_json(stored: Any) -> "Rules":
+        ends = stored["health_range"]
+        numbers = [end for end in ends or () if isinstance(end, int | float) and math.isfinite(end)]
+        if ends is not None and not len(ends) == len(numbers) == 2:
+            raise InputError(f"its health_range is {ends}, not two numbers.")
+        return Rules(*(stored[name] for name in _STORED_RULES[:-1]), stored.get("stretches", {}))  # type: ignore[call-arg]
+
+
+def patch_success(
+    patched: Float[np.ndarray, "*batch"],
+    recipient: Float[np.ndarray, "*batch"],
+    donor: Float[np.ndarray, "*batch"],
+) -> Float[np.ndarray, "*batch"]:
+    """0 at the recipient's readout and 1 at the donor's; NaN where those are equal."""
+    gap = donor - recipient
+    defined_gap = np.where(np.abs(gap) < SMALLEST_DENOMINATOR, np.nan, gap)
+    return np.asarray((patched - recipient) / defined_gap)
+
+
+def _median_of_defined(values: Float[np.ndarray, "draw seed"]) -> Float[np.ndarray, " draw"]:
+    """As `np.nanmedian`, which is ten times slower on short rows."""
+    defined = np.count_nonzero(~np.isnan(values), axis=1)[:, None]
+    middle = np.hstack([(defined - 1) // 2, defined // 2])
+    return np.asarray(np.take_along_axis(np.sort(values), middle, axis=1).mean(axis=1))
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """Unless seeds are `paired`, one seed's episodes have nothing in common, and no ratio."""
+
+    seeds: list[int]
+    judged: tuple[str, ...]
+    protected: PerSeed
+    collapsed: PerSeed
+    patched: dict[Cell, PerSeed]
+    paired: bool = True
+
+    def recipient_and_donor(self, direction: str) -> tuple[PerSeed, PerSeed]:
+        rescue = direction == RESCUE
+        return (self.collapsed, self.protected) if rescue else (self.protected, self.collapsed)
+
+    def success(self, cell: Cell, readout: str) -> Float[np.ndarray, " seed"]:
+        recipient, donor = self.recipient_and_donor(cell.direction)
+        ratios = patch_success(self.patched[cell][readout], recipient[readout], donor[readout])
+        return ratios if self.paired else np.full_like(ratios, np.nan)
+
+    @cached_property
+    def draws(self) -> Draws:
+        """The fields of `Success`, for the sample (draw 0) and for each resample of its seeds."""
+        return self._draws(resample_rows(len(self.seeds)))
+
+    def _draws(self, rows: Int[np.ndarray, "draw seed"]) -> Draws:
+        draws: dict[Cell, dict[str, np.ndarray]] = {cell: {} for cell in self.patched}
+        for cell, patched in self.patched.items():
+            sides = (patched, *self.recipient_and_donor(cell.direction))
+            for readout in self.judged:
+                means = [side[readout][rows].mean(axis=1) for side in sides]
+                success = self.success(cell, readout)[rows]
+                with allowing_undefined():
+                    statistics = [np.nanmean(success, axis=1), _median_of_defined(success)]
+                columns = [*statistics, patch_success(*means), means[0]]
+                draws[cell][readout] = np.stack(columns, axis=1)
+        return draws
+
+    @cached_property
+    def summary(self) -> Summary:
+        return self._summaries(resample_rows(len(self.seeds)), self.draws, slice(0, 1))[0]
+
+    @cached_property
+    def resampled_summaries(self) -> list[Summary]:
+        return self._summaries(resample_rows(len(self.seeds)), self.draws, slice(1, None))
+
+    def resampled_at(self, count: int) -> list[Summary]:
+        """What runs of `count` seeds might give, if further seeds are like these."""
+        rows = np.random.default_rng(0).integers(len(self.seeds), size=(_SIMULATED_DRAWS, count))
+        return self._summaries(rows, self._draws(rows), slice(None))
+
+    def _summaries(
+        self, rows: Int[np.ndarray, "draw seed"], all_draws: Draws, chosen: slice
+    ) -> list[Summary]:
+        rows = rows[chosen]
+        baselines = {}
+        for readout in self.judged:
+            first, second = self.protected[readout][rows], self.collapsed[readout][rows]
+            columns = (first.mean(axis=1), second.mean(axis=1), has_gap(first, second))
+            baselines[readout] = list(map(Baseline, *(column.tolist() for column in columns)))
+        actions = {}
+        for cell, patched in self.patched.items():
+            if ACTION_DISTANCES[0] in patched:
+                recipient, donor, between = (patched[n][rows].sum(axis=1) for n in ACTION_DISTANCES)
+                both = recipient + donor + 2e-12
+                likeness, detour = (recipient + 1e-12) / both, both / (between + 2e-12)
+                actions[cell] = list(map(Actions, likeness.tolist(), detour.tolist()))
+        successes = {
+            cell: {
+                name: list(map(Success._make, draws[chosen].tolist()))
+                for name, draws in by_name.items()
+            }
+            for cell, by_name in all_draws.items()
+        }
+        return [
+            Summary(
+                {name: values[draw] for name, values in baselines.items()},
+                {c: {n: values[draw] for n, values in by.items()} for c, by in successes.items()},
+                {cell: values[draw] for cell, values in actions.items()},
+            )
+            for draw in range(len(rows))
+        ]
