@@ -8,7 +8,7 @@ from typer import Option
 from hookedmesa_cli import options as o
 from hookedmesa_cli import parsing
 from hookedmesa_cli.output import Output
-from hookedmesa_cli.policy_options import PairOptions
+from hookedmesa_cli.pair_options import PairOptions
 from hookedmesa_cli.trial_options import JudgedOptions
 
 if TYPE_CHECKING:

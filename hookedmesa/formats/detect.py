@@ -12,9 +12,8 @@ import safetensors.torch
 from hookedmesa.errors import InputError, reading
 from hookedmesa.formats import container, mesa, native, sb3, state_dicts
 from hookedmesa.formats.archives import ZIP_MAGIC, load_tensors, open_zip
-from hookedmesa.formats.onnx_graph import from_onnx
+from hookedmesa.formats.graphs.read import read_graph
 from hookedmesa.formats.options import LoadOptions
-from hookedmesa.formats.torchscript import from_torchscript
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 _FORMATS = "hookedmesa, Mesa, Stable-Baselines3, rsl_rl, CleanRL, TorchScript, ONNX or a state dict"
@@ -35,14 +34,14 @@ def _from_torch_file(saved: Any, path: Path, options: LoadOptions) -> HookedMesa
 
 
 def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy:
+    if (graph := read_graph(content, path, options)) is not None:
+        return graph
     if content.startswith(ZIP_MAGIC):
         archive = open_zip(content)
         names = archive.namelist()
         if "policy.pth" in names:
             return sb3.from_zip(archive, path, options)
         root = names[0].partition("/")[0]
-        if f"{root}/constants.pkl" in names:
-            return from_torchscript(archive, root, options)
         if f"{root}/data.pkl" not in names:
             raise InputError(f"it is a zip archive, but not of a policy ({_FORMATS}).")
         return _from_torch_file(load_tensors(content), path, options)
@@ -53,8 +52,6 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
         return native.policy_from_bytes(content)
     if content.startswith(b"\x80"):
         return _from_torch_file(load_tensors(content), path, options)
-    if content.startswith(b"\x08"):
-        return from_onnx(content, path, options)
     if content.startswith(b"version https://git-lfs"):
         raise InputError("it is a Git LFS pointer, not the policy itself. Run `git lfs pull`.")
     if b"{" in content[:64]:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from hookedmesa.errors import InputError
-from hookedmesa.formats.chain import Argmax, Flow, arithmetic, not_supported, to_policy
+from hookedmesa.formats.graphs.chain import Argmax, Flow, arithmetic, not_supported, to_policy
 from hookedmesa.formats.inert_pickle import Record, read_pickle
 from hookedmesa.formats.layers import layer_norm
 from hookedmesa.formats.options import LoadOptions

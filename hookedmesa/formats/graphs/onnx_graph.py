@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hookedmesa.errors import MAX_FILE_BYTES, InputError
-from hookedmesa.formats.chain import Argmax, Flow, arithmetic, not_supported, to_policy
+from hookedmesa.formats.graphs.chain import Argmax, Flow, arithmetic, not_supported, to_policy
 from hookedmesa.formats.layers import layer_norm
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy

@@ -1,0 +1,1 @@
+"""Exported graphs: ONNX, TorchScript and torch.export."""
