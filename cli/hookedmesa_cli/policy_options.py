@@ -7,7 +7,10 @@ from typer import Argument, Option
 
 from hookedmesa_cli.groups import Prefixed
 
-_POLICY_HELP = "A bundled name such as medium-v1/protected, or a file of any supported format."
+_POLICY_HELP = (
+    "A bundled name such as medium-v1/protected, a policy file, a training folder, "
+    "or module:callable."
+)
 Policy = Annotated[str, Argument(help=_POLICY_HELP, show_default=False)]
 Policies = Annotated[list[str], Argument(help=_POLICY_HELP, show_default=False)]
 Repeated = list[str] | None
@@ -39,6 +42,16 @@ class FileOptions:
             "NAME",
             "What follows the network, if the file does not say: identity, tanh, clip or argmax.",
         ),
+    ] = None
+    action_bounds: Annotated[
+        Repeated,
+        _about_files(
+            "BOUNDS", "Those of a tanh or clip head, if the file does not say: env, or LOW,HIGH."
+        ),
+    ] = None
+    module: Annotated[
+        Repeated,
+        _about_files("MODULE:CALLABLE", "Your own class, for weights in a layout of your own."),
     ] = None
 
     @property

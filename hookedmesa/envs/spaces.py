@@ -79,7 +79,7 @@ def _fitted_head(head: ActionHead, outputs: int, space: Space[Any]) -> ActionHea
         head.first = first.flatten() if head.sizes else first.reshape(())
     if not isinstance(space, spaces.Box) or head.has_bounds:
         return head
-    if head.kind == "clip":
+    if head.kind == "clip" or head.env_bounds:
         return head.with_bounds(space.low, space.high)
     if head.kind == "tanh" and not _is_unit_box(space):
         raise InputError(

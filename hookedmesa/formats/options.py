@@ -1,11 +1,16 @@
 """What a user can tell a loader that a file does not record."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from numpy.typing import ArrayLike
 from torch import nn
 
+from hookedmesa import user_code
 from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.layers import ACTIVATIONS
 
 NO_NORMALIZER = "none"
@@ -22,11 +27,45 @@ def activation_class(name: str) -> type[nn.Module]:
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """`normalizer` is a file of observation statistics, or "none" to say that there is none."""
+    """
+    Attributes:
+        normalizer: A file of observation statistics, or "none" to say that there is none.
+        activation: Such as `tanh` or `relu`.
+        head: What follows the network.
+        action_bounds: Those of a `tanh` or `clip` head: "env", "LOW,HIGH" or a pair. They are
+            applied after a format has loaded, so no format sees them.
+        module: The user's own network: `module:callable`, a callable or an nn.Module.
+    """
 
     normalizer: str | Path | None = None
     activation: str | None = None
     head: str | None = None
+    action_bounds: str | tuple[ArrayLike, ArrayLike] | None = None
+    module: str | Callable[..., Any] | None = None
+
+    def user_callable(self) -> Callable[..., Any] | None:
+        """What `module` names, not yet called. An nn.Module is given as it is."""
+        found = user_code.resolve(self.module) if isinstance(self.module, str) else self.module
+        if found is not None and not callable(found):
+            raise InputError(f"{option('module')} names a {type(found).__name__}, not a callable.")
+        return found
+
+    def bounded(self, head: ActionHead) -> ActionHead:
+        """The head with `action_bounds`."""
+        name, bounds = option("action_bounds"), self.action_bounds
+        if head.kind not in ("tanh", "clip"):
+            raise InputError(f"{name} goes with a tanh or clip head, and this one is {head}.")
+        if head.has_bounds:
+            raise InputError(f"it records its own bounds ({head}), so {name} does not apply.")
+        if isinstance(bounds, str) and bounds == "env":
+            return ActionHead(head.kind, unit_clip=head.unit_clip, env_bounds=head.kind == "tanh")
+        try:
+            pair: Any = map(float, bounds.split(",")) if isinstance(bounds, str) else bounds
+            return head.with_bounds(*pair)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{name} takes env, or LOW,HIGH such as -2,2; not {bounds}."
+            ) from error
 
     def choose_activation(self, recorded: str | None, usual: str = "") -> type[nn.Module]:
         if not recorded and not self.activation:

@@ -24,6 +24,7 @@ class HeadSettings(TypedDict):
     sizes: list[int] | None
     masked: bool
     unit_clip: bool
+    env_bounds: bool
 
 
 class ActionHead(nn.Module):
@@ -38,6 +39,7 @@ class ActionHead(nn.Module):
         sizes: For a multi-discrete action, how many outputs each argmax is taken over.
         masked: Whether `argmax` keeps to the actions that the environment's masks allow.
         unit_clip: Whether `clip` clips to ±1 and then rescales to the bounds.
+        env_bounds: Whether a `tanh` without bounds is rescaled to the environment's.
 
     Example:
         >>> ActionHead("clip", -2, 2)(torch.tensor([[3.0]]))
@@ -59,11 +61,13 @@ class ActionHead(nn.Module):
         sizes: list[int] | None = None,
         masked: bool = False,
         unit_clip: bool = False,
+        env_bounds: bool = False,
     ) -> None:
         super().__init__()
         if kind not in HEAD_KINDS:
             raise unknown_name("head", kind, HEAD_KINDS)
         self.kind, self.sizes, self.masked, self.unit_clip = kind, sizes, masked, unit_clip
+        self.env_bounds = env_bounds
         self.has_bounds = low is not None or high is not None
         lows, highs = (
             torch.from_numpy(np.array(default if bound is None else bound, np.float32)).flatten()
@@ -126,14 +130,16 @@ class ActionHead(nn.Module):
             sizes=self.sizes,
             masked=self.masked,
             unit_clip=self.unit_clip,
+            env_bounds=self.env_bounds,
         )
 
     def with_bounds(self, low: ArrayLike, high: ArrayLike) -> "ActionHead":
         return ActionHead(self.kind, low, high, unit_clip=self.unit_clip).to(self.low)
 
     def __str__(self) -> str:
-        if self.kind == "clip" and not self.has_bounds:
-            return "clip to the environment's bounds"
+        if (self.kind == "clip" or self.env_bounds) and not self.has_bounds:
+            scaled = ", scaled" * (self.env_bounds or self.unit_clip)
+            return f"{self.kind}{scaled} to the environment's bounds"
         if self.kind in ("tanh", "clip"):
             low, high = (", ".join(f"{v:g}" for v in b.tolist()) for b in (self.low, self.high))
             scaled = f"{self.kind}, scaled" if self.kind == "tanh" or self.unit_clip else "clip"

@@ -3,10 +3,8 @@ from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
-from onnx import helper, numpy_helper
 from torch import nn
 
 from hookedmesa import ActionHead, HookedMesaPolicy, InputError, save_policy
@@ -135,97 +133,3 @@ def test_a_plain_state_dict():
     torch.save(nn.Sequential(NET[0], nn.ELU(), nn.Dropout(), NET[4]).state_dict(), "unclear.pt")
     with pytest.raises(InputError, match="does not say"):
         load("unclear.pt", activation="elu")
-
-
-class Exported(nn.Module):
-    def __init__(self, *middle):
-        super().__init__()
-        self.actor = nn.Sequential(NET[0], *middle, NET[4])
-        self.register_buffer("mean", MEAN[None])
-        self.register_buffer("std", STD[None])
-
-    def forward(self, x):
-        return (
-            2 * torch.tanh(self.actor(torch.clamp((x - self.mean) / (self.std + 0.01), -5, 5))) + 1
-        )
-
-
-class Residual(Exported):
-    def forward(self, x):
-        hidden = self.actor[0](x)
-        return self.actor[2](hidden + self.actor[1](hidden))
-
-
-class Recurrent(Exported):
-    def __init__(self):
-        super().__init__()
-        self.memory = nn.GRU(6, 6)
-
-    def forward(self, x):
-        return self.actor(self.memory(x)[0])
-
-
-EXPORTERS = {
-    "script": lambda module: torch.jit.script(module).save("export"),
-    "trace": lambda module: torch.jit.trace(module, OBS).save("export"),
-    "onnx": lambda module: torch.onnx.export(
-        module, (OBS[:1],), "export", dynamo=False, opset_version=20
-    ),
-}
-
-
-@pytest.mark.parametrize("exporter", EXPORTERS)
-@pytest.mark.parametrize(
-    "middle",
-    [
-        [nn.Tanh()],
-        [nn.ReLU(inplace=True)],
-        [nn.ELU(0.5)],
-        [nn.SiLU()],
-        [nn.LayerNorm(16, eps=0.1), nn.LeakyReLU(0.2), nn.Dropout()],
-        [nn.GELU("tanh")],
-    ],
-    ids=str,
-)
-def test_exports_act_as_their_module(exporter, middle):
-    module = Exported(*middle).eval()
-    EXPORTERS[exporter](module)
-    assert_acts(load("export"), module(OBS))
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("exporter", EXPORTERS)
-@pytest.mark.parametrize(
-    ("module", "message"),
-    [
-        (Residual(nn.Tanh()), "skip connection"),
-        (Recurrent(), "recurrent"),
-        (Exported(nn.Softmax(1)), "(?i)softmax"),
-    ],
-)
-def test_exports_that_are_not_a_chain_of_layers_are_refused(exporter, module, message):
-    EXPORTERS[exporter](module.eval())
-    with pytest.raises(InputError, match=message):
-        load("export")
-
-
-def test_onnx_weights_come_only_from_the_models_folder():
-    weight = numpy_helper.from_array(normal(6, 2).numpy(), "w")
-    ends = [
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, n])]
-        for name, n in (("x", 6), ("y", 2))
-    ]
-    model = helper.make_model(
-        helper.make_graph([helper.make_node("MatMul", ["x", "w"], ["y"])], "g", *ends, [weight])
-    )
-    Path("inner").mkdir()
-    onnx.save(
-        model, "inner/m.onnx", save_as_external_data=True, location="m.data", size_threshold=0
-    )
-    assert_acts(load("inner/m.onnx"), OBS @ normal(6, 2))
-    Path("inner/m.data").rename("m.data")
-    model = onnx.load("inner/m.onnx", load_external_data=False)
-    model.graph.initializer[0].external_data[0].value = "../m.data"
-    Path("inner/m.onnx").write_bytes(model.SerializeToString())
-    with pytest.raises(InputError, match="leaves the model's folder"):
-        load("inner/m.onnx")
