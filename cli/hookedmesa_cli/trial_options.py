@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from hookedmesa_cli import parsing
 from hookedmesa_cli.options import Device
 
 if TYPE_CHECKING:
@@ -30,19 +31,23 @@ class EnvOptions:
             "FILE", "Recorded observations (.npy or .npz), in place of an environment."
         ),
     ] = None
+    channel_names: Annotated[
+        str | None, _about_episodes("LIST", "What to call the observation's values: x,y,speed.")
+    ] = None
 
     def keywords(self) -> "TrialOptions":
         import hookedmesa
         from hookedmesa.registry import REGISTRY
 
+        names = parsing.names(self.channel_names)
         if self.max_steps is None:
-            return {"env": self.env, "observations": self.observations}
+            return {"env": self.env, "observations": self.observations, "channel_names": names}
         if self.env is None or self.env in REGISTRY.environments:
             raise hookedmesa.InputError(
                 "--max-steps goes with --env; the shadow field always ends at step 200."
             )
         env = hookedmesa.GymEnvironment(self.env, max_steps=self.max_steps)
-        return {"env": env, "observations": self.observations}
+        return {"env": env, "observations": self.observations, "channel_names": names}
 
 
 @dataclass(frozen=True)

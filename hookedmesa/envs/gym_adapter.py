@@ -1,10 +1,11 @@
 """Any Gymnasium environment."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import gymnasium
 import torch
 
+from hookedmesa.envs.channels import checked_names, known_names
 from hookedmesa.envs.gym_batch import Env, Factory, GymBatch, Readout
 from hookedmesa.envs.protocol import Batch, Environment, Targets, misfit
 from hookedmesa.envs.record import Episodes
@@ -47,6 +48,7 @@ class GymEnvironment(Environment):
         source: An id, or a function that makes an environment.
         readouts: Functions of a `Trajectory` by name, beside `return` and `steps`.
         max_steps: Where episodes are cut. By default the time limit, or 1,000 without one.
+        channels: A name for each value of the observation. Gymnasium's own tasks have them.
 
     Example:
         >>> env = GymEnvironment("CartPole-v1", {"end_x": lambda run: run.observations[-1][0]})
@@ -61,6 +63,7 @@ class GymEnvironment(Environment):
         source: str | Factory,
         readouts: Mapping[str, Readout] | None = None,
         max_steps: int | None = None,
+        channels: Sequence[str] | None = None,
     ) -> None:
         self.source, self.readouts = source, dict(readouts or {})
         _check_readout_names(list(self.readouts))
@@ -69,7 +72,9 @@ class GymEnvironment(Environment):
             self.observation_space = sample.observation_space
             self.action_space = sample.action_space
             self.name = sample.spec.id if sample.spec else type(sample.unwrapped).__name__
-            limit = _time_limit(sample)
+            limit, self.channel_names = _time_limit(sample), known_names(sample)
+        if channels is not None:
+            self.channel_names = checked_names(channels, self.observation_shapes())
         usable = bool(array_spaces(self.observation_space))
         if not usable or not isinstance(self.action_space, ARRAY_SPACES):
             kind = type(self.action_space if usable else self.observation_space).__name__
@@ -88,6 +93,9 @@ class GymEnvironment(Environment):
             return gymnasium.make(self.source, disable_env_checker=True)
         except (gymnasium.error.Error, ImportError) as error:
             raise InputError(f"Cannot make the environment {self.source!r}: {error}") from error
+
+    def observation_shapes(self) -> list[tuple[int, ...]]:
+        return [part.shape or () for part in array_spaces(self.observation_space).values()]
 
     def check_repeats(self) -> None:
         if self._checked:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from hookedmesa.errors import InputError, check_count
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.step import Info
-from hookedmesa.policy.trees import Rows
+from hookedmesa.policy.trees import Rows, leaves
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -91,6 +92,8 @@ class Environment(ABC):
         repeats: Whether the same seed and actions give the same episode.
         notes: What a reader of the results should know, such as a step cap.
         inputs: The files that it was read from.
+        channel_names: One for each value of the flattened observation, if they are known. A
+            Dict's keys follow one another in the order of its space.
     """
 
     name: str
@@ -105,6 +108,7 @@ class Environment(ABC):
     repeats: bool = True
     notes: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
+    channel_names: tuple[str, ...] | None = None
     outcome_target: OutcomeTarget | None = None
     draws_episodes: bool = False
 
@@ -121,6 +125,11 @@ class Environment(ABC):
     @abstractmethod
     def probe_targets(self, episodes: Episodes) -> Targets:
         """What probes decode by default."""
+
+    def observation_shapes(self) -> list[tuple[int, ...]]:
+        """Of each array in one observation."""
+        with closing(self.start(self.seeds(1), torch.device("cpu"))) as batch:
+            return [tuple(part.shape[1:]) for part in leaves(batch.observe())]
 
     def check_repeats(self) -> None:  # noqa: B027
         """Set `repeats`, once. It is called before the first episode."""

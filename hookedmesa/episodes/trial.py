@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from hookedmesa.envs.channels import checked_names
 from hookedmesa.envs.protocol import MAX_SEED, MAX_SEEDS, Environment
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.recorded import RecordedObservations
@@ -35,6 +36,7 @@ class TrialOptions(TypedDict, total=False):
         env: A Gymnasium id, a function that makes an environment, or an `Environment`.
         observations: A recording in place of an environment: a file, an array, a dict of
             arrays, or `Episodes`.
+        channel_names: What to call each value of the observation.
         seeds: How many episodes, by default 64; or the seeds themselves.
         seed_start: The first seed. By default 10000.
         readout: The one to judge on.
@@ -45,6 +47,7 @@ class TrialOptions(TypedDict, total=False):
 
     env: EnvSource
     observations: Observations
+    channel_names: Sequence[str] | None
     seeds: int | Iterable[int] | None
     seed_start: int | None
     readout: str | None
@@ -90,6 +93,9 @@ class Trial:
         else:
             env = RecordedObservations(_recorded_arrays(observations), policies)
             env.inputs = (str(observations),) if isinstance(observations, str | Path) else ()
+        if (names := options.get("channel_names")) is not None:
+            env = copy.copy(env)
+            env.channel_names = checked_names(names, env.observation_shapes())
         seeds, start = options.get("seeds"), options.get("seed_start")
         if not isinstance(seeds, Iterable):
             listed = env.seeds(seeds, start)

@@ -2,9 +2,50 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from gymnasium import Space
+
+
+@dataclass(frozen=True)
+class WrapperRecord:
+    """A wrapper as a file names it. The name is looked up in a table, and never imported."""
+
+    name: str
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class EnvironmentRecord:
+    """What a policy's files say of its environment. `dataclasses.asdict` gives it as JSON data.
+
+    Attributes:
+        id: A Gymnasium id, if they give one.
+        kwargs: For `gymnasium.make`.
+        wrappers: From the innermost out.
+        frame_stack: How many frames are joined after the wrappers, as `VecFrameStack` does it.
+        unreadable: Settings that change the environment in a way that was not understood.
+    """
+
+    id: str | None = None
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: tuple[WrapperRecord, ...] = ()
+    frame_stack: int = 1
+    unreadable: tuple[str, ...] = ()
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        """The inverse of `dataclasses.asdict`."""
+        wrappers = tuple(
+            WrapperRecord(str(w["name"]), dict(w["kwargs"])) for w in saved["wrappers"]
+        )
+        return cls(
+            None if saved["id"] is None else str(saved["id"]),
+            dict(saved["kwargs"]),
+            wrappers,
+            int(saved["frame_stack"]),
+            tuple(map(str, saved["unreadable"])),
+        )
 
 
 @dataclass(frozen=True)
@@ -16,6 +57,7 @@ class PolicyInfo:
         inputs: Every file that was read for it, which no command may then overwrite.
         observation_space: With `action_space`, what its file says that it was trained on. An
             environment is held against them before its first step.
+        environment: The one that its side files record, which is used when none is given.
     """
 
     name: str = "policy"
@@ -29,3 +71,4 @@ class PolicyInfo:
     inputs: tuple[str, ...] = ()
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
+    environment: EnvironmentRecord | None = None

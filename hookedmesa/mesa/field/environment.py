@@ -34,6 +34,8 @@ from hookedmesa.policy.trees import Rows
 
 # A pair is judged on where it ends, basin or goal, if it differs that much in it.
 DECISIVE_BASIN_GAP = 2.0
+_CHANNELS = ("x", "y", "field at +x", "field at -x", "field at +y", "field at -y")
+_PRIVILEGED_CHANNELS = ("x", "y", "goal x", "goal y", "field", "field slope x", "field slope y")
 
 
 class ShadowField(Environment):
@@ -70,7 +72,8 @@ class ShadowField(Environment):
         if change is not None and change not in CHANGES:
             raise unknown_name("change", change, CHANGES)
         self.sensor, self.change = sensor, change
-        self.observation_space = Box(-ARENA, ARENA, (7 if sensor == PRIVILEGED_SENSOR else 6,))
+        self.channel_names = _PRIVILEGED_CHANNELS if sensor == PRIVILEGED_SENSOR else _CHANNELS
+        self.observation_space = Box(-ARENA, ARENA, (len(self.channel_names),))
         self.action_space = Box(-1, 1, (2,))
 
     def start(self, seeds: list[int], device: torch.device) -> FieldBatch:

@@ -1,0 +1,139 @@
+"""What the values of an observation are called."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+from gymnasium import wrappers
+
+from hookedmesa.envs.gym_batch import Env
+from hookedmesa.errors import InputError, option, printable
+
+Names = tuple[str, ...]
+
+
+def _listed(text: str) -> Names:
+    return tuple(text.split(", "))
+
+
+_LEG = _listed("hip {} angle, hip {} speed, knee {} angle, knee {} speed, leg {} contact")
+_BY_CLASS = {
+    "CartPoleEnv": _listed("cart position, cart velocity, pole angle, pole angular velocity"),
+    "PendulumEnv": _listed("cos angle, sin angle, angular velocity"),
+    "MountainCarEnv": ("position", "velocity"),
+    "Continuous_MountainCarEnv": ("position", "velocity"),
+    "AcrobotEnv": _listed(
+        "cos angle 1, sin angle 1, cos angle 2, sin angle 2, angular velocity 1, angular velocity 2"
+    ),
+    "LunarLander": _listed(
+        "x, y, x velocity, y velocity, angle, angular velocity, left leg contact, right leg contact"
+    ),
+    "BipedalWalker": (
+        *_listed("hull angle, hull angular velocity, x velocity, y velocity"),
+        *(name.format(leg) for leg in (1, 2) for name in _LEG),
+        *(f"lidar {ray}" for ray in range(10)),
+    ),
+    "InvertedPendulumEnv": _listed(
+        "cart position, pole angle, cart velocity, pole angular velocity"
+    ),
+    "InvertedDoublePendulumEnv": _listed(
+        "cart position, sin angle 1, sin angle 2, cos angle 1, cos angle 2, cart velocity, "
+        "angular velocity 1, angular velocity 2, cart constraint force"
+    ),
+    "ReacherEnv": _listed(
+        "cos angle 1, cos angle 2, sin angle 1, sin angle 2, target x, target y, "
+        "angular velocity 1, angular velocity 2, fingertip - target x, fingertip - target y"
+    ),
+}
+_SLIDE_JOINT = 2
+_WALKERS = "HopperEnv Walker2dEnv HalfCheetahEnv SwimmerEnv AntEnv HumanoidEnv HumanoidStandupEnv"
+# Each value stays where it is, and means what it did.
+_SAME_LAYOUT = (
+    wrappers.TimeLimit,
+    wrappers.OrderEnforcing,
+    wrappers.PassiveEnvChecker,
+    wrappers.RecordEpisodeStatistics,
+    wrappers.FlattenObservation,
+    wrappers.NormalizeObservation,
+    wrappers.RescaleObservation,
+    wrappers.DtypeObservation,
+    gymnasium.ActionWrapper,
+    gymnasium.RewardWrapper,
+)
+
+
+def _joint_names(model: Any) -> tuple[list[str], list[str]]:
+    """Of a MuJoCo model's positions, and of its velocities."""
+    positions, velocities = [], []
+    for joint in map(model.joint, range(model.njnt)):
+        if len(joint.qpos0) == 7:
+            positions += [f"torso {axis}" for axis in "xyz"]
+            positions += [f"torso quaternion {axis}" for axis in "wxyz"]
+            velocities += [f"torso {a} {k}velocity" for k in ("", "angular ") for a in "xyz"]
+        else:
+            name = joint.name.removesuffix("_joint").replace("root", "root ")
+            slides = joint.type[0] == _SLIDE_JOINT
+            positions.append(f"{name} {'position' if slides else 'angle'}")
+            velocities.append(f"{name} {'velocity' if slides else 'angular velocity'}")
+    return positions, velocities
+
+
+def _task_names(task: Any) -> Names | None:
+    kind, size = type(task).__name__, math.prod(task.observation_space.shape or ())
+    # A subclass, or another package's class of the same name, may observe anything.
+    if not type(task).__module__.startswith("gymnasium.envs."):
+        return None
+    if kind == "PusherEnv":
+        positions, velocities = _joint_names(task.model)
+        places = [f"{body} {axis}" for body in ("fingertip", "object", "goal") for axis in "xyz"]
+        return (*positions[:7], *velocities[:7], *places)
+    if kind in _WALKERS.split():
+        positions, velocities = _joint_names(task.model)
+        hidden = getattr(task, "_exclude_current_positions_from_observation", True)
+        skipped = hidden * (1 if kind in _WALKERS.split()[:3] else 2)
+        names = [*positions[skipped:], *velocities]
+        rest = "contact force" if kind == "AntEnv" else "body dynamics"
+        return (*names, *(f"{rest} {index}" for index in range(size - len(names))))
+    # Version 4 of two MuJoCo tasks ends in values that are always 0.
+    found = _BY_CLASS.get(kind)
+    return found and (*found, *(f"unused {index}" for index in range(size - len(found))))
+
+
+def stacked(names: Names, frames: int) -> Names:
+    """Oldest first."""
+    ages = range(frames - 1, -1, -1)
+    return tuple(f"{name} (t-{age})" if age else name for age in ages for name in names)
+
+
+def _names_through(env: Env) -> Names | None:
+    if not isinstance(env, gymnasium.Wrapper):
+        return _task_names(env)
+    inner = known_names(env.env)
+    if inner is None or isinstance(env, _SAME_LAYOUT) or type(env).__name__ == "Monitor":
+        return inner
+    if isinstance(env, wrappers.FrameStackObservation):
+        return stacked(inner, env.stack_size)
+    if isinstance(env, wrappers.TimeAwareObservation):
+        return (*inner, "time") if env.flatten else None
+    renamed = getattr(env, "name_channels", None)
+    return None if renamed is None else tuple(renamed(inner))
+
+
+def known_names(env: Env) -> Names | None:
+    """For Gymnasium's own tasks, under wrappers whose effect on the layout is known."""
+    names, shape = _names_through(env), env.observation_space.shape
+    return names if names and shape and len(names) == math.prod(shape) else None
+
+
+def checked_names(names: Sequence[str], shapes: Sequence[Sequence[int]]) -> Names:
+    """A user's names for an observation whose arrays have these shapes."""
+    given, size = tuple(printable(str(name).strip()) for name in names), sum(map(math.prod, shapes))
+    if isinstance(names, str) or len(given) != size:
+        count = 1 if isinstance(names, str) else len(given)
+        raise InputError(
+            f"An observation has {size:,} values, and {option('channel_names')} names {count:,}."
+        )
+    if not all(given) or len(set(given)) < size:
+        raise InputError("Each channel needs a name of its own.")
+    return given

@@ -1,0 +1,162 @@
+"""What the RL Baselines3 Zoo records beside a model: config.yml and args.yml."""
+
+import ast
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hookedmesa.errors import InputError, reading
+from hookedmesa.formats.side_files import PythonObject, read_yaml
+from hookedmesa.policy.info import EnvironmentRecord, WrapperRecord
+
+_CONFIG_KEYS = {"n_timesteps", "policy", "normalize", "frame_stack", "env_wrapper", "env_kwargs"}
+_CHECKPOINT = re.compile(r"best_model|rl_model_\d+_steps")
+# The Zoo names a model for its environment, and puts the algorithm in front when it uploads one.
+_NAMED_FOR = re.compile(
+    r"(?:(?P<algo>a2c|ars|crossq|ddpg|dqn|ppo|ppo_lstm|qrdqn|sac|td3|tqc|trpo)-)?"
+    r"(?P<id>(?P<task>[\w.-]+)-v\d+)"
+)
+
+
+@dataclass(frozen=True)
+class ZooRun:
+    """
+    Attributes:
+        folder: Where its side files are, and so its vecnormalize.pkl.
+        normalizes: Whether a VecNormalize changed its observations.
+        environment: What it was trained in, apart from the normaliser.
+    """
+
+    folder: Path
+    normalizes: bool
+    environment: EnvironmentRecord
+
+    @property
+    def frame_stack(self) -> int:
+        """How many frames were joined after the normaliser. 1 if none were."""
+        return self.environment.frame_stack
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    found = read_yaml(path) if path.is_file() else {}
+    if isinstance(found, list) and len(found) == 1:
+        # An OrderedDict that has lost its tag.
+        with reading(path, "an RL Zoo file"):
+            return dict(found[0])
+    return found if isinstance(found, dict) else {}
+
+
+def _recorded_id(folder: Path, args: dict[str, Any]) -> str | None:
+    if isinstance(args.get("env"), str):
+        return str(args["env"])
+    named = _NAMED_FOR.fullmatch(folder.name)
+    return named and named["id"]
+
+
+def _is_named_for(model: Path, folder: Path, args: dict[str, Any]) -> bool | None:
+    """None if the model's name says nothing either way."""
+    if _CHECKPOINT.fullmatch(model.stem) or (folder != model.parent and folder.name == model.stem):
+        return True
+    named, recorded = _NAMED_FOR.fullmatch(model.stem), _recorded_id(folder, args)
+    if named is None or recorded is None:
+        return None
+    task = re.sub(r"-v\d+$", "", recorded).replace("/", "-")
+    return named["task"].endswith(task) and named["algo"] in (None, args.get("algo", named["algo"]))
+
+
+def _own_folder(model: Path) -> Path | None:
+    if (model.parent / model.stem / "config.yml").is_file():
+        return model.parent / model.stem
+    inside = [path.parent for path in sorted(model.parent.glob("*-v[0-9]*/config.yml"))]
+    # A subfolder with a model of its own is another run.
+    folders = [folder for folder in inside if not any(folder.glob("*.zip"))]
+    if not _CHECKPOINT.fullmatch(model.stem):
+        folders = [f for f in folders if not (model.parent / f"{f.name}.zip").exists()]
+    others = [path for path in model.parent.glob("*.zip") if path != model]
+    owned = []
+    for folder in [model.parent] * (model.parent / "config.yml").is_file() + folders:
+        args = _settings(folder / "args.yml")
+        named = _is_named_for(model, folder, args)
+        if named or (named is None and not any(_is_named_for(o, folder, args) for o in others)):
+            owned += [folder] * bool(_CONFIG_KEYS & _settings(folder / "config.yml").keys())
+    if len(owned) > 1:
+        raise InputError(
+            f"it is not clear which config.yml is its own ({', '.join(map(str, owned[:4]))}). "
+            f"Put its own in a folder named {model.stem} beside it."
+        )
+    return owned[0] if owned else None
+
+
+def _literal(text: str) -> Any:
+    """The value of `{'a': 1}` or `dict(a=1)`, which the Zoo would evaluate."""
+    node = ast.parse(text.strip(), mode="eval").body
+    if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
+        return {str(each.arg): ast.literal_eval(each.value) for each in node.keywords}
+    return ast.literal_eval(node)
+
+
+def _normalizes(setting: Any) -> bool:
+    value = setting
+    if isinstance(setting, str):
+        try:
+            value = _literal(setting)
+        except (SyntaxError, ValueError, RecursionError):
+            value = setting
+    value = value.get("norm_obs", True) if isinstance(value, dict) else value
+    if value not in (None, True, False):
+        raise InputError(f"normalize is {str(setting)[:80]!r}, which is not true, false or a dict.")
+    return bool(value)
+
+
+def _plain_kwargs(value: Any) -> dict[str, Any]:
+    """Raises a TypeError unless they are JSON data."""
+    if not isinstance(value, dict | None):
+        raise TypeError
+    return dict(json.loads(json.dumps(value or {})))
+
+
+def _wrapper(entry: Any) -> WrapperRecord:
+    [(name, kwargs)] = entry.items() if isinstance(entry, dict) else [(entry, None)]
+    name = name.name if isinstance(name, PythonObject) and name.content is None else name
+    if not isinstance(name, str):
+        raise TypeError
+    return WrapperRecord(name, _plain_kwargs(kwargs))
+
+
+def _environment(model: Path, folder: Path, config: dict[str, Any]) -> EnvironmentRecord:
+    args, unreadable = _settings(folder / "args.yml"), []
+    given = args.get("env_kwargs") or config.get("env_kwargs")
+    try:
+        kwargs = _plain_kwargs(given or _settings(folder / "env_kwargs.yml"))
+    except TypeError:
+        kwargs, unreadable = {}, ["env_kwargs"]
+    wrappers: list[WrapperRecord] = []
+    for key in ("env_wrapper", "vec_env_wrapper"):
+        entries = config.get(key) or []
+        try:
+            wrappers += map(_wrapper, entries if isinstance(entries, list | tuple) else [entries])
+        except (TypeError, ValueError):
+            unreadable.append(key)
+    frames = config.get("frame_stack") or 1
+    if type(frames) not in (int, float) or not frames >= 1 or frames % 1:
+        frames, unreadable = 1, [*unreadable, "frame_stack"]
+    name = args.get("env")
+    if not isinstance(name, str):
+        named = _NAMED_FOR.fullmatch(model.stem if folder == model.parent else folder.name)
+        name = named and re.sub("^ALE-", "ALE/", named["id"])
+    return EnvironmentRecord(name, kwargs, tuple(wrappers), int(frames), tuple(unreadable))
+
+
+def read_zoo_run(model: Path) -> ZooRun | None:
+    """The run that wrote this zip, if its side files are beside it or in the Zoo's subfolder."""
+    folder = _own_folder(model)
+    if folder is None:
+        return None
+    config = _settings(folder / "config.yml")
+    with reading(folder / "config.yml", "an RL Zoo config"):
+        if not _CONFIG_KEYS & config.keys():
+            raise InputError("it holds none of the RL Zoo's settings, such as policy.")
+        normalizes = _normalizes(config.get("normalize"))
+    return ZooRun(folder, normalizes, _environment(model, folder, config))
