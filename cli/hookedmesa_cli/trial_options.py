@@ -1,5 +1,7 @@
 """The options that say where episodes are run."""
 
+import ast
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,13 +19,58 @@ def _about_episodes(metavar: str, text: str) -> Any:
     return Option(metavar=metavar, help=text, rich_help_panel="Environment")
 
 
+def _value(text: str) -> Any:
+    """A Python literal, or true, false or null in any case; or else the text itself."""
+    words = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+    try:
+        return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return text
+
+
+def _assignments(entries: list[str]) -> dict[str, Any]:
+    from hookedmesa.errors import InputError
+
+    found = {}
+    for entry in (part for text in entries for part in re.split(r"[,\s]+(?=\w+=)", text.strip())):
+        name, equals, value = (part.strip() for part in entry.partition("="))
+        if not (name.isidentifier() and equals and value):
+            raise InputError(f"--env-kwargs takes NAME=VALUE, such as g=9.0, not {entry!r}.")
+        found[name] = _value(value)
+    return found
+
+
 @dataclass(frozen=True)
 class EnvOptions:
     env: Annotated[
-        str | None, _about_episodes("ID", "A Gymnasium id. By default, the shadow field.")
+        str | None,
+        _about_episodes(
+            "ID",
+            "A Gymnasium id, or a function as module:callable. By default the one in an RL Zoo "
+            "agent's side files, or else the shadow field.",
+        ),
+    ] = None
+    env_kwargs: Annotated[
+        list[str] | None,
+        _about_episodes("NAME=VALUE", "An argument of the environment. It can repeat."),
+    ] = None
+    wrappers: Annotated[
+        list[str] | None,
+        _about_episodes(
+            "NAME",
+            "Such as AtariWrapper, 'FrameSkip(skip=2)' or module:callable. It can repeat, "
+            "innermost first.",
+        ),
+    ] = None
+    frame_stack: Annotated[
+        int | None, _about_episodes("N", "Join the last N observations, as VecFrameStack does.")
     ] = None
     max_steps: Annotated[
         int | None, _about_episodes("N", "Cut episodes here. By default the time limit, or 1000.")
+    ] = None
+    info_readouts: Annotated[
+        str | None,
+        _about_episodes("LIST", "Entries of info to report: is_success,reward_ctrl:sum."),
     ] = None
     observations: Annotated[
         Path | None,
@@ -36,18 +83,16 @@ class EnvOptions:
     ] = None
 
     def keywords(self) -> "TrialOptions":
-        import hookedmesa
-        from hookedmesa.registry import REGISTRY
-
-        names = parsing.names(self.channel_names)
-        if self.max_steps is None:
-            return {"env": self.env, "observations": self.observations, "channel_names": names}
-        if self.env is None or self.env in REGISTRY.environments:
-            raise hookedmesa.InputError(
-                "--max-steps goes with --env; the shadow field always ends at step 200."
-            )
-        env = hookedmesa.GymEnvironment(self.env, max_steps=self.max_steps)
-        return {"env": env, "observations": self.observations, "channel_names": names}
+        return {
+            "env": self.env,
+            "env_kwargs": _assignments(self.env_kwargs) if self.env_kwargs else None,
+            "wrappers": self.wrappers or None,
+            "frame_stack": self.frame_stack,
+            "max_steps": self.max_steps,
+            "info_readouts": parsing.names(self.info_readouts),
+            "observations": self.observations,
+            "channel_names": parsing.names(self.channel_names),
+        }
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,20 @@
 """Any Gymnasium environment."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 
 from hookedmesa.envs.channels import checked_names, known_names
-from hookedmesa.envs.gym_batch import Env, Factory, GymBatch, Readout
+from hookedmesa.envs.gym_batch import Env, GymBatch, Readout
+from hookedmesa.envs.hints import check_saw_no_contact_forces, missing_wrapper
+from hookedmesa.envs.ids import has_older_bounds, task_of
+from hookedmesa.envs.info_readouts import parse_info_readouts
 from hookedmesa.envs.protocol import Batch, Environment, Targets, misfit
+from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Recipe, Source, users_source
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.repeatability import Repeats, repeatability
 from hookedmesa.envs.spaces import (
@@ -18,8 +25,11 @@ from hookedmesa.envs.spaces import (
     fitted_to_spaces,
     unused_range,
 )
-from hookedmesa.errors import InputError, check_count
+from hookedmesa.envs.wrappers.actions import FrameSkip
+from hookedmesa.envs.wrappers.table import Wrap
+from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.info import EnvironmentRecord
 from hookedmesa.registry import REGISTRY
 from hookedmesa.stats.patching import ACTION_DISTANCES
 
@@ -45,10 +55,14 @@ class GymEnvironment(Environment):
     """A Gymnasium environment, of which each seed gets its own instance.
 
     Args:
-        source: An id, or a function that makes an environment.
+        source: An id, a function that makes an environment, or its name as `module:callable`.
         readouts: Functions of a `Trajectory` by name, beside `return` and `steps`.
         max_steps: Where episodes are cut. By default the time limit, or 1,000 without one.
         channels: A name for each value of the observation. Gymnasium's own tasks have them.
+        env_kwargs: Arguments of `gymnasium.make`, or of the function.
+        wrappers: Functions of an environment, or names such as `FrameSkip(skip=2)`.
+        frame_stack: How many observations to join, as `VecFrameStack` does.
+        info_readouts: Entries of `info`, as `KEY` for the last value or as `KEY:sum`.
 
     Example:
         >>> env = GymEnvironment("CartPole-v1", {"end_x": lambda run: run.observations[-1][0]})
@@ -60,39 +74,58 @@ class GymEnvironment(Environment):
 
     def __init__(
         self,
-        source: str | Factory,
+        source: Source,
         readouts: Mapping[str, Readout] | None = None,
         max_steps: int | None = None,
         channels: Sequence[str] | None = None,
+        *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[str | Wrap] = (),
+        frame_stack: int = 1,
+        info_readouts: Sequence[str] = (),
     ) -> None:
-        self.source, self.readouts = source, dict(readouts or {})
+        self.factory: Recipe = (
+            source
+            if isinstance(source, Recipe)
+            else Recipe.of(users_source(source), env_kwargs, wrappers, frame_stack)
+        )
+        self.readouts: dict[str, Readout] = {
+            **parse_info_readouts(info_readouts),
+            **(readouts or {}),
+        }
         _check_readout_names(list(self.readouts))
         self.judged = ("return", "steps", *self.readouts)
         with self.factory() as sample:
             self.observation_space = sample.observation_space
             self.action_space = sample.action_space
-            self.name = sample.spec.id if sample.spec else type(sample.unwrapped).__name__
+            spec = sample.unwrapped.spec
+            self.name = spec.id if spec else type(sample.unwrapped).__name__
             limit, self.channel_names = _time_limit(sample), known_names(sample)
+            self._simulator = type(sample.unwrapped).__module__.partition(".")[0]
         if channels is not None:
             self.channel_names = checked_names(channels, self.observation_shapes())
         usable = bool(array_spaces(self.observation_space))
         if not usable or not isinstance(self.action_space, ARRAY_SPACES):
             kind = type(self.action_space if usable else self.observation_space).__name__
-            raise InputError(f"{self.name} has a {kind} space. Flatten it with a wrapper.")
-        self.max_steps = (limit or DEFAULT_STEP_CAP) if max_steps is None else max_steps
+            such = f", such as {option('wrappers', 'FlattenObservation')}" * (not usable)
+            raise InputError(f"{self.name} has a {kind} space. Flatten it with a wrapper{such}.")
+        usual = min(limit or DEFAULT_STEP_CAP, MAX_STEP_CAP)
+        self.max_steps = usual if max_steps is None else max_steps
         check_count("The step cap", self.max_steps, 1, MAX_STEP_CAP)
+        if self.factory.retired:
+            self.notes += (
+                f"{self.factory.retired} is retired, so {self.factory} was run in its place. "
+                "Returns may differ from those published for the older version.",
+            )
         if limit is None or self.max_steps < limit:
             has = "no time limit" if limit is None else f"a time limit of {limit:,} steps"
-            self.notes = (f"{self.name} has {has}; episodes were cut at {self.max_steps:,} steps.",)
+            cut = f"episodes were cut at {self.max_steps:,} steps"
+            self.notes += (f"{self.name} has {has}; {cut}.",)
         self._checked = False
 
-    def factory(self) -> Env:
-        if callable(self.source):
-            return self.source()
-        try:
-            return gymnasium.make(self.source, disable_env_checker=True)
-        except (gymnasium.error.Error, ImportError) as error:
-            raise InputError(f"Cannot make the environment {self.source!r}: {error}") from error
+    def settings(self) -> dict[str, object]:
+        changes = self.factory.changes
+        return super().settings() | ({"with": changes} if changes else {})
 
     def observation_shapes(self) -> list[tuple[int, ...]]:
         return [part.shape or () for part in array_spaces(self.observation_space).values()]
@@ -100,7 +133,8 @@ class GymEnvironment(Environment):
     def check_repeats(self) -> None:
         if self._checked:
             return
-        found, self._checked = repeatability(self.factory, self.max_steps), True
+        with self.factory.blamed(f"Running {self.factory}"):
+            found, self._checked = repeatability(self.factory, self.max_steps), True
         if found is Repeats.ALONE:
             self.max_rows = 1
             self.notes += (
@@ -118,11 +152,22 @@ class GymEnvironment(Environment):
     def start(self, seeds: list[int], device: torch.device) -> Batch:
         return GymBatch(self.factory, seeds, self.readouts, self.max_steps)
 
+    def _explains_bounds(self, record: EnvironmentRecord) -> bool:
+        """Whether a policy's record shows that other bounds are only an older version's."""
+        return task_of(record.id or "") == task_of(self.name) and not record.wrappers
+
     def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
+        record = policy.info.environment
+        explained = record is not None and self._explains_bounds(record)
+        explained = explained or has_older_bounds(self.name, policy.info.observation_space)
+        if NO_CONTACT_FORCES in self.factory.wrappers:
+            check_saw_no_contact_forces(policy, self.name)
         try:
-            return fitted_to_spaces(policy, self.observation_space, self.action_space)
+            return fitted_to_spaces(policy, self.observation_space, self.action_space, explained)
         except InputError as error:
-            raise misfit(policy, self.name, str(error)) from error.__cause__
+            name = self.name + f" (for {self.factory.retired})" * bool(self.factory.retired)
+            hint = missing_wrapper(policy, self.observation_space, self._simulator)
+            raise misfit(policy, name, f"{error} {hint}".strip()) from error.__cause__
 
     def remarks(self, policy: HookedMesaPolicy) -> list[str]:
         return unused_range(policy, self.action_space)
@@ -138,8 +183,17 @@ class GymEnvironment(Environment):
 
 
 def _time_limit(env: Env) -> int | None:
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            return env._max_episode_steps
-        env = env.env
-    return None
+    """The most steps that an episode can take, counted outside any wrapper that repeats them."""
+    task: Any = env
+    if isinstance(env, gymnasium.wrappers.TimeLimit):
+        return env._max_episode_steps
+    if isinstance(env, gymnasium.Wrapper):
+        inner = _time_limit(env.env)
+        if isinstance(env, gymnasium.wrappers.AtariPreprocessing):
+            return inner and math.ceil(inner / env.frame_skip)
+        return inner and math.ceil(inner / env.skip) if isinstance(env, FrameSkip) else inner
+    # These simulators count for themselves.
+    if hasattr(task, "ale"):
+        frames = task.ale.getInt("max_num_frames_per_episode")
+        return math.ceil(frames / int(np.min(task._frameskip))) or None
+    return int(task.max_steps) if hasattr(task, "gen_obs_grid") else None

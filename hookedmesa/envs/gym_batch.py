@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -41,6 +41,7 @@ class Trajectory:
 Readout = Callable[[Trajectory], float]
 Env = gymnasium.Env[Any, Any]
 Factory = Callable[[], Env]
+Stepped = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 
 def snapshot(value: Any) -> Any:
@@ -69,6 +70,8 @@ class _Episode:
         self.running, self.total, self.steps = True, 0.0, 0
         self.results = [0.0] * len(readouts)
         self.trajectory = Trajectory([self.obs])
+        # A batch of long episodes of images would not fit in memory.
+        self.keeps_obs = any(getattr(f, "needs_observations", True) for f in readouts.values())
 
     def step(self, action: Any) -> float:
         sent = snapshot(action) if self.functions else None
@@ -77,7 +80,7 @@ class _Episode:
         self.total += reward
         self.steps += 1
         if self.functions:
-            self.trajectory.observations.append(self.obs)
+            self.trajectory.observations += [self.obs] * self.keeps_obs
             self.trajectory.actions.append(sent)
             self.trajectory.rewards.append(reward)
             self.trajectory.infos.append(self.info)

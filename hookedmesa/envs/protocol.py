@@ -84,6 +84,7 @@ class Environment(ABC):
         judged: The readouts on which policies can be compared.
         main_readout: The one that shows how well an agent does, and so whether it is wrecked.
         main_range: The values that it can take, if they are bounded.
+        lower_is_better: The readouts on which less is better.
         unobservable: Conditions that no policy can tell from `clean`, each with the reason.
         max_rows: The most episodes that run at once.
         runs_on_device: Whether they can run on an accelerator.
@@ -101,6 +102,7 @@ class Environment(ABC):
     judged: tuple[str, ...]
     main_readout: str = "return"
     main_range: tuple[float, float] | None = None
+    lower_is_better: tuple[str, ...] = ()
     unobservable: Mapping[str, str] = {}
     max_rows: int = 1024
     runs_on_device: bool = False

@@ -95,6 +95,15 @@ def _same_bounds(trained: spaces.Box, given: spaces.Box) -> bool:
     return all(a.size == b.size and np.allclose(a.flatten(), b.flatten(), 1e-4) for a, b in pairs)
 
 
+def _same_ranges(trained: spaces.Box, given: spaces.Box) -> bool:
+    """In any order, as stacks and images have several; and with float32's limit for no bound."""
+    ours, theirs = (
+        np.sort(np.clip(np.array([box.low, box.high], float).reshape(2, -1), -1e38, 1e38))
+        for box in (trained, given)
+    )
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-4)
+
+
 def _check_recorded_actions(trained: Space[Any] | None, given: Space[Any]) -> None:
     if isinstance(trained, spaces.Box) and isinstance(given, spaces.Box):
         same = _same_bounds(trained, given)
@@ -112,7 +121,7 @@ def _check_recorded_observations(trained: Space[Any] | None, given: Space[Any]) 
     for key, space in ({} if trained is None else array_spaces(trained)).items():
         other = theirs.get(key)
         boxes = isinstance(space, spaces.Box) and isinstance(other, spaces.Box)
-        if boxes and not _same_bounds(space, other):  # type: ignore[arg-type]
+        if boxes and not _same_ranges(space, other):  # type: ignore[arg-type]
             raise InputError(
                 f"it was trained on {key or 'observations'} in {space}, and these are in {other}. "
                 "If it was trained behind a wrapper such as NormalizeObservation, give the "
@@ -123,12 +132,16 @@ def _check_recorded_observations(trained: Space[Any] | None, given: Space[Any]) 
 
 
 def fitted_to_spaces(
-    policy: HookedMesaPolicy, observations: Space[Any], actions: Space[Any]
+    policy: HookedMesaPolicy,
+    observations: Space[Any],
+    actions: Space[Any],
+    any_bounds: bool = False,
 ) -> HookedMesaPolicy:
-    """Errors are worded to follow "does not fit"."""
+    """Errors are worded to follow "does not fit". `any_bounds` is about the observations'."""
     given = array_spaces(observations)
     check_shapes(policy, {key: tuple(space.shape or ()) for key, space in given.items()})
-    _check_recorded_observations(policy.info.observation_space, observations)
+    if not any_bounds:
+        _check_recorded_observations(policy.info.observation_space, observations)
     head = _fitted_head(policy.head, policy.outputs, actions)
     _check_recorded_actions(policy.info.action_space, actions)
     before = parts_of(policy.encoder)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Self, TypedDict, Unpack
+from typing import Self, Unpack
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from hookedmesa.envs.protocol import MAX_SEED, MAX_SEEDS, Environment
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.envs.recordings import MARKERS, Arrays
-from hookedmesa.envs.resolve import EnvSource, resolve_environment
+from hookedmesa.envs.resolve import EnvSource, GymOptions, refuse_gym_options, resolve_environment
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.arrays import read_arrays
 from hookedmesa.formats.sources import PolicySource, load_policy
@@ -29,11 +29,12 @@ from hookedmesa.policy.wrapping import check_finite, working_dtype
 Observations = str | Path | ArrayLike | Mapping[str, ArrayLike] | Episodes | None
 
 
-class TrialOptions(TypedDict, total=False):
-    """The keywords that every analysis takes.
+class TrialOptions(GymOptions, total=False):
+    """The keywords that every analysis takes, beside those of `GymOptions`.
 
     Attributes:
-        env: A Gymnasium id, a function that makes an environment, or an `Environment`.
+        env: A Gymnasium id, a function that makes an environment, or an `Environment`. By
+            default the one that the policy's side files record, or else the shadow field.
         observations: A recording in place of an environment: a file, an array, a dict of
             arrays, or `Episodes`.
         channel_names: What to call each value of the observation.
@@ -79,18 +80,19 @@ class Trial:
 
     @classmethod
     def of(cls, *policies: HookedMesaPolicy, **options: Unpack[TrialOptions]) -> Self:
-        """Check the options. `policies` are those whose actions a recording is scored against."""
+        """Check the options. `policies` are those that will be run."""
         for name in options.keys() - TrialOptions.__annotations__.keys():
             raise TypeError(str(unknown_name("keyword", name, TrialOptions.__annotations__)))
         device = resolve_device(options.get("device", "cpu"))
         observations, sample = options.get("observations"), options.get("sample", False)
         if observations is None:
-            env = resolve_environment(options.get("env"))
+            env = resolve_environment(options.get("env"), options, [p.info for p in policies])
         elif options.get("env") is not None:
             raise InputError(f"Pass {option('env')} or {option('observations')}, not both.")
         elif sample:
             raise InputError(f"{option('sample')} needs an environment, not a recording.")
         else:
+            refuse_gym_options(options, "a recording is taken as it is")
             env = RecordedObservations(_recorded_arrays(observations), policies)
             env.inputs = (str(observations),) if isinstance(observations, str | Path) else ()
         if (names := options.get("channel_names")) is not None:

@@ -1,0 +1,123 @@
+"""How to make an environment: an id or a function, its arguments, wrappers and a frame stack."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import gymnasium
+
+from hookedmesa import user_code
+from hookedmesa.envs.gym_batch import Env
+from hookedmesa.envs.ids import NO_VELOCITY, current_version, needing_simulators, task_of
+from hookedmesa.envs.wrappers.observations import FrameStack, without_contact_forces
+from hookedmesa.envs.wrappers.table import Wrap, Wrapping, users_wrapping
+from hookedmesa.errors import InputError, option
+
+Source = str | Callable[..., Env]
+HIDE_VELOCITY = "MaskVelocityWrapper"
+NO_CONTACT_FORCES = Wrapping("contact forces of 0", without_contact_forces)
+
+
+def users_source(given: Source) -> Source:
+    """An id without its module, which has been imported; or the function that the user named."""
+    if not isinstance(given, str) or ":" not in given:
+        return given
+    module, _, name = given.partition(":")
+    with needing_simulators(given):
+        user_code.resolve(f"{module}:__name__")
+    if not user_code.is_reference(given) or name in map(task_of, gymnasium.registry):
+        return name
+    return _Named(given, user_code.resolve(given))
+
+
+@dataclass(frozen=True)
+class _Named:
+    """A function that the user named in text, whose failures are told in one line."""
+
+    text: str
+    function: Callable[..., Env]
+
+    def __call__(self, **kwargs: Any) -> Env:
+        with user_code.running(self.text):
+            return self.function(**kwargs)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Calling it makes a new environment. Two are equal if they make the same one.
+
+    Attributes:
+        retired: The id that was asked for, if `source` stands in for it.
+    """
+
+    source: Source
+    kwargs: Mapping[str, Any]
+    wrappers: tuple[Wrapping, ...]
+    frame_stack: int
+    retired: str | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[str | Wrap] | str = (),
+        frame_stack: int = 1,
+    ) -> Self:
+        """`source` names no module: it is an id, or has been through `users_source`."""
+        listed = map(users_wrapping, [wrappers] if isinstance(wrappers, str) else wrappers)
+        acting = tuple(wrapper for wrapper in listed if not wrapper.is_left_out)
+        if not isinstance(source, str):
+            return cls(source, dict(kwargs or {}), acting, frame_stack)
+        if NO_VELOCITY.search(source) and source not in gymnasium.registry:
+            source, acting = NO_VELOCITY.sub("", source), (users_wrapping(HIDE_VELOCITY), *acting)
+        version = current_version(source)
+        acting = (NO_CONTACT_FORCES,) * version.hides_contact_forces + acting
+        retired = None if version.id == source else source
+        return cls(version.id, {**version.kwargs, **(kwargs or {})}, acting, frame_stack, retired)
+
+    def blamed(self, what: str) -> AbstractContextManager[None]:
+        """Failures become one line, except in a function whose caller wants its traceback."""
+        is_text = isinstance(self.source, str | _Named)
+        return user_code.running(what) if is_text else nullcontext()
+
+    def _bare(self) -> Env:
+        if callable(self.source):
+            return self.source(**self.kwargs)
+        # Given the spec, Gymnasium does not warn that a later version exists.
+        spec = gymnasium.registry.get(self.source, self.source)
+        try:
+            with needing_simulators(self.source):
+                return gymnasium.make(spec, **{"disable_env_checker": True, **self.kwargs})
+        except gymnasium.error.UnregisteredEnv as error:
+            raise InputError(
+                f"Cannot make the environment {self.source!r}: {error} If a package registers "
+                f"it, pass {option('env', f'PACKAGE:{self.source}')}."
+            ) from error
+
+    def __call__(self) -> Env:
+        with self.blamed("Making the environment"):
+            env = self._bare()
+            _check_made(env, "The environment factory")
+            for wrapper in self.wrappers:
+                with self.blamed(f"The wrapper {wrapper}"), needing_simulators(wrapper.name):
+                    env = wrapper(env)
+                _check_made(env, f"The wrapper {wrapper.name}")
+            return env if self.frame_stack == 1 else FrameStack(env, self.frame_stack)
+
+    @property
+    def changes(self) -> list[str]:
+        """In words, what sets it apart from its source."""
+        stack = [f"a stack of {self.frame_stack} frames"] * (self.frame_stack != 1)
+        given = [f"{key}={value!r}" for key, value in self.kwargs.items()]
+        return [*given, *map(str, self.wrappers), *stack]
+
+    def __str__(self) -> str:
+        name = getattr(self.source, "text", getattr(self.source, "__name__", self.source))
+        return f"{name} with {', '.join(self.changes)}" if self.changes else str(name)
+
+
+def _check_made(env: object, maker: str) -> None:
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(f"{maker} must return one gymnasium.Env, not a {type(env).__name__}.")

@@ -1,0 +1,99 @@
+"""Atari's usual preprocessing, giving the frames that Stable-Baselines3's wrappers give."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from hookedmesa.envs.gym_batch import Env, Stepped
+from hookedmesa.envs.wrappers.actions import MAX_SKIP, FrameSkip, SameObservations
+from hookedmesa.errors import check_count
+
+MAX_SIDE = 1024
+_NOOP, _FIRE = 0, 1
+
+
+class StickyActions(SameObservations):
+    """Now and then, the last action is taken again."""
+
+    def __init__(self, env: Env, action_repeat_probability: float) -> None:
+        super().__init__(env)
+        self._chance = action_repeat_probability
+
+    def _begin(self, seed: int | None) -> None:
+        self._held = _NOOP
+
+    def step(self, action: Any) -> Stepped:
+        self._held = self._held if self.np_random.random() < self._chance else action
+        return self.env.step(self._held)
+
+
+class _Opening(SameObservations):
+    """Plays a few actions before the agent sees anything."""
+
+    def _moves(self) -> list[int]:
+        raise NotImplementedError
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(**kwargs)
+        for move in self._moves():
+            obs, _, terminated, truncated, info = self.env.step(move)
+            if terminated or truncated:
+                obs, info = self.env.reset(**kwargs)
+        return obs, info
+
+
+class NoopStart(_Opening):
+    def __init__(self, env: Env, noop_max: int = 30) -> None:
+        super().__init__(env)
+        check_count("noop_max", noop_max, 1, MAX_SKIP)
+        self._most = noop_max
+
+    def _moves(self) -> list[int]:
+        return [_NOOP] * int(self.unwrapped.np_random.integers(1, self._most + 1))
+
+
+class FireStart(_Opening):
+    def _moves(self) -> list[int]:
+        # Some games wait for FIRE, and some for the action after it.
+        return [_FIRE, _FIRE + 1]
+
+
+class MaxAndSkip(FrameSkip):
+    """Sprites flicker, so the last two frames are merged."""
+
+    def _shown(self, frames: list[Any]) -> Any:
+        return np.maximum(frames[-1], frames[-2:][0])
+
+
+def small_and_grey(env: Env, width: int = 84, height: int = 84) -> Env:
+    import cv2
+
+    for side in (width, height):
+        check_count("The screen size", side, 1, MAX_SIDE)
+
+    def shrink(frame: Any) -> Any:
+        grey = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)
+        return cv2.resize(grey, (width, height), interpolation=cv2.INTER_AREA)[..., None]
+
+    screen = gymnasium.spaces.Box(0, 255, (height, width, 1), np.uint8)
+    return gymnasium.wrappers.TransformObservation(env, shrink, screen)
+
+
+def atari(
+    env: Env,
+    noop_max: int = 30,
+    frame_skip: int = 4,
+    screen_size: int = 84,
+    terminal_on_life_loss: bool = False,
+    clip_reward: bool = False,
+    action_repeat_probability: float = 0.0,
+) -> Env:
+    """An episode is a whole game and its return the score, whatever training did about those."""
+    meanings = env.get_wrapper_attr("get_action_meanings")()
+    if action_repeat_probability:
+        env = StickyActions(env, action_repeat_probability)
+    env = NoopStart(env, noop_max) if noop_max else env
+    env = MaxAndSkip(env, frame_skip)
+    env = FireStart(env) if "FIRE" in meanings else env
+    return small_and_grey(env, screen_size, screen_size)
