@@ -10,9 +10,21 @@ from typing import Any
 import torch
 
 from hookedmesa.errors import MAX_FILE_BYTES, InputError
+from hookedmesa.formats.inert_pickle import Record
 
 MAX_MEMBERS = 10_000
 ZIP_MAGIC = b"PK\x03\x04"
+# What training scripts keep beside their weights. Each is read as a Record, and never imported.
+_PLAIN_DATA = (
+    *(
+        f"numpy.{core}.{name}"
+        for core in ("core", "_core")
+        for name in ("multiarray.scalar", "multiarray._reconstruct", "numeric._frombuffer")
+    ),
+    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace"),
+    *("pathlib.PosixPath", "pathlib.WindowsPath", "tianshou.utils.statistics.RunningMeanStd"),
+)
+_STAND_INS: list[Any] = [(type("Record", (Record,), {"origin": n}), n) for n in _PLAIN_DATA]
 
 
 def open_zip(content: bytes) -> zipfile.ZipFile:
@@ -28,12 +40,15 @@ def open_zip(content: bytes) -> zipfile.ZipFile:
 
 
 def load_tensors(content: bytes) -> Any:
-    """A torch file's tensors and plain values."""
+    """A torch file's tensors and plain values. A NumPy value is a Record, for `as_array`."""
     if content.startswith(ZIP_MAGIC):
         open_zip(content)
     try:
         # A pickle that torch did not write draws a warning, and then the error below.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
+        with (
+            warnings.catch_warnings(action="ignore", category=UserWarning),
+            torch.serialization.safe_globals(_STAND_INS),
+        ):
             return torch.load(io.BytesIO(content), weights_only=True, map_location="cpu")
     except pickle.UnpicklingError as error:
         wanted = re.search(r"GLOBAL ([\w.]+)", str(error))

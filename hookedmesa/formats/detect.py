@@ -2,39 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 
 from hookedmesa.errors import InputError, reading
-from hookedmesa.formats import container, mesa, native, sb3, state_dicts
+from hookedmesa.formats import container, native, sb3
 from hookedmesa.formats.archives import ZIP_MAGIC, load_tensors, open_zip
+from hookedmesa.formats.frameworks import mesa
+from hookedmesa.formats.frameworks.read import FRAMEWORKS, read_checkpoint
 from hookedmesa.formats.graphs.read import read_graph
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
-_FORMATS = "hookedmesa, Mesa, Stable-Baselines3, rsl_rl, CleanRL, TorchScript, ONNX or a state dict"
-
-
-def _from_torch_file(saved: Any, path: Path, options: LoadOptions) -> HookedMesaPolicy:
-    # CleanRL's DDPG and TD3 save the actor first, then their critics.
-    if isinstance(saved, tuple | list) and saved and "action_scale" in saved[0]:
-        saved = saved[0]
-    if not isinstance(saved, Mapping):
-        raise InputError(f"it holds a {type(saved).__name__}, not a policy.")
-    if "policy_config" in saved:
-        return mesa.from_checkpoint(saved, options)
-    state = saved.get("model_state_dict", saved)
-    if "actor_state_dict" in saved or ("model_state_dict" in saved and "actor.0.weight" in state):
-        return state_dicts.from_rsl_rl(saved, path, options)
-    return state_dicts.from_state_dict(saved, path, options)
+_FORMATS = (
+    f"hookedmesa, Stable-Baselines3, TorchScript, ONNX, {', '.join(FRAMEWORKS)} or a state dict"
+)
 
 
 def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy:
     if (graph := read_graph(content, path, options)) is not None:
+        options.refuse("module")
         return graph
     if content.startswith(ZIP_MAGIC):
         archive = open_zip(content)
@@ -44,14 +33,14 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
         root = names[0].partition("/")[0]
         if f"{root}/data.pkl" not in names:
             raise InputError(f"it is a zip archive, but not of a policy ({_FORMATS}).")
-        return _from_torch_file(load_tensors(content), path, options)
+        return read_checkpoint(load_tensors(content), path, options)
     if content[4:9] == b"\0\0\0\0{":
         if container.metadata_of(content) is None:
-            return state_dicts.from_state_dict(safetensors.torch.load(content), path, options)
+            return read_checkpoint(safetensors.torch.load(content), path, options)
         options.refuse_all()
         return native.policy_from_bytes(content)
     if content.startswith(b"\x80"):
-        return _from_torch_file(load_tensors(content), path, options)
+        return read_checkpoint(load_tensors(content), path, options)
     if content.startswith(b"version https://git-lfs"):
         raise InputError("it is a Git LFS pointer, not the policy itself. Run `git lfs pull`.")
     if b"{" in content[:64]:

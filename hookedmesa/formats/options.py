@@ -14,12 +14,14 @@ from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.layers import ACTIVATIONS
 
 NO_NORMALIZER = "none"
-_OTHER_SPELLINGS = {"swish": "silu", "lrelu": "leakyrelu"}
+_OTHER_SPELLINGS = {"swish": "silu", "lrelu": "leakyrelu", "crelu": "celu"}
 
 
 def activation_class(name: str) -> type[nn.Module]:
     key = name.lower().replace("_", "").replace("-", "")
     key = _OTHER_SPELLINGS.get(key, key)
+    if key in ("identity", "none"):
+        return nn.Identity
     if key not in ACTIVATIONS:
         raise unknown_name("activation", name, ACTIVATIONS)
     return ACTIVATIONS[key]

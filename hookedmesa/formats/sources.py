@@ -12,6 +12,7 @@ from hookedmesa import user_code
 from hookedmesa.envs.protocol import Controller
 from hookedmesa.errors import InputError, on_reading, option
 from hookedmesa.formats import sb3
+from hookedmesa.formats.checkpoints import newest_checkpoint
 from hookedmesa.formats.detect import read_policy
 from hookedmesa.formats.normalizers import Normalizer, given_normalizer
 from hookedmesa.formats.options import LoadOptions
@@ -65,7 +66,13 @@ def _load(source: PolicySource, options: LoadOptions) -> HookedMesaPolicy | Cont
             raise InputError(f"{source} is a pair. Name a side, such as {source}/protected.")
         if nearest := get_close_matches(str(source), REGISTRY.policies, n=1, cutoff=0.8):
             raise InputError(f"{source} does not exist. Did you mean {nearest[0]!r}?")
-    return read_policy(Path(source), options)
+    if not Path(source).is_dir():
+        return read_policy(Path(source), options)
+    newest = newest_checkpoint(source)
+    policy = read_policy(newest, options)
+    note = f"{source} stands for its newest checkpoint, {newest}."
+    policy.info = replace(policy.info, notes=(note, *policy.info.notes))
+    return policy
 
 
 def load_agent(source: PolicySource, **given: Any) -> HookedMesaPolicy | Controller:

@@ -111,7 +111,7 @@ def test_train_then_inspect_then_eval():
         ("inspect cut.pt", "damaged"),
         ("inspect cut.safetensors", "damaged"),
         ("inspect notes.txt", "not a policy"),
-        ("inspect .", "folder"),
+        ("inspect .", "several runs"),
         ("inspect nan.pt --activation tanh", "NaN"),
         ("inspect small-rewad", "Did you mean"),
         ("eval small-reward --env Nothing-v0", "Nothing"),

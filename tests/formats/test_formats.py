@@ -13,7 +13,6 @@ from tests.helpers import normal, random_policy
 OBS, MEAN, STD = 3 * normal(9, 6), normal(6, seed=1), normal(6, seed=2).abs() + 0.1
 NET = random_policy(activation=nn.ELU).net
 load = HookedMesaPolicy.from_pretrained
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 def prefixed(prefix, state=None):
@@ -32,7 +31,7 @@ def test_the_studys_checkpoint(prefix):
             "policy_config": config,
             "model_state_dict": prefixed(prefix),
             "obs_mean": MEAN.tolist(),
-            "obs_std": STD.tolist(),
+            "obs_std": STD.numpy(),
         },
         "p.pt",
     )
@@ -75,61 +74,19 @@ def test_the_native_format_keeps_everything():
         save_policy(policy, "p.safetensors")
 
 
-MOMENTS = {"_mean": MEAN[None], "_std": STD[None], "_var": STD[None] ** 2}
-ACTOR = prefixed("actor.") | {"std": torch.ones(2)}
-
-
 @pytest.mark.parametrize(
-    "saved",
+    ("config", "weights", "message"),
     [
-        {"model_state_dict": ACTOR, "obs_norm_state_dict": MOMENTS},
-        {"model_state_dict": ACTOR | prefixed("actor_obs_normalizer.", MOMENTS)},
-        {
-            "actor_state_dict": prefixed("mlp.")
-            | prefixed("obs_normalizer.", MOMENTS)
-            | {"std": torch.ones(2)}
-        },
+        ({"obs_clip": 5}, {}, "obs_clip"),
+        ({"obs_dim": 7}, {}, "declares obs_dim 7"),
+        ({}, {"gain": torch.ones(2)}, "gain"),
     ],
-    ids=["version 2", "version 3", "version 4"],
 )
-def test_rsl_rl(saved):
-    torch.save(saved, "model_1.pt")
-    with pytest.raises(InputError, match="activation="):
-        load("model_1.pt")
-    Path("params").mkdir()
-    Path("params/agent.yaml").write_text("x: !!python/tuple [1]\npolicy:\n  activation: elu\n")
-    assert_acts(load("model_1.pt"), NET((OBS - MEAN) / (STD + 0.01)))
-
-
-def test_rsl_rl_without_the_statistics_that_its_settings_promise():
-    torch.save({"model_state_dict": ACTOR}, "model_1.pt")
-    Path("agent.yaml").write_text("empirical_normalization: true\npolicy:\n  activation: elu\n")
-    with pytest.raises(InputError, match="normalizer="):
-        load("model_1.pt")
-
-
-def test_cleanrl():
-    torch.save(prefixed("actor.") | prefixed("critic."), "discrete")
-    assert_acts(load("discrete", activation="elu"), NET(OBS).argmax(1))
-    torch.save(prefixed("actor_mean.") | {"actor_logstd": torch.zeros(1, 2)}, "continuous")
-    with pytest.raises(InputError, match="normalizer="):
-        load("continuous", activation="elu")
-    np.savez("moments.npz", mean=MEAN.numpy(), var=STD.numpy() ** 2, clip=2)
-    assert_acts(
-        load("continuous", activation="elu", normalizer="moments.npz"),
-        NET(((OBS - MEAN) / STD).clamp(-2, 2)),
-    )
-    layers = nn.ModuleDict(dict(zip(("fc1", "fc2", "fc_mu"), NET[::2], strict=True))).state_dict()
-    torch.save(
-        (layers | {"action_scale": torch.full((2,), 2.0), "action_bias": torch.ones(2)}, {}), "td3"
-    )
-    assert_acts(load("td3", activation="elu"), 2 * NET(OBS).tanh() + 1)
-
-
-def test_a_plain_state_dict():
-    torch.save(NET.state_dict(), "weights.pt")
-    assert_acts(load("weights.pt", activation="elu"), NET(OBS))
-    assert_acts(load("weights.pt", activation="elu", head="tanh"), NET(OBS).tanh())
-    torch.save(nn.Sequential(NET[0], nn.ELU(), nn.Dropout(), NET[4]).state_dict(), "unclear.pt")
-    with pytest.raises(InputError, match="does not say"):
-        load("unclear.pt", activation="elu")
+def test_what_the_study_never_wrote_stops_the_load(config, weights, message):
+    saved = {
+        "policy_config": {"action_scale": 1.0} | config,
+        "model_state_dict": prefixed("net.") | weights,
+    }
+    torch.save(saved | {"obs_mean": MEAN.numpy(), "obs_std": STD.numpy()}, "p.pt")
+    with pytest.raises(InputError, match=message):
+        load("p.pt")

@@ -1,0 +1,251 @@
+"""rsl_rl's checkpoints, as legged_gym and Isaac Lab write them: actors, students and critics."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from hookedmesa.formats.frameworks.checkpoint import (
+    OWN_STATISTICS,
+    Checkpoint,
+    as_numbers,
+    head_named,
+)
+from hookedmesa.formats.frameworks.networks import (
+    Affine,
+    Clamp,
+    Log,
+    Residual,
+    Trunk,
+    squashed_between,
+)
+from hookedmesa.formats.frameworks.settings import Settings, find_settings
+from hookedmesa.formats.layers import (
+    Activation,
+    State,
+    UnknownLayoutError,
+    batch_norm,
+    filled,
+    halves,
+    linear_layers,
+    numbered_layers,
+    recurrent_layer,
+    take,
+    take_linear,
+)
+from hookedmesa.formats.normalizers import Normalizer
+from hookedmesa.formats.options import activation_class
+from hookedmesa.policy.branch import Branch
+from hookedmesa.policy.distributions import Gaussian
+from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+
+EPSILON = 0.01
+_USUAL = "rsl_rl's default is elu"
+_CLASSES = ("ActorCritic", "StudentTeacher", "MLPModel", "RNNModel")
+_SPREADS = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
+_KINDS = {"Gaussian": "identity", "HeteroscedasticGaussian": "mean", "Beta": "beta"}
+_CHOICES = (
+    "identity if every output is an action, mean if the second half gives deviations, or beta"
+)
+
+
+class BetaMean(nn.Module):
+    """A Beta distribution's mean, as the number whose tanh is that mean on -1 to 1."""
+
+    def forward(self, x: Float[Tensor, "row output"]) -> Float[Tensor, "row action"]:
+        alpha, beta = (nn.functional.softplus(x) + 1).chunk(2, dim=1)
+        return (alpha / beta).log() / 2
+
+
+def wrote(file: Checkpoint) -> bool:
+    if file.entry in ("actor_state_dict", "student_state_dict"):
+        return file.has(r"mlp\.") and (
+            "iter" in file.saved or file.has(r"(log_)?std$|distribution\.")
+        )
+    runner = "iter" in file.saved and "infos" in file.saved
+    marked = runner or bool({"std", "log_std"} & set(file.state))
+    return marked and file.has(r"(actor|student)\.0\.weight")
+
+
+def _as_version_4(state: dict[str, Any], role: str) -> dict[str, Any]:
+    """One role's part of an older state dict, under the names that later versions give it."""
+    names = {f"{role}.": "mlp.", f"memory_{role[0]}.": "rnn."}
+    names[f"{role}_obs_normalizer."] = "obs_normalizer."
+    return {new + k: v for old, new in names.items() for k, v in take(state, old).items()}
+
+
+def _statistics(state: State) -> Normalizer | None:
+    if not state:
+        return None
+    mean, std = (as_numbers(state[name]).flatten() for name in ("_mean", "_std"))
+    return Normalizer(OWN_STATISTICS, mean, std + EPSILON)
+
+
+def _residual_mlp(state: dict[str, Any]) -> list[nn.Module]:
+    layers = [batch_norm(take(state, "mlp.input_norm.")), take_linear(state, "mlp.input_layer")]
+    while block := take(state, f"mlp.blocks.{len(layers) - 2}."):
+        steps = [
+            (take_linear(block, f"linear{n}"), batch_norm(take(block, f"norm{n}.")), nn.ReLU())
+            for n in (1, 2)
+        ]
+        layers.append(Residual(*steps[0], *steps[1]))
+        state |= block
+    norm = take(state, "mlp.output_norm.")
+    layers.append(filled(nn.RMSNorm(len(norm["weight"]), 1e-6, device="meta"), norm))
+    return [*layers, take_linear(state, "mlp.output_layer")]
+
+
+def _network(state: dict[str, Any], activation: Activation) -> tuple[Trunk, nn.Module]:
+    residual = "mlp.input_layer.weight" in state
+    *hidden, last = (
+        _residual_mlp(state) if residual else numbered_layers(take(state, "mlp."), activation)
+    )
+    return Trunk((), recurrent_layer(take(state, "rnn.rnn.")), hidden), last
+
+
+def _inputs(trunk: Trunk, last: nn.Module) -> int:
+    return trunk.rnn.input_size if trunk.rnn else linear_layers([*trunk.after, last])[0].in_features
+
+
+def _critic(
+    state: dict[str, Any], activation: Activation, inputs: int, actors: Normalizer
+) -> Branch | None:
+    """None if it reads other observations than the actor, as a privileged critic does."""
+    own = _statistics(take(state, "obs_normalizer."))
+    if "mlp.0.weight" not in state:
+        return None
+    trunk, last = _network(state, activation)
+    if state or _inputs(trunk, last) != inputs or linear_layers([last])[0].out_features != 1:
+        return None
+    (mean, std), (its_mean, its_std) = (
+        (np.zeros(inputs), np.ones(inputs))
+        if each is None or each.mean is None
+        else (each.mean, each.std)
+        for each in (actors, own)
+    )
+    assert std is not None and its_std is not None
+    if np.allclose(mean, its_mean) and np.allclose(std, its_std):
+        return trunk.critic(last)
+    if own is not None and actors.mean is not None:
+        return None
+    renormalise = Affine(torch.tensor(std / its_std), torch.tensor((mean - its_mean) / its_std))
+    return Trunk([renormalise], trunk.rnn, trunk.after).critic(last)
+
+
+def _output_kind(settings: Settings) -> str | None:
+    """What the last layer gives, for a file that has no deviation of its own."""
+    named = settings["distribution_cfg"].text("class_name")
+    if named is not None:
+        kind = _KINDS.get(_last_word(named).removesuffix("Distribution"))
+        if kind is None:
+            raise settings["distribution_cfg"].not_understood("class_name")
+        return kind
+    if settings.flag("state_dependent_std"):
+        return "mean"
+    return "identity" if {"stochastic", "distribution_cfg"} & set(settings.values) else None
+
+
+def _last_word(name: str) -> str:
+    return name.replace(":", ".").rpartition(".")[2]
+
+
+def _acting(
+    file: Checkpoint, settings: Settings, trunk: Trunk, last: nn.Module
+) -> tuple[list[nn.Module], ActionHead, Gaussian | None]:
+    """The output layers, the head and the noise."""
+    state, drawn = file.state, settings["distribution_cfg"]
+    squashed = "distribution.range_scale" in state
+    usual = (math.exp(-5), math.exp(2)) if squashed else (1e-6, 1e6)
+    low, high = (math.log(max(float(end), 1e-6)) for end in drawn.get("std_range") or usual)
+    if squashed:
+        scale, centre = (state.pop(f"distribution.range_{name}") for name in ("scale", "offset"))
+        head = file.recorded_head(ActionHead("tanh", centre - scale, centre + scale))
+        mean, spread = halves(last)
+        return [mean], head, Gaussian(trunk.shared_by(spread, *squashed_between(low, high)))
+    for name in set(_SPREADS) & set(state):
+        log_std = state.pop(name) if "log" in name else state.pop(name).abs().log()
+        return [last], ActionHead(), Gaussian(log_std.clamp(low, high))
+    kind = _output_kind(settings) or file.head_name(_CHOICES, list(_KINDS.values()))
+    if kind == "beta":
+        bounds = drawn.get("action_range") or ((-1, 1) if drawn else (None, None))
+        return [last, BetaMean()], ActionHead("tanh", *bounds), None
+    if kind == "identity":
+        return [last], ActionHead(), None
+    mean, spread = halves(last)
+    form = drawn.text("std_type") or settings.text("noise_std_type") or (settings and "scalar")
+    layers = [spread, *([] if form == "log" else [Log()]), Clamp(low, high)]
+    return [mean], ActionHead(), Gaussian(trunk.shared_by(*layers)) if form else None
+
+
+def _checked_head(
+    file: Checkpoint, settings: Settings, head: ActionHead, asked: bool
+) -> ActionHead:
+    name = _last_word(settings.text("class_name") or _CLASSES[0])
+    if name.removesuffix("Recurrent") not in _CLASSES:
+        file.confirm_usual("class", name)
+        head = head if asked or head.kind == "tanh" else head_named(file.options.head or "identity")
+    elif not asked:
+        file.recorded_head(head)
+    limit = settings.number("clip_actions", math.inf)
+    if limit == math.inf or (
+        head.kind == "tanh" and max(-head.low.min(), head.high.max()) <= limit
+    ):
+        return head
+    if head.kind == "tanh":
+        raise settings.not_understood("clip_actions")
+    return ActionHead("clip", -limit, limit)
+
+
+def read(file: Checkpoint) -> HookedMesaPolicy:
+    role = "student" if file.has(r"student\.") or file.entry == "student_state_dict" else "actor"
+    critic = file.take_entry("critic_state_dict") if file.has(r"mlp\.") else {}
+    if not file.has(r"mlp\."):
+        critic = _as_version_4(file.state, "critic")
+        file.state |= _as_version_4(file.state, role)
+        file.drop(r"teacher(_obs_normalizer)?\.|memory_t\.")
+    # Version 2 keeps its statistics apart. A critic without observations of its own shares them.
+    shared = {f"obs_normalizer.{k}": v for k, v in file.take_entry("obs_norm_state_dict").items()}
+    file.state |= shared
+    critic |= shared
+    for name in ("critic_obs_norm_state_dict", "privileged_obs_norm_state_dict"):
+        if (apart := file.take_entry(name)) and apart["_mean"].any():
+            critic |= {f"obs_normalizer.{key}": value for key, value in apart.items()}
+
+    run = find_settings(file.path, ["agent.yaml"], levels=1)
+    file.uses(run)
+    # The top level's class_name is the runner's.
+    settings = run | Settings({"class_name": None}) | run["policy"] | run[role]
+    residual = file.has(r"mlp\.input_layer\.")
+    if settings["network_cfg"] and not residual:
+        raise UnknownLayoutError(f"{run.path} gives it a network of its own (network_cfg).")
+    activation = nn.ReLU if residual else file.activation(settings.text("activation"), _USUAL)
+    trunk, last = _network(file.state, activation)
+    for name in () if residual else (f"{role}_hidden_dims", "hidden_dims"):
+        settings.check_widths(name, trunk.after)
+    switches = ("empirical_normalization", f"{role}_obs_normalization", "obs_normalization")
+    # Where a later switch is set, the old one no longer counts.
+    switch = next((s for s in reversed(switches) if settings.get(s) not in (None, {})), None)
+    evidence = f"{run.path} turns normalisation on" if switch and settings.flag(switch) else None
+    statistics = file.normalizer(_statistics(take(file.state, "obs_normalizer.")), evidence)
+
+    asked = not file.has(r"(log_)?std$|distribution\.") and _output_kind(settings) is None
+    output, head, noise = _acting(file, settings, trunk, last)
+    groups = run["obs_groups"]
+    own_groups = groups.get("critic") not in (None, groups.get("actor") or groups.get("policy"))
+    named = run["critic"].text("activation")
+    value = (
+        None
+        if own_groups
+        else _critic(
+            critic,
+            activation_class(named) if named else activation,
+            _inputs(trunk, last),
+            statistics,
+        )
+    )
+    head = _checked_head(file, settings, head, asked)
+    return file.policy(trunk, output, head, statistics, value, noise)

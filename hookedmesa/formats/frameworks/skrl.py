@@ -1,0 +1,161 @@
+"""skrl's agents, with the config from which its Runner or Isaac Lab built the models."""
+
+import re
+
+from torch import nn
+
+from hookedmesa.errors import reading
+from hookedmesa.formats.archives import load_tensors
+from hookedmesa.formats.frameworks.checkpoint import (
+    OWN_STATISTICS,
+    Checkpoint,
+    Distribution,
+    as_numbers,
+    head_named,
+)
+from hookedmesa.formats.frameworks.contents import is_network
+from hookedmesa.formats.frameworks.named_layers import Chain, chain_of
+from hookedmesa.formats.frameworks.networks import Affine, Trunk, denormalising
+from hookedmesa.formats.frameworks.settings import Settings, find_settings
+from hookedmesa.formats.layers import Activation, UnknownLayoutError, linear_layers, take
+from hookedmesa.formats.normalizers import Normalizer
+from hookedmesa.formats.options import activation_class
+from hookedmesa.policy.branch import Branch
+from hookedmesa.policy.distributions import Gaussian
+from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+
+# From version 2, the second is for what only the critic sees.
+_SCALERS = ("observation_preprocessor", "state_preprocessor")
+_OUTPUT = r"(?:(?P<scale>[\d.]+)\*)?(?:(?P<function>\w+)\(ACTIONS\)|ACTIONS)"
+
+
+def wrote(file: Checkpoint) -> bool:
+    if file.has(r"log_std_parameter$|\w+_container\."):
+        return True
+    others = ("value_preprocessor", *_SCALERS, "target_q_network")
+    return file.entry in ("policy", "q_network") and any(name in file.saved for name in others)
+
+
+def _add_separate_files(file: Checkpoint) -> None:
+    """With store_separately, each scaler has a file like the policy's."""
+    role = next((name for name in ("policy", "q_network") if name in file.path.name), None)
+    for name in () if file.entry or role is None else (*_SCALERS, "value_preprocessor"):
+        path = file.path.with_name(file.path.name.replace(str(role), name))
+        if path.is_file():
+            with reading(path, "one of skrl's scalers"):
+                file.saved[name] = load_tensors(path.read_bytes())
+
+
+def _scaler(file: Checkpoint, name: str, agent: Settings) -> Normalizer | None:
+    if not (state := file.take_entry(name)):
+        return None
+    if set(state) != {"running_mean", "running_variance", "current_count"}:
+        raise UnknownLayoutError(f"its {name} is not a RunningStandardScaler.")
+    # The Runner takes an old config's state_preprocessor for the observations'.
+    older = agent["state_preprocessor_kwargs"] if name in _SCALERS else Settings()
+    arguments = agent[f"{name}_kwargs"] or older
+    std = as_numbers(state["running_variance"]) ** 0.5 + arguments.number("epsilon", 1e-8)
+    mean = as_numbers(state["running_mean"])
+    return Normalizer(OWN_STATISTICS, mean, std, arguments.number("clip_threshold", 5))
+
+
+def _containers(model: Settings) -> list[Settings]:
+    return [Settings(each, model.path) for each in model.get("network") or ()]
+
+
+def _recorded_activation(model: Settings) -> str | None:
+    """It also checks that the config builds a plain chain."""
+    names, before = set[str](), ("OBSERVATIONS", "STATES")
+    for container in _containers(model):
+        if container.text("input") not in before:
+            raise UnknownLayoutError(str(container.not_understood("input")))
+        before = (str(container.text("name")),) * 2
+        listed = container.get("activations") or ["none"]
+        names |= {listed} if isinstance(listed, str) else set(listed)
+    names |= set(model.get("hidden_activation") or ())
+    if len(names) > 1:
+        raise UnknownLayoutError(f"{model.path} gives its layers different activations.")
+    return names.pop() or "none" if names else None
+
+
+def _after_output(model: Settings) -> list[nn.Module]:
+    """What a config does to the last layer's output, as in `2 * tanh(ACTIONS)`."""
+    found = re.fullmatch(_OUTPUT, (model.text("output") or "ACTIONS").replace(" ", ""))
+    if found is None:
+        raise UnknownLayoutError(str(model.not_understood("output")))
+    function = found["function"] or model.text("output_activation")
+    scale = float(found["scale"] or model.number("output_scale", 1))
+    layers = [] if function in (None, "", "softmax") else [activation_class(str(function))()]
+    return layers + [Affine(scale)] * (scale != 1)
+
+
+def _acting(
+    file: Checkpoint, model: Settings, role: str
+) -> tuple[list[nn.Module], ActionHead, Distribution]:
+    """What follows the last layer, the head and the noise."""
+    log_std, kind = file.state.pop("log_std_parameter", None), model.text("class") or ""
+    if role == "q_network":
+        return [], file.argmax(), None
+    if not model:
+        after, head, clips = [], file.any_head(), False
+    elif "categorical" in kind.lower():
+        sizes = "argmax with the size of each action, such as argmax:3,2"
+        multiple = kind.lower().startswith("multi")
+        head = head_named(file.head_name(sizes, ["argmax"])) if multiple else file.argmax()
+        after, clips = _after_output(model), False
+    else:
+        clips = model.flag("clip_actions") or model.flag("clip_mean_actions")
+        # A Gaussian's clip_actions applies to its samples, and leaves its mean alone.
+        clips_mean = model.flag("clip_actions" if log_std is None else "clip_mean_actions")
+        after = _after_output(model)
+        head = file.recorded_head(head_named("clip" if clips_mean else "identity"))
+    if log_std is None or clips or head.kind == "tanh":
+        return after, head, "default"
+    if model.flag("clip_log_std", True):
+        log_std = log_std.clamp(model.number("min_log_std", -20), model.number("max_log_std", 2))
+    # The multivariate model hands its deviations to torch squared, as a Cholesky factor.
+    return after, head, None if "multivariate" in kind.lower() else Gaussian(log_std)
+
+
+def _separate_critic(
+    file: Checkpoint, model: Settings, actor: Chain, activation: Activation
+) -> Branch | None:
+    """None where it cannot be rebuilt with certainty, which leaves the actor as good as ever."""
+    if not is_network(file.saved.get("value")) or model.text("output") not in (None, "ONE"):
+        return None
+    state = {key.replace("value", "out"): v for key, v in file.take_entry("value").items()}
+    try:
+        named = _recorded_activation(model)
+        chain = chain_of(state, activation_class(named) if named else activation)
+    except UnknownLayoutError:
+        return None
+    fits = (chain.inputs, linear_layers(chain.modules)[-1].out_features) == (actor.inputs, 1)
+    return Trunk().critic(*chain.modules) if fits else None
+
+
+def read(file: Checkpoint) -> HookedMesaPolicy:
+    _add_separate_files(file)
+    config = find_settings(file.path, ["agent.yaml"])
+    config = config if config["models"] else Settings()
+    file.uses(config)
+    role = "q_network" if "q_network" in (file.entry or file.path.name) else "policy"
+    model, agent = config["models"][role], config["agent"]
+    activation = file.activation(_recorded_activation(model))
+    after, head, noise = _acting(file, model, role)
+    actor = chain_of(take(file.state, ""), activation)
+    if len(containers := _containers(model)) == 1:
+        containers[0].check_widths("layers", actor.trunk.layers)
+    scalers = [each for name in _SCALERS if (each := _scaler(file, name, agent))]
+    own = next((s for s in scalers if s.mean is not None and s.mean.size == actor.inputs), None)
+    promised = any(agent.get(name) for name in _SCALERS) and not scalers
+    # A policy that was stored apart from its agent may have lost its scaler.
+    evidence = "its scaler is not in the file" if promised or not (config or file.entry) else None
+    statistics = file.normalizer(own, evidence)
+    critic = actor.critic
+    if critic is None and all(each is own for each in scalers):
+        critic = _separate_critic(file, config["models"]["value"], actor, activation)
+    values = _scaler(file, "value_preprocessor", agent)
+    if critic is not None:
+        critic = Branch(nn.Sequential(*critic.net.children(), *denormalising(values)), critic.reads)
+    return file.policy(actor.trunk, [actor.output, *after], head, statistics, critic, noise)

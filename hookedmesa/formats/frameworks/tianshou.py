@@ -1,0 +1,165 @@
+"""The state dicts of Tianshou's policies and algorithms, from version 0.4 on."""
+
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from hookedmesa.errors import InputError, option
+from hookedmesa.formats.frameworks.checkpoint import OWN_STATISTICS, Checkpoint, Distribution
+from hookedmesa.formats.frameworks.networks import Affine, Clamp, ExpectedValue, Layers, Trunk
+from hookedmesa.formats.inert_pickle import Record, as_array
+from hookedmesa.formats.layers import (
+    Activation,
+    UnknownLayoutError,
+    hidden_layers,
+    linear_layers,
+    numbered_layers,
+    recurrent_layer,
+    take,
+    take_linear,
+    under,
+)
+from hookedmesa.formats.normalizers import Normalizer
+from hookedmesa.policy.branch import Branch
+from hookedmesa.policy.distributions import Gaussian
+from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+
+_USUAL = "Tianshou's default is relu, and its on-policy examples have tanh"
+_TRUNK = "preprocess.model.model."
+
+
+class Dueling(nn.Module):
+    def __init__(self, advantage: Layers, value: Layers) -> None:
+        super().__init__()
+        self.advantage, self.value = nn.Sequential(*advantage), nn.Sequential(*value)
+        self.atoms = linear_layers(value)[-1].out_features
+
+    def forward(self, x: Float[Tensor, "row feature"]) -> Float[Tensor, "row output"]:
+        each: Tensor = self.advantage(x).unflatten(1, (-1, self.atoms))
+        value: Tensor = self.value(x)
+        return (each - each.mean(dim=1, keepdim=True) + value.unsqueeze(1)).flatten(1)
+
+
+def wrote(file: Checkpoint) -> bool:
+    nets = r"((actor|model)\.)?(preprocess\.)?model\.model\.\d|model\.nn\.weight_hh"
+    return file.has(rf"(policy\.)?({nets})")
+
+
+def _statistics(file: Checkpoint) -> Normalizer | None:
+    """The MuJoCo examples save their environment's RunningMeanStd beside the weights."""
+    saved = file.saved.get("obs_rms")
+    if not isinstance(saved, Record) or not saved.origin.startswith("tianshou."):
+        return None
+    fields = saved.state
+    std = np.sqrt(as_array(fields["var"]) + as_array(fields["eps"]))
+    clip = float(as_array(fields.get("clip_max") or 0)) or None
+    return Normalizer(OWN_STATISTICS, as_array(fields["mean"]).astype(float), std, clip)
+
+
+def _last_layers(state: dict[str, Any], name: str) -> list[nn.Module]:
+    """An actor's or a critic's own MLP takes no activation argument, and always has ReLU."""
+    return numbered_layers(take(state, f"{name}.model."), nn.ReLU)
+
+
+def _q_network(file: Checkpoint, activation: Activation) -> tuple[Trunk, list[nn.Module]]:
+    state = file.state
+    if rnn := recurrent_layer(take(state, "nn.")):
+        return Trunk([take_linear(state, "fc1")], rnn), [take_linear(state, "fc2")]
+    if not file.has(r"Q\."):
+        *hidden, last = numbered_layers(take(state, "model.model."), activation)
+        return Trunk(hidden), [last]
+    streams = [_last_layers(state, name) for name in "QV"]
+    if activation is not nn.ReLU and max(map(len, streams)) > 1:
+        raise UnknownLayoutError("its dueling streams have activations of their own.")
+    return Trunk(hidden_layers(take(state, "model.model."), activation)), [Dueling(*streams)]
+
+
+def _continuous(
+    file: Checkpoint, trunk: Trunk, squashes: bool
+) -> tuple[list[nn.Module], ActionHead, Gaussian | None]:
+    """`squashes` is for SAC and REDQ, which apply tanh to each draw."""
+    state, noise = file.state, None
+    output = _last_layers(state, "mu") or _last_layers(state, "last")
+    if "sigma_param" in state:
+        noise = Gaussian(state.pop("sigma_param"))
+    elif spread := _last_layers(state, "sigma"):
+        noise = Gaussian(trunk.shared_by(*spread, Clamp(-20, 2)))
+    bounds = f"{option('action_bounds', 'LOW,HIGH')} unless they are rescaled to the environment's"
+    if squashes:
+        choices = "tanh for an unbounded actor, or else tanh:M for its max_action M"
+    else:
+        choices = (
+            "clip for an unbounded actor, tanh for a bounded one, tanh:M if its max_action is M, "
+            "identity if nothing bounds its actions"
+        )
+    known = ["tanh"] if squashes else ["clip", "tanh", "identity"]
+    kind, _, largest = file.head_name(f"{choices}; with {bounds}", known).partition(":")
+    if largest and not (kind == "tanh" and re.fullmatch(r"\d+(\.\d+)?", largest)):
+        raise InputError(f"The head {kind}:{largest} is not understood. Write it as tanh:2.")
+    # A bounded actor's noise comes after its own tanh.
+    if largest or (kind == "tanh" and noise is not None and not squashes):
+        output += [nn.Tanh(), Affine(float(largest or 1))]
+        kind = "tanh" if squashes else "clip"
+    return output, ActionHead(kind, unit_clip=kind == "clip", env_bounds=kind == "tanh"), noise
+
+
+def _critic(
+    state: dict[str, Any], actor: dict[str, Any], trunk: Trunk, activation: Activation
+) -> Branch | None:
+    """A value function. A Q-function reads the action too, and is left out."""
+    own, last = take(state, _TRUNK), _last_layers(state, "last")
+    layers = hidden_layers(own, activation)
+    if state or not layers or not last or linear_layers(last)[-1].out_features != 1:
+        return None
+    widths = [linear_layers(each)[0].in_features for each in (layers, trunk.layers, last)]
+    if widths[0] != widths[1] or widths[2] != linear_layers(layers)[-1].out_features:
+        return None
+    shared = set(own) == set(actor) and all(torch.equal(own[key], actor[key]) for key in own)
+    return trunk.shared_by(*last) if shared else Trunk(layers).critic(*last)
+
+
+def read(file: Checkpoint) -> HookedMesaPolicy:
+    state = file.state
+    state |= take(state, "policy.")
+    # Outside training, a NoisyLinear is a Linear with its mean weights.
+    for key in [key for key in state if key.endswith((".mu_W", ".mu_bias"))]:
+        state[key.replace(".mu_W", ".weight").replace(".mu_bias", ".bias")] = state.pop(key)
+    file.drop(r".*\.(sigma_W|sigma_bias|eps_p|eps_q)$")
+    squashes = file.has(r"critic\d?_old\.") and file.has(r"actor\.sigma")
+    has_target = file.has(r"actor_old\.")
+    critic = take(state, "critic.")
+    has_second_critic = file.has(r"critic2\.")
+    file.drop(r"_actor_critic\.|critic\d\.|\w+_old\.|_?(log_)?alpha")
+    is_q_network = file.has(r"model\.(model\.model|nn)\.")
+    state |= take(state, "model." if is_q_network else "actor.")
+    recurrent = file.has(r"nn\.")
+    activation = nn.Identity if recurrent else file.activation(usual=_USUAL)
+    statistics = file.normalizer(_statistics(file))
+    noise: Distribution = None
+
+    if not file.has(re.escape(_TRUNK)):
+        trunk, output = _q_network(file, activation)
+        if "support" in state or "tau_hat" in state:
+            quantiles = "tau_hat" in state
+            output.append(
+                ExpectedValue(state.pop("tau_hat" if quantiles else "support"), quantiles)
+            )
+        head = file.argmax() if is_q_network else file.any_head()
+        return file.policy(trunk, output, head, statistics, distribution=noise)
+
+    weights = under(state, _TRUNK)
+    trunk = Trunk(hidden_layers(take(state, _TRUNK), activation))
+    value = None if squashes else _critic(critic, weights, trunk, activation)
+    # `last` gives logits or a deterministic action. Only the latter trains with a target actor.
+    discrete = file.has(r"last\.") and not has_target and (value is not None or has_second_critic)
+    if file.has(r"last\.") and not (discrete or has_target) and file.options.head is None:
+        file.needs(f"{option('head', 'argmax')} if its actions are discrete")
+    if discrete or (file.has(r"last\.") and file.options.head == "argmax"):
+        return file.policy(trunk, _last_layers(state, "last"), file.argmax(), statistics, value)
+    output, head, noise = _continuous(file, trunk, squashes)
+    return file.policy(trunk, output, head, statistics, value, noise)
