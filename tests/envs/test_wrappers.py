@@ -1,0 +1,150 @@
+"""The wrappers give what those that agents were trained behind give."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.wrappers import TransformObservation
+from sb3_contrib.common.wrappers import TimeFeatureWrapper
+from stable_baselines3.common.atari_wrappers import AtariWrapper
+
+from hookedmesa import GymEnvironment, InputError
+from hookedmesa.envs.repeatability import Repeats, repeatability
+from tests.envs.zoo import vectorised
+
+
+def pendulum():
+    return gymnasium.make("Pendulum-v1")
+
+
+def goal_task():
+    env = pendulum()
+    space = spaces.Dict({"observation": env.observation_space, "goal": spaces.Box(-1, 1, (1,))})
+    return TransformObservation(env, lambda obs: {"observation": obs, "goal": obs[:1]}, space)
+
+
+def picture(shape):
+    image = spaces.Box(0, 255, shape, np.uint8)
+    return lambda: TransformObservation(
+        pendulum(), lambda obs: np.resize(np.uint8(100 + 10 * obs), shape), image
+    )
+
+
+def play(env, steps=6):
+    env.action_space.seed(0)
+    actions, seen, rewards = [], [env.reset(seed=3)[0]], []
+    for _ in range(steps):
+        actions.append(env.action_space.sample())
+        obs, reward, *_ = env.step(actions[-1])
+        seen.append(obs)
+        rewards.append(reward)
+    return actions, seen, rewards
+
+
+def assert_plays_like(ours, theirs, steps=6):
+    actions, seen, rewards = play(ours, steps)
+    theirs.seed(3)
+    expected = [(theirs.reset(),)] + [theirs.step(np.array([action])) for action in actions]
+    for obs, (batch, *_) in zip(seen, expected, strict=True):
+        row = {k: v[0] for k, v in batch.items()} if isinstance(batch, dict) else batch[0]
+        assert data_equivalence(obs, row, exact=True)
+    np.testing.assert_allclose(rewards, [step[1][0] for step in expected[1:]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("make", [pendulum, goal_task, picture((5, 6, 2)), picture((2, 5, 6))])
+def test_frames_are_stacked_as_vec_frame_stack_does(make):
+    assert_plays_like(GymEnvironment(make, frame_stack=3).factory(), vectorised(make, 3))
+
+
+@pytest.mark.parametrize("make", [pendulum, goal_task])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_time_feature_is_sb3_contribs(make, frozen):
+    ours = GymEnvironment(make, wrappers=[f"TimeFeatureWrapper(test_mode={frozen})"]).factory()
+    assert_plays_like(ours, vectorised(lambda: TimeFeatureWrapper(make(), test_mode=frozen)))
+
+
+@pytest.mark.parametrize(("game", "sticky"), [("Breakout", 0.0), ("Freeway", 0.5)])
+def test_atari_frames_are_sb3s(game, sticky):
+    name = f"{game}NoFrameskip-v4"
+    wrapper = f"AtariWrapper(action_repeat_probability={sticky})"
+    env = GymEnvironment(name, wrappers=[wrapper], frame_stack=4)
+    scoring = {"terminal_on_life_loss": False, "clip_reward": False}
+    theirs = vectorised(
+        lambda: AtariWrapper(gymnasium.make(name), action_repeat_probability=sticky, **scoring), 4
+    )
+    assert_plays_like(env.factory(), theirs, 60)
+    assert (env.max_steps, env.notes) == (108_000 // 4, ())
+
+
+def test_history_holds_observations_and_then_actions():
+    env = GymEnvironment("Pendulum-v1", wrappers=["HistoryWrapper(horizon=2)"])
+    (actions, seen, _), (_, bare, _) = play(env.factory(), 2), play(pendulum(), 2)
+    np.testing.assert_array_equal(seen[0], [0, 0, 0, *bare[0], 0, 0])
+    np.testing.assert_array_equal(seen[2], np.hstack([*bare[1:], *actions]))
+    assert env.channel_names[::3] == ("cos angle (t-1)", "cos angle", "last action 0 (t-1)")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "sent"),
+    [("FrameSkip(2)", [1, 1, 1, 1]), ("ActionSmoothingWrapper(smoothing_coef=0.5)", [0.5, 0.75])],
+)
+def test_what_reaches_the_task(wrapper, sent):
+    ours, bare = GymEnvironment("Pendulum-v1", wrappers=[wrapper]).factory(), pendulum()
+    ours.reset(seed=0), bare.reset(seed=0)
+    total = sum(ours.step(np.ones(1))[1] for _ in range(2))
+    assert total == pytest.approx(sum(bare.step(np.array([a], float))[1] for a in sent))
+
+
+def test_success_ends_an_episode():
+    class Succeeding(gymnasium.Wrapper):
+        def step(self, action):
+            return self.env.step(action)[0], 1.0, False, False, {"is_success": action[0] > 0}
+
+    wrappers = [Succeeding, "TruncatedOnSuccessWrapper(reward_offset=2, n_successes=2)"]
+    env = GymEnvironment("Pendulum-v1", wrappers=wrappers).factory()
+    env.reset(seed=0)
+    steps = [env.step(np.array([torque])) for torque in (1.0, -1.0, 1.0, 1.0)]
+    assert [(step[1], step[3]) for step in steps] == [(3, False)] * 3 + [(3, True)]
+
+
+def test_no_velocity_ids():
+    _, seen, _ = play(GymEnvironment("CartPoleNoVel-v1").factory(), 3)
+    _, bare, _ = play(gymnasium.make("CartPole-v1"), 3)
+    np.testing.assert_array_equal(seen, np.array(bare) * [1, 0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "wrappers"),
+    [
+        ("CartPole-v1", []),
+        ("Pendulum-v1", ["ActionNoiseWrapper"]),
+        ("Taxi-v4", []),
+        ("LunarLander-v3", []),
+        ("BipedalWalker-v3", []),
+        ("Hopper-v5", []),
+        ("ALE/Pong-v5", ["AtariWrapper(frame_skip=1)"]),
+        ("MiniGrid-DoorKey-5x5-v0", []),
+    ],
+)
+def test_standard_tasks_repeat(name, wrappers):
+    env = GymEnvironment(name, wrappers=wrappers)
+    assert repeatability(env.factory, env.max_steps) is Repeats.ALWAYS
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"wrappers": ["FrameSkp"]}, "Did you mean 'FrameSkip'"),
+        ({"wrappers": ["FrameSkip(skip=open('x'))"]}, "plain arguments"),
+        ({"wrappers": ["FrameSkip(skips=2)"]}, "FrameSkip.*skips"),
+        ({"wrappers": ["FrameSkip(skip=10000000000)"]}, "between 1 and 1,000"),
+        ({"wrappers": ["AtariWrapper"]}, "AtariWrapper failed"),
+        ({"wrappers": [lambda env: None]}, "must return one gymnasium.Env"),
+        ({"frame_stack": 0}, "between 1 and 256"),
+        ({"env_kwargs": {"gravity": 1}}, "gravity"),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises(InputError, match=message):
+        GymEnvironment("Pendulum-v1", **options)
