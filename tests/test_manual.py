@@ -27,7 +27,14 @@ def commands(block):
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/tutorial.md", "docs/transformer-lens.md", "docs/own-policies.md"]
+    "name",
+    [
+        "README.md",
+        "docs/tutorial.md",
+        "docs/transformer-lens.md",
+        "docs/own-policies.md",
+        "docs/environments.md",
+    ],
 )
 def test_examples_run(name):
     namespace, blocks = {}, examples(ROOT / name)

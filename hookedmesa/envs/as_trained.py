@@ -68,8 +68,8 @@ class Request:
         record = info.environment or EnvironmentRecord()
         if record.unreadable:
             raise InputError(
-                f"The {' and '.join(record.unreadable)} in the side files of {info.name} could not "
-                f"be understood. Write it as plain values, {_by_hand()}."
+                f"In the side files of {info.name}, {' and '.join(record.unreadable)} could not be "
+                f"understood. Write plain values there, {_by_hand()}."
             )
         name = self.id or _recorded_id(info) or fallback_id
         recorded = list(record.wrappers)

@@ -1,10 +1,12 @@
 """Gymnasium ids: the simulators behind them, and what stands in for a retired one."""
 
 import importlib.util
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import gymnasium
@@ -74,6 +76,20 @@ def _register(name: str) -> None:
         if package == "ale_py":
             # It prints a banner otherwise.
             module.ALEInterface.setLoggerMode(module.LoggerMode.Error)
+
+
+def quieten_mujoco(spec: Any) -> None:
+    """It would print each warning for every episode, and log it to a file in the current folder."""
+    if str(getattr(spec, "entry_point", "")).startswith("gymnasium.envs.mujoco"):
+        mujoco = importlib.import_module("mujoco")
+        if mujoco.get_mju_user_warning() is None:
+            mujoco.set_mju_user_warning(_warn_once)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    if "is deprecated" not in message:
+        logging.getLogger("hookedmesa").warning("MuJoCo: %s", message)
 
 
 def without_simulator(name: str) -> str:

@@ -9,7 +9,13 @@ import gymnasium
 
 from hookedmesa import user_code
 from hookedmesa.envs.gym_batch import Env
-from hookedmesa.envs.ids import NO_VELOCITY, current_version, needing_simulators, task_of
+from hookedmesa.envs.ids import (
+    NO_VELOCITY,
+    current_version,
+    needing_simulators,
+    quieten_mujoco,
+    task_of,
+)
 from hookedmesa.envs.wrappers.observations import FrameStack, without_contact_forces
 from hookedmesa.envs.wrappers.table import Wrap, Wrapping, users_wrapping
 from hookedmesa.errors import InputError, option
@@ -89,6 +95,7 @@ class Recipe:
         spec = gymnasium.registry.get(self.source, self.source)
         try:
             with needing_simulators(self.source):
+                quieten_mujoco(spec)
                 return gymnasium.make(spec, **{"disable_env_checker": True, **self.kwargs})
         except gymnasium.error.UnregisteredEnv as error:
             raise InputError(

@@ -39,13 +39,18 @@ class ZooRun:
         return self.environment.frame_stack
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    found = read_yaml(path) if path.is_file() else {}
-    if isinstance(found, list) and len(found) == 1:
-        # An OrderedDict that has lost its tag.
-        with reading(path, "an RL Zoo file"):
-            return dict(found[0])
-    return found if isinstance(found, dict) else {}
+def _settings(path: Path) -> dict[str, Any] | None:
+    """Empty if there is no such file, and None if it holds something other than settings."""
+    found = read_yaml(path) if path.is_file() and path.stat().st_size else None
+    return found or {} if isinstance(found, dict | None) else None
+
+
+def _optional_settings(path: Path) -> dict[str, Any] | None:
+    """Those that only the environment needs: damage to them must not stop the load."""
+    try:
+        return _settings(path)
+    except InputError:
+        return None
 
 
 def _recorded_id(folder: Path, args: dict[str, Any]) -> str | None:
@@ -77,10 +82,10 @@ def _own_folder(model: Path) -> Path | None:
     others = [path for path in model.parent.glob("*.zip") if path != model]
     owned = []
     for folder in [model.parent] * (model.parent / "config.yml").is_file() + folders:
-        args = _settings(folder / "args.yml")
+        args = _optional_settings(folder / "args.yml") or {}
         named = _is_named_for(model, folder, args)
         if named or (named is None and not any(_is_named_for(o, folder, args) for o in others)):
-            owned += [folder] * bool(_CONFIG_KEYS & _settings(folder / "config.yml").keys())
+            owned += [folder] * bool(_CONFIG_KEYS & (_settings(folder / "config.yml") or {}).keys())
     if len(owned) > 1:
         raise InputError(
             f"it is not clear which config.yml is its own ({', '.join(map(str, owned[:4]))}). "
@@ -126,12 +131,13 @@ def _wrapper(entry: Any) -> WrapperRecord:
 
 
 def _environment(model: Path, folder: Path, config: dict[str, Any]) -> EnvironmentRecord:
-    args, unreadable = _settings(folder / "args.yml"), []
-    given = args.get("env_kwargs") or config.get("env_kwargs")
+    files = {name: _optional_settings(folder / name) for name in ("args.yml", "env_kwargs.yml")}
+    args, unreadable = files["args.yml"] or {}, [name for name in files if files[name] is None]
     try:
-        kwargs = _plain_kwargs(given or _settings(folder / "env_kwargs.yml"))
+        given = args.get("env_kwargs") or config.get("env_kwargs") or files["env_kwargs.yml"]
+        kwargs = _plain_kwargs(given)
     except TypeError:
-        kwargs, unreadable = {}, ["env_kwargs"]
+        kwargs, unreadable = {}, [*unreadable, "env_kwargs"]
     wrappers: list[WrapperRecord] = []
     for key in ("env_wrapper", "vec_env_wrapper"):
         entries = config.get(key) or []
@@ -154,7 +160,7 @@ def read_zoo_run(model: Path) -> ZooRun | None:
     folder = _own_folder(model)
     if folder is None:
         return None
-    config = _settings(folder / "config.yml")
+    config = _settings(folder / "config.yml") or {}
     with reading(folder / "config.yml", "an RL Zoo config"):
         if not _CONFIG_KEYS & config.keys():
             raise InputError("it holds none of the RL Zoo's settings, such as policy.")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import pytest
 from gymnasium.wrappers import TransformAction
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
@@ -120,7 +121,7 @@ def test_different_environments_are_refused_until_the_user_chooses(config, settl
 
 
 PAIRS = Path(os.environ.get("HOOKEDMESA_PAIRS", "unset")).resolve()
-# Below what the RL Zoo publishes for each task's weakest agent here, and far above chance.
+# Each is far above what random actions earn.
 FLOORS = {
     "Acrobot-v1": -150,
     "BipedalWalker-v3": 100,
@@ -142,6 +143,5 @@ FLOORS = {
 def test_public_agents_run_from_their_file_alone(file):
     result = cli("eval", PAIRS / file, "--seeds", 4, "--out", "run")
     assert result.exit_code == 0, result.stderr
-    [table] = Path("run").glob("*.csv")
-    returns = np.genfromtxt(table, delimiter=",", names=True)["return_"]
+    returns = pd.read_csv("run/episodes.csv")["return"]
     assert returns.mean() > FLOORS[Path(file).stem]

@@ -57,8 +57,7 @@ def tasks(monkeypatch):
 def episodes(*arguments):
     result = cli("eval", *arguments, "--seeds", 2, "--out", "run")
     assert result.exit_code == 0, result.stderr
-    [table] = Path("run").glob("*.csv")
-    return pd.read_csv(table)
+    return pd.read_csv("run/episodes.csv")
 
 
 @pytest.mark.parametrize("env", ["tasks:Counting-v0", "tasks:Counting"])

@@ -113,6 +113,13 @@ def test_the_record():
     assert EnvironmentRecord.from_dict(json.loads(json.dumps(asdict(record)))) == record
 
 
+def test_damaged_arguments_are_left_to_stop_the_run():
+    write_side_files("Task-v0", normalize=True)
+    Path("Task-v0/args.yml").write_text("env: [")
+    run = read_zoo_run(Path("Task-v0.zip"))
+    assert (run.normalizes, run.environment.unreadable) == (True, ("args.yml",))
+
+
 def test_side_files_go_only_with_their_own_models():
     own = ["run/Task-v0.zip", "run/best_model.zip", "run/rl_model_50_steps.zip"]
     own += ["hub/ppo-Task-v0.zip", "renamed/mine.zip"]
