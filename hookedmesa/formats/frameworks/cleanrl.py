@@ -121,7 +121,8 @@ def _atari(
     file: Checkpoint, convolutions: str, hidden: str, activation: Activation
 ) -> tuple[list[nn.Module], ObservationEncoder]:
     frames, layer = file.state[f"{convolutions}.0.weight"].shape[1], take_linear(file.state, hidden)
-    if layer.in_features != _NATURE_FEATURES:
+    # The multi-agent script has six channels, and scales only four of them.
+    if layer.in_features != _NATURE_FEATURES or frames > 4:
         raise UnknownLayoutError("its convolutions are not those of CleanRL's Atari agents.")
     layers = [*strided(file.state, convolutions, _NATURE_KERNELS, activation), layer, activation()]
     return layers, pixel_encoder(file, (frames, 84, 84))

@@ -11,8 +11,8 @@ from hookedmesa.formats.inert_pickle import Record
 from hookedmesa.formats.layers import State
 
 _BYSTANDER = re.compile(
-    r"optim|critic|target|teacher|discriminator"
-    r"|(?<![a-z])(value|vf|v|qf\d?|q\d|old|rnd|amp|disc|ema)(?![a-z])",
+    r"optim|(?<!actor)(?<!actor_)critic|target|teacher|discriminator"
+    r"|(?<![a-z])(value|vf|v(?!\d)|qf\d?|q\d|old|rnd|amp|disc|ema)(?![a-z])",
     re.IGNORECASE,
 )
 _STATISTICS = re.compile(
@@ -76,7 +76,9 @@ def shows_normalizer(saved: State) -> str | None:
     for name, value in named_values(saved):
         holds = value is True or isinstance(value, Tensor | Record)
         holds = holds or (isinstance(value, Mapping | list | tuple) and len(value) > 0)
-        others = is_bystander(name) or _OF_SOMETHING_ELSE.search(name)
+        others = is_bystander(name) or bool(_OF_SOMETHING_ELSE.search(name))
+        # Mixed-precision training saves a "scaler" of gradients.
+        others = others or (isinstance(value, Mapping) and "growth_factor" in value)
         if holds and _STATISTICS.search(name) and not others:
             return f"its entry {name} shows a normaliser, but not how it was applied"
     return None

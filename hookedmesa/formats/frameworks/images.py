@@ -50,5 +50,6 @@ def procgen_trunk(
 
 
 def pixel_encoder(file: Checkpoint, image: tuple[int, ...]) -> ObservationEncoder:
-    """For a network that divides its image by 255."""
-    return encoder_of(file.normalizer(Normalizer(std=np.array(255.0))), image)
+    """For a network that divides its image by 255, unless the user says otherwise."""
+    usual = Normalizer(std=np.array(255.0)) if file.options.normalizer is None else None
+    return encoder_of(file.normalizer(usual), image)

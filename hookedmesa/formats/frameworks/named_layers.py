@@ -79,7 +79,7 @@ def _modules(name: str, state: State, activation: Activation) -> list[nn.Module]
     modules = numbered_layers(state, activation)
     if not linear_layers(modules):
         raise UnknownLayoutError(f"it does not say where {name or 'its layer'} goes.")
-    if len(linear_layers(modules)) == len(modules):
+    if name and len(linear_layers(modules)) == len(modules):
         # Numbers without gaps are those of a ModuleList, whose activations are in `forward`.
         return [each for layer in modules for each in (layer, activation())][:-1]
     return modules

@@ -13,7 +13,7 @@ from hookedmesa.policy.memory import InitialState
 from hookedmesa.policy.sites import NORMALIZED
 from hookedmesa.policy.trees import Tree
 
-Number = float | Float[Tensor, "..."]
+Number = int | float | Float[Tensor, "..."]
 Layers = Sequence[nn.Module]
 
 

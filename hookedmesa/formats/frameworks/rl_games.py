@@ -3,7 +3,6 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import torch
@@ -17,23 +16,19 @@ from hookedmesa.formats.frameworks.checkpoint import (
     running_statistics,
 )
 from hookedmesa.formats.frameworks.networks import (
-    Clamp,
     Log,
     Trunk,
     denormalising,
     squashed_between,
 )
+from hookedmesa.formats.frameworks.rl_games_trunk import raw_clip, trunk_of
 from hookedmesa.formats.frameworks.settings import Settings, read_settings, run_folders
 from hookedmesa.formats.layers import (
     Activation,
     UnknownLayoutError,
     halves,
-    hidden_layers,
-    layer_norm,
     linear,
-    linear_layers,
     numbered_layers,
-    recurrent_layer,
     take,
     take_linear,
 )
@@ -50,7 +45,6 @@ _MODELS = (
     *(*_LOG_STD_MODELS, "continuous_a2c", "continuous_a2c_tanh"),
     *("discrete_a2c", "multi_discrete_a2c", "soft_actor_critic"),
 )
-_RNN_FLAGS = ("before_mlp", "concat_input", "concat_output")
 MAX_CONFIGS = 20
 
 
@@ -70,46 +64,6 @@ def _find_config(file: Checkpoint) -> Settings:
         if len(ours) == 1:
             return ours[0]
     return Settings()
-
-
-def _trunk(
-    state: dict[str, Any], role: str, outputs_read: int, network: Settings, activation: Activation
-) -> Trunk:
-    """`outputs_read` is the width that the output layer takes."""
-    mlp = hidden_layers(take(state, f"{role}_mlp."), activation)
-    network["mlp"].check_widths("units", mlp)
-    own = f"{role[0]}_" * any(key.startswith("a_rnn.") for key in state)
-    rnn = recurrent_layer(take(state, f"{own}rnn.rnn.") or take(state, f"{own}rnn."))
-    if rnn is None:
-        return Trunk(mlp)
-    scales = take(state, f"{own}layer_norm.")
-    norm = layer_norm(rnn.hidden_size, scales["weight"], scales["bias"], 1e-5) if scales else None
-    layers, fitting = linear_layers(mlp), []
-    for before, joins_input, joins_output in product((False, True), repeat=3):
-        width = rnn.input_size if before or not layers else layers[0].in_features
-        if not layers and joins_input:
-            width //= 2
-        mlp_out, gives = (
-            layers[-1].out_features if layers else width,
-            rnn.hidden_size + joins_output * width,
-        )
-        if before:
-            fits = (
-                bool(layers)
-                and not joins_input
-                and (layers[0].in_features, mlp_out) == (gives, outputs_read)
-            )
-        else:
-            fits = (rnn.input_size, outputs_read) == (mlp_out + joins_input * width, gives)
-        # Without an MLP there is no order, and before it there is nothing to join.
-        said = [network["rnn"].flag(name) for name in _RNN_FLAGS]
-        said[:2] = said[0] and bool(layers), said[1] and not said[0]
-        if fits and (not network or said == [before, joins_input, joins_output]):
-            first, last = ([], mlp) if before else (mlp, [])
-            fitting.append(Trunk(first, rnn, last, norm, joins_input, joins_output))
-    if len(fitting) != 1:
-        raise InputError("its shapes do not show where its RNN goes. Put its own config beside it.")
-    return fitting[0]
 
 
 def _activation_layer(settings: Settings, name: str) -> list[nn.Module]:
@@ -158,17 +112,6 @@ def _logits(file: Checkpoint, params: Settings) -> tuple[nn.Linear, ActionHead]:
         raise UnknownLayoutError("it has neither of rl_games's output layers, mu and logits.")
     joined = linear(torch.cat([g.weight for g in groups]), torch.cat([g.bias for g in groups]))
     return joined, ActionHead("argmax", sizes=[g.out_features for g in groups], masked=masked)
-
-
-def _raw_clip(params: Settings, statistics: Normalizer) -> list[nn.Module]:
-    """Isaac Lab's wrapper clips observations before they are normalised."""
-    limit = params["env"].number("clip_observations", math.inf)
-    mean, std = (0.0, 1.0) if statistics.mean is None else (statistics.mean, statistics.std)
-    low, high = (torch.as_tensor((end - mean) / std) for end in (-limit, limit))  # type: ignore[operator]
-    bound = statistics.clip or math.inf
-    if (low <= -bound).all() and (high >= bound).all():
-        return []
-    return [Clamp(low.clamp(-bound, bound), high.clamp(-bound, bound))]
 
 
 def _sac(
@@ -220,9 +163,9 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     if head.discrete:
         file.recorded_head(head)
     separate, value = file.has(r"critic_mlp\.|c_rnn\."), take_linear(state, "value")
-    clip = _raw_clip(params, statistics)
+    clip = raw_clip(params, statistics)
     trunks = [
-        _trunk(state, role, output.in_features, network, activation)
+        trunk_of(state, role, output.in_features, network, activation)
         for role in ["critic"] * separate + ["actor"]
     ]
     trunks = [replace(each, before=clip) for each in trunks]

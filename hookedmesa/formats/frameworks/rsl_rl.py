@@ -1,27 +1,22 @@
 """rsl_rl's checkpoints, as legged_gym and Isaac Lab write them: actors, students and critics."""
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
-from torch import Tensor, nn
+from torch import nn
 
 from hookedmesa.formats.frameworks.checkpoint import (
     OWN_STATISTICS,
     Checkpoint,
     as_numbers,
-    head_named,
 )
 from hookedmesa.formats.frameworks.networks import (
     Affine,
-    Clamp,
-    Log,
     Residual,
     Trunk,
-    squashed_between,
 )
+from hookedmesa.formats.frameworks.rsl_rl_actions import acting
 from hookedmesa.formats.frameworks.settings import Settings, find_settings
 from hookedmesa.formats.layers import (
     Activation,
@@ -29,7 +24,6 @@ from hookedmesa.formats.layers import (
     UnknownLayoutError,
     batch_norm,
     filled,
-    halves,
     linear_layers,
     numbered_layers,
     recurrent_layer,
@@ -39,26 +33,10 @@ from hookedmesa.formats.layers import (
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import activation_class
 from hookedmesa.policy.branch import Branch
-from hookedmesa.policy.distributions import Gaussian
-from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 EPSILON = 0.01
 _USUAL = "rsl_rl's default is elu"
-_CLASSES = ("ActorCritic", "StudentTeacher", "MLPModel", "RNNModel")
-_SPREADS = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
-_KINDS = {"Gaussian": "identity", "HeteroscedasticGaussian": "mean", "Beta": "beta"}
-_CHOICES = (
-    "identity if every output is an action, mean if the second half gives deviations, or beta"
-)
-
-
-class BetaMean(nn.Module):
-    """A Beta distribution's mean, as the number whose tanh is that mean on -1 to 1."""
-
-    def forward(self, x: Float[Tensor, "row output"]) -> Float[Tensor, "row action"]:
-        alpha, beta = (nn.functional.softplus(x) + 1).chunk(2, dim=1)
-        return (alpha / beta).log() / 2
 
 
 def wrote(file: Checkpoint) -> bool:
@@ -66,8 +44,9 @@ def wrote(file: Checkpoint) -> bool:
         return file.has(r"mlp\.") and (
             "iter" in file.saved or file.has(r"(log_)?std$|distribution\.")
         )
-    runner = "iter" in file.saved and "infos" in file.saved
-    marked = runner or bool({"std", "log_std"} & set(file.state))
+    # Many hand-written agents have `actor` and `log_std` too.
+    runner = {"iter", "infos"} <= set(file.saved) or "obs_norm_state_dict" in file.saved
+    marked = runner or file.has(r"std$|memory_[as]\.rnn\.|\w+_obs_normalizer\._mean$")
     return marked and file.has(r"(actor|student)\.0\.weight")
 
 
@@ -136,70 +115,6 @@ def _critic(
     return Trunk([renormalise], trunk.rnn, trunk.after).critic(last)
 
 
-def _output_kind(settings: Settings) -> str | None:
-    """What the last layer gives, for a file that has no deviation of its own."""
-    named = settings["distribution_cfg"].text("class_name")
-    if named is not None:
-        kind = _KINDS.get(_last_word(named).removesuffix("Distribution"))
-        if kind is None:
-            raise settings["distribution_cfg"].not_understood("class_name")
-        return kind
-    if settings.flag("state_dependent_std"):
-        return "mean"
-    return "identity" if {"stochastic", "distribution_cfg"} & set(settings.values) else None
-
-
-def _last_word(name: str) -> str:
-    return name.replace(":", ".").rpartition(".")[2]
-
-
-def _acting(
-    file: Checkpoint, settings: Settings, trunk: Trunk, last: nn.Module
-) -> tuple[list[nn.Module], ActionHead, Gaussian | None]:
-    """The output layers, the head and the noise."""
-    state, drawn = file.state, settings["distribution_cfg"]
-    squashed = "distribution.range_scale" in state
-    usual = (math.exp(-5), math.exp(2)) if squashed else (1e-6, 1e6)
-    low, high = (math.log(max(float(end), 1e-6)) for end in drawn.get("std_range") or usual)
-    if squashed:
-        scale, centre = (state.pop(f"distribution.range_{name}") for name in ("scale", "offset"))
-        head = file.recorded_head(ActionHead("tanh", centre - scale, centre + scale))
-        mean, spread = halves(last)
-        return [mean], head, Gaussian(trunk.shared_by(spread, *squashed_between(low, high)))
-    for name in set(_SPREADS) & set(state):
-        log_std = state.pop(name) if "log" in name else state.pop(name).abs().log()
-        return [last], ActionHead(), Gaussian(log_std.clamp(low, high))
-    kind = _output_kind(settings) or file.head_name(_CHOICES, list(_KINDS.values()))
-    if kind == "beta":
-        bounds = drawn.get("action_range") or ((-1, 1) if drawn else (None, None))
-        return [last, BetaMean()], ActionHead("tanh", *bounds), None
-    if kind == "identity":
-        return [last], ActionHead(), None
-    mean, spread = halves(last)
-    form = drawn.text("std_type") or settings.text("noise_std_type") or (settings and "scalar")
-    layers = [spread, *([] if form == "log" else [Log()]), Clamp(low, high)]
-    return [mean], ActionHead(), Gaussian(trunk.shared_by(*layers)) if form else None
-
-
-def _checked_head(
-    file: Checkpoint, settings: Settings, head: ActionHead, asked: bool
-) -> ActionHead:
-    name = _last_word(settings.text("class_name") or _CLASSES[0])
-    if name.removesuffix("Recurrent") not in _CLASSES:
-        file.confirm_usual("class", name)
-        head = head if asked or head.kind == "tanh" else head_named(file.options.head or "identity")
-    elif not asked:
-        file.recorded_head(head)
-    limit = settings.number("clip_actions", math.inf)
-    if limit == math.inf or (
-        head.kind == "tanh" and max(-head.low.min(), head.high.max()) <= limit
-    ):
-        return head
-    if head.kind == "tanh":
-        raise settings.not_understood("clip_actions")
-    return ActionHead("clip", -limit, limit)
-
-
 def read(file: Checkpoint) -> HookedMesaPolicy:
     role = "student" if file.has(r"student\.") or file.entry == "student_state_dict" else "actor"
     critic = file.take_entry("critic_state_dict") if file.has(r"mlp\.") else {}
@@ -232,14 +147,13 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     evidence = f"{run.path} turns normalisation on" if switch and settings.flag(switch) else None
     statistics = file.normalizer(_statistics(take(file.state, "obs_normalizer.")), evidence)
 
-    asked = not file.has(r"(log_)?std$|distribution\.") and _output_kind(settings) is None
-    output, head, noise = _acting(file, settings, trunk, last)
+    output, head, noise = acting(file, settings, trunk, last)
     groups = run["obs_groups"]
     own_groups = groups.get("critic") not in (None, groups.get("actor") or groups.get("policy"))
     named = run["critic"].text("activation")
     value = (
         None
-        if own_groups
+        if own_groups or (residual and not named)
         else _critic(
             critic,
             activation_class(named) if named else activation,
@@ -247,5 +161,4 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
             statistics,
         )
     )
-    head = _checked_head(file, settings, head, asked)
     return file.policy(trunk, output, head, statistics, value, noise)

@@ -45,8 +45,8 @@ class Settings:
 
     def number(self, name: str, default: float) -> float:
         try:
-            return default if self.values.get(name) is None else float(self.values[name])
-        except (TypeError, ValueError):
+            return float(default if self.values.get(name) is None else str(self.values[name]))
+        except ValueError:
             raise self.not_understood(name) from None
 
     def not_understood(self, name: str) -> InputError:

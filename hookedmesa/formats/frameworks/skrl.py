@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 from torch import nn
 
 from hookedmesa.errors import reading
@@ -146,14 +147,15 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     actor = chain_of(take(file.state, ""), activation)
     if len(containers := _containers(model)) == 1:
         containers[0].check_widths("layers", actor.trunk.layers)
-    scalers = [each for name in _SCALERS if (each := _scaler(file, name, agent))]
-    own = next((s for s in scalers if s.mean is not None and s.mean.size == actor.inputs), None)
-    promised = any(agent.get(name) for name in _SCALERS) and not scalers
+    own, states = (_scaler(file, name, agent) for name in _SCALERS)
+    if own is None and states is not None and np.asarray(states.mean).size == actor.inputs:
+        own, states = states, None
+    promised = any(agent.get(name) for name in _SCALERS) and not (own or states)
     # A policy that was stored apart from its agent may have lost its scaler.
     evidence = "its scaler is not in the file" if promised or not (config or file.entry) else None
     statistics = file.normalizer(own, evidence)
     critic = actor.critic
-    if critic is None and all(each is own for each in scalers):
+    if critic is None and states is None:
         critic = _separate_critic(file, config["models"]["value"], actor, activation)
     values = _scaler(file, "value_preprocessor", agent)
     if critic is not None:

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option
-from hookedmesa.formats.frameworks.checkpoint import OWN_STATISTICS, Checkpoint, Distribution
+from hookedmesa.formats.frameworks.checkpoint import OWN_STATISTICS, Checkpoint
 from hookedmesa.formats.frameworks.networks import Affine, Clamp, ExpectedValue, Layers, Trunk
 from hookedmesa.formats.inert_pickle import Record, as_array
 from hookedmesa.formats.layers import (
@@ -30,6 +30,7 @@ from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 _USUAL = "Tianshou's default is relu, and its on-policy examples have tanh"
+_FEWEST_QUANTILE_OUTPUTS = 50
 _TRUNK = "preprocess.model.model."
 
 
@@ -77,6 +78,20 @@ def _q_network(file: Checkpoint, activation: Activation) -> tuple[Trunk, list[nn
     if activation is not nn.ReLU and max(map(len, streams)) > 1:
         raise UnknownLayoutError("its dueling streams have activations of their own.")
     return Trunk(hidden_layers(take(state, "model.model."), activation)), [Dueling(*streams)]
+
+
+def _unrecorded_quantiles(file: Checkpoint, last: nn.Module) -> list[nn.Module]:
+    """From version 2, QR-DQN's policy saved by itself looks like a DQN with very many actions."""
+    outputs = linear_layers(last.modules())[0].out_features
+    if file.options.head is None and outputs < _FEWEST_QUANTILE_OUTPUTS:
+        return []
+    choices = f"argmax if it has {outputs} actions, or quantiles:N for N quantiles of each action"
+    kind, _, count = file.head_name(choices, ["argmax", "quantiles"]).partition(":")
+    if kind == "argmax" and not count:
+        return []
+    if kind == "argmax" or not re.fullmatch(r"[1-9]\d{0,6}", count) or outputs % int(count):
+        raise InputError(f"The head {kind}:{count} does not fit its {outputs} outputs.")
+    return [ExpectedValue(torch.zeros(int(count)), of_quantiles=True)]
 
 
 def _continuous(
@@ -131,7 +146,10 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
         state[key.replace(".mu_W", ".weight").replace(".mu_bias", ".bias")] = state.pop(key)
     file.drop(r".*\.(sigma_W|sigma_bias|eps_p|eps_q)$")
     squashes = file.has(r"critic\d?_old\.") and file.has(r"actor\.sigma")
-    has_target = file.has(r"actor_old\.")
+    has_target_q, has_critic = file.has(r"model_old\."), file.has("critic")
+    if file.options.head != "argmax" and file.has(r"model_old\.|support$|tau_hat$"):
+        file.options.refuse("head")
+    has_target_actor = file.has(r"actor_old\.")
     critic = take(state, "critic.")
     has_second_critic = file.has(r"critic2\.")
     file.drop(r"_actor_critic\.|critic\d\.|\w+_old\.|_?(log_)?alpha")
@@ -140,7 +158,6 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     recurrent = file.has(r"nn\.")
     activation = nn.Identity if recurrent else file.activation(usual=_USUAL)
     statistics = file.normalizer(_statistics(file))
-    noise: Distribution = None
 
     if not file.has(re.escape(_TRUNK)):
         trunk, output = _q_network(file, activation)
@@ -149,17 +166,23 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
             output.append(
                 ExpectedValue(state.pop("tau_hat" if quantiles else "support"), quantiles)
             )
-        head = file.argmax() if is_q_network else file.any_head()
-        return file.policy(trunk, output, head, statistics, distribution=noise)
+        elif is_q_network and not has_target_q:
+            output += _unrecorded_quantiles(file, output[-1])
+        head = ActionHead("argmax") if is_q_network else file.any_head()
+        return file.policy(trunk, output, head, statistics, distribution=None)
 
     weights = under(state, _TRUNK)
     trunk = Trunk(hidden_layers(take(state, _TRUNK), activation))
     value = None if squashes else _critic(critic, weights, trunk, activation)
     # `last` gives logits or a deterministic action. Only the latter trains with a target actor.
-    discrete = file.has(r"last\.") and not has_target and (value is not None or has_second_critic)
-    if file.has(r"last\.") and not (discrete or has_target) and file.options.head is None:
+    discrete = (
+        file.has(r"last\.") and not has_target_actor and (value is not None or has_second_critic)
+    )
+    if file.has(r"last\.") and not (discrete or has_target_actor) and file.options.head is None:
         file.needs(f"{option('head', 'argmax')} if its actions are discrete")
     if discrete or (file.has(r"last\.") and file.options.head == "argmax"):
         return file.policy(trunk, _last_layers(state, "last"), file.argmax(), statistics, value)
+    # Without its critics, nothing shows whether this is SAC, whose tanh follows the noise.
+    unclear = not has_critic and file.has(r"sigma\.") and "tanh" in (file.options.head or "")
     output, head, noise = _continuous(file, trunk, squashes)
-    return file.policy(trunk, output, head, statistics, value, noise)
+    return file.policy(trunk, output, head, statistics, value, None if unclear else noise)

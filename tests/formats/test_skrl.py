@@ -1,0 +1,102 @@
+"""Agents that skrl itself builds and saves, held against its own predictions."""
+
+from pathlib import Path
+
+import gymnasium
+import pytest
+import torch
+from skrl.envs.wrappers.torch import wrap_env
+from skrl.utils.runner.torch import Runner
+
+from hookedmesa import InputError
+from tests.formats.checkpoints import (
+    OBS,
+    close,
+    load,
+    write_yaml,
+)
+
+
+def config(separate, policy):
+    network = [{"name": "net", "input": "OBSERVATIONS", "layers": [8, 7], "activations": "elu"}]
+    models = {
+        "separate": separate,
+        "policy": {"class": "GaussianMixin", "network": network, "output": "ACTIONS"} | policy,
+        "value": {"class": "DeterministicMixin", "network": network, "output": "ONE"},
+    }
+    agent = {"class": "PPO", "experiment": {"write_interval": 0, "checkpoint_interval": 0}}
+    for name, arguments in (("observation", {"clip_threshold": 2.0}), ("value", {})):
+        agent[f"{name}_preprocessor"] = "RunningStandardScaler"
+        agent[f"{name}_preprocessor_kwargs"] = arguments
+    memory = {"class": "RandomMemory", "memory_size": -1}
+    trainer = {"class": "SequentialTrainer", "timesteps": 1, "close_environment_at_exit": False}
+    return {
+        "seed": 0,
+        "models": models,
+        "agent": agent | {"rollouts": 4},
+        "memory": memory,
+        "trainer": trainer,
+    }
+
+
+@torch.no_grad()
+def saved_agent(settings, env_id):
+    """Observations, and the agent's outputs and values for them."""
+    env = wrap_env(gymnasium.make(env_id), verbose=False)
+    with torch.random.fork_rng(devices=[]):
+        agent = Runner(env, settings).agent
+    obs = OBS[:, : env.observation_space.shape[0]].to(agent.device)
+    scaler, values = (
+        agent.checkpoint_modules[f"{n}_preprocessor"] for n in ("observation", "value")
+    )
+    scaler(obs / 2 + 1, train=True)
+    values(obs[:, :1], train=True)
+    _, outputs = agent.policy.act({"observations": scaler(obs)}, role="policy")
+    value, _ = agent.value.act({"observations": scaler(obs)}, role="value")
+    Path("run/checkpoints").mkdir(parents=True)
+    agent.save("run/checkpoints/agent_4.pt")
+    write_yaml("run/params/agent.yaml", settings)
+    return obs.cpu(), {k: v.cpu() for k, v in outputs.items()}, values(value, inverse=True).cpu()
+
+
+@pytest.mark.parametrize(
+    ("separate", "policy"),
+    [(False, {"initial_log_std": 3}), (True, {"output": "2 * tanh(ACTIONS)"})],
+)
+def test_a_gaussian_agent(separate, policy):
+    obs, outputs, values = saved_agent(config(separate, policy), "Pendulum-v1")
+    step = load("run").step(obs, None)
+    close(step.action, outputs["mean_actions"])
+    close(step.distribution.stddev[0], outputs["log_std"].exp())
+    close(step.value, values)
+
+
+def test_a_categorical_agent():
+    obs, outputs, values = saved_agent(config(False, {"class": "CategoricalMixin"}), "CartPole-v1")
+    step = load("run").step(obs, None)
+    close(step.distribution.logits, outputs["net_output"].log_softmax(1))
+    close(step.value, values)
+
+
+def test_without_its_config_and_with_its_parts_in_separate_files():
+    settings = config(True, {"output": "tanh(ACTIONS)"})
+    settings["agent"]["observation_preprocessor_kwargs"] = {}
+    obs, outputs, _ = saved_agent(settings, "Pendulum-v1")
+    parts, given = torch.load("run/checkpoints/agent_4.pt"), {"activation": "elu", "head": "tanh"}
+    Path("run/params/agent.yaml").unlink()
+    with pytest.raises(InputError, match=r"activation=.*head="):
+        load("run")
+    close(load("run", **given)(obs), outputs["mean_actions"])
+    torch.save(parts["policy"], "policy_4.pt")
+    with pytest.raises(InputError, match="normalizer="):
+        load("policy_4.pt", **given)
+    torch.save(parts["observation_preprocessor"], "observation_preprocessor_4.pt")
+    close(load("policy_4.pt", **given)(obs), outputs["mean_actions"])
+
+
+def test_a_config_that_computes_on_the_input_is_not_skipped():
+    settings = config(True, {})
+    settings["models"]["policy"]["network"][0]["input"] = "2 * OBSERVATIONS"
+    saved_agent(settings, "Pendulum-v1")
+    with pytest.raises(InputError, match=r"2 \* OBSERVATIONS"):
+        load("run")
