@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,10 +17,13 @@ class Record:
     origin: ClassVar[str] = ""
     args: tuple[Any, ...]
     state: Any = None
+    # What is put into it, if it stands for a mapping or a sequence.
+    entries: dict[Any, Any]
+    elements: list[Any]
 
     def __new__(cls, *args: Any, **_: Any) -> "Record":
         record = super().__new__(cls)
-        record.args = args
+        record.args, record.entries, record.elements = args, {}, []
         return record
 
     def __call__(self, *args: Any) -> "Record":
@@ -29,10 +33,10 @@ class Record:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """Contents of unknown containers are dropped."""
+        self.entries[key] = value
 
     def append(self, item: Any) -> None:
-        """Contents of unknown containers are dropped."""
+        self.elements.append(item)
 
     @property
     def class_name(self) -> str:
@@ -48,7 +52,23 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def read_pickle(content: bytes) -> Any:
+    # The unpickler allocates whatever length or slot a file declares. This pass allocates neither.
+    for opcode, slot, _ in pickletools.genops(content):
+        if opcode.name in ("PUT", "LONG_BINPUT") and slot is not None and slot > len(content):
+            raise ValueError("the pickle refers to more objects than it can hold")
     return _InertUnpickler(io.BytesIO(content)).load()
+
+
+def as_mapping(value: Any) -> dict[Any, Any] | None:
+    """The entries of a dict or an OrderedDict, pickled or not. None for anything else."""
+    if isinstance(value, Record):
+        return value.entries if value.class_name == "OrderedDict" else None
+    return value if isinstance(value, dict) else None
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Those of an object, pickled or not."""
+    return dict(value.state if isinstance(value, Record) else vars(value))
 
 
 def as_array(value: Any) -> Shaped[np.ndarray, "..."]:

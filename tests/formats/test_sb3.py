@@ -1,144 +1,174 @@
+"""Every algorithm acts, values and samples as the framework does, zipped and live."""
+
+import subprocess
+import sys
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from sb3_contrib import QRDQN, TQC, RecurrentPPO
+from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
-from hookedmesa import HookedMesaPolicy, InputError
+from tests.formats.sb3_kit import (
+    BOUNDED,
+    IMAGE,
+    VECTOR,
+    Anything,
+    assert_close,
+    load,
+    model_of,
+    predict,
+    samples,
+    zipped_and_live,
+)
 
-VECTOR = spaces.Box(-9, 9, (5,))
-BOUNDED = spaces.Box(np.float32([-0.123456789, 1]), np.float32([0.5, 4]))
-load = HookedMesaPolicy.from_pretrained
+CHOICE = spaces.Discrete(3)
+# Not in alphabetical order, which is how the features must be joined.
+KEYED = spaces.Dict([("speed", VECTOR), ("camera", IMAGE), ("gear", spaces.Discrete(4))])
+SMALL_CNN = {"features_extractor_kwargs": {"features_dim": 6}}
+CNN = {"policy": "CnnPolicy", **SMALL_CNN}
+MULTI = {"policy": "MultiInputPolicy", "features_extractor_kwargs": {"cnn_output_dim": 6}}
+CASES = [
+    *((each, VECTOR, BOUNDED, {}) for each in (A2C, TRPO, SAC, TD3, DDPG, TQC, CrossQ, ARS)),
+    *((each, VECTOR, BOUNDED, {"use_sde": True}) for each in (PPO, SAC, CrossQ)),
+    *((each, VECTOR, CHOICE, {}) for each in (PPO, DQN, QRDQN, ARS)),
+    (PPO, VECTOR, BOUNDED, {"use_sde": True, "squash_output": True, "full_std": False}),
+    (TQC, VECTOR, BOUNDED, {"use_sde": True, "use_expln": True, "clip_mean": 0.0}),
+    (PPO, VECTOR, spaces.MultiDiscrete([3, 2, 4]), {"activation_fn": nn.PReLU}),
+    (PPO, VECTOR, spaces.MultiBinary(3), {"net_arch": {"pi": [7], "vf": [3, 3]}}),
+    (SAC, VECTOR, BOUNDED, {"activation_fn": nn.LeakyReLU, "net_arch": []}),
+    (CrossQ, VECTOR, BOUNDED, {"batch_norm_eps": 0.1, "net_arch": []}),
+    (ARS, VECTOR, BOUNDED, {"policy": "LinearPolicy"}),
+    (ARS, VECTOR, BOUNDED, {"squash_output": False}),
+    (DQN, spaces.Discrete(7), CHOICE, {}),
+    (PPO, spaces.MultiDiscrete([3, 4]), BOUNDED, {}),
+    (SAC, spaces.Box(-1, 1, (2, 3)), BOUNDED, {}),
+    (PPO, spaces.Box(0, 255, (5, 6, 3), np.uint8), BOUNDED, {}),
+    (PPO, IMAGE, CHOICE, CNN),
+    (PPO, IMAGE, BOUNDED, {**CNN, "share_features_extractor": False}),
+    (SAC, IMAGE, BOUNDED, CNN),
+    (TD3, IMAGE, BOUNDED, {**CNN, "share_features_extractor": True}),
+    (QRDQN, IMAGE, CHOICE, CNN),
+    (PPO, spaces.Box(0, 1, (1, 36, 36)), BOUNDED, {**CNN, "normalize_images": False}),
+    (PPO, KEYED, BOUNDED, MULTI),
+    (TQC, KEYED, BOUNDED, MULTI),
+]
 
 
-class Anything(gymnasium.Env):
-    def __init__(self, observations=VECTOR, actions=BOUNDED):
-        self.observation_space, self.action_space = observations, actions
+def own_value(model, obs, action):
+    policy, seen = model.policy, model.policy.obs_to_tensor(obs)[0]
+    if hasattr(policy, "value_net"):
+        return policy.predict_values(seen)
+    if not hasattr(policy, "critic"):
+        return None
+    values = policy.critic(seen, torch.as_tensor(policy.scale_action(action)))
+    return values.mean((1, 2)) if isinstance(model, TQC) else torch.cat(values, 1).amin(1)
 
-    def reset(self, seed=None, options=None):
-        return self.observation_space.sample(), {}
 
-    def step(self, action):
-        return self.observation_space.sample(), 0.0, False, False, {}
+def own_distribution(model, obs):
+    policy, seen = model.policy, model.policy.obs_to_tensor(obs)[0]
+    if hasattr(policy, "value_net"):
+        return policy.get_distribution(seen).distribution
+    if isinstance(model, SAC | TQC | CrossQ):
+        policy.actor(seen, deterministic=True)
+        return policy.actor.action_dist.distribution
+    return None
 
 
-def model_of(algorithm, env, policy="MlpPolicy", **options):
-    if algorithm not in (PPO, A2C, RecurrentPPO):
-        options["buffer_size"] = 10
-    model = algorithm(policy, env, seed=0, device="cpu", **options)
-    # Fresh weights are so small that every head would act alike.
-    for parameter in model.policy.parameters():
-        parameter.data.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
-    return model
+@pytest.mark.parametrize(("algorithm", "observations", "actions", "settings"), CASES)
+def test_actions_values_and_distributions(algorithm, observations, actions, settings):
+    model = model_of(algorithm, Anything(observations, actions), **settings)
+    obs = samples(observations)
+    action = predict(model, obs)
+    value, drawn_from = own_value(model, obs, action), own_distribution(model, obs)
+    zipped, live = zipped_and_live(model)
+    assert list(zipped.sites) == list(live.sites)
+    for out in (zipped.step(obs, None), live.step(obs, None)):
+        assert_close(out.action, action)
+        assert (out.value is None) == (value is None)
+        if value is not None:
+            assert_close(out.value, value)
+        if isinstance(drawn_from, torch.distributions.Normal):
+            assert_close(out.distribution.mean, drawn_from.mean)
+            assert_close(out.distribution.stddev, drawn_from.stddev)
+        elif isinstance(drawn_from, torch.distributions.Distribution):
+            assert_close(out.distribution.probs, drawn_from.probs)
+
+
+def test_dqn_samples_at_its_exploration_rate_and_td3_not_at_all():
+    model, obs = model_of(DQN, Anything(actions=CHOICE)), samples(VECTOR)
+    model.exploration_rate = 0.3
+    for policy in zipped_and_live(model):
+        chances = policy.step(obs, None).distribution.probs
+        assert_close(chances, 0.1 + 0.7 * np.eye(3)[predict(model, obs)])
+    assert load(model_of(TD3, Anything())).distribution is None
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "observations", "actions", "options"),
+    ("observations", "settings"),
     [
-        *((algorithm, VECTOR, BOUNDED, {}) for algorithm in (PPO, A2C, SAC, TD3, DDPG, TQC)),
-        *((algorithm, VECTOR, BOUNDED, {"use_sde": True}) for algorithm in (PPO, SAC, TQC)),
-        *((algorithm, VECTOR, spaces.Discrete(3), {}) for algorithm in (PPO, A2C, DQN)),
-        (PPO, VECTOR, BOUNDED, {"use_sde": True, "policy_kwargs": {"squash_output": True}}),
-        (
-            PPO,
-            VECTOR,
-            spaces.MultiDiscrete([3, 2, 4]),
-            {"policy_kwargs": {"activation_fn": nn.ELU}},
-        ),
-        (
-            PPO,
-            VECTOR,
-            spaces.MultiBinary(3),
-            {"policy_kwargs": {"net_arch": {"pi": [7], "vf": [3, 3]}}},
-        ),
-        (SAC, VECTOR, BOUNDED, {"policy_kwargs": {"activation_fn": nn.LeakyReLU, "net_arch": []}}),
-        (DQN, spaces.Discrete(7), spaces.Discrete(3), {}),
-        (PPO, spaces.MultiDiscrete([3, 4]), BOUNDED, {}),
-        (PPO, spaces.Box(-1, 1, (2, 3)), BOUNDED, {}),
+        (VECTOR, {"n_lstm_layers": 2}),
+        (VECTOR, {"shared_lstm": True, "enable_critic_lstm": False, "use_sde": True}),
+        (spaces.Box(-1, 1, (2, 3)), {"enable_critic_lstm": False, "net_arch": []}),
+        (IMAGE, {"policy": "CnnLstmPolicy", **SMALL_CNN}),
+        (KEYED, {**MULTI, "policy": "MultiInputLstmPolicy", "share_features_extractor": False}),
     ],
 )
-def test_zipped_and_live_models_act_as_predict_does(algorithm, observations, actions, options):
-    model = model_of(algorithm, Anything(observations, actions), **options)
-    model.save("model.zip")
-    observations.seed(0)
-    obs = np.array([observations.sample() for _ in range(32)])
-    expected = model.predict(obs, deterministic=True)[0]
-    for policy in (load(Path("model.zip").rename("any-name.bin")), load(model)):
-        np.testing.assert_allclose(policy(obs).detach(), expected, atol=1e-4)
-
-
-@pytest.fixture
-def normalised():
-    env = VecNormalize(DummyVecEnv([Anything]), clip_obs=1.2)
-    model = model_of(PPO, env, n_steps=16, batch_size=16, n_epochs=1).learn(16)
-    obs = np.array([VECTOR.sample() for _ in range(16)])
-    return model, env, obs, model.predict(env.normalize_obs(obs), deterministic=True)[0]
+def test_recurrent_ppo_over_a_sequence(observations, settings):
+    settings = {"policy": "MlpLstmPolicy", "lstm_hidden_size": 6, **settings}
+    model = model_of(RecurrentPPO, Anything(observations), **settings)
+    sequence = samples(observations, 4)
+    for policy in zipped_and_live(model):
+        ours, theirs = None, model._last_lstm_states
+        for step in range(4):
+            rows = slice(step, step + 1)
+            keyed = isinstance(sequence, dict)
+            obs = {key: part[rows] for key, part in sequence.items()} if keyed else sequence[rows]
+            seen = model.policy.obs_to_tensor(obs)[0]
+            mean, value, _, theirs = model.policy(seen, theirs, torch.zeros(1), deterministic=True)
+            out = policy.step(obs, ours)
+            ours = out.state
+            assert_close(out.action, mean.detach().numpy().clip(BOUNDED.low, BOUNDED.high))
+            assert_close(out.value, value)
+            assert_close(out.distribution.stddev, model.policy.action_dist.distribution.stddev)
 
 
 @pytest.mark.parametrize(
-    "place", ["vecnormalize.pkl", "rl_9_steps/vec_normalize.pkl", "rl_vecnormalize_9_steps.pkl"]
+    ("actions", "logits"),
+    [(spaces.Discrete(4), 4), (spaces.MultiDiscrete([3, 2]), 5), (spaces.MultiBinary(3), 6)],
 )
-def test_the_normaliser_is_found_and_named(normalised, place, caplog):
-    model, env, obs, expected = normalised
-    model.save("rl_9_steps.zip")
-    Path(place).parent.mkdir(exist_ok=True)
-    env.save(place)
-    VecNormalize(DummyVecEnv([Anything])).save("rl_vecnormalize_5_steps.pkl")
-    np.testing.assert_allclose(load("rl_9_steps.zip")(obs).detach(), expected, atol=1e-4)
-    assert place in caplog.text
+def test_maskable_ppo_keeps_to_masks(actions, logits):
+    model, obs = model_of(MaskablePPO, Anything(actions=actions)), samples(VECTOR)
+    masks = np.arange(logits) != np.arange(len(obs))[:, None] % logits
+    expected = model.predict(obs, deterministic=True, action_masks=masks)[0]
+    assert (expected != predict(model, obs)).any()
+    for policy in zipped_and_live(model):
+        assert_close(policy.step(obs, None, mask=masks).action, expected)
 
 
-def test_a_missing_normaliser_stops_the_load(normalised):
-    model, env, obs, expected = normalised
-    model.save("model.zip")
-    env.save("statistics.bin")
-    for source in ("model.zip", PPO.load("model.zip")):
-        with pytest.raises(InputError, match="normalizer="):
-            load(source)
-    for policy in (load("model.zip", normalizer="statistics.bin"), load(model)):
-        np.testing.assert_allclose(policy(obs).detach(), expected, atol=1e-4)
-    assert not load("model.zip", normalizer="none").obs_mean.any()
+def test_a_discrete_observation_is_coded_from_zero_whatever_its_start():
+    model, obs = model_of(PPO, Anything(spaces.Discrete(6, start=1))), np.arange(1, 6)
+    for policy in zipped_and_live(model):
+        assert policy.encoder.categories is None
+        assert_close(policy(obs), predict(model, obs))
 
 
-def test_another_models_normaliser_is_not_taken(normalised):
-    normalised[1].save("vecnormalize.pkl")
-    model_of(PPO, Anything(), n_steps=16, batch_size=16, n_epochs=1).learn(16).save("raw.zip")
-    with pytest.raises(InputError, match="not clear"):
-        load("raw.zip")
+def test_a_shared_extractor_feeds_the_critic():
+    obs, silenced = samples(IMAGE), [("net.8", lambda value, hook: value * 0)]
+    for shared in (True, False):
+        policy = load(model_of(PPO, Anything(IMAGE), **CNN, share_features_extractor=shared))
+        before, after = (policy.step(obs, None, fwd_hooks=hooks).value for hooks in ([], silenced))
+        assert torch.equal(before, after) != shared
 
 
-def test_a_zoo_config_is_searched_and_never_evaluated():
-    model_of(SAC, Anything()).save("model.zip")
-    Path("config.yml").write_text("!!python/object/apply:os.mkdir\n- - - normalize\n    - true\n")
-    with pytest.raises(InputError, match=r"config\.yml"):
-        load("model.zip")
-
-
-def test_an_activation_that_is_not_a_plain_class_must_be_named():
-    model_of(PPO, Anything(), policy_kwargs={"activation_fn": lambda: torch.nn.SiLU()}).save(
-        "model.zip"
+def test_a_zip_under_any_name_loads_without_the_framework():
+    model_of(PPO, Anything(IMAGE), **CNN).save("model.zip")
+    Path("model.zip").rename("any-name.bin")
+    code = (
+        "import sys, hookedmesa; hookedmesa.HookedMesaPolicy.from_pretrained('any-name.bin');"
+        "assert not {'stable_baselines3', 'sb3_contrib'} & set(sys.modules)"
     )
-    with pytest.raises(InputError, match="activation="):
-        load("model.zip")
-    assert isinstance(load("model.zip", activation="silu").net[1], nn.SiLU)
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "policy", "env", "message"),
-    [
-        (PPO, "CnnPolicy", Anything(spaces.Box(0, 255, (1, 36, 36), np.uint8)), "convolutional"),
-        (RecurrentPPO, "MlpLstmPolicy", Anything(), "recurrent"),
-        (PPO, "MultiInputPolicy", Anything(spaces.Dict({"a": VECTOR})), "Dict"),
-        (QRDQN, "MlpPolicy", Anything(actions=spaces.Discrete(2)), "not supported"),
-    ],
-)
-def test_other_networks_are_refused_by_name(algorithm, policy, env, message):
-    model_of(algorithm, env, policy).save("model.zip")
-    with pytest.raises(InputError, match=message):
-        load("model.zip")
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,180 @@
+"""A model in memory, whose modules are used as they are."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gymnasium import Space
+from gymnasium.wrappers import NormalizeObservation
+from torch import nn
+
+from hookedmesa.errors import InputError, option
+from hookedmesa.formats.normalizers import Statistics, read_statistics
+from hookedmesa.formats.options import NO_NORMALIZER, LoadOptions, missing_normalizer
+from hookedmesa.formats.sb3.assemble import assemble
+from hookedmesa.formats.sb3.classes import FRAMEWORKS, HARMLESS_METHODS
+from hookedmesa.formats.sb3.extractors import flattened, joined
+from hookedmesa.formats.sb3.history import History
+from hookedmesa.formats.sb3.model import Model
+from hookedmesa.formats.sb3.modules import Method
+from hookedmesa.formats.sb3.observations import telling_bounds
+from hookedmesa.formats.sb3.pairing import Choice, chosen, fit_of, without_statistics
+from hookedmesa.formats.sb3.weights import batch_norm
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.info import PolicyInfo
+from hookedmesa.policy.layers import ACTIVATIONS, has_torch_hooks, is_chain
+
+# What these build is taken from the model itself.
+_BUILDERS = ("_build", "make_")
+_SIDES = {"mlp_extractor.policy_net": "forward_actor", "mlp_extractor.value_net": "forward_critic"}
+
+
+def is_live_model(source: object) -> bool:
+    return any(base.__name__ == "BaseAlgorithm" for base in type(source).__mro__)
+
+
+def _is_frameworks(kind: type) -> bool:
+    return kind.__module__.startswith(FRAMEWORKS)
+
+
+def _overridden(instance: object) -> Iterator[str]:
+    """The framework's methods that a subclass, or the instance itself, replaces."""
+    bases = type(instance).__mro__
+    theirs = {name for base in bases if _is_frameworks(base) for name in vars(base)}
+    own = [vars(b) for b in bases if not _is_frameworks(b) and not issubclass(nn.Module, b)]
+    for members in (vars(instance), *own):
+        for name, member in members.items():
+            is_code = callable(member) or isinstance(member, property | classmethod)
+            harmless = name in HARMLESS_METHODS or name.startswith((*_BUILDERS, "__"))
+            if name in theirs and is_code and not harmless and not isinstance(member, type):
+                yield f"{type(instance).__name__}.{name}"
+
+
+def _is_untouched(module: nn.Module, name: str) -> bool:
+    exact = _is_frameworks(type(module)) and type(module).__name__ == name
+    return exact and not has_torch_hooks(module) and "forward" not in vars(module)
+
+
+def _refuse_overrides(changes: list[str]) -> None:
+    if changes:
+        raise InputError(
+            f"The model has its own {', '.join(changes)}, so its layers alone may not give its "
+            "actions. Write an nn.Module from observations to logits or means that calls it, and "
+            "wrap that in HookedMesaPolicy."
+        )
+
+
+def _check_policy(policy: nn.Module) -> None:
+    parts = [getattr(policy, name, None) for name in ("actor", "critic", "q_net", "quantile_net")]
+    owners = [policy, *(part for part in parts if part is not None and type(part) is not nn.Linear)]
+    distributions = [owner.action_dist for owner in owners if hasattr(owner, "action_dist")]
+    changes = [name for part in (*owners, *distributions) for name in _overridden(part)]
+    for part in (*owners, *distributions):
+        # A distribution that extends only the abstract one overrides its methods, and is caught.
+        if not any(map(_is_frameworks, type(part).__mro__)):
+            changes.append(type(part).__name__)
+    changes += [f"hook on {type(owner).__name__}" for owner in owners if has_torch_hooks(owner)]
+    _refuse_overrides(changes)
+
+
+def _submodule(policy: nn.Module, path: str) -> nn.Module | None:
+    found: Any = policy
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found if isinstance(found, nn.Module) else None
+
+
+def _unrolled(module: nn.Module) -> list[nn.Module]:
+    if is_chain(module) and not has_torch_hooks(module):
+        return [layer for part in module._modules.values() if part for layer in _unrolled(part)]
+    if _is_untouched(module, "BatchRenorm1d") and module.affine:
+        return [batch_norm(module.state_dict(), module.eps).to(module.scale)]  # type: ignore[arg-type]
+    return [module]
+
+
+def _layers(policy: Any, path: str, hidden: bool) -> list[nn.Module]:
+    if path.startswith("mlp_extractor") and not _is_untouched(policy.mlp_extractor, "MlpExtractor"):
+        return [Method(policy.mlp_extractor, _SIDES[path])] if path in _SIDES else []
+    module = _submodule(policy, path)
+    layers = [] if module is None else _unrolled(module)
+    # The framework's own last step, which the head takes over or `networks_of` puts back.
+    if not hidden and len(layers) > 1:
+        clips = type(layers[-1]) is nn.Hardtanh and getattr(policy, "actor", policy).use_sde
+        if clips or (type(layers[-1]) is nn.Tanh and policy.squash_output):
+            return layers[:-1]
+    return layers
+
+
+def _extractor(module: Any, space: Space[Any]) -> list[nn.Module]:
+    if _is_untouched(module, "FlattenExtractor") or type(module) is nn.Flatten:
+        return flattened(space)
+    if _is_untouched(module, "NatureCNN"):
+        return _unrolled(module.cnn) + _unrolled(module.linear)
+    if _is_untouched(module, "CombinedExtractor"):
+        parts = module.extractors.items()
+        return joined({key: _extractor(part, space[key]) for key, part in parts})  # type: ignore[index]
+    return [module]
+
+
+def model_of(policy: Any, attributes: Mapping[str, Any]) -> Model:
+    """`attributes` are those of the algorithm that `policy` belongs to."""
+    policy = getattr(policy, "_orig_mod", policy)  # What `torch.compile` wraps
+    _check_policy(policy)
+    actor = getattr(policy, "actor", policy)
+    acting = getattr(policy, "q_net", getattr(policy, "quantile_net", actor))
+    settings = {
+        "squash_output": policy.squash_output,
+        "normalize_images": acting.normalize_images,
+        "use_expln": getattr(getattr(actor, "action_dist", None), "use_expln", False),
+        "clip_mean": getattr(actor, "clip_mean", 0.0),
+    }
+    return Model(
+        attributes,
+        policy.state_dict(),
+        settings,
+        any(base.__name__ == "MaskableActorCriticPolicy" for base in type(policy).__mro__),
+        partial(_layers, policy),
+        lambda path: _extractor(_submodule(policy, path), policy.observation_space),
+        policy.get_submodule,
+    )
+
+
+def _check_activation(policy: Any, options: LoadOptions) -> None:
+    """The model's own activation is used, so a name can only agree with it or be wrong."""
+    if options.activation is not None:
+        kinds = {type(module) for module in policy.modules()} & set(ACTIVATIONS.values())
+        if kinds and options.choose_activation(None) not in kinds:
+            raise InputError(
+                f"The model has no {options.activation}. Leave out {option('activation')}."
+            )
+
+
+def _statistics(model: Any, options: LoadOptions) -> Choice:
+    history, wrapper, env = History.of(vars(model)), model.get_vec_normalize_env(), model.get_env()
+    if options.normalizer == NO_NORMALIZER:
+        return Choice()
+    if options.normalizer is not None:
+        statistics = read_statistics(Path(options.normalizer))
+    elif env is not None and any(env.env_is_wrapped(NormalizeObservation)):
+        raise missing_normalizer("The model's environment has Gymnasium's NormalizeObservation")
+    elif wrapper is None:
+        return without_statistics(history, known_raw=env is not None and bool(history.last))
+    else:
+        _refuse_overrides([name for name in _overridden(wrapper) if "normalize_obs" in name])
+        statistics = Statistics.of_vec_normalize(wrapper, "the model's VecNormalize")
+        if statistics.by_key and history.steps and not len(wrapper.old_reward):
+            raise missing_normalizer("The model's VecNormalize is new, and the model is trained")
+    frames = getattr(getattr(env, "stacked_obs", None), "n_stack", 1)
+    return chosen(history, statistics, fit_of(history, statistics, frames), frames)
+
+
+def from_live_model(model: Any, options: LoadOptions) -> HookedMesaPolicy:
+    options.refuse("head", "module")
+    _refuse_overrides([name for name in _overridden(model) if name.endswith(".predict")])
+    _check_activation(model.policy, options)
+    parts, choice = model_of(model.policy, vars(model)), _statistics(model, options)
+    bounds = telling_bounds(model.observation_space, True, bool(choice.statistics.by_key))
+    kept = None if options.normalizer is not None else copy.deepcopy(bounds)
+    return assemble(parts, choice, PolicyInfo(type(model).__name__, observation_space=kept))
