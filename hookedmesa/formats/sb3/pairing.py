@@ -133,7 +133,9 @@ def chosen(history: History, statistics: Statistics, fit: Fit, recorded_frames: 
     """These statistics with their notes, unless they belong to another model."""
     frames, usage = frame_count(history, statistics, recorded_frames), statistics.usage
     if not frames:
-        has = ", ".join(f"{k} {np.shape(v.mean)}".strip() for k, v in statistics.by_key.items())
+        has = ", ".join(
+            f"{k} {np.asarray(v.mean).shape}".strip() for k, v in statistics.by_key.items()
+        )
         takes = ", ".join(f"{k} {v.shape}".strip() for k, v in array_spaces(history.space).items())
         raise InputError(
             f"it takes observations of shape {takes}, and {statistics.origin} normalises {has}. "
