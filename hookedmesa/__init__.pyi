@@ -1,4 +1,5 @@
 from .analyses.ablate.run import ablate as ablate
+from .analyses.diff.run import diff as diff
 from .analyses.evaluate.run import evaluate as evaluate
 from .analyses.inspect.run import inspect as inspect
 from .analyses.pairs import Pair as Pair

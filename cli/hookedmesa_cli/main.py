@@ -12,6 +12,7 @@ import typer
 
 from hookedmesa_cli import (
     ablate,
+    diff,
     evaluate,
     inspect,
     patch,
@@ -30,6 +31,7 @@ from hookedmesa_cli.output import reporting_errors
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 _COMMANDS: dict[str, Callable[..., None]] = {
     "patch": patch.patch,
+    "diff": diff.diff,
     "verdict": verdict.verdict,
     "probe": probe.probe,
     "subspace": subspace.subspace,

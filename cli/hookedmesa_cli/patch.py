@@ -7,7 +7,7 @@ from typer import Option
 from hookedmesa_cli import options as o
 from hookedmesa_cli import parsing
 from hookedmesa_cli.output import Output
-from hookedmesa_cli.pair_options import PairOptions
+from hookedmesa_cli.pair_options import Explaining, PairOptions
 from hookedmesa_cli.trial_options import JudgedOptions
 
 if TYPE_CHECKING:
@@ -26,18 +26,22 @@ def patch(
         bool,
         Option("--controls", help="Also run self-patch, untrained, stitch and weight controls."),
     ] = False,
+    explain: Annotated[
+        bool, Option(help="Run diff if no layer can be named; swap weights within one run.")
+    ] = True,
     *,
     pairs: PairOptions,
+    explaining: Explaining,
     trial: JudgedOptions,
     output: Output,
 ) -> None:
-    """Find the layer in which two policies differ.
+    """Find the layer in which two policies differ, or else where one loses to the other.
 
     Repeat --pair, or --protected with --collapsed, to pool several pairs.
 
     Example: hookedmesa patch --pair medium-v1
 
-    Example: hookedmesa patch --protected a.zip --collapsed b.zip --env Pendulum-v1
+    Example: hookedmesa patch a.zip b.zip --env Pendulum-v1
     """
 
     def compute() -> "Result":
@@ -49,6 +53,9 @@ def patch(
             layers=parsing.names(layers),
             conditions=parsing.names(conditions),
             controls=controls,
+            explain=explain,
+            budget=explaining.budget,
+            signals=explaining.signals(),
             **trial.keywords(),
         )
 

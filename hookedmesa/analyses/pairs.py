@@ -13,6 +13,16 @@ from hookedmesa.registry import REGISTRY, build
 SIDE_NAMES = ("protected", "collapsed")
 
 
+def _by_folder(first: str, second: str, name: str) -> tuple[str, str]:
+    """For two files of one name: the nearest folders that differ. A number needs the name too."""
+    for ours, theirs in zip(Path(first).parents, Path(second).parents, strict=False):
+        if ours.name != theirs.name:
+            if ours.name[:1].isalpha() and theirs.name[:1].isalpha():
+                return ours.name, theirs.name
+            return Path(ours.name, name).as_posix(), Path(theirs.name, name).as_posix()
+    return first, second
+
+
 @dataclass(frozen=True)
 class Pair:
     """Two policies, and what to call them. `Pair.of` makes one.
@@ -39,13 +49,13 @@ class Pair:
         Args:
             protected: The better policy, or the one before a change.
             collapsed: The other.
-            names: By default the files' names, or their paths if those are alike.
+            names: By default the files' names, or their folders' if those are alike.
         """
         first, second = load_policy(protected), load_policy(collapsed)
         if names is None:
             names = (first.info.name, second.info.name)
             if names[0] == names[1] and first.info.source and second.info.source:
-                names = (first.info.source, second.info.source)
+                names = _by_folder(first.info.source, second.info.source, names[0])
             names = SIDE_NAMES if names[0] == names[1] else names
         return Pair(first, second, names, " vs ".join(names))
 

@@ -27,13 +27,15 @@ THRESHOLDS = Thresholds()
 
 @dataclass(frozen=True)
 class AuditedVerdict:
-    """`reason` says why a `not-comparable` call abstains."""
+    """`reason` says why a `not-comparable` call abstains. If it is only the start of the
+    difference that is hidden, `complete_by` is the layer from which on it is all there."""
 
     call: str
     locus: str | None = None
     reason: str | None = None
     direction_loci: dict[str, str | None] = field(default_factory=lambda: dict.fromkeys(DIRECTIONS))
     loci_by_matching: list[str | None] = field(default_factory=list)
+    complete_by: str | None = None
 
 
 def cell_status(summary: Summary, rules: Rules, cell: Cell, limits: Thresholds = THRESHOLDS) -> str:
@@ -88,7 +90,7 @@ def _one_matching(
     # and falls short on the readouts shows that.
     before = [statuses[direction][index - 1] for direction in DIRECTIONS]
     if not {KEPT, PARTIAL} & set(before):
-        return AuditedVerdict("not-comparable", None, "start-hidden", loci)
+        return AuditedVerdict("not-comparable", None, "start-hidden", loci, [], places[index])
     # Every profile ends at 1, so `head` needs evidence of its own. If both hybrids act like the
     # same policy, they may just both have failed, as that one does.
     ratios = [summary.cells[cells[d][index - 1]][rules.readout].ratio for d in DIRECTIONS]
@@ -115,4 +117,6 @@ def audited_verdict(
     if len(set(loci)) > 1:
         return AuditedVerdict("not-comparable", None, "matchings-disagree", agreed, loci)
     call = best.call if len({verdict.call for verdict in verdicts}) == 1 else "distributed"
-    return AuditedVerdict(call, best.locus, best.reason, agreed, loci)
+    ends = [verdict.complete_by for verdict in verdicts if verdict.complete_by]
+    deepest = max(ends, key=[*rules.hidden_layers, HEAD].index) if len(ends) == len(loci) else None
+    return AuditedVerdict(call, best.locus, best.reason, agreed, loci, deepest)

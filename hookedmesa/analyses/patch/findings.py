@@ -5,6 +5,7 @@ from functools import cached_property
 
 import pandas as pd
 
+from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.patch import wording
 from hookedmesa.analyses.patch.calls import Call, make_call
 from hookedmesa.analyses.patch.tables import aggregate_table, profile_table
@@ -22,6 +23,8 @@ from hookedmesa.stats.patching import (
 )
 from hookedmesa.stats.registered import RegisteredVerdict, registered_verdict
 
+EXPLANATIONS = ("explanation", "weights")
+
 
 @dataclass(frozen=True, repr=False)
 class PatchFindings:
@@ -30,6 +33,9 @@ class PatchFindings:
         measured: None for a result that was read from an aggregate table alone.
         extras: The tables `matching`, `controls` and `cka`, where the run has them.
         pictures: Of episodes, where the environment can draw them.
+        unmatched: Why the audit could not be run, if the two networks' units do not line up.
+        explanation: What `diff` found, if no layer is named.
+        weights: What swapping weights found, if a layer is named and the two are of one lineage.
     """
 
     run: Run
@@ -41,6 +47,9 @@ class PatchFindings:
     conditions: list[str]
     extras: dict[str, pd.DataFrame] = field(default_factory=dict)
     pictures: Figures = field(default_factory=dict)
+    unmatched: str | None = None
+    explanation: DiffResult | None = None
+    weights: DiffResult | None = None
 
     @cached_property
     def registered(self) -> RegisteredVerdict | None:
@@ -49,6 +58,8 @@ class PatchFindings:
 
     @cached_property
     def audited(self) -> AuditedVerdict | None:
+        if self.unmatched:
+            return AuditedVerdict("not-comparable", reason="unmatchable")
         ran = AUDITED in self.summary.protocols()
         return audited_verdict(self.summary, self.rules) if ran else None
 
@@ -63,6 +74,8 @@ class PatchFindings:
     def audited_call(self) -> Call[AuditedVerdict] | None:
         if self.audited is None:
             return None
+        if self.unmatched:
+            return Call(self.audited, f"No layer can be named. {self.unmatched}", {})
         sentence = wording.audited_sentence(self.audited, self.summary, self.rules)
         return make_call(audited_verdict, self.audited, sentence, self.measured, self.rules)
 
@@ -74,7 +87,8 @@ class PatchFindings:
 
     @cached_property
     def profile(self) -> pd.DataFrame | None:
-        return profile_table(self.summary, self.rules, self.measured) if self.audited else None
+        ran = AUDITED in self.summary.protocols()
+        return profile_table(self.summary, self.rules, self.measured) if ran else None
 
     @cached_property
     def cells(self) -> pd.DataFrame:
@@ -87,10 +101,16 @@ class PatchFindings:
             "audited": audited and audited.to_json() | {"profile": self.profile},
             "registered": registered and registered.to_json(),
             "disagreement": self.disagreement,
-        }
+        } | self.explanations()
+
+    def explanations(self) -> dict[str, object]:
+        both = {name: getattr(self, name) for name in EXPLANATIONS}
+        return {name: found and found.to_dict() for name, found in both.items()}
 
     def about_pair(self) -> dict[str, object]:
         """What the manifest needs for the calls to be made again."""
+        # Without any cells, no table holds the two policies' means.
+        unpatched = {} if self.summary.cells else {"baselines": self.summary.baselines}
         return {
             "name": self.name,
             "sides": self.sides,
@@ -98,7 +118,8 @@ class PatchFindings:
             "judged": list(self.summary.baselines),
             "protocols": self.summary.protocols(),
             "paired": self.measured is None or self.measured.paired,
-        } | self.rules.to_json()
+            "unmatched": self.unmatched,
+        } | self.rules.to_json() | unpatched
 
     def minimal_patch(self) -> dict[str, object]:
         """The registered protocol's smallest qualifying set of layers."""

@@ -30,6 +30,8 @@ def describe(pairs: Sequence[PatchFindings], means: pd.DataFrame) -> list[Block]
     lead = f"The {len(pairs)} pairs do not give one {protocol} answer."
     if len(answers) == 1:
         lead = f"All {len(pairs)} pairs give the same {protocol} answer: {answers.pop()}."
+    if explained := sum(pair.explanation is not None for pair in pairs):
+        lead += f" For {explained} without a layer, hand-over tests follow."
     calls = [getattr(pair, f"{protocol}_call") for pair in pairs]
     if unsettled := sum(call is not None and call.settled is False for call in calls):
         lead += f" It is unsettled for {unsettled} of them, and needs more seeds."

@@ -140,10 +140,10 @@ def measurements(trial: Trial, baselines: Baselines, cells: dict[Cell, Readouts]
     return Measurements(trial.seeds, trial.env.judged, *baselines, cells, trial.env.repeats)
 
 
-def rules_for(pair: Pair, trial: Trial, measured: Measurements) -> Rules:
-    env, layers = trial.env, patched_layers(pair)
+def rules_for(pair: Pair, trial: Trial, measured: Measurements, layers: list[str]) -> Rules:
+    env = trial.env
     gaps = {
         n: float(measured.protected[n].mean() - measured.collapsed[n].mean()) for n in env.judged
     }
     readout = trial.readout or env.default_readout(gaps)
-    return Rules(readout, env.main_readout, env.main_range, layers, stretches(pair, layers))
+    return Rules(readout, env.main_readout, env.main_range, layers, stretches(pair, layers) if layers else {})

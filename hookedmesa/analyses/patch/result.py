@@ -1,5 +1,6 @@
 """The result of patching one pair, or several."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,6 +20,12 @@ from hookedmesa.stats.bootstrap import mean_over_pairs
 from hookedmesa.stats.patching import AUDITED, REGISTERED, Cell
 
 MINIMAL_PATCH_FILE = "reports/minimal-patch-summary.json"
+EXPLANATIONS_FILE = "explanations.json"
+
+
+def _explanations_file(pairs: Sequence[PatchFindings]) -> dict[str, bytes]:
+    found = {p.name: p.explanations() for p in pairs if p.explanation or p.weights}
+    return {EXPLANATIONS_FILE: json_text(found).encode()} if found else {}
 
 
 class PatchResult(PatchFindings, Result):
@@ -33,9 +40,11 @@ class PatchResult(PatchFindings, Result):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {AGGREGATE_FILE: self.to_frame()}
-        if self.measured is not None:
+        if self.measured is not None and self.measured.patched:
             tables[PER_SEED_FILE] = self._for_each_condition(per_seed_table(self.measured))
-        for name, table in ({"audited-profile": self.profile} | self.extras).items():
+        explained = self.explanation or self.weights
+        found = explained and explained.to_frame()
+        for name, table in ({"audited-profile": self.profile, "findings": found} | self.extras).items():
             if table is not None:
                 tables[f"{name}.csv"] = table.assign(pair=self.name)[["pair", *table.columns]]
         return tables
@@ -47,7 +56,7 @@ class PatchResult(PatchFindings, Result):
         return {"readout": self.rules.readout, **self.calls(), **self.extras}
 
     def other_files(self) -> dict[str, bytes]:
-        return {MINIMAL_PATCH_FILE: json_text(self.minimal_patch()).encode()}
+        return {MINIMAL_PATCH_FILE: json_text(self.minimal_patch()).encode()} | _explanations_file([self])
 
     def describe(self) -> list[Block]:
         scope = Block("note", "A verdict concerns this one pair, on these seeds.")
@@ -97,7 +106,11 @@ class PooledPatchResult(Result):
     def joined_tables(self) -> dict[str, pd.DataFrame]:
         each = [pair.tables() for pair in self.pairs]
         names = dict.fromkeys(name for tables in each for name in tables)
-        return {n: pd.concat([t[n] for t in each if n in t], ignore_index=True) for n in names}
+        parts = {name: [tables[name] for tables in each if name in tables] for name in names}
+        return {
+            name: pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
+            for name, tables in parts.items()
+        }
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return self.joined_tables() | {"pooled.csv": self.pooled}
@@ -112,7 +125,7 @@ class PooledPatchResult(Result):
 
     def other_files(self) -> dict[str, bytes]:
         summaries = {"pairs": [pair.minimal_patch() for pair in self.pairs]}
-        return {MINIMAL_PATCH_FILE: json_text(summaries).encode()}
+        return {MINIMAL_PATCH_FILE: json_text(summaries).encode()} | _explanations_file(self.pairs)
 
     def describe(self) -> list[Block]:
         blocks = pooled_view.describe(self.pairs, self.pooled)

@@ -1,6 +1,6 @@
 """Patching each layer between two policies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
@@ -8,6 +8,12 @@ from typing import Unpack
 import pandas as pd
 
 from hookedmesa.analyses.common import describe_run, distinct, pictures_of
+from hookedmesa.analyses.diff.budget import check_budget
+from hookedmesa.analyses.diff.run import DiffPlan, diff_pair
+from hookedmesa.analyses.diff.signals import UserSignal
+from hookedmesa.analyses.diff.swaps import swappable_layers
+from hookedmesa.envs.recorded import RecordedObservations
+from hookedmesa.matching.lineage import UnmatchableError
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.analyses.patch import protocols
 from hookedmesa.analyses.patch.result import PatchResult, PooledPatchResult
@@ -34,6 +40,8 @@ class PatchPlan:
     conditions: Sequence[str] | None = None
     controls: bool = False
     pictures: bool = True
+    # Without it, a pair whose units do not line up is refused.
+    explain: DiffPlan | None = None
 
 
 def _conditions(asked: Sequence[str] | None, env: Environment, notes: list[str]) -> list[str]:
@@ -81,38 +89,45 @@ def _pictures(
     return pictures_of([*sides, Intervened(matched, rescue, f"rescue at {layer}")], trial)
 
 
-def patch_pair(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
-    """For a pair and a trial from `prepare_pair`."""
-    layers, notes = protocols.patched_layers(pair), list[str]()
-    swept = layers if plan.layers is None else plan.layers
-    for name in set(swept) - set(layers):
-        raise unknown_name("hidden layer", name, layers)
+def _patched(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
+    notes = list[str]()
     conditions = _conditions(plan.conditions, trial.env, notes)
     chosen = protocols.protocols_for(plan.protocol, trial, notes)
+    layers, matchings, unmatched = list[str](), list[Matching](), None
+    try:
+        layers = protocols.patched_layers(pair)
+        for name in set(plan.layers or ()) - set(layers):
+            raise unknown_name("hidden layer", name, layers)
+        if AUDITED in chosen or plan.controls:
+            matchings = matchings_of(*pair.sides)
+    except UnmatchableError as error:
+        if plan.explain is None:
+            raise
+        unmatched = str(error)
+        notes += ["No controls were run: they need matched units."] * plan.controls
+    swept = layers if plan.layers is None else plan.layers
 
     cells: dict[Cell, Readouts] = {}
     extras: dict[str, pd.DataFrame] = {}
     matched = pair.collapsed
-    # Matching comes first, since it may refuse the pair.
-    if AUDITED in chosen or plan.controls:
-        matchings = matchings_of(*pair.sides)
+    if matchings:
         matched = apply_relabelling(pair.collapsed, matchings[0].layers)
         extras["matching"] = _matching_table(pair.protected, matchings)
         if not matchings[0].layers:
             notes.append("Units were taken in file order: the two networks are of one lineage.")
-    if REGISTERED in chosen:
+    if REGISTERED in chosen and layers:
         baselines, cells = protocols.registered_sweep(pair, swept, trial)
     else:
         baselines = protocols.run_baselines(pair, trial)
-    if AUDITED in chosen:
+    if AUDITED in chosen and matchings:
         cells |= protocols.audited_sweep(pair, matchings, trial)
         if set(swept) != set(layers):
             narrows = f"{option('layers')} narrows the registered sweep"
             notes.append(f"{narrows}; an audited locus needs them all.")
 
     measured = protocols.measurements(trial, baselines, cells)
-    rules = protocols.rules_for(pair, trial, measured)
-    if plan.controls:
+    rules = protocols.rules_for(pair, trial, measured, layers)
+    if plan.controls and matchings:
         # scikit-learn takes a second to import, and only the controls need it.
         from hookedmesa.analyses.patch.controls import run_controls
 
@@ -123,10 +138,27 @@ def patch_pair(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
     result = PatchResult(
         run, pair.name, pair.names, rules, measured.summary, measured, conditions, extras
     )
+    if unmatched:
+        return replace(result, unmatched=unmatched)
     if result.audited is None or not plan.pictures:
         return result
     shown = result.audited.locus if result.audited.locus in layers else layers[-1]
     return replace(result, pictures=_pictures(pair, matched, str(shown), trial))
+
+
+def patch_pair(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
+    """For a pair and a trial from `prepare_pair`."""
+    result = _patched(pair, trial, plan)
+    if plan.explain is None or result.audited is None or result.measured is None:
+        return result
+    trial = replace(trial, readout=result.rules.readout)
+    known = result.measured.protected, result.measured.collapsed
+    if result.audited.locus is None:
+        return replace(result, explanation=diff_pair(pair, trial, plan.explain, known))
+    if isinstance(trial.env, RecordedObservations) or not swappable_layers(pair.sides):
+        return result
+    swaps = replace(plan.explain, only_weights=True)
+    return replace(result, weights=diff_pair(pair, trial, swaps, known))
 
 
 def patch(
@@ -136,6 +168,9 @@ def patch(
     layers: Sequence[str] | None = None,
     conditions: Sequence[str] | None = None,
     controls: bool = False,
+    explain: bool = True,
+    budget: int | None = None,
+    signals: Mapping[str, UserSignal] | None = None,
     root: str | Path | None = None,
     **options: Unpack[TrialOptions],
 ) -> PatchResult | PooledPatchResult:
@@ -148,6 +183,10 @@ def patch(
         layers: For the registered sweep. By default, all.
         conditions: Those of the environment's that the tables have rows for. By default, all.
         controls: Whether to run self-patches, an untrained donor, stitches and weight swaps too.
+        explain: Whether to run `diff` where the audit names no layer, and otherwise to swap the
+            weights of checkpoints of one run. The registered protocol alone does neither.
+        budget: As for `diff`.
+        signals: As for `diff`.
         root: The folder of a named pair's original files.
         **options: The environment and the seeds, as for `Trial.of`.
 
@@ -158,11 +197,11 @@ def patch(
     pairs = [load_pair(source, root) for source in (pair if isinstance(pair, list) else [pair])]
     if not pairs:
         raise InputError("Name at least one pair.")
-    plan, names = (
-        PatchPlan(protocol, layers, conditions, controls),
-        distinct([p.name for p in pairs]),
-    )
+    explaining = DiffPlan(budget, signals or {}) if explain and protocol != REGISTERED else None
+    plan = PatchPlan(protocol, layers, conditions, controls, explain=explaining)
+    names = distinct([p.name for p in pairs])
     # Every pair is checked before any is run.
     ready = [prepare_pair(replace(p, name=n), options) for p, n in zip(pairs, names, strict=True)]
+    check_budget(budget, len(ready[0][0].seeds))
     results = [patch_pair(each, trial, plan) for trial, each in ready]
     return results[0] if len(results) == 1 else PooledPatchResult(results)

@@ -83,6 +83,8 @@ def judged_row(
 
 
 def aggregate_table(summary: Summary, rules: Rules, measured: Measurements | None) -> pd.DataFrame:
+    if not summary.cells:
+        return pd.DataFrame(columns=Cell._fields)
     table = pd.DataFrame([judged_row(summary, rules, cell, measured) for cell in summary.cells])
     if not rules.stretches:
         return table

@@ -158,14 +158,23 @@ def _controls(controls: pd.DataFrame, cka: pd.DataFrame, main: Columns) -> list[
     ]
 
 
+def _opening(result: PatchFindings) -> list[Block]:
+    """What was found comes first, and why no layer is named comes after it."""
+    call, explanation = result.audited_call or result.registered_call, result.explanation
+    assert call is not None
+    if explanation is not None:
+        layers = [Block("heading", "Layer by layer"), Block("text", call.sentence)]
+        return [Block("lead", explanation.sentence), *explanation.evidence(), *layers]
+    swaps = result.weights.found if result.weights else []
+    lead = [call.sentence, *(f"Swapping weights: {f.sentence}" for f in swaps if f.confirmed)]
+    return [Block("lead", " ".join(lead)), *(Block("text", f.sentence) for f in swaps if not f.confirmed)]
+
+
 def describe(result: PatchFindings) -> list[Block]:
-    first = result.audited_call or result.registered_call
-    assert first is not None
-    blocks = [
-        Block("lead", first.sentence),
-        _comparison(result),
-    ]
-    if result.audited is not None:
+    blocks = _opening(result)
+    if result.summary.cells:
+        blocks.append(_comparison(result))
+    if result.profile is not None:
         blocks += _audited(result)
     if result.registered is not None:
         blocks += _registered(result)
@@ -218,4 +227,6 @@ def draw_profile(result: PatchFindings) -> "Figure":
 
 
 def figures(result: PatchFindings) -> Figures:
-    return {"profile": lambda: draw_profile(result)} | result.pictures
+    profile: Figures = {"profile": lambda: draw_profile(result)} if result.summary.cells else {}
+    explained = result.explanation or result.weights
+    return profile | result.pictures | (explained.figures() if explained else {})

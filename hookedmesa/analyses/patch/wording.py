@@ -49,7 +49,9 @@ def audited_sentence(verdict: AuditedVerdict, summary: Summary, rules: Rules) ->
     if verdict.call == "no-gap":
         return no_gap_sentence(summary, rules)
     if verdict.locus is None:
-        return f"No layer can be named: {_ABSTENTIONS[str(verdict.reason)]}."
+        end = "the head" if verdict.complete_by == HEAD else verdict.complete_by
+        known = f" It arises at or before {end}, where it is complete." * bool(end)
+        return f"No layer can be named: {_ABSTENTIONS[str(verdict.reason)]}.{known}"
     if verdict.locus in rules.stretches:
         where = "after the last hidden layer" if verdict.locus == HEAD else f"at {verdict.locus}"
         parts = rules.stretches[verdict.locus]

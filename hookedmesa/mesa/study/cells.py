@@ -11,6 +11,7 @@ from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.protocols import (
     audited_sweep,
     measurements,
+    patched_layers,
     rules_for,
     run_baselines,
 )
@@ -47,7 +48,7 @@ def probe_cell(policy: PolicySource, seeds: int) -> str:
 
 
 def patch_cell(pair: Pair, seeds: int) -> str:
-    result = patch(pair, seeds=seeds)
+    result = patch(pair, seeds=seeds, explain=False)
     assert isinstance(result, PatchResult) and result.measured is not None
     paths = result.pictures["trajectories"]
     assert isinstance(paths, Paths)
@@ -104,7 +105,7 @@ def couple_cell(pair: Pair, seeds: int) -> str:
     trial = Trial.of(seeds=seeds)
     cells = audited_sweep(pair, find_matchings(*pair.sides), trial)
     measured = measurements(trial, run_baselines(pair, trial), cells)
-    rules = rules_for(pair, trial, measured)
+    rules = rules_for(pair, trial, measured, patched_layers(pair))
     verdict = audited_verdict(measured.summary, rules)
     calls = {
         "readout": rules.readout,

@@ -1,0 +1,31 @@
+"""`hookedmesa diff`."""
+
+from typing import TYPE_CHECKING
+
+from hookedmesa_cli.output import Output
+from hookedmesa_cli.pair_options import Explaining, TwoPolicies
+from hookedmesa_cli.trial_options import JudgedOptions
+
+if TYPE_CHECKING:
+    from hookedmesa.reports.result import Result
+
+
+def diff(*, two: TwoPolicies, explaining: Explaining, trial: JudgedOptions, output: Output) -> None:
+    """Find where one policy loses to another, whatever their architectures.
+
+    Example: hookedmesa diff sac.zip ppo.zip --env Pendulum-v1
+
+    Example: hookedmesa diff --pair large-v3
+    """
+
+    def compute() -> "Result":
+        import hookedmesa
+
+        pairs = two.load()
+        if len(pairs) != 1:
+            raise hookedmesa.InputError("diff takes two policies, or one --pair NAME.")
+        return hookedmesa.diff(
+            pairs[0], budget=explaining.budget, signals=explaining.signals(), **trial.keywords()
+        )
+
+    output.present(compute, "diff")

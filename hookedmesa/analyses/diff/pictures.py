@@ -1,0 +1,179 @@
+"""A picture of a finding: where it lies, its scores against the control, and its best seeds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from textwrap import fill
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int, Shaped
+
+from hookedmesa.analyses.diff.bench import Both
+from hookedmesa.analyses.diff.candidates import Candidate, Choices, Inputs, Rule
+from hookedmesa.analyses.diff.confirm import Scored
+from hookedmesa.analyses.diff.finding import Finding
+from hookedmesa.analyses.diff.signals import is_image
+from hookedmesa.analyses.diff.visits import Visits
+from hookedmesa.analyses.diff.wording import Wording
+from hookedmesa.policy.sites import image_unit_axis
+from hookedmesa.policy.trees import leaves
+from hookedmesa.reports.canvas import BLUE, GREEN, GREY, ORANGE, bars, panels
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+DRAWN_STATES, DRAWN_SEEDS, DRAWN_FRAMES = 3000, 8, 6
+
+
+def best_seeds(scored: Scored) -> Int[np.ndarray, " seed"]:
+    """Places among the scored seeds, starting with that on which both directions show most."""
+    effects = scored.effects(scored.runs)
+    if isinstance(scored.candidate, Inputs):
+        difference = effects[0] - effects[1]
+        return np.argsort(-difference * np.sign(difference.mean()), kind="stable")
+    return np.argsort(-np.minimum(effects.min(axis=0), scored.gaps), kind="stable")
+
+
+@dataclass(frozen=True)
+class Painter:
+    """
+    Attributes:
+        columns: Signals to spread the states over, the most telling first.
+        searched: Each candidate's two directions on the search's seeds.
+    """
+
+    visits: Visits
+    words: Wording
+    columns: Sequence[int]
+    searched: Mapping[Candidate, tuple[float, float]]
+
+    def states(self, axes: "Axes", candidate: Rule | Choices) -> None:
+        visits, time = self.visits, self.visits.signals.step_column
+        own = sorted(candidate.columns) if isinstance(candidate, Rule) else []
+        x, y = [*dict.fromkeys([*own, *self.columns, time]), time][:2]
+        drawn = np.random.default_rng(0).permutation(len(visits.table))[:DRAWN_STATES]
+        points, colours = visits.table[drawn], np.array([BLUE, ORANGE])[visits.drivers[drawn]]
+        axes.scatter(points[:, x], points[:, y], 4, colours, alpha=0.4, linewidths=0)
+        for name, colour in ((self.words.better, BLUE), (self.words.worse, ORANGE)):
+            axes.scatter([], [], 12, colour, label=f"visited by {name}")
+        axes.set(xlabel=visits.signals.labels[x], ylabel=visits.signals.labels[y])
+        if isinstance(candidate, Choices):
+            picks = visits.actions[:, drawn, 0].T == (candidate.better, candidate.worse)
+            marked = points[picks.all(axis=1)]
+            axes.scatter(
+                marked[:, x], marked[:, y], 9, "black", marker="x", lw=0.5, label="handed over"
+            )
+        else:
+            limits = {y: list(axes.get_ylim()), x: list(axes.get_xlim())}
+            axes.set(xlim=tuple(limits[x]), ylim=tuple(limits[y]))
+            for column, below, threshold in candidate.clauses:
+                limits[column][below] = threshold
+            low, high = limits[y]
+            axes.fill_between(limits[x], low, high, color=GREEN, alpha=0.18, label="the finding")
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), fontsize=8)
+
+    def _rivals(self, axes: "Axes", candidate: Candidate) -> None:
+        alike = [each for each in self.searched if type(each) is type(candidate)]
+        alike = [candidate, *(each for each in alike if each != candidate)][:8]
+        values, places = np.array([self.searched[each] for each in alike]), np.arange(len(alike))
+        is_input = isinstance(candidate, Inputs)
+        names = (self.words.better, self.words.worse) if is_input else ("rescue", "break")
+        for side, colour in enumerate((BLUE, ORANGE)):
+            label = f"loss of {names[side]}" if is_input else names[side]
+            axes.barh(places + 0.4 * side - 0.2, values[:, side], 0.4, color=colour, label=label)
+        axes.set_yticks(places, [fill(self.words.phrase(each).condition, 34) for each in alike])
+        axes.invert_yaxis()
+        axes.set(xlabel="in gaps, on a few of the search's seeds")
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), fontsize=8)
+
+    def _scores(self, axes: "Axes", finding: Finding) -> None:
+        labels = {"better_loss": self.words.better, "worse_loss": self.words.worse}
+        labels |= {"difference": "difference", "rescue": "rescue", "control_rescue": "at random"}
+        labels |= {"break": "break", "control_break": "at random"}
+        shown = [name for name in labels if name in finding.scores]
+        rows = pd.DataFrame([finding.scores[name].columns("score") for name in shown])
+        bars(
+            axes,
+            [fill(labels[n], 16) for n in shown],
+            rows.replace([np.inf, -np.inf], np.nan),
+            "score",
+        )
+        for name, bar in zip(shown, axes.patches, strict=True):
+            bar.set_color(GREY if "control" in name else GREEN)
+        is_input = finding.kind == "input"
+        for level in (0,) if is_input else (0, 1):
+            axes.axvline(level, color=GREY, linewidth=0.6)
+        axes.set(xlabel=f"{self.words.readout} lost" if is_input else "part of the gap carried")
+
+    def _seeds(self, axes: "Axes", scored: Scored, seeds: Sequence[int], sign: float) -> None:
+        best, names = best_seeds(scored)[:DRAWN_SEEDS], (self.words.better, self.words.worse)
+        is_input, places = isinstance(scored.candidate, Inputs), range(len(best))
+        mixed = [f"{name}, scrambled" for name in names] if is_input else ["rescue", "break"]
+        styles: list[tuple[Both, Sequence[str], dict[str, Any]]] = [
+            (scored.alone, names, {"s": 70, "alpha": 0.35}),
+            (scored.runs.scores, mixed, {"s": 25, "marker": "x"}),
+        ]
+        for scores, labels, style in styles:
+            for side, colour in enumerate((BLUE, ORANGE)):
+                axes.scatter(
+                    sign * scores[side, best], places, c=colour, label=labels[side], **style
+                )
+        axes.set_yticks(places, [f"seed {seeds[index]}" for index in best])
+        axes.invert_yaxis()
+        axes.set(xlabel=self.words.readout, title="The seeds that show it best")
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2, fontsize=8)
+
+    def finding(
+        self, finding: Finding, scored: Scored, seeds: Sequence[int], sign: float
+    ) -> "Figure":
+        figure, (where, scores, best) = panels(3, width=4.0, height=4.2)
+        if isinstance(scored.candidate, Rule | Choices):
+            self.states(where, scored.candidate)
+        else:
+            self._rivals(where, scored.candidate)
+        self._scores(scores, finding)
+        self._seeds(best, scored, seeds, sign)
+        status = "confirmed" if finding.confirmed else "not confirmed"
+        figure.suptitle(f"{finding.kind}: {finding.condition} ({status} on {finding.seeds} seeds)")
+        return figure
+
+    def frames(self, rule: Rule) -> "Figure":
+        """Images from inside a region, above images from outside it."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(1.7 * DRAWN_FRAMES, 4), dpi=110, layout="constrained")
+        inside = rule.holds(self.visits.table)
+        for part, title, chosen in zip(
+            figure.subfigures(2, squeeze=False)[:, 0], ("inside", "outside"), (inside, ~inside), strict=True
+        ):
+            part.suptitle(f"{title}: {self.words.phrase(rule).condition}")
+            for axes, frame in zip(
+                part.subplots(1, DRAWN_FRAMES), self._images(chosen), strict=True
+            ):
+                axes.imshow(frame, "gray")
+                axes.set_axis_off()
+        return figure
+
+    def _images(self, chosen: Bool[np.ndarray, " row"]) -> list[Shaped[np.ndarray, "..."]]:
+        places = [(step, row) for step in self.visits.steps for row in range(len(step.rows))]
+        frames = []
+        for index in np.random.default_rng(0).choice(np.flatnonzero(chosen), DRAWN_FRAMES):
+            step, row = places[index]
+            image = next(filter(is_image, leaves(step.obs)))[row].cpu().double().numpy()
+            if image.ndim > 2:
+                image = np.moveaxis(image, image_unit_axis(image.shape), -1)
+                image = image.reshape(*image.shape[:2], -1)
+                # Planes that are not colours are most likely frames, of which the last is newest.
+                image = image if image.shape[2] == 3 else image[..., -1]
+            frames.append((image - image.min()) / (np.ptp(image) or 1))
+        return frames
+
+    def gap(self, readouts: Sequence[np.ndarray]) -> "Figure":
+        figure, (axes,) = panels(width=4.4, height=4.2)
+        axes.axline((readouts[0].mean(),) * 2, slope=1, color=GREY, linewidth=0.6)
+        axes.scatter(readouts[0], readouts[1], 12, BLUE, alpha=0.6, linewidths=0)
+        axes.set(xlabel=self.words.better, ylabel=self.words.worse)
+        axes.set(title=f"{self.words.readout}, seed by seed")
+        return figure

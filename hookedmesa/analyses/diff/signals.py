@@ -1,0 +1,153 @@
+"""The numbers that a condition may read at a step."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from hookedmesa.errors import InputError
+from hookedmesa.policy.encoder import as_tensor
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.step import Info, Step
+from hookedmesa.policy.trees import Rows, count, leaves
+from hookedmesa.user_code import running
+
+UserSignal = Callable[[Step], ArrayLike | Tensor]
+Table = Float[np.ndarray, "row signal"]
+# An array with several axes and more values than this is a picture, not a list of channels.
+MOST_GRID_VALUES = 128
+COMPONENTS = 4
+MOST_INFO_KEYS = 32
+STEP = "step"
+
+
+def is_image(part: Tensor) -> bool:
+    return part.ndim > 2 and part.shape[1:].numel() > MOST_GRID_VALUES
+
+
+def vectors(obs: Rows) -> Float[np.ndarray, "row channel"]:
+    """Everything in the observations but their images."""
+    parts = [p.reshape(len(p), -1).cpu().double().numpy() for p in leaves(obs) if not is_image(p)]
+    return parts[0] if len(parts) == 1 else np.hstack([np.empty((count(obs), 0)), *parts])
+
+
+def info_numbers(info: Info) -> dict[str, float]:
+    scalars = {k: v for k, v in info.items() if isinstance(v, int | float | np.number | np.bool_)}
+    return {key: float(v) for key, v in scalars.items() if isinstance(key, str) and np.isfinite(v)}
+
+
+@dataclass(frozen=True)
+class Components:
+    """The leading principal components of a hidden layer, as a function of one observation."""
+
+    policy: HookedMesaPolicy
+    site: str
+    centre: Float[Tensor, " unit"]
+    directions: Float[Tensor, "unit component"]
+
+    @staticmethod
+    def _units(policy: HookedMesaPolicy, site: str, obs: Rows) -> Float[Tensor, "row unit"]:
+        with torch.no_grad():
+            kept = policy.step(policy.as_rows(obs), None, names_filter=site).cache[site]
+        return policy.site(site).unit_means(kept).double().cpu()
+
+    @classmethod
+    def fit(cls, policy: HookedMesaPolicy, steps: Sequence[Step]) -> Self:
+        site = policy.hidden_layers[-1]
+        units = torch.cat([cls._units(policy, site, step.obs) for step in steps])
+        centre = units.mean(dim=0)
+        _, directions = torch.linalg.eigh((units - centre).T @ (units - centre))
+        return cls(policy, site, centre, directions.flip(1)[:, :COMPONENTS])
+
+    def __call__(self, obs: Rows) -> Float[np.ndarray, "row component"]:
+        return ((self._units(self.policy, self.site, obs) - self.centre) @ self.directions).numpy()
+
+
+@dataclass(frozen=True)
+class Signals:
+    """Columns: the channels, the step's number, `info` values, the user's own, and components.
+
+    Attributes:
+        channels: Each channel's place in the flattened observation.
+        keys: The Dict key that each channel belongs to, or "".
+    """
+
+    channels: tuple[int, ...]
+    channel_labels: tuple[str, ...]
+    keys: tuple[str, ...]
+    info_keys: tuple[str, ...]
+    users: Mapping[str, UserSignal]
+    components: Components | None = None
+
+    @classmethod
+    def of(
+        cls,
+        steps: Sequence[Step],
+        names: Sequence[str] | None,
+        users: Mapping[str, UserSignal],
+        policy: HookedMesaPolicy,
+    ) -> Self:
+        """Those that `steps` offer. `policy` lends a hidden layer, if there are images."""
+        obs, first = steps[0].obs, 0
+        channels: dict[int, tuple[str, str]] = {}
+        for key, part in (obs if isinstance(obs, dict) else {"": obs}).items():
+            size = part.shape[1:].numel()
+            for index in () if is_image(part) else range(size):
+                plain = f"{key}[{index}]" if key else f"channel {index}"
+                channels[first + index] = names[first + index] if names else plain, key
+            first += size
+        infos = [info_numbers(i) for step in steps for i in (step.infos or ())[:2]]
+        seen = dict.fromkeys(key for info in infos for key in info)
+        usual = [key for key in seen if np.mean([key in info for info in infos]) >= 0.5]
+        labels, keys = (tuple(entry[part] for entry in channels.values()) for part in (0, 1))
+        found = cls(tuple(channels), labels, keys, tuple(usual[:MOST_INFO_KEYS]), users)
+        if len(channels) < first and policy.hidden_layers:
+            return replace(found, components=Components.fit(policy, steps))
+        return found
+
+    @property
+    def step_column(self) -> int:
+        return len(self.channels)
+
+    @property
+    def first_component(self) -> int:
+        return len(self.channels) + 1 + len(self.info_keys) + len(self.users)
+
+    @property
+    def labels(self) -> list[str]:
+        labels = [*self.channel_labels, STEP, *self.info_keys, *self.users]
+        if (fitted := self.components) is not None:
+            numbers = range(1, fitted.directions.shape[1] + 1)
+            labels += [f"component {number} of {fitted.site}" for number in numbers]
+        return labels
+
+    def table(self, step: Step, wanted: Collection[int]) -> Table:
+        """Costly columns that are not `wanted` are left at 0, as a missing `info` value is."""
+        table = np.zeros((len(step.rows), 1 + max(self.step_column, *wanted)))
+        table[:, : self.step_column] = vectors(step.obs)
+        table[:, self.step_column] = step.number
+        for column, key in enumerate(self.info_keys, self.step_column + 1):
+            if column in wanted:
+                values = (info_numbers({key: info.get(key)}) for info in step.infos or ())
+                table[:, column] = [value.get(key, 0.0) for value in values]
+        for column, name in enumerate(self.users, self.first_component - len(self.users)):
+            if column in wanted:
+                table[:, column] = self._users(name, step)
+        if self.components is not None and (extra := table.shape[1] - self.first_component) > 0:
+            table[:, self.first_component :] = self.components(step.obs)[:, :extra]
+        return table
+
+    def _users(self, name: str, step: Step) -> Float[np.ndarray, " row"]:
+        with running(f"The signal {name!r}"):
+            values = as_tensor(self.users[name](step)).cpu().double()
+        if values.shape not in ((), step.rows.shape) or not values.isfinite().all():
+            raise InputError(
+                f"The signal {name!r} must give a finite number for each of the step's "
+                f"{len(step.rows)} rows. It gave shape {tuple(values.shape)}."
+            )
+        return values.expand(step.rows.shape).numpy()

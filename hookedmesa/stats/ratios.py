@@ -1,0 +1,58 @@
+"""Means and ratios of means, with closed-form intervals at any level.
+
+Intervals that are widened for many comparisons reach further into the tails than resampling can.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import special
+
+Sample = Float[np.ndarray, " episode"]
+ALPHA = 0.05
+
+
+class Estimate(NamedTuple):
+    """The ends are infinite where the sample does not bound the value."""
+
+    value: float
+    low: float
+    high: float
+
+    def columns(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+
+def critical_t(count: int, alpha: float) -> float:
+    return float(special.stdtrit(count - 1, 1 - alpha / 2))
+
+
+def t_statistic(values: Sample) -> float:
+    error = values.std(ddof=1) / math.sqrt(len(values))
+    return float(values.mean() / max(error, 1e-300 + 1e-9 * abs(values.mean())))
+
+
+def mean_estimate(values: Sample, alpha: float = ALPHA) -> Estimate:
+    """The t interval, which misses the mean with probability `alpha`."""
+    mean = float(values.mean())
+    reach = critical_t(len(values), alpha) * float(values.std(ddof=1)) / math.sqrt(len(values))
+    return Estimate(mean, mean - reach, mean + reach)
+
+
+def ratio_estimate(numerators: Sample, denominators: Sample, alpha: float = ALPHA) -> Estimate:
+    """Fieller's interval: every r at which a t test accepts that numerators - r·denominators
+    has a mean of 0. It is unbounded while the denominators' own interval includes 0."""
+    count, scale = len(numerators), float(denominators.mean())
+    if scale == 0:
+        return Estimate(math.nan, -math.inf, math.inf)
+    ratio = float(numerators.mean()) / scale
+    # Solved for r - ratio, which keeps its precision where the two samples are nearly equal.
+    spread = np.cov((numerators - ratio * denominators) / scale, denominators / scale)
+    (residual, shared), (_, own) = spread * critical_t(count, alpha) ** 2 / count
+    if own >= 1:
+        return Estimate(ratio, -math.inf, math.inf)
+    reach = math.sqrt(shared**2 + (1 - own) * residual)
+    low, high = (float(ratio + (end - shared) / (1 - own)) for end in (-reach, reach))
+    return Estimate(ratio, low, high)
