@@ -60,8 +60,8 @@ class Painter:
             axes.scatter([], [], 12, colour, label=f"visited by {name}")
         axes.set(xlabel=visits.signals.labels[x], ylabel=visits.signals.labels[y])
         if isinstance(candidate, Choices):
-            picks = visits.actions[:, drawn, 0].T == (candidate.better, candidate.worse)
-            marked = points[picks.all(axis=1)]
+            better, worse = visits.actions[:, drawn, 0]
+            marked = points[(better == candidate.better) & (worse == candidate.worse)]
             axes.scatter(
                 marked[:, x], marked[:, y], 9, "black", marker="x", lw=0.5, label="handed over"
             )
@@ -146,7 +146,10 @@ class Painter:
         figure = Figure(figsize=(1.7 * DRAWN_FRAMES, 4), dpi=110, layout="constrained")
         inside = rule.holds(self.visits.table)
         for part, title, chosen in zip(
-            figure.subfigures(2, squeeze=False)[:, 0], ("inside", "outside"), (inside, ~inside), strict=True
+            figure.subfigures(2, squeeze=False)[:, 0],
+            ("inside", "outside"),
+            (inside, ~inside),
+            strict=True,
         ):
             part.suptitle(f"{title}: {self.words.phrase(rule).condition}")
             for axes, frame in zip(

@@ -111,15 +111,19 @@ class PatchFindings:
         """What the manifest needs for the calls to be made again."""
         # Without any cells, no table holds the two policies' means.
         unpatched = {} if self.summary.cells else {"baselines": self.summary.baselines}
-        return {
-            "name": self.name,
-            "sides": self.sides,
-            "conditions": self.conditions,
-            "judged": list(self.summary.baselines),
-            "protocols": self.summary.protocols(),
-            "paired": self.measured is None or self.measured.paired,
-            "unmatched": self.unmatched,
-        } | self.rules.to_json() | unpatched
+        return (
+            {
+                "name": self.name,
+                "sides": self.sides,
+                "conditions": self.conditions,
+                "judged": list(self.summary.baselines),
+                "protocols": self.summary.protocols(),
+                "paired": self.measured is None or self.measured.paired,
+                "unmatched": self.unmatched,
+            }
+            | self.rules.to_json()
+            | unpatched
+        )
 
     def minimal_patch(self) -> dict[str, object]:
         """The registered protocol's smallest qualifying set of layers."""

@@ -140,10 +140,15 @@ def measurements(trial: Trial, baselines: Baselines, cells: dict[Cell, Readouts]
     return Measurements(trial.seeds, trial.env.judged, *baselines, cells, trial.env.repeats)
 
 
-def rules_for(pair: Pair, trial: Trial, measured: Measurements, layers: list[str]) -> Rules:
-    env = trial.env
+def rules_for(
+    pair: Pair, trial: Trial, measured: Measurements, layers: list[str] | None = None
+) -> Rules:
+    """`layers` are by default the pair's `patched_layers`."""
+    env, layers = trial.env, patched_layers(pair) if layers is None else layers
     gaps = {
         n: float(measured.protected[n].mean() - measured.collapsed[n].mean()) for n in env.judged
     }
     readout = trial.readout or env.default_readout(gaps)
-    return Rules(readout, env.main_readout, env.main_range, layers, stretches(pair, layers) if layers else {})
+    return Rules(
+        readout, env.main_readout, env.main_range, layers, stretches(pair, layers) if layers else {}
+    )

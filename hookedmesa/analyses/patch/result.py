@@ -43,8 +43,10 @@ class PatchResult(PatchFindings, Result):
         if self.measured is not None and self.measured.patched:
             tables[PER_SEED_FILE] = self._for_each_condition(per_seed_table(self.measured))
         explained = self.explanation or self.weights
-        found = explained and explained.to_frame()
-        for name, table in ({"audited-profile": self.profile, "findings": found} | self.extras).items():
+        found = explained.to_frame() if explained else None
+        for name, table in (
+            {"audited-profile": self.profile, "findings": found} | self.extras
+        ).items():
             if table is not None:
                 tables[f"{name}.csv"] = table.assign(pair=self.name)[["pair", *table.columns]]
         return tables
@@ -56,7 +58,9 @@ class PatchResult(PatchFindings, Result):
         return {"readout": self.rules.readout, **self.calls(), **self.extras}
 
     def other_files(self) -> dict[str, bytes]:
-        return {MINIMAL_PATCH_FILE: json_text(self.minimal_patch()).encode()} | _explanations_file([self])
+        return {MINIMAL_PATCH_FILE: json_text(self.minimal_patch()).encode()} | _explanations_file(
+            [self]
+        )
 
     def describe(self) -> list[Block]:
         scope = Block("note", "A verdict concerns this one pair, on these seeds.")

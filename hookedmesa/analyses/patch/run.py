@@ -12,18 +12,18 @@ from hookedmesa.analyses.diff.budget import check_budget
 from hookedmesa.analyses.diff.run import DiffPlan, diff_pair
 from hookedmesa.analyses.diff.signals import UserSignal
 from hookedmesa.analyses.diff.swaps import swappable_layers
-from hookedmesa.envs.recorded import RecordedObservations
-from hookedmesa.matching.lineage import UnmatchableError
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.analyses.patch import protocols
 from hookedmesa.analyses.patch.result import PatchResult, PooledPatchResult
 from hookedmesa.envs.protocol import Environment, Picture
 from hookedmesa.envs.record import Readouts
+from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.interventions.donors import Live
 from hookedmesa.interventions.intervention import Intervened, Intervention
 from hookedmesa.matching.cache import matchings_of
+from hookedmesa.matching.lineage import UnmatchableError
 from hookedmesa.matching.symmetry import apply_relabelling, blocks
 from hookedmesa.matching.weights import Matching
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy

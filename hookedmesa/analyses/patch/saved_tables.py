@@ -1,28 +1,21 @@
 """A pair's patching, read from its saved tables. It imports no torch."""
 
-import json
 import math
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.patch.columns import (
-    AGGREGATE_FILE,
-    PER_SEED_FILE,
     Columns,
     readouts_in,
 )
-from hookedmesa.analyses.patch.findings import EXPLANATIONS
-from hookedmesa.analyses.patch.result import EXPLANATIONS_FILE, PatchResult, PooledPatchResult
-from hookedmesa.csv_files import Row, read_rows
-from hookedmesa.errors import InputError, option, reading, unknown_name
-from hookedmesa.files import MANIFEST
+from hookedmesa.analyses.patch.result import PatchResult
+from hookedmesa.csv_files import Row
+from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.registry import REGISTRY
-from hookedmesa.reports.manifest import Manifest, read_manifest
+from hookedmesa.reports.manifest import Manifest
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.audited import HEAD
 from hookedmesa.stats.patching import (
@@ -202,5 +195,3 @@ def from_seeds(
         measured,
         about["conditions"],
     )
-
-

@@ -1,46 +1,32 @@
 """`verdict`: the calls of `patch`, made again from saved tables. It imports no torch."""
 
 import json
-import math
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.patch.columns import (
     AGGREGATE_FILE,
     PER_SEED_FILE,
-    Columns,
-    readouts_in,
 )
 from hookedmesa.analyses.patch.findings import EXPLANATIONS
 from hookedmesa.analyses.patch.result import EXPLANATIONS_FILE, PatchResult, PooledPatchResult
-from hookedmesa.csv_files import Row, read_rows
-from hookedmesa.errors import InputError, option, reading, unknown_name
+from hookedmesa.analyses.patch.saved_tables import (
+    by_pair,
+    choose_readout,
+    from_aggregate,
+    from_seeds,
+)
+from hookedmesa.csv_files import read_rows
+from hookedmesa.errors import InputError, reading
 from hookedmesa.files import MANIFEST
-from hookedmesa.registry import REGISTRY
 from hookedmesa.reports.manifest import Manifest, read_manifest
-from hookedmesa.reports.run import Run
-from hookedmesa.stats.audited import HEAD
 from hookedmesa.stats.patching import (
-    ACTION_DISTANCES,
-    AUDITED,
-    DIRECTIONS,
-    REGISTERED,
-    Actions,
     Baseline,
-    Cell,
-    Measurements,
-    PerSeed,
     Rules,
-    Success,
     Summary,
 )
-
-from hookedmesa.analyses.patch.saved_tables import by_pair, choose_readout, from_aggregate, from_seeds
 
 
 def _unpatched(about: Any, rules: Rules, manifest: Manifest, asked: str | None) -> PatchResult:
@@ -82,7 +68,9 @@ def verdict(path: str | Path, *, readout: str | None = None) -> PatchResult | Po
     if manifest is not None:
         with reading(path / MANIFEST, "a run's manifest"):
             pairs = [(about, Rules.from_json(about)) for about in manifest.stored["pairs"]]
-            results = [_unpatched(*pair, manifest, readout) for pair in pairs if "baselines" in pair[0]]
+            results = [
+                _unpatched(*pair, manifest, readout) for pair in pairs if "baselines" in pair[0]
+            ]
     patched = [(about, rules) for about, rules in pairs if "baselines" not in about]
     if manifest is not None and (path / PER_SEED_FILE).exists():
         with reading(path / PER_SEED_FILE, f"the table that {MANIFEST} describes"):

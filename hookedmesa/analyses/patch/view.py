@@ -167,7 +167,10 @@ def _opening(result: PatchFindings) -> list[Block]:
         return [Block("lead", explanation.sentence), *explanation.evidence(), *layers]
     swaps = result.weights.found if result.weights else []
     lead = [call.sentence, *(f"Swapping weights: {f.sentence}" for f in swaps if f.confirmed)]
-    return [Block("lead", " ".join(lead)), *(Block("text", f.sentence) for f in swaps if not f.confirmed)]
+    return [
+        Block("lead", " ".join(lead)),
+        *(Block("text", f.sentence) for f in swaps if not f.confirmed),
+    ]
 
 
 def describe(result: PatchFindings) -> list[Block]:

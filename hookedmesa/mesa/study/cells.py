@@ -11,7 +11,6 @@ from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.protocols import (
     audited_sweep,
     measurements,
-    patched_layers,
     rules_for,
     run_baselines,
 )
@@ -105,7 +104,7 @@ def couple_cell(pair: Pair, seeds: int) -> str:
     trial = Trial.of(seeds=seeds)
     cells = audited_sweep(pair, find_matchings(*pair.sides), trial)
     measured = measurements(trial, run_baselines(pair, trial), cells)
-    rules = rules_for(pair, trial, measured, patched_layers(pair))
+    rules = rules_for(pair, trial, measured)
     verdict = audited_verdict(measured.summary, rules)
     calls = {
         "readout": rules.readout,
