@@ -14,9 +14,9 @@ from hookedmesa.errors import InputError, on_reading, option
 from hookedmesa.formats import sb3
 from hookedmesa.formats.checkpoints import newest_checkpoint
 from hookedmesa.formats.detect import read_policy
+from hookedmesa.formats.frameworks.checkpoint import encoder_of, head_named
 from hookedmesa.formats.normalizers import Normalizer, given_normalizer
 from hookedmesa.formats.options import LoadOptions
-from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.registry import REGISTRY, build
 
@@ -37,8 +37,8 @@ def _from_user_code(reference: str, options: LoadOptions) -> HookedMesaPolicy | 
                 f"{reference} gives a bare network. Pass {option('head', 'NAME')}, or have it "
                 "return a HookedMesaPolicy."
             )
-        statistics = (given_normalizer(options) or Normalizer()).arguments()
-        found = HookedMesaPolicy(found, head=ActionHead(options.head), **statistics)
+        encoder = encoder_of(given_normalizer(options) or Normalizer())
+        found = HookedMesaPolicy(found, head=head_named(options.head), encoder=encoder)
         options = LoadOptions()
     agent = _load(found, options)
     if isinstance(agent, HookedMesaPolicy) and agent.info.source is None:

@@ -39,7 +39,7 @@ HELP = {
     "tianshou-npg-pendulum": {"activation": "tanh", "head": "clip", "action_bounds": "-2,2"},
 }
 # Episodes in these part ways after a difference in the last bit, or need wrappers.
-REPEATABLE = ("CartPole", "Pendulum", "Acrobot", "MountainCar", "FrozenLake")
+REPEATABLE = ("CartPole", "Pendulum", "Acrobot", "MountainCar", "FrozenLake", "Lunar", "Bipedal")
 load = HookedMesaPolicy.from_pretrained
 
 

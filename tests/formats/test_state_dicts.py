@@ -55,6 +55,7 @@ SKIP = {"inner": A, "out": layer(14, 2)}
         keyed({"layers": nn.ModuleList([A, B, C]), "head": D}),
         keyed({"body": NET[:-1], "mean": D, "log_std": layer(8, 2)}),
         {"model_state": NET.state_dict(), "score": np.float64(1), "args": argparse.Namespace(a=1)},
+        {"agent": {"actor": NET.state_dict(), "critic": CRITIC.state_dict()}, "step": 1},
         {"online": NET.state_dict(), "target": mlp(6, 8, 8, 8, 2, seed=9).state_dict()},
     ],
 )

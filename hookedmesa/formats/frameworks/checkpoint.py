@@ -1,5 +1,6 @@
 """A checkpoint that is being read: what is left of it, and what its user has still to say."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 
 Distribution = ActionDistribution | Literal["default"] | None
+MAX_IMAGE_VALUES = 2**20
 OWN_STATISTICS = "Observations are normalised with the checkpoint's statistics."
 
 
@@ -49,7 +51,9 @@ class Checkpoint:
         self.entry = main_entry(self.saved)
         self.state: dict[str, Any] = {}
         if self.entry:
+            inside = self.saved[self.entry].items()
             self.state = self.take_entry(self.entry)
+            self.saved |= {str(k): v for k, v in inside if not isinstance(v, Tensor)}
         elif is_network(self.saved):
             self.state = tensors_of(self.saved)
             self.saved = {k: v for k, v in self.saved.items() if not isinstance(v, Tensor)}
@@ -176,6 +180,8 @@ def head_named(name: str) -> ActionHead:
 
 def encoder_of(statistics: Normalizer, image: tuple[int, ...] | None = None) -> ObservationEncoder:
     """`image` is (channel, height, width), and is taken with its channels at either end."""
+    if image is not None and math.prod(image) > MAX_IMAGE_VALUES:
+        raise InputError(f"its images have more than the limit of {MAX_IMAGE_VALUES:,} values.")
     mean, std, clip = statistics.mean, statistics.std, statistics.clip
     return ObservationEncoder(image, mean, std, clip, channels_first=image is not None)
 

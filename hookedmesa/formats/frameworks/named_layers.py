@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from torch import nn
@@ -36,11 +37,11 @@ class _Part:
     name: str
     modules: list[nn.Module]
 
-    @property
+    @cached_property
     def inputs(self) -> int:
         return linear_layers(self.modules)[0].in_features
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return linear_layers(self.modules)[-1].out_features
 
@@ -99,6 +100,7 @@ def _parts(state: State, activation: Activation) -> list[_Part]:
 
 def _only_order(parts: list[_Part]) -> list[_Part] | None:
     """None unless widths and numbers leave exactly one way to run them all in a row."""
+    earlier = {part: set(filter(part.follows, parts)) for part in parts}
     orders: list[list[_Part]] = [[]]
     for _ in parts:
         orders = [
@@ -106,7 +108,7 @@ def _only_order(parts: list[_Part]) -> list[_Part] | None:
             for order in orders
             for part in parts
             if part not in order and (not order or order[-1].outputs == part.inputs)
-            if all(other in order for other in parts if part.follows(other))
+            if earlier[part].issubset(order)
         ]
         if len(orders) > MAX_PARTS:
             return None

@@ -47,6 +47,10 @@ FRAMEWORKS: dict[str, Framework] = {
 }
 
 
+def _holds_networks(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(map(is_network, value.values()))
+
+
 def _read(file: Checkpoint) -> HookedMesaPolicy:
     for name, framework in FRAMEWORKS.items():
         if framework.wrote(file):
@@ -62,7 +66,10 @@ def read_checkpoint(saved: Any, path: Path, options: LoadOptions) -> HookedMesaP
         saved = {"actor": saved[0], **{f"qf{n}": each for n, each in enumerate(saved[1:], 1)}}
     if not isinstance(saved, Mapping):
         raise InputError(f"it holds a {type(saved).__name__}, not a policy.")
-    if not is_network(saved) and not any(map(is_network, saved.values())):
+    inner = [name for name, value in saved.items() if _holds_networks(value)]
+    if len(inner) == 1 and not is_network(saved) and not _holds_networks(saved):
+        saved = {**saved, inner[0]: None, **saved[inner[0]]}
+    if not is_network(saved) and not _holds_networks(saved):
         keys = ", ".join(map(str, list(saved)[:6]))
         raise InputError(f"it is a torch file, but not a policy in a known layout (keys: {keys}).")
     file = Checkpoint(saved, path, options)

@@ -175,8 +175,11 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     # Milestones lie one folder deeper than other checkpoints.
     levels = 3 if file.path.absolute().parent.name == "milestones" else 2
     config = find_settings(file.path, ["config.json", "cfg.json"], levels)
-    config = config if config.get("nonlinearity") else Settings()
     file.uses(config)
+    if not config:
+        file.notes.append(
+            "No config.json was found, so obs_scale and the like have their defaults."
+        )
     activation = file.activation(config.text("nonlinearity"), "Sample Factory's default is elu")
     keys, separate = _keys(file), file.has(r"actor_(encoder|core|decoder)\.")
     trunk = _trunk(file, "actor_" * separate, keys, config, activation)

@@ -27,7 +27,7 @@ class Settings:
 
     def __getitem__(self, name: str) -> "Settings":
         section = self.values.get(name)
-        return Settings(section if isinstance(section, Mapping) else {}, self.path)
+        return _section(section if isinstance(section, Mapping) else {}, self.path)
 
     def get(self, name: str) -> Any:
         """None for an entry that is missing, or that Hydra has still to fill in."""
@@ -67,11 +67,16 @@ class Settings:
             )
 
 
+def _section(values: Mapping[Any, Any], path: Path | None) -> Settings:
+    """A key with a stray space must not pass for a missing one."""
+    return Settings({str(name).strip(): value for name, value in values.items()}, path)
+
+
 def read_settings(path: Path) -> Settings:
     values = read_json(path) if path.suffix == ".json" else read_yaml(path)
     if not isinstance(values, Mapping):
         raise InputError(f"{path} holds no settings by name.")
-    return Settings(values, path)
+    return _section(values, path)
 
 
 def run_folders(checkpoint: Path, levels: int) -> list[Path]:
