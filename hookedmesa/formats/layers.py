@@ -10,7 +10,6 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
-from hookedmesa.formats.archives import check_size
 
 State = Mapping[str, Any]
 Activation = type[nn.Module]
@@ -31,23 +30,6 @@ def take(state: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {
         key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)
     }
-
-
-def refuse_non_mlp(state: State) -> None:
-    """Look at the whole file, since a recurrent or convolutional actor has an MLP inside it."""
-    for key, tensor in state.items():
-        if re.search(r"weight_(ih|hh)", key):
-            kinds = {4: "LSTM", 3: "GRU"}
-            hidden = state.get(key.replace("weight_ih", "weight_hh"), tensor)
-            kind = kinds.get(hidden.shape[0] // hidden.shape[1], "RNN")
-            raise InputError(
-                f"it is recurrent ({kind}, at {key}); only MLP policies are supported."
-            )
-        if key.endswith("weight") and isinstance(tensor, Tensor) and tensor.ndim > 2:
-            raise InputError(
-                f"it is convolutional (CNN, at {key}); only MLP policies are supported."
-            )
-    check_size([tensor for tensor in state.values() if isinstance(tensor, Tensor)])
 
 
 def _parameter(values: Float[Tensor, "*shape"]) -> nn.Parameter:

@@ -34,12 +34,13 @@ HELP = {
     "ppopytorch-ppo-bipedalwalker": {"activation": "tanh", "head": "tanh"},
     "ppopytorch-ppo-lunarlander": {"activation": "tanh", "head": "argmax"},
     "rslrl-ppo-g1-lstm-checkpoint": {"activation": "elu"},
+    "sb3-ppo-minigrid-cnn": {"activation": "relu"},
     "statedict-dqn-lunarlander": {"activation": "relu", "head": "argmax"},
     "tianshou-dqn-cartpole": {"activation": "relu"},
     "tianshou-npg-pendulum": {"activation": "tanh", "head": "clip", "action_bounds": "-2,2"},
 }
-# Episodes in these part ways after a difference in the last bit, or need wrappers.
-REPEATABLE = ("CartPole", "Pendulum", "Acrobot", "MountainCar", "FrozenLake", "Lunar", "Bipedal")
+# In others, episodes part ways after a difference in the last bit, or need wrappers.
+REPEATABLE = ("CartPole", "Pendulum", "Acrobot", "MountainCar", "FrozenLake", "Lunar")
 load = HookedMesaPolicy.from_pretrained
 
 

@@ -177,9 +177,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     config = find_settings(file.path, ["config.json", "cfg.json"], levels)
     file.uses(config)
     if not config:
-        file.notes.append(
-            "No config.json was found, so obs_scale and the like have their defaults."
-        )
+        file.notes.append("Without config.json, obs_scale and the like have their defaults.")
     activation = file.activation(config.text("nonlinearity"), "Sample Factory's default is elu")
     keys, separate = _keys(file), file.has(r"actor_(encoder|core|decoder)\.")
     trunk = _trunk(file, "actor_" * separate, keys, config, activation)
