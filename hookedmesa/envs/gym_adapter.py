@@ -1,5 +1,6 @@
 """Any Gymnasium environment."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,10 +12,11 @@ import torch
 from hookedmesa.envs.channels import checked_names, known_names
 from hookedmesa.envs.gym_batch import Env, GymBatch, Readout
 from hookedmesa.envs.hints import check_saw_no_contact_forces, missing_wrapper
-from hookedmesa.envs.ids import has_older_bounds, task_of
+from hookedmesa.envs.ids import has_older_bounds
 from hookedmesa.envs.info_readouts import parse_info_readouts
+from hookedmesa.envs.plan import Plan, Request
 from hookedmesa.envs.protocol import Batch, Environment, Targets, misfit
-from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Recipe, Source, users_source
+from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Source
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.repeatability import Repeats, repeatability
 from hookedmesa.envs.spaces import (
@@ -29,7 +31,7 @@ from hookedmesa.envs.wrappers.actions import FrameSkip
 from hookedmesa.envs.wrappers.table import Wrap
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.info import EnvironmentRecord
+from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.registry import REGISTRY
 from hookedmesa.stats.patching import ACTION_DISTANCES
 
@@ -54,6 +56,9 @@ def _check_readout_names(names: list[str]) -> None:
 class GymEnvironment(Environment):
     """A Gymnasium environment, of which each seed gets its own instance.
 
+    An id also gets the arguments and wrappers that a policy's side files record, under those given
+    here. A function is taken as it is.
+
     Args:
         source: An id, a function that makes an environment, or its name as `module:callable`.
         readouts: Functions of a `Trajectory` by name, beside `return` and `steps`.
@@ -74,27 +79,31 @@ class GymEnvironment(Environment):
 
     def __init__(
         self,
-        source: Source,
+        source: Source | Plan,
         readouts: Mapping[str, Readout] | None = None,
         max_steps: int | None = None,
         channels: Sequence[str] | None = None,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
         wrappers: Sequence[str | Wrap] = (),
-        frame_stack: int = 1,
+        frame_stack: int | None = None,
         info_readouts: Sequence[str] = (),
     ) -> None:
-        self.factory: Recipe = (
-            source
-            if isinstance(source, Recipe)
-            else Recipe.of(users_source(source), env_kwargs, wrappers, frame_stack)
-        )
+        if not isinstance(source, Plan):
+            request = Request.of(source, env_kwargs, wrappers, frame_stack)
+            source = Plan(request, request.source or "")
         self.readouts: dict[str, Readout] = {
             **parse_info_readouts(info_readouts),
             **(readouts or {}),
         }
         _check_readout_names(list(self.readouts))
         self.judged = ("return", "steps", *self.readouts)
+        self._follow(source, max_steps, channels)
+
+    def _follow(self, plan: Plan, max_steps: int | None, channels: Sequence[str] | None) -> None:
+        self._plan, self._given = plan, (max_steps, channels)
+        self.factory, self.notes = plan.recipe, plan.notes
+        self.max_rows, self.repeats = type(self).max_rows, True
         with self.factory() as sample:
             self.observation_space = sample.observation_space
             self.action_space = sample.action_space
@@ -122,6 +131,16 @@ class GymEnvironment(Environment):
             cut = f"episodes were cut at {self.max_steps:,} steps"
             self.notes += (f"{self.name} has {has}; {cut}.",)
         self._checked = False
+
+    def for_policies(self, infos: Sequence[PolicyInfo]) -> Environment:
+        if self._plan.infos or not any(info.environment for info in infos):
+            return self
+        plan = Plan(self._plan.request, self._plan.fallback, infos)
+        if plan.recipe == self.factory and not plan.notes:
+            return self
+        other = copy.copy(self)
+        other._follow(plan, *self._given)
+        return other
 
     def settings(self) -> dict[str, object]:
         changes = self.factory.changes
@@ -152,13 +171,9 @@ class GymEnvironment(Environment):
     def start(self, seeds: list[int], device: torch.device) -> Batch:
         return GymBatch(self.factory, seeds, self.readouts, self.max_steps)
 
-    def _explains_bounds(self, record: EnvironmentRecord) -> bool:
-        """Whether a policy's record shows that other bounds are only an older version's."""
-        return task_of(record.id or "") == task_of(self.name) and not record.wrappers
-
     def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
-        record = policy.info.environment
-        explained = record is not None and self._explains_bounds(record)
+        policy = self._plan.admitted(policy, self.observation_space.shape)
+        explained = self._plan.explains_bounds(policy.info, self.name)
         explained = explained or has_older_bounds(self.name, policy.info.observation_space)
         if NO_CONTACT_FORCES in self.factory.wrappers:
             check_saw_no_contact_forces(policy, self.name)
@@ -170,7 +185,7 @@ class GymEnvironment(Environment):
             raise misfit(policy, name, f"{error} {hint}".strip()) from error.__cause__
 
     def remarks(self, policy: HookedMesaPolicy) -> list[str]:
-        return unused_range(policy, self.action_space)
+        return self._plan.remarks(policy.info) + unused_range(policy, self.action_space)
 
     def probe_targets(self, episodes: Episodes) -> Targets:
         space = self.action_space

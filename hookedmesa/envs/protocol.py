@@ -128,6 +128,10 @@ class Environment(ABC):
     def probe_targets(self, episodes: Episodes) -> Targets:
         """What probes decode by default."""
 
+    def for_policies(self, infos: Sequence[PolicyInfo]) -> "Environment":
+        """This environment, with whatever these policies' side files add to it."""
+        return self
+
     def observation_shapes(self) -> list[tuple[int, ...]]:
         """Of each array in one observation."""
         with closing(self.start(self.seeds(1), torch.device("cpu"))) as batch:

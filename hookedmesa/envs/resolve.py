@@ -6,17 +6,16 @@ from typing import Any, TypedDict
 
 import gymnasium
 
-from hookedmesa.envs.as_trained import AsTrained, Request
 from hookedmesa.envs.gym_adapter import GymEnvironment
+from hookedmesa.envs.plan import Plan, Request
 from hookedmesa.envs.protocol import Environment
-from hookedmesa.envs.recipe import Recipe, Source, users_source
-from hookedmesa.envs.wrappers.table import Wrap, users_wrapping
+from hookedmesa.envs.recipe import Source
+from hookedmesa.envs.wrappers.table import Wrap
 from hookedmesa.errors import InputError, option
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.registry import REGISTRY
 
 EnvSource = Environment | Source | None
-_NO_WRAPPERS = "none"
 
 
 class GymOptions(TypedDict, total=False):
@@ -48,33 +47,25 @@ def refuse_gym_options(options: Mapping[str, object], reason: str) -> None:
 def resolve_environment(
     env: EnvSource, options: GymOptions | None = None, infos: Sequence[PolicyInfo] = ()
 ) -> Environment:
-    """An id takes what `infos` record. A function or an Environment is taken as it is."""
+    """An id takes what `infos` record. A function is taken as it is."""
     options = options or {}
     if isinstance(env, Environment):
         refuse_gym_options(options, f"give it to the {type(env).__name__} instead")
-        return env
+        return env.for_policies(infos)
     if isinstance(env, gymnasium.Env):
         raise InputError("Each seed needs its own environment: pass a function that makes one.")
-    source, listed = env and users_source(env), options.get("wrappers") or ()
-    listed = [listed] if isinstance(listed, str) else listed
-    wrappers = tuple(users_wrapping(each) for each in listed if each != _NO_WRAPPERS)
-    kwargs, frames = options.get("env_kwargs") or {}, options.get("frame_stack")
-    settings: dict[str, Any] = {
-        "max_steps": options.get("max_steps"),
-        "info_readouts": options.get("info_readouts") or (),
-    }
-    if callable(source):
-        recipe = Recipe.of(source, kwargs, wrappers, 1 if frames is None else frames)
-        return GymEnvironment(recipe, **settings)
-    request = Request(source, kwargs, wrappers, _NO_WRAPPERS not in listed, frames)
-    name = request.first_id(infos) or REGISTRY.default_environment
-    if name in REGISTRY.environments:
-        # Its Gymnasium form is slower, and serves where there is something to wrap.
-        wrapped = wrappers or frames or any(request.recipe(i, name).changes for i in infos)
-        if not (wrapped and name in gymnasium.registry):
-            refuse_gym_options(options, f"name one with {option('env', 'ID')}")
-            if wrapped:
-                raise InputError(f"The side files name no environment. Pass {option('env', 'ID')}.")
-            bundled: Environment = resolve_name(REGISTRY.environments[name])()
-            return bundled
-    return AsTrained(request, name, infos, **settings)
+    request = Request.of(
+        env, options.get("env_kwargs"), options.get("wrappers"), options.get("frame_stack")
+    )
+    source = request.first_source(infos) or REGISTRY.default_environment
+    plan = Plan(request, source, infos)
+    # A bundled environment's Gymnasium form is slower, and serves where there is something to wrap.
+    has_gym_form = plan.recipe.changes and source in map(str, gymnasium.registry)
+    if isinstance(source, str) and source in REGISTRY.environments and not has_gym_form:
+        refuse_gym_options(options, f"name one with {option('env', 'ID')}")
+        if plan.recipe.changes:
+            raise InputError(f"Name the environment that was wrapped, with {option('env', 'ID')}.")
+        bundled: Environment = resolve_name(REGISTRY.environments[source])()
+        return bundled
+    info_readouts = options.get("info_readouts") or ()
+    return GymEnvironment(plan, max_steps=options.get("max_steps"), info_readouts=info_readouts)

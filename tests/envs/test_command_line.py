@@ -114,7 +114,9 @@ def assert_commands_run(first, second, *options):
 def test_an_atari_agent_from_the_zoo():
     name, wrapper = "PongNoFrameskip-v4", "stable_baselines3.common.atari_wrappers.AtariWrapper"
     GymEnvironment(name)
-    env = vectorised(lambda: AtariWrapper(gymnasium.make(name), screen_size=36), 4)
+    env = vectorised(
+        lambda: AtariWrapper(gymnasium.make(name), screen_size=36, terminal_on_life_loss=False), 4
+    )
     for seed in (1, 0):
         model = lively_model(env, "CnnPolicy", seed, features_extractor_kwargs={"features_dim": 8})
         config = {"env_wrapper": [{wrapper: {"screen_size": 36}}], "frame_stack": 4}

@@ -2,16 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.envs.ids import NO_VELOCITY, task_of, without_simulator
 from hookedmesa.envs.narrowing import columns_of, narrowed, widest
-from hookedmesa.envs.recipe import HIDE_VELOCITY, Recipe
-from hookedmesa.envs.wrappers.table import Wrapping, recorded_wrapping, short_name
+from hookedmesa.envs.recipe import HIDE_VELOCITY, Recipe, Source, users_source
+from hookedmesa.envs.wrappers.table import (
+    Wrap,
+    Wrapping,
+    recorded_wrapping,
+    short_name,
+    users_wrapping,
+)
 from hookedmesa.errors import InputError, option, printable
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import EnvironmentRecord, PolicyInfo, WrapperRecord
+
+_NO_WRAPPERS = "none"
 
 
 def _by_hand() -> str:
@@ -34,18 +41,32 @@ class Request:
     """What the user said of the environment.
 
     Attributes:
-        id: None to take the recorded one.
+        source: An id, or None to take the recorded one. With a function, no record is used.
         kwargs: They go over the recorded ones.
         wrappers: Each takes the place of a recorded one of its name, or else follows them.
         keeps_recorded_wrappers: False if the user's are the only ones.
         frame_stack: None to take the recorded one.
     """
 
-    id: str | None
+    source: Source | None
     kwargs: Mapping[str, Any]
     wrappers: tuple[Wrapping, ...]
     keeps_recorded_wrappers: bool
     frame_stack: int | None
+
+    @classmethod
+    def of(
+        cls,
+        source: Source | None,
+        kwargs: Mapping[str, Any] | None = None,
+        wrappers: Sequence[str | Wrap] | None = None,
+        frame_stack: int | None = None,
+    ) -> Self:
+        """It imports the code that the user names."""
+        listed = [wrappers] if isinstance(wrappers, str) else wrappers or ()
+        own = tuple(users_wrapping(each) for each in listed if each != _NO_WRAPPERS)
+        keeps = _NO_WRAPPERS not in listed
+        return cls(source and users_source(source), kwargs or {}, own, keeps, frame_stack)
 
     def _wrappers(self, name: str, recorded: Sequence[WrapperRecord]) -> list[Wrapping]:
         found, users = [], list(self.wrappers)
@@ -63,15 +84,18 @@ class Request:
             found.append(Wrapping(wrapper.name, wrapper.wrap, merged, wrapper.args))
         return found + users
 
-    def recipe(self, info: PolicyInfo, fallback_id: str) -> Recipe:
-        """For this policy. `fallback_id` serves if neither it nor the user names one."""
+    def recipe(self, info: PolicyInfo, fallback: Source) -> Recipe:
+        """For this policy. `fallback` serves if neither it nor the user names an environment."""
+        if callable(self.source):
+            frames = 1 if self.frame_stack is None else self.frame_stack
+            return Recipe.of(self.source, self.kwargs, self.wrappers, frames)
         record = info.environment or EnvironmentRecord()
         if record.unreadable:
             raise InputError(
                 f"In the side files of {info.name}, {' and '.join(record.unreadable)} could not be "
                 f"understood. Write plain values there, {_by_hand()}."
             )
-        name = self.id or _recorded_id(info) or fallback_id
+        name = self.source or _recorded_id(info) or str(fallback)
         recorded = list(record.wrappers)
         if NO_VELOCITY.search(record.id or "") and not NO_VELOCITY.search(name):
             recorded.insert(0, WrapperRecord(HIDE_VELOCITY))
@@ -84,8 +108,8 @@ class Request:
             record.frame_stack if self.frame_stack is None else self.frame_stack,
         )
 
-    def first_id(self, infos: Sequence[PolicyInfo]) -> str | None:
-        return self.id or next(filter(None, map(_recorded_id, infos)), None)
+    def first_source(self, infos: Sequence[PolicyInfo]) -> Source | None:
+        return self.source or next(filter(None, map(_recorded_id, infos)), None)
 
 
 def _label(info: PolicyInfo) -> str:
@@ -105,66 +129,76 @@ def _remedies(first: Recipe, second: Recipe) -> str:
     return " and ".join(flag for flag, differs in differing.items() if differs)
 
 
-class AsTrained(GymEnvironment):
-    """It runs only policies whose own records, under the same request, lead to it.
+def _in_words(record: EnvironmentRecord) -> str:
+    parts = [f"{key}={value!r}" for key, value in record.kwargs.items()]
+    parts += [short_name(wrapper.name) for wrapper in record.wrappers]
+    parts += [f"a stack of {record.frame_stack} frames"] * (record.frame_stack != 1)
+    return ", ".join([record.id or "no id", *parts])
+
+
+class Plan:
+    """One environment for some policies, to which each one's own record and the request lead.
 
     Args:
         request: What the user said.
-        name: The id for a policy that records none.
-        infos: Those of the policies that are known so far.
-        **settings: As for `GymEnvironment`.
+        fallback: The environment of a policy that records none.
+        infos: Those of the policies, if they are known yet.
     """
 
     def __init__(
-        self, request: Request, name: str, infos: Sequence[PolicyInfo], **settings: Any
+        self, request: Request, fallback: Source, infos: Sequence[PolicyInfo] = ()
     ) -> None:
-        self._request, self._id = request, name
-        infos = infos or [PolicyInfo("A trial made without policies")]
-        recipes = [request.recipe(info, name) for info in infos]
-        self._planned = list(zip(map(_label, infos), recipes, strict=True))
-        for info, recipe in zip(infos, recipes, strict=True):
-            if widest([recipe, *recipes]) != widest(recipes):
-                raise self._not_shared(info, recipe)
-        super().__init__(widest(recipes), **settings)
-        recorded = [info.environment for info in infos if info.environment]
-        told = request.id is None or any(
-            record.kwargs or record.wrappers or record.frame_stack != 1 or record.id != request.id
-            for record in recorded
-        )
-        if told and recorded:
-            self.notes = (self._origin(recorded[0]), *self.notes)
+        self.request, self.fallback, self.infos = request, fallback, infos
+        known = infos or [PolicyInfo("A trial made without policies")]
+        self._wanted = [(_label(info), self._own(info)) for info in known]
+        self.recipe = widest([recipe for _, recipe in self._wanted])
+        for info, (_, own) in zip(known, self._wanted, strict=True):
+            if widest([own, self.recipe]) != self.recipe:
+                raise self._not_shared(info)
 
-    def _origin(self, record: EnvironmentRecord) -> str:
-        untouched = Request(None, {}, (), True, None)
-        if self._request == untouched:
-            return printable(f"The environment is {self.factory}, from the side files.")
-        parts = [f"{key}={value!r}" for key, value in record.kwargs.items()]
-        parts += [short_name(wrapper.name) for wrapper in record.wrappers]
-        parts += [f"a stack of {record.frame_stack} frames"] * (record.frame_stack != 1)
-        had = ", ".join([record.id or "no id", *parts])
-        return printable(f"The environment is {self.factory}. The side files record {had}.")
+    def _own(self, info: PolicyInfo) -> Recipe:
+        return self.request.recipe(info, self.fallback)
 
-    def _not_shared(self, info: PolicyInfo, own: Recipe) -> InputError:
-        name, other = next(each for each in self._planned if each[1] != own)
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was run, unless the user's own words say it all."""
+        source = self.request.source
+        records = [info.environment for info in self.infos if info.environment]
+        telling = [r for r in records if r != EnvironmentRecord(str(source))]
+        if callable(source) or not telling:
+            return ()
+        if self.request == Request.of(None):
+            return (printable(f"The environment is {self.recipe}, from the side files."),)
+        had = "; ".join(dict.fromkeys(map(_in_words, telling)))
+        return (printable(f"The environment is {self.recipe}. The side files record {had}."),)
+
+    def _not_shared(self, info: PolicyInfo) -> InputError:
+        own = self._own(info)
+        name, other = next(each for each in self._wanted if each[1] != own)
         return InputError(
             f"{name} would run in {other}, and {_label(info)} in {own}. Policies are compared in "
             f"one environment. If one suits both, choose it with {_remedies(other, own)}."
         )
 
-    def _explains_bounds(self, record: EnvironmentRecord) -> bool:
-        return task_of(record.id or "") == task_of(self.name)
+    def explains_bounds(self, info: PolicyInfo, name: str) -> bool:
+        """Whether a record shows that a policy's other bounds are only an older version's."""
+        record = info.environment
+        if record is None or (record.wrappers and callable(self.request.source)):
+            return False
+        return task_of(record.id or "") == task_of(name)
 
-    def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
-        own, shape = self._request.recipe(policy.info, self._id), self.observation_space.shape
-        if own == self.factory:
-            return super().fit(policy)
-        columns = columns_of(own, self.factory, shape)
+    def admitted(self, policy: HookedMesaPolicy, shape: tuple[int, ...] | None) -> HookedMesaPolicy:
+        """`policy`, taking its own part of observations of this shape. Raises if it has none."""
+        own = self._own(policy.info)
+        if own == self.recipe:
+            return policy
+        columns = columns_of(own, self.recipe, shape)
         part = narrowed(policy, columns, shape[0]) if columns and shape else None
         if part is None:
-            raise self._not_shared(policy.info, own)
-        return super().fit(part)
+            raise self._not_shared(policy.info)
+        return part
 
-    def remarks(self, policy: HookedMesaPolicy) -> list[str]:
-        own = self._request.recipe(policy.info, self._id)
-        part = f"{_label(policy.info)} is shown only the values that it gets in {own}."
-        return [part] * (own != self.factory) + super().remarks(policy)
+    def remarks(self, info: PolicyInfo) -> list[str]:
+        own = self._own(info)
+        part = f"{_label(info)} is shown only the values that it gets in {own}."
+        return [part] * (own != self.recipe)
