@@ -60,7 +60,7 @@ def resolve_environment(
     source = request.first_source(infos) or REGISTRY.default_environment
     plan = Plan(request, source, infos)
     # A bundled environment's Gymnasium form is slower, and serves where there is something to wrap.
-    has_gym_form = plan.recipe.changes and source in map(str, gymnasium.registry)
+    has_gym_form = plan.recipe.changes and str(source) in gymnasium.registry
     if isinstance(source, str) and source in REGISTRY.environments and not has_gym_form:
         refuse_gym_options(options, f"name one with {option('env', 'ID')}")
         if plan.recipe.changes:
