@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from hookedmesa import user_code
@@ -27,7 +28,7 @@ def _built(file: Checkpoint) -> nn.Module:
     made = file.options.user_callable()
     assert made is not None
     if not isinstance(made, nn.Module):
-        with user_code.running(f"Calling {option('module')} without arguments"):
+        with user_code.running(f"Calling {option('module')}"), torch.random.fork_rng(devices=[]):
             made = made()
     if not isinstance(made, nn.Module):
         raise InputError(f"{option('module')} gives a {type(made).__name__}, not an nn.Module.")
