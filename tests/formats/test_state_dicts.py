@@ -104,6 +104,7 @@ def test_a_critic_is_told_by_its_name(parts, value):
         keyed({"fc1": A, "ln1": nn.LayerNorm(8), "fc2": D}),
         keyed({"fc1": A, "fc2": D, "gain": torch.ones(2)}),
         keyed({"conv": nn.Conv2d(1, 2, 3), "fc": D}),
+        keyed({"fc1": A, "fc2": B, "fc3": D, "action_scale": torch.ones(2)}),
         keyed(SKIP),
         nn.Sequential(A, nn.ELU(), nn.Dropout(), D).state_dict(),
         {"encoder": NET.state_dict(), "actor_critic": NET.state_dict()},

@@ -69,7 +69,9 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     file.drop(r"critic\.|log_std$")
     file.check_complete()
     critic = nn.Sequential(*numbered_layers(values, activation)) if values else None
-    return _policy(numbered_layers(weights, activation), config, file.saved, file.format, critic)
+    return _policy(
+        numbered_layers(weights, activation), config, file.saved, "Mesa checkpoint", critic
+    )
 
 
 def from_json(saved: Any, options: LoadOptions) -> HookedMesaPolicy:

@@ -35,7 +35,7 @@ class Framework(Protocol):
 
 # The first that recognises a file reads it.
 FRAMEWORKS: dict[str, Framework] = {
-    "Mesa checkpoint": mesa,
+    "Mesa": mesa,
     "rl_games": rl_games,
     "Sample Factory": sample_factory,
     "skrl": skrl,
@@ -55,7 +55,12 @@ def _read(file: Checkpoint) -> HookedMesaPolicy:
     for name, framework in FRAMEWORKS.items():
         if framework.wrote(file):
             file.format = name
-            return framework.read(file)
+            try:
+                return framework.read(file)
+            except KeyError as error:
+                raise UnknownLayoutError(
+                    f"it resembles a file of {name}, but has no {error}."
+                ) from error
     return state_dicts.read(file)
 
 

@@ -151,8 +151,8 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     )
     state |= take(state, "a2c_network.")
     file.drop(r"_disc_|_?amp_input_mean_std\.")
-    for name in ("assymetric_vf_nets", "central_val_stats"):
-        file.saved.pop(name, None)
+    # With a central critic, which reads privileged state, the network's own may be untrained.
+    central = [file.saved.pop(name, None) for name in ("assymetric_vf_nets", "central_val_stats")]
     if file.has(r"actor_cnn\."):
         raise UnknownLayoutError("it has convolutions, and does not say how images are scaled.")
     output, head = (
@@ -173,7 +173,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     critic = trunks[0].critic(*estimate) if separate else trunks[0].shared_by(*estimate)
     after = _activation_layer(network["space"]["continuous"], "mu_activation")
     noise: Distribution = "default" if head.discrete else _noise(state, trunks[-1], params)
-    single = value.out_features == 1
+    usable = value.out_features == 1 and not any(central)
     return file.policy(
-        trunks[-1], [output, *after], head, statistics, critic if single else None, noise
+        trunks[-1], [output, *after], head, statistics, critic if usable else None, noise
     )
