@@ -1,126 +1,102 @@
-"""Feed-forward ONNX exports."""
+"""ONNX files. The onnx package only parses them."""
 
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from hookedmesa.errors import MAX_FILE_BYTES, InputError
-from hookedmesa.formats.graphs.chain import Argmax, Flow, arithmetic, not_supported, to_policy
-from hookedmesa.formats.layers import layer_norm
-from hookedmesa.formats.options import LoadOptions
-from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.errors import InputError, reading
+from hookedmesa.formats.graphs.nodes import Value, constant, size_of, spend, unknown_operation
+from hookedmesa.formats.graphs.onnx_operators import DTYPES, OPERATORS
+from hookedmesa.formats.graphs.program import Input, Program, Results
 
-_NOT_MLP = {"LSTM": "recurrent", "GRU": "recurrent", "RNN": "recurrent", "Conv": "convolutional"}
-_PLAIN_ACTIVATIONS: dict[str, type[nn.Module]] = {
-    "Tanh": nn.Tanh,
-    "Relu": nn.ReLU,
-    "Sigmoid": nn.Sigmoid,
-    "Softplus": nn.Softplus,
-    "Softsign": nn.Softsign,
-    "Selu": nn.SELU,
-    "Mish": nn.Mish,
-    "HardSwish": nn.Hardswish,
-}
-_ACTION_NAMES = ("action", "actions", "continuous_actions")
-_FLOAT_TYPES = (1, 11)
+_STANDARD = ("", "ai.onnx")
 
 
-def _tensor(proto: Any, folder: Path) -> torch.Tensor:
-    from onnx import numpy_helper
+class _Reader:
+    def __init__(self, model: Any, folder: Path) -> None:
+        self.model, self.folder = model, folder.resolve()
+        self.opset = max(entry.version for entry in model.opset_import if entry.domain in _STANDARD)
 
-    for entry in proto.external_data:
-        if entry.key == "location":
-            target = (folder / entry.value).resolve()
-            if not target.is_relative_to(folder.resolve()):
-                raise InputError(f"its data path {entry.value!r} leaves the model's folder.")
-            if not target.is_file():
-                raise InputError(f"its weights are in {entry.value!r}, which is not beside it.")
-    return torch.tensor(numpy_helper.to_array(proto, str(folder)))
+    def _load_external(self, proto: Any) -> None:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        target = (self.folder / entries["location"]).resolve()
+        if not target.is_relative_to(self.folder):
+            raise InputError(f"its data path {entries['location']!r} leaves the model's folder.")
+        if not target.is_file():
+            raise InputError(f"its weights are in {entries['location']!r}, which is not beside it.")
+        length = torch.Size(proto.dims).numel() * DTYPES[proto.data_type].itemsize
+        with reading(target, "ONNX weights"), target.open("rb") as file:
+            file.seek(int(entries.get("offset", 0)))
+            proto.raw_data = file.read(length)
+        proto.ClearField("external_data")
+        proto.ClearField("data_location")
+
+    def tensor(self, proto: Any, name: str = "") -> Value:
+        from onnx import numpy_helper
+
+        spend(constants=size_of(list(proto.dims)))
+        if proto.data_location == proto.EXTERNAL:
+            self._load_external(proto)
+        return constant(torch.tensor(numpy_helper.to_array(proto)), name)
+
+    def setting(self, attribute: Any) -> Any:
+        from onnx import helper
+
+        if attribute.HasField("t"):
+            return self.tensor(attribute.t)
+        value = helper.get_attribute_value(attribute)
+        return value.decode() if isinstance(value, bytes) else value
+
+    def follow(self, graph: Any, values: MutableMapping[str, Any]) -> list[Value]:
+        values.update({proto.name: self.tensor(proto, proto.name) for proto in graph.initializer})
+        for node in graph.node:
+            spend(steps=1 + len(node.input))
+            if node.domain not in _STANDARD or node.op_type not in (*OPERATORS, "If"):
+                name = f"{node.domain}.{node.op_type}".lstrip(".")
+                raise unknown_operation(f"the ONNX operator {name}")
+            given = [values[name] if name else None for name in node.input]
+            settings = {entry.name: self.setting(entry) for entry in node.attribute}
+            if node.op_type == "If":
+                branch = settings["then_branch" if values[node.input[0]].tensor else "else_branch"]
+                results: Any = self.follow(branch, ChainMap({}, values))
+            else:
+                settings |= _implied(node.op_type, self.opset, len(node.output))
+                results = OPERATORS[node.op_type](*given, **settings)
+            listed = [results] if isinstance(results, Value) else results
+            values.update(zip(node.output, listed, strict=False))
+        return [values[entry.name] for entry in graph.output]
+
+    def run(self, given: Mapping[str, Value]) -> Results:
+        names = [entry.name for entry in self.model.graph.output]
+        return Results(dict(zip(names, self.follow(self.model.graph, dict(given)), strict=True)))
 
 
-def _apply(operator: str, inputs: list[Any], settings: dict[str, Any], outputs: int) -> list[Any]:
-    """A node's outputs."""
-    padded: list[Any] = [*inputs, None, None, None]
-    x, second, third = padded[:3]
-    if operator in ("Add", "Sub", "Mul", "Div"):
-        return [arithmetic(operator.lower(), x, second)]
-    if operator == "Identity" or (operator == "Cast" and settings["to"] in _FLOAT_TYPES):
-        return [x]
-    if operator == "Constant":
-        return list(settings.values())
-    if not isinstance(x, Flow):
-        raise not_supported(f"the ONNX operator {operator}")
-    on_units = settings.get("axis", {"Split": 0, "ArgMax": 0}.get(operator, -1)) in (1, -1)
-    match operator:
-        case "Gemm" if not settings.get("transA") and not isinstance(second, Flow):
-            weight = settings.get("alpha", 1.0) * (second if settings.get("transB") else second.T)
-            bias = None if third is None else arithmetic("mul", third, settings.get("beta", 1.0))
-            return [x.linear(weight, bias)]
-        case "MatMul" if not isinstance(second, Flow):
-            return [x.linear(second.T)]
-        case "Flatten" if on_units:
-            return [x]
-        case "Elu":
-            return [x.then(nn.ELU(settings.get("alpha", 1.0)))]
-        case "LeakyRelu":
-            return [x.then(nn.LeakyReLU(settings.get("alpha", 0.01)))]
-        case "Gelu":
-            return [x.then(nn.GELU(settings.get("approximate", b"none").decode()))]
-        case "LayerNormalization" if on_units:
-            return [
-                x.then(layer_norm(second.numel(), second, third, settings.get("epsilon", 1e-5)))
-            ]
-        case "Clip":
-            return [x.clip(settings.get("min", second), settings.get("max", third))]
-        case "ArgMax" if on_units and not settings.get("select_last_index"):
-            return [x.then(Argmax())]
-        case "Split" if on_units:
-            even = [-(-x.width() // outputs)] * outputs
-            sizes = torch.as_tensor(settings.get("split", even) if second is None else second)
-            ends = sizes.cumsum(0).tolist()
-            return [x.part(start, stop) for start, stop in zip([0, *ends], ends, strict=False)]
-        case _ if operator in _PLAIN_ACTIVATIONS and not settings:
-            return [x.then(_PLAIN_ACTIVATIONS[operator]())]
-    raise not_supported(f"the ONNX operator {operator}")
+def _implied(operator: str, opset: int, outputs: int) -> dict[str, Any]:
+    """What an operator's meaning depends on, besides its inputs and attributes."""
+    if operator in ("Softmax", "LogSoftmax"):
+        return {"flattens": opset < 13}
+    return {"num_outputs": outputs} if operator == "Split" else {}
 
 
-def from_onnx(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy:
+def _input(entry: Any) -> Input:
+    kind = entry.type.tensor_type
+    lengths = [axis.dim_value for axis in kind.shape.dim]
+    # A free length is that of the batch or of a sequence. Any other must be worked out.
+    known = kind.HasField("shape") and (len(lengths) < 2 or min(lengths[2:] or lengths[1:]) > 0)
+    shape = tuple(max(length, 1) for length in lengths) if known else None
+    return Input(entry.name, shape, DTYPES[kind.elem_type])
+
+
+def onnx_program(content: bytes, path: Path) -> Program:
     try:
         import onnx
     except ImportError as error:
         raise InputError("reading ONNX needs the onnx package: pip install onnx") from error
 
-    graph = onnx.load_model_from_string(content).graph
-    for node in graph.node:
-        if node.op_type in _NOT_MLP:
-            kind = f"{_NOT_MLP[node.op_type]} ({node.op_type})"
-            raise InputError(f"it is {kind}; only MLP policies are supported.")
-        if node.domain not in ("", "ai.onnx"):
-            raise not_supported(f"the ONNX operator {node.domain}.{node.op_type}")
-    if 4 * sum(torch.Size(proto.dims).numel() for proto in graph.initializer) > MAX_FILE_BYTES:
-        raise InputError(f"its weights are larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
-    values: dict[str, Any] = {
-        proto.name: _tensor(proto, path.parent) for proto in graph.initializer
-    }
-    inputs = [entry.name for entry in graph.input if entry.name not in values]
-    if len(inputs) != 1:
-        raise InputError(f"it has the inputs {inputs}, and an MLP policy has one.")
-    values |= {inputs[0]: Flow(), "": None}
-    for node in graph.node:
-        settings = {
-            entry.name: _tensor(entry.t, path.parent)
-            if entry.HasField("t")
-            else onnx.helper.get_attribute_value(entry)
-            for entry in node.attribute
-        }
-        results = _apply(
-            node.op_type, [values[name] for name in node.input], settings, len(node.output)
-        )
-        values.update(zip(node.output, results, strict=False))
-    outputs = [entry.name for entry in graph.output]
-    actions = outputs if len(outputs) == 1 else [name for name in outputs if name in _ACTION_NAMES]
-    if len(actions) != 1:
-        raise InputError(f"it has the outputs {outputs}. Export one, or name one 'actions'.")
-    return to_policy(values[actions[0]], "ONNX", options)
+    model = onnx.load_model_from_string(content)
+    weights = {proto.name for proto in model.graph.initializer}
+    inputs = [_input(entry) for entry in model.graph.input if entry.name not in weights]
+    return Program("ONNX", inputs, _Reader(model, path.parent).run)

@@ -1,175 +1,213 @@
-"""Feed-forward TorchScript exports.
-
-`torch.jit.load` would run the archive's code. Here `forward` is only parsed, and followed
-statement by statement to learn which layers it applies, in what order.
-"""
+"""TorchScript archives: scripted, traced or frozen. `torch.jit.load` would run their code."""
 
 import ast
 import re
 import zipfile
-from typing import Any, NamedTuple
+from collections import namedtuple
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from jaxtyping import Shaped
+from torch import Tensor
 
 from hookedmesa.errors import InputError
-from hookedmesa.formats.graphs.chain import Argmax, Flow, arithmetic, not_supported, to_policy
-from hookedmesa.formats.inert_pickle import Record, read_pickle
-from hookedmesa.formats.layers import layer_norm
-from hookedmesa.formats.options import LoadOptions
-from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.layers import ACTIVATIONS
-
-MAX_EXPRESSIONS = 100_000
-_STORAGES = {
-    "FloatStorage": torch.float32,
-    "DoubleStorage": torch.float64,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-}
-_TORCH_FUNCTION = re.compile(
-    r"(?:torch|__torch__\.torch\.nn\.functional(?:\.___torch_mangle_\d+)?)\.(\w+?)_?"
+from hookedmesa.formats.graphs.aliases import Variable
+from hookedmesa.formats.graphs.nodes import Value, spend, unknown_operation
+from hookedmesa.formats.graphs.program import (
+    Buffers,
+    Input,
+    Program,
+    Results,
+    named_leaves,
+    stored_tensor,
 )
-_NOT_MLP = {r"LSTM|GRU|RNN": "recurrent", r"Conv\dd": "convolutional"}
+from hookedmesa.formats.graphs.script_code import NO_GRAD, Code, Function
+from hookedmesa.formats.inert_pickle import Record, read_pickle
+
+MAX_CODE_BYTES = 2**21
+_STORAGES = {
+    **{"Float": torch.float32, "Double": torch.float64, "Half": torch.float16, "Bool": torch.bool},
+    **{"BFloat16": torch.bfloat16, "Long": torch.int64, "Int": torch.int32, "Byte": torch.uint8},
+}
+# An optional argument with such a name is a memory, which must not be left out.
+_STATE = re.compile(r"(rnn_|lstm_)?(h|c|hx|cx|hidden|state|memory)(_?states?|_?in|s|0)?")
 
 
-def _call_torch(name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
-    x, *rest = args
-    second, third, *_ = (*rest, None, None)
-    if name in ("add", "sub", "mul", "div") and len(args) == 2 and not keywords:
-        return arithmetic(name, x, second)
-    if name in ("detach", "clone", "contiguous", "dropout"):
-        return x
-    activation = ACTIVATIONS.get(name.replace("_", ""))
-    if isinstance(x, Flow):
-        match name:
-            case "linear":
-                return x.linear(second, third)
-            case "flatten" if second == 1:
-                return x
-            case "clamp" | "clip":
-                return x.clip(keywords.get("min", second), keywords.get("max", third))
-            case "argmax" if keywords.get("dim", second) in (1, -1):
-                return x.then(Argmax())
-            case "layer_norm" if len(second) == 1:
-                arguments: Any = [*rest, *[None, None, None, 1e-5][len(rest) :]]
-                return x.then(layer_norm(second[0], *arguments[1:4]))
-            case _ if activation is not None and activation is not nn.PReLU:
-                # The functions take the modules' own arguments, in order, and then `inplace`.
-                settings = [value for value in rest if not isinstance(value, bool)]
-                return x.then(activation(*settings, **keywords))
-    raise not_supported(f"torch.{name}")
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Record) and value.class_name == "_rebuild_tensor_v2"
 
 
-class _Function(NamedTuple):
-    name: str
-    in_place: bool
+def _dtype(tensor: Record) -> torch.dtype:
+    return _STORAGES[tensor.args[0][1].origin.rpartition(".")[2].removesuffix("Storage")]
 
 
-class _Method(NamedTuple):
-    module: Record
-    name: str
+def _unwrapped(value: Any, leaf: Any) -> Any:
+    """A pickled value with plain lists and dicts, and `leaf` of each tensor and module."""
+    spend()
+    if isinstance(value, Record) and value.origin.startswith("torch.jit._pickle."):
+        return _unwrapped(value.args[0], leaf)
+    if isinstance(value, list | tuple):
+        return [_unwrapped(item, leaf) for item in value]
+    if isinstance(value, dict):
+        return {key: _unwrapped(item, leaf) for key, item in value.items()}
+    return leaf(value) if isinstance(value, Record) else value
 
 
-def _is_global(node: ast.expr) -> bool:
-    return ast.unparse(node).partition(".")[0] in ("__torch__", "torch", "ops")
-
-
-class _Reader:
+class _Archive:
     def __init__(self, archive: zipfile.ZipFile, root: str) -> None:
         self.archive, self.root = archive, root
-        self.sources: dict[str, ast.Module] = {}
-        self.expressions = 0
-        self.constants = read_pickle(archive.read(f"{root}/constants.pkl"))
+        self.module, self.constants = self.pickled("data"), self.pickled("constants")
+        files = [entry for entry in archive.infolist() if entry.filename.endswith(".py")]
+        if sum(entry.file_size for entry in files) > MAX_CODE_BYTES:
+            raise InputError(f"its code is longer than the limit of {MAX_CODE_BYTES >> 20} MiB.")
+        self.definitions: dict[str, Any] = {}
+        for entry in files:
+            package = entry.filename.removeprefix(f"{root}/code/")[:-3].replace("/", ".")
+            for definition in ast.parse(archive.read(entry)).body:
+                name = f"{package}.{getattr(definition, 'name', '')}"
+                self.definitions[name] = definition
+                for member in definition.body if isinstance(definition, ast.ClassDef) else ():
+                    self.definitions[f"{name}.{getattr(member, 'name', '')}"] = member
+        # Each tensor's and module's folder and name. One that is shared keeps its first name.
+        self.places: dict[Record, tuple[str, str]] = {}
+        self.place("data", "", self.module)
+        for index, value in enumerate(self.constants):
+            _unwrapped(value, partial(self.place, "constants", f"constant{index}"))
 
-    def stored(self, value: Any, folder: str) -> Any:
-        """A pickled attribute, with a tensor's bytes read from the archive."""
-        if not (isinstance(value, Record) and value.class_name == "_rebuild_tensor_v2"):
-            return value
-        (_, kind, key, *_), offset, size, stride = value.args[:4]
-        content = bytearray(self.archive.read(f"{self.root}/{folder}/{key}"))
-        dtype = _STORAGES[kind.origin.rpartition(".")[2]]
-        return torch.frombuffer(content, dtype=dtype).as_strided(size, stride, offset)
+    def pickled(self, name: str) -> Any:
+        return read_pickle(self.archive.read(f"{self.root}/{name}.pkl"))
 
-    def method(self, module: Record, name: str) -> ast.FunctionDef:
-        file = f"{self.root}/code/{module.origin.rpartition('.')[0].replace('.', '/')}.py"
-        if file not in self.sources:
-            self.sources[file] = ast.parse(self.archive.read(file))
-        for definition in self.sources[file].body:
-            if isinstance(definition, ast.ClassDef) and definition.name == module.class_name:
-                for member in definition.body:
-                    if isinstance(member, ast.FunctionDef) and member.name == name:
-                        return member
-        raise InputError(f"its module {module.class_name} has no {name} method.")
+    def place(self, folder: str, path: str, record: Record) -> None:
+        if record not in self.places:
+            taken = _is_tensor(record) and (folder, path) in self.places.values()
+            self.places[record] = (folder, f"{path}#{len(self.places)}" if taken else path)
+            spend(products=len(self.places) * 64)
+            for name, value in record.state.items() if isinstance(record.state, dict) else ():
+                _unwrapped(value, partial(self.place, folder, f"{path}.{name}".lstrip(".")))
 
-    def call(self, module: Record, name: str, args: list[Any]) -> Any:
-        function = self.method(module, name)
-        names = [parameter.arg for parameter in function.args.args]
-        if len(names) != len(args) + 1:
-            raise InputError(f"its {name} takes {', '.join(names[1:])}; an MLP takes one input.")
-        scope = dict(zip(names, [module, *args], strict=True))
-        for statement in function.body:
-            match statement:
-                case ast.Assign([ast.Name(target)], value):
-                    scope[target] = self.evaluate(value, scope)
-                case ast.Return(value) if value is not None:
-                    return self.evaluate(value, scope)
-                case _:
-                    raise not_supported(f"the statement `{ast.unparse(statement).splitlines()[0]}`")
-        return None
+    def tensor(self, record: Record) -> Shaped[Tensor, "..."]:
+        storage, offset, shape, strides = record.args[:4]
+        content = self.archive.read(f"{self.root}/{self.places[record][0]}/{storage[2]}")
+        return stored_tensor(content, _dtype(record), shape, strides, offset)
 
-    def evaluate(self, node: ast.expr, scope: dict[str, Any]) -> Any:
-        self.expressions += 1
-        if self.expressions > MAX_EXPRESSIONS:
-            raise InputError(f"its code is longer than the limit of {MAX_EXPRESSIONS:,} steps.")
-        match node:
-            case ast.Constant(value):
-                return value
-            case ast.UnaryOp(ast.USub(), operand):
-                return -self.evaluate(operand, scope)
-            case ast.Name(name):
-                return scope[name]
-            case ast.List(items) | ast.Tuple(items):
-                return [self.evaluate(item, scope) for item in items]
-            case ast.Attribute(ast.Name("CONSTANTS"), name):
-                return self.stored(self.constants[int(name[1:])], "constants")
-            case ast.Attribute() if known := _TORCH_FUNCTION.fullmatch(ast.unparse(node)):
-                return _Function(known[1], in_place=node.attr.endswith("_"))
-            case ast.Attribute(owner, name) | ast.Call(
-                ast.Name("getattr"), [owner, ast.Constant(str(name))]
-            ) if not _is_global(owner):
-                module = self.evaluate(owner, scope)
-                if isinstance(module, Record):
-                    is_stored = name in module.state
-                    return (
-                        self.stored(module.state[name], "data")
-                        if is_stored
-                        else _Method(module, name)
-                    )
-            case ast.Call(function, arguments, keywords) if (
-                not isinstance(function, ast.Name) or function.id in scope
-            ):
-                called = self.evaluate(function, scope)
-                args = [self.evaluate(argument, scope) for argument in arguments]
-                if isinstance(called, _Method) and not keywords:
-                    return self.call(called.module, called.name, args)
-                if isinstance(called, _Function):
-                    options = {str(k.arg): self.evaluate(k.value, scope) for k in keywords}
-                    result = _call_torch(called.name, args, options)
-                    # An in-place call changes a value that later statements may read.
-                    if called.in_place:
-                        scope.update({key: result for key, old in scope.items() if old is args[0]})
-                    return result
-        raise not_supported(f"`{ast.unparse(node)[:60]}`")
-
-
-def from_torchscript(archive: zipfile.ZipFile, root: str, options: LoadOptions) -> HookedMesaPolicy:
-    pickled = archive.read(f"{root}/data.pkl")
-    for pattern, kind in _NOT_MLP.items():
-        if found := re.search(rf"torch\.nn\.modules\.[\w.]+\n({pattern})".encode(), pickled):
-            raise InputError(
-                f"it is {kind} ({found[1].decode()}); only MLP policies are supported."
+    def arguments(self) -> dict[str, Any]:
+        """Those of `forward`, with an `Input` for each tensor. Tracing records their shapes."""
+        forward = self.definitions.get(f"{self.module.origin}.forward")
+        if forward is None:
+            raise InputError(f"its module {self.module.class_name} has no forward method.")
+        parameters, traced = forward.args.args[1:], []
+        if f"{self.root}/traced_inputs.pkl" in self.archive.namelist():
+            saved = _unwrapped(
+                self.pickled("traced_inputs"), lambda t: Input("", tuple(t.args[2]), _dtype(t))
             )
-    output = _Reader(archive, root).call(read_pickle(pickled), "forward", [Flow()])
-    return to_policy(output, "TorchScript", options)
+            traced = saved.get("forward", [])
+        if len(traced) == len(parameters):
+            return {each.arg: tree for each, tree in zip(parameters, traced, strict=True)}
+        required = len(parameters) - len(forward.args.defaults)
+        return {
+            each.arg: True if each.arg == "deterministic" else self.declared(each.annotation)
+            for index, each in enumerate(parameters)
+            if index < required
+            or each.arg == "deterministic"
+            or ("Tensor" in ast.unparse(each.annotation) and _STATE.fullmatch(each.arg))
+        }
+
+    def declared(self, annotation: ast.expr) -> Any:
+        match annotation:
+            case ast.Name("Tensor"):
+                return Input("", None)
+            case ast.Subscript(ast.Name("Optional"), inner):
+                return self.declared(inner)
+            case ast.Subscript(ast.Name("Tuple"), ast.Tuple(items)):
+                return [self.declared(item) for item in items]
+            case ast.Subscript(ast.Name("Dict"), ast.Tuple([_, item])):
+                return {key: self.declared(item) for key in self.keys_read()}
+        raise InputError(f"its forward takes a {ast.unparse(annotation)}, which is no observation.")
+
+    def keys_read(self) -> Iterator[str]:
+        for definition in self.definitions.values():
+            for node in ast.walk(definition) if isinstance(definition, ast.FunctionDef) else ():
+                if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+                    yield from [node.slice.value] * isinstance(node.slice.value, str)
+
+
+class _Pass:
+    """The names that the code sees during one pass."""
+
+    def __init__(self, archive: _Archive, given: Mapping[str, Value]) -> None:
+        self.archive, self.buffers = archive, Buffers(given)
+        # A list that the code changes would be a memory that nothing here keeps.
+        self.lists: list[tuple[Any, Any]] = []
+
+    def loaded(self, record: Record) -> Any:
+        if not _is_tensor(record):
+            return record
+        path = self.archive.places[record][1]
+        return self.buffers.get(path, partial(self.archive.tensor, record))
+
+    def function(self, name: str, *bound: Any) -> Function:
+        definition = self.archive.definitions.get(name)
+        if isinstance(definition, ast.FunctionDef):
+            checks = not name.startswith("__torch__.torch.nn.modules.rnn.")
+            return Function(partial(Code(self, definition, checks), *bound))
+        if isinstance(definition, ast.ClassDef) and "NamedTuple" in map(
+            ast.unparse, definition.bases
+        ):
+            fields = [ast.unparse(line.target) for line in definition.body]  # type: ignore[attr-defined]
+            return Function(namedtuple("Fields", fields))
+        raise unknown_operation(name.removeprefix("__torch__."))
+
+    def saved(self, dotted: str) -> Any:
+        if dotted.startswith("CONSTANTS.c"):
+            return _unwrapped(self.archive.constants[int(dotted[11:])], self.loaded)
+        if dotted.startswith("__torch__.torch.autograd.grad_mode."):
+            return Function(lambda *_: NO_GRAD) if dotted.endswith("__new__") else None
+        return self.function(dotted)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        if owner is NO_GRAD:
+            return Function(lambda: None)
+        if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
+            return getattr(owner, name)
+        if not isinstance(owner, Record):
+            raise unknown_operation(f"the attribute {name}")
+        if name not in owner.state:
+            return self.function(f"{owner.origin}.{name}", owner)
+        value = name != "training" and _unwrapped(owner.state[name], self.loaded)
+        if isinstance(value, list | dict):
+            self.lists.append((value, value.copy()))
+        return value
+
+    def assign(self, owner: Any, name: str, value: Any) -> None:
+        if not (_is_tensor(owner.state[name]) and isinstance(value, Variable)):
+            raise InputError(f"it keeps {name} between steps, and only tensors can be kept.")
+        self.loaded(owner.state[name])
+        self.buffers.replace(self.archive.places[owner.state[name]][1], value)
+
+
+def _with_values(tree: Any, values: Iterator[Value]) -> Any:
+    if isinstance(tree, dict):
+        return {key: _with_values(item, values) for key, item in tree.items()}
+    if isinstance(tree, list):
+        return [_with_values(item, values) for item in tree]
+    return Variable(next(values)) if isinstance(tree, Input) else tree
+
+
+def torchscript_program(content: zipfile.ZipFile, root: str) -> Program:
+    archive = _Archive(content, root)
+    arguments = archive.arguments()
+    leaves = named_leaves(arguments).items()
+    inputs = [Input(name, leaf.shape, leaf.dtype) for name, leaf in leaves if type(leaf) is Input]
+
+    def run(given: Mapping[str, Value]) -> Results:
+        names = _Pass(archive, given)
+        values = _with_values(arguments, (given[each.name] for each in inputs))
+        returned = names.attribute(archive.module, "forward").call(**values)
+        if any(now != before for now, before in names.lists):
+            raise InputError("it keeps a list between steps, and only tensors can be kept.")
+        return names.buffers.results(returned)
+
+    shapes = [tuple(record.args[2]) for record in archive.places if _is_tensor(record)]
+    return Program("TorchScript", inputs, run, shapes)

@@ -1,0 +1,130 @@
+"""Calling torch's operations on tensors that can be changed in place, also through a view."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from hookedmesa.errors import InputError
+from hookedmesa.formats.graphs import layout
+from hookedmesa.formats.graphs.aten import DTYPES, OPERATIONS, VIEWS, VIEWS_IF_CONTIGUOUS
+from hookedmesa.formats.graphs.nodes import Value, spend, unknown_operation
+
+_REORDERING = {"t", "transpose", "swapaxes", "permute", "numpy_T", "mT", "expand", "expand_as"}
+_NUMBER_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")},
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "truediv")},
+    **{name: getattr(math, name) for name in ("sqrt", "log", "exp", "floor", "ceil", "pow")},
+    **{"div": operator.truediv, "remainder": operator.mod, "abs": abs, "min": min, "max": max},
+    **{"__and__": operator.and_, "__or__": operator.or_, "sym_max": max, "sym_min": min},
+}
+_QUESTIONS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(
+        ("size", "sym_size"), lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim]
+    ),
+    **dict.fromkeys(("numel", "sym_numel"), lambda x: x.node.size),
+    **dict.fromkeys(("item", "ScalarImplicit"), lambda x: x.tensor.item()),
+    **dict.fromkeys(("is_nested", "is_cuda", "requires_grad"), lambda x: False),
+    "dim": lambda x: x.rank,
+    "len": lambda x: x.shape[0],
+    "dtype": lambda x: next(code for code, dtype in DTYPES.items() if dtype == x.dtype),
+    "device": lambda x: "cpu",
+    "layout": lambda x: 0,
+    "is_floating_point": lambda x: x.dtype.is_floating_point,
+}
+
+
+@dataclass(eq=False)
+class Variable:
+    """A tensor of the file's code. A view has a `base`, from whose value `view` gives its own."""
+
+    held: Value
+    base: "Variable | None" = None
+    view: Callable[[Value], Value] = lambda value: value
+    # The value of the base from which `held` was taken.
+    seen: Value | None = None
+    contiguous: bool = True
+    # Whether torch may have made a copy, and not a view.
+    doubtful: bool = False
+
+    def read(self) -> Value:
+        if self.base is not None and (current := self.base.read()) is not self.seen:
+            self._require_certain()
+            self.held, self.seen = self.view(current), current
+        return self.held
+
+    def write(self, value: Value) -> None:
+        if self.base is None:
+            self.held = layout.overwritten(
+                self.held, layout.positions(self.held.shape).tensor, value
+            )
+            return
+        self._require_certain()
+        whole = self.base.read()
+        places = self.view(layout.positions(whole.shape)).tensor
+        self.base.write(layout.overwritten(whole, places, value))
+
+    def _require_certain(self) -> None:
+        if self.doubtful:
+            raise InputError(
+                "it changes a reshaped tensor in place, and the file does not say whether that "
+                "was a copy. Write the statement without the in-place operation."
+            )
+
+
+def _values(given: Any) -> Any:
+    spend()
+    if isinstance(given, list | tuple):
+        return [_values(item) for item in given]
+    return given.read() if isinstance(given, Variable) else given
+
+
+def _viewed(name: str, base: Variable, view: Callable[[Value], Any]) -> Any:
+    whole = base.read()
+    result = view(whole)
+
+    def variable(value: Value, pick: Callable[[Value], Value]) -> Variable:
+        in_order = name not in _REORDERING or value.node is whole.node
+        contiguous = base.contiguous and in_order and value.node.size == whole.node.size
+        doubtful = name in VIEWS_IF_CONTIGUOUS and not base.contiguous
+        return Variable(value, base, pick, whole, contiguous, doubtful)
+
+    if isinstance(result, Value):
+        return variable(result, view)
+    return [
+        variable(part, partial(lambda index, value: view(value)[index], index))
+        for index, part in enumerate(result)
+    ]
+
+
+def _on_numbers(name: str, args: Sequence[Any]) -> Any:
+    result = _NUMBER_OPERATIONS[name](*args)
+    if isinstance(result, int) and abs(result) > torch.iinfo(torch.int64).max:
+        raise OverflowError("a whole number is too large")
+    return result
+
+
+def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """The result of `torch.<name>`, with a `Variable` for each tensor."""
+    if name in _NUMBER_OPERATIONS and all(isinstance(arg, int | float) for arg in args):
+        return _on_numbers(name, args)
+    given, options = _values(args), {key: _values(value) for key, value in keywords.items()}
+    if name in _QUESTIONS:
+        return _QUESTIONS[name](*given, **options)
+    if view := VIEWS.get(name) or VIEWS_IF_CONTIGUOUS.get(name):
+        return _viewed(name, args[0], lambda value: view(value, *given[1:], **options))
+    in_place = name.endswith("_") and not name.endswith("__")
+    operation = OPERATIONS.get(name) or OPERATIONS.get(name[:-1] if in_place else name)
+    if operation is None:
+        raise unknown_operation(f"torch.{name}")
+    result = operation(*given, **options)
+    if given and result is given[0]:
+        return args[0]
+    if in_place:
+        args[0].write(result)
+        return args[0]
+    return Variable(result) if isinstance(result, Value) else tuple(map(Variable, result))

@@ -1,0 +1,187 @@
+"""From a graph whose parts are known to a policy."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from torch import Tensor, nn
+
+from hookedmesa.errors import InputError, option
+from hookedmesa.formats.graphs.chain import as_chain
+from hookedmesa.formats.graphs.ends import Ending, as_vector, ending_of, take_normalizer
+from hookedmesa.formats.graphs.fusing import become_layer, scalar
+from hookedmesa.formats.graphs.inputs import Reading
+from hookedmesa.formats.graphs.network import GraphNetwork, Place, sites_of
+from hookedmesa.formats.graphs.nodes import Node, Value, emit, upstream
+from hookedmesa.formats.graphs.roles import RANDOM
+from hookedmesa.formats.normalizers import Normalizer, given_normalizer
+from hookedmesa.formats.options import LoadOptions
+from hookedmesa.policy.branch import Branch
+from hookedmesa.policy.distributions import ActionDistribution, Categorical, Gaussian
+from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder
+from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.info import PolicyInfo
+from hookedmesa.policy.memory import InitialState
+from hookedmesa.policy.sites import NORMALIZED
+
+
+class _Part:
+    """The actor or the critic: an output, and the memories that it reads with their next values."""
+
+    def __init__(self, output: Node, reading: Reading, stops: Sequence[Node] = ()) -> None:
+        self.output, self.states, self.starts = output, dict[Node, Node](), reading.starts
+        self.nodes = upstream([output], stops)
+        while new := [n for n in self.nodes if n in reading.roles.states and n not in self.states]:
+            for state in new:
+                following = Value(as_vector(reading.roles.states[state]), state.shape)
+                self.states[state] = following.laid_out(state.shape)
+                if following.node.is_constant:
+                    self.states[state] = emit(
+                        "for_each_row", [self.states[state], state], state.shape
+                    )
+            self.nodes = upstream(self.ends, stops)
+        self.observations = [n for n in self.nodes if n.op == "input" and n not in self.states]
+
+    @property
+    def ends(self) -> list[Node]:
+        return [self.output, *self.states.values()]
+
+    def initial_state(self) -> InitialState | None:
+        rows = [self.starts.get(node, node.example).reshape(node.shape) for node in self.states]
+        return partial(_repeated, rows) if rows else None
+
+    def build(self, given: Mapping[Node, Place]) -> tuple[nn.Module, dict[Node, str]]:
+        """The network, and the sites that hold nodes' values."""
+        nodes = upstream(self.ends, given)
+        for node in nodes:
+            low, high = map(scalar, node.inputs[1:]) if node.op == "clamp" else (None, None)
+            after_layer = bool(node.inputs) and (node.inputs[0].layer or node.inputs[0] in given)
+            if low is not None and high is not None and low < high and after_layer:
+                become_layer(node, nn.Hardtanh(low, high), node.inputs[0])
+        if list(given.values()) == [(0, None)] and (chain := as_chain(next(iter(given)), nodes)):
+            return chain
+        last = len({argument for argument, _ in given.values()})
+        places = {**given, **{node: (last, index) for index, node in enumerate(self.states)}}
+        net = GraphNetwork(places, self.output, list(self.states.values()))
+        return net, sites_of(net, nodes)
+
+
+def _repeated(rows: Sequence[Tensor], batch: int) -> tuple[Tensor, ...]:
+    return tuple(row.float().expand(batch, *row.shape).clone() for row in rows)
+
+
+def _encoder(
+    given: Node, end: Node, found: Normalizer, nodes: Sequence[Node], is_index: bool
+) -> tuple[Node, ObservationEncoder]:
+    """The node that stands for the normalised input, and what normalises it."""
+    shape = end.shape if len(end.shape) == 1 else given.shape
+    convolved = [node.inputs[0] for node in nodes if isinstance(node.layer, nn.Conv2d)]
+    is_image = len(shape) == 3 and any(
+        end in (n, *n.inputs[: n.op == "reshape"]) for n in convolved
+    )
+    if end.shape != shape:
+        end.op, end.inputs, end.settings, end.layer = "reshape", (given,), (end.shape,), None
+        end = given
+    raw_shape = () if is_index else None if shape == given.shape else given.shape
+    encoder = ObservationEncoder(
+        shape, found.mean, found.std, found.clip, None, raw_shape, is_image
+    )
+    return end, encoder
+
+
+def _encoders(
+    actor: _Part, ends: Sequence[Node], reading: Reading, options: LoadOptions
+) -> tuple[dict[Node, tuple[str, ObservationEncoder]], tuple[str, ...]]:
+    nodes, users = upstream(ends), defaultdict[Node, set[Node | None]](set)
+    for user, inputs in [(None, ends), *((node, node.inputs) for node in nodes)]:
+        for each in inputs:
+            users[each].add(user)
+    declared = {each.name: each for each in reading.setup.inputs}
+    encoders, notes = {}, dict[str, None]()
+    for name, given in reading.trace.inputs.items():
+        if given not in actor.observations:
+            continue
+        end, found = take_normalizer(given, users)
+        if found.mean is not None:
+            options.refuse("normalizer")
+        elif len(actor.observations) > 1 and options.normalizer not in (None, "none"):
+            raise InputError(f"it has several inputs, and {option('normalizer')} fits only one.")
+        else:
+            found = given_normalizer(options) or found
+        is_index = declared[name].shape == (1,) and not declared[name].dtype.is_floating_point
+        start, encoder = _encoder(given, end, found, nodes, is_index)
+        encoders[start] = (name, encoder)
+        notes |= dict.fromkeys(found.notes)
+    return encoders, tuple(notes)
+
+
+def _critic(
+    value: Node, reading: Reading, actor: _Part, given: Mapping[Node, Place], sites: dict[Node, str]
+) -> Branch | None:
+    """None if the value needs an input or a memory that the actor has no site for."""
+    critic = _Part(value, reading, [*given, *sites])
+    if critic.observations or critic.states.keys() & actor.states.keys():
+        return None
+    used = dict.fromkeys([value, *(each for node in critic.nodes for each in node.inputs)])
+    shared = {node: sites.get(node, NORMALIZED) for node in used if node in given or node in sites}
+    reads = list(dict.fromkeys(shared.values()))
+    if not reads:
+        return None
+    places = {
+        node: (reads.index(site), given[node][1] if node in given else None)
+        for node, site in shared.items()
+    }
+    return Branch(critic.build(places)[0], reads, critic.initial_state())
+
+
+def _head(ending: Ending, masked: bool, options: LoadOptions) -> ActionHead:
+    if ending.head is not None or masked:
+        options.refuse("head")
+    if masked:
+        return ActionHead("argmax", sizes=ending.head and ending.head.sizes, masked=True)
+    return ending.head or ActionHead(options.head or "identity")
+
+
+def _distribution(ending: Ending, samples: Sequence[Node]) -> ActionDistribution | None:
+    for drawn in (ending, *map(ending_of, samples)):
+        if drawn.output is ending.output and str(drawn.head) == str(ending.head):
+            if drawn.logits:
+                return Categorical()
+            if drawn.log_std is not None and drawn.log_std.isfinite().all():
+                return Gaussian(drawn.log_std)
+    return None
+
+
+def to_policy(reading: Reading, options: LoadOptions) -> HookedMesaPolicy:
+    roles, ending = reading.roles, ending_of(reading.roles.action)
+    actor = _Part(ending.output, reading)
+    if any(node.op in RANDOM for node in actor.nodes):
+        raise InputError(
+            "its action depends on random numbers, and it has no output for the most likely one. "
+            "Export it with deterministic actions."
+        )
+    if not actor.observations or not any(node.layer for node in actor.nodes):
+        raise InputError("its action is not computed from an observation by any layer.")
+    value = roles.value and as_vector(roles.value)
+    ends = actor.ends + ([] if value is None else _Part(value, reading).ends)
+    encoders, notes = _encoders(actor, ends, reading, options)
+    keyed = len(encoders) > 1
+    given: dict[Node, Place] = {
+        node: (0, name if keyed else None) for node, (name, _) in encoders.items()
+    }
+    net, sites = actor.build(given)
+    critic = value and _critic(value, reading, actor, given, sites)
+    notes += (*roles.notes, *filter(None, [reading.setup.note]))
+    if value and not critic:
+        notes += ("Its value reads inputs that its action does not, so it has no critic here.",)
+    parts = dict(encoders.values())
+    return HookedMesaPolicy(
+        net,
+        head=_head(ending, reading.masked, options),
+        initial_state=actor.initial_state(),
+        critic=critic,
+        distribution=_distribution(ending, roles.samples),
+        encoder=DictEncoder(parts) if keyed else next(iter(parts.values())),
+        info=PolicyInfo(format=reading.setup.program.kind, notes=notes),
+    )

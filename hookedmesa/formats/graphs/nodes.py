@@ -1,0 +1,239 @@
+"""The one form that every exported graph is read into.
+
+A file is followed on a single observation, so all its shapes are known and whatever does not
+depend on the observation is computed at once. A `Value` has the shape that the file means. The
+`Node` behind it holds the same numbers after a row axis of its own, which is how a graph that was
+exported for one observation comes to take a batch.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Shaped
+from torch import Tensor, nn
+
+from hookedmesa.errors import MAX_FILE_BYTES, InputError
+from hookedmesa.formats.graphs.kernels import compute
+
+Shape = tuple[int, ...]
+MAX_STEPS = 300_000
+MAX_NODES = 10_000
+MAX_ROW_VALUES = 2**24
+MAX_CONSTANT_VALUES = MAX_FILE_BYTES // 4
+MAX_PRODUCTS = 2**34
+
+
+@dataclass(eq=False)
+class Node:
+    """`op` is a kernel, "input", "constant" or "noise". `example` is its result for one row."""
+
+    op: str
+    example: Shaped[Tensor, "1 ..."]
+    inputs: tuple["Node", ...] = ()
+    settings: tuple[Any, ...] = ()
+    layer: nn.Module | None = None
+    name: str = ""
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.example.shape[1:])
+
+    @property
+    def size(self) -> int:
+        return self.example.numel()
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op == "constant"
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    node: Node
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.node.example.dtype
+
+    @property
+    def tensor(self) -> Shaped[Tensor, "..."]:
+        if not self.node.is_constant:
+            raise InputError("its shapes, weights or control flow depend on the observation.")
+        return self.node.example.reshape(self.shape)
+
+    def axis(self, index: int) -> int:
+        return range(max(self.rank, 1))[index]
+
+    def laid_out(self, shape: Sequence[int]) -> Node:
+        """A node whose rows have this shape."""
+        node = self.node.inputs[0] if self.node.op == "reshape" else self.node
+        return node if node.shape == tuple(shape) else emit("reshape", [node], tuple(shape))
+
+
+class MisfitError(ValueError):
+    """A value has the wrong shape, which may show what shape an input should have had."""
+
+    def __init__(self, value: Value, wanted: Shape) -> None:
+        super().__init__(f"a value of shape {value.shape} is used where {wanted} belongs")
+        self.value, self.wanted = value, wanted
+
+
+@dataclass
+class Budget:
+    """What one file has used. Steps and products add up over all the passes through it."""
+
+    steps: int = 0
+    products: int = 0
+    row_values: int = 0
+    constant_values: int = 0
+    known: dict[Hashable, Node] = field(default_factory=dict)
+
+
+_budget: ContextVar[Budget] = ContextVar("graph_budget")
+
+
+@contextmanager
+def within_limits() -> Iterator[None]:
+    token = _budget.set(Budget())
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def start_pass() -> None:
+    budget = _budget.get()
+    _budget.set(Budget(budget.steps, budget.products))
+
+
+def spend(steps: int = 1, rows: int = 0, constants: int = 0, products: int = 0) -> None:
+    """Call it before the work that it counts."""
+    if min(steps, rows, constants, products) < 0:
+        raise ValueError("a size is negative")
+    budget = _budget.get()
+    budget.steps += steps
+    budget.row_values += rows
+    budget.constant_values += constants
+    budget.products += products + 16 * (rows + constants)
+    for used, limit, what in (
+        (budget.steps, MAX_STEPS, "steps to read"),
+        (len(budget.known), MAX_NODES, "operations"),
+        (budget.row_values, MAX_ROW_VALUES, "numbers for each observation"),
+        (budget.constant_values, MAX_CONSTANT_VALUES, "constant numbers"),
+        (budget.products, MAX_PRODUCTS, "multiplications"),
+    ):
+        if used > limit:
+            raise InputError(f"it takes more than the limit of {limit:,} {what}.")
+
+
+def size_of(shape: Sequence[int]) -> int:
+    """An empty axis counts as 1, so that it cannot hide huge ones."""
+    if len(shape) > 16 or not all(type(length) is int and length >= 0 for length in shape):
+        raise ValueError("a shape is not a short list of lengths")
+    return math.prod(max(length, 1) for length in shape)
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        raise InputError("it uses complex numbers, which are not supported.")
+    if dtype.is_floating_point:
+        return torch.float32
+    return torch.bool if dtype == torch.bool else torch.int64
+
+
+def constant(values: Any, name: str = "") -> Value:
+    """Doubles stay doubles, since a normaliser's mean may need them."""
+    if isinstance(values, Value):
+        return values
+    if not isinstance(values, Tensor | bool | int | float):
+        raise TypeError(f"a {type(values).__name__} is used as a tensor")
+    tensor = torch.as_tensor(values)
+    spend(constants=size_of(tensor.shape))
+    if tensor.dtype != torch.float64:
+        tensor = tensor.to(working_dtype(tensor.dtype))
+    node = Node("constant", tensor[None], name=name)
+    if not name and tensor.numel() <= 64:
+        key = (tensor.dtype, tensor.shape, tensor.contiguous().numpy().tobytes())
+        node = _budget.get().known.setdefault(key, node)
+    return Value(node, tuple(tensor.shape))
+
+
+def filled(shape: Sequence[int], value: Any, dtype: torch.dtype | None = None) -> Value:
+    size_of(shape)
+    number = constant(value).tensor.reshape(())
+    return constant(number.to(dtype or number.dtype).expand(tuple(shape)))
+
+
+def source(op: str, shape: Sequence[int], name: str = "") -> Node:
+    """An input, or noise."""
+    spend(rows=size_of(shape))
+    return Node(op, torch.zeros(1, *shape), name=name)
+
+
+def emit(
+    op: str,
+    inputs: Sequence[Node],
+    *settings: Hashable,
+    size: int = 0,
+    layer: Callable[[], nn.Module] | None = None,
+    identity: Hashable = None,
+    name: str = "",
+) -> Node:
+    """The node for a kernel's result. The same work on the same inputs gives the same node.
+
+    Args:
+        op: A kernel, called with `inputs` and then `settings`.
+        size: That of the result, if it can be larger than every input.
+        layer: Builds the module that the kernel calls, which `identity` tells from others.
+        name: What the file calls that module.
+    """
+    key, known = (op, tuple(inputs), settings, identity), _budget.get().known
+    if key in known:
+        spend()
+        return known[key]
+    fixed = all(node.is_constant for node in inputs)
+    size = 0 if op == "reshape" else max(size, *(node.size for node in inputs))
+    spend(rows=0 if fixed else size, constants=size if fixed else 0)
+    module = None if layer is None else layer().eval()
+    examples = [node.example for node in inputs]
+    precise = fixed and module is None and any(e.dtype == torch.float64 for e in examples)
+    real = torch.float64 if precise else torch.float32
+    given = [each.to(real) if each.is_floating_point() else each for each in examples]
+    with torch.no_grad():
+        result = compute(op, given, settings, module)
+    # An LSTM gives (h, c), which have one shape.
+    example = result[0] if op == "lstm" else result
+    if fixed or not example.numel():
+        node = Node("constant", example, name=inputs[0].name if fixed else "")
+    else:
+        node = Node(op, example, tuple(inputs), settings, module, name)
+    known[key] = node
+    return node
+
+
+def upstream(ends: Iterable[Node], stops: Iterable[Node] = ()) -> list[Node]:
+    """`ends` and all that they are computed from, each after its inputs. `stops` are left out."""
+    seen, order = set(stops), []
+    waiting = [(node, False) for node in reversed(list(ends))]
+    while waiting:
+        node, ready = waiting.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            waiting += [(node, True), *((earlier, False) for earlier in reversed(node.inputs))]
+    return order
+
+
+def unknown_operation(name: str) -> InputError:
+    return InputError(f"it uses {name[:80]}, which hookedmesa cannot read.")

@@ -1,0 +1,219 @@
+"""Following a file on one observation, whose shape the file may not state."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+
+from hookedmesa.errors import InputError
+from hookedmesa.formats.graphs.arithmetic import cast
+from hookedmesa.formats.graphs.fusing import fuse
+from hookedmesa.formats.graphs.layout import written_batch
+from hookedmesa.formats.graphs.network import evaluate
+from hookedmesa.formats.graphs.nodes import (
+    MisfitError,
+    Node,
+    Shape,
+    Value,
+    source,
+    start_pass,
+    upstream,
+)
+from hookedmesa.formats.graphs.program import Input, Program, Results
+
+MAX_GUESSES = 300
+# Wider than an observation, and divisible by any likely number of frames.
+_WIDE = 5040
+_IMAGE_SIDES = (84, 64, 96, 128, 32, 42, 48, *range(3, 81))
+_WRONG_SHAPE = (ValueError, IndexError, RuntimeError, ZeroDivisionError)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a file is followed. `batch` is the size that its own shapes spell out."""
+
+    program: Program
+    inputs: Sequence[Input]
+    batch: int = 1
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    inputs: Mapping[str, Node]
+    results: Results
+
+
+def _one_row(shape: Shape) -> Shape:
+    """Without the batch axis, and without that of a sequence of one step."""
+    for rank in (3, 2) if len(shape) <= 3 else (len(shape),):
+        shape = shape[1:] if len(shape) == rank and shape[0] == 1 else shape
+    return shape or (1,)
+
+
+def follow(setup: Setup, fixed: Mapping[str, Value] | None = None) -> Trace:
+    """`fixed` has constants that stand in for some inputs."""
+    start_pass()
+    nodes, given = {}, dict(fixed or {})
+    for each in setup.inputs:
+        if each.name not in given:
+            shape = each.shape or ()
+            nodes[each.name] = source("input", _one_row(shape), each.name)
+            given[each.name] = cast(Value(nodes[each.name], shape), each.dtype)
+    token = written_batch.set(setup.batch)
+    try:
+        results = setup.program.run(given)
+    finally:
+        written_batch.reset(token)
+    ends = [*results.outputs.values(), *(new for _, new in results.written.values())]
+    fuse([value.node for value in ends])
+    return Trace(nodes, results)
+
+
+def _corrected(inputs: Sequence[Input], misfit: MisfitError) -> Iterator[Input]:
+    """Shapes for one input that could put the misfit right."""
+    found, wanted = misfit.value, misfit.wanted
+    behind = {node.name for node in upstream([found.node]) if node.op == "input"}
+    for each in inputs:
+        if each.name not in behind or not each.shape or not found.shape or not wanted:
+            continue
+        if found.shape == each.shape and found.node.op == "input":
+            yield replace(each, shape=wanted)
+        elif found.node.op == "input" and math.prod(wanted) > wanted[-1]:
+            yield replace(each, shape=(math.prod(wanted[:-1]), wanted[-1]))
+        elif len(behind) == 1 or each.shape[-1] == _WIDE:
+            width, got = each.shape[-1], max(found.shape[-1], 1)
+            for guess in (width + wanted[-1] - got, width * wanted[-1] // got):
+                yield replace(each, shape=(*each.shape[:-1], guess))
+
+
+def _first_guesses(weights: Sequence[Shape]) -> Iterator[Shape]:
+    yield (1, _WIDE)
+    for channels in [shape[1] for shape in weights if len(shape) == 4][:1]:
+        for side in _IMAGE_SIDES:
+            yield from ((1, channels, side, side), (1, side, side, channels))
+    yield from ((1, width) for width in sorted({n for shape in weights for n in shape}))
+
+
+def _rows_made(trace: Trace) -> int:
+    """More than one shows that a reshape has cut an observation that is too wide into several."""
+    shapes = [value.shape for value in trace.results.outputs.values() if value.rank > 1]
+    return min((shape[0] for shape in shapes), default=1)
+
+
+def _reads_a_wide_guess(trace: Trace) -> bool:
+    ends = [value.node for value in trace.results.outputs.values()]
+    return any(node.op == "input" and _WIDE in node.shape for node in upstream(ends))
+
+
+def _guessed(program: Program) -> Setup:
+    """The first shapes on which the file runs. The policy then refuses any others."""
+    unknown = {each.name for each in program.inputs if each.shape is None}
+    wide = [replace(each, shape=each.shape or (1, _WIDE)) for each in program.inputs]
+    first = next(each for each in wide if each.name in unknown)
+
+    def changed(inputs: Sequence[Input], new: Input) -> tuple[Input, ...]:
+        return tuple(new if each.name == new.name else each for each in inputs)
+
+    guesses = _first_guesses(program.weight_shapes)
+    waiting = deque(changed(wide, replace(first, shape=shape)) for shape in guesses)
+    tried, errors = set[tuple[Input, ...]](), list[Exception]()
+    while waiting and len(tried) < MAX_GUESSES:
+        inputs = waiting.popleft()
+        if inputs in tried or min(min(each.shape or (1,)) for each in inputs) < 1:
+            continue
+        tried.add(inputs)
+        try:
+            trace = follow(Setup(program, inputs))
+            if (rows := _rows_made(trace)) > 1:
+                waiting.appendleft(changed(inputs, replace(first, shape=(1, _WIDE // rows))))
+            elif not _reads_a_wide_guess(trace):
+                return Setup(program, inputs, note=_guess_note(inputs, unknown))
+        except InputError:
+            raise
+        except MisfitError as error:
+            free = [each for each in inputs if each.name in unknown and len(each.shape or ()) < 4]
+            corrections = [changed(inputs, new) for new in _corrected(free, error)]
+            # Corrections of corrections may go on without end, so they wait their turn.
+            if any(_WIDE in (each.shape or ()) for each in free):
+                waiting.extendleft(corrections[::-1])
+            else:
+                waiting.extend(corrections)
+        except _WRONG_SHAPE as error:
+            errors.append(error)
+    cause = "".join(f" ({error})".splitlines()[0][:120] for error in errors[:1])
+    raise InputError(
+        f"it does not record the shape of {', '.join(sorted(unknown))}, and no usual one "
+        f"fits{cause}. Export it with torch.jit.trace, which records shapes."
+    )
+
+
+def _guess_note(inputs: Sequence[Input], unknown: set[str]) -> str | None:
+    images = [each.shape for each in inputs if each.name in unknown and len(each.shape or ()) > 3]
+    if not images:
+        return None
+    return (
+        f"The file does not record the size of its images, and {(images[0] or ())[1:]} fits. For "
+        "another size, export it with torch.jit.trace."
+    )
+
+
+def _keeps_rows_apart(single: Trace, whole: Setup, batch: int) -> bool:
+    """Whether the file gives a batch what `single` gives each of its rows."""
+    try:
+        together = follow(whole)
+    # Convolutions and recurrent layers are read for one row only.
+    except MisfitError:
+        return True
+    pairs = zip(single.results.outputs.values(), together.results.outputs.values(), strict=True)
+    random = torch.Generator().manual_seed(0)
+    rows = [torch.rand(batch, *node.shape, generator=random) for node in single.inputs.values()]
+    as_one = [
+        each.reshape(1, *node.shape)
+        for each, node in zip(rows, together.inputs.values(), strict=True)
+    ]
+    for one, many in pairs:
+        if one.node.is_constant or any(node.op == "noise" for node in upstream([one.node])):
+            continue
+        apart = evaluate(one.node, list(single.inputs.values()), rows).flatten().float()
+        joint = evaluate(many.node, list(together.inputs.values()), as_one).flatten().float()
+        return apart.shape == joint.shape and torch.allclose(apart, joint, 1e-3, 1e-4, True)
+    return True
+
+
+def _for_one_observation(program: Program) -> Setup:
+    whole, shape = Setup(program, program.inputs), program.inputs[0].shape or ()
+    if len(shape) < 2 or shape[0] == 1:
+        return whole
+    batch, inputs = shape[0], []
+    for index, each in enumerate(program.inputs):
+        own = list(each.shape or ())
+        # The state of a recurrent layer has its batch second.
+        axis = int(index > 0 and len(own) == 3 and own[1] == batch)
+        own[axis : axis + 1] = [1 if length == batch else length for length in own[axis : axis + 1]]
+        inputs.append(replace(each, shape=tuple(own)))
+    for written in (1, batch):
+        setup = Setup(program, inputs, written)
+        try:
+            if _keeps_rows_apart(follow(setup), whole, batch):
+                return setup
+        except InputError:
+            raise
+        except _WRONG_SHAPE:
+            continue
+    # Then the first axis is no batch, as with one image or one stack of frames.
+    with suppress(MisfitError):
+        if _rows_made(follow(whole)) == 1:
+            return whole
+    raise InputError(f"it runs only on batches of {batch}. Export it with one observation.")
+
+
+def set_up(program: Program) -> Setup:
+    """With a shape for every input."""
+    if not program.inputs:
+        raise InputError("it takes no observation.")
+    known = all(each.shape is not None for each in program.inputs)
+    return _for_one_observation(program) if known else _guessed(program)

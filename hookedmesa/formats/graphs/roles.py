@@ -1,0 +1,179 @@
+"""Which of a graph's inputs and outputs are its action, its value and its memory."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from hookedmesa.errors import InputError
+from hookedmesa.formats.graphs.chain import affine_of, computed_input
+from hookedmesa.formats.graphs.ends import ending_of
+from hookedmesa.formats.graphs.nodes import Node, upstream
+from hookedmesa.formats.graphs.passes import Trace
+
+RANDOM = ("noise", "sample", "draw")
+_MOVING = ("reshape", "permute", "narrow", "cat")
+_DIRECTIONS = {"in", "ins", "input", "out", "outs", "output", "next", "new", "prev", "0", "n"}
+_ACTION_WORDS = ({"action", "actions", "act"}, {"mu", "mus", "mean", "loc"}, {"logits", "probs"})
+_VALUE_WORDS = {"value", "values", "vf", "v", "critic"}
+_SPREAD_WORDS = {"std", "stds", "logstd", "sigma", "sigmas", "var", "logvar", "scale", "entropy"}
+_NO_ACTION_WORDS = {*_SPREAD_WORDS, "prob", "logp", "logprob", "logprobs", "neglogp", "shape"}
+
+
+@dataclass(frozen=True)
+class Roles:
+    """
+    Attributes:
+        states: For each input that is a memory, its next value.
+        samples: The outputs that are drawn at random.
+    """
+
+    action: Node
+    value: Node | None
+    states: Mapping[Node, Node]
+    samples: tuple[Node, ...]
+    notes: tuple[str, ...]
+
+
+def words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+|\d+", name.lower()))
+
+
+def is_random(node: Node) -> bool:
+    return any(each.op in RANDOM for each in upstream([node]))
+
+
+def _moved_from(node: Node) -> list[Node]:
+    """The nodes whose numbers `node` only rearranges."""
+    nodes = upstream([node])
+    reached = {node}
+    for each in reversed(nodes):
+        reached.update(each.inputs if each in reached and each.op in _MOVING else ())
+    return [each for each in nodes if each in reached and each.op not in _MOVING]
+
+
+def _cell_states(ends: list[Node]) -> dict[Node, set[tuple[nn.Module, int]]]:
+    """For each input that starts recurrent layers, which part of whose state it is."""
+    slots: dict[Node, set[tuple[nn.Module, int]]] = {}
+    for node in upstream(ends):
+        if isinstance(node.layer, nn.RNNCellBase):
+            for index, state in enumerate(node.inputs[1:]):
+                for origin in _moved_from(state):
+                    slots.setdefault(origin, set()).add((node.layer, index))
+    return {node: found for node, found in slots.items() if node.op == "input"}
+
+
+def _cell_results(output: Node) -> set[tuple[nn.Module | None, int]]:
+    return {
+        (node.inputs[0].layer, node.settings[0]) if node.op == "item" else (node.layer, 0)
+        for node in _moved_from(output)
+    }
+
+
+def _pair_states(inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> dict[str, str]:
+    """The output that is fed back to each input: by the layer they share, name, or order."""
+    slots, pairs = _cell_states(list(outputs.values())), dict[str, str]()
+    first = next(iter(inputs))
+
+    def by_layer(given: str, result: str) -> bool:
+        return slots.get(inputs[given]) == _cell_results(outputs[result])
+
+    def by_name(given: str, result: str) -> bool:
+        stems = [words(name) - _DIRECTIONS for name in (given, result)]
+        is_action = stems[0] & _ACTION_WORDS[0] or words(given) <= {"obs", "input", "x"}
+        return stems[0] == stems[1] and bool(stems[0]) and not is_action
+
+    def by_order(given: str, result: str) -> bool:
+        node, known = outputs[result], _VALUE_WORDS.union(_NO_ACTION_WORDS, *_ACTION_WORDS)
+        fits = given != first and result != next(iter(outputs)) and not words(result) & known
+        computed = node.size > 1 and not _last_layer(node) and inputs[given] in upstream([node])
+        return fits and computed and "mask" not in given.lower()
+
+    for belong in (by_layer, by_name, by_order):
+        for given, node in inputs.items():
+            for result, output in outputs.items():
+                free = given not in pairs and result not in pairs.values()
+                if free and output.size == node.size and belong(given, result):
+                    pairs[given] = result
+    if lost := [name for name, node in inputs.items() if node in slots and name not in pairs]:
+        raise InputError(f"its input {lost[0]} is a memory, but no output gives its next value.")
+    return pairs
+
+
+def _last_layer(node: Node) -> Node | None:
+    """The Linear layer that gives `node`, perhaps before a scale and a shift."""
+    while affine_of(node) is not None:
+        node = computed_input(node) or node
+    return node if isinstance(node.layer, nn.Linear) else None
+
+
+def _labels(name: str, node: Node) -> set[str]:
+    layer = _last_layer(node)
+    return words(name) | words(layer.name if layer else "")
+
+
+def _choose_action(outputs: Mapping[str, Node]) -> str:
+    candidates = {
+        name: node
+        for name, node in outputs.items()
+        if not words(name) & _NO_ACTION_WORDS
+        and not {"log", "probs"} <= words(name)
+        and not (node.size == 1 and _labels(name, node) & _VALUE_WORDS)
+    } or dict(outputs)
+    for wanted in _ACTION_WORDS:
+        if named := [name for name in candidates if words(name) & wanted]:
+            certain = [name for name in named if not is_random(candidates[name])] or named
+            if len({ending_of(candidates[name]).output for name in certain}) > 1:
+                raise InputError(f"it has several actions ({', '.join(certain)}), and not one.")
+            return certain[0]
+    names = [name for name, node in candidates.items() if not node.example.is_floating_point()]
+    names += candidates
+    first, rest = candidates[names[0]], [candidates[name] for name in names[1:]]
+    if first.size == 1 and _last_layer(first) and any(node.size > 1 for node in rest):
+        raise InputError(
+            f"it is not clear which of its outputs ({', '.join(outputs)}) is the action. Export "
+            "the action alone, or name it 'actions'."
+        )
+    return names[0]
+
+
+def _choose_value(outputs: Mapping[str, Node], action: Node) -> str | None:
+    scalars = {name: node for name, node in outputs.items() if node.size == 1}
+    scalars = {name: node for name, node in scalars.items() if not is_random(node)}
+    labelled = [name for name, node in scalars.items() if _labels(name, node) & _VALUE_WORDS]
+    # Beside a single action, an unnamed number could as well be its deviation.
+    is_unlike_action = ending_of(action).output.size > 1 or len(outputs) == 2
+    unlabelled = [
+        name
+        for name, node in scalars.items()
+        if _last_layer(node) and is_unlike_action and not _labels(name, node) & _SPREAD_WORDS
+        if not words(name)
+        - {"output", "out", "linear", "gemm", "add"}
+        - set(re.findall(r"\d+", name))
+    ]
+    found = labelled or unlabelled
+    return found[0] if len(found) == 1 else None
+
+
+def roles_of(trace: Trace) -> Roles:
+    written = trace.results.written
+    inputs = {name: node for name, node in trace.inputs.items() if name not in written}
+    outputs = {name: value.node for name, value in trace.results.outputs.items()}
+    outputs = {name: node for name, node in outputs.items() if not node.is_constant}
+    pairs = _pair_states(inputs, outputs)
+    others = {name: node for name, node in outputs.items() if name not in pairs.values()}
+    if not others:
+        raise InputError("none of its outputs is an action computed from an observation.")
+    name = _choose_action(others)
+    action = others.pop(name)
+    value = _choose_value(others, action)
+    states = {inputs[given]: outputs[result] for given, result in pairs.items()}
+    states |= {trace.inputs[buffer]: new.node for buffer, (_, new) in written.items()}
+    notes = []
+    if is_random(action):
+        notes.append(f"Its output {name} is sampled, so the most likely action is taken instead.")
+    elif others and not words(name) & _ACTION_WORDS[0]:
+        notes.append(f"Its output {name} is the action{f', and {value} the value' * bool(value)}.")
+    samples = tuple(filter(is_random, (action, *others.values())))
+    return Roles(action, None if value is None else others[value], states, samples, tuple(notes))
