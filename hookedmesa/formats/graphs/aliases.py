@@ -23,12 +23,11 @@ _NUMBER_OPERATIONS: dict[str, Callable[..., Any]] = {
     **{"__and__": operator.and_, "__or__": operator.or_, "sym_max": max, "sym_min": min},
 }
 _QUESTIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(
-        ("size", "sym_size"), lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim]
-    ),
+    "size": lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim],
+    "sym_size": lambda x, dim: x.shape[dim],
     **dict.fromkeys(("numel", "sym_numel"), lambda x: x.node.size),
     **dict.fromkeys(("item", "ScalarImplicit"), lambda x: x.tensor.item()),
-    **dict.fromkeys(("is_nested", "is_cuda", "requires_grad"), lambda x: False),
+    **dict.fromkeys(("is_nested", "is_cuda"), lambda x: False),
     "dim": lambda x: x.rank,
     "len": lambda x: x.shape[0],
     "dtype": lambda x: next(code for code, dtype in DTYPES.items() if dtype == x.dtype),

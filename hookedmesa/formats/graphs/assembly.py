@@ -139,7 +139,8 @@ def _head(ending: Ending, masked: bool, options: LoadOptions) -> ActionHead:
     if ending.head is not None or masked:
         options.refuse("head")
     if masked:
-        return ActionHead("argmax", sizes=ending.head and ending.head.sizes, masked=True)
+        sizes = None if ending.head is None else ending.head.sizes
+        return ActionHead("argmax", sizes=sizes, masked=True)
     return ending.head or ActionHead(options.head or "identity")
 
 
@@ -171,7 +172,7 @@ def to_policy(reading: Reading, options: LoadOptions) -> HookedMesaPolicy:
         node: (0, name if keyed else None) for node, (name, _) in encoders.items()
     }
     net, sites = actor.build(given)
-    critic = value and _critic(value, reading, actor, given, sites)
+    critic = None if value is None else _critic(value, reading, actor, given, sites)
     notes += (*roles.notes, *filter(None, [reading.setup.note]))
     if value and not critic:
         notes += ("Its value reads inputs that its action does not, so it has no critic here.",)

@@ -136,6 +136,7 @@ LAYERS: dict[str, Callable[..., Any]] = {
     "prelu": lambda x, slope: modules.prelu(x, layout.reshape(slope, (-1, *[1] * (x.rank - 2)))),
     "linear": modules.linear,
     "addmm": _addmm,
+    "baddbmm": _addmm,
     "embedding": lambda weight, index, *_: modules.embedding(weight, index),
     "batch_norm": _batch_norm,
     "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, var, _, eps: (

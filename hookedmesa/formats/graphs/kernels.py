@@ -48,4 +48,6 @@ def compute(
 ) -> Any:
     if layer is None:
         return _KERNELS[op](*inputs, *settings)
+    if op == "images":
+        return layer(inputs[0].flatten(0, 1)).unflatten(0, (-1, *settings))
     return layer(inputs[0], tuple(inputs[1:])) if op == "lstm" else layer(*inputs)

@@ -6,12 +6,18 @@ from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from hookedmesa.formats.graphs.arithmetic import aligned, around, cast, pointwise, squeezed
+from hookedmesa.formats.graphs.arithmetic import (
+    aligned,
+    around,
+    broadcast_shape,
+    cast,
+    pointwise,
+    squeezed,
+)
 from hookedmesa.formats.graphs.nodes import MisfitError, Node, Value, constant, emit, size_of, spend
 
 # The batch size that a file's shapes spell out, while it is followed on one observation.
@@ -74,7 +80,7 @@ def transpose(x: Value, first: int = 0, second: int = -1) -> Value:
 def expand(x: Value, shape: Sequence[int]) -> Value:
     """Both shapes are broadcast, and -1 keeps a length."""
     size_of([abs(length) for length in shape])
-    wanted = np.broadcast_shapes(x.shape, tuple(1 if n == -1 else n for n in shape))
+    wanted = broadcast_shape([x, Value(x.node, tuple(1 if n == -1 else n for n in shape))])
     if math.prod(wanted) == x.node.size:
         return Value(x.node, wanted)
     node = emit("expand", [x.laid_out(aligned(x, wanted))], squeezed(wanted), size=size_of(wanted))

@@ -36,32 +36,27 @@ def layer_name(weight: Weight) -> str:
 def _apply(
     make: Callable[[], nn.Module], x: Value, row: Shape, size: int = 0, **weights: Weight
 ) -> Value:
-    """The result has the shape of one of the module's rows."""
+    """The result has the shape of one of the module's rows, of which `x` may hold several."""
+    count = x.node.size // size_of(row)
     with torch.device("meta"):
         layer = make()
-    given = tuple(weight and weight.node for weight in weights.values())
+    given = tuple(None if weight is None else weight.node for weight in weights.values())
     options = tuple(getattr(layer, name) for name in getattr(layer, "__constants__", ()))
     node = emit(
-        "layer",
-        [x.laid_out(row)],
-        size=size,
+        "layer" if count == 1 else "images",
+        [x.laid_out(row if count == 1 else (count, *row))],
+        *[count] * (count != 1),
+        size=size * count,
         layer=lambda: with_weights(layer, weights),
         identity=(type(layer), repr(options), given),
         name=layer_name(weights.get("weight")),
     )
-    return Value(node, node.shape)
+    return Value(node, node.shape[count != 1 :])
 
 
 def _vectors(x: Value, axes: int = 1) -> Shape:
     """The layout for a module that works on the last axes."""
     return (*(length for length in x.shape[:-axes] if length != 1), *x.shape[-axes:])
-
-
-def _channels(x: Value, axes: int) -> Shape:
-    """The layout for a module that takes one batch axis, then channels, then `axes` more."""
-    if math.prod(x.shape[: -axes - 1]) != 1:
-        raise MisfitError(x, (1, *x.shape[-axes - 1 :]))
-    return x.shape[-axes - 1 :]
 
 
 def activation(kind: type[nn.Module], x: Value, *settings: Any) -> Value:
@@ -124,7 +119,7 @@ def convolution(
     axes = len(kernel)
     if x.shape[-axes - 1 : -axes] != (inputs * groups,):
         raise MisfitError(x, (1, inputs * groups, *x.shape[-1:] * axes))
-    row, strides, gaps = _channels(x, axes), per_axis(stride, axes), per_axis(dilation, axes)
+    row, strides, gaps = x.shape[-axes - 1 :], per_axis(stride, axes), per_axis(dilation, axes)
     if isinstance(padding, str):
         reach = [gap * length for gap, length in zip(gaps, kernel, strict=True)]
     else:
@@ -134,8 +129,9 @@ def convolution(
         -(-(n + 2 * more) // step) for n, more, step in zip(row[1:], reach, strides, strict=True)
     )
     # torch may copy out the patch under every place.
-    spend(products=places * weight.node.size + 256 * places * row[0] * size_of(kernel))
-    kind = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}[axes]
+    patches = places * size_of(x.shape[: -axes - 1])
+    spend(products=patches * (weight.node.size + 256 * row[0] * size_of(kernel)))
+    kind: Any = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}[axes]
     made = _apply(
         lambda: kind(row[0], outputs, tuple(kernel), strides, padding, gaps, groups),
         x,
@@ -151,9 +147,9 @@ def pool(
     kind: str, axes: int, x: Value, kernel: Any, stride: Any = (), padding: Any = 0, **more: Any
 ) -> Value:
     """`kind` is Max or Avg."""
-    row, kernel, padding = _channels(x, axes), per_axis(kernel, axes), per_axis(padding, axes)
+    row, kernel, padding = x.shape[-axes - 1 :], per_axis(kernel, axes), per_axis(padding, axes)
     size = row[0] * _padded_size(row, padding)
-    spend(products=size * size_of(kernel))
+    spend(products=size * size_of(kernel) * size_of(x.shape[: -axes - 1]))
     module = getattr(nn, f"{kind}Pool{axes:d}d")
     strides = per_axis(stride or kernel, axes)
     made = _apply(lambda: module(kernel, strides, padding, **more), x, row, size)
@@ -161,7 +157,7 @@ def pool(
 
 
 def adaptive_pool(kind: str, axes: int, x: Value, lengths: Any) -> Value:
-    row, lengths = _channels(x, axes), per_axis(lengths, axes)
+    row, lengths = x.shape[-axes - 1 :], per_axis(lengths, axes)
     module = getattr(nn, f"Adaptive{kind}Pool{axes:d}d")
     spend(products=x.node.size * max(lengths))
     made = _apply(lambda: module(lengths), x, row, row[0] * size_of(lengths))
@@ -178,7 +174,7 @@ def layer_norm(x: Value, shape: Sequence[int], weight: Weight, bias: Weight, eps
 
 
 def group_norm(x: Value, groups: int, weight: Weight, bias: Weight, eps: float) -> Value:
-    row = _channels(x, x.rank - 2)
+    row = x.shape[1:]
     made = _apply(lambda: nn.GroupNorm(groups, row[0], eps), x, row, weight=weight, bias=bias)
     return Value(made.node, x.shape)
 

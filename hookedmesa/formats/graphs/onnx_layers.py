@@ -71,8 +71,8 @@ def _padded(
 def _conv(
     x: Value, weight: Value, bias: Weight = None, group: int = 1, kernel_shape: Any = 0, **more: Any
 ) -> Value:
-    x, *settings = _padded(x, weight.shape[2:], more, 0.0)
-    return modules.convolution(x, weight, bias, *settings, groups=group)
+    x, strides, padding, gaps = _padded(x, weight.shape[2:], more, 0.0)
+    return modules.convolution(x, weight, bias, strides, padding, gaps, group)
 
 
 def _pool(
@@ -126,7 +126,8 @@ def _recurrent(
     activations: Sequence[bytes] = (),
     **settings: int,
 ) -> list[Value]:
-    x, inputs, hidden, biases, lengths, h, c, peepholes = (*given, *[None] * (8 - len(given)))
+    padded: list[Any] = [*given, *[None] * (8 - len(given))]
+    x, inputs, hidden, biases, lengths, h, c, peepholes = padded
     directions, functions = inputs.shape[0], b" ".join(activations).decode()
     if kind == "rnn_tanh" and set(functions.split()) == {"Relu"}:
         kind, functions = "rnn_relu", ""

@@ -126,6 +126,13 @@ def _scatter_nd(x: Value, indices: Value, new: Value, reduction: str = "none") -
     return layout.overwritten(x, _gather_nd(layout.positions(x.shape), indices).tensor, new)
 
 
+def _scatter(x: Value, index: Value, new: Value, axis: int = 0, reduction: str = "none") -> Value:
+    if reduction != "none":
+        raise unknown_operation("ScatterElements with a reduction")
+    index = layout.from_the_start(index, x.shape[axis])
+    return layout.overwritten(x, layout.gather(layout.positions(x.shape), axis, index).tensor, new)
+
+
 def _pad(x: Value, pads: Any, value: Any = None, axes: Any = None, mode: str = "constant") -> Value:
     given, chosen = _listed(pads), [x.axis(axis) for axis in _listed(axes) or range(x.rank)]
     pairs = dict(zip(chosen, zip(given, given[len(chosen) :], strict=False), strict=True))
@@ -192,6 +199,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "GatherElements": lambda x, index, axis=0: layout.gather(x, axis, index),
     "GatherND": _gather_nd,
     "ScatterND": _scatter_nd,
+    "ScatterElements": _scatter,
     "Trilu": lambda x, k=None, upper=1: constant(
         (torch.triu if upper else torch.tril)(x.tensor, 0 if k is None else int(k.tensor))
     ),

@@ -95,7 +95,9 @@ def _first_guesses(weights: Sequence[Shape]) -> Iterator[Shape]:
     for channels in [shape[1] for shape in weights if len(shape) == 4][:1]:
         for side in _IMAGE_SIDES:
             yield from ((1, channels, side, side), (1, side, side, channels))
-    yield from ((1, width) for width in sorted({n for shape in weights for n in shape}))
+    # A single number would broadcast against anything, so it is the last resort.
+    widths = {length for shape in weights for length in shape}
+    yield from ((1, width) for width in [*sorted(widths - {1}), 1])
 
 
 def _rows_made(trace: Trace) -> int:
@@ -165,7 +167,7 @@ def _keeps_rows_apart(single: Trace, whole: Setup, batch: int) -> bool:
     """Whether the file gives a batch what `single` gives each of its rows."""
     try:
         together = follow(whole)
-    # Convolutions and recurrent layers are read for one row only.
+    # Recurrent layers are read for one row only.
     except MisfitError:
         return True
     pairs = zip(single.results.outputs.values(), together.results.outputs.values(), strict=True)

@@ -1,6 +1,6 @@
 """LSTM, GRU and plain RNN layers, as one torch cell for each layer and direction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,7 +12,7 @@ from hookedmesa.formats.graphs.arithmetic import is_all
 from hookedmesa.formats.graphs.modules import Weight, layer_name, with_weights
 from hookedmesa.formats.graphs.nodes import MisfitError, Node, Shape, Value, emit, filled, spend
 
-_CELLS = {
+_CELLS: dict[str, Callable[[int, int], nn.Module]] = {
     "lstm": nn.LSTMCell,
     "gru": nn.GRUCell,
     "rnn_tanh": partial(nn.RNNCell, nonlinearity="tanh"),

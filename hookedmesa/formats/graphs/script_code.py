@@ -81,7 +81,10 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
     "torch.format": lambda text, *_: text,
     "torch.warn": lambda *_, **__: None,
     "torch.device": lambda *_: "cpu",
-    "torch.is_grad_enabled": lambda: False,
+    # With gradients on, torch's attention layers take the path that is spelt out.
+    "torch.is_grad_enabled": lambda: True,
+    "ops.prim.requires_grad": lambda _: True,
+    "ops.prim.type": lambda device: device,
     "torch.is_autocast_enabled": lambda *_: False,
     "ops.prim.RaiseException": _raise,
     "ops.prim.unchecked_unwrap_optional": lambda value: value,
@@ -90,6 +93,8 @@ _BUILTINS: dict[str, Callable[..., Any]] = {
 _ON_CONTAINERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("add_", "extend"), _extend),
     "len": len,
+    "any": lambda items: any(_plain(items)),
+    "all": lambda items: all(_plain(items)),
     "list": lambda items: _joined(items, ()),
     "add": _joined,
     "append": lambda items, item: _extend(items, [item]),

@@ -129,8 +129,9 @@ class _Archive:
     def keys_read(self) -> Iterator[str]:
         for definition in self.definitions.values():
             for node in ast.walk(definition) if isinstance(definition, ast.FunctionDef) else ():
-                if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-                    yield from [node.slice.value] * isinstance(node.slice.value, str)
+                match node:
+                    case ast.Subscript(_, ast.Constant(str(key))):
+                        yield key
 
 
 class _Pass:
