@@ -15,6 +15,7 @@ import torch
 from hookedmesa import HookedMesaPolicy, InputError, patch, train
 from hookedmesa.errors import MAX_FILE_BYTES
 from hookedmesa.formats import archives
+from tests.formats.exports import export, mlp
 from tests.helpers import random_policy
 
 load = HookedMesaPolicy.from_pretrained
@@ -105,3 +106,44 @@ def test_a_small_file_cannot_claim_huge_weights():
     torch.save({"0.weight": torch.zeros(1).expand(MAX_FILE_BYTES, 1000)}, "weights.pt")
     with pytest.raises(InputError, match="limit"):
         load("weights.pt", activation="tanh")
+
+
+def edited(path, ending, old, new):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    [name] = [name for name in members if name.endswith(ending)]
+    assert old in members[name]
+    path.write_bytes(zip_bytes(members | {name: members[name].replace(old, new)}))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ('__import__("os").mkdir("ran")', "cannot read"),
+        ('torch.save(input, "ran")', "torch.save"),
+        ("self.__class__.__init__", "cannot read"),
+        ("while True: pass", "limit"),
+        ("for _ in range(1000000000000): pass", "limit"),
+        ("x = [1]\n    while True: x = torch.add(x, x)", "too long"),
+        ("x = 2\n    while True: x = torch.mul(x, x)", "too large"),
+        ("torch.ones([100000, 100000])", "limit"),
+        ("self.forward(input)", "recursion"),
+    ],
+)
+def test_torchscript_code_is_followed_within_limits(statement, message):
+    path = export("script", mlp()[:1], None)
+    edited(path, "linear.py", b"    return", f"    {statement}\n    return".encode())
+    with pytest.raises(InputError, match=message):
+        load(path)
+    assert not Path("ran").exists()
+
+
+def test_a_pt2_file_is_neither_evaluated_nor_unpickled():
+    path = export("pt2", mlp(), torch.zeros(1, 6))
+    guards = json.dumps({"guards_code": ['__import__("os").mkdir("ran")']})[1:-1]
+    load(edited(path, "model.json", b'"guards_code": []', guards.encode()))
+    edited(path, "weights_config.json", b'"use_pickle": false', b'"use_pickle": true')
+    with pytest.raises(InputError, match="could run code"):
+        load(path)
+    assert not Path("ran").exists()

@@ -98,6 +98,13 @@ def _cell(kind: str, x: Value, state: Any, *weights: Weight) -> Any:
     return tuple(parts) if kind == "lstm" else parts[0]
 
 
+def _bernoulli_loss(logits: Value, target: Value, *settings: Any) -> Value:
+    """It is how a Bernoulli distribution computes a log probability."""
+    if settings != (None, None, 0):
+        raise unknown_operation("a weighted or averaged cross entropy")
+    return pointwise("sub", activation(nn.Softplus, logits), pointwise("mul", logits, target))
+
+
 def _attention(
     query: Value,
     key: Value,
@@ -146,5 +153,6 @@ LAYERS: dict[str, Callable[..., Any]] = {
     "native_layer_norm": lambda *args: (_layer_norm(*args),),
     "group_norm": _group_norm,
     "rms_norm": rms_norm,
+    "binary_cross_entropy_with_logits": _bernoulli_loss,
     "scaled_dot_product_attention": _attention,
 }

@@ -8,7 +8,7 @@ from torch import nn
 
 UNARY = (
     *("neg", "abs", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "reciprocal", "erf", "sign"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "atanh"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "atanh", "lgamma"),
     *("floor", "ceil", "round", "trunc", "isnan", "isinf", "isfinite", "logical_not"),
 )
 BINARY = (

@@ -48,7 +48,7 @@ def _apply(
         *[count] * (count != 1),
         size=size * count,
         layer=lambda: with_weights(layer, weights),
-        identity=(type(layer), repr(options), given),
+        identity=(f"{type(layer)}{options}", given),
         name=layer_name(weights.get("weight")),
     )
     return Value(node, node.shape[count != 1 :])

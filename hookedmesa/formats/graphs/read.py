@@ -40,5 +40,5 @@ def read_graph(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPo
     with within_limits(), torch.inference_mode(False):
         if (program := _program(content, path)) is None:
             return None
-        options.refuse("activation", "module")
+        options.refuse("activation")
         return to_policy(read_inputs(set_up(program)), options)

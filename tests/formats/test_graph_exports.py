@@ -1,0 +1,262 @@
+"""Real exports, each held against the module that it was made from."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3 import PPO, SAC
+from torch import nn
+
+from hookedmesa import HookedMesaPolicy, InputError
+from tests.formats import exports
+from tests.formats.exports import EXPORTERS, export, mlp, seeded
+from tests.helpers import normal
+
+OBS = 3 * normal(5, 6)
+# The newer ONNX exporter takes seconds, so it gets a few modules only.
+QUICK = [name for name in EXPORTERS if name != "onnx dynamo"]
+FAMILIES = ["script", "onnx 20", "pt2"]
+load = HookedMesaPolicy.from_pretrained
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
+
+
+def loaded(exporter, module, example=OBS[:1], **options):
+    return load(export(exporter, module, example), **options)
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_an_mlp_is_a_sequential_with_its_normaliser_and_head(exporter):
+    kinds = [nn.SiLU, nn.Mish, nn.GELU, nn.Softplus, nn.Softsign, nn.SELU, nn.Hardswish]
+
+    def make():
+        own = [nn.PReLU(8), nn.ELU(0.5), nn.GELU("tanh"), nn.ReLU(inplace=True), nn.Hardtanh()]
+        pairs = [(each, nn.Linear(8, 8)) for each in (*(kind() for kind in kinds), *own)]
+        last = (nn.LayerNorm(8, eps=0.1), nn.LeakyReLU(0.2), nn.Dropout())
+        return exports.Normalised(*(module for pair in pairs for module in pair), *last)
+
+    module = seeded(make)
+    policy = loaded(exporter, module)
+    layers = [layer for layer in module.actor if not isinstance(layer, nn.Dropout)]
+    assert list(map(type, policy.net)) == list(map(type, layers))
+    assert str(policy.head) == "tanh, scaled to [-1] .. [3]"
+    assert_close(policy.obs_mean, module.mean[0])
+    actions, cache = policy.run_with_cache(OBS)
+    assert_close(actions, module(OBS))
+    value = cache["input.normalized"]
+    for index, layer in enumerate(layers):
+        assert_close(cache[f"net.{index}"], value := layer(value.clone()))
+
+
+@pytest.mark.parametrize("exporter", QUICK)
+@pytest.mark.parametrize(
+    "kind", [exports.Branched, exports.Dueling, exports.Attending, exports.History]
+)
+def test_a_graph_of_another_shape_takes_any_batch(exporter, kind):
+    module = seeded(kind)
+    assert_close(loaded(exporter, module)(OBS), module(OBS))
+
+
+@pytest.mark.parametrize("exporter", ["trace", "onnx 20", "pt2"])
+@pytest.mark.parametrize("kind", [exports.Attending, exports.History])
+def test_an_export_for_a_batch_of_four(exporter, kind):
+    module = seeded(kind)
+    assert_close(loaded(exporter, module, OBS[:4])(OBS), module(OBS))
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(nn.Tanh())
+
+    def forward(self, frames):
+        return self.net(frames).mean(0, keepdim=True)
+
+
+def test_a_first_axis_that_is_no_batch_stays_in_the_observation():
+    module = seeded(Pooled)
+    assert_close(loaded("onnx 20", module, OBS)(OBS[None]), module(OBS))
+
+
+@pytest.mark.parametrize("exporter", ["script", "trace", "onnx dynamo", "pt2"])
+def test_changes_in_place_reach_every_view(exporter):
+    module = seeded(exports.InPlace)
+    assert_close(loaded(exporter, module)(OBS), module(OBS))
+
+
+@pytest.mark.parametrize("exporter", QUICK)
+def test_images_come_with_their_channels_first_or_last(exporter):
+    module, images = seeded(exports.Pixels), 255 * normal(4, 3, 8, 8).sigmoid()
+    policy = loaded(exporter, module, images[:1])
+    assert_close(policy(images), module(images))
+    assert_close(policy(images.movedim(1, -1)), module(images))
+
+
+@pytest.mark.parametrize(
+    ("kind", "exporter"),
+    [
+        *((exports.Lstm, exporter) for exporter in EXPORTERS),
+        *((exports.GruCell, exporter) for exporter in QUICK),
+        *((exports.Buffered, exporter) for exporter in QUICK if "onnx" not in exporter),
+    ],
+)
+@torch.no_grad()
+def test_each_episode_of_a_batch_has_its_own_memory(kind, exporter):
+    module, episodes = seeded(kind), normal(2, 4, 6)
+    policy, state, found = load(export(exporter, module, OBS[:1], *module.start())), None, []
+    for obs in episodes.unbind(1):
+        step = policy.step(obs, state)
+        state = step.state
+        found.append(step.action)
+    for episode, actions in zip(episodes, torch.stack(found, 1), strict=True):
+        own = module.start()
+        for obs, action in zip(episode, actions, strict=True):
+            expected, *own = module(obs[None], *own) if own else [module(obs[None])]
+            assert_close(action, expected[0])
+
+
+@pytest.mark.parametrize("exporter", FAMILIES)
+def test_layers_keep_their_names_and_take_hooks(exporter):
+    module = seeded(exports.Branched)
+    policy = loaded(exporter, module)
+    found = policy.run_with_hooks(OBS, [("net.estimator_0_elu", lambda h, hook: h * 0.5)])
+    module.estimator[1].register_forward_hook(lambda _, __, output: output * 0.5)
+    assert_close(found, module(OBS))
+
+
+@pytest.mark.parametrize("exporter", QUICK)
+def test_a_value_head_reads_the_trunk_after_its_hooks(exporter):
+    module = seeded(exports.ActorCritic)
+    step = loaded(exporter, module).step(OBS, None, fwd_hooks=[("net.1", lambda h, hook: -h)])
+    assert_close(step.value, module.vf(-module.trunk(OBS))[:, 0])
+    assert_close(step.action, module.pi(-module.trunk(OBS)))
+
+
+class Keyed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.position, self.goal = nn.Linear(6, 2), nn.Linear(3, 2)
+
+    def forward(self, obs: dict[str, torch.Tensor]):
+        return self.position(obs["position"] / 2).tanh() * self.goal(obs["goal"])
+
+
+@pytest.mark.parametrize("exporter", ["script", "trace", "pt2"])
+def test_a_dict_observation(exporter):
+    module, obs = seeded(Keyed), {"position": OBS, "goal": normal(5, 3)}
+    example = {key: part[:1] for key, part in obs.items()}
+    assert_close(loaded(exporter, module, example)(obs), module(obs))
+
+
+class Guide(nn.Module):
+    """The wrapper in Stable-Baselines3's guide to exporting."""
+
+    def __init__(self, algorithm, actions, deterministic=True):
+        super().__init__()
+        env = gymnasium.Env()
+        env.observation_space, env.action_space = spaces.Box(-np.inf, np.inf, (6,)), actions
+        options = {"buffer_size": 1} if algorithm is SAC else {}
+        self.policy = algorithm("MlpPolicy", env, policy_kwargs={"net_arch": [8]}, **options).policy
+        self.deterministic = deterministic
+        for weight in self.parameters():
+            nn.init.normal_(weight, std=0.5)
+
+    def forward(self, obs):
+        return self.policy(obs, deterministic=self.deterministic)
+
+
+@pytest.mark.parametrize("exporter", ["frozen", "onnx 20"])
+@pytest.mark.parametrize(
+    ("actions", "head"),
+    [
+        (spaces.Box(-2, 2, (1,)), "identity"),
+        (spaces.Discrete(3), "argmax"),
+        (spaces.MultiDiscrete([3, 2]), "argmax in groups of [3, 2]"),
+        (spaces.MultiBinary(3), "binary"),
+    ],
+    ids=str,
+)
+def test_ppo_as_its_guide_exports_it(exporter, actions, head):
+    module = seeded(Guide, PPO, actions)
+    policy = loaded(exporter, module)
+    step, (action, value, _) = policy.step(OBS, None), module(OBS)
+    assert (str(policy.head), type(policy.net)) == (head, nn.Sequential)
+    assert_close(step.action.float(), action.float())
+    assert_close(step.value, value[:, 0])
+
+
+@pytest.mark.parametrize("exporter", ["trace", "onnx 20"])
+def test_a_sampled_output_gives_its_mean_and_spread(exporter):
+    module = seeded(Guide, PPO, spaces.Box(-2, 2, (2,)), False)
+    found = loaded(exporter, module).step(OBS, None)
+    expected = module.policy.get_distribution(OBS).distribution
+    assert_close(found.action, expected.mean)
+    assert_close(found.distribution.stddev, expected.stddev)
+
+
+def test_a_bare_tanh_has_no_bounds():
+    module = seeded(Guide, SAC, spaces.Box(-2, 2, (2,)))
+    path = export("frozen", module, OBS[:1])
+    assert not load(path).head.has_bounds
+    assert_close(load(path, action_bounds="-2,2")(OBS), 2 * module(OBS))
+    with pytest.raises(InputError, match="records its own head"):
+        load(path, head="clip")
+
+
+@pytest.mark.parametrize("exporter", FAMILIES)
+def test_a_final_softmax_gives_a_choice_and_its_odds(exporter):
+    module = seeded(lambda: mlp(nn.Tanh(), outputs=3).append(nn.Softmax(-1)))
+    step = loaded(exporter, module).step(OBS, None)
+    assert_close(step.distribution.probs, module(OBS))
+    assert step.action.equal(module(OBS).argmax(1))
+
+
+class Sorted(Pooled):
+    def forward(self, x):
+        return self.net(x.sort(1)[0])
+
+
+class Conditional(Pooled):
+    def forward(self, x):
+        return self.net(x) if bool(x.sum() > 0) else -self.net(x)
+
+
+class Noisy(Pooled):
+    def forward(self, x):
+        return self.net(x + torch.randn_like(x))
+
+
+class Counting(Pooled):
+    def __init__(self):
+        super().__init__()
+        self.steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        return self.net(x) * self.steps
+
+
+class ValueFirst(Pooled):
+    def forward(self, x):
+        return self.net(x)[:, :1] @ torch.ones(1, 1), self.net(x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "exporter", "message"),
+    [
+        (Sorted, "script", "torch.sort"),
+        (Sorted, "pt2", "torch.sort"),
+        (Sorted, "onnx 20", "ONNX operator TopK"),
+        (Conditional, "script", "depend on the observation"),
+        (Noisy, "script", "random numbers"),
+        (Noisy, "onnx 20", "random numbers"),
+        (Counting, "script", "keeps steps between steps"),
+        (ValueFirst, "trace", "which of its outputs"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(kind, exporter, message):
+    with pytest.raises(InputError, match=message):
+        loaded(exporter, seeded(kind))
