@@ -53,6 +53,10 @@ class FileOptions:
         Repeated,
         _about_files("MODULE:CALLABLE", "Your own class, for weights in a layout of your own."),
     ] = None
+    obs_shape: Annotated[
+        Repeated,
+        _about_files("SIZES", "One observation's, such as 3,84,84, for a graph or your own class."),
+    ] = None
 
     @property
     def any_given(self) -> bool:

@@ -29,6 +29,7 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
         archive = open_zip(content)
         names = archive.namelist()
         if "policy.pth" in names:
+            options.refuse("obs_shape")
             return sb3.from_zip(archive, path, options)
         root = names[0].partition("/")[0]
         if f"{root}/data.pkl" not in names:

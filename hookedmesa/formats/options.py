@@ -1,6 +1,8 @@
 """What a user can tell a loader that a file does not record."""
 
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,17 @@ from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.layers import ACTIVATIONS
 
+MAX_OBSERVATION_VALUES = 2**20
 NO_NORMALIZER = "none"
 _OTHER_SPELLINGS = {"swish": "silu", "lrelu": "leakyrelu", "crelu": "celu"}
+
+
+def checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(shape) > MAX_OBSERVATION_VALUES:
+        raise InputError(
+            f"the observation shape {shape} is past the limit of {MAX_OBSERVATION_VALUES:,} values."
+        )
+    return shape
 
 
 def activation_class(name: str) -> type[nn.Module]:
@@ -37,6 +48,7 @@ class LoadOptions:
         action_bounds: Those of a `tanh` or `clip` head: "env", "LOW,HIGH" or a pair. They are
             applied after a format has loaded, so no format sees them.
         module: The user's own network: `module:callable`, a callable or an nn.Module.
+        obs_shape: That of one observation, such as "3,84,84", for a graph or a `module`.
     """
 
     normalizer: str | Path | None = None
@@ -44,6 +56,17 @@ class LoadOptions:
     head: str | None = None
     action_bounds: str | tuple[ArrayLike, ArrayLike] | None = None
     module: str | Callable[..., Any] | None = None
+    obs_shape: str | Sequence[int] | None = None
+
+    def observation_shape(self) -> tuple[int, ...] | None:
+        """`obs_shape` as numbers."""
+        if self.obs_shape is None:
+            return None
+        given = self.obs_shape
+        sizes = given.split(",") if isinstance(given, str) else [str(size) for size in given]
+        if not sizes or not all(re.fullmatch(r" *[1-9][0-9]{0,8} *", size) for size in sizes):
+            raise InputError(f"{option('obs_shape')} takes sizes such as 3,84,84; not {given}.")
+        return checked_shape(tuple(map(int, sizes)))
 
     def user_callable(self) -> Callable[..., Any] | None:
         """What `module` names, not yet called. An nn.Module is given as it is."""

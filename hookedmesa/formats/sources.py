@@ -37,7 +37,7 @@ def _from_user_code(reference: str, options: LoadOptions) -> HookedMesaPolicy | 
                 f"{reference} gives a bare network. Pass {option('head', 'NAME')}, or have it "
                 "return a HookedMesaPolicy."
             )
-        encoder = encoder_of(given_normalizer(options) or Normalizer())
+        encoder = encoder_of(given_normalizer(options) or Normalizer(), options.observation_shape())
         found = HookedMesaPolicy(found, head=head_named(options.head), encoder=encoder)
         options = LoadOptions()
     agent = _load(found, options)
@@ -52,6 +52,7 @@ def _load(source: PolicySource, options: LoadOptions) -> HookedMesaPolicy | Cont
         options.refuse_all()
         return source
     if sb3.is_live_model(source):
+        options.refuse("obs_shape")
         return sb3.from_live_model(source, options)
     if not isinstance(source, str | Path):
         kind = type(source).__name__

@@ -81,3 +81,13 @@ def test_a_reference_that_leads_nowhere(code, reference, message):
     Path("my_code.py").write_text(code)
     with pytest.raises(InputError, match=message):
         resolve(reference)
+
+
+def test_the_shape_of_an_observation_for_the_users_class():
+    net = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 3), torch.nn.Flatten(), torch.nn.Linear(12, 2))
+    torch.save(net.state_dict(), "actor.pt")
+    given = {"module": net, "head": "argmax"}
+    assert load("actor.pt", obs_shape="1,4,5", **given).sites["net.0"].shape == (2, 2, 3)
+    for shape, message in (("1x4x5", "takes sizes"), ((9999, 9999), "limit")):
+        with pytest.raises(InputError, match=message):
+            load("actor.pt", obs_shape=shape, **given)

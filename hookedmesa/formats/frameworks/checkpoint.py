@@ -1,6 +1,5 @@
 """A checkpoint that is being read: what is left of it, and what its user has still to say."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,7 +22,7 @@ from hookedmesa.formats.frameworks.networks import Layers, Trunk
 from hookedmesa.formats.frameworks.settings import Settings
 from hookedmesa.formats.layers import Activation, State, UnknownLayoutError
 from hookedmesa.formats.normalizers import Normalizer, given_normalizer
-from hookedmesa.formats.options import LoadOptions
+from hookedmesa.formats.options import LoadOptions, checked_shape
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution
 from hookedmesa.policy.encoder import Encoder, ObservationEncoder
@@ -32,7 +31,6 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 
 Distribution = ActionDistribution | Literal["default"] | None
-MAX_IMAGE_VALUES = 2**20
 OWN_STATISTICS = "Observations are normalised with the checkpoint's statistics."
 
 
@@ -178,12 +176,11 @@ def head_named(name: str) -> ActionHead:
     return ActionHead(kind, sizes=groups, env_bounds=kind == "clip")
 
 
-def encoder_of(statistics: Normalizer, image: tuple[int, ...] | None = None) -> ObservationEncoder:
-    """`image` is (channel, height, width), and is taken with its channels at either end."""
-    if image is not None and math.prod(image) > MAX_IMAGE_VALUES:
-        raise InputError(f"its images have more than the limit of {MAX_IMAGE_VALUES:,} values.")
+def encoder_of(statistics: Normalizer, shape: tuple[int, ...] | None = None) -> ObservationEncoder:
+    """An image's `shape` is (channel, height, width), and it may come with its channels last."""
     mean, std, clip = statistics.mean, statistics.std, statistics.clip
-    return ObservationEncoder(image, mean, std, clip, channels_first=image is not None)
+    is_image = shape is not None and len(checked_shape(shape)) == 3 and shape[0] <= shape[-1]
+    return ObservationEncoder(shape, mean, std, clip, channels_first=is_image)
 
 
 def as_numbers(values: Float[Tensor, "..."]) -> Float[np.ndarray, "..."]:

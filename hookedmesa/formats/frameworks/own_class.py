@@ -89,7 +89,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
         raise InputError(f"the class has its activations, so {option('activation')} is not used.")
     made = _built(file)
     if isinstance(made, HookedMesaPolicy):
-        file.options.refuse("head", "normalizer")
+        file.options.refuse("head", "normalizer", "obs_shape")
         _fill(made.net, file)
         check_finite(made)
         made.info = replace(made.info, format="state dict")
@@ -98,4 +98,5 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     head, statistics = file.any_head(), file.normalizer()
     file.check_complete()
     info = PolicyInfo(format="state dict", notes=tuple(file.notes))
-    return HookedMesaPolicy(made, head=head, encoder=encoder_of(statistics), info=info)
+    encoder = encoder_of(statistics, file.options.observation_shape())
+    return HookedMesaPolicy(made, head=head, encoder=encoder, info=info)

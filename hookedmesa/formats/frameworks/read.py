@@ -80,6 +80,7 @@ def read_checkpoint(saved: Any, path: Path, options: LoadOptions) -> HookedMesaP
     file = Checkpoint(saved, path, options)
     if options.module is not None:
         return own_class.read(file)
+    options.refuse("obs_shape")
     try:
         return _read(file)
     except UnknownLayoutError as error:
