@@ -127,8 +127,10 @@ def _numbers(values: Mapping[str, Any]) -> Keyed:
     if "mean" not in numbers or not {"std", "var"} & set(numbers):
         raise InputError("a normaliser needs 'mean', and 'std' or 'var'.")
     for field, array in numbers.items():
-        if np.isnan(array).any() or (field != "mean" and (array < 0).any()):
-            raise InputError(f"{field!r} holds a value that is missing or negative.")
+        if field != "clip" and not np.isfinite(array).all():
+            raise InputError(f"{field!r} holds a value that is missing or infinite.")
+        if field != "mean" and not (array >= 0).all():
+            raise InputError(f"{field!r} holds a negative value.")
     return numbers
 
 

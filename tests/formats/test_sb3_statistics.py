@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.wrappers import NormalizeObservation
+from gymnasium.wrappers import NormalizeObservation, TransformObservation
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -134,6 +134,19 @@ def test_lost_statistics_stop_the_load(algorithm):
             load(source)
     assert_close(load("model.zip", normalizer="none")(OBS), predict(model, OBS))
     assert_close(load(model)(OBS), predict(model, env.normalize_obs(OBS)))
+
+
+def test_a_sign_of_a_normaliser_that_proves_nothing_is_noted():
+    def shifted():
+        env = gymnasium.make("Pendulum-v1")
+        return TransformObservation(env, lambda obs: obs + 3, env.observation_space)
+
+    model_of(PPO, shifted()).learn(16).save("shifted.zip")
+    model_of(SAC, pendulums()).learn(14).save("just_reset.zip")
+    model_of(SAC, pendulums()).learn(20).save("plain.zip")
+    assert "outside its bounds" in load("shifted.zip").info.notes[0]
+    assert "far from the one before" in load("just_reset.zip").info.notes[0]
+    assert not load("plain.zip").info.notes
 
 
 def test_statistics_of_rewards_alone_leave_observations_raw():

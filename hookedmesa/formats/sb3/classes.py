@@ -39,7 +39,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     if unknown := sorted(set(settings) - _KNOWN_SETTINGS) + sorted(lstm):
         raise InputError(
             f"its policy_kwargs set {', '.join(unknown)}, which may change its actions and is not "
-            f"understood. Name its policy class as {option('module', 'MODULE:CLASS')}, "
+            f"understood. Name a custom policy class as {option('module', 'MODULE:CLASS')}, "
             f"{LIVE_INSTEAD}."
         )
 

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from hookedmesa.envs.spaces import array_spaces
 from hookedmesa.formats.inert_pickle import as_array
 from hookedmesa.formats.normalizers import Keyed, keyed_arrays
+from hookedmesa.formats.sb3.classes import origin_of
 from hookedmesa.formats.sb3.observations import is_image, may_be_stacked
 
 # VecNormalize's default `clip_obs`.
@@ -30,6 +31,7 @@ class History:
         finished: Whether it was saved after `learn` returned, rather than by a callback.
         mid_episode: Whether `last` is known not to follow a reset.
         run: The time at which `learn` began, which checkpoints of one run share.
+        by_imitation: Whether the `imitation` library trained it, which keeps no `original`.
     """
 
     space: Space[Any]
@@ -40,6 +42,7 @@ class History:
     finished: bool
     mid_episode: bool
     run: object
+    by_imitation: bool
 
     @classmethod
     def of(cls, model: Mapping[str, Any]) -> Self:
@@ -48,6 +51,7 @@ class History:
         # A callback runs before this is brought up to date.
         left = float(as_array(model.get("_current_progress_remaining", 1)))
         finished = steps >= total > 0 and math.isclose(left, 1 - steps / total, abs_tol=1e-12)
+        policy = model["policy_class"]
         return cls(
             model["observation_space"],
             keyed_arrays(model.get("_last_obs")),
@@ -58,6 +62,7 @@ class History:
             finished and "n_delta" not in model,
             _mid_episode(model, steps),
             model.get("start_time"),
+            (origin_of(policy) or policy.__module__).startswith("imitation."),
         )
 
     @property
@@ -94,7 +99,8 @@ class History:
         if not self.boxes:
             return False
         if not self.off_policy:
-            return True if self.original else None
+            hidden = self.by_imitation and self.saw_impossible_observation()
+            return True if self.original or hidden else None
         raw, seen = self.twins()
         if not raw.size:
             return None

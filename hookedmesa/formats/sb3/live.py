@@ -164,8 +164,15 @@ def _statistics(model: Any, options: LoadOptions) -> Choice:
     else:
         _refuse_overrides([name for name in _overridden(wrapper) if "normalize_obs" in name])
         statistics = Statistics.of_vec_normalize(wrapper, "the model's VecNormalize")
-        if statistics.by_key and history.steps and not len(wrapper.old_reward):
-            raise missing_normalizer("The model's VecNormalize is new, and the model is trained")
+        assert statistics.usage is not None
+        # `load(path, env)` forgets the last observation, so only the counts can be compared.
+        seen = statistics.usage.observations
+        if statistics.by_key and not history.last and seen < history.steps / 2:
+            raise InputError(
+                f"The model trained for {history.steps:,} steps, and its VecNormalize has seen "
+                f"{seen:,.0f} observations, so it seems to be a new one. Pass the statistics of "
+                f"its training as {option('normalizer', 'FILE')}."
+            )
     frames = getattr(getattr(env, "stacked_obs", None), "n_stack", 1)
     return chosen(history, statistics, fit_of(history, statistics, frames), frames)
 

@@ -166,11 +166,14 @@ def without_statistics(history: History, known_raw: bool = False) -> Choice:
     normalised = history.was_normalised()
     if normalised:
         raise missing_normalizer("it was trained under VecNormalize")
-    if normalised is None and history.jumps() and not known_raw:
-        note = (
-            "Observations are left raw. The model does not show whether it was trained under "
-            f"VecNormalize; pass {option('normalizer', 'FILE')} if it was, or "
-            f"{option('normalizer', 'none')} if not."
-        )
-        return Choice(notes=(note,))
-    return Choice()
+    # Many environments break their own bounds, and a reset is a jump too, so neither is proof.
+    impossible = history.saw_impossible_observation()
+    if normalised is False or known_raw or not (impossible or history.jumps()):
+        return Choice()
+    sign = "lies outside its bounds" if impossible else "is far from the one before"
+    note = (
+        f"Observations are left raw. The last one in training {sign}, as it may be under a "
+        f"normaliser. Pass {option('normalizer', 'FILE')} if there was one, or "
+        f"{option('normalizer', 'none')} if not."
+    )
+    return Choice(notes=(note,))

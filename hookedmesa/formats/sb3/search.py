@@ -23,11 +23,12 @@ _NEIGHBOURS_READ = 8
 def _is_candidate(path: Path) -> bool:
     if not path.is_file():
         return False
+    if _NORMALIZER_WORD.search(path.stem.lower()):
+        return True
     with suppress(PermissionError), path.open("rb") as file:
         # A pickle begins with the name of its class.
-        if b"VecNormalize" in file.read(256):
-            return True
-    return bool(_NORMALIZER_WORD.search(path.stem.lower()))
+        return b"VecNormalize" in file.read(256)
+    return False
 
 
 def _nearby(model: Path) -> list[Path]:

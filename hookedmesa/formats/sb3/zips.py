@@ -89,7 +89,10 @@ def _rebuilt(data: Data, state: State, options: LoadOptions, known: bool) -> tup
     if is_ars:
         settings.setdefault("squash_output", not origin.endswith("ARSLinearPolicy"))
     extractor, options = _extractor(data, options)
-    default = "tanh" if "value_net.weight" in state else "relu"
+    on_policy = any(key.startswith("value_net.") for key in state)
+    if on_policy and not {"action_net.weight", "value_net.weight"} <= state.keys():
+        raise InputError("its last layers were replaced, and a zip does not say by what.")
+    default = "tanh" if on_policy else "relu"
     activation = _activation(settings, default if known else None, options)
     weights = Weights(state, activation, float(settings.get("batch_norm_eps", 0.001)))
     buffer = data.written.get("rollout_buffer_class") or {}
