@@ -29,6 +29,16 @@ OBS = samples(spaces.Box(-1, 1, (3,)))
 BOTH = pytest.mark.parametrize("algorithm", [PPO, SAC])
 
 
+class Clock(Anything):
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        return np.zeros(5, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.full(5, self.time / 2, np.float32), 0.0, self.time == 14, False, {}
+
+
 def pendulums(copies=1):
     return make_vec_env(lambda: gymnasium.make("Pendulum-v1", max_episode_steps=14), copies)
 
@@ -142,8 +152,8 @@ def test_a_sign_of_a_normaliser_that_proves_nothing_is_noted():
         return TransformObservation(env, lambda obs: obs + 3, env.observation_space)
 
     model_of(PPO, shifted()).learn(16).save("shifted.zip")
-    model_of(SAC, pendulums()).learn(14).save("just_reset.zip")
-    model_of(SAC, pendulums()).learn(20).save("plain.zip")
+    model_of(SAC, Clock()).learn(14).save("just_reset.zip")
+    model_of(SAC, Clock()).learn(20).save("plain.zip")
     assert "outside its bounds" in load("shifted.zip").info.notes[0]
     assert "far from the one before" in load("just_reset.zip").info.notes[0]
     assert not load("plain.zip").info.notes

@@ -10,10 +10,10 @@ from gymnasium import Space, spaces
 from torch import nn
 
 from hookedmesa.errors import InputError, option
-from hookedmesa.formats.layers import State, named_linear, under
+from hookedmesa.formats.layers import State, named_linear, take_convolution, under
 from hookedmesa.formats.sb3.classes import LIVE_INSTEAD, Activation, plain_arguments
 from hookedmesa.formats.sb3.modules import ByKey
-from hookedmesa.formats.sb3.weights import built, filled
+from hookedmesa.formats.sb3.weights import built, with_weights
 
 STANDARD = {
     f"stable_baselines3.common.torch_layers.{name}"
@@ -40,12 +40,7 @@ def _cnn(state: State, strides: tuple[int, ...], activation: Activation) -> list
         raise InputError("the weights of its features extractor are not those of a NatureCNN.")
     layers: list[nn.Module] = []
     for name, stride in zip(names, strides, strict=True):
-        own = under(state, f"{name}.")
-        outputs, inputs, height, width = own["weight"].shape
-        blank = nn.Conv2d(
-            inputs, outputs, (height, width), stride, bias="bias" in own, device="meta"
-        )
-        layers += [filled(blank.to_empty(device="cpu"), own), activation()]
+        layers += [take_convolution(dict(state), name, stride), activation()]
     return [*layers, nn.Flatten(), named_linear(state, "linear.0"), activation()]
 
 
@@ -102,7 +97,7 @@ class CustomExtractor:
     def __call__(self, state: State) -> list[nn.Module]:
         if self.named is not None:
             kwargs = {} if isinstance(self.named, nn.Module) else plain_arguments(self.kwargs)
-            return [filled(built(self.named, self.space, **kwargs), state)]
+            return [with_weights(built(self.named, self.space, **kwargs), state)]
         strides = _only_strides(state, self.space)
         if strides is not None and self.activation is not None:
             return _cnn(state, strides, self.activation)

@@ -21,7 +21,7 @@ from hookedmesa.formats.sb3.model import Model
 from hookedmesa.formats.sb3.modules import Method
 from hookedmesa.formats.sb3.observations import telling_bounds
 from hookedmesa.formats.sb3.pairing import Choice, chosen, fit_of, without_statistics
-from hookedmesa.formats.sb3.weights import batch_norm
+from hookedmesa.formats.sb3.weights import from_renorm
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.layers import ACTIVATIONS, has_torch_hooks, is_chain
@@ -90,7 +90,7 @@ def _unrolled(module: nn.Module) -> list[nn.Module]:
     if is_chain(module) and not has_torch_hooks(module):
         return [layer for part in module._modules.values() if part for layer in _unrolled(part)]
     if _is_untouched(module, "BatchRenorm1d") and module.affine:
-        return [batch_norm(module.state_dict(), module.eps).to(module.scale)]  # type: ignore[arg-type]
+        return [from_renorm(module.state_dict(), module.eps).to(module.scale)]  # type: ignore[arg-type]
     return [module]
 
 

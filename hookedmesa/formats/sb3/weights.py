@@ -3,27 +3,24 @@
 import copy
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from hookedmesa import user_code
 from hookedmesa.errors import InputError, option
-from hookedmesa.formats.layers import State, linear, under
+from hookedmesa.formats.layers import State, filled, linear, recurrent_layer, under
 from hookedmesa.formats.sb3.classes import Activation
 
 # Copies of other weights, and those that `networks_of` reads as they are.
 _SPARE = re.compile(r"(\w+_target|pi_features_extractor)\.|(actor\.)?log_std$")
-Module = TypeVar("Module", bound=nn.Module)
 
 
-def filled(module: Module, state: State) -> Module:
-    try:
+def with_weights(module: nn.Module, state: State) -> nn.Module:
+    """The user's own module keeps its tensors, to which it may hold other references."""
+    with user_code.running(f"Giving {type(module).__name__} the zip's weights"):
         module.load_state_dict(state)
-    except RuntimeError as error:
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"its weights do not fit {type(module).__name__}: {cause}") from error
     return module
 
 
@@ -36,7 +33,7 @@ def built(named: Callable[..., Any], /, *args: Any, **kwargs: Any) -> nn.Module:
     return module
 
 
-def batch_norm(renorm: State, eps: float) -> nn.BatchNorm1d:
+def from_renorm(renorm: State, eps: float) -> nn.BatchNorm1d:
     """Outside training, CrossQ's BatchRenorm is a plain BatchNorm."""
     names = {"scale": "weight", "ra_mean": "running_mean", "ra_var": "running_var"}
     names["steps"] = "num_batches_tracked"
@@ -58,10 +55,10 @@ class Weights:
 
     def _layer(self, state: State) -> nn.Module:
         if "ra_mean" in state:
-            return batch_norm(state, self.batch_norm_eps)
+            return from_renorm(state, self.batch_norm_eps)
         if "weight" in state and state.keys() <= {"weight", "bias"} and state["weight"].ndim == 2:
             return linear(state["weight"], state.get("bias"))
-        return filled(self.activation(), state)
+        return with_weights(self.activation(), state)
 
     def layers(self, path: str, hidden: bool) -> list[nn.Module]:
         state = self.take(path)
@@ -80,13 +77,10 @@ class Weights:
         return modules
 
     def lstm(self, path: str) -> nn.LSTM:
-        state = self.take(path)
-        depth = sum(key.startswith("weight_ih_l") for key in state)
-        sizes = (state["weight_ih_l0"].shape[1], state["weight_hh_l0"].shape[1])
-        lstm = nn.LSTM(*sizes, depth, "bias_ih_l0" in state, device="meta")
-        if any(state[key].shape != blank.shape for key, blank in lstm.state_dict().items()):
+        lstm = recurrent_layer(self.take(path))
+        if not isinstance(lstm, nn.LSTM):
             raise InputError(f"the weights at {path} are not those of an LSTM.")
-        return filled(lstm.to_empty(device="cpu"), state)
+        return lstm
 
     def check_all_used(self, shared: Callable[[str], bool]) -> None:
         """`shared` tells whether the extractor at a path is a copy of the actor's."""

@@ -23,7 +23,7 @@ from hookedmesa.formats.sb3.live import model_of
 from hookedmesa.formats.sb3.model import Model
 from hookedmesa.formats.sb3.observations import telling_bounds
 from hookedmesa.formats.sb3.search import statistics_for
-from hookedmesa.formats.sb3.weights import Weights, built, filled
+from hookedmesa.formats.sb3.weights import Weights, built, with_weights
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 
@@ -41,7 +41,7 @@ def _with_users_class(data: Data, state: State, named: Callable[..., Any]) -> Mo
         args.append(lambda _: 0.0)  # The learning rate, which ARS does not take.
     if data.get("use_sde"):
         kwargs["use_sde"] = True
-    return model_of(filled(built(named, *args, **kwargs), state), data)
+    return model_of(with_weights(built(named, *args, **kwargs), state), data)
 
 
 def _extractor(data: Data, options: LoadOptions) -> tuple[Extractor, LoadOptions]:
