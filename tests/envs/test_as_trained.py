@@ -11,10 +11,18 @@ import pandas as pd
 import pytest
 from gymnasium.wrappers import TransformAction
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from hookedmesa import GymEnvironment, HookedMesaPolicy, InputError, Trial, evaluate, sweep
 from hookedmesa.episodes.trial import prepare
-from tests.envs.zoo import SEEDS, zoo_agent
+from tests.envs.zoo import (
+    SEEDS,
+    lively_model,
+    true_returns,
+    vectorised,
+    write_side_files,
+    zoo_agent,
+)
 from tests.helpers import cli
 
 TIME = "sb3_contrib.common.wrappers.TimeFeatureWrapper"
@@ -105,6 +113,17 @@ def test_each_policy_is_shown_its_own_part_of_a_shared_observation(order):
     for policy, (_, expected) in zip(policies, agents, strict=True):
         [readouts] = sweep(policy, [[]], trial)
         np.testing.assert_allclose(readouts["return"], expected, rtol=1e-4)
+
+
+def test_a_stack_after_a_normaliser_starts_from_normalised_zeros():
+    normalised = VecNormalize(vectorised(pendulum), training=False, norm_reward=False)
+    normalised.obs_rms.mean[:] = [2, -1, 3]
+    stack = VecFrameStack(normalised, 3)
+    model = lively_model(stack)
+    write_side_files("Pendulum-v1", "Pendulum-v1", normalize=True, frame_stack=3)
+    model.save("Pendulum-v1.zip")
+    normalised.save("Pendulum-v1/vecnormalize.pkl")
+    assert_returns("Pendulum-v1.zip", true_returns(model, stack, 30))
 
 
 @pytest.mark.parametrize(

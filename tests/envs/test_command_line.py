@@ -106,7 +106,7 @@ def test_a_misfit_suggests_the_missing_wrapper():
 
 
 def assert_commands_run(first, second, *options):
-    for command in (["ablate", first, "--units", "0,1"], ["diff", first, second]):
+    for command in (["ablate", first, "--units", "0,1"], ["diff", first, second, "--budget", 320]):
         result = cli(*command, *options, "--seeds", 2, "--out", command[0])
         assert result.exit_code == 0, result.stderr
 
