@@ -1,5 +1,6 @@
 """How to make an environment: an id or a function, its arguments, wrappers and a frame stack."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -31,10 +32,17 @@ def users_source(given: Source) -> Source:
         return given
     module, _, name = given.partition(":")
     with needing_simulators(given):
-        user_code.resolve(f"{module}:__name__")
-    if not user_code.is_reference(given) or name in map(task_of, gymnasium.registry):
+        members = user_code.resolve(f"{module}:__dict__")
+    specs = [spec for spec in gymnasium.registry.values() if task_of(spec.id) == name]
+    # An id may come without its version. But my_tasks:Pendulum is not Gymnasium's Pendulum.
+    its_own = any(_package(spec.entry_point) == _package(module) for spec in specs)
+    if not user_code.is_reference(given) or its_own or (specs and name not in members):
         return name
     return _Named(given, user_code.resolve(given))
+
+
+def _package(entry_point: object) -> str:
+    return re.split("[.:]", getattr(entry_point, "__module__", str(entry_point)))[0]
 
 
 @dataclass(frozen=True)

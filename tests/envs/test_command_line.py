@@ -37,6 +37,8 @@ class Counting(gymnasium.Env):
 def scaled(env, by):
     return gymnasium.wrappers.TransformReward(env, lambda reward: by * reward)
 
+Pendulum = Counting
+
 def broken():
     raise KeyError("level")
 
@@ -60,7 +62,7 @@ def episodes(*arguments):
     return pd.read_csv("run/episodes.csv")
 
 
-@pytest.mark.parametrize("env", ["tasks:Counting-v0", "tasks:Counting"])
+@pytest.mark.parametrize("env", ["tasks:Counting-v0", "tasks:Pendulum"])
 def test_arguments_and_wrappers_from_the_current_folder(tasks, env):
     table = episodes(
         *("agent.safetensors", "--env", env, "--wrappers", "tasks:scaled(by=10)"),
@@ -71,7 +73,7 @@ def test_arguments_and_wrappers_from_the_current_folder(tasks, env):
 
 def test_readouts_from_info(tasks):
     entries = "clock,clock:sum,clock:min,Parts.odd:mean"
-    table = episodes("agent.safetensors", "--env", "tasks:Counting", "--info-readouts", entries)
+    table = episodes("agent.safetensors", "--env", "tasks:Pendulum", "--info-readouts", entries)
     found = table.loc[0, ["clock", "clock_sum", "clock_min", "parts_odd_mean"]]
     assert found.tolist() == pytest.approx([3, 6, 1, 2 / 3])
 
@@ -82,10 +84,10 @@ def test_readouts_from_info(tasks):
         (["--env", "tasks:broken"], "tasks:broken failed with KeyError"),
         (["--env", "tasks:missing"], "has no missing"),
         (["--env", "absent:Counting-v0"], "No module absent"),
-        (["--env", "tasks:Counting", "--env-kwargs", "pay:3"], "NAME=VALUE"),
-        (["--env", "tasks:Counting", "--info-readouts", "clok"], "It had: Parts, clock, text"),
-        (["--env", "tasks:Counting", "--info-readouts", "text"], "not one number"),
-        (["--env", "tasks:Counting", "--info-readouts", "clock:total"], "Unknown summary"),
+        (["--env", "tasks:Pendulum", "--env-kwargs", "pay:3"], "NAME=VALUE"),
+        (["--env", "tasks:Pendulum", "--info-readouts", "clok"], "It had: Parts, clock, text"),
+        (["--env", "tasks:Pendulum", "--info-readouts", "text"], "not one number"),
+        (["--env", "tasks:Pendulum", "--info-readouts", "clock:total"], "Unknown summary"),
         (["--env", "Pendulum-v1", "--env-kwargs", "g=ten"], "g='ten' failed"),
         (["--frame-stack", "2"], "--frame-stack goes with a Gymnasium environment"),
         (["--observations", "a.npy", "--max-steps", "2"], "--max-steps goes with"),
