@@ -28,6 +28,10 @@ def too_much(seeds: int, steps: int) -> InputError:
     )
 
 
+def always_fits(step_bytes: int, trial: Trial) -> bool:
+    return step_bytes * len(trial.seeds) * trial.env.max_steps <= MAX_RECORD_BYTES
+
+
 def _bytes_in(value: object) -> int:
     inner = value.values() if isinstance(value, dict) else value if type(value) is list else ()
     return sys.getsizeof(value) + sum(map(_bytes_in, inner))

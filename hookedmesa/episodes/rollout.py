@@ -11,7 +11,7 @@ from hookedmesa.envs.protocol import Batch, Controller
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.resolve import EnvSource
 from hookedmesa.episodes.loop import Move, run_episodes
-from hookedmesa.episodes.record import MAX_RECORD_BYTES, Recorder, too_much
+from hookedmesa.episodes.record import Recorder, always_fits, too_much
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, checked_seeds
 from hookedmesa.errors import InputError
@@ -46,7 +46,7 @@ def _refuse_if_too_long(
     most_bytes = 8 * (sum(policy.site(site).size for site in kept) + 256)
     # A pilot would set off hooks and users' own functions once more than they expect.
     quiet = not policy.has_hooks and not arm
-    if quiet and most_bytes * len(trial.seeds) * trial.env.max_steps > MAX_RECORD_BYTES:
+    if quiet and not always_fits(most_bytes, trial):
         with suppress(_FitsError):
             sweep(policy, [[]], trial.on(trial.seeds[:1]), watchers=[_Pilot(trial, sites)])
 

@@ -13,6 +13,10 @@ from hookedmesa.files import require_new_file, whole_file
 
 # safetensors orders several keys at random, so one key keeps a file's bytes reproducible.
 _METADATA_KEY = "hookedmesa"
+_OTHER_FORMATS = (
+    *(".onnx", ".zip", ".pt", ".pth", ".pt2", ".ckpt", ".jit", ".pkl", ".npy", ".npz"),
+    *(".json", ".yaml", ".yml", ".h5", ".csv"),
+)
 
 
 def encode(
@@ -40,6 +44,11 @@ def decode(kind: str, newest: int, content: bytes) -> tuple[dict[str, Tensor], A
 
 
 def write(path: Path, content: bytes, overwrite: bool) -> None:
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(
+            f"This is written as safetensors, and {path.name} would pass for another format. "
+            f"Name it {path.stem}.safetensors."
+        )
     if not overwrite:
         require_new_file(path)
     with whole_file(path) as staging:

@@ -213,7 +213,7 @@ def trace(
             plain.add(name)
         owned = leaf == 0 and (is_weighted(module) or not module._modules)
         parameters = sum(math.prod(p.shape) for p in module.parameters()) if owned else 0
-        kind = type(module).__name__ + {INPUT: " input", 0: ""}.get(leaf, " output")
+        kind = module._get_name() + {INPUT: " input", 0: ""}.get(leaf, " output")
         sites[name] = Site(
             name, shape, kind, _unit_axis(shape, call, leaf, latest), False, parameters
         )
@@ -232,6 +232,6 @@ def trace(
         ports = {name: port for name, port in ports.items() if name not in stages}
     else:
         chain = False
-        sites[prefix] = Site(prefix, tuple(output.shape[1:]), type(net).__name__)
+        sites[prefix] = Site(prefix, tuple(output.shape[1:]), net._get_name())
         modules[prefix] = net
     return with_dataflow(Wiring(prefix, chain, sites, ports), modules, net, inputs, memory)

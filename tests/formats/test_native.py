@@ -1,0 +1,150 @@
+import json
+from pathlib import Path
+
+import gymnasium
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from hookedmesa import (
+    Basis,
+    Branch,
+    EpsilonGreedy,
+    Gaussian,
+    HookedMesaPolicy,
+    InputError,
+    relabel,
+    save_basis,
+    save_policy,
+)
+from hookedmesa.formats import container
+from hookedmesa.policy.info import PolicyInfo
+from hookedmesa.policy.trees import leaves
+from tests.helpers import DATA, normal, random_policy
+from tests.networks import KINDS, Recurrent, batch_for, policy_of
+from tests.policy.test_any_module import Wrapped
+
+
+def again(policy, name="policy.safetensors"):
+    save_policy(policy, name)
+    return HookedMesaPolicy.from_pretrained(name)
+
+
+def assert_alike(first, second, obs):
+    """At every site, over two steps."""
+    states = [None, None]
+    for _ in range(2):
+        ours, theirs = (
+            policy.step(obs, state, names_filter=lambda name: True)
+            for policy, state in zip((first, second), states, strict=True)
+        )
+        assert list(theirs.cache) == list(ours.cache)
+        torch.testing.assert_close(dict(theirs.cache), dict(ours.cache))
+        torch.testing.assert_close(leaves(theirs.distribution), leaves(ours.distribution))
+        states = [ours.state, theirs.state]
+    assert first.sites == second.sites
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_network_keeps_its_sites(kind):
+    policy, obs = policy_of(kind, depth=2), batch_for(kind, 4)
+    policy.step(obs, None)
+    loaded = again(policy)
+    assert_alike(policy, loaded, obs)
+    assert_alike(policy, again(loaded, "twice.safetensors"), obs)
+
+
+def test_critics_distributions_and_recorded_spaces_are_kept():
+    recurrent, spaces = Recurrent(nn.LSTM, 3, 1), gymnasium.spaces
+    info = PolicyInfo(
+        action_space=spaces.Box(-1, 1, (2,)),
+        observation_space=spaces.Dict(
+            a=spaces.Discrete(3, start=1), b=spaces.MultiDiscrete([2, 3])
+        ),
+    )
+    shared = {"critic": Branch(nn.Linear(8, 1), "net.1"), "info": info}
+    policies = [
+        relabel(
+            random_policy(
+                (4, 8, 2), distribution=Gaussian(Branch(nn.Linear(8, 2), "net.1")), **shared
+            )
+        ),
+        random_policy((4, 8, 3), head="argmax", distribution=EpsilonGreedy(0.2)),
+        random_policy(
+            (4, 8, 2), obs_mean=[1e9, 0, 0, 0], head="clip", distribution=Gaussian([0, 1])
+        ),
+        policy_of("gru", critic=Branch(recurrent, initial_state=recurrent.initial_state)),
+    ]
+    for index, policy in enumerate(policies):
+        loaded = again(policy, f"{index}.safetensors")
+        assert_alike(policy, loaded, normal(4, 4))
+        assert loaded.head.settings() == policy.head.settings()
+        assert loaded.info.action_space == policy.info.action_space
+        assert loaded.info.observation_space == policy.info.observation_space
+
+
+def hooked_in_torch():
+    policy = random_policy((4, 8, 2))
+    policy.net[1].register_forward_hook(lambda module, args, output: 2 * output)
+    return policy
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (
+            lambda: HookedMesaPolicy(Wrapped(lambda m, x: m.layer(x) * (2 if x.max() > 9 else 1))),
+            "__bool__",
+        ),
+        (lambda: HookedMesaPolicy(Wrapped(lambda m, x: torch.fft.fft(m.layer(x)).real)), "fft"),
+        (hooked_in_torch, "torch hooks"),
+    ],
+)
+def test_what_needs_its_code_is_refused_with_what_to_do(make, cause):
+    with pytest.raises(InputError, match=f"{cause}.*state_dict"):
+        save_policy(make(), "policy.safetensors")
+    assert not list(Path().iterdir())
+
+
+def test_a_save_drops_no_hook_and_passes_for_no_other_format():
+    policy = random_policy()
+    for name in ("policy.onnx", "policy.ZIP", "policy.pt"):
+        with pytest.raises(InputError, match=r"Name it policy\.safetensors"):
+            save_policy(policy, name)
+    with pytest.raises(InputError, match="another format"):
+        save_basis(Basis.random(4, 2), "basis.npy")
+    policy.add_perma_hook("net.1", lambda value, hook: value / 2)
+    with pytest.raises(InputError, match="hooks attached"):
+        save_policy(policy, "policy.safetensors")
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"operation": "torch.save", "arguments": [{"tuple": [{"value": 0}, "made"]}, {"dict": []}]},
+        {"module": "__class__", "arguments": [{"tuple": []}, {"dict": []}]},
+        {"operation": "torch.zeros", "arguments": [{"tuple": [2**31]}, {"dict": []}]},
+    ],
+)
+def test_a_stored_program_can_call_only_what_is_listed_and_within_limits(step):
+    save_policy(policy_of("gru"), "policy.safetensors")
+    content = Path("policy.safetensors").read_bytes()
+    fields = container.metadata_of(content)
+    fields["net"]["code"]["steps"].append(step)
+    tampered = safetensors.torch.save(
+        safetensors.torch.load(content), {"hookedmesa": json.dumps(fields)}
+    )
+    Path("tampered.safetensors").write_bytes(tampered)
+    with pytest.raises(InputError, match=r"unknown operation|not an nn.Module|limit"):
+        HookedMesaPolicy.from_pretrained("tampered.safetensors")
+    assert not Path("made").exists()
+
+
+def test_a_file_of_version_two_still_opens():
+    policy = HookedMesaPolicy.from_pretrained(DATA / "version-2" / "policy.safetensors")
+    first = policy.step(torch.arange(4.0), None)
+    second = policy.step(torch.arange(4.0), first.state)
+    expected = json.loads((DATA / "version-2" / "second-step.json").read_text())
+    assert [*second.action.tolist(), second.value.item()] == pytest.approx(expected, abs=1e-6)
