@@ -7,6 +7,7 @@ from torch import nn
 
 from hookedmesa.errors import InputError
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.sites import NORMALIZED
 from hookedmesa.policy.variants import weighted_layers
 
 # The cosine of unrelated weights is near 0, and that of a fine-tuned copy near 1.
@@ -20,7 +21,7 @@ class UnmatchableError(InputError):
 def _layout(policy: HookedMesaPolicy) -> str:
     sites = [site for site in policy.wiring.sites.values() if not site.module.endswith("put")]
     layers = [f"{site.module}({'×'.join(map(str, site.shape))})" for site in sites]
-    inputs = sum(policy.site(name).size for name in policy.input_sites("input.obs"))
+    inputs = sum(policy.site(name).size for name in policy.input_sites(NORMALIZED))
     choice = f"discrete {policy.head}" if policy.head.discrete else "continuous"
     return f"{inputs} inputs, {' '.join(layers)}, {choice} actions"
 

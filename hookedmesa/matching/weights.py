@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
+from hookedmesa.errors import InputError
 from hookedmesa.matching.exact_matching import one_layer_apart
 from hookedmesa.matching.symmetry import Relabelling, Symmetry, blocks
 from hookedmesa.matching.unit_scales import fit_scales, to_unit_scale
@@ -35,6 +36,26 @@ class Matching:
     similarity: list[float]
 
 
+@torch.no_grad()
+def _input_scaling(policy: HookedMesaPolicy, first_linear: str) -> tuple[Tensor, Tensor] | None:
+    """The mean and the deviation that come before the first Linear layer: the normaliser's, and
+    those of any layers such as a BatchNorm. None if those do more than shift and scale."""
+    mean, std = (values.flatten().double() for values in (policy.obs_mean, policy.obs_std))
+    leading = policy.wiring.stages(policy.net)[: policy.stops[first_linear] - 1]
+    levels = torch.tensor([0.0, 1.0, -0.5], dtype=policy.dtype, device=policy.device)
+    rows = levels[:, None].repeat(1, len(mean)).reshape(3, *policy.obs_mean.shape)
+    try:
+        output, _ = policy.wiring.run(policy.net, (rows,), {}, stages=leading)
+    # A one-hot code, for one, takes only whole numbers.
+    except (InputError, RuntimeError):
+        return None
+    shift, one, other = output.flatten(1).double()
+    scale = one - shift
+    if scale.shape != mean.shape or not scale.all() or not torch.allclose(other, shift - scale / 2, 1e-4, 1e-4):
+        return None
+    return mean - shift * std / scale, std / scale
+
+
 def folded_matrices(policy: HookedMesaPolicy) -> list[Matrix]:
     """The Linear layers in float64, with the normaliser folded into the first."""
     matrices: list[Matrix] = []
@@ -43,9 +64,9 @@ def folded_matrices(policy: HookedMesaPolicy) -> list[Matrix]:
         bias = weight.new_zeros(len(weight))
         if block.linear.bias is not None:
             bias += block.linear.bias.detach()
-        if not matrices:
-            weight = weight / policy.obs_std.flatten()
-            bias -= weight @ policy.obs_mean.flatten().double()
+        if not matrices and (scaling := _input_scaling(policy, block.name)) is not None:
+            weight = weight / scaling[1]
+            bias -= weight @ scaling[0]
         matrices.append(torch.cat([weight, bias[:, None]], dim=1).cpu())
     return matrices
 

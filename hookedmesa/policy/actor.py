@@ -160,7 +160,9 @@ class Actor(nn.Module):
         if start == OBSERVATION:
             encoder, dtype = parts["encoder"], parts["head"]._buffers["low"].dtype
             value = _tapped(taps, OBSERVATION, encoder.raw(value, dtype))
-            value = _tapped(taps, NORMALIZED, encoder.forward(value, dtype))
+            value = encoder.forward(value, dtype)
+        if start in (OBSERVATION, NORMALIZED):
+            value = _tapped(taps, NORMALIZED, value)
         own = others = None
         if memory is not None:
             width = 0 if self.memory is None else len(self.memory.initial)

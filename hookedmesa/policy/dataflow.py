@@ -58,7 +58,9 @@ class _Graph:
                 seen.add(node)
                 if not node.name().startswith(_REARRANGING):
                     self.computed.add(name)
-                waiting += [earlier for earlier, _ in node.next_functions]
+                # `target.copy_(source)` keeps a link to the values that it overwrote.
+                links = node.next_functions[node.name().endswith("CopyBackwards") :]
+                waiting += [earlier for earlier, _ in links]
         return found
 
     def ancestors(self) -> dict[str, set[str]]:

@@ -107,7 +107,6 @@ def _trace_critic(actor: Actor, example: Rows, known: Mapping[str, Site]) -> Wir
             raise unknown_name("site for the critic to read", site, known)
     taps = {site: partial(keep, site) for site in critic.reads}
     with torch.no_grad():
-        read[named.NORMALIZED] = example
         actor.run(example, taps, actor.first_memory(ROWS), start=named.NORMALIZED)
     try:
         wiring = trace(critic.net, "critic", critic.inputs(read), critic.memory)

@@ -39,7 +39,8 @@ class ActionHead(nn.Module):
         sizes: For a multi-discrete action, how many outputs each argmax is taken over.
         masked: Whether `argmax` keeps to the actions that the environment's masks allow.
         unit_clip: Whether `clip` clips to ±1 and then rescales to the bounds.
-        env_bounds: Whether a `tanh` without bounds is rescaled to the environment's.
+        env_bounds: Whether, without bounds, `tanh` is rescaled to the environment's, and `clip`
+            does nothing outside an environment.
 
     Example:
         >>> ActionHead("clip", -2, 2)(torch.tensor([[3.0]]))
@@ -69,9 +70,11 @@ class ActionHead(nn.Module):
         self.kind, self.sizes, self.masked, self.unit_clip = kind, sizes, masked, unit_clip
         self.env_bounds = env_bounds
         self.has_bounds = low is not None or high is not None
+        # Until it meets its environment, a `clip` that defers to it must leave actions alone.
+        limit = np.inf if kind == "clip" and env_bounds and not unit_clip else 1
         lows, highs = (
             torch.from_numpy(np.array(default if bound is None else bound, np.float32)).flatten()
-            for bound, default in ((low, -1), (high, 1))
+            for bound, default in ((low, -limit), (high, limit))
         )
         scales = kind == "tanh" or unit_clip
         if not (lows <= highs).all() or (scales and not (highs - lows).isfinite().all()):

@@ -20,6 +20,7 @@ POOLS = (
     *(nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d),
 )
 # These follow an activation without being one.
+NOT_ACTIVATIONS: tuple[type[nn.Module], ...]
 NOT_ACTIVATIONS = (*PASS_THROUGH, *NORMS, *SPATIAL_NORMS, *POOLS, nn.Flatten, nn.Unflatten)
 
 

@@ -39,8 +39,11 @@ class ShapedActor(Actor, Hookable):
         guess = None if isinstance(self.encoder, DictEncoder) else guessed_shape(self.net)
         if guess is not None and is_mlp(self.net):
             return self.settle({"": guess})
+        for statistic in () if isinstance(self.encoder, DictEncoder) else self.encoder.buffers():
+            if statistic.ndim:
+                guess = tuple(statistic.shape) if statistic.ndim == 1 else None
         with suppress(CannotRunError):
-            if guess is not None and self.encoder.mean is None and self.encoder.std is None:
+            if guess is not None:
                 return self._adopt(discover(self, {"": guess}))
         names = [named.OBSERVATION, named.NORMALIZED, *[named.MEMORY] * self.has_memory]
         names += [*likely_sites(self.net), named.ACTION, *[named.VALUE] * (self.critic is not None)]

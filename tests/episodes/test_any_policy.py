@@ -154,7 +154,7 @@ class Endless(Walk):
 
 
 def test_a_record_that_would_not_fit_is_refused_before_the_work(monkeypatch):
-    monkeypatch.setattr(record, "MAX_RECORD_BYTES", 2**20)
+    monkeypatch.setattr(record, "MAX_RECORD_BYTES", 2**21)
     monkeypatch.setattr(Endless, "taken", 0)
     policy = HookedMesaPolicy(nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2)))
     env = GymEnvironment(Endless, max_steps=100)

@@ -125,7 +125,7 @@ def test_a_save_drops_no_hook_and_passes_for_no_other_format():
     [
         {"operation": "torch.save", "arguments": [{"tuple": [{"value": 0}, "made"]}, {"dict": []}]},
         {"module": "__class__", "arguments": [{"tuple": []}, {"dict": []}]},
-        {"operation": "torch.zeros", "arguments": [{"tuple": [2**31]}, {"dict": []}]},
+        {"operation": "torch.zeros", "arguments": [{"tuple": [2**27]}, {"dict": []}]},
     ],
 )
 def test_a_stored_program_can_call_only_what_is_listed_and_within_limits(step):

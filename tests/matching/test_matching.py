@@ -32,6 +32,18 @@ def test_relabelling_keeps_the_actions_and_matching_undoes_it(policy):
     torch.testing.assert_close(runs[2][1]["post", -1], runs[0][1]["post", -1])
 
 
+def test_a_leading_batch_norm_is_folded_into_the_match():
+    policy, norm = random_policy(), nn.BatchNorm1d(6)
+    norm.running_mean, norm.running_var = normal(6), normal(6, seed=1).exp()
+    plain = HookedMesaPolicy(nn.Sequential(nn.BatchNorm1d(6), *policy.net))
+    scaled = HookedMesaPolicy(nn.Sequential(norm, *policy.net))
+    first = scaled.net[1]
+    first.bias.data += first.weight.data @ norm.running_mean
+    first.weight.data *= norm.running_var.sqrt()
+    [found] = matchings.matchings_of(plain, relabel(scaled))
+    assert found.similarity == pytest.approx([1, 1], abs=1e-4)
+
+
 def test_the_normaliser_is_folded_into_the_match():
     policy, std = random_policy(), 10 ** normal(6)
     rescaled = HookedMesaPolicy(policy.net, obs_std=std)

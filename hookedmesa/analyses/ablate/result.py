@@ -36,6 +36,16 @@ class AblationResult(Result):
         with allowing_undefined():
             return float(run["attribution"].rank().corr(run["effect"].abs().rank()))
 
+    @property
+    def _labelled(self) -> pd.DataFrame:
+        """The targets that were run, with each channel's name after its number."""
+        run = self.cells.dropna(subset="effect")
+        if "name" not in run:
+            return run
+        return run.assign(
+            target=run["target"] + (" (" + run["name"].astype("string") + ")").fillna("")
+        )
+
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"ablation.csv": self.cells}
 
@@ -43,7 +53,7 @@ class AblationResult(Result):
         return {"baseline": self.baseline, "attribution_agreement": self.attribution_agreement}
 
     def describe(self) -> list[Block]:
-        settings, run = self.run.settings, self.cells.dropna(subset="effect")
+        settings, run = self.run.settings, self._labelled
         cells = run.head(SHOWN).to_dict("records")
         lead = (
             f"The largest effect of {settings['method']} ablation at {settings['layer']} is that "
@@ -76,7 +86,7 @@ class AblationResult(Result):
     def figures(self) -> Figures:
         def draw() -> "Figure":
             figure, (left, right) = panels(2, width=4.4)
-            run, readout = self.cells.dropna(subset="effect"), self.run.settings["readout"]
+            run, readout = self._labelled, self.run.settings["readout"]
             bars(left, run["target"].head(SHOWN), run.head(SHOWN), "effect")
             left.set(xlabel=f"change in {readout}")
             right.scatter(run["attribution"], run["effect"].abs(), 10)

@@ -57,6 +57,11 @@ def _unit_edits(units: Units, width: int, noun: str) -> dict[str, Edit]:
     return edits
 
 
+def _channel_names(site: Site, names: Sequence[str] | None) -> dict[str, str]:
+    fits = names is not None and (site.name, site.shape) == (OBSERVATION, (len(names),))
+    return {f"channel {index}": name for index, name in enumerate(names or ()) if fits}
+
+
 def _targets(finder: Directions, edits: dict[str, Edit], method: str) -> list[_Target]:
     random, values = torch.Generator().manual_seed(0), finder.values
     chosen = torch.randperm(len(values), generator=random)[
@@ -142,6 +147,8 @@ def ablate(
         | (effect_columns(runs[index], unedited, trial) if index < top else {})
         for index, target in enumerate(ranked)
     ]
+    if channel_names := _channel_names(finders[0].site, trial.env.channel_names):
+        rows = [row | {"name": channel_names.get(str(row["target"]))} for row in rows]
     table = pd.DataFrame(rows).sort_values("effect", key=abs, ascending=False, kind="stable")
     run = describe_run(
         finders[0].policies,

@@ -26,6 +26,7 @@ class Facts:
     head: str
     distribution: str | None
     memory: int | None
+    environment: str | None
     critic: bool
     parameters: int
 

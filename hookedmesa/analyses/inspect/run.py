@@ -53,6 +53,7 @@ def inspect(policy: PolicySource, **options: Unpack[TrialOptions]) -> Inspection
         head=str(loaded.head),
         distribution=None if loaded.distribution is None else type(loaded.distribution).__name__,
         memory=None if loaded.memory is None else len(loaded.memory.initial),
+        environment=None if loaded.info.environment is None else loaded.info.environment.id,
         critic=loaded.critic is not None,
         parameters=sum(weights.numel() for weights in loaded.net.parameters()),
     )

@@ -22,7 +22,7 @@ _SHAPES = {
 }
 
 
-def _sentence(protocol: str, shape: Shape) -> str:
+def sentence(protocol: str, shape: Shape) -> str:
     opening = f"{protocol.title()} protocol, {shape.layer}"
     if not shape.has_gap:
         return f"{opening}: no call, since the two policies do not measurably differ."
@@ -63,7 +63,7 @@ def describe(everything: pd.DataFrame, shapes: dict[str, Shape], run: Run) -> li
                 (_short(str(name)), rank, number(cells[0]["variance_captured"], 3), *transfers)
             )
         blocks += [
-            Block("lead", _sentence(protocol, shapes[protocol])),
+            Block("lead", sentence(protocol, shapes[protocol])),
             table(
                 f"Transfer of {settings['readout']}",
                 ("subspace", "rank", "variance", "rescue [95%]", "break [95%]"),

@@ -50,7 +50,7 @@ class _Frame:
 
 class _Recorder(TorchFunctionMode):
     def __init__(self, rows: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.rows, self.captured = rows, dict[nn.Module, Captured]()
         # None stands for a layer that is stored as it is, and for this class's own work.
         self.stack: list[_Frame | None] = [None]

@@ -13,14 +13,14 @@ _RNNS: dict[type[nn.Module], tuple[str, ...]] = {
     nn.GRU: _RNN_ARGUMENTS,
     nn.LSTM: (*_RNN_ARGUMENTS, "proj_size"),
 }
-KNOWN: dict[str, type[nn.Module]] = {
-    kind.__name__: kind
-    for kind in (
-        *(nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax),
-        *(*_RNNS, nn.RNNCell, nn.GRUCell, nn.LSTMCell, nn.ZeroPad2d),
-        *(*layers.CONVOLUTIONS, *layers.ACTIVATIONS.values(), *layers.NOT_ACTIVATIONS),
-    )
-}
+_KINDS: tuple[type[nn.Module], ...] = (
+    *(nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax),
+    *(*_RNNS, nn.RNNCell, nn.GRUCell, nn.LSTMCell, nn.ZeroPad2d),
+    *layers.CONVOLUTIONS,
+*layers.ACTIVATIONS.values(),
+*layers.NOT_ACTIVATIONS,
+)
+KNOWN = {kind.__name__: kind for kind in _KINDS}
 MOST_RNN_LAYERS = 64
 
 

@@ -1,7 +1,8 @@
 """Saving a policy, and opening it again."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from copy import deepcopy
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from hookedmesa.errors import InputError
 from hookedmesa.formats import container
 from hookedmesa.formats.native import networks, parts, version_1
+from hookedmesa.formats.native.budget import Budget
 from hookedmesa.formats.native.capture import Captured, capture
 from hookedmesa.formats.native.values import Json
 from hookedmesa.policy.actor import Outcome
@@ -18,10 +20,11 @@ from hookedmesa.policy.distributions import ActionDistribution, Categorical, Eps
 from hookedmesa.policy.encoder import DictEncoder, parts_of
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.info import PolicyInfo
+from hookedmesa.policy.info import EnvironmentRecord, PolicyInfo
 from hookedmesa.policy.layers import has_torch_hooks
 from hookedmesa.policy.sites import NORMALIZED
-from hookedmesa.policy.trees import leaves, mapped
+from hookedmesa.policy.trees import leaves
+from hookedmesa.policy.wrapping import working_dtype
 
 FORMAT_VERSION = 2
 Code = Mapping[nn.Module, Captured]
@@ -116,6 +119,7 @@ def _encode(policy: HookedMesaPolicy) -> bytes:
             for name in _SPACES
         },
         **{name: getattr(policy.info, name) for name in _ABOUT},
+        "environment": policy.info.environment and asdict(policy.info.environment),
     }
     return container.encode("policy", FORMAT_VERSION, tensors, fields)
 
@@ -123,7 +127,7 @@ def _encode(policy: HookedMesaPolicy) -> bytes:
 @torch.no_grad()
 def _check_copy(policy: HookedMesaPolicy, copy: HookedMesaPolicy) -> None:
     for rows in (1, 7):
-        ours, theirs = (mapped(Tensor.cpu, _try_out(each, rows)) for each in (policy, copy))
+        ours, theirs = (_try_out(each, rows) for each in (policy, copy))
         for a, b in zip(leaves(ours), leaves(theirs), strict=True):
             if a.shape != b.shape or not torch.allclose(a.double(), b.double(), 1e-4, 1e-5, True):
                 raise InputError("a copy rebuilt from its layers does not act as it does")
@@ -136,17 +140,15 @@ def policy_to_bytes(policy: HookedMesaPolicy) -> bytes:
             "reset_hooks(including_permanent=True) to save it without them."
         )
     policy.site("action")
-    training = policy.training
+    policy = deepcopy(policy).to("cpu", working_dtype(policy.net)).eval()
     try:
-        content = _encode(policy.eval())
+        content = _encode(policy)
         _check_copy(policy, policy_from_bytes(content))
     except (InputError, RuntimeError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise InputError(
             f"{policy.info.name} cannot be saved without its code: {cause}. {_INSTEAD}"
         ) from error
-    finally:
-        policy.train(training)
     return content
 
 
@@ -154,17 +156,23 @@ def policy_from_bytes(content: bytes) -> HookedMesaPolicy:
     tensors, fields = container.decode("policy", FORMAT_VERSION, content)
     if fields["version"] == 1:
         tensors, fields = version_1.migrated(tensors, fields)
-    spaces = {name: parts.build_space(fields[name], name, tensors) for name in _SPACES}
-    info = PolicyInfo(format="hookedmesa", **{name: fields[name] for name in _ABOUT})
-    return HookedMesaPolicy(
-        networks.built(fields["net"], "net", tensors),
-        head=ActionHead(**fields["head"]),
-        encoder=parts.build_encoder(fields["encoder"], tensors),
-        initial_state=parts.build_memory(fields["memory"], "memory", tensors),
-        critic=fields["critic"] and _build_branch(fields["critic"], "critic", tensors),
-        distribution=_build_distribution(fields["distribution"], tensors),
-        info=replace(info, **spaces),  # type: ignore[arg-type]
-    )
+    about = {name: fields[name] for name in _ABOUT}
+    about |= {name: parts.build_space(fields[name], name, tensors) for name in _SPACES}
+    environment = fields["environment"] and EnvironmentRecord.from_dict(fields["environment"])
+    net = networks.built(fields["net"], "net", tensors)
+    critic = fields["critic"] and _build_branch(fields["critic"], "critic", tensors)
+    distribution = _build_distribution(fields["distribution"], tensors)
+    # Wrapping a network runs it.
+    with Budget():
+        return HookedMesaPolicy(
+            net,
+            head=ActionHead(**fields["head"]),
+            encoder=parts.build_encoder(fields["encoder"], tensors),
+            initial_state=parts.build_memory(fields["memory"], "memory", tensors),
+            critic=critic,
+            distribution=distribution,
+            info=PolicyInfo(format="hookedmesa", environment=environment, **about),
+        )
 
 
 def save_policy(policy: HookedMesaPolicy, path: str | Path, overwrite: bool = False) -> None:

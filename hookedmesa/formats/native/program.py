@@ -1,5 +1,6 @@
 """A module whose `forward` is a stored list of calls."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,7 +42,7 @@ class Program(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tree:
         values = leaves((args, kwargs))
-        special = {
+        special: dict[str, Callable[[Any], object]] = {
             "value": values.__getitem__,
             "weight": self._weight,
             "device": lambda _: values[0].device,
