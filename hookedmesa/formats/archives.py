@@ -11,6 +11,7 @@ import torch
 
 from hookedmesa.errors import MAX_FILE_BYTES, InputError
 from hookedmesa.formats.inert_pickle import Record
+from hookedmesa.formats.pickle_limits import check_pickles
 
 MAX_MEMBERS = 10_000
 ZIP_MAGIC = b"PK\x03\x04"
@@ -42,7 +43,12 @@ def open_zip(content: bytes) -> zipfile.ZipFile:
 def load_tensors(content: bytes) -> Any:
     """A torch file's tensors and plain values. A NumPy value is a Record, for `as_array`."""
     if content.startswith(ZIP_MAGIC):
-        open_zip(content)
+        archive = open_zip(content)
+        for member in archive.infolist():
+            if member.filename.lower().endswith("data.pkl"):
+                check_pickles(archive.read(member))
+    else:
+        check_pickles(content, 5)
     try:
         # A pickle that torch did not write draws a warning, and then the error below.
         with (

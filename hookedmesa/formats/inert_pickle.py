@@ -2,13 +2,13 @@
 
 import io
 import pickle
-import pickletools
 from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Shaped
 
 from hookedmesa.errors import InputError
+from hookedmesa.formats.pickle_limits import check_pickles
 
 
 class Record:
@@ -52,10 +52,7 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def read_pickle(content: bytes) -> Any:
-    # The unpickler allocates whatever length or slot a file declares. This pass allocates neither.
-    for opcode, slot, _ in pickletools.genops(content):
-        if opcode.name in ("PUT", "LONG_BINPUT") and slot is not None and slot > len(content):
-            raise ValueError("the pickle refers to more objects than it can hold")
+    check_pickles(content)
     return _InertUnpickler(io.BytesIO(content)).load()
 
 

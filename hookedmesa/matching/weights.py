@@ -51,7 +51,11 @@ def _input_scaling(policy: HookedMesaPolicy, first_linear: str) -> tuple[Tensor,
         return None
     shift, one, other = output.flatten(1).double()
     scale = one - shift
-    if scale.shape != mean.shape or not scale.all() or not torch.allclose(other, shift - scale / 2, 1e-4, 1e-4):
+    if (
+        scale.shape != mean.shape
+        or not scale.all()
+        or not torch.allclose(other, shift - scale / 2, 1e-4, 1e-4)
+    ):
         return None
     return mean - shift * std / scale, std / scale
 

@@ -17,8 +17,8 @@ _KINDS: tuple[type[nn.Module], ...] = (
     *(nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.Softmax, nn.LogSoftmax),
     *(*_RNNS, nn.RNNCell, nn.GRUCell, nn.LSTMCell, nn.ZeroPad2d),
     *layers.CONVOLUTIONS,
-*layers.ACTIVATIONS.values(),
-*layers.NOT_ACTIVATIONS,
+    *layers.ACTIVATIONS.values(),
+    *layers.NOT_ACTIVATIONS,
 )
 KNOWN = {kind.__name__: kind for kind in _KINDS}
 MOST_RNN_LAYERS = 64
