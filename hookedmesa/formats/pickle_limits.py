@@ -21,10 +21,11 @@ class _Extent:
 
 
 def check_pickles(content: bytes, count: int = 1) -> None:
-    """`content` begins with `count` pickles. torch's older format has five."""
+    """`content` begins with up to `count` pickles. torch's older format has five."""
     stream = io.BytesIO(content)
     for _ in range(count):
-        _check(stream, len(content))
+        if stream.tell() < len(content):
+            _check(stream, len(content))
 
 
 def _check(stream: io.BytesIO, length: int) -> None:

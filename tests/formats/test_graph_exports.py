@@ -212,6 +212,7 @@ def test_a_final_softmax_gives_a_choice_and_its_odds(exporter):
     step = loaded(exporter, module).step(OBS, None)
     assert_close(step.distribution.probs, module(OBS))
     assert step.action.equal(module(OBS).argmax(1))
+    assert_close(loaded(exporter, module, head="identity")(OBS), module(OBS))
 
 
 class Sorted(Pooled):
@@ -260,3 +261,87 @@ class ValueFirst(Pooled):
 def test_what_cannot_be_followed_is_refused(kind, exporter, message):
     with pytest.raises(InputError, match=message):
         loaded(exporter, seeded(kind))
+
+
+class Assorted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm, self.order = nn.Embedding(2, 2), nn.RMSNorm(6), torch.tensor([4, 0])
+        self.frames, self.last = nn.Conv1d(1, 2, 2), nn.Linear(48, 2)
+
+    def forward(self, x):
+        with torch.no_grad():
+            grid = x.view(-1, 2, 3)
+            parts = [
+                self.table((x[:, 0] > 0).long()),
+                x[:, self.order] * x.std(1, keepdim=True),
+                self.norm(x).flip(1)[:, ::3],
+                nn.functional.pad(x[:, :1], (1, 0)),
+                torch.where(x > 0, x.sin(), x.abs().sqrt())[..., -2:],
+                torch.linalg.cross(grid[:, 0], grid[:, 1]),
+                torch.einsum("bij,bkj->bki", grid, grid.cos()).flatten(1),
+                nn.functional.glu(x).repeat_interleave(2, 1),
+                grid.movedim(1, 2).flatten(1).roll(1, 1)[:, :5],
+                self.frames(x.reshape(-1, 1, 3)).reshape(-1, 8),
+                x.tile([2]).cumsum(1),
+            ]
+        return self.last(torch.cat(parts, -1))
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.last = nn.Linear(2, 4), nn.Linear(4, 2)
+        self.block = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+
+    def forward(self, x):
+        return self.last(self.block(self.embed(x.view(-1, 3, 2))).mean(1))
+
+
+@pytest.mark.parametrize("exporter", ["trace", "pt2"])
+@pytest.mark.parametrize("kind", [Assorted, Transformer])
+def test_rarer_operations(exporter, kind):
+    module = seeded(kind)
+    assert_close(loaded(exporter, module)(OBS), module(OBS))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_decomposed_program_with_a_free_batch():
+    module, images = seeded(exports.Pixels), 255 * normal(4, 3, 8, 8).sigmoid()
+    free = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(module, (images[:2],), dynamic_shapes=free)
+    torch.export.save(program.run_decompositions(), "export.pt2")
+    assert_close(load("export.pt2")(images), module(images))
+
+
+class TwoMemories(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor, self.critic = nn.GRU(6, 3), nn.GRU(6, 3)
+        self.pi, self.vf = nn.Linear(3, 2), nn.Linear(3, 1)
+
+    def forward(self, obs, a, b, starts):
+        own, a = self.actor(obs[None], a * (1 - starts))
+        other, b = self.critic(obs[None], b * (1 - starts))
+        return self.pi(own[0]), self.vf(other[0]), a, b
+
+
+def test_a_critic_with_its_own_memory_and_a_flag_for_new_episodes():
+    module, (a, b), flag = seeded(TwoMemories), torch.zeros(2, 1, 1, 3), torch.zeros(1)
+    names = {"input_names": ["obs", "a", "b", "episode_starts"]}
+    policy, state = load(export("onnx 20", module, OBS[:1], a, b, flag, **names)), None
+    for obs in OBS:
+        action, value, a, b = module(obs[None], a, b, flag)
+        step = policy.step(obs, state)
+        state = step.state
+        assert_close((step.action, step.value), (action[0], value[0, 0]))
+
+
+def test_a_scripted_hook_is_not_skipped():
+    def doubled(module, given: tuple[torch.Tensor], output: torch.Tensor):
+        return 2 * output
+
+    module = seeded(mlp)
+    module.register_forward_hook(doubled)
+    with pytest.raises(InputError, match="forward hook"):
+        loaded("script", module)

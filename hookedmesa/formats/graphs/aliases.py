@@ -12,9 +12,9 @@ import torch
 from hookedmesa.errors import InputError
 from hookedmesa.formats.graphs import layout
 from hookedmesa.formats.graphs.aten import DTYPES, OPERATIONS, VIEWS, VIEWS_IF_CONTIGUOUS
-from hookedmesa.formats.graphs.nodes import Value, spend, unknown_operation
+from hookedmesa.formats.graphs.nodes import Value, known_arguments, spend, unknown_operation
 
-_REORDERING = {"t", "transpose", "swapaxes", "permute", "numpy_T", "mT", "expand", "expand_as"}
+_REORDERING = {"t", "transpose", "swapaxes", "permute", "numpy_T", "mT", "movedim"}
 _NUMBER_OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "truediv")},
@@ -120,10 +120,14 @@ def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     operation = OPERATIONS.get(name) or OPERATIONS.get(name[:-1] if in_place else name)
     if operation is None:
         raise unknown_operation(f"torch.{name}")
-    result = operation(*given, **options)
+    with known_arguments(f"torch.{name}"):
+        result = operation(*given, **options)
     if given and result is given[0]:
         return args[0]
     if in_place:
         args[0].write(result)
         return args[0]
-    return Variable(result) if isinstance(result, Value) else tuple(map(Variable, result))
+    if isinstance(result, Value):
+        return Variable(result)
+    # A result that is left out, such as a pool's indices, fails wherever it is used.
+    return tuple(part and Variable(part) for part in result)

@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option
-from hookedmesa.formats.graphs.chain import as_chain
+from hookedmesa.formats.graphs.chain import affine_of, as_chain
 from hookedmesa.formats.graphs.ends import Ending, as_vector, ending_of, take_normalizer
 from hookedmesa.formats.graphs.fusing import become_layer, scalar
 from hookedmesa.formats.graphs.inputs import Reading
@@ -55,16 +55,26 @@ class _Part:
         """The network, and the sites that hold nodes' values."""
         nodes = upstream(self.ends, given)
         for node in nodes:
-            low, high = map(scalar, node.inputs[1:]) if node.op == "clamp" else (None, None)
-            after_layer = bool(node.inputs) and (node.inputs[0].layer or node.inputs[0] in given)
-            if low is not None and high is not None and low < high and after_layer:
-                become_layer(node, nn.Hardtanh(low, high), node.inputs[0])
+            if node.op == "clamp":
+                _as_activation(node, given)
         if list(given.values()) == [(0, None)] and (chain := as_chain(next(iter(given)), nodes)):
             return chain
         last = len({argument for argument, _ in given.values()})
         places = {**given, **{node: (last, index) for index, node in enumerate(self.states)}}
         net = GraphNetwork(places, self.output, list(self.states.values()))
         return net, sites_of(net, nodes)
+
+
+def _as_activation(clamp: Node, given: Mapping[Node, Place]) -> None:
+    """A clamp of a layer's units is one, unlike the floor under a length that is divided by."""
+    x, (low, high) = clamp.inputs[0], map(scalar, clamp.inputs[1:])
+    if (
+        low is not None
+        and high is not None
+        and low < high
+        and (x.layer or x in given or affine_of(x))
+    ):
+        become_layer(clamp, nn.Hardtanh(low, high), x)
 
 
 def _repeated(rows: Sequence[Tensor], batch: int) -> tuple[Tensor, ...]:
@@ -156,6 +166,8 @@ def _distribution(ending: Ending, samples: Sequence[Node]) -> ActionDistribution
 
 def to_policy(reading: Reading, options: LoadOptions) -> HookedMesaPolicy:
     roles, ending = reading.roles, ending_of(reading.roles.action)
+    if ending.assumed and options.head is not None:
+        ending = Ending(as_vector(roles.action))
     actor = _Part(ending.output, reading)
     if any(node.op in RANDOM for node in actor.nodes):
         raise InputError(
@@ -167,13 +179,18 @@ def to_policy(reading: Reading, options: LoadOptions) -> HookedMesaPolicy:
     value = roles.value and as_vector(roles.value)
     ends = actor.ends + ([] if value is None else _Part(value, reading).ends)
     encoders, notes = _encoders(actor, ends, reading, options)
-    keyed = len(encoders) > 1
+    keyed = len(encoders) > 1 or reading.setup.program.takes_dict
     given: dict[Node, Place] = {
         node: (0, name if keyed else None) for node, (name, _) in encoders.items()
     }
     net, sites = actor.build(given)
     critic = None if value is None else _critic(value, reading, actor, given, sites)
     notes += (*roles.notes, *filter(None, [reading.setup.note]))
+    if ending.assumed:
+        notes += (
+            "It ends in a softmax, so its action is the most likely one. For the probabilities "
+            f"themselves, pass {option('head', 'identity')}.",
+        )
     if value and not critic:
         notes += ("Its value reads inputs that its action does not, so it has no critic here.",)
     parts = dict(encoders.values())

@@ -131,6 +131,19 @@ def _unflatten(x: Value, dim: int, sizes: Sequence[int]) -> Value:
     return layout.reshape(x, (*x.shape[: x.axis(dim)], *sizes, *x.shape[x.axis(dim) + 1 :]))
 
 
+def _glu(x: Value, dim: int = -1) -> Value:
+    values, gates = layout.split(x, x.shape[dim] // 2, dim)
+    return pointwise("mul", values, LAYERS["sigmoid"](gates))
+
+
+def _cross(a: Value, b: Value, dim: int = -1) -> Value:
+    def term(first: list[int], second: list[int]) -> Value:
+        pairs = ((a, first), (b, second))
+        return pointwise("mul", *(layout.take(x, dim, _tensor(order)) for x, order in pairs))
+
+    return pointwise("sub", term([1, 2, 0], [2, 0, 1]), term([2, 0, 1], [1, 2, 0]))
+
+
 def _dropout(x: Value, p: float, train: bool) -> Value:
     return x
 
@@ -143,6 +156,9 @@ VIEWS: dict[str, Operation] = {
     **dict.fromkeys(
         ("chunk", "unsafe_chunk"), lambda x, n, dim=0: layout.split(x, -(-x.shape[dim] // n), dim)
     ),
+    "movedim": layout.move_axis,
+    "atleast_2d": lambda x: layout.reshape(x, (*[1] * (2 - x.rank), *x.shape)),
+    "broadcast_to": layout.expand,
     "view_as": lambda x, other: layout.reshape(x, other.shape),
     "unflatten": _unflatten,
     "squeeze": layout.squeeze,
@@ -197,6 +213,9 @@ OPERATIONS: dict[str, Operation] = {
     "true_divide": _div,
     "square": lambda x: pointwise("mul", x, x),
     "addcmul": lambda x, a, b, value=1: _sum("add", x, pointwise("mul", a, b), value),
+    "lerp": lambda a, b, weight: _sum("add", a, pointwise("mul", pointwise("sub", b, a), weight)),
+    "glu": _glu,
+    "linalg_cross": _cross,
     "clamp_min": clamp,
     "clamp_max": lambda x, high: clamp(x, None, high),
     "nan_to_num": partial(each, "nan_to_num"),
@@ -217,6 +236,11 @@ OPERATIONS: dict[str, Operation] = {
     "triu": lambda x, diagonal=0: constant(x.tensor.triu(diagonal)),
     "tril": lambda x, diagonal=0: constant(x.tensor.tril(diagonal)),
     "repeat": layout.repeat,
+    "tile": lambda x, counts: layout.repeat(x, [*[1] * (x.rank - len(counts)), *counts]),
+    "repeat_interleave": lambda x, count, dim=None, **_: layout.rearranged(
+        x, lambda at: at.repeat_interleave(count, dim), size_of([count])
+    ),
+    "einsum": lambda equation, values, path=None: layout.einsum(equation, values),
     "pad": layout.pad,
     "constant_pad_nd": lambda x, widths, value=0: layout.pad(x, widths, "constant", value),
     "one_hot": layout.one_hot,

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from hookedmesa.formats.graphs.fusing import is_activation
-from hookedmesa.formats.graphs.nodes import Node
+from hookedmesa.formats.graphs.nodes import LOOKUP_COST, Node, spend
 from hookedmesa.formats.layers import layer_norm, linear
 
 MAX_MODULES = 1000
@@ -47,6 +47,7 @@ def affine_of(node: Node) -> Affine | None:
         return None
     if node.op not in ("reshape", "neg", "add", "sub", "mul", "div"):
         return None
+    spend(steps=0, products=16 * (LOOKUP_COST + node.size))
     one, zero = Affine.none(node.size)
     if node.op in ("reshape", "neg"):
         return Affine(one if node.op == "reshape" else -one, zero)

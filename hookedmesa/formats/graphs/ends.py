@@ -12,7 +12,7 @@ from hookedmesa.formats.graphs import layout
 from hookedmesa.formats.graphs.arithmetic import cast, pointwise
 from hookedmesa.formats.graphs.chain import Affine, affine_of, computed_input, spread
 from hookedmesa.formats.graphs.fusing import scalar
-from hookedmesa.formats.graphs.nodes import Node, Value, constant
+from hookedmesa.formats.graphs.nodes import Node, Value
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.policy.encoder import SMALLEST_DEVIATION
 from hookedmesa.policy.heads import ActionHead
@@ -28,12 +28,14 @@ class Ending:
         head: None if the graph has none.
         logits: Whether the graph takes a softmax of `output`.
         log_std: That of the noise which the graph adds to `output`.
+        assumed: Whether the graph stops at the softmax, and does not itself choose an action.
     """
 
     output: Node
     head: ActionHead | None = None
     logits: bool = False
     log_std: Float[Tensor, " action"] | None = None
+    assumed: bool = False
 
 
 def flat(node: Node) -> Value:
@@ -93,8 +95,8 @@ def _discrete(node: Node) -> Ending | None:
     if node.op == "argmax" and node.settings[0] == len(node.inputs[0].shape):
         sizes = [node.inputs[0].shape[-1]] * node.size
         return Ending(node.inputs[0], ActionHead("argmax", sizes=sizes))
-    if (logits_node := _under_softmax(node)) is not None and node.op != "add":
-        return Ending(logits_node, ActionHead("argmax"), logits=True)
+    if (under := _under_softmax(node)) is not None:
+        return Ending(under, ActionHead("argmax"), logits=True, assumed=True)
     threshold = 0.5 if node.op == "round" else scalar(node.inputs[1]) if node.op == "gt" else None
     if threshold == 0.5 and isinstance(node.inputs[0].layer, nn.Sigmoid):
         return Ending(node.inputs[0].inputs[0], ActionHead("binary"), logits=True)
@@ -102,12 +104,9 @@ def _discrete(node: Node) -> Ending | None:
 
 
 def _clip_of(node: Node) -> tuple[Tensor, Tensor] | None:
-    if isinstance(node.layer, nn.Hardtanh):
-        low, high = (constant(bound).node for bound in (node.layer.min_val, node.layer.max_val))
-    elif node.op == "clamp" and computed_input(node) is node.inputs[0]:
-        low, high = node.inputs[1:]
-    else:
+    if node.op != "clamp" or computed_input(node) is not node.inputs[0]:
         return None
+    low, high = node.inputs[1:]
     bounds = spread(low, node), spread(high, node)
     return bounds if node.inputs[0].size == node.size and (bounds[0] <= bounds[1]).all() else None
 

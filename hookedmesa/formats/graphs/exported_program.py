@@ -110,6 +110,7 @@ class _Reader:
         args, keywords = _tree(json.loads(self.trees["in_spec"])[1], iter(given))
         names = self.trees.get("forward_arg_names") or map(str, range(len(args)))
         leaves = named_leaves(dict(zip(names, args, strict=False)) | keywords)
+        self.takes_dict = dict in map(type, args)
         self.input_names = {own: name for name, own in leaves.items() if own is not None}
 
     def inputs(self) -> Iterator[Input]:
@@ -178,4 +179,4 @@ class _Reader:
 
 def exported_program(archive: zipfile.ZipFile, root: str) -> Program:
     reader = _Reader(archive, root)
-    return Program("torch.export", list(reader.inputs()), reader.run)
+    return Program("torch.export", list(reader.inputs()), reader.run, (), reader.takes_dict)

@@ -16,9 +16,19 @@ from hookedmesa.formats.graphs.arithmetic import (
     broadcast_shape,
     cast,
     pointwise,
+    reduce,
     squeezed,
 )
-from hookedmesa.formats.graphs.nodes import MisfitError, Node, Value, constant, emit, size_of, spend
+from hookedmesa.formats.graphs.nodes import (
+    MisfitError,
+    Node,
+    Value,
+    constant,
+    emit,
+    size_of,
+    spend,
+    unknown_operation,
+)
 
 # The batch size that a file's shapes spell out, while it is followed on one observation.
 written_batch: ContextVar[int] = ContextVar("written_batch", default=1)
@@ -74,6 +84,12 @@ def permute(x: Value, axes: Sequence[int]) -> Value:
 def transpose(x: Value, first: int = 0, second: int = -1) -> Value:
     order = list(range(x.rank))
     order[first], order[second] = order[second], order[first]
+    return permute(x, order)
+
+
+def move_axis(x: Value, start: int, end: int) -> Value:
+    order = list(range(x.rank))
+    order.insert(x.axis(end), order.pop(start))
     return permute(x, order)
 
 
@@ -220,3 +236,17 @@ def arange(start: float, stop: float, step: float = 1) -> Value:
 
 def one_hot(index: Value, count: int) -> Value:
     return cast(pointwise("eq", unsqueeze(index, -1), arange(0, count)), torch.int64)
+
+
+def einsum(equation: str, values: Sequence[Value]) -> Value:
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    terms, letters = given.split(","), list(dict.fromkeys(result + given.replace(",", "")))
+    if not arrow or "." in equation or any(len(set(term)) < len(term) for term in terms):
+        raise unknown_operation(f"the einsum {equation}")
+    total = constant(1.0)
+    for term, value in zip(terms, values, strict=True):
+        lengths = dict(zip(term, value.shape, strict=True))
+        ordered = permute(value, [term.index(letter) for letter in letters if letter in term])
+        total = pointwise("mul", total, reshape(ordered, [lengths.get(n, 1) for n in letters]))
+    summed = range(len(result), len(letters))
+    return reduce("sum", total, summed) if summed else total

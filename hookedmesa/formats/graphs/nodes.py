@@ -26,6 +26,8 @@ MAX_NODES = 10_000
 MAX_ROW_VALUES = 2**24
 MAX_CONSTANT_VALUES = MAX_FILE_BYTES // 4
 MAX_PRODUCTS = 2**34
+# Looking at a node takes about as long as this many multiplications.
+LOOKUP_COST = 2000
 
 
 @dataclass(eq=False)
@@ -232,8 +234,18 @@ def upstream(ends: Iterable[Node], stops: Iterable[Node] = ()) -> list[Node]:
         elif node not in seen:
             seen.add(node)
             waiting += [(node, True), *((earlier, False) for earlier in reversed(node.inputs))]
+    spend(steps=0, products=LOOKUP_COST * len(order))
     return order
 
 
 def unknown_operation(name: str) -> InputError:
     return InputError(f"it uses {name[:80]}, which hookedmesa cannot read.")
+
+
+@contextmanager
+def known_arguments(name: str) -> Iterator[None]:
+    """An operation's Python signature lists the arguments that it understands."""
+    try:
+        yield
+    except TypeError as error:
+        raise unknown_operation(f"a form of {name}") from error

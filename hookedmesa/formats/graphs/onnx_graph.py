@@ -8,7 +8,14 @@ from typing import Any
 import torch
 
 from hookedmesa.errors import InputError, reading
-from hookedmesa.formats.graphs.nodes import Value, constant, size_of, spend, unknown_operation
+from hookedmesa.formats.graphs.nodes import (
+    Value,
+    constant,
+    known_arguments,
+    size_of,
+    spend,
+    unknown_operation,
+)
 from hookedmesa.formats.graphs.onnx_operators import DTYPES, OPERATORS
 from hookedmesa.formats.graphs.program import Input, Program, Results
 
@@ -64,7 +71,8 @@ class _Reader:
                 results: Any = self.follow(branch, ChainMap({}, values))
             else:
                 settings |= _implied(node.op_type, self.opset, len(node.output))
-                results = OPERATORS[node.op_type](*given, **settings)
+                with known_arguments(f"the ONNX operator {node.op_type}"):
+                    results = OPERATORS[node.op_type](*given, **settings)
             listed = [results] if isinstance(results, Value) else results
             values.update(zip(node.output, listed, strict=False))
         return [values[entry.name] for entry in graph.output]

@@ -145,10 +145,8 @@ def _pad(x: Value, pads: Any, value: Any = None, axes: Any = None, mode: str = "
 def _one_hot(index: Value, depth: Value, values: Value, axis: int = -1) -> Value:
     count = int(depth.tensor)
     hot = layout.one_hot(layout.from_the_start(index, count), count)
-    order = list(range(index.rank))
-    order.insert(hot.axis(axis), index.rank)
     off, on = values.tensor
-    return pointwise("where", cast(layout.permute(hot, order), torch.bool), on, off)
+    return pointwise("where", cast(layout.move_axis(hot, -1, axis), torch.bool), on, off)
 
 
 def _normal(shape: Any, mean: float = 0.0, scale: float = 1.0, **_: Any) -> Value:
@@ -203,6 +201,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Trilu": lambda x, k=None, upper=1: constant(
         (torch.triu if upper else torch.tril)(x.tensor, 0 if k is None else int(k.tensor))
     ),
+    "Einsum": lambda *values, equation: layout.einsum(equation, values),
     "Pad": _pad,
     "OneHot": _one_hot,
     "RandomNormal": _normal,

@@ -39,12 +39,14 @@ class Program:
     Attributes:
         run: Follows the file, given a value for each input and for any buffers by name.
         weight_shapes: Hints at the inputs' shapes, for a file that does not record them.
+        takes_dict: Whether the observation is a dict even if only one key is read.
     """
 
     kind: str
     inputs: Sequence[Input]
     run: Callable[[Mapping[str, Value]], Results]
     weight_shapes: Sequence[Shape] = ()
+    takes_dict: bool = False
 
 
 class Buffers:

@@ -19,6 +19,8 @@ _ACTION_WORDS = ({"action", "actions", "act"}, {"mu", "mus", "mean", "loc"}, {"l
 _VALUE_WORDS = {"value", "values", "vf", "v", "critic"}
 _SPREAD_WORDS = {"std", "stds", "logstd", "sigma", "sigmas", "var", "logvar", "scale", "entropy"}
 _NO_ACTION_WORDS = {*_SPREAD_WORDS, "prob", "logp", "logprob", "logprobs", "neglogp", "shape"}
+# The names that exporters make up.
+_UNTOLD = re.compile(r"(output|out|linear|add|squeeze|view)?[\d._]*")
 
 
 @dataclass(frozen=True)
@@ -121,21 +123,24 @@ def _choose_action(outputs: Mapping[str, Node]) -> str:
         and not {"log", "probs"} <= words(name)
         and not (node.size == 1 and _labels(name, node) & _VALUE_WORDS)
     } or dict(outputs)
-    for wanted in _ACTION_WORDS:
-        if named := [name for name in candidates if words(name) & wanted]:
-            certain = [name for name in named if not is_random(candidates[name])] or named
-            if len({ending_of(candidates[name]).output for name in certain}) > 1:
-                raise InputError(f"it has several actions ({', '.join(certain)}), and not one.")
-            return certain[0]
-    names = [name for name, node in candidates.items() if not node.example.is_floating_point()]
-    names += candidates
-    first, rest = candidates[names[0]], [candidates[name] for name in names[1:]]
-    if first.size == 1 and _last_layer(first) and any(node.size > 1 for node in rest):
-        raise InputError(
-            f"it is not clear which of its outputs ({', '.join(outputs)}) is the action. Export "
-            "the action alone, or name it 'actions'."
-        )
-    return names[0]
+    endings = {name: ending_of(node) for name, node in candidates.items()}
+    named = ([name for name in candidates if words(name) & each] for each in _ACTION_WORDS)
+    if names := next(filter(None, named), None):
+        names = [name for name in names if not is_random(candidates[name])] or names
+        if len({endings[name].output for name in names}) > 1:
+            raise InputError(f"it has several actions ({', '.join(names)}), and not one.")
+    first, *rest = names or candidates
+    if not names and candidates[first].size == 1 and _last_layer(candidates[first]):
+        # Some frameworks return the value first.
+        unlike = [name for name in rest if endings[name].head or candidates[name].size > 1]
+        if any(endings[name].output is not endings[first].output for name in unlike):
+            raise InputError(
+                f"it is not clear which of its outputs ({', '.join(outputs)}) is the action. "
+                "Export the action alone, or name it 'actions'."
+            )
+    # Logits or a mean may come before the action that is made of them.
+    alike = [name for name in (first, *rest) if endings[name].output is endings[first].output]
+    return next((name for name in alike if endings[name].head), first)
 
 
 def _choose_value(outputs: Mapping[str, Node], action: Node) -> str | None:
@@ -147,10 +152,8 @@ def _choose_value(outputs: Mapping[str, Node], action: Node) -> str | None:
     unlabelled = [
         name
         for name, node in scalars.items()
-        if _last_layer(node) and is_unlike_action and not _labels(name, node) & _SPREAD_WORDS
-        if not words(name)
-        - {"output", "out", "linear", "gemm", "add"}
-        - set(re.findall(r"\d+", name))
+        if is_unlike_action and _last_layer(node) and _UNTOLD.fullmatch(name)
+        if not _labels(name, node) & _SPREAD_WORDS
     ]
     found = labelled or unlabelled
     return found[0] if len(found) == 1 else None

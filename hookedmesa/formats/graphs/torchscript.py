@@ -97,6 +97,10 @@ class _Archive:
         forward = self.definitions.get(f"{self.module.origin}.forward")
         if forward is None:
             raise InputError(f"its module {self.module.class_name} has no forward method.")
+        if re.search(
+            r"__forward_(pre_)?hooks__", ast.unparse(self.definitions[self.module.origin])
+        ):
+            raise unknown_operation("a forward hook on its outermost module")
         parameters, traced = forward.args.args[1:], []
         if f"{self.root}/traced_inputs.pkl" in self.archive.namelist():
             saved = _unwrapped(
@@ -211,4 +215,4 @@ def torchscript_program(content: zipfile.ZipFile, root: str) -> Program:
         return names.buffers.results(returned)
 
     shapes = [tuple(record.args[2]) for record in archive.places if _is_tensor(record)]
-    return Program("TorchScript", inputs, run, shapes)
+    return Program("TorchScript", inputs, run, shapes, dict in map(type, arguments.values()))
