@@ -345,3 +345,12 @@ def test_a_scripted_hook_is_not_skipped():
     module.register_forward_hook(doubled)
     with pytest.raises(InputError, match="forward hook"):
         loaded("script", module)
+
+
+def test_a_scripted_network_takes_the_image_size_that_it_is_given():
+    module, images = seeded(exports.Pixels), normal(2, 3, 9, 8)
+    with pytest.raises(InputError, match="3 × 8 × 8"):
+        loaded("script", module)(images)
+    assert_close(loaded("script", module, obs_shape="3,9,8")(images), module(images))
+    with pytest.raises(InputError, match="records its own obs_shape"):
+        loaded("trace", module, images[:1], obs_shape="3,9,8")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hookedmesa.errors import InputError
+from hookedmesa.errors import InputError, option
 from hookedmesa.formats.graphs.arithmetic import cast
 from hookedmesa.formats.graphs.fusing import fuse
 from hookedmesa.formats.graphs.layout import written_batch
@@ -23,6 +23,7 @@ from hookedmesa.formats.graphs.nodes import (
     upstream,
 )
 from hookedmesa.formats.graphs.program import Input, Program, Results
+from hookedmesa.formats.options import LoadOptions
 
 MAX_GUESSES = 300
 # Wider than an observation, and divisible by any likely number of frames.
@@ -149,7 +150,7 @@ def _guessed(program: Program) -> Setup:
     cause = "".join(f" ({error})".splitlines()[0][:120] for error in errors[:1])
     raise InputError(
         f"it does not record the shape of {', '.join(sorted(unknown))}, and no usual one "
-        f"fits{cause}. Export it with torch.jit.trace, which records shapes."
+        f"fits{cause}. Pass {option('obs_shape', 'SHAPE')}, or export it with torch.jit.trace."
     )
 
 
@@ -159,7 +160,7 @@ def _guess_note(inputs: Sequence[Input], unknown: set[str]) -> str | None:
         return None
     return (
         f"The file does not record the size of its images, and {(images[0] or ())[1:]} fits. For "
-        "another size, export it with torch.jit.trace."
+        f"another size, pass {option('obs_shape', 'SHAPE')}."
     )
 
 
@@ -213,9 +214,16 @@ def _for_one_observation(program: Program) -> Setup:
     raise InputError(f"it runs only on batches of {batch}. Export it with one observation.")
 
 
-def set_up(program: Program) -> Setup:
+def set_up(program: Program, options: LoadOptions) -> Setup:
     """With a shape for every input."""
     if not program.inputs:
         raise InputError("it takes no observation.")
-    known = all(each.shape is not None for each in program.inputs)
-    return _for_one_observation(program) if known else _guessed(program)
+    unknown = [each for each in program.inputs if each.shape is None]
+    if not unknown:
+        options.refuse("obs_shape")
+        return _for_one_observation(program)
+    if (shape := options.observation_shape()) is None:
+        return _guessed(program)
+    given = replace(unknown[0], shape=(1, *shape))
+    inputs = [given if each is unknown[0] else each for each in program.inputs]
+    return _guessed(replace(program, inputs=inputs)) if unknown[1:] else Setup(program, inputs)

@@ -41,4 +41,4 @@ def read_graph(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPo
         if (program := _program(content, path)) is None:
             return None
         options.refuse("activation")
-        return to_policy(read_inputs(set_up(program)), options)
+        return to_policy(read_inputs(set_up(program, options)), options)
