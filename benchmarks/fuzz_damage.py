@@ -11,6 +11,8 @@ from random import Random
 
 import onnx
 
+from hookedmesa.formats.graphs.onnx_operators import OPERATORS
+
 HUGE = (0, -1, 2**16, 2**24 + 1, 2**31 - 1, 2**40, 2**62)
 DEPTH = 200_000
 _ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
@@ -33,7 +35,24 @@ def truncate(content: bytes, random: Random) -> bytes:
     return content[: random.randrange(len(content))]
 
 
+def _rewire_onnx(content: bytes, random: Random) -> bytes:
+    """Flipped bits seldom leave a graph that still runs, and this often does."""
+    model = onnx.load_model_from_string(content)
+    nodes = [node for node in model.graph.node if node.input]
+    node = random.choice(nodes)
+    if node.attribute and random.random() < 0.4:
+        attribute, number = random.choice(node.attribute), random.randint(-2, 2)
+        attribute.i, attribute.ints[:1] = number, [number] * bool(attribute.ints)
+    elif random.random() < 0.5:
+        node.input[random.randrange(len(node.input))] = random.choice(random.choice(nodes).input)
+    else:
+        node.op_type = random.choice(sorted(OPERATORS))
+    return model.SerializeToString()
+
+
 def flip(content: bytes, random: Random) -> bytes:
+    if content.startswith(b"\x08") and random.random() < 0.5:
+        return _rewire_onnx(content, random)
     changed = bytearray(content)
     for _ in range(random.choice((1, 1, 2, 8))):
         changed[random.randrange(len(changed))] ^= 1 << random.randrange(8)

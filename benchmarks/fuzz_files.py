@@ -49,6 +49,11 @@ def _graphs() -> Iterator[Target]:
             name = f"{kind.__name__}.{exporter.replace(' ', '')}"
             export(exporter, seeded(kind), example).rename(name)
             yield Target(name, name)
+        # Our own format stores these as lists of operations.
+        save_policy(
+            HookedMesaPolicy.from_pretrained(name), stored := f"{kind.__name__}.safetensors"
+        )
+        yield Target(stored, stored)
 
 
 def _checkpoints() -> Iterator[Target]:

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO, SAC
 from torch import nn
 
-from hookedmesa import HookedMesaPolicy, InputError
+from hookedmesa import HookedMesaPolicy, InputError, save_policy
 from tests.formats import exports
 from tests.formats.exports import EXPORTERS, export, mlp, seeded
 from tests.helpers import normal
@@ -354,3 +354,41 @@ def test_a_scripted_network_takes_the_image_size_that_it_is_given():
     assert_close(loaded("script", module, obs_shape="3,9,8")(images), module(images))
     with pytest.raises(InputError, match="records its own obs_shape"):
         loaded("trace", module, images[:1], obs_shape="3,9,8")
+
+
+def test_a_graph_can_be_saved_with_its_sites():
+    policy = loaded("script", seeded(exports.Buffered))
+    save_policy(policy, "policy.safetensors")
+    again, state = load("policy.safetensors"), policy.step(OBS, None).state
+    assert list(again.sites) == list(policy.sites)
+    assert_close(again.step(OBS, state).action, policy.step(OBS, state).action)
+
+
+class Unity(nn.Module):
+    """Two masked branches of actions, each given as a draw and as its most likely choice."""
+
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.branches = (
+            nn.Linear(6, 8),
+            nn.ModuleList([nn.Linear(8, 3), nn.Linear(8, 2)]),
+        )
+
+    def forward(self, obs, masks):
+        hidden, odds = self.trunk(obs).tanh(), []
+        for branch, allowed in zip(self.branches, (masks[:, :3], masks[:, 3:]), strict=True):
+            odds.append((branch(hidden) * allowed - 1e8 * (1 - allowed)).softmax(-1))
+        drawn = torch.cat([torch.multinomial(each, 1) for each in odds], 1)
+        return drawn, torch.cat([each.argmax(1, keepdim=True) for each in odds], 1)
+
+
+def test_masked_branches_of_actions():
+    module, masks = seeded(Unity), torch.tensor([[0.0, 1, 1, 1, 0], [1, 0, 1, 1, 1]])
+    names = {
+        "input_names": ["obs_0", "action_masks"],
+        "output_names": ["discrete_actions", "deterministic_discrete_actions"],
+    }
+    policy = load(export("onnx 11", module, OBS[:1], masks[:1], **names))
+    assert policy.step(OBS[:2], None, mask=masks).action.equal(module(OBS[:2], masks)[1])
+    assert policy(OBS).equal(module(OBS, torch.ones(5, 5))[1])
+    assert policy.distribution is not None
