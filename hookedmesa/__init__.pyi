@@ -8,6 +8,7 @@ from .analyses.patch.verdict import verdict as verdict
 from .analyses.probe.run import probe as probe
 from .analyses.steer.run import steer as steer
 from .analyses.subspace.run import subspace as subspace
+from .analyses.timeline.run import timeline as timeline
 from .envs.gym_adapter import GymEnvironment as GymEnvironment
 from .envs.gym_batch import Trajectory as Trajectory
 from .envs.record import Episodes as Episodes

@@ -21,6 +21,7 @@ from hookedmesa_cli import (
     steer,
     study,
     subspace,
+    timeline,
     train,
     verdict,
     zoo,
@@ -32,6 +33,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _COMMANDS: dict[str, Callable[..., None]] = {
     "patch": patch.patch,
     "diff": diff.diff,
+    "timeline": timeline.timeline,
     "verdict": verdict.verdict,
     "probe": probe.probe,
     "subspace": subspace.subspace,

@@ -107,6 +107,13 @@ def test_each_audited_call(rescue, breaking, expected):
     assert (verdict.call, verdict.locus) == expected
 
 
+def test_where_only_the_start_is_hidden_the_end_is_still_told():
+    early, late, whole = ([BROKEN, 1, 1],) * 2, ([BROKEN, BROKEN, 1],) * 2, ([BROKEN] * 3,) * 2
+    for rival, complete_by in ((early, "net.3"), (late, "net.5"), (whole, None)):
+        verdict = audited_verdict(summary({"audited": early, "audited-2": rival}), RULES)
+        assert (verdict.locus, verdict.complete_by) == (None, complete_by)
+
+
 def test_a_readout_without_a_gap_has_no_say():
     profile = [0, cell(1, second=-7), cell(1, second=30)]
     baselines = BASELINES | {"health": Baseline(0.9, 0.9, False)}

@@ -12,7 +12,7 @@ SEARCH_SEEDS = 64
 FEWEST_BY_DEFAULT, MOST_BY_DEFAULT, MOST_EPISODES = 1200, 3200, 1_000_000
 # The default is this many steps of a small network. A step counts once more for each
 # PARAMETERS_PER_STEP of the network.
-DEFAULT_STEPS, PARAMETERS_PER_STEP = 1_300_000, 800_000
+DEFAULT_STEPS, PARAMETERS_PER_STEP = 1_400_000, 800_000
 # Both policies, both directions and both controls.
 RUNS_OF_A_SEED = 6
 FEWEST_FOR_SEARCH = 300

@@ -172,10 +172,14 @@ class Layers:
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """Columns of `Signals` that are resampled. Nothing is handed over."""
+class Inputs(Condition):
+    """Columns of `Signals` that are resampled. It always holds, so each policy acts alone."""
 
     columns: tuple[int, ...]
+
+    @classmethod
+    def chooser(cls, conditions: Sequence[Self], signals: Signals) -> Chooser:
+        return lambda step, arms, actions: np.ones(len(arms), dtype=bool)
 
 
 Candidate = Rule | Parts | Choices | Layers | Inputs

@@ -1,14 +1,15 @@
 """Scoring a few nominees on seeds that the search never saw, against their controls."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from hookedmesa.analyses.diff.bench import Bench, Both, Runs
+from hookedmesa.analyses.diff.bench import Bench, Both, Runs, seed_effects
 from hookedmesa.analyses.diff.candidates import Candidate, Inputs, Schedule
 from hookedmesa.analyses.diff.gap import Baselines
+from hookedmesa.analyses.diff.merit import CARRIES
 from hookedmesa.stats.ratios import (
     ALPHA,
     Estimate,
@@ -25,8 +26,8 @@ FEWEST_SEEDS, FIRST_SEEDS = 16, 32
 RUNS = 4
 # In units of the gap: less is rounding, or too little to tell anyone about.
 SMALLEST_EFFECT = 1e-3
-# By how much two policies' losses must differ, each as a part of its loss without any input.
-SMALLEST_CONTRAST = 0.25
+# Two losses are alike within this factor, each as a part of that policy's loss without any input.
+ALIKE_WITHIN = 2
 
 
 @dataclass
@@ -49,10 +50,7 @@ class Scored:
         return np.asarray(self.alone[0] - self.alone[1])
 
     def effects(self, runs: Runs) -> Both:
-        """Each seed's rescue and break, before they are divided by the gap; or its two losses."""
-        if isinstance(self.candidate, Inputs):
-            return np.asarray(self.alone - runs.scores)
-        return np.array([runs.scores[0] - self.alone[1], self.alone[0] - runs.scores[1]])
+        return seed_effects(self.candidate, runs.scores, self.alone)
 
     def _claims(self) -> list[np.ndarray]:
         """The finding stands if the mean of each is above 0."""
@@ -68,19 +66,27 @@ class Scored:
         return min(map(t_statistic, self._claims())) / critical_t(self.seeds, self.alpha)
 
     @property
-    def both_wrecked(self) -> bool:
+    def alike(self) -> bool:
         """Whether resampling costs each policy a like part of what it has to lose."""
         if not isinstance(self.candidate, Inputs):
             return False
         losses, blind = (self.effects(runs).mean(axis=1) for runs in (self.runs, self.control))
         parts = losses / np.maximum(np.abs(blind), abs(self.gaps.mean()) / 10 + 1e-12)
-        return bool((parts[0] - parts[1]) * np.sign(losses[0] - losses[1]) < SMALLEST_CONTRAST)
+        more = int(abs(losses[1]) > abs(losses[0]))
+        return bool(ALIKE_WITHIN * parts[1 - more] * np.sign(parts[more]) > abs(parts[more]))
 
     @property
     def confirmed(self) -> bool:
         smallest = min(claim.mean() for claim in self._claims())
         matters = smallest > SMALLEST_EFFECT * abs(self.gaps.mean())
-        return bool(self.evidence > 1 and matters and not self.both_wrecked)
+        return bool(self.evidence > 1 and matters and not self.alike)
+
+    @property
+    def carries(self) -> float:
+        """The part of the gap that it carries in its weaker direction."""
+        if isinstance(self.candidate, Inputs) or self.gaps.mean() <= 0:
+            return 0.0
+        return float(self.effects(self.runs).mean(axis=1).min() / self.gaps.mean())
 
     def estimates(self) -> dict[str, Estimate]:
         effects, control = self.effects(self.runs), self.effects(self.control)
@@ -109,52 +115,66 @@ class Jury:
     def __init__(self, bench: Bench, baselines: Baselines, better: int) -> None:
         self.bench, self.baselines, self.better = bench, baselines, better
 
-    def _affordable(self, start: int, wanted: int) -> int:
+    def _affordable(self, start: int) -> int:
         """How many seeds a nominee that has `start` can be brought to."""
         left, known = self.bench.budget.left, len(self.baselines.seeds)
-        with_baselines = (left + RUNS * start + 2 * known) // (RUNS + 2)
-        return min(wanted, start + left // RUNS, with_baselines)
+        return min(start + left // RUNS, (left + RUNS * start + 2 * known) // (RUNS + 2))
 
-    def _run(self, candidate: Candidate, start: int, end: int) -> tuple[Runs, Runs, Both]:
-        self.baselines.extend(end)
-        seeds, bench = self.baselines.seeds[start:end], self.bench
-        alone = bench.scores(self.baselines.readouts)[[self.better, 1 - self.better], :end]
+    def _control(self, candidate: Candidate, runs: Runs) -> Inputs | Schedule:
         if isinstance(candidate, Inputs):
-            blind = Inputs(tuple(range(bench.visits.signals.step_column)))
-            runs, control = bench.run([candidate, blind], seeds)
-            return runs, control, alone
-        [runs] = bench.run([candidate], seeds)
-        schedule = Schedule(*runs.held) if runs.held else Schedule.at_random(runs.share)
-        return runs, bench.run([schedule], seeds)[0], alone
+            return Inputs(tuple(range(self.bench.visits.signals.step_column)))
+        return Schedule(*runs.held) if runs.held else Schedule.at_random(runs.shares().mean())
+
+    def _run(self, spans: Mapping[Candidate, slice]) -> list[tuple[Runs, Runs, Both]]:
+        """Each nominee and its control on a span of the seeds, and the policies up to its end."""
+        self.baselines.extend(max((span.stop for span in spans.values()), default=0))
+        alone = self.bench.scores(self.baselines.readouts)[[self.better, 1 - self.better]]
+        jobs = [(each, self.baselines.seeds[span]) for each, span in spans.items()]
+        runs = self.bench.run(jobs)
+        controls = [(self._control(c, r), seeds) for (c, seeds), r in zip(jobs, runs, strict=True)]
+        own = [alone[:, : span.stop] for span in spans.values()]
+        return list(zip(runs, self.bench.run(controls), own, strict=True))
 
     def _look_again(self, scored: Scored) -> bool:
         """Add seeds, unless the budget has too few to give a fair chance of confirming it."""
-        have, most = scored.seeds, self._affordable(scored.seeds, 10**9)
+        have, most = scored.seeds, self._affordable(scored.seeds)
         reach = min(most, have * 2 ** (MOST_LOOKS - scored.looks))
         hope = (scored.evidence + 1 / critical_t(have, scored.alpha)) * math.sqrt(reach / have)
-        if scored.confirmed or scored.both_wrecked or reach < 1.2 * have or hope < 1:
+        if scored.confirmed or scored.alike or reach < 1.2 * have or hope < 1:
             return False
-        runs, control, scored.alone = self._run(scored.candidate, have, min(most, 2 * have))
+        [(runs, control, scored.alone)] = self._run(
+            {scored.candidate: slice(have, min(most, 2 * have))}
+        )
         scored.runs, scored.control = scored.runs.then(runs), scored.control.then(control)
         scored.looks += 1
         return True
 
     def score(self, nominees: Sequence[Candidate]) -> list[Scored]:
-        """Those that the budget reaches, in order. The first gets at least the trial's seeds."""
-        asked, left = max(len(self.bench.trial.seeds), FEWEST_SEEDS), self.bench.budget.left
+        """Those that the budget reaches, in order. The first gets at least the trial's seeds,
+        and half of the chance of a false finding that all share."""
+        asked = min(max(len(self.bench.trial.seeds), FEWEST_SEEDS), self._affordable(0))
         others = min(asked, FIRST_SEEDS)
-        nominees = nominees[: 1 + max(0, (int(0.8 * left) // RUNS - asked) // others)]
-        alpha, scored = ALPHA / LOOK_CORRECTION / max(1, len(nominees)), list[Scored]()
-        for nominee in nominees:
-            if (seeds := self._affordable(0, others if scored else asked)) >= 2:
-                scored.append(Scored(nominee, alpha, *self._run(nominee, 0, seeds)))
-        # Seeds go to one hand-over at a time, starting with that which the search liked best.
+        nominees = nominees[: 1 + max(0, (int(0.7 * self._affordable(0)) - asked) // others)]
+        rest = len(nominees) - 1
+        parts = [0.5, *[0.5 / rest] * rest] if rest > 0 else [1.0]
+        spans = {each: slice(0, others if place else asked) for place, each in enumerate(nominees)}
+        scored = [
+            Scored(nominee, part * ALPHA / LOOK_CORRECTION, *episodes)
+            for nominee, part, episodes in zip(nominees, parts, self._run(spans), strict=False)
+        ]
         open_cases = list(scored)
         while open_cases:
-            none_yet = not any(s.confirmed and not isinstance(s.candidate, Inputs) for s in scored)
-            hand_overs = [s for s in open_cases if not isinstance(s.candidate, Inputs)]
-            likeliest = max(hand_overs, key=lambda s: s.evidence, default=open_cases[0])
-            case = likeliest if none_yet else open_cases[0]
-            if not self._look_again(case):
+            # The search's favourite comes first, and then whichever hand-over is nearest.
+            case = max(
+                open_cases,
+                key=lambda s: (
+                    s is scored[0] and s.evidence > 0.4,
+                    not isinstance(s.candidate, Inputs),
+                    s.evidence,
+                ),
+            )
+            answered = any(s.confirmed and s.carries >= CARRIES for s in scored)
+            minor = answered and (case.looks > 1 or case.evidence < 0.5)
+            if minor or not self._look_again(case):
                 open_cases = [other for other in open_cases if other is not case]
         return scored

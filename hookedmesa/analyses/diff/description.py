@@ -53,7 +53,7 @@ def reward_terms(better: Survey, worse: Survey, words: Wording) -> Iterator[str]
 
 def last_takeover(search: Search, words: Wording) -> Iterator[str]:
     rescues = {
-        words.phrase(rule).where["steps"][0]: search.ledger.directions(rule, search.more)[0]  # type: ignore[index]
+        words.phrase(rule).where["steps"][0]: search.ledger.guesses[rule].first  # type: ignore[index]
         for rule in search.takeovers()
         if rule in search.ledger.runs
     }
@@ -62,4 +62,4 @@ def last_takeover(search: Search, words: Wording) -> Iterator[str]:
     can = [f"can take over from {words.worse} as late as step {in_time} and recover"]
     cannot = [f"does not recover when it takes over at step {late}"]
     if parts := can * (in_time is not None) + cannot * (late is not None):
-        yield f"On the seeds with the widest gaps, {words.better} {', but '.join(parts)}."
+        yield f"By a few of the search's seeds, {words.better} {', but '.join(parts)}."

@@ -6,18 +6,16 @@ from dataclasses import replace
 from functools import partial
 
 from hookedmesa.analyses.common import DRAWN_SEEDS, pictures_of
-from hookedmesa.analyses.diff.bench import Bench
 from hookedmesa.analyses.diff.candidates import Inputs, Rule
+from hookedmesa.analyses.diff.comparison import Comparison
 from hookedmesa.analyses.diff.confirm import Jury, Scored
 from hookedmesa.analyses.diff.description import last_takeover
 from hookedmesa.analyses.diff.finding import Finding
-from hookedmesa.analyses.diff.gap import Baselines
 from hookedmesa.analyses.diff.merit import CARRIES, hand_over_merit
 from hookedmesa.analyses.diff.pictures import Painter, best_seeds
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.search import Search
 from hookedmesa.analyses.diff.swaps import hybrids, swappable_layers
-from hookedmesa.analyses.diff.wording import Wording
 from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.reports.canvas import Figures
 
@@ -45,20 +43,13 @@ def _pictures(
     return pictures
 
 
-def with_findings(
-    result: DiffResult,
-    bench: Bench,
-    baselines: Baselines,
-    searched: Sequence[int],
-    words: Wording,
-    only_weights: bool,
-) -> DiffResult:
+def with_findings(result: DiffResult, compared: Comparison, only_weights: bool) -> DiffResult:
     """`result` states a gap, and gains what explains it."""
-    assert result.better is not None
+    bench, baselines, words = compared.bench, compared.baselines, compared.words
     room = bench.budget.left - 4 * len(bench.trial.seeds)
-    search = Search(bench, searched, min(int(SEARCH_PORTION * bench.budget.left), room))
+    search = Search(bench, compared.searched, min(int(SEARCH_PORTION * bench.budget.left), room))
     nominees = search.nominees(swappable_layers(bench.sides), only_weights)
-    scored = Jury(bench, baselines, result.better).score(nominees)
+    scored = Jury(bench, baselines, compared.better).score(nominees)
     ranked = [(words.finding(each), each) for each in scored]
     ranked.sort(key=lambda both: _standing(both[0]), reverse=True)
     found = [finding for finding, _ in ranked]
@@ -69,7 +60,7 @@ def with_findings(
         for place, (_, each) in enumerate(ranked)
         if not isinstance(each.candidate, Inputs)
     }
-    directions = {each: ledger.directions(each, search.few) for each in ledger.runs}
+    directions = {each: guess[:2] for each, guess in ledger.guesses.items()}
     painter = Painter(bench.visits, words, search.proposer.columns, directions)
     pictures = _pictures(ranked, painter, baselines.seeds, bench.sign)
     if 0 in mixes and not only_weights:

@@ -1,18 +1,20 @@
-"""Two policies in one batch of episodes, where a condition says which of them acts.
+"""Two policies in one batch of episodes, where each row's condition says which of them acts.
 
-This is `sweep` with a live donor at `action`, but for any number of conditions in one call at each
-step, and it notes who acted. A test holds the two equal.
+This is `sweep` with a live donor at `action`, but each condition has seeds of its own, all of one
+type are decided in one call, and it notes who acted. A test holds the two equal.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
+from torch import Tensor
 
-from hookedmesa.analyses.diff.candidates import Action, Chooser, Inputs
-from hookedmesa.analyses.diff.signals import is_image
+from hookedmesa.analyses.diff.candidates import Chooser, Condition, Inputs
+from hookedmesa.analyses.diff.signals import Signals, is_image
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.loop import Move, run_episodes
 from hookedmesa.episodes.runner import Runner
@@ -23,88 +25,125 @@ from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import leaves, with_leaves
 
 Sides = tuple[HookedMesaPolicy, HookedMesaPolicy]
+Bank = Float[np.ndarray, "state channel"]
 _RESAMPLING_STREAM = 3
 
 
 class Mixed(NamedTuple):
-    """`held` says at which steps of each arm's episodes its condition held."""
+    """One condition's episodes, first where the better policy acts wherever it holds, and then
+    where the worse one does. `held` says at which steps it held."""
 
-    readouts: list[Readouts]
-    held: Bool[np.ndarray, "arm seed step"]
-
-
-def _each_on_its_rows(
-    runners: Sequence[Runner], step: Step, by_better: Bool[np.ndarray, " row"]
-) -> Action:
-    action = None
-    for runner, chosen in zip(runners, (by_better, ~by_better), strict=True):
-        rows = torch.from_numpy(np.flatnonzero(chosen)).to(step.rows.device)
-        # A policy with memory sees every step, even if it acts on no row.
-        for own in runner.values(step, {ACTION: rows} if len(rows) else {}).values():
-            action = own.new_empty(len(chosen), *own.shape[1:]) if action is None else action
-            action[rows] = own.to(action.dtype)
-    assert action is not None
-    return action
+    readouts: Readouts
+    held: Bool[np.ndarray, "episode step"]
 
 
-def mix(
-    sides: Sides,
-    trial: Trial,
-    arms: int,
-    choose: Chooser,
-    needs_actions: bool = False,
-    shown: Callable[[Step], Step] = lambda step: step,
-) -> Mixed:
-    """In even arms the better policy acts where the condition holds; in odd ones the worse does.
+class _Span(NamedTuple):
+    """The episodes from `first` to just before `end`, whose conditions are of one type."""
 
-    Args:
-        sides: The better policy, and the worse.
-        trial: The environment and the seeds.
-        arms: Twice the number of conditions.
-        choose: Whether each row's condition holds.
-        needs_actions: Whether that depends on both policies' actions, or splits them.
-        shown: What the policies see of a step.
-    """
-    runners = [Runner(side, trial) for side in sides]
-    held = np.zeros((arms * len(trial.seeds), trial.env.max_steps), dtype=bool)
-
-    def act(step: Step) -> Move:
-        step, numbers = shown(step), step.arms.cpu().numpy()
-        both = [runner.move(step, {}).action for runner in runners if needs_actions]
-        holds = choose(step, numbers, both)
-        if holds.ndim == 1:
-            held[step.places.cpu().numpy(), step.number] = holds
-        by_better = (holds.T ^ (numbers % 2 == 1)).T
-        if not both:
-            return Move(_each_on_its_rows(runners, step, by_better))
-        return Move(both[0].where(torch.from_numpy(by_better).to(step.rows.device), both[1]))
-
-    with torch.inference_mode():
-        masks = any(side.head.masked for side in sides)
-        readouts = run_episodes(act, trial, arms, needs_masks=masks, label="Handing over")
-    return Mixed(readouts, held.reshape(arms, len(trial.seeds), -1))
+    first: int
+    end: int
+    choose: Chooser
+    needs_actions: bool
 
 
-def resampled(
-    sides: Sides, trial: Trial, groups: Sequence[Inputs], bank: Float[np.ndarray, "state channel"]
-) -> list[Readouts]:
-    """For each group, both policies alone, seeing those channels of a random state at each step."""
-    masks = np.array([np.isin(range(bank.shape[1]), group.columns) for group in groups])
+class _Mixer:
+    def __init__(
+        self,
+        sides: Sides,
+        trial: Trial,
+        jobs: Sequence[tuple[Condition, Sequence[int]]],
+        signals: Signals,
+        bank: Bank,
+    ) -> None:
+        self.runners, self.bank = [Runner(side, trial) for side in sides], bank
+        self.held = np.zeros((len(trial.seeds), trial.env.max_steps), dtype=bool)
+        self.scrambled = np.zeros((len(trial.seeds), bank.shape[1]), dtype=bool)
+        self.spans, arms = list[_Span](), list[int]()
+        for kind, group in groupby(jobs, key=lambda job: type(job[0])):
+            alike, first = list(group), len(arms)
+            for index, (condition, seeds) in enumerate(alike):
+                if isinstance(condition, Inputs):
+                    self.scrambled[len(arms) : len(arms) + 2 * len(seeds), condition.columns] = True
+                arms += [2 * index] * len(seeds) + [2 * index + 1] * len(seeds)
+            choose = kind.chooser([condition for condition, _ in alike], signals)
+            self.spans.append(_Span(first, len(arms), choose, kind.needs_actions))
+        self.arms, self.scrambles = np.array(arms), bool(self.scrambled.any())
 
-    def shown(step: Step) -> Step:
+    def _shown(self, step: Step, chosen: Bool[np.ndarray, "row channel"]) -> Step:
+        """With the chosen channels taken from a random state."""
         draws = step.uniform(1, _RESAMPLING_STREAM)[:, 0].cpu().numpy()
-        donated, chosen = bank[(draws * len(bank)).astype(int)], masks[step.arms.cpu().numpy() // 2]
-        parts, first = leaves(step.obs), 0
+        donated, parts, first = self.bank[(draws * len(self.bank)).astype(int)], leaves(step.obs), 0
         for index, part in enumerate(parts):
             if not is_image(part):
                 own = slice(first, first := first + part.shape[1:].numel())
                 mask, new = (
                     torch.from_numpy(a[:, own]).reshape(part.shape) for a in (chosen, donated)
                 )
-                parts[index] = torch.where(mask.to(part.device), new.to(part), part)
+                parts[index] = new.to(part).where(mask.to(part.device), part)
         return step._replace(obs=with_leaves(step.obs, parts))
 
-    def always(step: Step, arms: np.ndarray, _: Sequence[Action]) -> np.ndarray:
-        return np.ones(len(arms), dtype=bool)
+    def _actions(
+        self, step: Step, needed: Sequence[Bool[np.ndarray, " row"]]
+    ) -> Shaped[Tensor, "2 row ..."]:
+        """Each policy's actions, on those rows that need them."""
+        both = None
+        for side, (runner, chosen) in enumerate(zip(self.runners, needed, strict=True)):
+            rows = torch.from_numpy(np.flatnonzero(chosen)).to(step.rows.device)
+            # A policy with memory sees every step, even if it acts on no row.
+            for own in runner.values(step, {ACTION: rows} if len(rows) else {}).values():
+                both = own.new_zeros(2, len(chosen), *own.shape[1:]) if both is None else both
+                both[side, rows] = own.to(both.dtype)
+        assert both is not None
+        return both
 
-    return mix(sides, trial, 2 * len(groups), always, shown=shown).readouts
+    def __call__(self, step: Step) -> Move:
+        places = step.places.cpu().numpy()
+        arms, device = self.arms[places], step.rows.device
+        if self.scrambles:
+            step = self._shown(step, self.scrambled[places])
+        spans = [(s, slice(*places.searchsorted(s[:2]).tolist())) for s in self.spans]
+        spans = [(span, rows) for span, rows in spans if rows.start < rows.stop]
+        odd, (holds, undecided) = arms % 2 == 1, np.zeros((2, len(places)), dtype=bool)
+        for span, rows in spans:
+            undecided[rows] = span.needs_actions
+            if not span.needs_actions:
+                holds[rows] = span.choose(step.only(rows), arms[rows], ())
+        better, worse = self._actions(
+            step, [(holds != odd) | undecided, (holds == odd) | undecided]
+        )
+        by_better = np.repeat((holds != odd)[:, None], better[0].numel(), axis=1)
+        for span, rows in spans:
+            if span.needs_actions:
+                parts = span.choose(step, arms[rows], (better[rows], worse[rows]))
+                parts = parts.reshape(len(parts), -1)
+                holds[rows], by_better[rows] = parts[:, 0], parts != odd[rows, None]
+        self.held[places, step.number] = holds
+        return Move(better.where(torch.from_numpy(by_better).to(device).view(better.shape), worse))
+
+
+def mix(
+    sides: Sides,
+    trial: Trial,
+    jobs: Sequence[tuple[Condition, Sequence[int]]],
+    signals: Signals,
+    bank: Bank,
+) -> list[Mixed]:
+    """
+    Args:
+        sides: The better policy, and the worse.
+        trial: Its own seeds are not used.
+        jobs: Each condition, with the seeds to run it on.
+        signals: What rules read.
+        bank: States from which `Inputs` are resampled.
+    """
+    order = sorted(range(len(jobs)), key=lambda index: type(jobs[index][0]).__name__)
+    trial = trial.on(seed for index in order for seed in [*jobs[index][1]] * 2)
+    mixer = _Mixer(sides, trial, [jobs[index] for index in order], signals, bank)
+    masks = any(side.head.masked for side in sides)
+    with torch.inference_mode():
+        [readouts] = run_episodes(mixer, trial, needs_masks=masks, label="Handing over")
+    found, first = {}, 0
+    for index in order:
+        own = slice(first, first := first + 2 * len(jobs[index][1]))
+        found[index] = Mixed({name: each[own] for name, each in readouts.items()}, mixer.held[own])
+    return [found[index] for index in range(len(jobs))]

@@ -121,7 +121,7 @@ class Proposer:
         clauses = (self.at_quantile(column, q) for q in quantiles for column in columns)
         return list(dict.fromkeys(Rule.of(clause) for clause in clauses if clause))
 
-    def moved(self, rule: Rule, factors: Iterable[float]) -> Iterator[Rule]:
+    def _moved(self, rule: Rule, factors: Iterable[float]) -> Iterator[Rule]:
         """With one threshold moved, so that the odds of its holding change by each factor."""
         for factor in factors:
             for clause in rule.clauses:
@@ -132,21 +132,28 @@ class Proposer:
                 if new := self.at_quantile(clause.column, odds, clause.below, within):
                     yield Rule.of(new, *others)
 
-    def narrowed(self, rule: Rule) -> list[Rule]:
+    def _narrowed(self, rule: Rule) -> list[Rule]:
         """A rule of one clause, with each second clause that seems worth trying."""
         [clause], inside = rule.clauses, rule.holds(self.table)
         columns = [self.time] if clause.column == self.time else self.columns
-        splits = [s.clause for s in self.splits(self.visits.disagreement, columns, inside)]
+        differ = self.visits.disagreement
+        contrast = np.where(inside, differ - differ[inside].sum() / max(1, inside.sum()), 0)
+        splits = [split.clause for split in self.splits(contrast, columns, inside)]
         own = [self.at_quantile(clause.column, q, not clause.below, inside) for q in (0.5, 0.8)]
         halves = [
             self.at_quantile(split.column, 0.5, below, inside)
             for split in splits
             for below in (split.below, not split.below)
         ]
-        seconds = in_turn(splits, own, halves)
-        return [
-            Rule.of(clause, second) for second in seconds if second and second[:2] != clause[:2]
-        ]
+        seconds = [second for second in in_turn(splits, own, halves) if second]
+        return [Rule.of(s) if s[:2] == clause[:2] else Rule.of(clause, s) for s in seconds]
+
+    def neighbours(self, rule: Rule, factors: Iterable[float]) -> list[Rule]:
+        """With a threshold moved, or with one more or one fewer."""
+        fewer = [Rule.of(clause) for clause in rule.clauses]
+        return in_turn(
+            self._moved(rule, factors), fewer if len(fewer) > 1 else self._narrowed(rule)
+        )
 
     def actions(self) -> list[Parts | Choices]:
         better, worse = self.visits.actions

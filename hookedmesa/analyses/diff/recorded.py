@@ -13,7 +13,7 @@ from hookedmesa.analyses.diff.description import likeness
 from hookedmesa.analyses.diff.finding import Finding
 from hookedmesa.analyses.diff.pictures import Painter
 from hookedmesa.analyses.diff.proposals import Proposer
-from hookedmesa.analyses.diff.result import DiffResult, Spent
+from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.signals import Signals, UserSignal
 from hookedmesa.analyses.diff.visits import Survey, Visits
 from hookedmesa.analyses.diff.wording import Wording, percent
@@ -80,7 +80,7 @@ def compare_actions(pair: Pair, trial: Trial, users: Mapping[str, UserSignal]) -
         (float(agreements[0].mean()), float(agreements[1].mean())),
         mean_estimate(agreements[0] - agreements[1]),
         found,
-        [],
-        Spent(0, 0, 0),
-        {f"finding-{n}": partial(_draw, painter, rule) for n, rule in enumerate(rules, start=1)},
+        pictures={
+            f"finding-{n}": partial(_draw, painter, rule) for n, rule in enumerate(rules, start=1)
+        },
     )

@@ -22,9 +22,9 @@ _COLUMNS = ["kind", "sentence", "confirmed", "condition", "seeds"]
 
 
 class Spent(NamedTuple):
-    episodes: int
-    budget: int
-    steps: int
+    episodes: int = 0
+    budget: int = 0
+    steps: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,9 +48,9 @@ class DiffResult(Result):
     better: int | None
     means: tuple[float, float]
     gap: Estimate
-    found: Sequence[Finding]
-    description: Sequence[str]
-    spent: Spent
+    found: Sequence[Finding] = ()
+    description: Sequence[str] = ()
+    spent: Spent = field(default_factory=Spent)
     pictures: Figures = field(default_factory=dict)
     hybrids: "Mapping[int, Mapping[str, Intervened]]" = field(default_factory=dict)
 

@@ -36,6 +36,10 @@ def vectors(obs: Rows) -> Float[np.ndarray, "row channel"]:
     return parts[0] if len(parts) == 1 else np.hstack([np.empty((count(obs), 0)), *parts])
 
 
+def is_reward_term(key: object) -> bool:
+    return any(word in str(key).lower() for word in ("reward", "rew_", "cost", "penalty", "bonus"))
+
+
 def info_numbers(info: Info) -> dict[str, float]:
     scalars = {k: v for k, v in info.items() if isinstance(v, int | float | np.number | np.bool_)}
     return {key: float(v) for key, v in scalars.items() if isinstance(key, str) and np.isfinite(v)}
@@ -102,7 +106,8 @@ class Signals:
                 channels[first + index] = names[first + index] if names else plain, key
             first += size
         infos = [info_numbers(i) for step in steps for i in (step.infos or ())[:2]]
-        seen = dict.fromkeys(key for info in infos for key in info)
+        # A reward term tells which policy acted last, rather than where the agent is.
+        seen = dict.fromkeys(key for info in infos for key in info if not is_reward_term(key))
         usual = [key for key in seen if np.mean([key in info for info in infos]) >= 0.5]
         labels, keys = (tuple(entry[part] for entry in channels.values()) for part in (0, 1))
         found = cls(tuple(channels), labels, keys, tuple(usual[:MOST_INFO_KEYS]), users)

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from hookedmesa.analyses.diff.mixer import Sides
-from hookedmesa.analyses.diff.signals import Signals, Table, info_numbers
+from hookedmesa.analyses.diff.signals import Signals, Table, info_numbers, is_reward_term
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.loop import Move, Watcher
@@ -20,11 +20,11 @@ from hookedmesa.episodes.runner import Runner
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import leaves
+from hookedmesa.policy.trees import count, leaves, with_leaves
 
 MOST_ROWS, MOST_BYTES = 8192, 2**27
-_THINNING_STREAM = 4
-_REWARD_WORDS = ("reward", "rew_", "cost", "penalty", "bonus")
+_THINNING_STREAM, _STEPS_AT_ONCE = 4, 16
+MOST_PARTS = 4
 
 
 class _Kept(NamedTuple):
@@ -52,16 +52,32 @@ class Survey(Watcher):
         self.needs_masks = self.other.policy.head.masked
         self.kept: list[_Kept] = []
         self.terms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(trial.seeds)))
+        self._in_step = self.other.policy.has_memory or trial.sample
         self._share, self._rows = 1.0, 0
         label = f"Running {sides[driver].info.name}"
         [self.totals] = sweep(sides[driver], [[]], trial, watchers=[self], label=label)
-        for kept in self.kept if not self.other.policy.has_memory else ():
-            with torch.inference_mode():
-                kept.actions[1 - driver] = self.other.move(kept.step, {}).action
+        if not self._in_step:
+            self._follow()
+
+    @torch.inference_mode()
+    def _follow(self) -> None:
+        """Without memory or sampling, the other policy can act on many steps at once."""
+        for first in range(0, len(self.kept), _STEPS_AT_ONCE):
+            batch = self.kept[first : first + _STEPS_AT_ONCE]
+            inputs = [(kept.step.obs, kept.step.mask) for kept in batch]
+            obs, mask = with_leaves(
+                inputs[0], list(map(torch.cat, zip(*map(leaves, inputs), strict=True)))
+            )
+            policy = self.other.policy
+            actions = policy.run(
+                policy.as_rows(obs), {}, policy.first_memory(count(obs)), None, mask
+            ).result
+            for kept, own in zip(batch, actions.split([len(k.draws) for k in batch]), strict=True):
+                kept.actions[1 - self.driver] = own
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         actions = {self.driver: move.action}
-        if self.other.policy.has_memory:
+        if self._in_step:
             actions[1 - self.driver] = self.other.move(step, {}).action
         self._keep([_Kept(step, step.uniform(1, _THINNING_STREAM)[:, 0], actions)])
         row_bytes = sum(part[0].nbytes for part in leaves(step.obs))
@@ -76,7 +92,7 @@ class Survey(Watcher):
 
     def after(self, step: Step, reward: Float[Tensor, " row"], batch: Batch) -> None:
         infos = batch.infos() or [{}]
-        keys = [k for k in infos[0] if any(word in str(k).lower() for word in _REWARD_WORDS)]
+        keys = list(filter(is_reward_term, infos[0]))
         for row, info in zip(step.rows.tolist(), infos, strict=True) if keys else ():
             for key, value in info_numbers({key: info.get(key) for key in keys}).items():
                 self.terms[key][row] += value
@@ -135,3 +151,9 @@ class Visits:
         distance = np.linalg.norm(first - second, axis=1) / spread
         # Two kernels round one network's actions differently.
         return np.where(distance < 1e-4, 0.0, distance)
+
+    def disagreement_by_part(self) -> Float[np.ndarray, "_part row"]:
+        """In those few of several numbers in an action that differ most."""
+        apart = np.abs(self.actions[0] - self.actions[1]).T
+        apart = (apart > 0).astype(float) if self.discrete else np.where(apart < 1e-4, 0, apart)
+        return np.asarray(apart[np.argsort(-apart.mean(axis=1))[: MOST_PARTS * (len(apart) > 1)]])

@@ -112,7 +112,7 @@ class Wording:
         test = f"scrambling that input {first} of {self.readout}, and {second}"
         if scored.confirmed:
             return f"{more} relies more on {condition} than {less} does: {test}."
-        why = ", a like part of what each has to lose" * scored.both_wrecked
+        why = ", a like part of what each has to lose" * scored.alike
         return f"No difference in reliance on {condition} is confirmed: {test}{why}."
 
     def _hand_over(self, scored: Scored, phrase: Phrase, scores: Mapping[str, Estimate]) -> str:

@@ -9,7 +9,8 @@ import pandas as pd
 
 from hookedmesa.analyses.common import describe_run, distinct, pictures_of
 from hookedmesa.analyses.diff.budget import check_budget
-from hookedmesa.analyses.diff.run import DiffPlan, diff_pair
+from hookedmesa.analyses.diff.comparison import DiffPlan
+from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.diff.signals import UserSignal
 from hookedmesa.analyses.diff.swaps import swappable_layers
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair

@@ -1,0 +1,133 @@
+"""What the search has run so far, and what that says of each candidate."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import optimize
+
+from hookedmesa.analyses.diff.bench import Bench, Runs, seed_effects
+from hookedmesa.analyses.diff.candidates import Candidate, Condition, Inputs, Rule
+
+# Even a seed without a gap is drawn, with this part of the mean gap as its size.
+SMALLEST_SIZE = 0.25
+# Before any episode, in units of the gap: how far a half of the states may score from its share,
+# and how much of that is its own, which no overlapping rule shares.
+PRIOR_DEVIATION, OWN_DEVIATION = 0.4, 0.12
+COMPARED_STATES = 2048
+
+
+class Guess(NamedTuple):
+    """Rescue and break; for `Inputs`, each policy's loss. Both are in units of the gap."""
+
+    first: float
+    second: float
+    share: float
+
+
+def spread_by_size(
+    gaps: Float[np.ndarray, " seed"], sizes: Float[np.ndarray, " seed"]
+) -> Int[np.ndarray, " seed"]:
+    """An order in which any first few seeds span all gaps, with more of those of large size.
+
+    Taking the widest gaps alone would mislead: on a chaotic task they are partly luck, which any
+    disturbance undoes.
+    """
+    by_gap = np.argsort(-gaps, kind="stable")
+    ends = sizes[by_gap].cumsum() / sizes.sum()
+    golden = (0.3 + np.arange(64 * len(gaps)) * (5**0.5 - 1) / 2) % 1
+    drawn = by_gap[ends.searchsorted(golden).clip(max=len(gaps) - 1)]
+    return np.array(list(dict.fromkeys([*drawn, *by_gap])))
+
+
+class Ledger:
+    """Each candidate has been run on some first few of `seeds`."""
+
+    def __init__(self, bench: Bench, seeds: Sequence[int]) -> None:
+        alone = bench.scores(bench.visits.totals)
+        if not bench.trial.env.repeats:
+            alone = np.repeat(alone.mean(axis=1, keepdims=True), len(seeds), axis=1)
+        self.bench, self.gaps = bench, alone[0] - alone[1]
+        sizes = np.abs(self.gaps) * np.where(self.gaps > 0, 1, 0.5)
+        sizes += SMALLEST_SIZE * sizes.mean() + 1e-12
+        order = spread_by_size(self.gaps, sizes)
+        self.seeds, self._alone, self._sizes = (
+            [seeds[i] for i in order],
+            alone[:, order],
+            sizes[order],
+        )
+        self.runs: dict[Candidate, Runs] = {}
+        self.guesses: dict[Candidate, Guess] = {}
+        self._weights = cache(self._weights_at)
+        self.states = bench.visits.table[:: 1 + len(bench.visits.table) // COMPARED_STATES]
+
+    def _weights_at(self, depth: int) -> Float[np.ndarray, " seed"]:
+        """How many of all the seeds each of the first `depth` stands for."""
+        if depth == len(self.seeds):
+            return np.ones(depth)
+        sizes = self._sizes / self._sizes.min()
+        scale = optimize.brentq(lambda x: np.minimum(1, x * sizes).sum() - depth, 0, 1)
+        return np.asarray(1 / np.minimum(1, scale * sizes[:depth]))
+
+    def depth(self, candidate: Candidate) -> int:
+        return self.runs[candidate].steps.shape[1] if candidate in self.runs else 0
+
+    def cost(self, candidate: Candidate, depth: int) -> int:
+        return 2 * max(0, min(depth, len(self.seeds)) - self.depth(candidate))
+
+    def extend(self, depths: Mapping[Candidate, int]) -> None:
+        """Run each candidate on those of its first seeds that it lacks."""
+        mirrors: dict[Candidate, Candidate | None] = {}
+        for each, depth in depths.items():
+            if self.cost(each, depth) and each not in mirrors.values():
+                mirrors[each] = each.complement() if isinstance(each, Condition) else None
+        jobs = [(each, self.seeds[self.depth(each) : depths[each]]) for each in mirrors]
+        for (each, mirror), runs in zip(mirrors.items(), self.bench.run(jobs), strict=True):
+            self.runs[each] = self.runs[each].then(runs) if each in self.runs else runs
+            if mirror is not None:
+                self.runs[mirror] = self.runs[each].mirrored()
+        if jobs:
+            self._update_guesses()
+
+    def _measured(self, candidate: Candidate) -> tuple[float, float, float, float, float]:
+        """The two directions, the share, and one seed's variance in their mean and half their
+        difference."""
+        runs, depth = self.runs[candidate], self.depth(candidate)
+        weights, alone = self._weights(depth), self._alone[:, :depth]
+        gaps, both = alone[0] - alone[1], seed_effects(candidate, runs.scores, alone)
+        # A few seeds may hold next to none of the gap.
+        total = max(weights @ gaps, np.abs(weights @ np.abs(gaps)) / 3, 1e-12)
+        first, second = both @ weights / total
+        errors = (both - np.outer((first, second), gaps)) * weights / total
+        sum_error, difference_error = errors[0] + errors[1], errors[0] - errors[1]
+        spreads = [depth**2 / (depth - 1) * (e @ e) / 4 for e in (sum_error, difference_error)]
+        return first, second, runs.shares(weights).mean(), spreads[0], spreads[1]
+
+    def _update_guesses(self) -> None:
+        """Few seeds give noisy scores, and the best of many is mostly luck. So each is drawn
+        toward what handing over at random gives, and toward those of rules that overlap it."""
+        measured = {each: self._measured(each) for each in self.runs}
+        self.guesses = {each: Guess(*values[:3]) for each, values in measured.items()}
+        tried = [each for each in self.runs if not isinstance(each, Inputs)]
+        if not tried:
+            return
+        first, second, shares, *spreads = np.array([measured[each] for each in tried]).T
+        depths, rules = np.array(list(map(self.depth, tried))), [isinstance(e, Rule) for e in tried]
+        overlap = np.diag(np.where(rules, 0.0, 1.0))
+        if sum(rules) > 1:
+            inside = [each.holds(self.states) for each in tried if isinstance(each, Rule)]
+            overlap[np.ix_(rules, rules)] = 4 * np.cov(inside, bias=True)
+        # A condition and its complement are one measurement, which must not count twice.
+        copies = [1 + (isinstance(e, Condition) and e.complement() in self.runs) for e in tried]
+
+        def pooled(values: np.ndarray, prior: np.ndarray, spread: np.ndarray) -> np.ndarray:
+            noise = (depths * spread + 2 * spread.mean()) / (depths + 2) / depths * copies
+            prior = PRIOR_DEVIATION**2 * prior + OWN_DEVIATION**2 * np.eye(len(tried))
+            return np.asarray(prior @ np.linalg.solve(prior + np.diag(noise), values))
+
+        mean = shares + pooled((first + second) / 2 - shares, overlap, spreads[0])
+        # Mixing may harm both directions' hybrids, which lowers rescue and raises break.
+        tilt = pooled((first - second) / 2, np.abs(overlap) ** 2 / 4 + 0.25, spreads[1])
+        self.guesses |= zip(tried, map(Guess, mean + tilt, mean - tilt, shares), strict=True)
