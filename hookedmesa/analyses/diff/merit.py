@@ -4,7 +4,7 @@ import math
 
 # What a finding must carry in both directions for the gap to count as localized.
 CARRIES = 0.7
-# To hand over more than this, in either direction, is to swap the two policies, which explains nothing.
+# To hand over more, in either direction, is to swap the two policies, which explains nothing.
 LARGEST_SHARE = 0.9
 
 
