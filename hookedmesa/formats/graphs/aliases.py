@@ -11,8 +11,10 @@ import torch
 
 from hookedmesa.errors import InputError
 from hookedmesa.formats.graphs import layout
-from hookedmesa.formats.graphs.aten import DTYPES, OPERATIONS, VIEWS, VIEWS_IF_CONTIGUOUS
-from hookedmesa.formats.graphs.nodes import Value, known_arguments, spend, unknown_operation
+from hookedmesa.formats.graphs.aten import DTYPES, OPERATIONS
+from hookedmesa.formats.graphs.aten_views import VIEWS, VIEWS_IF_CONTIGUOUS
+from hookedmesa.formats.graphs.budget import spend
+from hookedmesa.formats.graphs.nodes import Value, known_arguments, unknown_operation
 
 _REORDERING = {"t", "transpose", "swapaxes", "permute", "numpy_T", "mT", "movedim"}
 _NUMBER_OPERATIONS: dict[str, Callable[..., Any]] = {

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hookedmesa.formats.graphs.budget import size_of, spend
 from hookedmesa.formats.graphs.nodes import (
     MisfitError,
     Shape,
@@ -14,9 +15,7 @@ from hookedmesa.formats.graphs.nodes import (
     constant,
     emit,
     filled,
-    size_of,
     source,
-    spend,
     working_dtype,
 )
 

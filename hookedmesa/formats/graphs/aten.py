@@ -12,9 +12,10 @@ import torch
 from hookedmesa.formats.graphs import arithmetic, kernels, layout
 from hookedmesa.formats.graphs.arithmetic import along, cast, clamp, each, pointwise, reduce
 from hookedmesa.formats.graphs.aten_layers import LAYERS
-from hookedmesa.formats.graphs.nodes import Value, constant, filled, size_of, unknown_operation
+from hookedmesa.formats.graphs.aten_views import VIEWS
+from hookedmesa.formats.graphs.budget import size_of
+from hookedmesa.formats.graphs.nodes import Value, constant, filled, unknown_operation
 
-Operation = Callable[..., Any]
 # By TorchScript's numbers.
 DTYPES = {
     **{0: torch.uint8, 1: torch.int8, 2: torch.int16, 3: torch.int32, 4: torch.int64},
@@ -127,10 +128,6 @@ def _arange(*bounds: float, dtype: int | None = None, **_: Any) -> Value:
     return _typed(layout.arange(*((0, *bounds) if len(bounds) == 1 else bounds)), dtype)
 
 
-def _unflatten(x: Value, dim: int, sizes: Sequence[int]) -> Value:
-    return layout.reshape(x, (*x.shape[: x.axis(dim)], *sizes, *x.shape[x.axis(dim) + 1 :]))
-
-
 def _glu(x: Value, dim: int = -1) -> Value:
     values, gates = layout.split(x, x.shape[dim] // 2, dim)
     return pointwise("mul", values, LAYERS["sigmoid"](gates))
@@ -148,40 +145,8 @@ def _dropout(x: Value, p: float, train: bool) -> Value:
     return x
 
 
-# Their results share numbers with their first argument, so a write to one changes the other.
-VIEWS: dict[str, Operation] = {
-    **dict.fromkeys(("view", "_unsafe_view"), layout.reshape),
-    **dict.fromkeys(("t", "transpose", "swapaxes"), layout.transpose),
-    **dict.fromkeys(("split", "split_with_sizes", "unsafe_split"), layout.split),
-    **dict.fromkeys(
-        ("chunk", "unsafe_chunk"), lambda x, n, dim=0: layout.split(x, -(-x.shape[dim] // n), dim)
-    ),
-    "movedim": layout.move_axis,
-    "atleast_2d": lambda x: layout.reshape(x, (*[1] * (2 - x.rank), *x.shape)),
-    "broadcast_to": layout.expand,
-    "view_as": lambda x, other: layout.reshape(x, other.shape),
-    "unflatten": _unflatten,
-    "squeeze": layout.squeeze,
-    "unsqueeze": layout.unsqueeze,
-    "permute": layout.permute,
-    "numpy_T": lambda x: layout.permute(x, range(x.rank)[::-1]),
-    "mT": lambda x: layout.transpose(x, -2, -1),
-    "select": layout.select,
-    "slice": lambda x, dim=0, start=None, end=None, step=1: layout.sliced(x, dim, start, end, step),
-    "narrow": lambda x, dim, start, n: layout.sliced(layout.sliced(x, dim, start, None), dim, 0, n),
-    "unbind": lambda x, dim=0: [layout.squeeze(part, dim) for part in layout.split(x, 1, dim)],
-    "expand": lambda x, size, implicit=False: layout.expand(x, size),
-    "expand_as": lambda x, other: layout.expand(x, other.shape),
-}
-# These give a view or a copy, as their argument's strides allow.
-VIEWS_IF_CONTIGUOUS: dict[str, Operation] = {
-    "reshape": layout.reshape,
-    "reshape_as": VIEWS["view_as"],
-    "flatten": layout.flatten,
-    "contiguous": lambda x, **_: Value(x.node, x.shape),
-}
 # An operation that returns its very argument stands for the same tensor.
-OPERATIONS: dict[str, Operation] = {
+OPERATIONS: dict[str, Callable[..., Any]] = {
     **LAYERS,
     **{name: partial(pointwise, name) for name in (*kernels.UNARY, *kernels.BINARY, "where")},
     **{name: partial(_reduce, name) for name in kernels.REDUCTIONS},

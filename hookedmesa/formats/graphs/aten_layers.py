@@ -11,8 +11,9 @@ from torch import nn
 from hookedmesa.errors import InputError
 from hookedmesa.formats.graphs import layout, modules
 from hookedmesa.formats.graphs.arithmetic import along, pointwise, reduce
+from hookedmesa.formats.graphs.budget import spend
 from hookedmesa.formats.graphs.modules import Weight, activation
-from hookedmesa.formats.graphs.nodes import Value, constant, spend, unknown_operation
+from hookedmesa.formats.graphs.nodes import Value, constant, unknown_operation
 from hookedmesa.formats.graphs.recurrence import KINDS, Cell, recurrent_layers
 from hookedmesa.policy.layers import ACTIVATIONS
 

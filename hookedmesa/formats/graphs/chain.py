@@ -8,8 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from hookedmesa.formats.graphs.budget import LOOKUP_COST, spend
 from hookedmesa.formats.graphs.fusing import is_activation
-from hookedmesa.formats.graphs.nodes import LOOKUP_COST, Node, spend
+from hookedmesa.formats.graphs.nodes import Node
 from hookedmesa.formats.layers import layer_norm, linear
 
 MAX_MODULES = 1000

@@ -17,7 +17,8 @@ from hookedmesa.errors import InputError
 from hookedmesa.formats.graphs import aliases
 from hookedmesa.formats.graphs.aliases import Variable
 from hookedmesa.formats.graphs.aten import DTYPES
-from hookedmesa.formats.graphs.nodes import Value, spend, unknown_operation
+from hookedmesa.formats.graphs.budget import spend
+from hookedmesa.formats.graphs.nodes import Value, unknown_operation
 from hookedmesa.formats.graphs.program import (
     Buffers,
     Input,

@@ -8,8 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from hookedmesa.formats.graphs.budget import spend
 from hookedmesa.formats.graphs.kernels import compute
-from hookedmesa.formats.graphs.nodes import Node, constant, spend, upstream
+from hookedmesa.formats.graphs.nodes import Node, constant, upstream
 from hookedmesa.formats.layers import linear
 from hookedmesa.policy.layers import ACTIVATIONS
 

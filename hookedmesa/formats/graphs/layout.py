@@ -19,14 +19,13 @@ from hookedmesa.formats.graphs.arithmetic import (
     reduce,
     squeezed,
 )
+from hookedmesa.formats.graphs.budget import size_of, spend
 from hookedmesa.formats.graphs.nodes import (
     MisfitError,
     Node,
     Value,
     constant,
     emit,
-    size_of,
-    spend,
     unknown_operation,
 )
 

@@ -9,7 +9,8 @@ from torch import nn
 
 from hookedmesa.formats.graphs import layout
 from hookedmesa.formats.graphs.arithmetic import pointwise, product, squeezed
-from hookedmesa.formats.graphs.nodes import MisfitError, Shape, Value, emit, filled, size_of, spend
+from hookedmesa.formats.graphs.budget import size_of, spend
+from hookedmesa.formats.graphs.nodes import MisfitError, Shape, Value, emit, filled
 
 Weight = Value | None
 

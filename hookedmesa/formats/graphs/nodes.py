@@ -6,28 +6,20 @@ depend on the observation is computed at once. A `Value` has the shape that the 
 exported for one observation comes to take a batch.
 """
 
-import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
-from hookedmesa.errors import MAX_FILE_BYTES, InputError
+from hookedmesa.errors import InputError
+from hookedmesa.formats.graphs.budget import LOOKUP_COST, known_nodes, size_of, spend
 from hookedmesa.formats.graphs.kernels import compute
 
 Shape = tuple[int, ...]
-MAX_STEPS = 300_000
-MAX_NODES = 10_000
-MAX_ROW_VALUES = 2**24
-MAX_CONSTANT_VALUES = MAX_FILE_BYTES // 4
-MAX_PRODUCTS = 2**34
-# Looking at a node takes about as long as this many multiplications.
-LOOKUP_COST = 2000
 
 
 @dataclass(eq=False)
@@ -90,61 +82,6 @@ class MisfitError(ValueError):
         self.value, self.wanted = value, wanted
 
 
-@dataclass
-class Budget:
-    """What one file has used. Steps and products add up over all the passes through it."""
-
-    steps: int = 0
-    products: int = 0
-    row_values: int = 0
-    constant_values: int = 0
-    known: dict[Hashable, Node] = field(default_factory=dict)
-
-
-_budget: ContextVar[Budget] = ContextVar("graph_budget")
-
-
-@contextmanager
-def within_limits() -> Iterator[None]:
-    token = _budget.set(Budget())
-    try:
-        yield
-    finally:
-        _budget.reset(token)
-
-
-def start_pass() -> None:
-    budget = _budget.get()
-    _budget.set(Budget(budget.steps, budget.products))
-
-
-def spend(steps: int = 1, rows: int = 0, constants: int = 0, products: int = 0) -> None:
-    """Call it before the work that it counts."""
-    if min(steps, rows, constants, products) < 0:
-        raise ValueError("a size is negative")
-    budget = _budget.get()
-    budget.steps += steps
-    budget.row_values += rows
-    budget.constant_values += constants
-    budget.products += products + 16 * (rows + constants)
-    for used, limit, what in (
-        (budget.steps, MAX_STEPS, "steps to read"),
-        (len(budget.known), MAX_NODES, "operations"),
-        (budget.row_values, MAX_ROW_VALUES, "numbers for each observation"),
-        (budget.constant_values, MAX_CONSTANT_VALUES, "constant numbers"),
-        (budget.products, MAX_PRODUCTS, "multiplications"),
-    ):
-        if used > limit:
-            raise InputError(f"it takes more than the limit of {limit:,} {what}.")
-
-
-def size_of(shape: Sequence[int]) -> int:
-    """An empty axis counts as 1, so that it cannot hide huge ones."""
-    if len(shape) > 16 or not all(type(length) is int and length >= 0 for length in shape):
-        raise ValueError("a shape is not a short list of lengths")
-    return math.prod(max(length, 1) for length in shape)
-
-
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         raise InputError("it uses complex numbers, which are not supported.")
@@ -166,7 +103,7 @@ def constant(values: Any, name: str = "") -> Value:
     node = Node("constant", tensor[None], name=name)
     if not name and tensor.numel() <= 64:
         key = (tensor.dtype, tensor.shape, tensor.contiguous().numpy().tobytes())
-        node = _budget.get().known.setdefault(key, node)
+        node = known_nodes().setdefault(key, node)
     return Value(node, tuple(tensor.shape))
 
 
@@ -199,7 +136,8 @@ def emit(
         layer: Builds the module that the kernel calls, which `identity` tells from others.
         name: What the file calls that module.
     """
-    key, known = (op, tuple(inputs), settings, identity), _budget.get().known
+    key = (op, tuple(inputs), settings, identity)
+    known: dict[Hashable, Node] = known_nodes()
     if key in known:
         spend()
         return known[key]

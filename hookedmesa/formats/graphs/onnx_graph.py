@@ -8,14 +8,8 @@ from typing import Any
 import torch
 
 from hookedmesa.errors import InputError, reading
-from hookedmesa.formats.graphs.nodes import (
-    Value,
-    constant,
-    known_arguments,
-    size_of,
-    spend,
-    unknown_operation,
-)
+from hookedmesa.formats.graphs.budget import size_of, spend
+from hookedmesa.formats.graphs.nodes import Value, constant, known_arguments, unknown_operation
 from hookedmesa.formats.graphs.onnx_operators import DTYPES, OPERATORS
 from hookedmesa.formats.graphs.program import Input, Program, Results
 

@@ -14,7 +14,8 @@ import torch
 
 from hookedmesa.formats.graphs import arithmetic, layout, modules
 from hookedmesa.formats.graphs.arithmetic import along, cast, clamp, pointwise, reduce
-from hookedmesa.formats.graphs.nodes import Value, constant, filled, spend, unknown_operation
+from hookedmesa.formats.graphs.budget import spend
+from hookedmesa.formats.graphs.nodes import Value, constant, filled, unknown_operation
 from hookedmesa.formats.graphs.onnx_layers import LAYERS
 
 DTYPES = {

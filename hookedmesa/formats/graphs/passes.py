@@ -10,18 +10,11 @@ import torch
 
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.graphs.arithmetic import cast
+from hookedmesa.formats.graphs.budget import start_pass
 from hookedmesa.formats.graphs.fusing import fuse
 from hookedmesa.formats.graphs.layout import written_batch
 from hookedmesa.formats.graphs.network import evaluate
-from hookedmesa.formats.graphs.nodes import (
-    MisfitError,
-    Node,
-    Shape,
-    Value,
-    source,
-    start_pass,
-    upstream,
-)
+from hookedmesa.formats.graphs.nodes import MisfitError, Node, Shape, Value, source, upstream
 from hookedmesa.formats.graphs.program import Input, Program, Results
 from hookedmesa.formats.options import LoadOptions
 

@@ -9,7 +9,8 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from hookedmesa.formats.graphs.aliases import Variable
-from hookedmesa.formats.graphs.nodes import Shape, Value, constant, size_of, spend
+from hookedmesa.formats.graphs.budget import size_of, spend
+from hookedmesa.formats.graphs.nodes import Shape, Value, constant
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import torch
 from hookedmesa.errors import InputError
 from hookedmesa.formats.archives import ZIP_MAGIC, open_zip
 from hookedmesa.formats.graphs.assembly import to_policy
+from hookedmesa.formats.graphs.budget import within_limits
 from hookedmesa.formats.graphs.exported_program import GRAPH, exported_program
 from hookedmesa.formats.graphs.inputs import read_inputs
-from hookedmesa.formats.graphs.nodes import within_limits
 from hookedmesa.formats.graphs.onnx_graph import onnx_program
 from hookedmesa.formats.graphs.passes import set_up
 from hookedmesa.formats.graphs.program import Program

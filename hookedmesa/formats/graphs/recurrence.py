@@ -9,8 +9,9 @@ from torch import nn
 from hookedmesa.errors import InputError
 from hookedmesa.formats.graphs import layout
 from hookedmesa.formats.graphs.arithmetic import is_all
+from hookedmesa.formats.graphs.budget import spend
 from hookedmesa.formats.graphs.modules import Weight, layer_name, with_weights
-from hookedmesa.formats.graphs.nodes import MisfitError, Node, Shape, Value, emit, filled, spend
+from hookedmesa.formats.graphs.nodes import MisfitError, Node, Shape, Value, emit, filled
 
 _CELLS: dict[str, Callable[[int, int], nn.Module]] = {
     "lstm": nn.LSTMCell,

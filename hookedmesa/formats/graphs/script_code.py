@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from hookedmesa.formats.graphs import aliases
-from hookedmesa.formats.graphs.aliases import Variable
-from hookedmesa.formats.graphs.nodes import spend, unknown_operation
+from hookedmesa.formats.graphs.budget import spend
+from hookedmesa.formats.graphs.nodes import unknown_operation
+from hookedmesa.formats.graphs.script_builtins import BUILTINS, as_key, as_number, operation
 
-MAX_ITEMS = 10_000
 Scope = dict[str, Any]
 # Stands for a `torch.no_grad()` block, which changes no value.
 NO_GRAD = object()
@@ -33,93 +32,6 @@ class Names(Protocol):
     def attribute(self, owner: Any, name: str) -> Any: ...
     def assign(self, owner: Any, name: str, value: Any) -> None: ...
     def saved(self, dotted: str) -> Any: ...
-
-
-class RaisedError(ValueError):
-    """The code's own `raise`."""
-
-
-def _number(kind: type, value: Any) -> Any:
-    number = value.read().tensor.item() if isinstance(value, Variable) else value
-    return kind(number) if isinstance(number, int | float) or kind is float else None
-
-
-def _extend(items: list[Any], more: Sequence[Any]) -> list[Any]:
-    spend(steps=len(more))
-    if len(items) + len(more) > MAX_ITEMS:
-        raise ValueError("a list is too long")
-    items.extend(more)
-    return items
-
-
-def _joined(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
-    return _extend(_extend([], first), second)
-
-
-def _plain(value: Any) -> Any:
-    """Comparing deeply nested lists could take any time."""
-    if not isinstance(value, list | tuple):
-        return value
-    if any(isinstance(item, list | tuple | dict) for item in value):
-        raise unknown_operation("a comparison of nested lists")
-    return _joined(value, ())
-
-
-def _raise(message: Any, *_: Any) -> None:
-    raise RaisedError(f"its code raises an error: {message if isinstance(message, str) else ''}")
-
-
-_BUILTINS: dict[str, Callable[..., Any]] = {
-    **{kind.__name__: partial(_number, kind) for kind in (int, float, bool)},
-    "range": range,
-    "torch.__is__": lambda a, b: a is b,
-    "torch.__isnot__": lambda a, b: a is not b,
-    "torch.__not__": lambda a: not a,
-    "torch.__contains__": lambda items, item: _plain(item) in _plain(items),
-    "torch.__range_length": lambda *bounds: len(range(*bounds)),
-    "torch.__derive_index": lambda index, start, step: int(start) + int(index) * int(step),
-    "torch.format": lambda text, *_: text,
-    "torch.warn": lambda *_, **__: None,
-    "torch.device": lambda *_: "cpu",
-    # With gradients on, torch's attention layers take the path that is spelt out.
-    "torch.is_grad_enabled": lambda: True,
-    "ops.prim.requires_grad": lambda _: True,
-    "ops.prim.type": lambda device: device,
-    "torch.is_autocast_enabled": lambda *_: False,
-    "ops.prim.RaiseException": _raise,
-    "ops.prim.unchecked_unwrap_optional": lambda value: value,
-}
-# Where the first argument is a list, a dict or text.
-_ON_CONTAINERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("add_", "extend"), _extend),
-    "len": len,
-    "any": lambda items: any(_plain(items)),
-    "all": lambda items: all(_plain(items)),
-    "list": lambda items: _joined(items, ()),
-    "add": _joined,
-    "append": lambda items, item: _extend(items, [item]),
-    "slice": lambda items, start=None, end=None, step=1: _joined(items[start:end:step], ()),
-    "eq": lambda a, b: _plain(a) == _plain(b),
-    "ne": lambda a, b: _plain(a) != _plain(b),
-    "min": lambda items: min(_plain(items)),
-    "max": lambda items: max(_plain(items)),
-    "keys": lambda table: _joined(table.keys(), ()),
-    "values": lambda table: _joined(table.values(), ()),
-    "items": lambda table: _joined(table.items(), ()),
-    "_set_item": lambda items, key, item: items.__setitem__(_key(key), item),
-}
-
-
-def _key(key: Any) -> str | int:
-    if not isinstance(key, str | int):
-        raise unknown_operation(f"a {type(key).__name__} as a key")
-    return key
-
-
-def _operation(name: str, /, *args: Any, **keywords: Any) -> Any:
-    if name in _ON_CONTAINERS and args and isinstance(args[0], list | tuple | dict | str):
-        return _ON_CONTAINERS[name](*args, **keywords)
-    return aliases.call(name, args, keywords)
 
 
 def _dotted(node: ast.expr) -> str:
@@ -178,7 +90,7 @@ class Code:
                     raise unknown_operation(f"`{ast.unparse(statement).splitlines()[0]}`")
 
     def holds(self, test: ast.expr, scope: Scope) -> bool:
-        return bool(_number(bool, self.evaluate(test, scope)))
+        return bool(as_number(bool, self.evaluate(test, scope)))
 
     def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
         match target:
@@ -196,11 +108,11 @@ class Code:
     def named(self, dotted: str) -> Any:
         if dotted == "ops.prim.RaiseException" and not self.checks:
             return Function(lambda *_: None)
-        if dotted in _BUILTINS:
-            return Function(_BUILTINS[dotted])
+        if dotted in BUILTINS:
+            return Function(BUILTINS[dotted])
         family, _, name = dotted.rpartition(".")
         if family in ("torch", "ops.prim"):
-            return Function(partial(_operation, name))
+            return Function(partial(operation, name))
         return self.names.saved(dotted)
 
     def evaluate(self, node: ast.expr, scope: Scope) -> Any:
@@ -218,11 +130,11 @@ class Code:
                 return [self.evaluate(item, scope) for item in items]
             case ast.Dict(keys, items):
                 return {
-                    _key(key and self.evaluate(key, scope)): self.evaluate(item, scope)
+                    as_key(key and self.evaluate(key, scope)): self.evaluate(item, scope)
                     for key, item in zip(keys, items, strict=True)
                 }
             case ast.Subscript(owner, index):
-                return self.evaluate(owner, scope)[_key(self.evaluate(index, scope))]
+                return self.evaluate(owner, scope)[as_key(self.evaluate(index, scope))]
             case ast.Name() | ast.Attribute() if _is_global(node, scope):
                 return self.named(_dotted(node))
             case ast.Attribute(owner, name) | ast.Call(
@@ -230,7 +142,7 @@ class Code:
             ):
                 return self.names.attribute(self.evaluate(owner, scope), name)
             case ast.Call(ast.Name("annotate"), [ast.Name("int" | "float" as kind), inner]):
-                return _BUILTINS[kind](self.evaluate(inner, scope))
+                return BUILTINS[kind](self.evaluate(inner, scope))
             case ast.Call(ast.Name("annotate" | "unchecked_cast"), [_, inner]):
                 return self.evaluate(inner, scope)
             case ast.Call(ast.Name("uninitialized")):
