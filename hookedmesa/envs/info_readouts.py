@@ -20,12 +20,12 @@ _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
 }
 
 
-def _entry(info: Any, key: str) -> Any:
+def info_entry(info: Any, key: str) -> Any:
     """A dot goes into a nested dict. None if the entry is not there."""
     if not isinstance(info, Mapping):
         return None
     outer, dot, inner = key.partition(".")
-    return _entry(info.get(outer), inner) if dot and key not in info else info.get(key)
+    return info_entry(info.get(outer), inner) if dot and key not in info else info.get(key)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class InfoReadout:
         return word if self.summary == "last" else f"{word}_{self.summary}"
 
     def __call__(self, episode: Trajectory) -> float:
-        found = [v for info in episode.infos if (v := _entry(info, self.key)) is not None]
+        found = [v for info in episode.infos if (v := info_entry(info, self.key)) is not None]
         if not found:
             keys = ", ".join(sorted({str(key) for info in episode.infos for key in info}))
             raise InputError(

@@ -45,9 +45,15 @@ class Split:
         tested, test_episode = np.unique(row_seeds[test], return_inverse=True)
         return Split(train, test, test_episode, len(tested))
 
+    def only(self, rows: Bool[np.ndarray, " row"]) -> "Split":
+        """The same split of some of the rows."""
+        episodes = np.zeros(len(rows), dtype=int)
+        episodes[self.test] = self.test_episode
+        return Split.of(episodes[rows], self.train[rows], self.test[rows])
+
     def is_constant(self, target: Float[np.ndarray, "row component"]) -> bool:
         parts = (target[self.train], target[self.test])
-        return any(not np.ptp(part, axis=0).any() for part in parts)
+        return any(not len(part) or not np.ptp(part, axis=0).any() for part in parts)
 
 
 @dataclass(frozen=True)
@@ -60,16 +66,18 @@ class Probe:
     weights: Float[np.ndarray, "component unit"]
 
 
-def _r2_draws(
+def r2_draws(
     target: Float[np.ndarray, "row component"],
     predicted: Float[np.ndarray, "row component"],
     episode: Int[np.ndarray, " row"],
 ) -> Float[np.ndarray, " draw"]:
     """R², averaged over the components that vary."""
     varies = np.ptp(target, axis=0) > 0
+    rows = resample_rows(int(episode.max()) + 1)
+    if not varies.any():
+        return np.full(len(rows), np.nan)
     centred = (target - target.mean(axis=0))[:, varies]
     terms = ((target - predicted)[:, varies] ** 2, centred**2, centred, np.ones_like(centred))
-    rows = resample_rows(int(episode.max()) + 1)
     error, squares, total, count = (
         np.stack([np.bincount(episode, column) for column in term.T], axis=1)[rows].sum(axis=1)
         for term in terms
@@ -98,7 +106,7 @@ def fit_probes(
 
     def r2(rows: np.ndarray, columns: slice, episode: np.ndarray | None = None) -> np.ndarray:
         episode = np.zeros(rows.sum(), dtype=int) if episode is None else episode
-        return _r2_draws(both[rows, columns], predicted[rows, columns], episode)
+        return r2_draws(both[rows, columns], predicted[rows, columns], episode)
 
     probes, start = {}, 0
     for name, target in targets.items():

@@ -1,0 +1,165 @@
+"""Targets by name: from `info`, the observation, the critic, the environment or a function."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Bool, Shaped
+
+from hookedmesa import user_code
+from hookedmesa.envs.info_readouts import info_entry
+from hookedmesa.envs.protocol import Environment, Targets
+from hookedmesa.envs.record import Episodes
+from hookedmesa.envs.spaces import array_spaces
+from hookedmesa.episodes.states import activations, states_along
+from hookedmesa.errors import InputError, unknown_name
+from hookedmesa.features.targets import (
+    MOST_CLASSES,
+    Kind,
+    Target,
+    TargetFunction,
+    class_count,
+    is_value,
+    likely_kind,
+    steps_of,
+)
+from hookedmesa.policy.encoder import parts_of
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.sites import VALUE
+
+TargetSource = str | TargetFunction
+Rows = Shaped[np.ndarray, "row column"]
+_FORMS = ("info:KEY", "obs:CHANNEL", VALUE, "module:callable")
+_KINDS: dict[str, Kind] = {"number": "number", "class": "class"}
+
+
+@dataclass(frozen=True)
+class Concepts:
+    """Finds targets in one agent's episodes. `policy` is None for a controller."""
+
+    episodes: Episodes
+    env: Environment
+    policy: HookedMesaPolicy | None
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def defaults(self) -> Targets:
+        return self.env.probe_targets(self.episodes)
+
+    def without_endings(self, text: str) -> tuple[str, list[str]]:
+        """A target's name, and the words that follow it, each after a colon."""
+        parts = text.split(":")
+        length = 1 if parts[0].partition("=")[0] in (*self.defaults, VALUE) else 2
+        return ":".join(parts[:length]), parts[length:]
+
+    def target(self, source: TargetSource, name: str) -> Target:
+        """`name` is what messages call it."""
+        if callable(source):
+            return self._inferred(name, steps_of(name, source(self.episodes), self.episodes))
+        if not isinstance(source, str):
+            raise InputError(f"The target {name!r} must be a name, or a function of the episodes.")
+        text, endings = self.without_endings(source)
+        if len(endings) > 1 or not set(endings) <= set(_KINDS):
+            raise InputError(f"{text} can be followed by :class or :number, but is {source!r}.")
+        text, has_label, label = text.partition("=")
+        kind = _KINDS[endings[0]] if endings else None
+        if text in self.defaults and not (has_label or kind):
+            return self._default(text)
+        rows, known = self._rows(text)
+        if has_label:
+            rows = is_value(text, rows, label)
+        return Target.of(text, rows, kind or likely_kind(rows), known)
+
+    def _inferred(self, name: str, rows: Rows) -> Target:
+        kind = likely_kind(rows)
+        if rows.dtype.kind in "iu" and (count := class_count(rows)) > MOST_CLASSES:
+            self.notes.append(f"{name} takes {count:,} whole values, so it is read as a quantity.")
+            kind = "number"
+        return Target.of(name, rows, kind)
+
+    def _default(self, name: str) -> Target:
+        coded = Target.of(name, steps_of(name, self.defaults[name], self.episodes), "number")
+        rows = self._rows(name)[0]
+        if rows.dtype.kind not in "biu" or class_count(rows) > MOST_CLASSES:
+            return coded
+        return replace(Target.of(name, rows, "class"), values=coded.values)
+
+    def _rows(self, text: str) -> tuple[Rows, Bool[np.ndarray, " step"] | None]:
+        """The values, and the steps that have one if some may not."""
+        source, colon, key = text.partition(":")
+        if colon and source == "info":
+            return self._info(key)
+        if colon and source == "obs":
+            return self._observed(key), None
+        if text in self.defaults:
+            # The environment gives a discrete action already coded.
+            given = self.episodes.actions if text == "action" else self.defaults[text]
+        elif text == VALUE:
+            return self._values(), None
+        elif user_code.is_reference(text):
+            function = user_code.resolve(text)
+            with user_code.running(text):
+                given = function(self.episodes)
+        else:
+            raise unknown_name("probe target", text, [*self.defaults, *_FORMS])
+        return steps_of(text, given, self.episodes), None
+
+    def _values(self) -> Rows:
+        if self.policy is None or self.policy.critic is None:
+            raise InputError("The target 'value' is the critic's, and this policy has no critic.")
+        states = states_along(self.episodes, [self.policy])
+        return activations(self.policy, states, VALUE).double().numpy(force=True)[:, None]
+
+    def _info(self, key: str) -> tuple[Rows, Bool[np.ndarray, " step"]]:
+        # A step's info comes with the next observation, and the last one's with none.
+        infos = self.episodes.infos
+        seen = [info for steps in infos for info in [{}, *steps[:-1]]]
+        entries = [info_entry(info, key) for info in seen]
+        known = np.array([entry is not None for entry in entries])
+        if not known.any():
+            keys = sorted({str(name) for info in seen for name in info})
+            if any(info_entry(steps[-1], key) is not None for steps in infos):
+                raise InputError(f"info has {key!r} only as an episode ends, with no step after.")
+            if not keys:
+                raise InputError(f"{self.env.name} gives no info, so there is no info:{key}.")
+            raise unknown_name("key of info", key, keys)
+        try:
+            rows = np.array([np.ravel(entry) for entry in entries if entry is not None])
+        except ValueError:
+            raise InputError(f"info[{key!r}] changes its shape from step to step.") from None
+        if not known.all():
+            self.notes.append(f"info has {key!r} at {known.sum():,} of {len(known):,} steps.")
+        return rows, known
+
+    def _observed(self, channel: str) -> Rows:
+        """Channels are counted through the flattened observation, a Dict's key after key."""
+        recorded = self.episodes.observations
+        parts = recorded if isinstance(recorded, dict) else {"": recorded}
+        names = list(self.env.channel_names or ())
+        if channel and channel in parts:
+            key, columns = channel, slice(None)
+        else:
+            if channel not in names and not channel.isdecimal():
+                raise unknown_name("channel", channel, [*filter(None, parts), *names, "a number"])
+            index = names.index(channel) if channel in names else int(channel[:18])
+            starts = np.cumsum([0, *(part[0, 0].numel() for part in parts.values())])
+            if index >= starts[-1]:
+                raise InputError(f"The channels are 0 to {starts[-1] - 1:,}, not {channel}.")
+            place = int(np.searchsorted(starts, index, side="right")) - 1
+            key, first = list(parts)[place], index - starts[place]
+            columns = slice(first, first + 1)
+        table = parts[key].reshape(*self.episodes.alive.shape, -1)[..., columns]
+        rows = steps_of(f"obs:{channel}", table, self.episodes)
+        return rows.astype(np.int64 if self._is_discrete(key, rows) else np.float64)
+
+    def _is_discrete(self, key: str, rows: Rows) -> bool:
+        encoder = None if self.policy is None else parts_of(self.policy.encoder).get(key)
+        if encoder is not None and (encoder.categories or encoder.keeps_integers):
+            return True
+        space = getattr(self.env, "observation_space", None)
+        if space is None:
+            return False
+        # A Box of integers may hold a grid's objects, or an image's brightness.
+        part = array_spaces(space)[key]
+        is_whole = np.issubdtype(part.dtype or float, np.integer)
+        return is_whole and (not hasattr(part, "high") or class_count(rows) <= MOST_CLASSES)
