@@ -23,7 +23,7 @@ def test_the_largest_drop_is_found_in_order_of_the_numbers_and_explained():
     assert found["change"] == {"before": 2, "after": 3}
     assert found["explanation"]["findings"][0]["layers"] == ["net.2"]
     assert found["explanation"]["settings"]["seed_start"] == 10000 + QUICK["seeds"]
-    assert "from step 10,000 to step 11,000" in found["sentence"]
+    assert "from checkpoint 10,000 to checkpoint 11,000" in found["sentence"]
     assert (result.save("out") / "reports" / "timeline.png").exists()
 
 

@@ -124,7 +124,9 @@ class Choices(Condition):
     def chooser(cls, conditions: Sequence[Self], signals: Signals) -> Chooser:
         picks = np.array([(each.better, each.worse) for each in conditions])
         return lambda step, arms, actions: np.asarray(
-            (torch.stack(list(actions), dim=1).cpu().numpy() == picks[arms // 2]).all(axis=1)
+            (torch.stack(list(actions), dim=1).flatten(1).cpu().numpy() == picks[arms // 2]).all(
+                axis=1
+            )
         )
 
     def intervention(self, donor: HookedMesaPolicy, signals: Signals) -> Intervention:
@@ -165,10 +167,14 @@ class Schedule(Condition):
 
 @dataclass(frozen=True)
 class Layers:
-    """Those of `total` weighted layers whose weights are swapped."""
+    """Those of `total` weighted layers whose weights are swapped.
+
+    `renormalised` is the first layer, if it brings along a normaliser that differs.
+    """
 
     names: tuple[str, ...]
     total: int
+    renormalised: str | None = None
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,17 @@ from hookedmesa.stats.ratios import Estimate, Sample
 
 @dataclass(frozen=True)
 class DiffPlan:
-    """The arguments of `diff`. With `only_weights`, no other kind of finding is searched."""
+    """The arguments of `diff`, and what other commands know.
+
+    Attributes:
+        only_weights: Whether to search no other kind of finding.
+        one_run: Whether the two are known to be of one lineage, however unlike their weights.
+    """
 
     budget: int | None = None
     signals: Mapping[str, UserSignal] = field(default_factory=dict)
     only_weights: bool = False
+    one_run: bool = False
 
 
 @dataclass(frozen=True)

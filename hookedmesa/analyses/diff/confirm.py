@@ -26,7 +26,7 @@ FEWEST_SEEDS, FIRST_SEEDS = 16, 32
 RUNS = 4
 # In units of the gap: less is rounding, or too little to tell anyone about.
 SMALLEST_EFFECT = 1e-3
-# Two losses are alike within this factor, each as a part of that policy's loss without any input.
+# Two policies' losses are alike within this factor.
 ALIKE_WITHIN = 2
 
 
@@ -65,15 +65,23 @@ class Scored:
         """The weakest claim's t statistic, as a multiple of what confirms it."""
         return min(map(t_statistic, self._claims())) / critical_t(self.seeds, self.alpha)
 
-    @property
-    def alike(self) -> bool:
-        """Whether resampling costs each policy a like part of what it has to lose."""
+    def _are_alike(self, scales: np.ndarray | float) -> bool:
         if not isinstance(self.candidate, Inputs):
             return False
-        losses, blind = (self.effects(runs).mean(axis=1) for runs in (self.runs, self.control))
-        parts = losses / np.maximum(np.abs(blind), abs(self.gaps.mean()) / 10 + 1e-12)
-        more = int(abs(losses[1]) > abs(losses[0]))
-        return bool(ALIKE_WITHIN * parts[1 - more] * np.sign(parts[more]) > abs(parts[more]))
+        losses = self.effects(self.runs).mean(axis=1)
+        smaller, larger = (losses / scales)[np.argsort(np.abs(losses))]
+        return bool(ALIKE_WITHIN * smaller * np.sign(larger) > abs(larger))
+
+    @property
+    def alike(self) -> bool:
+        """Whether both policies rely on the input, even if one loses somewhat more."""
+        return self._are_alike(1.0)
+
+    @property
+    def had_more_to_lose(self) -> bool:
+        """Whether the losses are alike as parts of each policy's loss without any input."""
+        blind = np.abs(self.effects(self.control).mean(axis=1))
+        return self._are_alike(np.maximum(blind, abs(self.gaps.mean()) / 10 + 1e-12))
 
     @property
     def confirmed(self) -> bool:
@@ -152,9 +160,11 @@ class Jury:
     def score(self, nominees: Sequence[Candidate]) -> list[Scored]:
         """Those that the budget reaches, in order. The first gets at least the trial's seeds,
         and half of the chance of a false finding that all share."""
-        asked = min(max(len(self.bench.trial.seeds), FEWEST_SEEDS), self._affordable(0))
-        others = min(asked, FIRST_SEEDS)
-        nominees = nominees[: 1 + max(0, (int(0.7 * self._affordable(0)) - asked) // others)]
+        reach = self._affordable(0)
+        # With a large budget the first look is large too, so that the last one can use it all.
+        asked = min(max(len(self.bench.trial.seeds), FEWEST_SEEDS, reach // 12), reach)
+        others = max(min(asked, FIRST_SEEDS), reach // 24)
+        nominees = nominees[: 1 + max(0, (int(0.7 * reach) - asked) // others)]
         rest = len(nominees) - 1
         parts = [0.5, *[0.5 / rest] * rest] if rest > 0 else [1.0]
         spans = {each: slice(0, others if place else asked) for place, each in enumerate(nominees)}

@@ -62,4 +62,4 @@ def last_takeover(search: Search, words: Wording) -> Iterator[str]:
     can = [f"can take over from {words.worse} as late as step {in_time} and recover"]
     cannot = [f"does not recover when it takes over at step {late}"]
     if parts := can * (in_time is not None) + cannot * (late is not None):
-        yield f"By a few of the search's seeds, {words.better} {', but '.join(parts)}."
+        yield f"On a few seeds, {words.better} {', but '.join(parts)}."

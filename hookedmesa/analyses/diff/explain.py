@@ -7,8 +7,8 @@ from functools import partial
 
 from hookedmesa.analyses.common import DRAWN_SEEDS, pictures_of
 from hookedmesa.analyses.diff.candidates import Inputs, Rule
-from hookedmesa.analyses.diff.comparison import Comparison
-from hookedmesa.analyses.diff.confirm import Jury, Scored
+from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan
+from hookedmesa.analyses.diff.confirm import RUNS, Jury, Scored
 from hookedmesa.analyses.diff.description import last_takeover
 from hookedmesa.analyses.diff.finding import Finding
 from hookedmesa.analyses.diff.merit import CARRIES, hand_over_merit
@@ -19,17 +19,18 @@ from hookedmesa.analyses.diff.swaps import hybrids, swappable_layers
 from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.reports.canvas import Figures
 
-# Of the episodes that are left once the gap is settled.
-SEARCH_PORTION = 0.55
+# Of the episodes that are left once the gap is settled; less if the trial's seeds need the rest.
+SEARCH_PORTION, SMALLEST_PORTION = 0.55, 0.2
 
 
 def _standing(finding: Finding) -> tuple[bool, bool, bool, float]:
-    """Weights that carry the gap come first, since they name a cause inside the network."""
+    """A few layers that carry the gap come first, since they name a cause inside the network."""
     carries, scores = finding.carries >= CARRIES, finding.scores
     merit = -10.0
     if finding.kind != "input":
         merit = hand_over_merit(*(scores[name].value for name in ("rescue", "break", "share")))
-    return finding.confirmed, carries, carries and finding.kind == "weights", merit
+    inside = carries and finding.kind == "weights" and scores["share"].value < 0.7
+    return finding.confirmed, carries, inside, merit
 
 
 def _pictures(
@@ -43,12 +44,13 @@ def _pictures(
     return pictures
 
 
-def with_findings(result: DiffResult, compared: Comparison, only_weights: bool) -> DiffResult:
+def with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> DiffResult:
     """`result` states a gap, and gains what explains it."""
     bench, baselines, words = compared.bench, compared.baselines, compared.words
-    room = bench.budget.left - 4 * len(bench.trial.seeds)
-    search = Search(bench, compared.searched, min(int(SEARCH_PORTION * bench.budget.left), room))
-    nominees = search.nominees(swappable_layers(bench.sides), only_weights)
+    spare = 1 - RUNS * len(bench.trial.seeds) / bench.budget.left
+    portion = min(max(spare, SMALLEST_PORTION), SEARCH_PORTION)
+    search = Search(bench, compared.searched, int(portion * bench.budget.left))
+    nominees = search.nominees(swappable_layers(bench.sides, plan.one_run), plan.only_weights)
     scored = Jury(bench, baselines, compared.better).score(nominees)
     ranked = [(words.finding(each), each) for each in scored]
     ranked.sort(key=lambda both: _standing(both[0]), reverse=True)
@@ -63,7 +65,7 @@ def with_findings(result: DiffResult, compared: Comparison, only_weights: bool) 
     directions = {each: guess[:2] for each, guess in ledger.guesses.items()}
     painter = Painter(bench.visits, words, search.proposer.columns, directions)
     pictures = _pictures(ranked, painter, baselines.seeds, bench.sign)
-    if 0 in mixes and not only_weights:
+    if 0 in mixes and not plan.only_weights:
         alone = [Intervened(side, [], name) for side, name in zip(bench.sides, names, strict=True)]
         best = bench.trial.on(baselines.seeds[i] for i in best_seeds(ranked[0][1])[:DRAWN_SEEDS])
         drawn = pictures_of([*alone, mixes[0]["rescue"]], best)

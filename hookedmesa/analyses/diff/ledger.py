@@ -61,7 +61,10 @@ class Ledger:
         self.runs: dict[Candidate, Runs] = {}
         self.guesses: dict[Candidate, Guess] = {}
         self._weights = cache(self._weights_at)
-        self.states = bench.visits.table[:: 1 + len(bench.visits.table) // COMPARED_STATES]
+        thinned = slice(None, None, 1 + len(bench.visits.table) // COMPARED_STATES)
+        self.states = bench.visits.table[thinned]
+        # The place in `seeds` of the episode that each of those states is from.
+        self._places = np.argsort(order)[bench.visits.episodes[thinned]]
 
     def _weights_at(self, depth: int) -> Float[np.ndarray, " seed"]:
         """How many of all the seeds each of the first `depth` stands for."""
@@ -91,6 +94,16 @@ class Ledger:
         if jobs:
             self._update_guesses()
 
+    def shares(self, candidate: Candidate) -> Float[np.ndarray, "2"]:
+        """For a rule, less how much more it holds on its few seeds' states than on all seeds'."""
+        weights = self._weights(self.depth(candidate))
+        shares = self.runs[candidate].shares(weights)
+        if isinstance(candidate, Rule):
+            inside = candidate.holds(self.states)
+            drawn = np.pad(weights, (0, len(self.seeds) - len(weights)))[self._places] + 1e-12
+            shares = shares - np.average(inside, weights=drawn) + inside.mean()
+        return np.asarray(shares.clip(0, 1))
+
     def _measured(self, candidate: Candidate) -> tuple[float, float, float, float, float]:
         """The two directions, the share, and one seed's variance in their mean and half their
         difference."""
@@ -103,7 +116,7 @@ class Ledger:
         errors = (both - np.outer((first, second), gaps)) * weights / total
         sum_error, difference_error = errors[0] + errors[1], errors[0] - errors[1]
         spreads = [depth**2 / (depth - 1) * (e @ e) / 4 for e in (sum_error, difference_error)]
-        return first, second, runs.shares(weights).mean(), spreads[0], spreads[1]
+        return first, second, self.shares(candidate).mean(), spreads[0], spreads[1]
 
     def _update_guesses(self) -> None:
         """Few seeds give noisy scores, and the best of many is mostly luck. So each is drawn

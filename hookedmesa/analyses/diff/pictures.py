@@ -175,7 +175,8 @@ class Painter:
 
     def gap(self, readouts: Sequence[np.ndarray]) -> "Figure":
         figure, (axes,) = panels(width=4.4, height=4.2)
-        axes.axline((readouts[0].mean(),) * 2, slope=1, color=GREY, linewidth=0.6)
+        ends = [np.min(readouts), np.max(readouts)]
+        axes.plot(ends, ends, color=GREY, linewidth=0.6)
         axes.scatter(readouts[0], readouts[1], 12, BLUE, alpha=0.6, linewidths=0)
         axes.set(xlabel=self.words.better, ylabel=self.words.worse)
         axes.set(title=f"{self.words.readout}, seed by seed")

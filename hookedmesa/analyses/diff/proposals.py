@@ -171,9 +171,9 @@ class Proposer:
             self.visits.signals.keys,
             np.flatnonzero(np.ptp(self.table[:, : self.time], 0)),
         )
-        if len(varied) < 2:
+        if not len(varied):
             return []
-        linked = np.abs(np.corrcoef(self.table[:, varied].T)) >= CORRELATED_FROM
+        linked = np.abs(np.atleast_2d(np.corrcoef(self.table[:, varied].T))) >= CORRELATED_FROM
         labellings = connected_components(linked)[1], np.array(keys)[varied]
         groups = [varied[labels == label] for labels in labellings for label in np.unique(labels)]
         groups = sorted((g for g in groups if 1 < len(g) < len(varied)), key=len, reverse=True)

@@ -67,7 +67,7 @@ def diff_pair(
     with comparing(pair, trial, plan, known) as compared:
         result, budget = _gap_alone(pair, compared), compared.bench.budget
         if compared.is_real:
-            result = with_findings(result, compared, plan.only_weights)
+            result = with_findings(result, compared, plan)
     return replace(result, spent=Spent(budget.spent, budget.total, budget.steps))
 
 

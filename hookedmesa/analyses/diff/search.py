@@ -13,7 +13,7 @@ import numpy as np
 from hookedmesa.analyses.diff.bench import Bench
 from hookedmesa.analyses.diff.candidates import Candidate, Condition, Inputs, Layers, Parts, Rule
 from hookedmesa.analyses.diff.ledger import Ledger
-from hookedmesa.analyses.diff.merit import CARRIES, LARGEST_SHARE, hand_over_merit, reliance_merit
+from hookedmesa.analyses.diff.merit import LARGEST_SHARE, hand_over_merit, reliance_merit
 from hookedmesa.analyses.diff.proposals import Proposer, in_turn
 
 C = TypeVar("C", bound=Candidate)
@@ -23,8 +23,16 @@ Racing = Generator[dict[Candidate, int], None, list[C]]
 # the disagreement, which places a threshold more finely than episodes can.
 CLAUSE_COST, EDGE_BONUS = 0.03, 0.15
 WORTH_SCORING = 0.1
+# What a set of layers must carry here, to be likely to count as localized on other seeds.
+ENOUGH = 0.8
 # The correlation over states from which two rules are not worth running both.
 SAME_FROM = 0.96
+# Each round's changes to a threshold's odds, its part of the episodes, and its starting rules.
+REFINEMENTS = (
+    ((0.4, 2.5, 0.15), 0.5, 2),
+    ((0.55, 0.3, 1.6, 3), 0.3, 1),
+    ((0.7, 0.45, 1.4), 0.2, 1),
+)
 
 
 class Search:
@@ -46,7 +54,7 @@ class Search:
         guess = self.ledger.guesses[candidate]
         if isinstance(candidate, Inputs):
             return reliance_merit(guess.first, guess.second)
-        if self.ledger.runs[candidate].shares().max() > LARGEST_SHARE:
+        if self.ledger.shares(candidate).max() > LARGEST_SHARE:
             return -math.inf
         merit = hand_over_merit(*guess)
         if isinstance(candidate, Rule):
@@ -99,14 +107,14 @@ class Search:
 
     def _refined(self, leaders: list[Rule], portion: float) -> Racing[Rule]:
         """Move the leaders' thresholds, and add or drop one. If that helps, do it again."""
-        for factors, part, kept in (((0.4, 2.5, 0.15), 0.6, 2), ((0.6, 1.6, 0.3, 3), 0.4, 1)):
+        for factors, part, kept in REFINEMENTS:
             if not leaders:
                 break
             best, rules = leaders[0], self._unlike(leaders)[:kept]
             tried = in_turn(*(self.proposer.neighbours(rule, factors) for rule in rules))
             tried = [rule for rule in self._unlike([best, *tried], SAME_FROM) if rule != best]
             leaders = (yield from self._race(tried, part * portion, leaders[:3])) or leaders
-            if leaders[0] == best and min(self.ledger.guesses[best][:2]) >= 0.9:
+            if leaders[0] == best and (kept == 1 or min(self.ledger.guesses[best][:2]) >= 0.9):
                 break
         return leaders
 
@@ -114,8 +122,8 @@ class Search:
         columns = self.proposer.columns
         grid = self.proposer.grid(columns, (0.5, 0.2, 0.8, 0.06, 0.94))
         rules = self._unlike(in_turn(self._suggested(columns, 4), grid), SAME_FROM)
-        first = yield from self._race(rules, 0.5 * portion)
-        leaders = yield from self._refined(first, 0.38 * portion)
+        first = yield from self._race(rules, 0.47 * portion)
+        leaders = yield from self._refined(first, 0.42 * portion)
         leaders = sorted(dict.fromkeys([*leaders, *first]), key=self.merit, reverse=True)
         finalists = in_turn(self._unlike(leaders, 0.9)[:3], self._unlike(leaders)[:3])
         close = [rule for rule in finalists if self.merit(rule) > self.merit(leaders[0]) - 0.25]
@@ -158,7 +166,7 @@ class Search:
         """Add one layer at a time to the best sets so far, until one carries the gap."""
         sets, order, best = list(singles), [each.names[0] for each in singles], list[Layers]()
         while leaders := (yield from self._race(sets, portion)):
-            if carrying := [e for e in leaders if min(self.ledger.guesses[e][:2]) >= CARRIES]:
+            if carrying := [e for e in leaders if min(self.ledger.guesses[e][:2]) >= ENOUGH]:
                 return carrying[:1]
             grown = (
                 replace(base, names=tuple(n for n in order if n in (*base.names, name)))
@@ -190,5 +198,6 @@ class Search:
         others = [e for e in best if not isinstance(e, Inputs) and self.merit(e) > -math.inf]
         others.sort(key=self.merit, reverse=True)
         least = max([WORTH_SCORING, *(self.merit(each) / 3 for each in others)])
-        rest = [each for each in others[1:] if self.merit(each) >= least]
+        rest = [each for each in others[1:] if self.merit(each) >= least or type(each) is Layers]
+        rest.sort(key=lambda each: type(each) is not Layers)
         return [*others[:1], *rest[:1], *inputs, *rest[1:]]

@@ -17,18 +17,18 @@ def _differ(first: nn.Module, second: nn.Module) -> bool:
     return ours.keys() != theirs.keys() or not all(ours[key].equal(theirs[key]) for key in ours)
 
 
-def swappable_layers(sides: Sides) -> list[Layers]:
+def swappable_layers(sides: Sides, one_run: bool = False) -> list[Layers]:
     """Each weighted layer that differs, if the two policies are of one lineage."""
     try:
         require_same_layout(*sides, ("", ""))
-        shared_lineage(*sides)
+        if not one_run:
+            shared_lineage(*sides)
     except UnmatchableError:
         return []
     ours, theirs = map(weighted_layers, sides)
-    # The first layer brings its normaliser.
-    renormalised = list(ours)[:1] * _differ(*(side.encoder for side in sides))
-    changed = [name for name in ours if name in renormalised or _differ(ours[name], theirs[name])]
-    return [Layers((name,), len(ours)) for name in changed if len(ours) > 1]
+    first = next(iter(ours), None) if _differ(*(side.encoder for side in sides)) else None
+    changed = [name for name in ours if name == first or _differ(ours[name], theirs[name])]
+    return [Layers((name,), len(ours), first) for name in changed if len(ours) > 1]
 
 
 def hybrids(

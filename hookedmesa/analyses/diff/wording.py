@@ -89,8 +89,9 @@ class Wording:
                     "letting {other} choose just there",
                 )
                 return Phrase("action", text, place, deed, {"actions": [worse, better]})
-            case Layers(names, _):
-                text, deed = f"the weights of {listing(names)}", "giving {own} those of {other}"
+            case Layers(names, _, first):
+                shown = [name + " (with its normaliser)" * (name == first) for name in names]
+                text, deed = f"the weights of {listing(shown)}", "giving {own} those of {other}"
                 return Phrase("weights", text, f"in {text}", deed, {"layers": list(names)})
         labels = [self.signals.channel_labels[column] for column in candidate.columns]
         where = {
@@ -110,10 +111,10 @@ class Wording:
             for loss, name in ((larger, more), (smaller, less))
         )
         test = f"scrambling that input {first} of {self.readout}, and {second}"
-        if scored.confirmed:
-            return f"{more} relies more on {condition} than {less} does: {test}."
-        why = ", a like part of what each has to lose" * scored.alike
-        return f"No difference in reliance on {condition} is confirmed: {test}{why}."
+        if not scored.confirmed:
+            return f"No difference in reliance on {condition} is confirmed: {test}."
+        caveat = " But each loses a like part of what it has to lose." * scored.had_more_to_lose
+        return f"{more} relies more on {condition} than {less} does: {test}.{caveat}"
 
     def _hand_over(self, scored: Scored, phrase: Phrase, scores: Mapping[str, Estimate]) -> str:
         rescue, breaking, share, control = (
@@ -130,6 +131,8 @@ class Wording:
         )
         if scored.confirmed and min(rescue, breaking) > 1.05:
             sentence += f" Over 100% means that in the rest, {self.worse} is the better policy."
+        elif scored.confirmed and max(rescue, breaking) > 1.05:
+            sentence += " Over 100% means that the mix goes beyond both policies."
         return sentence
 
     def finding(self, scored: Scored) -> Finding:

@@ -93,7 +93,9 @@ def timeline(
             f"name its step with {option('at', 'N')}."
         )
     else:
-        labels = names if len(set(steps) - {None}) < len(steps) else [f"step {n:,}" for n in steps]
+        labels = (
+            names if len(set(steps) - {None}) < len(steps) else [f"checkpoint {n:,}" for n in steps]
+        )
         before, after = (labels[place] for place in change)
         what = (
             "The change that was asked for"
@@ -105,7 +107,7 @@ def timeline(
         # The seeds that picked the drop would make it look larger than it is.
         fresh = trial.on(islice(seeds_from(max(trial.seeds) + 1, trial.seeds), len(trial.seeds)))
         explanation = diff_pair(
-            pair, replace(fresh, readout=readout), DiffPlan(budget, signals or {})
+            pair, replace(fresh, readout=readout), DiffPlan(budget, signals or {}, one_run=True)
         )
     run = describe_run(policies, trial, notes, at=at)
     return TimelineResult(run, readout, opening, cells, episodes, change, explanation)
