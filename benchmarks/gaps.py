@@ -171,7 +171,11 @@ def summary(rows: list[dict]) -> str:
     gapped = [row for row in rows if row["call"] != "no-gap" and row not in nulls]
     confirmed = [[f for f in row["findings"] if f["confirmed"]] for row in gapped]
     hand_overs = [next((f for f in own if f["kind"] != "input"), None) for own in confirmed]
-    lines.append(f"{len(gapped)} pairs with a gap: {sum(map(bool, confirmed))} with a finding")
+    doubtful = sum(all(f.get("had_more_to_lose") for f in own) for own in confirmed if own)
+    lines.append(
+        f"{len(gapped)} pairs with a gap: {sum(map(bool, confirmed))} with a finding, of which "
+        f"{doubtful} only that the better policy, with more to lose, relies more on an input"
+    )
     for name, best in {
         "diff": hand_overs,
         **{n: [r[n] for r in gapped] for n in BASELINES},

@@ -93,6 +93,7 @@ def test_an_ignored_channel_is_found():
     [finding] = [each for each in result.found if each.kind == "input"]
     assert (finding.confirmed, finding.where["channels"]) == (True, [1])
     assert finding.sentence.startswith("policy A relies more on b than policy B")
+    assert not finding.where["had_more_to_lose"]
     assert finding.scores["worse_loss"].value == pytest.approx(0, abs=1e-6)
     assert "reward_second" in repr(result) and "reward_first" not in repr(result)
     with pytest.raises(InputError, match="no hybrid"):
@@ -116,7 +117,8 @@ def test_a_gap_that_is_everywhere_is_placed_nowhere(timid):
     with compare(timid) as compared:
         idle = [Rule.of(Clause(column, True, edge)) for column in (2, 3) for edge in (-0.5, 0.3)]
         scored = Jury(compared.bench, compared.baselines, 0).score([*idle, Inputs((0, 1))])
-    assert [each.confirmed for each in scored] == [False] * 5
+    assert [each.confirmed for each in scored[:4]] == [False] * 4
+    assert scored[4].had_more_to_lose
     assert all(each.estimates()["rescue"].low > 0 for each in scored[:4])
 
 

@@ -157,15 +157,27 @@ class Jury:
         scored.looks += 1
         return True
 
+    def _claim(self, scored: Scored, is_favourite: bool) -> tuple[bool, bool, float]:
+        """To the next seeds: the favourite's, if they would confirm it, and then that of the
+        hand-over which seems to need the fewest."""
+        for_each_seed = scored.evidence / math.sqrt(scored.seeds)
+        within_reach = for_each_seed * math.sqrt(self._affordable(scored.seeds)) > 1.1
+        return (
+            is_favourite and within_reach,
+            not isinstance(scored.candidate, Inputs),
+            for_each_seed,
+        )
+
     def score(self, nominees: Sequence[Candidate]) -> list[Scored]:
         """Those that the budget reaches, in order. The first gets at least the trial's seeds,
         and half of the chance of a false finding that all share."""
         reach = self._affordable(0)
         # With a large budget the first look is large too, so that the last one can use it all.
         asked = min(max(len(self.bench.trial.seeds), FEWEST_SEEDS, reach // 12), reach)
-        others = max(min(asked, FIRST_SEEDS), reach // 24)
-        nominees = nominees[: 1 + max(0, (int(0.7 * reach) - asked) // others)]
+        spare = max(0, int(0.7 * reach) - asked)
+        nominees = nominees[: 1 + spare // FEWEST_SEEDS]
         rest = len(nominees) - 1
+        others = min(max(min(asked, FIRST_SEEDS), reach // 24), spare // max(1, rest))
         parts = [0.5, *[0.5 / rest] * rest] if rest > 0 else [1.0]
         spans = {each: slice(0, others if place else asked) for place, each in enumerate(nominees)}
         scored = [
@@ -174,15 +186,7 @@ class Jury:
         ]
         open_cases = list(scored)
         while open_cases:
-            # The search's favourite comes first, and then whichever hand-over is nearest.
-            case = max(
-                open_cases,
-                key=lambda s: (
-                    s is scored[0] and s.evidence > 0.4,
-                    not isinstance(s.candidate, Inputs),
-                    s.evidence,
-                ),
-            )
+            case = max(open_cases, key=lambda each: self._claim(each, each is scored[0]))
             answered = any(s.confirmed and s.carries >= CARRIES for s in scored)
             minor = answered and (case.looks > 1 or case.evidence < 0.5)
             if minor or not self._look_again(case):

@@ -56,7 +56,10 @@ def with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> D
     ranked.sort(key=lambda both: _standing(both[0]), reverse=True)
     found = [finding for finding, _ in ranked]
     ledger, names = search.ledger, (words.better, words.worse)
-    call, answer = words.call(found, Counter(words.phrase(each).kind for each in ledger.runs))
+    call, answer = words.call(
+        found,
+        Counter(words.phrase(each).kind for each in ledger.runs if not isinstance(each, Inputs)),
+    )
     mixes = {
         place: hybrids(each.candidate, bench.sides, names, bench.visits.signals)
         for place, (_, each) in enumerate(ranked)

@@ -13,6 +13,8 @@ from hookedmesa.analyses.diff.signals import Signals
 from hookedmesa.errors import option
 from hookedmesa.stats.ratios import Estimate
 
+MORE_TO_LOSE = "had_more_to_lose"
+
 
 class Phrase(NamedTuple):
     """`place` ends "The gap arises ..."; `deed` says what is done, to `{own}` with `{other}`."""
@@ -113,7 +115,7 @@ class Wording:
         test = f"scrambling that input {first} of {self.readout}, and {second}"
         if not scored.confirmed:
             return f"No difference in reliance on {condition} is confirmed: {test}."
-        caveat = " But each loses a like part of what it has to lose." * scored.had_more_to_lose
+        caveat = " That may only be because it has more to lose." * scored.had_more_to_lose
         return f"{more} relies more on {condition} than {less} does: {test}.{caveat}"
 
     def _hand_over(self, scored: Scored, phrase: Phrase, scores: Mapping[str, Estimate]) -> str:
@@ -139,6 +141,7 @@ class Wording:
         phrase, scores = self.phrase(scored.candidate), scored.estimates()
         if isinstance(scored.candidate, Inputs):
             sentence = self._reliance(scored, phrase.condition, scores)
+            phrase = phrase._replace(where={**phrase.where, MORE_TO_LOSE: scored.had_more_to_lose})
         else:
             sentence = self._hand_over(scored, phrase, scores)
         kind, condition, _, _, where = phrase
@@ -147,16 +150,18 @@ class Wording:
     def call(self, found: Sequence[Finding], tried: Mapping[str, int]) -> tuple[Call, str]:
         """`tried` counts the search's candidates of each kind."""
         confirmed = [finding for finding in found if finding.confirmed]
+        counts = listing([f"{count} {kind}" for kind, count in tried.items()] or ["no"])
+        nowhere = (
+            f"No one place was found to carry the gap: of {counts} candidates, none was confirmed "
+            "to do better than handing over at random. The gap may be spread over the whole "
+            f"behaviour, or take more episodes to place ({option('budget', 'N')})."
+        )
         if not confirmed:
-            counts = listing([f"{count} {kind}" for kind, count in tried.items()] or ["no"])
-            return "spread", (
-                f"No one place was found to carry the gap: of {counts} candidates, none was "
-                "confirmed to do better than handing over at random. The gap may be spread over "
-                f"the whole behaviour, or take more episodes to place ({option('budget', 'N')})."
-            )
-        most, lead = max(finding.carries for finding in confirmed), confirmed[0].sentence
+            return "spread", nowhere
+        most, first = max(finding.carries for finding in confirmed), confirmed[0]
+        if first.kind == "input":
+            both = [first.sentence, nowhere]
+            return "partial", " ".join(both[::-1] if first.where[MORE_TO_LOSE] else both)
         if most >= CARRIES:
-            return "localized", lead
-        if most == 0:
-            return "partial", f"{lead} No hand-over was confirmed, so where it matters is unknown."
-        return "partial", f"{lead} Up to {percent(1 - most)} of the gap is left unexplained."
+            return "localized", first.sentence
+        return "partial", f"{first.sentence} Up to {percent(1 - most)} of the gap is left."
