@@ -1,0 +1,110 @@
+"""Real episodes with the corruption, and with some clean activations put back."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+from hookedmesa.analyses.trace.corruption import Corruption
+from hookedmesa.episodes.sweep import sweep
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.interventions.donors import Live
+from hookedmesa.interventions.edits import Edit, Replace
+from hookedmesa.interventions.intervention import Intervention
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.stats.bootstrap import has_gap
+from hookedmesa.stats.ratios import Estimate, mean_estimate, ratio_estimate
+
+# A site's name, and the number of one of its units.
+Unit = tuple[str, int]
+Units = frozenset[Unit]
+Scores = Float[np.ndarray, " episode"]
+
+
+def by_site(units: Iterable[Unit]) -> dict[str, list[int]]:
+    grouped: dict[str, list[int]] = {}
+    for site, unit in sorted(units):
+        grouped.setdefault(site, []).append(unit)
+    return grouped
+
+
+@dataclass(frozen=True)
+class Restoration:
+    """What is put back at each of some sites, and at which steps. By default, at all of them."""
+
+    edits: tuple[tuple[str, Edit], ...]
+    steps: range | None = None
+
+    @staticmethod
+    def of(units: Iterable[Unit]) -> "Restoration":
+        chosen = by_site(units).items()
+        return Restoration(tuple((site, Replace(tuple(members))) for site, members in chosen))
+
+    @staticmethod
+    def whole(site: str) -> "Restoration":
+        return Restoration(((site, Replace()),))
+
+    def during(self, steps: range | None) -> "Restoration":
+        return Restoration(self.edits, steps)
+
+    def interventions(self, clean: Live) -> list[Intervention]:
+        steps = self.steps
+        when = None if steps is None else lambda step: step.number in steps
+        return [Intervention(site, edit, clean, when) for site, edit in self.edits]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """
+    Attributes:
+        clean: The mean readout, and `corrupted` that under the corruption.
+        change: From one to the other. `fitting_change` is that on the seeds of the search.
+        is_clear: Whether both sets of seeds show it.
+    """
+
+    clean: float
+    corrupted: float
+    change: Estimate
+    fitting_change: Estimate
+    is_clear: bool
+
+    @staticmethod
+    def of(scored: "Bench", fitting: "Bench") -> "Loss":
+        both = (scored, fitting)
+        here, there = (mean_estimate(each.corrupted - each.clean) for each in both)
+        shown = all(has_gap(each.clean, each.corrupted) for each in both)
+        means = float(scored.clean.mean()), float(scored.corrupted.mean())
+        return Loss(*means, here, there, shown and here.value * there.value > 0)
+
+
+class Bench:
+    """The loss that a corruption causes on a trial's seeds, and the share that each restoration
+    wins back. No restoration is run twice."""
+
+    def __init__(self, policy: HookedMesaPolicy, corruption: Corruption, trial: Trial) -> None:
+        self.policy, self.trial = policy, trial
+        self.corrupting = corruption.interventions(policy)
+        runs = sweep(policy, [[], self.corrupting], trial, label="Corrupting")
+        self.clean, self.corrupted = (run[trial.judged_on] for run in runs)
+        self.lengths = np.stack([run["steps"] for run in runs]).astype(int)
+        self._scores: dict[Restoration, Scores] = {}
+
+    def scores(self, restorations: Sequence[Restoration]) -> list[Scores]:
+        """The readout of each episode, for each."""
+        if new := [each for each in dict.fromkeys(restorations) if each not in self._scores]:
+            clean = Live(self.policy)
+            arms = [[*self.corrupting, *each.interventions(clean)] for each in new]
+            runs = sweep(self.policy, arms, self.trial, label="Restoring")
+            self._scores |= {e: run[self.trial.judged_on] for e, run in zip(new, runs, strict=True)}
+        return [self._scores[each] for each in restorations]
+
+    def share(self, scores: Scores) -> Estimate:
+        """0 is the corrupted policy's mean readout, and 1 the clean one's."""
+        return ratio_estimate(scores - self.corrupted, self.clean - self.corrupted)
+
+    def shares(self, restorations: Sequence[Restoration]) -> list[Estimate]:
+        return [self.share(scores) for scores in self.scores(restorations)]
+
+    def mean_share(self, restorations: Sequence[Restoration]) -> Estimate:
+        return self.share(np.mean(self.scores(restorations), axis=0))

@@ -1,0 +1,116 @@
+"""Running a trace."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+import pandas as pd
+import torch
+
+from hookedmesa.analyses.common import describe_run, distinct, site_to_edit
+from hookedmesa.analyses.directions import Directions, DirectionSource
+from hookedmesa.analyses.trace import scoring
+from hookedmesa.analyses.trace.bench import Bench, Loss, by_site
+from hookedmesa.analyses.trace.corruption import METHODS, Corrupt, corruption_of
+from hookedmesa.analyses.trace.ranking import rank_units
+from hookedmesa.analyses.trace.replay import Replay
+from hookedmesa.analyses.trace.result import TraceResult
+from hookedmesa.analyses.trace.search import smallest_sets
+from hookedmesa.analyses.trace.timing import memory_entry, split_around, windows_of
+from hookedmesa.episodes.trial import TrialOptions, prepare
+from hookedmesa.errors import InputError, check_count, option, unknown_name
+from hookedmesa.formats.sources import PolicySource
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.sites import ACTION, LOGITS, MEAN, MEMORY, STD, Site
+
+
+def _sites(policy: HookedMesaPolicy, layer: str | Sequence[str] | None) -> list[Site]:
+    """In the order of the forward pass."""
+    names = [layer] if isinstance(layer, str) else list(layer or ())
+    names = names or [*[MEMORY] * policy.has_memory, *policy.hidden_layers]
+    if not names:
+        raise InputError(
+            f"{policy.info.name} has no hidden layer to trace. ablate with {option('channels')} "
+            "shows which inputs it depends on."
+        )
+    for name in {ACTION, LOGITS, MEAN, STD}.intersection(names):
+        raise InputError(f"{name} is the policy's output. Trace a site inside the network.")
+    chosen = {site_to_edit(policy, name).name for name in names}
+    return [site for name, site in policy.sites.items() if name in chosen]
+
+
+def trace(
+    policy: PolicySource,
+    corrupt: Corrupt,
+    *,
+    method: str | None = None,
+    layer: str | Sequence[str] | None = None,
+    directions: Sequence[DirectionSource] = (),
+    window: int | None = None,
+    **options: Unpack[TrialOptions],
+) -> TraceResult:
+    """Corrupt some inputs, and find the units and steps whose clean values undo the damage.
+
+    Args:
+        policy: A bundled name, a file or a policy.
+        corrupt: Channels by number or by name, keys of a Dict, or `patch:ROWS:COLUMNS` of an
+            image; `KEY:` goes in front for part of one key. Or a function from a batch of
+            observations to the corrupted batch.
+        method: What named inputs are replaced with: `mean` (the default), `zero` or `resample`.
+        layer: The site or sites to search. By default, every hidden layer and the memory.
+        directions: To restore as well, named as for `steer`, at the last of those sites.
+        window: How many steps a window of the map holds.
+        **options: The environment and the seeds, as for `Trial.of`.
+
+    Example:
+        >>> result = trace("small-signature-terminal", corrupt=[2, 3], layer="net.3", seeds=8)
+        >>> list(result.circuit)
+        ['net.3']
+    """
+    if method is not None and method not in METHODS:
+        raise unknown_name("method", method, METHODS)
+    if window is not None:
+        check_count("The number of steps in a window", window, 1, 10**9)
+    trial, [ready] = prepare([policy], options)
+    trial, fitting = trial.held_out()
+    trial.require_interval()
+    sites = _sites(ready, layer)
+    corruption = corruption_of(corrupt, method, ready, fitting)
+    finder = Directions(ready, sites[-1], fitting)
+    found = [finder.find(source) for source in directions]
+
+    circuit, within, entry = dict[str, list[int]](), dict[str, list[int] | None](), None
+    cells = pd.DataFrame(columns=scoring.CELL_COLUMNS)
+    units = pd.DataFrame(columns=scoring.UNIT_COLUMNS)
+    # A user's corruption may draw noise, and the same call should give the same result.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        scored, searched = Bench(ready, corruption, trial), Bench(ready, corruption, fitting)
+        windows = windows_of(scored, window)
+        loss = Loss.of(scored, searched)
+        if loss.is_clear:
+            replay = Replay(searched, corruption, sites)
+            rankings = [rank_units(replay, site) for site in sites]
+            smallest, own = smallest_sets(searched, replay, rankings)
+            circuit = {site: by_site(smallest)[site] for site in own if site in by_site(smallest)}
+            within = {site: by_site(u)[site] if u else None for site, u in own.items()}
+            entry = memory_entry(searched, scored) if ready.has_memory else None
+            if entry is not None and window is None:
+                windows = split_around(windows, entry.step)
+            targets = [
+                *scoring.whole_sites(scored, sites),
+                *scoring.unit_sets(scored, smallest, own),
+            ]
+            for name, (_, basis) in zip(distinct([n for n, _ in found]), found, strict=True):
+                targets.append(scoring.direction(scored, sites[-1], name, basis))
+            cells = scoring.map_cells(scored, targets, windows)
+            units = scoring.unit_table(scored, smallest, rankings)
+    run = describe_run(
+        [ready],
+        trial,
+        inputs=finder.files,
+        corruption=corruption.description,
+        layers=[site.name for site in sites],
+        readout=trial.judged_on,
+        fit_seed_start=fitting.seeds[0],
+    )
+    return TraceResult(run, loss, circuit, within, cells, units, entry)

@@ -1,0 +1,115 @@
+"""A trace in sentences and tables."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from hookedmesa.analyses.trace.bench import Loss
+from hookedmesa.analyses.trace.scoring import CIRCUIT, WHOLE
+from hookedmesa.analyses.trace.search import ENOUGH
+from hookedmesa.analyses.trace.timing import MemoryEntry
+from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.stats.ratios import Estimate
+
+MOST_NAMED, MOST_COLUMNS = 24, 8
+
+
+def _said(estimate: Estimate, digits: int = 2) -> str:
+    return with_interval(estimate.columns("share"), "share", digits)
+
+
+def loss(found: Loss, corruption: str, readout: str) -> str:
+    change = _said(found.change, 3)
+    if found.is_clear:
+        return (
+            f"With {corruption}, {readout} goes from {number(found.clean, 3)} to "
+            f"{number(found.corrupted, 3)}, a change of {change}."
+        )
+    return (
+        f"With {corruption}, there is no clear loss to trace: {readout} changes by {change} from "
+        f"{number(found.clean, 3)}, and by {_said(found.fitting_change, 3)} on the seeds of the "
+        "search. More seeds, another readout or a stronger corruption may show one."
+    )
+
+
+def circuit(
+    units: Mapping[str, Sequence[int]], restored: Estimate, control: Estimate, sites: Sequence[str]
+) -> str:
+    if not units:
+        return f"No set of units at {', '.join(sites)} was found to restore {ENOUGH} of that."
+    named = " and ".join(
+        f"unit{'s' * (len(members) > 1)} {', '.join(map(str, members))} of {site}"
+        if len(members) <= MOST_NAMED
+        else f"{len(members)} units of {site}"
+        for site, members in units.items()
+    )
+    said = (
+        f"Restoring {named} undoes {_said(restored)} of that, against {_said(control)} for random "
+        "sets of the same size."
+    )
+    if restored.value < ENOUGH:
+        said += f" The set passed {ENOUGH} on the seeds that chose it, but falls short on these."
+    if not control.high < restored.low:
+        said += " It is not clearly better than they are, so these units are not singled out."
+    return said
+
+
+def entry(found: MemoryEntry) -> str:
+    return (
+        f"The input enters memory at step {found.step}: restoring the memory that enters each step "
+        f"up to {found.step} undoes {_said(found.before)}, and up to {found.step + 1}, "
+        f"{_said(found.after)}."
+    )
+
+
+def by_window(cells: pd.DataFrame) -> pd.DataFrame:
+    """The map: a row for each target that has windows, and a column for each span of steps."""
+    labelled = cells.assign(label=cells["site"] + ", " + cells["target"])
+    grid = labelled.pivot(index="label", columns="steps", values="restored")
+    return grid.reindex(labelled["label"].unique(), columns=labelled["steps"].unique()).dropna()
+
+
+def _unit_tables(units: pd.DataFrame, agreement: float) -> list[Block]:
+    tried = units.dropna(subset="alone")
+    tried = tried.sort_values(["in_circuit", "attribution"], ascending=False, kind="stable")
+    rows = [
+        (
+            f"{row['site']} unit {row['unit']}",
+            "yes" if row["in_circuit"] else "",
+            number(row["attribution"]),
+            with_interval(row, "alone"),
+            with_interval(row, "without"),
+        )
+        for row in tried.to_dict("records")
+    ]
+    header = ("unit", "in circuit", "attribution", "restored alone", "circuit without it")
+    verdict = "undefined" if math.isnan(agreement) else number(agreement)
+    note = (
+        f"The rank correlation of attribution with what these {len(rows)} units restore alone is "
+        f"{verdict}. Units that act only together have attribution, but restore little alone."
+    )
+    return [table("Single units", header, rows), Block("note", note)]
+
+
+def tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float) -> list[Block]:
+    whole = cells[cells["steps"] == "all"].to_dict("records")
+    # The circuit is usually one site's smallest set, which then needs no row of its own.
+    same = {(c["site"], c["size"], c["restored"]) for c in whole if c["target"] == CIRCUIT}
+    rows = [
+        (c["site"], c["target"], c["size"], *(with_interval(c, k) for k in ("restored", "control")))
+        for c in whole
+        if c["target"] in (CIRCUIT, WHOLE) or (c["site"], c["size"], c["restored"]) not in same
+    ]
+    header = ("site", "what", "size", "restored [95%]", "random [95%]")
+    blocks = [table("Share of the loss restored, over whole episodes", header, rows)]
+    grid = by_window(cells).drop(columns="all")
+    for first in range(0, grid.shape[1], MOST_COLUMNS):
+        part = grid.iloc[:, first : first + MOST_COLUMNS]
+        lines = [(label, *map(number, values)) for label, *values in part.itertuples()]
+        blocks.append(table("Restored in these steps only", ("", *part.columns), lines))
+    note = (
+        "Sets were chosen on other seeds than these. Restoring the whole of a site that everything "
+        "passes through is complete by construction, and says nothing about that site."
+    )
+    return [*blocks, Block("note", note), *_unit_tables(units, agreement)]
