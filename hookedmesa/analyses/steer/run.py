@@ -1,6 +1,5 @@
 """Adding a direction at a range of strengths."""
 
-import math
 from collections.abc import Sequence
 from typing import Unpack
 
@@ -9,19 +8,15 @@ import pandas as pd
 from hookedmesa.analyses.common import describe_run, pictures_of, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import effect_columns
+from hookedmesa.analyses.steer.doses import check_strengths, dose, single_direction, unit_length
 from hookedmesa.analyses.steer.result import SteeringResult
 from hookedmesa.episodes.sweep import baseline, sweep
 from hookedmesa.episodes.trial import TrialOptions, prepare
-from hookedmesa.errors import InputError, check_count
 from hookedmesa.features.basis import Basis
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.donors import Constant
-from hookedmesa.interventions.edits import Add
-from hookedmesa.interventions.intervention import Intervened, Intervention
+from hookedmesa.interventions.intervention import Intervened
 
 DEFAULT_STRENGTHS = (-1.0, -0.5, -0.25, 0.0, 0.25, 0.5, 1.0)
-MAX_STRENGTHS = 101
-MAX_STRENGTH = 1000
 RANDOM_DIRECTIONS = 3
 
 
@@ -50,31 +45,18 @@ def steer(
         4
     """
     strengths = sorted(set(strengths))
-    check_count("The number of strengths", len(strengths), 1, MAX_STRENGTHS)
-    if not all(math.isfinite(s) and abs(s) <= MAX_STRENGTH for s in strengths):
-        raise InputError(f"Strengths must be between -{MAX_STRENGTH} and {MAX_STRENGTH}.")
+    check_strengths(strengths)
     trial, [ready] = prepare([policy], options)
     trial, fitting = trial.held_out()
     trial.require_interval()
     site = site_to_edit(ready, layer)
     finder = Directions(ready, site, fitting, against)
-    name, basis = finder.find(direction)
-    if basis.rank != 1:
-        raise InputError(f"{name} has {basis.rank} directions. Pick one, as in {name}:1.")
-
-    by_unit = site.by_unit(finder.values).flatten(0, 1)
-    unit_length = float(by_unit.var(dim=0, correction=0).sum().sqrt())
-    if unit_length == 0:
-        raise InputError(f"{site.name} never varies in these episodes, so strengths have no scale.")
+    (name, basis), length = single_direction(finder, direction), unit_length(finder)
     randoms = [
         (f"random {n}", Basis.random(basis.width, 1, n)) for n in range(1, RANDOM_DIRECTIONS + 1)
     ]
     doses = [(label, each, s) for label, each in [(name, basis), *randoms] for s in strengths]
-    unused = Constant()
-    arms = [
-        [Intervention(site.name, Add(each.directions[:, 0] * strength * unit_length), unused)]
-        for _, each, strength in doses
-    ]
+    arms = [[dose(site, each, strength * length)] for _, each, strength in doses]
     unedited, runs = baseline(ready, trial), sweep(ready, arms, trial, label="Steering")
     rows = [
         {"layer": site.name, "direction": label, "is_random": each is not basis}
@@ -93,6 +75,6 @@ def steer(
         layer=site.name,
         direction=name,
         readout=trial.judged_on,
-        unit_length=unit_length,
+        unit_length=length,
     )
     return SteeringResult(run, pd.DataFrame(rows), pictures)

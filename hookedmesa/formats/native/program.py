@@ -58,6 +58,6 @@ class Program(nn.Module):
             values += leaves(called(*given, **keywords))
         return decoded(self._code["returned"], special)
 
-    def _rows(self, values: list[Tensor]) -> int:
-        """Its first input holds a fixed number of values for each row."""
-        return int(values[0].numel() // self._code["values_a_row"])
+    def _rows(self, values: list[Tensor]) -> Any:
+        """Its first input holds a fixed number of values for each row. A trace gets a tensor."""
+        return values[0].numel() // self._code["values_a_row"]

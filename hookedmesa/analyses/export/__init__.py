@@ -1,0 +1,1 @@
+"""`export`: a policy as one file, with constant edits built in."""

@@ -1,0 +1,146 @@
+"""A policy as an ONNX graph, from raw observations to the action, for a batch of any size."""
+
+import io
+import warnings
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Shaped
+from torch import Tensor, nn
+
+from hookedmesa.errors import InputError
+from hookedmesa.formats.native import policy_from_bytes, policy_to_bytes
+from hookedmesa.policy.encoder import ObservationEncoder, parts_of
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.trees import Rows, Tree, count, leaves, take, with_leaves
+from hookedmesa.policy.wiring import action_output
+
+OPSET = 17
+OBS, MASK, ACTION = "obs", "action_masks", "action"
+STATE_IN, STATE_OUT = "state_in_{}", "state_out_{}"
+
+
+def require_onnx() -> None:
+    if find_spec("onnx") is None:
+        raise InputError('Writing ONNX needs the onnx package: pip install ".[onnx]".')
+
+
+def _in_layout(part: ObservationEncoder, obs: Tensor) -> Tensor:
+    """As `as_rows`, whose count of rows a trace would keep as a constant."""
+    assert part.shape is not None
+    if obs.shape[1:] == part.shape or (part.channels_first and obs.ndim == len(part.shape) + 1):
+        return part.as_rows(obs)
+    return obs.reshape(-1, *part.shape)
+
+
+class _Graph(nn.Module):
+    """Its state is the difference from the initial one, so that every episode starts at zeros."""
+
+    def __init__(self, policy: HookedMesaPolicy) -> None:
+        super().__init__()
+        # A stored forward asks its input for the number of rows, so a trace leaves that open.
+        self.net = policy_from_bytes(policy_to_bytes(policy)).net
+        self.encoder, self.head, memory = policy.encoder, policy.head, policy.memory
+        self.start: Tree = None if memory is None else memory.unpack(memory.start(1))
+        self.batch_axes = [] if memory is None else [part.batch_axis for part in memory.parts]
+
+    def _shifted(self, state: list[Tensor], sign: int) -> list[Tensor]:
+        pairs = zip(state, leaves(self.start), strict=True)
+        return [part + sign * first if first.any() else part for part, first in pairs]
+
+    def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
+        parts, dtype = parts_of(self.encoder), self.head.low.dtype
+        inputs = {
+            key: part(part.raw(_in_layout(part, obs), dtype), dtype)
+            for (key, part), obs in zip(parts.items(), given, strict=False)
+        }
+        obs, state = inputs.get("", inputs), list(given[len(parts) :][: len(self.batch_axes)])
+        if state:
+            result, following = self.net(obs, with_leaves(self.start, self._shifted(state, 1)))
+            state = self._shifted(leaves(following), -1)
+        else:
+            result = self.net(obs)
+        output = action_output(result, count(obs))
+        if self.head.masked:
+            output = self.head.allowed(output, given[-1] > 0)
+        return self.head(output), *state
+
+
+def _inputs(policy: HookedMesaPolicy, obs: Rows) -> dict[str, Tensor]:
+    given = obs if isinstance(obs, dict) else {"": obs}
+    parts = parts_of(policy.encoder).items()
+    return {key or OBS: part.raw(given[key], policy.dtype) for key, part in parts}
+
+
+def onnx_bytes(policy: HookedMesaPolicy, obs: Rows) -> bytes:
+    """
+    Args:
+        policy: Any that `save_policy` can store. Its critic is left out.
+        obs: Some observations, in the layout that the file is to take.
+    """
+    import onnx
+
+    graph, rows = _Graph(policy).eval(), 2
+    inputs = _inputs(policy, take(obs, [0] * rows))
+    if taken := [name for name in inputs if name == MASK or name.startswith("state_in_")]:
+        raise InputError(f"The observation's key {taken[0]!r} is the name of another ONNX input.")
+    outputs = [ACTION + "_out" * (ACTION in inputs)]
+    axes = dict.fromkeys([*inputs, *outputs], 0)
+    for index, (first, axis) in enumerate(zip(leaves(graph.start), graph.batch_axes, strict=True)):
+        inputs[STATE_IN.format(index)] = torch.zeros_like(first).repeat_interleave(rows, axis)
+        outputs.append(STATE_OUT.format(index))
+        axes |= {STATE_IN.format(index): axis, STATE_OUT.format(index): axis}
+    if policy.head.masked:
+        inputs[MASK], axes[MASK] = torch.ones(rows, policy.outputs), 0
+    stream: Any = io.BytesIO()
+    # The tracer warns of every check on a shape. What it gives is tested on real states instead.
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            torch.onnx.export(
+                graph,
+                tuple(inputs.values()),
+                stream,
+                input_names=list(inputs),
+                output_names=outputs,
+                dynamic_axes={name: {axis: "batch"} for name, axis in axes.items()},
+                opset_version=OPSET,
+                # The other exporter needs onnxscript, and ten seconds.
+                dynamo=False,
+            )
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0][:200]
+            raise InputError(
+                f"{policy.info.name} cannot be written as ONNX ({cause}). Use .safetensors."
+            ) from error
+    model = onnx.load_from_string(stream.getvalue())
+    model.doc_string = policy.info.provenance or ""
+    onnx.checker.check_model(model)
+    return bytes(model.SerializeToString())
+
+
+class OnnxActor:
+    """Runs such a file in onnx's own evaluator, and keeps its state from step to step."""
+
+    def __init__(self, content: bytes, policy: HookedMesaPolicy, rows: int) -> None:
+        import onnx
+        from onnx.reference import ReferenceEvaluator
+
+        self.evaluator, self.policy = ReferenceEvaluator(onnx.load_from_string(content)), policy
+        memory = policy.memory
+        start = [] if memory is None else leaves(memory.unpack(memory.start(rows)))
+        self.state = [np.zeros_like(part.numpy()) for part in start]
+
+    def __call__(
+        self, obs: Rows, mask: Bool[Tensor, "row output"] | None
+    ) -> Shaped[Tensor, "row ..."]:
+        given: Mapping[str, Any] = {
+            **{name: part.numpy() for name, part in _inputs(self.policy, obs).items()},
+            **{STATE_IN.format(index): part for index, part in enumerate(self.state)},
+            **({} if mask is None else {MASK: mask.float().numpy()}),
+        }
+        with np.errstate(all="ignore"):
+            action, *self.state = self.evaluator.run(None, dict(given))
+        return torch.from_numpy(np.array(action))
