@@ -57,9 +57,9 @@ def export(
     """
 
     def compute() -> "Result":
-        import hookedmesa
+        from hookedmesa.analyses.export.run import export
 
-        return hookedmesa.export(
+        return export(
             files.load_one(policy),
             file,
             layer=layer,

@@ -60,6 +60,7 @@ def visited(policy: HookedMesaPolicy, trial: Trial, arm: Sequence[Intervention])
     """Observations for each step: the start of some episodes, or without memory an even share."""
     steps, rows = _layout(policy)
     episodes = record(policy, trial.on(trial.seeds[:EPISODES]), arm=arm)
+    each: list[tuple[Tensor, ...]]
     if policy.has_memory:
         last = episodes.alive.sum(dim=1) - 1
         each = [(torch.arange(len(last)), last.clamp(max=step)) for step in range(steps)]
@@ -91,7 +92,7 @@ def _near_ties(head: ActionHead, outputs: Float[Tensor, "row output"]) -> Bool[T
     """For each choice, whether rounding could change it."""
     if head.kind == "binary":
         return outputs.abs() < TOLERANCE
-    groups = outputs.split(head.sizes or outputs.shape[1], dim=1)  # type: ignore[no-untyped-call]
+    groups = outputs.split(head.sizes or outputs.shape[1], dim=1)
     best = torch.stack([group.sort().values[:, [-1, -min(2, group.shape[1])]] for group in groups])
     first, second = best.unbind(2)
     return (first - second < TOLERANCE * first.abs().clamp(max=1)).T

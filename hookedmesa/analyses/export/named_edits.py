@@ -11,7 +11,7 @@ from hookedmesa.analyses.steer.doses import check_strengths, dose, single_direct
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.edits import ReplaceSubspace
+from hookedmesa.interventions.edits import Edit, ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
@@ -66,7 +66,7 @@ class NamedEdits:
         """Ablations come first, then steering."""
         [(noun, site)] = sites_to_ablate(policy, self.layer, self.channels, only_one=True).items()
         finder, method = Directions(policy, site, fitting, self.against), self.method or "mean"
-        ablated, edits = {}, {}
+        ablated, edits = dict[str, Edit](), dict[str, Intervention]()
         if self.units is not None:
             ablated |= dict([unit_edit(self.units, site.units, noun)])
         if self.direction is not None and self.strength is None:

@@ -155,7 +155,8 @@ def export(
     if as_onnx and not head.has_bounds and (head.kind == "clip" or head.env_bounds):
         raise InputError(
             f"{ready.info.name} takes its actions' bounds from its environment, and ONNX needs "
-            f"them now. Pass {option('env', 'ID')}."
+            f"them now. Pass {option('env', 'ID')}, or load it with "
+            f"{option('action_bounds', 'LOW,HIGH')}."
         )
     edits = (*(f"{type(e.edit).__name__} at {e.site}" for e in arm), *fitted.interventions)
     arm += fitted.interventions.values()

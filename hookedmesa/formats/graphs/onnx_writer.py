@@ -2,7 +2,6 @@
 
 import io
 import warnings
-from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -25,7 +24,7 @@ STATE_IN, STATE_OUT = "state_in_{}", "state_out_{}"
 
 def require_onnx() -> None:
     if find_spec("onnx") is None:
-        raise InputError('Writing ONNX needs the onnx package: pip install ".[onnx]".')
+        raise InputError("Writing ONNX needs the onnx package: pip install onnx")
 
 
 def _in_layout(part: ObservationEncoder, obs: Tensor) -> Tensor:
@@ -136,11 +135,12 @@ class OnnxActor:
     def __call__(
         self, obs: Rows, mask: Bool[Tensor, "row output"] | None
     ) -> Shaped[Tensor, "row ..."]:
-        given: Mapping[str, Any] = {
+        given = {
             **{name: part.numpy() for name, part in _inputs(self.policy, obs).items()},
             **{STATE_IN.format(index): part for index, part in enumerate(self.state)},
             **({} if mask is None else {MASK: mask.float().numpy()}),
         }
         with np.errstate(all="ignore"):
-            action, *self.state = self.evaluator.run(None, dict(given))
+            outputs: Any = self.evaluator.run(None, given)
+        action, *self.state = outputs
         return torch.from_numpy(np.array(action))
