@@ -69,6 +69,13 @@ class Basis:
     def to(self, device: str | torch.device) -> "Basis":
         return Basis(self.directions.to(device), self.layer, self.protocol)
 
+    def encode(self, values: Float[Tensor, "*place unit"]) -> Float[Tensor, "*place rank"]:
+        self.check_width(values.shape[-1], "the site")
+        return values @ self.directions.to(values)
+
+    def decode(self, codes: Float[Tensor, "*place rank"]) -> Float[Tensor, "*place unit"]:
+        return codes @ self.directions.to(codes).T
+
     def check_width(self, width: int, site: str) -> None:
         if self.width != width:
             raise InputError(f"The basis has width {self.width}, but {site} has {width} units.")
