@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from hookedmesa_cli import options as o
 from hookedmesa_cli import parsing
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.pair_options import PairOptions
@@ -16,7 +15,13 @@ if TYPE_CHECKING:
 
 
 def subspace(
-    protocol: o.Protocol = "both",
+    method: Annotated[
+        str, Option(metavar="NAME", help="pca, or learned: fitted to give the donor's actions.")
+    ] = "pca",
+    protocol: Annotated[
+        str | None,
+        Option(metavar="NAME", help="registered, audited or both: the default for pca."),
+    ] = None,
     layer: Annotated[
         str | None, Option(metavar="NAME", help="A hidden layer. By default, the locus.")
     ] = None,
@@ -48,6 +53,7 @@ def subspace(
             raise hookedmesa.InputError("subspace takes one pair; --basis carries it to another.")
         return hookedmesa.subspace(
             chosen,
+            method=method,
             layer=layer,
             ranks=parsing.integers(ranks, "--ranks"),
             components=parsing.integers(components, "--components") or (),

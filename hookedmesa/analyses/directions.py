@@ -1,4 +1,4 @@
-"""Directions in a layer, by name: a probe's weights, a component, a mean difference or a file."""
+"""Directions in a layer, by name: a probe, a component, a feature, a mean difference or a file."""
 
 from functools import cached_property
 from pathlib import Path
@@ -7,12 +7,15 @@ import numpy as np
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from hookedmesa.episodes.rollout import record
-from hookedmesa.episodes.states import States, activations, states_along, visited_states
+from hookedmesa.analyses.features.fitting import dictionary_trial, fitting_rows
+from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.episodes.trial import Trial, private_copy
-from hookedmesa.errors import InputError, check_count, option, unknown_name
+from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.features.basis import Basis, Spread
 from hookedmesa.features.basis_files import load_basis
+from hookedmesa.features.dictionary import Dictionary
+from hookedmesa.features.dictionary_files import holds_dictionary, load_dictionary
+from hookedmesa.features.dictionary_fit import FitSettings, fit_dictionary
 from hookedmesa.formats.archives import ZIP_MAGIC
 from hookedmesa.formats.arrays import NPY_MAGIC, read_array
 from hookedmesa.formats.sources import PolicySource
@@ -21,7 +24,7 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import Site
 
 DirectionSource = str | Path | Basis | Tensor | np.ndarray
-_FORMS = "probe:TARGET[:N], component:N, mean-difference, or a .npy or basis file[:N]"
+_FORMS = "probe:TARGET[:N], component:N, feature:N, mean-difference, or a saved FILE[:N]"
 
 
 def spread_of(site: Site, values: Shaped[Tensor, "row ..."]) -> Spread:
@@ -38,20 +41,16 @@ def live_difference(
     return spread_of(site, after - before.to(after))
 
 
+def _counted(number: str, what: str, most: int) -> int:
+    if not number.isdecimal() or len(number) > 9:
+        raise InputError(f"{number!r} is not the number of {what}. A direction is {_FORMS}.")
+    check_count(f"The number of {what}", int(number), 1, most)
+    return int(number)
+
+
 def _numbered(basis: Basis, number: str, what: str) -> Basis:
     """Column `number`, counted from 1; or all of them if there is no number."""
-    if not number:
-        return basis
-    if not number.isdecimal():
-        raise InputError(f"{number!r} is not a number. A direction is {_FORMS}.")
-    check_count(f"The number of {what}", int(number), 1, basis.rank)
-    return basis.columns([int(number) - 1])
-
-
-def _independent(rows: Float[np.ndarray, "component unit"]) -> Float[np.ndarray, "kept unit"]:
-    """The weights for the choices of a discrete target add up to zero, so one adds nothing."""
-    ranks = [np.linalg.matrix_rank(rows[: count + 1], rtol=1e-7) for count in range(len(rows))]
-    return np.asarray(rows[np.diff(ranks, prepend=0) > 0])
+    return basis.columns([_counted(number, what, basis.rank) - 1]) if number else basis
 
 
 class Directions:
@@ -83,40 +82,45 @@ class Directions:
         other = match(self.policies[1], to=self.policy)
         return live_difference(self.policy, other, self.site, self.trial)
 
-    def _probe(self, target: str, number: str) -> Basis:
-        # scikit-learn takes a second to import, and other directions do not need it.
-        from hookedmesa.features.ridge import fit_probes
-        from hookedmesa.features.targets import as_rows, split_of
+    @cached_property
+    def _dictionary(self) -> Dictionary:
+        """The one that `features` fits with its defaults."""
+        self.trial.env.check_repeats()
+        if not self.trial.env.repeats:
+            raise InputError(
+                f"{self.trial.env.name} does not repeat its episodes, so each fit numbers its "
+                "features differently. Save the dictionary that `features` fits, and name FILE:N."
+            )
+        _, rows = fitting_rows(self.policy, self.site, dictionary_trial(self.trial))
+        return fit_dictionary(rows, FitSettings.at(self.site.units), self.site.name)
 
-        env, episodes = self.trial.env, record(self.policy, self.trial)
-        targets, split = as_rows(env.probe_targets(episodes), episodes), split_of(episodes, env)
-        if target not in targets:
-            raise unknown_name("probe target", target, targets)
-        if split.is_constant(targets[target]):
-            raise InputError(f"The target {target!r} is constant, so it has no direction.")
-        states = states_along(episodes, [self.policy])
-        units = activations(self.policy, states, self.site.name, self.site.unit_means)
-        weights = fit_probes(units.cpu().numpy(), {target: targets[target]}, split)[target].weights
-        if not number:
-            return Basis.spanning(_independent(weights).T)
-        if not number.isdecimal() or not 1 <= int(number) <= len(weights):
-            raise InputError(f"{target} has the components 1 to {len(weights)}, not {number!r}.")
-        return Basis.spanning(weights[int(number) - 1])
-
-    def _read(self, path: Path) -> Basis:
+    def _read(self, path: Path, number: str = "") -> Basis:
         self.files.append(path)
         with path.open("rb") as stream:
             is_array = stream.read(6).startswith((NPY_MAGIC, ZIP_MAGIC))
-        if not is_array:
-            return load_basis(path)
-        array = read_array(path, ("direction",))
-        return Basis.spanning(array[0] if array.ndim == 2 and len(array) == 1 else array)
+        if is_array:
+            array = read_array(path, ("direction",))
+            basis = Basis.spanning(array[0] if array.ndim == 2 and len(array) == 1 else array)
+        elif not holds_dictionary(path):
+            basis = load_basis(path)
+        elif number:
+            dictionary = load_dictionary(path)
+            return dictionary.direction(_counted(number, "a feature", dictionary.size))
+        else:
+            raise InputError(f"{path} is a dictionary. Pick one feature, as in {path}:1.")
+        return _numbered(basis, number, "the file's direction")
 
     def _named(self, text: str) -> Basis:
         kind, _, rest = text.partition(":")
         file, _, column = text.rpartition(":")
         if kind == "probe":
-            return self._probe(*rest.partition(":")[::2])
+            # scikit-learn takes a second to import, and other directions do not need it.
+            from hookedmesa.analyses.probe.direction import probe_direction
+
+            return probe_direction(self.policy, self.site, self.trial, rest)
+        if kind == "feature" and rest:
+            number = _counted(rest, "a feature", FitSettings.at(self.site.units).size)
+            return self._dictionary.direction(number)
         if kind == "component" and rest:
             directions = Basis(self._spread.principal_directions())
             return _numbered(directions, rest, "a component")
@@ -128,7 +132,7 @@ class Directions:
         if Path(text).is_file():
             return self._read(Path(text))
         if Path(file).is_file():
-            return _numbered(self._read(Path(file)), column, "the file's direction")
+            return self._read(Path(file), column)
         raise InputError(f"{text!r} is neither a file nor a known direction: {_FORMS}.")
 
     def find(self, source: DirectionSource) -> tuple[str, Basis]:

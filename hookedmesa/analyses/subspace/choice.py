@@ -6,16 +6,25 @@ from typing import NamedTuple
 
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.features.basis import Basis, Spread
+from hookedmesa.stats.patching import BREAK
 
 DEFAULT_RANKS = (1, 2, 3, 5, 10, 20)
 MAX_RANKS = 64
 PCA, WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE = "pca", "whole layer", "random", "mean difference"
-CONTROLS = (WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE)
+LEARNED, UNTRAINED, HEAD_ROWS = "learned", "untrained donor", "head rows"
+METHODS = (PCA, LEARNED)
+CONTROLS = (WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE, UNTRAINED, HEAD_ROWS)
 
 
 class Candidate(NamedTuple):
+    """No basis is the whole layer. `for_break` is given where the two recipients' bases differ."""
+
     kind: str
     basis: Basis | None
+    for_break: Basis | None = None
+
+    def towards(self, direction: str) -> Basis | None:
+        return self.for_break if direction == BREAK and self.for_break else self.basis
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ class Choice:
 
 def with_controls(chosen: list[Candidate], spread: Spread) -> list[Candidate]:
     """The whole layer first, then `chosen`, a random subspace of each rank, and the mean."""
-    ranks = dict.fromkeys(basis.rank for _, basis in chosen if basis is not None)
+    ranks = dict.fromkeys(each.basis.rank for each in chosen if each.basis is not None)
     controls = [Candidate(RANDOM, Basis.random(len(spread.mean), rank)) for rank in ranks]
     if spread.mean.any():
         controls.append(Candidate(MEAN_DIFFERENCE, Basis.spanning(spread.mean)))

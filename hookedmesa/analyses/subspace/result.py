@@ -16,7 +16,7 @@ from hookedmesa.reports.run import Run
 
 @dataclass(frozen=True, repr=False)
 class SubspaceResult(Result):
-    """`shapes` and `bases` are by protocol. `controls` has the random, mean and whole patches."""
+    """`shapes` and `bases` are by protocol. Learned bases are also there as `PROTOCOL-rank-N`."""
 
     kind = "subspace"
     run: Run

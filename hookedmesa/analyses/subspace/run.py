@@ -8,51 +8,31 @@ from typing import Unpack
 import pandas as pd
 
 from hookedmesa.analyses.common import describe_run
-from hookedmesa.analyses.directions import live_difference, spread_of
+from hookedmesa.analyses.directions import live_difference
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.analyses.patch import protocols
 from hookedmesa.analyses.patch.run import PatchPlan, patch_pair
-from hookedmesa.analyses.subspace.choice import CONTROLS, Candidate, Choice, with_controls
+from hookedmesa.analyses.subspace.choice import (
+    CONTROLS,
+    LEARNED,
+    METHODS,
+    PCA,
+    UNTRAINED,
+    Candidate,
+    Choice,
+    with_controls,
+)
+from hookedmesa.analyses.subspace.gradients import head_rows
+from hookedmesa.analyses.subspace.learned import Learner, Sources
+from hookedmesa.analyses.subspace.measure import measure, replayed_difference
 from hookedmesa.analyses.subspace.result import SubspaceResult
 from hookedmesa.analyses.subspace.shape import judge
-from hookedmesa.envs.record import Readouts
-from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import Trial, TrialOptions
-from hookedmesa.errors import unknown_name
-from hookedmesa.features.basis import Basis, Spread
+from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.features.basis import Basis
 from hookedmesa.features.basis_files import load_basis
-from hookedmesa.interventions.edits import Replace, ReplaceSubspace
 from hookedmesa.matching.cache import match
-from hookedmesa.policy.sites import Site
-from hookedmesa.stats.patching import AUDITED, Cell
-
-
-def _replayed_difference(pair: Pair, site: Site, trial: Trial) -> Spread:
-    """Collapsed less protected, each on its own path, at matched steps while both last."""
-    first, second = (record(side, trial, [site.name]) for side in pair.sides)
-    steps = min(first.alive.shape[1], second.alive.shape[1])
-    both = first.alive[:, :steps] & second.alive[:, :steps]
-    before, after = (run.cache[site.name][:, :steps][both] for run in (first, second))
-    return spread_of(site, after - before)
-
-
-def _measure(
-    pair: Pair, protocol: str, layer: str, candidates: list[Candidate], trial: Trial
-) -> list[dict[Cell, Readouts]]:
-    """For each candidate, the readouts of its two cells."""
-    patches: list[protocols.Patch] = [
-        (layer, Replace() if basis is None else ReplaceSubspace(basis.to(trial.device)))
-        for _, basis in candidates
-    ]
-    found: list[dict[Cell, Readouts]] = [{} for _ in patches]
-    for direction, recipient, donor in protocols.roles(*pair.sides):
-        if protocol == AUDITED:
-            runs = protocols.patch_live(recipient, donor, patches, trial, "Patching subspaces")
-        else:
-            runs = protocols.patch_replayed(recipient, donor, patches, trial)[1]
-        for cells, readouts in zip(found, runs, strict=True):
-            cells[Cell(protocol, layer, direction)] = readouts
-    return found
+from hookedmesa.stats.patching import AUDITED
 
 
 def _loci(
@@ -74,24 +54,27 @@ def _loci(
 def subspace(
     pair: PairSource,
     *,
+    method: str = PCA,
     layer: str | None = None,
     ranks: Sequence[int] | None = None,
     components: Sequence[int] = (),
     basis: Basis | str | Path | None = None,
-    protocol: str = "both",
+    protocol: str | None = None,
     fit_seed_start: int | None = None,
     root: str | Path | None = None,
     **options: Unpack[TrialOptions],
 ) -> SubspaceResult:
-    """Patch only the leading directions in which two policies' activations differ.
+    """Patch only a few of the directions in which two policies' activations differ.
 
     Args:
         pair: A bundled pair's name, a tuple (better, worse), or a `Pair`.
+        method: `pca` takes the leading directions of the difference. `learned` fits each rank
+            by gradient, so that the patched actions are the donor's.
         layer: A site of the actor's network. By default, each protocol's locus.
         ranks: By default 1, 2, 3, 5, 10 and 20.
         components: Directions to patch together and alone, counted from 1.
         basis: Saved directions, in place of fitted ones.
-        protocol: `registered`, `audited` or `both`.
+        protocol: `registered`, `audited` or `both`. By default both, or `audited` for `learned`.
         fit_seed_start: The first of the seeds to fit on. By default 30000.
         root: The folder of a named pair's original files.
         **options: The environment and the seeds, as for `Trial.of`.
@@ -101,6 +84,15 @@ def subspace(
         >>> subspace(pair, layer="net.3", ranks=[2], seeds=4).bases["audited"].rank
         2
     """
+    if method not in METHODS:
+        raise unknown_name("method", method, METHODS)
+    if method == LEARNED and (basis is not None or len(components)):
+        raise InputError(
+            f"{option('method', LEARNED)} fits each rank afresh, so it takes neither "
+            f"{option('basis')} nor {option('components')}."
+        )
+    if protocol is None:
+        protocol = AUDITED if method == LEARNED else "both"
     trial, ready = prepare_pair(load_pair(pair, root), options)
     trial, fitting = trial.held_out(fit_seed_start)
     hidden, policy = protocols.patched_layers(ready), ready.protected
@@ -137,15 +129,30 @@ def subspace(
         if name == AUDITED:
             spread = live_difference(*used.sides, policy.site(site), fitting)
         else:
-            spread = _replayed_difference(used, policy.site(site), fitting)
+            spread = replayed_difference(used, policy.site(site), fitting)
         directions = given or Basis(spread.principal_directions(), site, name)
-        candidates = with_controls(choice.of(directions), spread)
+        batches: list[tuple[list[Candidate], Sources | None]]
+        if method == LEARNED:
+            learner = Learner(used, site, name, fitting)
+            fitted = {rank: learner.fit(rank) for rank in choice.ranks}
+            untrained = [Candidate(UNTRAINED, learner.fit(r, untrained=True)) for r in choice.ranks]
+            own = [Candidate(LEARNED, each) for each in fitted.values()]
+            batches = [(with_controls(own, spread), None), (untrained, learner.untrained)]
+            bases[name] = fitted[choice.directions_used]
+            bases |= {f"{name}-rank-{rank}": each for rank, each in fitted.items()}
+        else:
+            batches = [(with_controls(choice.of(directions), spread), None)]
+            bases[name] = directions.columns(range(choice.directions_used))
+        if site in (hidden[-1], *policy.hidden_layers[-1:]):
+            batches.append(([head_rows(used, site, fitting)], None))
         runs = [
-            replace(unpatched, patched=c) for c in _measure(used, name, site, candidates, trial)
+            replace(unpatched, patched=cells)
+            for batch, sources in batches
+            for cells in measure(used, name, site, batch, trial, sources)
         ]
+        candidates = [each for batch, _ in batches for each in batch]
         judged, shapes[name] = judge(candidates, runs, spread, rules)
         rows += judged
-        bases[name] = directions.columns(range(choice.directions_used))
 
     table = pd.DataFrame(rows).drop(columns=["health_readout", "hidden_layers"])
     is_control = table["subspace"].isin(CONTROLS)
@@ -157,6 +164,7 @@ def subspace(
         pair=ready.name,
         layers=layers,
         readout=rules.readout,
+        method=method,
         protocol=protocol,
         fit_seeds=len(fitting.seeds),
         fit_seed_start=fitting.seeds[0],

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hookedmesa.analyses.patch.tables import judged_row
 from hookedmesa.analyses.patch.wording import DIRECTION_NAMES, STATUS_WORDS
-from hookedmesa.analyses.subspace.choice import PCA, Candidate
+from hookedmesa.analyses.subspace.choice import METHODS, PCA, Candidate
 from hookedmesa.features.basis import Spread
 from hookedmesa.stats.audited import COUNTING, TRANSFERRED, cell_status
 from hookedmesa.stats.patching import REGISTERED, Cell, Measurements, Rules, Summary
@@ -64,25 +64,29 @@ def judge(
         return [each.median if runs[0].paired else each.ratio for each in successes]
 
     rows, reproduced = [], {}
-    for (kind, basis), measured in zip(candidates, runs, strict=True):
+    for candidate, measured in zip(candidates, runs, strict=True):
         counts = protocol == REGISTERED or all(
             cell_status(measured.summary, rules, cell) in COUNTING for cell in cells
         )
-        rank = len(spread.mean) if basis is None else basis.rank
+        rank = len(spread.mean) if candidate.basis is None else candidate.basis.rank
         works = reproduces(typical(measured.summary), typical(whole)) and counts
-        variance = 1.0 if basis is None else float(spread.variance_shares(basis).sum())
-        about = {"subspace": kind, "rank": rank, "k_eff": rank, "variance_captured": variance}
-        if kind == PCA:
+        if candidate.kind in METHODS:
             reproduced[rank] = works
-        rows += [
-            {**about, "reproduced": works} | judged_row(measured.summary, rules, cell, measured)
-            for cell in cells
-        ]
+        for cell in cells:
+            basis = candidate.towards(cell.direction)
+            variance = 1.0 if basis is None else float(spread.variance_shares(basis).sum())
+            rows.append(
+                {"subspace": candidate.kind, "rank": rank, "k_eff": rank}
+                | {"variance_captured": variance, "reproduced": works}
+                | judged_row(measured.summary, rules, cell, measured)
+            )
     has_gap, for_variance = (
         bool(whole.baselines[rules.readout].has_gap),
         spread.rank_holding(MOST_VARIANCE),
     )
     shortfall = _shortfall(whole, rules, cells) if has_gap else None
-    call = shape_call(not shortfall, for_variance, reproduced) if has_gap and reproduced else None
+    # The shape call is about principal components, whose variance it reads.
+    is_called = has_gap and any(each.kind == PCA for each in candidates)
+    call = shape_call(not shortfall, for_variance, reproduced) if is_called else None
     fewest = min((rank for rank, works in reproduced.items() if works), default=None)
     return rows, Shape(layer, call, has_gap, for_variance, fewest, shortfall)

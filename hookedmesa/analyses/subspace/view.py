@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from hookedmesa.analyses.patch.wording import DIRECTION_NAMES
-from hookedmesa.analyses.subspace.choice import RANDOM, WHOLE_LAYER
+from hookedmesa.analyses.subspace.choice import HEAD_ROWS, LEARNED, RANDOM, UNTRAINED, WHOLE_LAYER
 from hookedmesa.analyses.subspace.shape import Shape
 from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, band, panels
 from hookedmesa.reports.document import Block, number, table, with_interval
@@ -40,8 +40,60 @@ def sentence(protocol: str, shape: Shape) -> str:
     return f"{opening}: {found}. {variance}; {works} reproduces the patch."
 
 
+def _transfers(own: pd.DataFrame, kind: str, rank: int | None = None) -> "pd.Series[float]":
+    rows = own[own["subspace"] == kind]
+    return (rows if rank is None else rows[rows["rank"] == rank])["transfer"]
+
+
+def learned_sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
+    """Of the lowest rank that reproduces the patch, or else of the best. `own` is the table."""
+    if not shape.has_gap:
+        return sentence(protocol, shape)
+    opening = f"{protocol.title()} protocol, {shape.layer}"
+    if shape.shortfall is not None:
+        return (
+            f"{opening}: the whole layer does not count as a locus, so a learned subspace says "
+            f"nothing of where the difference is. With all of it patched, {shape.shortfall}."
+        )
+    worse_way = own[own["subspace"] == LEARNED].groupby("rank")["transfer"].min()
+    rank = (
+        int(worse_way.index[int(worse_way.argmax())])
+        if shape.rank_for_patch is None
+        else shape.rank_for_patch
+    )
+    learned, untrained, random = (
+        " / ".join(map(number, _transfers(own, kind, rank)))
+        for kind in (LEARNED, UNTRAINED, RANDOM)
+    )
+    found = (
+        f"no learned subspace reproduces the patch. The best, of rank {rank},"
+        if shape.rank_for_patch is None
+        else f"a learned subspace of rank {rank} reproduces the patch. It"
+    )
+    text = (
+        f"{opening}: {found} transfers {learned} (rescue / break), against {untrained} for the "
+        f"same fit with an untrained donor and {random} for a random subspace."
+    )
+    if _transfers(own, UNTRAINED, rank).mean() >= _transfers(own, LEARNED, rank).mean() / 2 > 0:
+        text += " The fit alone gives half of that or more, so it shows little of the donor."
+    return text
+
+
+def _head_remarks(own: pd.DataFrame) -> list[Block]:
+    ranks = own[(own["subspace"] == HEAD_ROWS) & own["reproduced"]]["rank"]
+    if ranks.empty:
+        return []
+    both, rank = " / ".join(map(number, _transfers(own, HEAD_ROWS))), ranks.iloc[0]
+    text = (
+        f"The head's own rows reproduce the patch ({both}) at rank {rank} without any fit, so "
+        f"a rank of {rank} or more is no discovery at this layer."
+    )
+    return [Block("text", text)]
+
+
 def _short(name: str) -> str:
-    return name.replace("components", "comp.").replace("mean difference", "mean diff.")
+    name = name.replace("components", "comp.").replace("mean difference", "mean diff.")
+    return name.replace(UNTRAINED, "untrained")
 
 
 def describe(everything: pd.DataFrame, shapes: dict[str, Shape], run: Run) -> list[Block]:
@@ -62,8 +114,13 @@ def describe(everything: pd.DataFrame, shapes: dict[str, Shape], run: Run) -> li
             rows.append(
                 (_short(str(name)), rank, number(cells[0]["variance_captured"], 3), *transfers)
             )
+        shape, is_learned = shapes[protocol], settings.get("method") == LEARNED
         blocks += [
-            Block("lead", sentence(protocol, shapes[protocol])),
+            Block(
+                "lead",
+                learned_sentence(protocol, shape, own) if is_learned else sentence(protocol, shape),
+            ),
+            *(_head_remarks(own) if shape.has_gap else []),
             table(
                 f"Transfer of {settings['readout']}",
                 ("subspace", "rank", "variance", "rescue [95%]", "break [95%]"),
@@ -97,6 +154,12 @@ def draw_ranks(
                 color=colour,
                 label=f"{DIRECTION_NAMES[direction]}, random",
             )
+            for kind, style, size in ((UNTRAINED, "x-.", 6), (HEAD_ROWS, "*", 16)):
+                if len(control := own[own["subspace"] == kind]):
+                    label = f"{DIRECTION_NAMES[direction]}, {kind}"
+                    axes.plot(
+                        control["rank"], control["transfer"], style, c=colour, ms=size, label=label
+                    )
             whole = own[own["subspace"] == WHOLE_LAYER]["transfer"].astype(float).iloc[0]
             axes.axhline(
                 whole,

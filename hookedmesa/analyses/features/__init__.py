@@ -1,0 +1,1 @@
+"""`features`: which sparse features make up a layer, and does the policy run on them?"""

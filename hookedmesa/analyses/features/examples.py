@@ -1,0 +1,121 @@
+"""The observations that excite each feature, as a table and as pictures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+from hookedmesa.analyses.diff.signals import is_image, vectors
+from hookedmesa.analyses.features.watching import EXAMPLES, Example
+from hookedmesa.policy.sites import image_unit_axis
+from hookedmesa.policy.trees import Rows, leaves
+from hookedmesa.reports.canvas import Figures, panels
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SHOWN, DRAWN_CHANNELS = 8, 24
+# How many deviations from its usual value make a channel worth naming.
+UNUSUAL = 1.0
+_COLUMNS = Example._fields[:-1]
+
+
+def _labels(obs: Rows, names: Sequence[str] | None) -> list[str]:
+    """For the columns of `vectors`."""
+    labels, first = [], 0
+    for key, part in (obs if isinstance(obs, dict) else {"": obs}).items():
+        size = part.shape[1:].numel()
+        for index in () if is_image(part) else range(size):
+            labels.append(names[first + index] if names else f"{key or 'channel'} {index}")
+        first += size
+    return labels
+
+
+def _as_picture(frame: Shaped[Tensor, "..."]) -> Float[np.ndarray, "height width *colour"]:
+    """Three channels are colours. Any others lie side by side, as a stack's frames do."""
+    values = frame.double()
+    if values.ndim > 2:
+        planes = values.movedim(image_unit_axis(tuple(values.shape)), 0).flatten(0, -3)
+        values = planes.movedim(0, -1) if len(planes) == 3 else planes[-4:].movedim(0, 1).flatten(1)
+    return ((values - values.min()) / (values.max() - values.min()).clamp(min=1e-12)).numpy()
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """`usual` and `deviation` are those of each channel that is no part of an image."""
+
+    examples: list[Example]
+    channels: list[str]
+    usual: Float[np.ndarray, " channel"]
+    deviation: Float[np.ndarray, " channel"]
+
+    @staticmethod
+    def of(examples: list[Example], visited: Rows, names: Sequence[str] | None) -> "Gallery":
+        values = vectors(visited)
+        deviation = values.std(axis=0)
+        scale = np.where(deviation > 0, deviation, 1)
+        return Gallery(examples, _labels(visited, names), values.mean(axis=0), scale)
+
+    def by_feature(self) -> dict[int, list[Example]]:
+        return {key: list(own) for key, own in groupby(self.examples, lambda each: each.feature)}
+
+    def table(self) -> pd.DataFrame:
+        rows = [(*each[:-1], *vectors(each.obs)[0]) for each in self.examples]
+        return pd.DataFrame(rows, columns=[*_COLUMNS, *(f"obs: {c}" for c in self.channels)])
+
+    def _scores(self, examples: list[Example]) -> Float[np.ndarray, "example channel"]:
+        values = np.vstack([vectors(each.obs) for each in examples])
+        return np.asarray((values - self.usual) / self.deviation)
+
+    def traits(self, examples: list[Example]) -> str:
+        """Up to two channels that are unusual, on the same side, in every one of `examples`."""
+        scores = self._scores(examples)
+        least = np.maximum(scores.min(axis=0), -scores.max(axis=0))
+        return ", ".join(
+            f"{'high' if scores[0, channel] > 0 else 'low'} {self.channels[channel]}"
+            for channel in np.argsort(-least)[:2]
+            if least[channel] >= UNUSUAL
+        )
+
+    def _draw_states(self, shown: dict[int, list[Example]]) -> "Figure":
+        scores = np.vstack([self._scores(own) for own in shown.values()])
+        drawn = np.sort(np.argsort(-np.abs(scores).mean(axis=0))[:DRAWN_CHANNELS])
+        figure, (axes,) = panels(width=8, height=1.8 + 0.22 * len(drawn))
+        image = axes.imshow(scores[:, drawn].T, cmap="RdBu_r", vmin=-3, vmax=3, aspect="auto")
+        sizes = np.array([len(own) for own in shown.values()])
+        axes.vlines(sizes.cumsum()[:-1] - 0.5, -0.5, len(drawn) - 0.5, color="black")
+        axes.set_xticks(sizes.cumsum() - sizes / 2 - 0.5, [str(number) for number in shown])
+        axes.set_yticks(range(len(drawn)), [self.channels[channel] for channel in drawn])
+        axes.set(xlabel="feature", title="The states that excite each feature most")
+        figure.colorbar(image, label="deviations from the mean")
+        return figure
+
+    def _draw_frames(self, shown: dict[int, list[Example]], part: int) -> "Figure":
+        height, width, *_ = _as_picture(leaves(self.examples[0].obs)[part][0]).shape
+        figure, (frame,) = panels(width=10, height=len(shown) * (0.35 + min(2, 2 * height / width)))
+        frame.remove()
+        grid = figure.subplots(len(shown), EXAMPLES, squeeze=False)
+        for row, (number, own) in zip(grid, shown.items(), strict=True):
+            for axes in row:
+                axes.set_axis_off()
+            for axes, each in zip(row, own, strict=False):
+                axes.imshow(_as_picture(leaves(each.obs)[part][0]), cmap="gray")
+                axes.set_title(f"feature {number}: seed {each.seed}, step {each.step}", fontsize=7)
+        return figure
+
+    def figures(self) -> Figures:
+        shown = dict(list(self.by_feature().items())[:SHOWN])
+        if not shown:
+            return {}
+        drawn: Figures = (
+            {"feature-states": lambda: self._draw_states(shown)} if self.channels else {}
+        )
+        images = [n for n, part in enumerate(leaves(self.examples[0].obs)) if is_image(part)]
+        if images:
+            drawn["feature-frames"] = lambda: self._draw_frames(shown, images[0])
+        return drawn

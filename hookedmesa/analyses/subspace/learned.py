@@ -1,0 +1,115 @@
+"""Subspaces that are fitted so that the patched policy acts as the donor does."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+from hookedmesa.analyses.directions import spread_of
+from hookedmesa.analyses.pairs import Pair
+from hookedmesa.analyses.patch.controls import _matched
+from hookedmesa.analyses.patch.protocols import roles
+from hookedmesa.analyses.subspace.gradients import output_from
+from hookedmesa.episodes.states import activations, visited_states
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.features.basis import Basis, Spread
+from hookedmesa.features.basis_fit import learn_basis
+from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.variants import untrained_like
+from hookedmesa.stats.patching import AUDITED
+
+FIT_STATES = 4096
+# A batch is smaller where it would hold more values than this at the widest site.
+BATCH, BATCH_VALUES = 128, 2**18
+# Whose site each direction's recipient is given.
+Sources = Mapping[str, HookedMesaPolicy]
+Outputs = Float[Tensor, "row output"]
+
+
+def _mismatch(head: ActionHead, outputs: Outputs, wanted: Outputs) -> Float[Tensor, ""]:
+    """`wanted` are the donor's actions, or its logits if they are discrete."""
+    if not head.discrete:
+        actions = head(outputs)
+        if head.kind == "clip":
+            # A clipped action has no gradient, however wrong it is.
+            actions = outputs + (actions - outputs).detach()
+        return functional.mse_loss(actions, wanted)
+    if head.kind == "binary":
+        return functional.binary_cross_entropy_with_logits(outputs, wanted.sigmoid())
+    sizes = head.sizes or [outputs.shape[1]]
+    groups = zip(outputs.split(sizes, dim=1), wanted.split(sizes, dim=1), strict=True)
+    return torch.stack([functional.cross_entropy(a, b.softmax(dim=1)) for a, b in groups]).sum()
+
+
+class _Side(NamedTuple):
+    """One recipient on the fitting states: its site, its two sources', and its goal."""
+
+    recipient: HookedMesaPolicy
+    own: Tensor
+    donated: Tensor
+    untrained: Tensor
+    wanted: Tensor
+
+
+class Learner:
+    """Fits one basis for both directions, a step at a time, on states that either policy visits.
+
+    Its control takes the site from an `untrained` network, and still aims at the donor's actions.
+    """
+
+    def __init__(self, pair: Pair, site: str, protocol: str, fitting: Trial) -> None:
+        self.site, self.protocol = pair.protected.site(site), protocol
+        self.untrained: dict[str, HookedMesaPolicy] = {}
+        for direction, recipient, donor in roles(*pair.sides):
+            fresh = untrained_like(donor)
+            self.untrained[direction] = _matched(fresh, recipient) if protocol == AUDITED else fresh
+        followers = list(self.untrained.values())
+        self.states = visited_states(pair.sides, fitting, FIT_STATES, [site], followers)
+        values = {p: activations(p, self.states, site) for p in (*pair.sides, *followers)}
+        self.sides = [
+            _Side(
+                recipient,
+                values[recipient],
+                values[donor].to(values[recipient]),
+                values[self.untrained[direction]].to(values[recipient]),
+                self._wanted(donor, values[donor]).to(values[recipient]),
+            )
+            for direction, recipient, donor in roles(*pair.sides)
+        ]
+        widest = max(each.size for each in pair.protected.sites.values())
+        self.batch = max(16, min(BATCH, BATCH_VALUES // widest))
+
+    @torch.no_grad()
+    def _wanted(self, donor: HookedMesaPolicy, values: Tensor) -> Outputs:
+        parts = list(self.states.parts(donor))
+        blocks = zip(parts, values.split([len(part) for part in parts]), strict=True)
+        outputs = torch.cat([output_from(donor, part, self.site.name, own) for part, own in blocks])
+        return outputs if donor.head.discrete else donor.head.forward(outputs)
+
+    def fit(self, rank: int, untrained: bool = False) -> Basis:
+        """Its columns are in order of the variance of the difference along them."""
+        changes = [(s.untrained if untrained else s.donated) - s.own for s in self.sides]
+        # Over both directions, a mean difference counts as variance.
+        spread, random = spread_of(self.site, torch.cat(changes)), torch.Generator().manual_seed(0)
+        axis = self.site.unit_axis
+
+        def loss(directions: Tensor) -> Tensor:
+            rows, losses = torch.randint(len(self.states), (self.batch,), generator=random), []
+            for side, change in zip(self.sides, changes, strict=True):
+                columns = directions.to(change)
+                kept = (change[rows].movedim(axis, -1) @ columns @ columns.T).movedim(-1, axis)
+                patched = side.own[rows] + kept
+                outputs = output_from(side.recipient, self.states[rows], self.site.name, patched)
+                losses.append(_mismatch(side.recipient.head, outputs, side.wanted[rows]))
+            return torch.stack(losses).sum()
+
+        span = learn_basis(loss, Basis(spread.principal_directions()[:, :rank])).directions
+        if rank:
+            exact = span.double()
+            within = Spread(spread.mean @ exact, exact.T @ spread.covariance @ exact)
+            span = span @ within.principal_directions()
+        return Basis(span, self.site.name, self.protocol)
