@@ -34,6 +34,12 @@ def ablate(
     top: Annotated[
         int, Option(metavar="N", help="Run only this many, chosen by gradient attribution.")
     ] = 256,
+    controls: Annotated[
+        int,
+        Option(
+            metavar="N", help="Random ones of the same size for each of --units and --direction."
+        ),
+    ] = 19,
     changes: Annotated[
         bool, Option("--changes", help="Run the five changes to the world, on policies or a pair.")
     ] = False,
@@ -46,6 +52,8 @@ def ablate(
     """Rank units, directions or observation channels by what removing them does.
 
     Example: hookedmesa ablate medium-v1/protected --layer net.5 --top 20
+
+    Example: hookedmesa ablate small-reward small-signature-terminal --units 3+9+12
 
     Example: hookedmesa ablate medium-v1 --changes
     """
@@ -61,16 +69,15 @@ def ablate(
                     "--changes acts on the world, and takes no options for ablation."
                 )
             return hookedmesa.world_changes(loaded, **trial.keywords())
-        if len(loaded) > 1:
-            raise hookedmesa.InputError("ablate takes one policy; only --changes takes several.")
         return hookedmesa.ablate(
-            loaded[0],
+            loaded,
             layer=layer,
             units=parsing.unit_sets(units),
             directions=direction or (),
             channels=channels,
             method=method,
             top=top,
+            controls=controls,
             against=against.load(),
             **trial.keywords(),
         )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from hookedmesa_cli.output import Output
-from hookedmesa_cli.policy_options import FileOptions, Policy
+from hookedmesa_cli.policy_options import FileOptions, Policies
 from hookedmesa_cli.trial_options import EpisodeOptions
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    policy: Policy,
+    policies: Policies,
     sensor: Annotated[
         str | None, Option(metavar="NAME", help="One of the shadow field's five sensors.")
     ] = None,
@@ -25,7 +25,7 @@ def evaluate(
     files: FileOptions,
     output: Output,
 ) -> None:
-    """Run a policy, or the oracle or hand-coded controller.
+    """Run policies, or the oracle or hand-coded controller. Several are compared seed by seed.
 
     Example: hookedmesa eval ppo.zip --env CartPole-v1 --seeds 8
     """
@@ -33,13 +33,13 @@ def evaluate(
     def compute() -> "Result":
         import hookedmesa
 
-        agent, options = files.load_one(policy), episodes.keywords()
+        agents, options = files.load(policies), episodes.keywords()
         if sensor or change:
             if options["env"]:
                 raise hookedmesa.InputError(
                     "--sensor and --change go with the shadow field, not --env."
                 )
             options["env"] = hookedmesa.ShadowField(sensor or "local-probe-field", change)
-        return hookedmesa.evaluate(agent, **options)
+        return hookedmesa.evaluate(agents, **options)
 
     output.present(compute, None)

@@ -1,27 +1,34 @@
 """Running the ablations."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Unpack
 
-import numpy as np
 import pandas as pd
 import torch
 
 from hookedmesa.analyses.ablate.attribution import attributions, rows_to_use
-from hookedmesa.analyses.ablate.result import AblationResult
-from hookedmesa.analyses.common import describe_run, distinct, site_to_edit
+from hookedmesa.analyses.ablate.controls import (
+    DEFAULT_CONTROLS,
+    MAX_CONTROLS,
+    control_columns,
+    random_edits,
+)
+from hookedmesa.analyses.ablate.result import AblationResult, Ablations
+from hookedmesa.analyses.ablate.targets import constant_donor, sites_to_ablate, unit_edit
+from hookedmesa.analyses.common import describe_run, distinct, listed
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import effect_columns
+from hookedmesa.analyses.several import joined_runs
 from hookedmesa.episodes.sweep import baseline, sweep
-from hookedmesa.episodes.trial import TrialOptions, prepare
+from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.donors import Constant, Donor, Resample
-from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
+from hookedmesa.interventions.donors import Donor, Resample
+from hookedmesa.interventions.edits import Edit, ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervention
-from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.sites import NORMALIZED, OBSERVATION, Site
+from hookedmesa.policy.sites import OBSERVATION, Site
 
 METHODS = ("zero", "mean", "resample")
 DEFAULT_TOP = 256
@@ -33,28 +40,6 @@ class _Target(NamedTuple):
     name: str
     intervention: Intervention
     attribution: float
-
-
-def _channel_sites(policy: HookedMesaPolicy) -> dict[str, Site]:
-    """By what their channels are called. A discrete observation's are those of its code."""
-    raw, coded = policy.input_sites(OBSERVATION), policy.input_sites(NORMALIZED)
-    return {
-        f"{key} channel".strip(): policy.site(
-            raw[index] if part.categories is None else coded[index]
-        )
-        for index, (key, part) in enumerate(parts_of(policy.encoder).items())
-        if not part.keeps_integers
-    }
-
-
-def _unit_edits(units: Units, width: int, noun: str) -> dict[str, Edit]:
-    edits: dict[str, Edit] = {}
-    for entry in units:
-        members = sorted({int(unit) for unit in np.atleast_1d(entry)})
-        for unit in members or [-1]:
-            check_count(f"The index of a {noun}", unit, 0, width - 1)
-        edits[f"{noun}{'s' * (len(members) > 1)} {'+'.join(map(str, members))}"] = Replace(members)
-    return edits
 
 
 def _channel_names(site: Site, names: Sequence[str] | None) -> dict[str, str]:
@@ -71,15 +56,91 @@ def _targets(finder: Directions, edits: dict[str, Edit], method: str) -> list[_T
     if method == "resample":
         donor, donated = Resample(values), values[chosen.roll(1)]
     else:
-        level = values.mean(dim=0) * (method == "mean")
-        donor, donated = Constant(level), level.expand(len(chosen), *level.shape)
+        donor = constant_donor(finder, method)
+        donated = torch.as_tensor(donor.value).expand_as(values[chosen])
     interventions = [Intervention(finder.site.name, edit, donor) for edit in edits.values()]
     scores = attributions(finder.policy, interventions, finder.states[chosen], donated)
     return list(map(_Target, edits, interventions, scores))
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """What to ablate in one policy. Making it runs no episode, so mistakes show at once."""
+
+    finders: list[Directions]
+    edits: list[dict[str, Edit]]
+    directions: Sequence[DirectionSource]
+
+    @staticmethod
+    def of(
+        policy: HookedMesaPolicy,
+        sites: dict[str, Site],
+        units: Units | None,
+        directions: Sequence[DirectionSource],
+        fitting: Trial,
+        against: PolicySource,
+    ) -> "_Plan":
+        edits = [
+            dict(
+                unit_edit(entry, site.units, noun)
+                for entry in (range(site.units * (not directions)) if units is None else units)
+            )
+            for noun, site in sites.items()
+        ]
+        count = sum(map(len, edits)) + len(directions)
+        check_count("The number of things to ablate", count, 1, MAX_TARGETS)
+        finders = [Directions(policy, site, fitting, against) for site in sites.values()]
+        return _Plan(finders, edits, directions)
+
+    def ranked(self, method: str) -> list[_Target]:
+        found = [self.finders[0].find(source) for source in self.directions]
+        names = distinct([name for name, _ in found])
+        subspaces = {n: ReplaceSubspace(basis) for n, (_, basis) in zip(names, found, strict=True)}
+        each = zip(self.finders, [self.edits[0] | subspaces, *self.edits[1:]], strict=True)
+        targets = [target for finder, own in each for target in _targets(finder, own, method)]
+        return sorted(targets, key=lambda target: -target.attribution)
+
+
+def _run(plan: _Plan, trial: Trial, method: str, top: int, controls: int) -> AblationResult:
+    ranked, finder, readout = plan.ranked(method), plan.finders[0], trial.judged_on
+    chosen = [target.intervention for target in ranked[:top]]
+    drawn = [random_edits(each.edit, finder.site.units, controls) for each in chosen]
+    random: dict[Hashable, Edit] = {key: edit for own in drawn for key, edit in own.items()}
+    if len(random) > MAX_TARGETS:
+        raise InputError(
+            f"These need {len(random):,} random controls, and the limit is {MAX_TARGETS:,}. Lower "
+            f"{option('controls', 'N')} or {option('top', 'N')}."
+        )
+    arms = [[each] for each in (*chosen, *(replace(chosen[0], edit=e) for e in random.values()))]
+    unedited = baseline(finder.policy, trial)
+    runs = sweep(finder.policy, arms, trial, label="Ablating")
+    by_chance = dict(zip(random, runs[len(chosen) :], strict=True))
+    rows = [
+        {"layer": target.intervention.site, "target": target.name, "method": method}
+        | {"readout": readout, "attribution": target.attribution, "attribution_rank": index + 1}
+        | (effect_columns(runs[index], unedited, trial) if index < top else {})
+        for index, target in enumerate(ranked)
+    ]
+    for row, run, own in zip(rows, runs, drawn, strict=False):
+        if own:
+            row |= control_columns(run, [by_chance[key] for key in own], unedited, readout)
+    if channel_names := _channel_names(finder.site, trial.env.channel_names):
+        rows = [row | {"name": channel_names.get(str(row["target"]))} for row in rows]
+    table = pd.DataFrame(rows).sort_values("effect", key=abs, ascending=False, kind="stable")
+    described = describe_run(
+        finder.policies,
+        trial,
+        inputs=finder.files,
+        layer=finder.site.name if len(plan.finders) == 1 else OBSERVATION,
+        method=method,
+        readout=readout,
+        fit_seed_start=finder.trial.seeds[0],
+    )
+    return AblationResult(described, table.reset_index(drop=True), float(unedited[readout].mean()))
+
+
 def ablate(
-    policy: PolicySource,
+    policy: PolicySource | list[PolicySource],
     *,
     layer: str | None = None,
     units: Units | None = None,
@@ -87,19 +148,22 @@ def ablate(
     channels: bool = False,
     method: str = "mean",
     top: int = DEFAULT_TOP,
+    controls: int = DEFAULT_CONTROLS,
     against: PolicySource = None,
     **options: Unpack[TrialOptions],
-) -> AblationResult:
+) -> AblationResult | Ablations:
     """Ablate each unit, set of units or direction of a layer in turn, over whole episodes.
 
     Args:
-        policy: A bundled name, a file or a policy.
+        policy: A bundled name, a file or a policy; or a list of them, each ablated on its own.
         layer: Any site of the actor. By default, the last hidden layer.
         units: Each a number, or a set that is ablated together. By default, each unit.
         directions: As `steer` takes them.
         channels: Whether to ablate the observation's channels instead.
         method: `zero`, `mean` or `resample`. Those values come from other seeds.
         top: How many targets are really run. Gradient attribution chooses them.
+        controls: How many random sets, or random subspaces, of the same size are run beside each
+            of `units` and `directions`.
         against: A second policy, for directions in which the two differ.
         **options: The environment and the seeds, as for `Trial.of`.
 
@@ -110,53 +174,18 @@ def ablate(
     if method not in METHODS:
         raise unknown_name("method", method, METHODS)
     check_count("top", top, 1, MAX_TARGETS)
-    if channels and layer not in (None, OBSERVATION):
-        raise InputError(f"Pass {option('channels')} or {option('layer')}, not both.")
-    trial, [ready] = prepare([policy], options)
+    check_count("The number of controls", controls, 0, MAX_CONTROLS)
+    directions = [directions] if isinstance(directions, str) else list(directions)
+    trial, policies = prepare(listed(policy), options)
     trial, fitting = trial.held_out()
     trial.require_interval()
-    if channels or layer == OBSERVATION:
-        sites = _channel_sites(ready)
-    else:
-        sites = {"unit": site_to_edit(ready, layer)}
-    if len(sites) != 1 and (units is not None or len(directions)):
-        known = ", ".join(site.name for site in sites.values())
-        raise InputError(f"Name one key's site with {option('layer')}: {known}.")
-
-    finders = [Directions(ready, site, fitting, against) for site in sites.values()]
-    edits = [
-        _unit_edits(
-            range(site.units * (not len(directions))) if units is None else units, site.units, noun
+    is_chosen = units is not None or bool(directions)
+    plans = [
+        _Plan.of(
+            p, sites_to_ablate(p, layer, channels, is_chosen), units, directions, fitting, against
         )
-        for noun, site in sites.items()
+        for p in policies
     ]
-    check_count(
-        "The number of things to ablate", sum(map(len, edits)) + len(directions), 1, MAX_TARGETS
-    )
-    found = [finders[0].find(source) for source in directions]
-    for name, (_, basis) in zip(distinct([name for name, _ in found]), found, strict=True):
-        edits[0][name] = ReplaceSubspace(basis)
-    targets = [t for f, own in zip(finders, edits, strict=True) for t in _targets(f, own, method)]
-    ranked = sorted(targets, key=lambda target: -target.attribution)
-
-    unedited, readout = baseline(ready, trial), trial.judged_on
-    runs = sweep(ready, [[target.intervention] for target in ranked[:top]], trial, label="Ablating")
-    rows = [
-        {"layer": target.intervention.site, "target": target.name, "method": method}
-        | {"readout": readout, "attribution": target.attribution, "attribution_rank": index + 1}
-        | (effect_columns(runs[index], unedited, trial) if index < top else {})
-        for index, target in enumerate(ranked)
-    ]
-    if channel_names := _channel_names(finders[0].site, trial.env.channel_names):
-        rows = [row | {"name": channel_names.get(str(row["target"]))} for row in rows]
-    table = pd.DataFrame(rows).sort_values("effect", key=abs, ascending=False, kind="stable")
-    run = describe_run(
-        finders[0].policies,
-        trial,
-        inputs=finders[0].files,
-        layer=finders[0].site.name if len(sites) == 1 else OBSERVATION,
-        method=method,
-        readout=readout,
-        fit_seed_start=fitting.seeds[0],
-    )
-    return AblationResult(run, table.reset_index(drop=True), float(unedited[readout].mean()))
+    # Each plan holds its policy's states once it has run, so it is let go.
+    results = [_run(plans.pop(0), trial, method, top, controls * is_chosen) for _ in policies]
+    return results[0] if len(results) == 1 else Ablations(joined_runs(results), tuple(results))

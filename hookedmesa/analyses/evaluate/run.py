@@ -1,37 +1,58 @@
 """Running a policy as it is."""
 
-from typing import Unpack
+from pathlib import Path
+from typing import Unpack, overload
 
-from hookedmesa.analyses.common import Agent, describe_run
+from hookedmesa.analyses.common import Agent, describe_run, listed
 from hookedmesa.analyses.evaluate.result import Evaluation
+from hookedmesa.analyses.evaluate.several import Evaluations
+from hookedmesa.analyses.several import joined_runs
 from hookedmesa.envs.protocol import Controller
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.sweep import sweep
-from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
+from hookedmesa.episodes.trial import TrialOptions, prepare
+from hookedmesa.errors import check_count
 from hookedmesa.formats.sources import PolicySource, load_agent
 from hookedmesa.interventions.intervention import Intervened
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+
+MAX_POLICIES = 64
 
 
-def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluation:
-    """Run a policy, and give each seed's readouts.
+@overload
+def evaluate(policy: str | Path | Agent, **options: Unpack[TrialOptions]) -> Evaluation: ...
+@overload
+def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluation | Evaluations: ...
+def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluation | Evaluations:
+    """Run a policy, and give each seed's readouts. Several also get their paired differences.
 
     Args:
-        policy: A bundled name, a file, a policy, an `Intervened` one, or a controller's name.
+        policy: A bundled name, a file, a policy, an `Intervened` one, or a controller's name; or
+            a list of them.
         **options: The environment and the seeds, as for `Trial.of`.
 
     Example:
         >>> evaluate("oracle", seeds=4).readouts["success"].tolist()
         [1.0, 1.0, 1.0, 1.0]
     """
-    agent: Agent = policy if isinstance(policy, Intervened) else load_agent(policy)
-    if isinstance(agent, Controller):
-        trial = Trial.of(**options)
-        readouts = record(agent, trial).readouts
-    else:
-        arm = agent.interventions if isinstance(agent, Intervened) else []
-        trial, [ready] = prepare(
-            [agent.policy if isinstance(agent, Intervened) else agent], options
-        )
-        [readouts] = sweep(ready, [arm], trial, label=f"Running {agent.info.name}")
-        agent = agent if isinstance(agent, Intervened) else ready
-    return Evaluation(describe_run([agent], trial), trial.env.name, trial.seeds, readouts)
+    sources = listed(policy)
+    check_count("The number of policies", len(sources), 1, MAX_POLICIES)
+    agents: list[Agent] = [s if isinstance(s, Intervened) else load_agent(s) for s in sources]
+    drivers = [agent.policy if isinstance(agent, Intervened) else agent for agent in agents]
+    trial, networks = prepare([d for d in drivers if isinstance(d, HookedMesaPolicy)], options)
+    if len(agents) > 1:
+        trial.require_interval()
+    results = []
+    for agent in agents:
+        if isinstance(agent, Controller):
+            readouts = record(agent, trial).readouts
+        else:
+            ready, arm = (
+                networks.pop(0),
+                agent.interventions if isinstance(agent, Intervened) else [],
+            )
+            [readouts] = sweep(ready, [arm], trial, label=f"Running {agent.info.name}")
+            agent = agent if isinstance(agent, Intervened) else ready
+        run = describe_run([agent], trial)
+        results.append(Evaluation(run, trial.env.name, trial.seeds, readouts))
+    return results[0] if len(results) == 1 else Evaluations(joined_runs(results), tuple(results))

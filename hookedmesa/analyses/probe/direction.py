@@ -62,3 +62,11 @@ def probe_direction(policy: HookedMesaPolicy, site: Site, trial: Trial, spec: st
     if number not in map(str, range(1, len(vectors) + 1)):
         raise InputError(f"{name} has the components 1 to {len(vectors)}, not {number!r}.")
     return Basis.spanning(vectors[int(number) - 1])
+
+
+def pattern_of(policy: HookedMesaPolicy, site: Site, trial: Trial, source: TargetSource) -> Basis:
+    """As `probe_direction` with `:pattern`, for a function too."""
+    if isinstance(source, str):
+        return probe_direction(policy, site, trial, f"{source}:{PATTERN}")
+    concepts = Concepts(record(policy, trial), trial.env, policy)
+    return Basis.spanning(_independent(_vectors(concepts, site, source, "target", True)).T)

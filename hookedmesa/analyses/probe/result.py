@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from hookedmesa.analyses.probe import view
+from hookedmesa.analyses.probe.next_steps import NextStep
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import Block, provenance
 from hookedmesa.reports.result import Result
@@ -15,15 +16,28 @@ PROBE_FILE = "axis-a-probe-accuracy.csv"
 
 @dataclass(frozen=True, repr=False)
 class ProbeResult(Result):
+    """
+    Attributes:
+        next_steps: For targets that a layer decodes, the directions that test whether it is used.
+        commands: Those tests as command lines, where the command line asked for this.
+    """
+
     kind = "probe"
     run: Run
     cells: pd.DataFrame
+    next_steps: tuple[NextStep, ...] = ()
+    commands: tuple[str, ...] | None = None
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {PROBE_FILE: self.cells}
 
     def describe(self) -> list[Block]:
-        return [*view.describe(self.cells), *provenance(self.run)]
+        calls = view.calls(self.next_steps, self.run) if self.commands is None else []
+        return [*view.describe(self.cells), *calls, *provenance(self.run)]
+
+    def findings(self) -> dict[str, object]:
+        steps = {"next_steps": [step._asdict() for step in self.next_steps]}
+        return {**steps, **({} if self.commands is None else {"commands": self.commands})}
 
     def figures(self) -> Figures:
         return {"probe-accuracy-heatmap": lambda: view.draw_heatmap(self.cells)}

@@ -1,48 +1,71 @@
 """Probing policies on their own episodes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Unpack
 
 import pandas as pd
 
-from hookedmesa.analyses.common import describe_run, distinct, listed
+from hookedmesa.analyses.common import describe_run, distinct, listed, site_to_edit
+from hookedmesa.analyses.probe.concepts import Concepts, TargetSource
+from hookedmesa.analyses.probe.direction import pattern_of
 from hookedmesa.analyses.probe.fitting import MOST_FEATURES, Prober, is_pooled
+from hookedmesa.analyses.probe.next_steps import NextStep, next_steps
 from hookedmesa.analyses.probe.result import ProbeResult
-from hookedmesa.envs.protocol import Controller, Environment
-from hookedmesa.envs.record import Episodes
+from hookedmesa.envs.protocol import Controller
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count
-from hookedmesa.features.targets import TargetFunction, as_rows, split_of
+from hookedmesa.features.basis import Basis
+from hookedmesa.features.classifier import unshared
+from hookedmesa.features.targets import split_of
 from hookedmesa.formats.sources import PolicySource, load_agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import MEMORY, Site
 
 MAX_PROBE_SEEDS = 1024
+MAX_TARGETS = 256
+Wanted = Mapping[str, TargetSource] | Sequence[str] | str | None
+
+
+def _by_name(targets: Wanted) -> dict[str, TargetSource] | None:
+    if targets is None:
+        return None
+    if not isinstance(targets, Mapping):
+        names = listed(targets) if targets else []
+        if not all(isinstance(name, str) for name in names):
+            raise InputError('A function needs a name: pass targets={"name": function}.')
+        targets = dict(zip(names, names, strict=True))
+    check_count("The number of targets", len(targets), 1, MAX_TARGETS)
+    return dict(targets)
 
 
 def _prober(
-    episodes: Episodes,
-    env: Environment,
-    own_targets: Mapping[str, TargetFunction] | None,
-    with_outcome: bool,
-    notes: list[str],
+    concepts: Concepts, wanted: Mapping[str, TargetSource] | None, outcome: bool, nonlinear: bool
 ) -> Prober:
-    given: dict[str, object] = {**env.probe_targets(episodes)} if own_targets is None else {}
-    given |= {name: function(episodes) for name, function in (own_targets or {}).items()}
-    if with_outcome and env.outcome_target is not None:
-        given[env.outcome_target.name] = episodes.readouts[env.outcome_target.readout]
-        notes.append(env.outcome_target.caveat)
-    split, targets = split_of(episodes, env), as_rows(given, episodes)
-    constant = [name for name, target in targets.items() if split.is_constant(target)]
+    episodes, env, notes = concepts.episodes, concepts.env, concepts.notes
+    sources: dict[str, TargetSource] = {**(wanted or {name: name for name in concepts.defaults})}
+    if outcome and (ending := env.outcome_target) is not None:
+        sources[ending.name] = lambda episodes: episodes.readouts[ending.readout]
+        notes.append(ending.caveat)
+    split = split_of(episodes, env)
+    targets = {name: concepts.target(source, name) for name, source in sources.items()}
+    constant = [name for name, t in targets.items() if split.only(t.known).is_constant(t.values)]
     if constant:
         problem = f"The target {constant[0]!r} is constant over the training or the test episodes"
-        if own_targets is not None or len(constant) == len(targets):
-            raise InputError(f"{problem}, so R2 is undefined.")
+        if wanted is not None or len(constant) == len(targets):
+            raise InputError(f"{problem}, so it has no score. If it is rare, use more seeds.")
         notes.append(f"{problem}, and is left out.")
-    if not targets:
-        raise InputError("Name at least one target.")
-    return Prober(episodes, {n: t for n, t in targets.items() if n not in constant}, split)
+    kept = {name: target for name, target in targets.items() if name not in constant}
+    for name, target in kept.items():
+        if target.labels is not None and (
+            lone := unshared(target.labels, split.only(target.known))
+        ):
+            notes.append(
+                f"The training and the test episodes do not share {lone} of the classes of {name}, "
+                "so its accuracy leaves those out."
+            )
+    return Prober(episodes, kept, split, nonlinear)
 
 
 def _sites(policy: HookedMesaPolicy, layers: Sequence[str] | None) -> list[Site]:
@@ -57,18 +80,22 @@ def _sites(policy: HookedMesaPolicy, layers: Sequence[str] | None) -> list[Site]
 def probe(
     policies: PolicySource | list[PolicySource],
     *,
-    targets: Mapping[str, TargetFunction] | None = None,
+    targets: Wanted = None,
     layers: Sequence[str] | None = None,
+    nonlinear: bool = False,
     include_behavior_target: bool = False,
     oracle: bool = True,
     **options: Unpack[TrialOptions],
 ) -> ProbeResult:
-    """Fit ridge probes on the input and on each layer, beside an untrained network's.
+    """Fit probes on the input and on each layer, beside an untrained network's.
 
     Args:
         policies: One or several, each a bundled name, a file or a policy.
-        targets: Functions of the `Episodes` by name, in place of the environment's own.
+        targets: In place of the environment's own: `info:KEY`, `obs:CHANNEL`, `value` or
+            `module:callable`; or a dict of those, or of functions of the `Episodes`. Text, truth
+            values and integers are classes, unless `:number` follows the name.
         layers: Any sites. By default the memory and the hidden layers, the critic's too.
+        nonlinear: Whether to fit a small network too, beside a control task.
         include_behavior_target: Whether to decode how each episode ends, where that is defined.
         oracle: Whether to add the ceiling row of an environment that has an oracle.
         **options: The environment and the seeds, as for `Trial.of`.
@@ -78,6 +105,7 @@ def probe(
         >>> result.to_frame()["layer"].unique().tolist()
         ['input.obs', 'net.3']
     """
+    wanted = _by_name(targets)
     loaded = [load_agent(source) for source in listed(policies)]
     trial, networks = prepare([a for a in loaded if not isinstance(a, Controller)], options)
     env, ready = trial.env, iter(networks)
@@ -91,11 +119,44 @@ def probe(
     notes = [
         f"Sites of more than {MOST_FEATURES:,} values were averaged over neighbouring positions."
     ] * any(is_pooled(site) for own in sites.values() for site in own)
-    rows = []
-    for agent, name in zip(agents, distinct([agent.info.name for agent in agents]), strict=True):
-        prober = _prober(record(agent, trial), env, targets, include_behavior_target, notes)
+    rows, steps = [], list[NextStep]()
+    names = distinct([agent.info.name for agent in agents])
+    for position, agent in enumerate(agents):
+        policy = None if isinstance(agent, Controller) else agent
+        concepts = Concepts(record(agent, trial), env, policy, notes)
+        prober = _prober(concepts, wanted, include_behavior_target, nonlinear)
         if isinstance(agent, Controller):
-            rows += [{"policy": name} | row for row in prober.ceiling_rows(agent)]
+            own = prober.ceiling_rows(agent)
         else:
-            rows += [{"policy": name} | row for row in prober.policy_rows(agent, sites[agent])]
-    return ProbeResult(describe_run(agents, trial, notes), pd.DataFrame(rows))
+            own = prober.policy_rows(agent, sites[agent])
+            sources = wanted or {name: name for name in concepts.defaults}
+            specs = {name: spec for name, spec in sources.items() if isinstance(spec, str)}
+            steps += list(next_steps(position, own, specs, prober.targets))[: None if wanted else 1]
+        rows += [{"policy": names[position]} | row for row in own]
+    return ProbeResult(describe_run(agents, trial, notes), pd.DataFrame(rows), tuple(steps))
+
+
+def concept_direction(
+    policy: PolicySource,
+    target: TargetSource,
+    *,
+    layer: str | None = None,
+    **options: Unpack[TrialOptions],
+) -> Basis:
+    """How a layer moves with a target, as a direction for `steer`, `ablate` and `export`.
+
+    It is fitted on seeds other than those on which they score, given the same options.
+
+    Args:
+        policy: A bundled name, a file or a policy.
+        target: A function of the `Episodes`, or a name that `probe` takes.
+        layer: Any site of the actor. By default, the last hidden layer.
+        **options: The environment and the seeds, as for `Trial.of`.
+
+    Example:
+        >>> concept_direction("small-reward", lambda run: run.observations[..., 0], seeds=8).rank
+        1
+    """
+    trial, [ready] = prepare([policy], options)
+    site, (_, fitting) = site_to_edit(ready, layer), trial.held_out()
+    return replace(pattern_of(ready, site, fitting, target), layer=site.name)

@@ -1,0 +1,104 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from hookedmesa import (
+    HookedMesaPolicy,
+    InputError,
+    Intervened,
+    Intervention,
+    Replace,
+    ablate,
+    evaluate,
+)
+from hookedmesa.analyses.ablate.controls import random_edits
+from tests.helpers import cli, cli_json
+from tests.networks import policy_of, walk
+
+WORLD = {"env": walk("vector"), "seeds": 12}
+
+
+def pusher(weights):
+    """Every unit is always 1, and the environment pays the weights' sum at each step."""
+    first, last = nn.Linear(4, len(weights)), nn.Linear(len(weights), 2, bias=False)
+    first.weight.data[:], first.bias.data[:] = 0, 1
+    last.weight.data = torch.stack([weights, 0 * weights])
+    return HookedMesaPolicy(nn.Sequential(first, nn.ReLU(), last))
+
+
+def test_a_planted_set_beats_random_sets_and_an_ordinary_one_does_not():
+    weights = torch.linspace(-0.02, 0.02, 32)
+    weights[[3, 9]] = 0.3
+    result = ablate(pusher(weights), units=[[3, 9], [15, 16]], method="zero", **WORLD)
+    planted, ordinary = result.cells.to_dict("records")
+    assert (planted["target"], planted["controls"], planted["controls_as_large"]) == (
+        "units 3+9",
+        19,
+        0,
+    )
+    assert planted["excess_high"] < 0
+    assert ordinary["controls_as_large"] > 9
+    assert "Of 19 random controls of the same size, 0 did as much" in result.describe()[0].text
+
+
+def test_where_any_set_of_that_size_does_it_nothing_is_special():
+    cells = ablate(pusher(torch.full([32], 0.02)), units=[range(8)], method="zero", **WORLD).cells
+    assert cells["effect_high"].item() < 0
+    assert cells["controls_as_large"].item() == 19
+    assert cells["excess"].item() == pytest.approx(0, abs=1e-5)
+
+
+def test_a_direction_is_held_against_random_subspaces():
+    weights = torch.full([32], 0.02)
+    cells = ablate(pusher(weights), directions=[weights], method="zero", **WORLD).cells
+    assert cells["effect"].item() < 4 * cells["control_lowest"].item() < 0
+
+
+def test_random_sets_are_as_large_as_the_target_and_avoid_it():
+    assert [edit.units for edit in random_edits(Replace([0, 1]), 4, 19).values()] == [[2, 3]]
+    most = [edit.units for edit in random_edits(Replace([0, 1, 2]), 4, 19).values()]
+    assert sorted(most) == [[0, 1, 3], [0, 2, 3], [1, 2, 3]]
+    assert not random_edits(Replace([0, 1]), 2, 19)
+
+
+@pytest.mark.parametrize("units", [[[]], [1.5], [[0, 6]]])
+def test_sets_that_are_not_units_are_refused(units):
+    with pytest.raises(InputError, match="unit"):
+        ablate(policy_of("gru"), units=units, **WORLD)
+
+
+def test_each_of_several_policies_is_ablated_as_it_is_alone():
+    policies, options = [policy_of("gru"), policy_of("residual")], WORLD | {"units": [[0, 1]]}
+    both = ablate(policies, **options)
+    alone = [ablate(policy, **options).cells["effect"].item() for policy in policies]
+    assert both.cells["effect"].tolist() == alone
+    assert both.cells["policy"].tolist() == ["policy (1)", "policy (2)"]
+    assert len(list((both.save("run") / "reports").glob("*.png"))) == 2
+
+
+def test_differences_are_paired_by_seed():
+    policy = pusher(torch.tensor([0.5, 0.01]))
+    weaker = Intervened(policy, [Intervention("net.1", Replace([1]))], "weaker")
+    result = evaluate([policy, copy.deepcopy(policy), weaker], **WORLD)
+    same, less, _ = result.differences.query("readout == 'return'").to_dict("records")
+    assert (same["difference_low"], same["difference_high"]) == (0, 0)
+    wanted = evaluate(weaker, **WORLD).readouts["return"] - result.each[0].readouts["return"]
+    assert (less["policy"], less["against"]) == ("weaker", "policy (1)")
+    assert less["difference"] == pytest.approx(wanted.mean())
+    # The two means' own intervals overlap, so only pairing can show this.
+    means = result.means.query("readout == 'return'")
+    assert less["difference_high"] < 0 < np.min(means["mean_high"]) - np.max(means["mean_low"])
+
+
+def test_the_commands_take_several_policies():
+    one = cli_json("eval", "small-reward", "--seeds", 3)
+    assert {"cells", "readouts", "means", "seeds"} <= one.keys()
+    both = cli_json("eval", "oracle", "small-reward", "--seeds", 3, "--out", "run")
+    assert [cell["return"] for cell in both["cells"][3:]] == one["readouts"]["return"]
+    assert {row["against"] for row in both["differences"]} == {"oracle"}
+    names = ["small-reward", "small-signature-terminal"]
+    shown = cli("ablate", *names, "--units", "1+2", "--controls", 2, "--seeds", 3).stdout
+    assert shown.count("Random sets") == 2
