@@ -21,11 +21,11 @@ class Infos(Sequence[list[Info]]):
     """The `info` that each step returned.
 
     `infos[episode][step]` is that dict. `infos["key"]` has a key's numbers by episode and step,
-    with NaN at a step that lacks it.
+    with NaN at a step that lacks it. `infos.at_reset[episode]` came with the first observation.
     """
 
-    def __init__(self, episodes: list[list[Info]]) -> None:
-        self._episodes = episodes
+    def __init__(self, episodes: list[list[Info]], at_reset: list[Info]) -> None:
+        self._episodes, self.at_reset = episodes, at_reset
 
     def __len__(self) -> int:
         return len(self._episodes)

@@ -45,9 +45,13 @@ class Recorder(Watcher):
         self.steps_allowed = trial.env.max_steps
         self._tables: dict[Key, Tensor] = {}
         self._infos: list[list[Info]] = [[] for _ in trial.seeds]
+        self._at_reset: list[Info] = [{} for _ in trial.seeds]
         self._pending: dict[Key, Tensor] = {}
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
+        if step.number == 0:
+            for row, info in zip(step.rows.tolist(), step.infos or (), strict=False):
+                self._at_reset[row] = info
         obs = step.obs if isinstance(step.obs, dict) else {"": step.obs}
         groups = {
             "obs": obs,
@@ -100,6 +104,6 @@ class Recorder(Watcher):
             actions=groups["action"][""],
             rewards=groups["reward"][""],
             state=groups["state"],
-            infos=Infos(infos),
+            infos=Infos(infos, self._at_reset),
             cache=ActivationCache(groups["cache"], layers),
         )

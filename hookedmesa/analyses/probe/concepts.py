@@ -113,7 +113,8 @@ class Concepts:
     def _info(self, key: str) -> tuple[Rows, Bool[np.ndarray, " step"]]:
         # A step's info comes with the next observation, and the last one's with none.
         infos = self.episodes.infos
-        seen = [info for steps in infos for info in [{}, *steps[:-1]]]
+        each = zip(infos.at_reset, infos, strict=True)
+        seen = [info for first, steps in each for info in [first, *steps[:-1]]]
         entries = [info_entry(info, key) for info in seen]
         known = np.array([entry is not None for entry in entries])
         if not known.any():
