@@ -20,7 +20,8 @@ def steer(
         str,
         Option(
             metavar="NAME",
-            help="probe:TARGET, probe:TARGET:N, component:N, mean-difference, or a file.",
+            help="probe:TARGET, such as probe:info:KEY; component:N, feature:N, mean-difference, "
+            "or a file.",
         ),
     ],
     layer: o.Layer = None,

@@ -1,6 +1,6 @@
 """What probes decode, as one row for each recorded step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from hookedmesa.envs.protocol import Environment
 from hookedmesa.envs.record import Episodes
 from hookedmesa.errors import InputError, unknown_name
-from hookedmesa.features.ridge import Split, Targets
+from hookedmesa.features.ridge import Split
 
 TargetFunction = Callable[[Episodes], Tensor | ArrayLike]
 Kind = Literal["number", "class"]
@@ -119,7 +119,3 @@ def steps_of(name: str, given: object, episodes: Episodes) -> Shaped[np.ndarray,
         )
     kept = values[alive]
     return np.asarray(kept.reshape(len(kept), -1))
-
-
-def as_rows(targets: Mapping[str, object], episodes: Episodes) -> Targets:
-    return {name: steps_of(name, v, episodes).astype(np.float64) for name, v in targets.items()}

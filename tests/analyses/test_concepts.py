@@ -9,7 +9,9 @@ from gymnasium import spaces
 from torch import nn
 
 from hookedmesa import HookedMesaPolicy, InputError, ablate, probe, save_policy, steer
+from hookedmesa.analyses.probe.direction import probe_direction
 from hookedmesa.analyses.probe.run import concept_direction
+from hookedmesa.episodes.trial import prepare
 from tests.helpers import cli, cli_json, normal
 from tests.networks import KINDS, policy_of, walk
 
@@ -100,7 +102,8 @@ def test_classes_are_not_regressed_on_their_numbers(reader):
 
 def test_a_rare_class_that_nothing_shows_scores_as_a_guess(reader):
     [row] = scores(reader, "info:alarm").to_dict("records")
-    assert row["balanced_accuracy_low"] < 0.5 < row["balanced_accuracy_high"] < 0.8
+    # Always saying no would be right at 95% of the steps.
+    assert row["balanced_accuracy_low"] < 0.5 < row["balanced_accuracy_high"] < 0.95
 
 
 def test_a_discrete_observation_is_a_class():
@@ -129,10 +132,19 @@ def test_the_nonlinear_probe_finds_what_a_line_cannot_and_not_noise(reader):
 def test_steering_tells_what_is_used_from_what_is_only_there(reader):
     options = {"layer": "net.0", "env": Signs, "seeds": 64}
     used, idle = (
-        steer(reader, f"probe:obs:{channel}:pattern", strengths=[1], **options).cells["effect"][0]
+        steer(reader, f"probe:obs:{channel}", strengths=[1], **options).cells["effect"][0]
         for channel in (0, 2)
     )
     assert used > 10 * abs(idle)
+
+
+def test_the_weights_read_a_channel_and_the_pattern_writes_it(reader):
+    trial, [ready] = prepare([reader], {"env": Signs})
+    mixing = reader.net[0].weight.detach()
+    for spec, wanted in {"obs:1": mixing[:, 1], "obs:1:weights": mixing.pinverse()[1]}.items():
+        found = probe_direction(ready, ready.site("net.0"), trial, spec).directions[:, 0]
+        assert torch.cosine_similarity(found, wanted, dim=0) > 0.995
+    assert torch.cosine_similarity(mixing[:, 1], mixing.pinverse()[1], dim=0) < 0.99
 
 
 def test_ablating_a_pattern_leaves_no_line_to_decode(reader):

@@ -149,7 +149,8 @@ def test_named_edits_are_those_that_steer_and_ablate_tried():
         written = export(policy, "agent.safetensors", overwrite=True, **edits, **world)
         found = evaluate([policy, "agent.safetensors"], **world)
         wanted = pytest.approx(result.cells["effect"][0], abs=1e-4)
-        assert found.differences["difference"][0] == written.cells["effect"][0] == wanted != 0
+        assert found.differences["difference"][0] == wanted != 0
+        assert written.cells["effect"][0] == wanted
         assert written.edits[0] in found.run.policies[1].provenance
 
 

@@ -60,7 +60,8 @@ def _as_stored(each: Intervention, site: Site, like: Tensor) -> Tap:
     donated, edit = _donated(each, site, like).contiguous(), each.edit
     if isinstance(edit, Replace):
         edit = _Masked(edit(like.new_zeros(site.units), like.new_ones(site.units)))
-    return partial(replace(each, edit=edit).apply, site, donated=donated)
+    stored = replace(each, edit=edit)
+    return lambda value: stored.apply(site, value, donated.expand_as(value))
 
 
 def _in_turn(taps: Sequence[Tap], value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:

@@ -14,7 +14,7 @@ from hookedmesa.features.targets import split_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import Site
 
-PATTERN = "pattern"
+PATTERN, WEIGHTS = "pattern", "weights"
 
 
 def _independent(rows: Float[np.ndarray, "component unit"]) -> Float[np.ndarray, "kept unit"]:
@@ -49,13 +49,18 @@ def probe_direction(policy: HookedMesaPolicy, site: Site, trial: Trial, spec: st
         site: Where to fit it. A convolution's channels are averaged over positions.
         trial: The seeds to fit on.
         spec: A target as `probe` names it. `:N` picks one of its components, counted from 1.
-            `:pattern` takes how the layer moves with the target, in place of the weights.
+            `:pattern` is how the layer moves with the target, and `:weights` is what a ridge
+            probe reads. The environment's own targets default to `:weights`, others to `:pattern`.
     """
     concepts = Concepts(record(policy, trial), trial.env, policy)
     name, endings = concepts.without_endings(spec)
     kinds = [word for word in endings if word in ("class", "number")]
-    numbers = [word for word in endings if word not in (*kinds, PATTERN)]
-    vectors = _vectors(concepts, site, ":".join([name, *kinds]), name, PATTERN in endings)
+    forms = [word for word in endings if word in (PATTERN, WEIGHTS)]
+    numbers = [word for word in endings if word not in (*kinds, *forms)]
+    if len(set(forms)) > 1:
+        raise InputError(f"{spec} asks for both :{PATTERN} and :{WEIGHTS}.")
+    pattern = PATTERN in forms if forms else name not in concepts.defaults
+    vectors = _vectors(concepts, site, ":".join([name, *kinds]), name, pattern)
     if not numbers:
         return Basis.spanning(_independent(vectors).T)
     number = ":".join(numbers)

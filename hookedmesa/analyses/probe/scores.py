@@ -52,7 +52,7 @@ def score(
 
 
 def _minus(first: Draws, second: Draws | None) -> Draws:
-    return np.full(2, np.nan) if second is None else first - second
+    return np.full_like(first, np.nan) if second is None else first - second
 
 
 def _estimate(draws: Draws | None) -> float:
@@ -93,9 +93,10 @@ def columns(
         )
         row |= {"accuracy_untrained": _estimate(fresh), "chance": chance(target.labels, split)}
     if own.nonlinear is not None:
-        row |= with_intervals(
-            nonlinear=own.nonlinear, selectivity=_minus(own.nonlinear, own.control)
-        )
+        # A control that does worse than a guess is no credit to the target.
+        guess = 0.0 if target.labels is None else chance(target.labels, split)
+        rote = None if own.control is None else np.maximum(own.control, guess)
+        row |= with_intervals(nonlinear=own.nonlinear, selectivity=_minus(own.nonlinear, rote))
         row |= {
             "nonlinear_control": _estimate(own.control),
             "nonlinear_untrained": _estimate(None if untrained is None else untrained.nonlinear),

@@ -71,7 +71,7 @@ def describe(all_cells: pd.DataFrame) -> list[Block]:
     if "nonlinear" in all_cells:
         legend.append(
             "'control' is the nonlinear probe's score on a random function of the observation, "
-            "and selectivity is how far the target's score is above it."
+            "and selectivity is how far the target's score is above it and above a guess."
         )
     legend.append("That a layer holds a target does not show that the policy uses it.")
     return [*blocks, Block("note", " ".join(legend))]
@@ -114,6 +114,6 @@ def draw_heatmap(cells: pd.DataFrame) -> "Figure":
         )
         is_class = cells.loc[cells["feature"] == target, "is_class"].any()
         axes.set_title(target + " (accuracy)" * bool(is_class))
-    kinds = sorted({"balanced accuracy" if each else "R²" for each in cells["is_class"]})
-    figure.colorbar(image, ax=all_axes, label=f"test {' or '.join(kinds)}", fraction=0.03, pad=0.01)
+    label = "test score" if cells["is_class"].any() else "test R²"
+    figure.colorbar(image, ax=all_axes, label=label, fraction=0.03, pad=0.01)
     return figure

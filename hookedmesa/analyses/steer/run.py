@@ -33,8 +33,9 @@ def steer(
 
     Args:
         policy: A bundled name, a file or a policy.
-        direction: `probe:TARGET`, `probe:TARGET:N`, `component:N`, `mean-difference`, a file,
-            a `Basis` or a vector. In a convolution it is added at every position.
+        direction: `probe:TARGET` for any target that `probe` names, `component:N`, `feature:N`,
+            `mean-difference`, a file, a `Basis` or a vector. In a convolution it is added at every
+            position.
         layer: Any site of the actor. By default, the last hidden layer.
         strengths: At 1, the vector is as long as the layer's typical distance from its mean.
         against: A second policy, for directions in which the two differ.
