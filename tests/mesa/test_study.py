@@ -11,6 +11,7 @@ from distributed import LocalCluster
 from hookedmesa import (
     HookedMesaPolicy,
     InputError,
+    Pair,
     evaluate,
     list_zoo,
     patch,
@@ -18,7 +19,8 @@ from hookedmesa import (
     train_zoo,
     verdict,
 )
-from hookedmesa.mesa.study import cells, predictions, replication
+from hookedmesa.mesa.study import cells, predictions, replication, run
+from hookedmesa.mesa.study.follow_ons.other_pairs import other_pair_cell
 from hookedmesa.mesa.training.recipe import Recipe
 from hookedmesa.mesa.zoo import catalogue
 from hookedmesa.stats.audited import COUNTING
@@ -101,7 +103,11 @@ def test_an_interrupted_study_carries_on_and_writes_every_file(monkeypatch):
             raise KeyboardInterrupt
         return probe(policy, **settings)
 
+    def one_quick_follow_on(pair, by_role, other_seed):
+        return {"J2": (other_pair_cell, (pair, Pair(*pair.sides[::-1], pair.names, "J2")))}
+
     monkeypatch.setattr(cells, "probe", counted)
+    monkeypatch.setattr(run, "follow_on_tasks", one_quick_follow_on)
     with pytest.raises(KeyboardInterrupt):
         run_study(**options)
     result = run_study(**options)
@@ -111,8 +117,10 @@ def test_an_interrupted_study_carries_on_and_writes_every_file(monkeypatch):
         "README.md",
         "policies-summary.csv",
         "axis-a-cliff-step.csv",
+        "follow-ons.csv",
         "reports/probe-accuracy-heatmap.png",
     } <= set(files)
+    assert b"J2, gap in the readout" in files["README.md"]
     assert not contents("runs/unfinished-study")
     assert verdict("results").audited == result.patches[0].audited
     assert set(result.claims["replicates"]) <= {"yes", "no", "not tested"}

@@ -1,10 +1,12 @@
 """Subspaces that are fitted so that the patched policy acts as the donor does."""
 
 from collections.abc import Mapping
+from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,7 +24,7 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.variants import untrained_like
 from hookedmesa.stats.patching import AUDITED
 
-FIT_STATES = 4096
+FIT_STATES, GRADIENT_BATCHES = 4096, 8
 # A batch is smaller where it would hold more values than this at the widest site.
 BATCH, BATCH_VALUES = 128, 2**18
 # Whose site each direction's recipient is given.
@@ -90,24 +92,43 @@ class Learner:
         outputs = torch.cat([output_from(donor, part, self.site.name, own) for part, own in blocks])
         return outputs if donor.head.discrete else donor.head.forward(outputs)
 
+    def _rows(self, step: int) -> Int[Tensor, " row"]:
+        random = torch.Generator().manual_seed(step)
+        return torch.randint(len(self.states), (self.batch,), generator=random)
+
+    def _loss(self, side: _Side, rows: Int[Tensor, " row"], value: Tensor) -> Float[Tensor, ""]:
+        outputs = output_from(side.recipient, self.states[rows], self.site.name, value)
+        return _mismatch(side.recipient.head, outputs, side.wanted[rows])
+
+    @cached_property
+    def _needed(self) -> Float[Tensor, "unit unit"]:
+        """The principal directions of the unpatched recipients' gradients."""
+        gradients: list[Tensor] = []
+        with torch.enable_grad():
+            for side, step in product(self.sides, range(GRADIENT_BATCHES)):
+                rows = self._rows(step)
+                value = side.own[rows].requires_grad_()
+                loss = self._loss(side, rows, value)
+                gradients += torch.autograd.grad(loss, value, materialize_grads=True)
+        return spread_of(self.site, torch.cat(gradients)).principal_directions()
+
     def fit(self, rank: int, untrained: bool = False) -> Basis:
         """Its columns are in order of the variance of the difference along them."""
         changes = [(s.untrained if untrained else s.donated) - s.own for s in self.sides]
         # Over both directions, a mean difference counts as variance.
-        spread, random = spread_of(self.site, torch.cat(changes)), torch.Generator().manual_seed(0)
-        axis = self.site.unit_axis
+        spread, axis = spread_of(self.site, torch.cat(changes)), self.site.unit_axis
 
-        def loss(directions: Tensor) -> Tensor:
-            rows, losses = torch.randint(len(self.states), (self.batch,), generator=random), []
+        def loss(directions: Tensor, step: int) -> Tensor:
+            rows, losses = self._rows(step), []
             for side, change in zip(self.sides, changes, strict=True):
                 columns = directions.to(change)
                 kept = (change[rows].movedim(axis, -1) @ columns @ columns.T).movedim(-1, axis)
-                patched = side.own[rows] + kept
-                outputs = output_from(side.recipient, self.states[rows], self.site.name, patched)
-                losses.append(_mismatch(side.recipient.head, outputs, side.wanted[rows]))
+                losses.append(self._loss(side, rows, side.own[rows] + kept))
             return torch.stack(losses).sum()
 
-        span = learn_basis(loss, Basis(spread.principal_directions()[:, :rank])).directions
+        # From the components alone, a fit can stick on a large difference that nothing reads.
+        starts = [Basis(each[:, :rank]) for each in (spread.principal_directions(), self._needed)]
+        span = learn_basis(loss, starts).directions
         if rank:
             exact = span.double()
             within = Spread(spread.mean @ exact, exact.T @ spread.covariance @ exact)

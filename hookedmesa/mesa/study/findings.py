@@ -15,7 +15,8 @@ GOAL_GAIN, BASIN_R2 = f"last_layer_delta_r2_{TO_GOAL}", f"best_layer_r2_{TO_BASI
 
 @dataclass(frozen=True, repr=False)
 class StudyFindings:
-    """`replication` holds the tables `runs`, `shares` and `couples`, or nothing."""
+    """`replication` holds the tables `runs`, `shares` and `couples`, or nothing. `follow_ons` is
+    empty unless `medium-v1` was studied."""
 
     run: Run
     claims: pd.DataFrame
@@ -23,6 +24,7 @@ class StudyFindings:
     probes: pd.DataFrame
     patches: list[PatchResult]
     subspace: SubspaceResult | None
+    follow_ons: pd.DataFrame
     replication: dict[str, pd.DataFrame]
     unfinished: list[Path]
 

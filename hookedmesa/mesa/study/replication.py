@@ -30,7 +30,7 @@ def replication_recipes(tier: str | None) -> list[Recipe]:
     return [replace(r, seed=seed) for r in repeated for seed in range(TRAINING_SEEDS[r.tier])]
 
 
-def _policies(
+def trained_runs(
     recipes: list[Recipe], checkpoints: Path, runner: TaskRunner
 ) -> dict[Recipe, HookedMesaPolicy]:
     stored = read_manifest()
@@ -52,10 +52,9 @@ def _shares(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def replicate(
-    recipes: list[Recipe], checkpoints: Path, runner: TaskRunner
+    policies: dict[Recipe, HookedMesaPolicy], runner: TaskRunner
 ) -> dict[str, pd.DataFrame]:
     """The `runs`, their `shares`, and the `couples`: each escaped run with each collapsed one."""
-    policies = _policies(recipes, checkpoints, runner)
     tasks: dict[Recipe, Task] = {recipe: (behaviour_cell, p) for recipe, p in policies.items()}
     behaviour = {r: json.loads(text) for r, text in runner.run(tasks, "Evaluating runs").items()}
     escaped = {recipe: row["old_basin_pref"] < PROTECTED_BELOW for recipe, row in behaviour.items()}
@@ -68,7 +67,7 @@ def replicate(
     )
     couples: dict[tuple[Recipe, Recipe], Task] = {
         (a, b): (couple_cell, Pair.of(policies[a], policies[b]))
-        for a, b in product(recipes, repeat=2)
+        for a, b in product(policies, repeat=2)
         if a.tier == b.tier and escaped[a] and not escaped[b]
     }
     profiles = [

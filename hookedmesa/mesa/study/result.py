@@ -40,6 +40,8 @@ class StudyResult(StudyFindings, Result):
             tables |= PooledPatchResult(self.patches).joined_tables()
         if self.subspace is not None:
             tables |= self.subspace.tables()
+        if len(self.follow_ons):
+            tables["follow-ons.csv"] = self.follow_ons
         return tables | {f"replication-{n}.csv": t for n, t in self.replication.items() if len(t)}
 
     def findings(self) -> dict[str, object]:
@@ -47,6 +49,7 @@ class StudyResult(StudyFindings, Result):
         return {
             "behaviour": self.policies,
             "pairs": calls,
+            "follow_ons": self.follow_ons,
             "replication": self.replication.get("shares"),
         }
 

@@ -16,6 +16,7 @@ from hookedmesa.features.ridge import FEWEST_EPISODES
 from hookedmesa.mesa.field.environment import CONTROLLERS
 from hookedmesa.mesa.study import cells, replication
 from hookedmesa.mesa.study.claims import claims_table
+from hookedmesa.mesa.study.follow_ons.plan import follow_on_table, follow_on_tasks
 from hookedmesa.mesa.study.result import StudyResult
 from hookedmesa.mesa.study.tasks import Task, TaskRunner
 from hookedmesa.mesa.training.recipe import CHECKPOINTS
@@ -111,7 +112,16 @@ def run_study(
     with open_workers(jobs, dask) as workers:
         runner = TaskRunner(workers, Path(work), seeds)
         done = runner.run(_tasks(members, loaded), "Running the study")
-        replicated = replication.replicate(recipes, Path(checkpoints), runner) if recipes else {}
+        runs = replication.trained_runs(recipes, Path(checkpoints), runner) if recipes else {}
+        replicated = replication.replicate(runs, runner) if runs else {}
+        follow_ons = {}
+        if SUBSPACE_PAIR in loaded:
+            roles = {member.role: member.policy for member in members if member.role}
+            others = (
+                run for recipe, run in runs.items() if recipe.tier == "medium" and recipe.seed
+            )
+            tasks = follow_on_tasks(loaded[SUBSPACE_PAIR], roles, next(others, None))
+            follow_ons = runner.run(tasks, "Running the follow-on methods")
 
     def results(kind: str) -> Mapping[str, Any]:
         return {name: json.loads(text) for (each, name), text in done.items() if each == kind}
@@ -137,6 +147,7 @@ def run_study(
         probe_table,
         list(patches.values()),
         subspace,
+        follow_on_table(follow_ons.values()),
         replicated,
         sorted(runner.kept),
     )

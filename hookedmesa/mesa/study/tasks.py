@@ -15,11 +15,14 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.progress import track
 from hookedmesa.workers import Workers
 
-Task = tuple[Callable[[Any, int], str], HookedMesaPolicy | Pair | str]
+Subject = HookedMesaPolicy | Pair | str | tuple[Pair, Pair]
+Task = tuple[Callable[[Any, int], str], Subject]
 Key = TypeVar("Key")
 
 
-def _identity(subject: HookedMesaPolicy | Pair | str) -> str:
+def _identity(subject: Subject) -> str:
+    if isinstance(subject, tuple):
+        return " ".join(map(_identity, subject))
     if isinstance(subject, Pair):
         return f"{subject.name} {_identity(subject.protected)} {_identity(subject.collapsed)}"
     return (

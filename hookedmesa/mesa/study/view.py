@@ -12,6 +12,7 @@ from hookedmesa.analyses.probe.view import draw_heatmap
 from hookedmesa.analyses.subspace.result import SubspaceResult
 from hookedmesa.mesa.study.claims import PUBLISHED_RATIOS, PUBLISHED_SUBSPACES
 from hookedmesa.mesa.study.findings import BASIN_R2, GOAL_GAIN, StudyFindings
+from hookedmesa.mesa.study.follow_ons.view import describe_follow_ons
 from hookedmesa.mesa.study.predictions import TO_BASIN, TO_GOAL
 from hookedmesa.mesa.study.replication_view import describe_replication, draw_couples
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
@@ -86,6 +87,8 @@ def describe(result: StudyFindings) -> list[Block]:
         blocks += [block for pair in result.patches for block in _patching(pair)]
     if result.subspace is not None:
         blocks.append(_subspace(result.subspace))
+    if len(result.follow_ons):
+        blocks += describe_follow_ons(result.follow_ons)
     if result.replication:
         blocks += describe_replication(result.replication)
     return [*blocks, Block("heading", "Notes"), *provenance(result.run)]

@@ -1,0 +1,145 @@
+"""One pair at its last hidden layer, patched as the study did: replayed, with units unmatched."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from hookedmesa.analyses.pairs import Pair
+from hookedmesa.analyses.subspace.measure import replayed_difference
+from hookedmesa.envs.record import Episodes
+from hookedmesa.episodes.arms import Arm
+from hookedmesa.episodes.rollout import record
+from hookedmesa.episodes.sweep import sweep
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.features.basis import Basis
+from hookedmesa.interventions.donors import Replay
+from hookedmesa.interventions.edits import Edit, ReplaceSubspace
+from hookedmesa.interventions.intervention import Intervention
+from hookedmesa.mesa.field.environment import DECISIVE_BASIN_GAP
+from hookedmesa.mesa.field.names import BASIN_PREF
+from hookedmesa.stats.bootstrap import has_gap
+from hookedmesa.stats.patching import patch_success
+
+COMPONENTS = 5
+# How many seeds rank units, and how many random draws a control averages.
+RANKING_SEEDS, DRAWS = 8, 4
+# Along the first axis, rescue and then break.
+Successes = Float[np.ndarray, "2 arm seed"]
+UnitSets = Bool[Tensor, "arm unit"]
+
+
+class Bench:
+    """The recipient of a rescue is side 1 of the pair, and that of a break side 0."""
+
+    def __init__(self, pair: Pair, trial: Trial) -> None:
+        self.pair, self.trial = pair, trial
+        self.site = pair.protected.site(pair.protected.hidden_layers[-1])
+        self.width = self.site.units
+
+    @property
+    def set_size(self) -> int:
+        """32 of the Medium tier's 256 units."""
+        return max(1, self.width // 8)
+
+    @cached_property
+    def episodes(self) -> list[Episodes]:
+        return [record(side, self.trial, [self.site.name]) for side in self.pair.sides]
+
+    @property
+    def readouts(self) -> list[Float[np.ndarray, " seed"]]:
+        return [run.readouts[BASIN_PREF] for run in self.episodes]
+
+    @property
+    def rows(self) -> list[Float[Tensor, "row unit"]]:
+        """Each side's layer, at every step of its own episodes."""
+        return [run.cache[self.site.name][run.alive] for run in self.episodes]
+
+    @property
+    def splits(self) -> bool:
+        """Whether only the second side goes to the basin, so that a patch has work to do."""
+        protected, collapsed = self.readouts
+        apart = (collapsed - protected).mean() >= DECISIVE_BASIN_GAP
+        return bool(apart and has_gap(protected, collapsed))
+
+    @cached_property
+    def components(self) -> Basis:
+        """All of them, of the difference on these seeds."""
+        return Basis(replayed_difference(self.pair, self.site, self.trial).principal_directions())
+
+    def _successes(self, side: int, arms: Sequence[Arm]) -> Float[np.ndarray, "arm seed"]:
+        runs = sweep(self.pair.sides[side], arms, self.trial, label="Running follow-on methods")
+        patched = np.stack([run[BASIN_PREF] for run in runs])
+        ends = np.broadcast_arrays(patched, self.readouts[side], self.readouts[1 - side])
+        return patch_success(*ends)
+
+    def _patches(self, side: int, edits: Sequence[Edit]) -> list[Intervention]:
+        donor = Replay(self.episodes[1 - side])
+        return [Intervention(self.site.name, edit, donor) for edit in edits]
+
+    def patched(self, edits: Sequence[Edit], for_break: Sequence[Edit] | None = None) -> Successes:
+        """Each edit's patch success, seed by seed."""
+        own = {1: edits, 0: edits if for_break is None else for_break}
+        arms = {side: [[each] for each in self._patches(side, own[side])] for side in own}
+        return np.stack([self._successes(side, arms[side]) for side in own])
+
+    def spanned(self, bases: Sequence[Basis]) -> Successes:
+        return self.patched([ReplaceSubspace(basis) for basis in bases])
+
+    def costs(
+        self, basis: Basis | None, sets: UnitSets, levels: Sequence[Tensor] | None = None
+    ) -> Successes:
+        """The success that is lost when each set is zeroed, after any patch with `basis`.
+
+        With `levels`, a set is held at its side's levels instead.
+        """
+        # The first arm removes nothing. One intervention serves them all, which is far quicker.
+        chosen, found = torch.cat([torch.zeros_like(sets[:1]), sets]).float(), []
+        for side in (1, 0):
+            level = torch.zeros(self.width) if levels is None else levels[side]
+            removal = Intervention(
+                self.site.name,
+                lambda value, marks, level=level: value + marks * (level - value),  # type: ignore[misc]
+                lambda site, step: chosen[step.arms],
+            )
+            patch = self._patches(side, [] if basis is None else [ReplaceSubspace(basis)])
+            successes = self._successes(side, [[*patch, removal]] * len(chosen))
+            found.append(successes[:1] - successes[1:])
+        return np.stack(found)
+
+    def unit_costs(self, basis: Basis) -> Successes:
+        return self.costs(basis, torch.eye(self.width, dtype=torch.bool))
+
+    def random_sets(self, size: int, count: int = DRAWS) -> UnitSets:
+        draws = torch.rand(count, self.width, generator=torch.Generator().manual_seed(0))
+        return torch.from_numpy(highest(draws.numpy(), size))
+
+    def random_bases(self, rank: int, count: int = DRAWS) -> list[Basis]:
+        return [Basis.random(self.width, rank, seed) for seed in range(count)]
+
+
+def highest(scores: Float[np.ndarray, "*batch unit"], size: int) -> Bool[np.ndarray, "*batch unit"]:
+    return np.asarray((-scores).argsort(kind="stable").argsort() < size)
+
+
+class Benches(NamedTuple):
+    """A pair on the seeds that score and those that fit; and on two separate parts of those."""
+
+    scoring: Bench
+    fitting: Bench
+    ranking: Bench
+    reranking: Bench
+
+    @staticmethod
+    def of(pair: Pair, seeds: int) -> "Benches":
+        scoring, fitting = Trial.of(seeds=seeds).held_out()
+        few = min(RANKING_SEEDS, len(fitting.seeds) // 2)
+        parts = (fitting.on(fitting.seeds[first : first + few]) for first in (0, few))
+        return Benches(*(Bench(pair, trial) for trial in (scoring, fitting, *parts)))
+
+    def leading(self, rank: int = COMPONENTS) -> Basis:
+        return self.fitting.components.columns(range(rank))
