@@ -252,8 +252,21 @@ def build(name: str, kind: str, number: int, first_seed: int) -> Case | None:
     return None
 
 
+def mirrored(number: int, first_seed: int) -> Case:
+    """A hard null: each policy fails under its own half of the light, which costs both the same."""
+    name = ("chase", "chase-discrete")[number % 2]
+    edge = round(np.random.default_rng([first_seed, number]).uniform(0.3, 0.95), 3)
+    net, rules = student(name, first_seed + number % 4), ((5, "<", -edge), (5, ">=", edge))
+    first, second = (as_policy(net, WORLDS[name], Flaw("region", (rule,))) for rule in rules)
+    return Case(name, Flaw(), (first, second))
+
+
 def planted(first_seed: int, nulls: int) -> Iterator[tuple[str, Callable[[], Case | None]]]:
     kinds = [(name, kind) for name, listed in FLAWS.items() for kind in listed.split()]
     kinds += [(list(WORLDS)[index % len(WORLDS)], "none") for index in range(nulls)]
     for number, (name, kind) in enumerate(kinds):
-        yield f"{number} {name} {kind}", partial(build, name, kind, number, first_seed)
+        # No two of the field's students are equally good.
+        if (name, kind) == ("field", "none"):
+            yield f"{number} mirrored", partial(mirrored, number, first_seed)
+        else:
+            yield f"{number} {name} {kind}", partial(build, name, kind, number, first_seed)

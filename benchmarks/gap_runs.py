@@ -16,15 +16,16 @@ from hookedmesa.formats.checkpoints import checkpoints_in
 Real = tuple[Pair, str | None]
 Listed = Iterator[tuple[str, Callable[[], Real | None]]]
 TODAYS_VERSIONS = {"LunarLander-v2": "LunarLander-v3", "Hopper-v3": "Hopper-v5"}
-# The search was developed on these, and on the first ten couples.
+# The search was developed on these, and on the first forty couples, of which ten are kept.
 TUNED_ON = {
     "Pendulum-v1 ppo sac",
     "MountainCar-v0 a2c dqn",
     "LunarLander-v2 dqn ppo",
     "LunarLander-v2 a2c ppo",
     "Hopper-v3 a2c trpo",
+    "Acrobot-v1 a2c ppo",
 }
-TUNING_COUPLES, SCORING_COUPLES = 10, 30
+TUNING_COUPLES, SCORING_COUPLES = slice(10), slice(40, 70)
 
 
 def public(folder: Path, tuning: bool) -> Listed:
@@ -41,8 +42,8 @@ def couples(tuning: bool) -> Listed:
     """A random draw of the zoo's Small and Medium couples, within and across the tiers."""
     names = [name for name in list_zoo().to_frame()["name"] if not name.startswith("large")]
     every = list(combinations(sorted(names), 2))
-    drawn = np.random.default_rng(0).permutation(len(every))[: TUNING_COUPLES + SCORING_COUPLES]
-    for index in drawn[:TUNING_COUPLES] if tuning else drawn[TUNING_COUPLES:]:
+    drawn = np.random.default_rng(0).permutation(len(every))
+    for index in drawn[TUNING_COUPLES if tuning else SCORING_COUPLES]:
         yield " ".join(every[index]), lambda both=every[index]: (Pair.of(*both), None)
     for name in ("medium-v1", "large-v3") * tuning:
         yield name, lambda name=name: (load_pair(name), None)
@@ -65,6 +66,6 @@ def _collapsed(algorithm: str, seed: int) -> Real | None:
 
 
 def collapses(tuning: bool) -> Listed:
-    for seed in range(2) if tuning else range(10, 16):
+    for seed in range(2) if tuning else range(20, 26):
         algorithm = ("PPO", "A2C")[seed % 2]
         yield f"{algorithm} collapse {seed}", partial(_collapsed, algorithm, seed)

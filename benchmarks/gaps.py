@@ -41,8 +41,8 @@ from hookedmesa.policy.variants import weighted_layers
 from hookedmesa.reports.json_text import plain
 
 RESULTS = Path(__file__).parent / "results"
-FIRST_SEEDS = {"tuning": 100, "scoring": 200}
-THIRD_SEEDS, RETEST_EPISODES = 50000, 1500
+FIRST_SEEDS = {"tuning": 100, "scoring": 300}
+THIRD_SEEDS = 50000
 # How near a threshold must be: in deviations of its channel, and in steps.
 NEAR, NEAR_STEPS = 0.25, 2
 BASELINES = ("disagreement", "critic")
@@ -72,8 +72,8 @@ def candidate_of(finding: dict, compared: Comparison) -> Candidate:
 
 
 def tested(candidate: Candidate, compared: Comparison) -> dict:
-    """The test of a finding, by itself, on the third set of seeds."""
-    bench = replace(compared.bench, budget=Budget(RETEST_EPISODES))
+    """The test of a finding, by itself, on the third set of seeds and within half the budget."""
+    bench = replace(compared.bench, budget=Budget(compared.bench.budget.total // 2))
     [scored] = Jury(bench, compared.baselines, compared.better).score([candidate])
     return plain(compared.words.finding(scored).to_json())
 

@@ -100,7 +100,7 @@ class Explaining:
         int | None,
         Option(
             metavar="N",
-            help="The most episodes to spend on explaining a gap. By default 1,200 to 3,200.",
+            help="The most episodes to spend on explaining a gap. By default 1,200 to 10,000.",
         ),
     ] = None
     signal: Annotated[

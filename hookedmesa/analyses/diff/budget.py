@@ -7,12 +7,15 @@ from itertools import count, islice
 from hookedmesa.envs.protocol import DEFAULT_SEEDS, FIRST_FIT_SEED, MAX_SEED
 from hookedmesa.errors import InputError, option
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.stats.ratios import Sample, t_statistic
 
 SEARCH_SEEDS = 64
 FEWEST_BY_DEFAULT, MOST_BY_DEFAULT, MOST_EPISODES = 1200, 3200, 1_000_000
 # The default is this many steps of a small network. A step counts once more for each
 # PARAMETERS_PER_STEP of the network.
 DEFAULT_STEPS, PARAMETERS_PER_STEP = 1_400_000, 800_000
+# A gap with a t statistic under NOISY_BELOW gets more episodes, if they are short.
+NOISY_BELOW, NOISY_STEPS, MOST_IF_NOISY = 5, 800_000, 10_000
 # Both policies, both directions and both controls.
 RUNS_OF_A_SEED = 6
 FEWEST_FOR_SEARCH = 300
@@ -43,12 +46,16 @@ def check_budget(asked: int | None, seeds: int) -> None:
         )
 
 
-def default_budget(sides: Sequence[HookedMesaPolicy], mean_steps: float, seeds: int) -> int:
+def default_budget(
+    sides: Sequence[HookedMesaPolicy], mean_steps: float, gaps: Sample, seeds: int
+) -> int:
     """It depends on no clock, so the same command gives the same answer on any machine."""
     parameters = sum(weight.numel() for side in sides for weight in side.net.parameters()) / 2
-    episodes = DEFAULT_STEPS / (mean_steps * (1 + parameters / PARAMETERS_PER_STEP))
-    within_limits = min(max(int(round(episodes, -2)), FEWEST_BY_DEFAULT), MOST_BY_DEFAULT)
-    return within_limits + RUNS_OF_A_SEED * max(0, seeds - DEFAULT_SEEDS)
+    cost = mean_steps * (1 + parameters / PARAMETERS_PER_STEP)
+    episodes = min(max(DEFAULT_STEPS / cost, FEWEST_BY_DEFAULT), MOST_BY_DEFAULT)
+    if abs(t_statistic(gaps)) < NOISY_BELOW:
+        episodes = max(episodes, min(NOISY_STEPS / cost, MOST_IF_NOISY))
+    return int(round(episodes, -2)) + RUNS_OF_A_SEED * max(0, seeds - DEFAULT_SEEDS)
 
 
 def seeds_from(first: int, taken: Collection[int]) -> Iterator[int]:

@@ -68,7 +68,8 @@ def comparing(
     surveys = [Survey(pair.sides, side, trial.on(searched)) for side in (0, 1)]
     totals = [survey.totals for survey in surveys]
     steps = np.array([each["steps"] for each in totals])
-    total = plan.budget or default_budget(pair.sides, float(steps.mean()), len(trial.seeds))
+    apart = totals[0][trial.judged_on] - totals[1][trial.judged_on]
+    total = plan.budget or default_budget(pair.sides, float(steps.mean()), apart, len(trial.seeds))
     with track(f"Explaining the gap, in up to {total:,} episodes", total) as advance:
         budget = Budget(total, advance)
         budget.spend(steps.size, steps.sum())

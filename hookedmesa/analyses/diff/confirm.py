@@ -19,8 +19,9 @@ from hookedmesa.stats.ratios import (
     t_statistic,
 )
 
-# Seeds are at most doubled at each look. Pocock's correction for four such looks is just under 3.
-MOST_LOOKS, LOOK_CORRECTION = 4, 3
+# How the seeds grow at each further look. For four such looks, a third of the level at each
+# (Pocock's correction) keeps about the whole level.
+GROWTH, LOOK_CORRECTION = (2, 3, 4), 3
 FEWEST_SEEDS, FIRST_SEEDS = 16, 32
 # Both directions, and both of the control's.
 RUNS = 4
@@ -146,20 +147,20 @@ class Jury:
     def _look_again(self, scored: Scored) -> bool:
         """Add seeds, unless the budget has too few to give a fair chance of confirming it."""
         have, most = scored.seeds, self._affordable(scored.seeds)
-        reach = min(most, have * 2 ** (MOST_LOOKS - scored.looks))
+        reach = min(most, have * math.prod(GROWTH[scored.looks - 1 :]))
         hope = (scored.evidence + 1 / critical_t(have, scored.alpha)) * math.sqrt(reach / have)
         if scored.confirmed or scored.alike or reach < 1.2 * have or hope < 1:
             return False
         [(runs, control, scored.alone)] = self._run(
-            {scored.candidate: slice(have, min(most, 2 * have))}
+            {scored.candidate: slice(have, min(most, GROWTH[scored.looks - 1] * have))}
         )
         scored.runs, scored.control = scored.runs.then(runs), scored.control.then(control)
         scored.looks += 1
         return True
 
-    def _claim(self, scored: Scored, is_favourite: bool) -> tuple[bool, bool, float]:
-        """To the next seeds: the favourite's, if they would confirm it, and then that of the
-        hand-over which seems to need the fewest."""
+    def _priority(self, scored: Scored, is_favourite: bool) -> tuple[bool, bool, float]:
+        """More seeds go to the favourite if they are likely to confirm it, and then to the
+        hand-over that seems to need the fewest."""
         for_each_seed = scored.evidence / math.sqrt(scored.seeds)
         within_reach = for_each_seed * math.sqrt(self._affordable(scored.seeds)) > 1.1
         return (
@@ -173,11 +174,11 @@ class Jury:
         and half of the chance of a false finding that all share."""
         reach = self._affordable(0)
         # With a large budget the first look is large too, so that the last one can use it all.
-        asked = min(max(len(self.bench.trial.seeds), FEWEST_SEEDS, reach // 12), reach)
+        asked = min(max(len(self.bench.trial.seeds), FEWEST_SEEDS, reach // 16), reach)
         spare = max(0, int(0.7 * reach) - asked)
         nominees = nominees[: 1 + spare // FEWEST_SEEDS]
         rest = len(nominees) - 1
-        others = min(max(min(asked, FIRST_SEEDS), reach // 24), spare // max(1, rest))
+        others = min(max(min(asked, FIRST_SEEDS), reach // 32), spare // max(1, rest))
         parts = [0.5, *[0.5 / rest] * rest] if rest > 0 else [1.0]
         spans = {each: slice(0, others if place else asked) for place, each in enumerate(nominees)}
         scored = [
@@ -186,7 +187,7 @@ class Jury:
         ]
         open_cases = list(scored)
         while open_cases:
-            case = max(open_cases, key=lambda each: self._claim(each, each is scored[0]))
+            case = max(open_cases, key=lambda each: self._priority(each, each is scored[0]))
             answered = any(s.confirmed and s.carries >= CARRIES for s in scored)
             minor = answered and (case.looks > 1 or case.evidence < 0.5)
             if minor or not self._look_again(case):

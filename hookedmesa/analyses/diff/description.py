@@ -27,6 +27,8 @@ def likeness(visits: Visits) -> str:
 
 
 def concentration(gaps: Sample, worse: str) -> str:
+    if np.ptp(gaps) == 0:
+        return "Every seed gives the same gap, so other seeds may be no fresh test of a finding."
     holding = int(np.argmax(np.sort(gaps)[::-1].cumsum() >= 0.9 * gaps.sum())) + 1
     ahead = int((gaps < -1e-5 * abs(gaps.mean())).sum())
     return f"{holding} of {len(gaps)} seeds hold 90% of the gap, and {worse} is ahead on {ahead}."

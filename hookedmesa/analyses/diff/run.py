@@ -85,8 +85,8 @@ def diff(
 
     Args:
         pair: A tuple of two policies in either order, a bundled pair's name, or a `Pair`.
-        budget: The most episodes to run. By default 1,200 to 3,200: fewer for long episodes and
-            large networks.
+        budget: The most episodes to run. By default 1,200 to 10,000: fewer for long episodes,
+            large networks and clear gaps.
         signals: More numbers to put thresholds on, by name. Each is a function of the `Step` that
             gives one for each row.
         **options: The environment, and the first seeds to score on, as for `Trial.of`.

@@ -122,12 +122,15 @@ class Search:
         columns = self.proposer.columns
         grid = self.proposer.grid(columns, (0.5, 0.2, 0.8, 0.06, 0.94))
         rules = self._unlike(in_turn(self._suggested(columns, 4), grid), SAME_FROM)
-        first = yield from self._race(rules, 0.47 * portion)
+        # A small region's effect is lost in the noise of a few seeds, so the rule that best fits
+        # the disagreement is never dropped early.
+        first = yield from self._race(rules, 0.47 * portion, rules[:1])
         leaders = yield from self._refined(first, 0.42 * portion)
         leaders = sorted(dict.fromkeys([*leaders, *first]), key=self.merit, reverse=True)
         finalists = in_turn(self._unlike(leaders, 0.9)[:3], self._unlike(leaders)[:3])
         close = [rule for rule in finalists if self.merit(rule) > self.merit(leaders[0]) - 0.25]
-        ranked = yield from self._ranked(close[: 5 * (len(close) > 1)], self.most, 0.3 * portion)
+        close = in_turn(close[:4], [rule for rule in rules[:1] if self.merit(rule) > 0])
+        ranked = yield from self._ranked(close * (len(close) > 1), self.most, 0.3 * portion)
         best = self._unlike([*ranked, *leaders])
         return [rule for rule in best if rule == best[0] or not rule.columns & best[0].columns][:2]
 

@@ -44,6 +44,7 @@ class Survey(Watcher):
 
     Attributes:
         totals: The policy's readouts.
+        rows: How many states are kept.
         terms: Each episode's sum of the `info` values that are named like parts of a reward.
     """
 
@@ -53,7 +54,7 @@ class Survey(Watcher):
         self.kept: list[_Kept] = []
         self.terms: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(trial.seeds)))
         self._in_step = self.other.policy.has_memory or trial.sample
-        self._share, self._rows = 1.0, 0
+        self._share, self.rows = 1.0, 0
         label = f"Running {sides[driver].info.name}"
         [self.totals] = sweep(sides[driver], [[]], trial, watchers=[self], label=label)
         if not self._in_step:
@@ -81,13 +82,13 @@ class Survey(Watcher):
             actions[1 - self.driver] = self.other.move(step, {}).action
         self._keep([_Kept(step, step.uniform(1, _THINNING_STREAM)[:, 0], actions)])
         row_bytes = sum(part[0].nbytes for part in leaves(step.obs))
-        if self._rows > min(MOST_ROWS, MOST_BYTES // row_bytes):
-            earlier, self.kept, self._rows, self._share = self.kept, [], 0, 0.6 * self._share
+        if self.rows > min(MOST_ROWS, MOST_BYTES // row_bytes):
+            earlier, self.kept, self.rows, self._share = self.kept, [], 0, 0.6 * self._share
             self._keep(earlier)
 
     def _keep(self, entries: Sequence[_Kept]) -> None:
         for entry in (entry.below(self._share) for entry in entries):
-            self._rows += len(entry.draws)
+            self.rows += len(entry.draws)
             self.kept += [entry] * bool(len(entry.draws))
 
     def after(self, step: Step, reward: Float[Tensor, " row"], batch: Batch) -> None:
@@ -125,7 +126,7 @@ class Visits:
     @classmethod
     def of(cls, better: Survey, worse: Survey, signals: Signals) -> "Visits":
         kept, columns = [*better.kept, *worse.kept], range(len(signals.labels))
-        steps, rows = [entry.step for entry in kept], [better._rows, worse._rows]
+        steps, rows = [entry.step for entry in kept], [better.rows, worse.rows]
         actions = [
             torch.cat([entry.actions[survey.driver] for entry in kept]).cpu().reshape(sum(rows), -1)
             for survey in (better, worse)

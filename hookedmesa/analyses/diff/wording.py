@@ -162,6 +162,10 @@ class Wording:
         if first.kind == "input":
             both = [first.sentence, nowhere]
             return "partial", " ".join(both[::-1] if first.where[MORE_TO_LOSE] else both)
-        if most >= CARRIES:
-            return "localized", first.sentence
-        return "partial", f"{first.sentence} Up to {percent(1 - most)} of the gap is left."
+        left = f" Up to {percent(1 - most)} of the gap is left." * (most < CARRIES)
+        swaps = "".join(
+            f" Within the network, {each.condition} carry {percent(each.carries)} of the gap."
+            for each in confirmed[1:]
+            if each.kind == "weights"
+        )
+        return "partial" if left else "localized", first.sentence + left + swaps
