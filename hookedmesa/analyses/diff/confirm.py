@@ -66,6 +66,11 @@ class Scored:
         """The weakest claim's t statistic, as a multiple of what confirms it."""
         return min(map(t_statistic, self._claims())) / critical_t(self.seeds, self.alpha)
 
+    @property
+    def promise(self) -> float:
+        """The evidence at its most hopeful, one standard error up, for each root of a seed."""
+        return (self.evidence + 1 / critical_t(self.seeds, self.alpha)) / math.sqrt(self.seeds)
+
     def _are_alike(self, scales: np.ndarray | float) -> bool:
         if not isinstance(self.candidate, Inputs):
             return False
@@ -148,7 +153,7 @@ class Jury:
         """Add seeds, unless the budget has too few to give a fair chance of confirming it."""
         have, most = scored.seeds, self._affordable(scored.seeds)
         reach = min(most, have * math.prod(GROWTH[scored.looks - 1 :]))
-        hope = (scored.evidence + 1 / critical_t(have, scored.alpha)) * math.sqrt(reach / have)
+        hope = scored.promise * math.sqrt(reach)
         if scored.confirmed or scored.alike or reach < 1.2 * have or hope < 1:
             return False
         [(runs, control, scored.alone)] = self._run(
@@ -159,15 +164,11 @@ class Jury:
         return True
 
     def _priority(self, scored: Scored, is_favourite: bool) -> tuple[bool, bool, float]:
-        """More seeds go to the favourite if they are likely to confirm it, and then to the
-        hand-over that seems to need the fewest."""
-        for_each_seed = scored.evidence / math.sqrt(scored.seeds)
-        within_reach = for_each_seed * math.sqrt(self._affordable(scored.seeds)) > 1.1
-        return (
-            is_favourite and within_reach,
-            not isinstance(scored.candidate, Inputs),
-            for_each_seed,
-        )
+        """More seeds go to the favourite if they are likely to confirm it, and then to the most
+        promising hand-over."""
+        reachable = scored.evidence * math.sqrt(self._affordable(scored.seeds) / scored.seeds)
+        hands_over = not isinstance(scored.candidate, Inputs)
+        return is_favourite and reachable > 1.1, hands_over, scored.promise
 
     def score(self, nominees: Sequence[Candidate]) -> list[Scored]:
         """Those that the budget reaches, in order. The first gets at least the trial's seeds,
