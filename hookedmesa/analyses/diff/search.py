@@ -23,6 +23,8 @@ Racing = Generator[dict[Candidate, int], None, list[C]]
 # the disagreement, which places a threshold more finely than episodes can.
 CLAUSE_COST, EDGE_BONUS = 0.03, 0.15
 WORTH_SCORING = 0.1
+# A search with more than this leaves enough to score one more region.
+AMPLE_EPISODES = 2000
 # What a set of layers must carry here, to be likely to count as localized on other seeds.
 ENOUGH = 0.8
 # The correlation over states from which two rules are not worth running both.
@@ -132,7 +134,10 @@ class Search:
         close = in_turn(close[:4], [rule for rule in rules[:1] if self.merit(rule) > 0])
         ranked = yield from self._ranked(close * (len(close) > 1), self.most, 0.3 * portion)
         best = self._unlike([*ranked, *leaders])
-        return [rule for rule in best if rule == best[0] or not rule.columns & best[0].columns][:2]
+        best = [rule for rule in best if rule == best[0] or not rule.columns & best[0].columns][:2]
+        # That first rule often hands over little, so it adds little noise and is easy to confirm.
+        spare = [rule for rule in rules[:1] if rule in self.ledger.runs]
+        return self._unlike([*best, *spare * (self.episodes > AMPLE_EPISODES)])
 
     def takeovers(self) -> list[Rule]:
         """The better policy acts from some step on."""
