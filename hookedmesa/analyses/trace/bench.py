@@ -83,7 +83,7 @@ class Bench:
     wins back. No restoration is run twice."""
 
     def __init__(self, policy: HookedMesaPolicy, corruption: Corruption, trial: Trial) -> None:
-        self.policy, self.trial = policy, trial
+        self.policy, self.corruption, self.trial = policy, corruption, trial
         self.corrupting = corruption.interventions(policy)
         runs = sweep(policy, [[], self.corrupting], trial, label="Corrupting")
         self.clean, self.corrupted = (run[trial.judged_on] for run in runs)
@@ -106,5 +106,6 @@ class Bench:
     def shares(self, restorations: Sequence[Restoration]) -> list[Estimate]:
         return [self.share(scores) for scores in self.scores(restorations)]
 
-    def mean_share(self, restorations: Sequence[Restoration]) -> Estimate:
-        return self.share(np.mean(self.scores(restorations), axis=0))
+    def median_share(self, restorations: Sequence[Restoration]) -> Estimate:
+        """One random set can wreck a policy, and a mean would then flatter any other."""
+        return sorted(self.shares(restorations))[len(restorations) // 2]

@@ -1,6 +1,7 @@
 """Attribution patching: which units of a site are worth trying, and in what order."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Bool, Float
@@ -31,6 +32,23 @@ class Ranking:
     orders: list[list[Unit]]
 
 
+def _pin(
+    replay: Replay,
+    site: Site,
+    shares: Float[Tensor, "copy row"],
+    moved: list[tuple[Tensor, Tensor]],
+    number: int,
+    _: Float[Tensor, "all ..."],
+) -> Float[Tensor, "all ..."]:
+    """The site, `shares` of the way from corrupted to clean. `moved` gets it and the change."""
+    start, end = (
+        tiled(side[site.name][number], len(shares)) for side in (replay.corrupted, replay.clean)
+    )
+    between = start.lerp(end, shares.reshape(-1, *[1] * len(site.shape)).to(start))
+    moved.append((between.requires_grad_(), end - start))
+    return between.clone()
+
+
 @torch.enable_grad()
 def _effects(
     replay: Replay, site: Site, probes: Float[Tensor, "probe step row output"]
@@ -44,17 +62,9 @@ def _effects(
     for block in copies.split(replay.copies_at_once):
         which, shares = block[:, 0].to(probes.device), points[block[:, 1]].to(probes)
         moved: list[tuple[Tensor, Tensor]] = []
-
-        def pin(number: int, _: Tensor, shares: Tensor = shares, moved: list = moved) -> Tensor:  # type: ignore[type-arg]
-            start, end = (
-                tiled(side[site.name][number], len(shares))
-                for side in (replay.corrupted, replay.clean)
-            )
-            between = start.lerp(end, shares.reshape(-1, *[1] * len(site.shape)).to(start))
-            moved.append((between.requires_grad_(), end - start))
-            return between.clone()
-
-        outputs = replay.outputs({site.name: pin}, len(block))
+        outputs = replay.outputs(
+            {site.name: partial(_pin, replay, site, shares, moved)}, len(block)
+        )
         if not outputs.requires_grad:
             break
         score = (outputs * probes[which].transpose(0, 1).flatten(1, 2)).sum()

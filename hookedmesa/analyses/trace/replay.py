@@ -15,6 +15,7 @@ from hookedmesa.analyses.trace.corruption import Corruption
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.episodes.loop import Move, Watcher
 from hookedmesa.episodes.sweep import sweep
+from hookedmesa.policy.heads import MASKED_LOGIT
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import Rows, Tree, leaves, take, with_leaves
@@ -67,7 +68,7 @@ class Replay:
         gap: The clean output less the corrupted one.
     """
 
-    def __init__(self, bench: Bench, corruption: Corruption, sites: Sequence[Site]) -> None:
+    def __init__(self, bench: Bench, sites: Sequence[Site]) -> None:
         # An epsilon-greedy policy's logits have no gradient, where its action values do.
         self.policy, self.sites = bench.policy.variant(distribution=None), sites
         widest = max(site.size for site in bench.policy.sites.values())
@@ -78,7 +79,7 @@ class Replay:
             trial = trial.on(trial.seeds[: max(EPISODES[0], min(room // steps, EPISODES[1])) // 2])
         else:
             share = max(STATES[0], min(SAMPLE_VALUES // widest, STATES[1])) / bench.lengths.sum()
-        collector = _Collector(corruption, share, steps, self.policy.head.masked)
+        collector = _Collector(bench.corruption, share, steps, self.policy.head.masked)
         arms = [[], bench.corrupting]
         sweep(bench.policy, arms, trial, watchers=[collector], label="Collecting states")
         numbers, rows, clean_obs, self._corrupted_obs, self._masks = collector.joined()
@@ -124,7 +125,10 @@ class Replay:
         """A shift that is common to the allowed logits of a choice chooses nothing."""
         if self.policy.head.kind != "argmax":
             return output
-        allowed = torch.ones_like(output) if mask is None else mask.to(output)
+        # Some networks rule out an action themselves, with a vast negative logit.
+        possible = output > MASKED_LOGIT / 100
+        allowed = (possible if mask is None else possible & mask).to(output)
+        output = output.masked_fill(~possible, 0)
         sizes = self.policy.head.sizes or [output.shape[1]]
         groups = zip(output.split(sizes, 1), allowed.split(sizes, 1), strict=True)
         return torch.cat(

@@ -53,7 +53,7 @@ class TraceResult(Result):
 
     @property
     def control(self) -> float:
-        """The mean share for random sets of the circuit's size."""
+        """The median share for random sets of the circuit's size."""
         return self._of_circuit("control").value
 
     @property

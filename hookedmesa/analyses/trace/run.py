@@ -1,6 +1,7 @@
 """Running a trace."""
 
 from collections.abc import Sequence
+from itertools import count, islice
 from typing import Unpack
 
 import pandas as pd
@@ -16,7 +17,8 @@ from hookedmesa.analyses.trace.replay import Replay
 from hookedmesa.analyses.trace.result import TraceResult
 from hookedmesa.analyses.trace.search import smallest_sets
 from hookedmesa.analyses.trace.timing import memory_entry, split_around, windows_of
-from hookedmesa.episodes.trial import TrialOptions, prepare
+from hookedmesa.envs.recorded import RecordedObservations
+from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -36,6 +38,15 @@ def _sites(policy: HookedMesaPolicy, layer: str | Sequence[str] | None) -> list[
         raise InputError(f"{name} is the policy's output. Trace a site inside the network.")
     chosen = {site_to_edit(policy, name).name for name in names}
     return [site for name, site in policy.sites.items() if name in chosen]
+
+
+def _confirming(fitting: Bench, scored: Trial) -> Bench:
+    """On twice as many seeds, that follow the fitting ones. A recording has no more to give."""
+    if isinstance(scored.env, RecordedObservations):
+        return fitting
+    seeds, taken = fitting.trial.seeds, set(scored.seeds)
+    unused = (seed for seed in count(seeds[-1] + 1) if seed not in taken)
+    return Bench(fitting.policy, fitting.corruption, scored.on(islice(unused, 2 * len(seeds))))
 
 
 def trace(
@@ -88,9 +99,9 @@ def trace(
         windows = windows_of(scored, window)
         loss = Loss.of(scored, searched)
         if loss.is_clear:
-            replay = Replay(searched, corruption, sites)
+            replay = Replay(searched, sites)
             rankings = [rank_units(replay, site) for site in sites]
-            smallest, own = smallest_sets(searched, replay, rankings)
+            smallest, own = smallest_sets(searched, _confirming(searched, trial), replay, rankings)
             circuit = {site: by_site(smallest)[site] for site in own if site in by_site(smallest)}
             within = {site: by_site(u)[site] if u else None for site, u in own.items()}
             entry = memory_entry(searched, scored) if ready.has_memory else None

@@ -14,7 +14,7 @@ from hookedmesa.interventions.edits import ReplaceSubspace
 from hookedmesa.policy.sites import Site
 from hookedmesa.stats.ratios import Estimate
 
-CONTROL_DRAWS, OTHER_CONTROL_DRAWS = 8, 2
+CONTROL_DRAWS, OTHER_CONTROL_DRAWS = 9, 3
 MOST_ATTRIBUTED, SPREAD_OUT, MOST_LEFT_OUT = 8, 4, 8
 UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 WHOLE, SMALLEST, CIRCUIT = "whole site", "smallest set", "circuit"
@@ -98,7 +98,7 @@ def map_cells(bench: Bench, targets: Sequence[Target], windows: Sequence[range])
     for (target, steps), share in zip(cells, shares, strict=False):
         first, last = (0, windows[-1][-1]) if steps is None else (steps[0], steps[-1])
         label = "all" if steps is None else str(first) + f"-{last}" * (last > first)
-        control = bench.mean_share(target.controls) if target.controls and not steps else UNKNOWN
+        control = bench.median_share(target.controls) if target.controls and not steps else UNKNOWN
         rows.append((target.site, target.name, target.size, label, first, last, *share, *control))
     return pd.DataFrame(rows, columns=CELL_COLUMNS)
 

@@ -1,5 +1,6 @@
 """The smallest set of units that restores the loss. Replays propose sets, and episodes decide."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from hookedmesa.analyses.trace.replay import Replay
 
 ENOUGH = 0.8
 # Leaving each unit out in turn takes as many arms as there are units.
-MOST_PRUNED, MOST_PRUNED_AT_EACH_SITE, PRUNING_ROUNDS = 24, 6, 3
+MOST_TRIED_SINGLY, GROUPS, PRUNING_ROUNDS = 12, 5, 6
 # Sets that grow.
 Ladder = list[Units]
 
@@ -78,45 +79,60 @@ def _lowest_rungs(bench: Bench, ladders: Sequence[Ladder]) -> list[Units | None]
     return [each[at] if at < len(each) else None for each, at in zip(ladders, passed, strict=True)]
 
 
-def _pruned(bench: Bench, units: Units) -> Units:
-    """Less the units that real episodes can do without."""
-    spare: list[Unit] = sorted(units)
+def _pruned(bench: Bench, units: Units, ladder: Ladder) -> Units:
+    """Less the units that real episodes can do without, such as those behind an action that earns
+    nothing. A large set is tried in groups of units that joined the ladder one after another."""
+    spare = sorted(units, key=lambda unit: (sum(unit not in rung for rung in ladder), unit))
     for _ in range(PRUNING_ROUNDS):
-        if len(units) < 2:
+        if len(units) < 2 or not spare:
             break
-        floors = dict(zip(spare, _floors(bench, [units - {u} for u in spare]), strict=True))
-        spare = sorted((u for u in spare if floors[u] >= ENOUGH), key=lambda u: -floors[u])
-        if not spare:
+        singly = len(spare) <= MOST_TRIED_SINGLY
+        each = 1 if singly else math.ceil(len(spare) / GROUPS)
+        groups = [frozenset(spare[first : first + each]) for first in range(0, len(spare), each)]
+        floors = dict(zip(groups, _floors(bench, [units - group for group in groups]), strict=True))
+        groups = sorted((g for g in groups if floors[g] >= ENOUGH), key=lambda g: -floors[g])
+        if not groups:
             break
-        fewer = [
-            units - set(spare[:count]) for count in range(min(len(spare), len(units) - 1), 0, -1)
-        ]
+        fewer = [units.difference(*groups[:count]) for count in range(len(groups), 0, -1)]
+        fewer = [kept for kept in fewer if kept]
         units = next(
             s for s, low in zip(fewer, _floors(bench, fewer), strict=True) if low >= ENOUGH
         )
-        spare = [unit for unit in spare if unit in units]
+        spare = [u for u in spare if u in units and (not singly or frozenset([u]) in groups)]
     return units
 
 
+def _onward(units: Units | None, ladder: Ladder) -> Ladder:
+    """From `units` on, with what each rung adds to them."""
+    if units is None:
+        return []
+    grown = [units]
+    for rung in ladder:
+        grown += [units | rung] * (len(units | rung) > len(grown[-1]))
+    return grown
+
+
 def smallest_sets(
-    bench: Bench, replay: Replay, rankings: Sequence[Ranking]
+    bench: Bench, confirming: Bench, replay: Replay, rankings: Sequence[Ranking]
 ) -> tuple[Units, dict[str, Units | None]]:
-    """The circuit, which is empty if nothing is enough, and the smallest set within each site."""
+    """The circuit, which is empty if nothing is enough, and the smallest set within each site.
+
+    The best of many sets owes something to luck, so each grows until it is enough on the seeds of
+    `confirming` too.
+    """
     ladders = [_ladder(replay, ranking) for ranking in rankings]
-    own = [
-        _pruned(bench, units) if units and len(units) <= MOST_PRUNED_AT_EACH_SITE else units
-        for units in _lowest_rungs(bench, ladders)
-    ]
-    found = [units for units in own if units]
+    found = _lowest_rungs(bench, ladders)
+    sizes = [len(units) for units in found if units]
     if len(ladders) > 1:
-        everything = frozenset().union(*(ladder[-1] for ladder in ladders))
-        joint = _joint_ladder(replay, ladders, min(map(len, found), default=len(everything)) - 1)
-        [across] = _lowest_rungs(bench, [joint if found else [*joint, everything]])
-        found += [across] if across else []
+        everything = frozenset[Unit]().union(*(ladder[-1] for ladder in ladders))
+        joint = _joint_ladder(replay, ladders, min(sizes, default=len(everything)) - 1)
+        ladders.append(joint if sizes else [*joint, everything])
+        found += _lowest_rungs(bench, ladders[-1:])
+    found = [u and _pruned(bench, u, ladder) for u, ladder in zip(found, ladders, strict=True)]
+    found = _lowest_rungs(confirming, list(map(_onward, found, ladders)))
     # Of equally small sets, that of the earliest site.
-    chosen = min(found, key=len, default=frozenset[Unit]())
-    circuit = _pruned(bench, chosen) if len(chosen) <= MOST_PRUNED else chosen
-    within = {
-        r.site.name: circuit if u == chosen else u for r, u in zip(rankings, own, strict=True)
-    }
+    circuit = min((units for units in found if units), key=len, default=frozenset[Unit]())
+    within = {ranking.site.name: units for ranking, units in zip(rankings, found, strict=False)}
+    if len(sites := by_site(circuit)) == 1:
+        within |= dict.fromkeys(sites, circuit)
     return circuit, within
