@@ -150,6 +150,8 @@ def test_the_step_at_which_a_cue_enters_memory(lstm, seed):
     result, cue = traced(case, method="zero"), case.cue_step
     assert result.circuit == case.circuit and result.to_dict()["memory_entry"]["step"] == cue
     cells = result.cells.query("site == 'memory' and target == 'whole site' and steps != 'all'")
+    # A window that opens on the last step comes too late for the first of the two answers.
+    cells = cells[cells["first_step"] < cells["last_step"].max()]
     assert {cue, cue + 1} <= set(cells["first_step"])
     assert np.allclose(cells["restored"], cells["first_step"] > cue, atol=0.1)
 
@@ -187,7 +189,7 @@ def test_every_kind_of_policy_on_a_recording(kind, discrete):
     policy = policy_of(kind, width=12, discrete=discrete, seed=1)
     for name, weight in policy.net.named_parameters():
         weight.data *= "bias" not in name
-    seen = rollout(policy, range(40), env=walk(kind, discrete))
+    seen = rollout(policy, range(160), env=walk(kind, discrete))
     result = trace(policy, "goal" if kind == "dict" else "0-1", observations=seen, window=6)
     assert result.loss.clean == pytest.approx(1) and result.restored > 0.6
     whole = result.cells.query("target == 'whole site' and steps == 'all'")

@@ -100,7 +100,7 @@ def test_a_discrete_observation_takes_its_most_common_value():
         ("gru", lambda obs: obs[0], "must return finite observations"),
         ("gru", lambda obs: None, "must return finite observations"),
         ("gru", lambda obs: obs / 0, "must return finite observations"),
-        ("gru", lambda obs: obs["x"], "The corruption <lambda> failed"),
+        ("gru", lambda obs: obs[:, 9], "The corruption <lambda> failed"),
     ],
 )
 def test_what_names_no_input_is_refused(kind, corrupt, message):

@@ -26,7 +26,7 @@ STATES, EPISODES, MOST_STEPS = (48, 384), (4, 32), 1024
 _THINNING_STREAM = 2
 # Given the step's position and the site's value.
 TimedTap = Callable[[int, Tensor], Tensor]
-Outputs = Float[Tensor, "step row output"]
+Outputs = Float[Tensor, "step sampled output"]
 
 
 class _Collector(Watcher):
