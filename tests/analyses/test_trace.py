@@ -65,6 +65,18 @@ def test_half_of_a_cancelling_pair_is_no_circuit_though_it_mends_the_choice(weig
     assert result.circuit == {"net.1": [0, 3]}
 
 
+def test_a_unit_that_overshoots_the_clean_return_is_no_circuit():
+    class Push(Follow):
+        def step(self, action):
+            earned = float(action[0] * self.seen[2])
+            obs, _, *rest = super().step(action)
+            return obs, earned, *rest
+
+    env = partial(Push, np.eye(CHANNELS)[2])
+    result = trace(copying([(1.5, 0), (-0.5, 0), (0, 0)]), 2, method="zero", env=env, seeds=16)
+    assert result.units["alone"][0] > 1.3 and result.circuit == {"net.1": [0, 1]}
+
+
 def test_many_units_behind_an_action_that_earns_nothing_are_dropped():
     policy = copying([(0, 1)] * 40 + [(0.5, 0)] * 2 + [(0, 0)] * 6)
     assert trace(policy, 2, env=FOLLOW, seeds=16).circuit == {"net.1": [40, 41]}

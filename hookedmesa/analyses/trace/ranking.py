@@ -50,6 +50,8 @@ def _pin(
 
 
 @torch.enable_grad()
+# cuDNN's recurrent layers have no gradient in evaluation mode.
+@torch.backends.cudnn.flags(enabled=False)
 def _effects(
     replay: Replay, site: Site, probes: Float[Tensor, "probe step row output"]
 ) -> Float[Tensor, "probe row unit"]:

@@ -10,6 +10,8 @@ from hookedmesa.analyses.trace.ranking import Ranking
 from hookedmesa.analyses.trace.replay import Replay
 
 ENOUGH = 0.8
+# A set that carries the readout this far past the clean one does something other than restore it.
+OVERSHOOT = 1 / ENOUGH
 # Leaving each unit out in turn takes as many arms as there are units.
 MOST_TRIED_SINGLY, GROUPS, PRUNING_ROUNDS = 12, 5, 6
 # Sets that grow.
@@ -60,7 +62,8 @@ def _joint_ladder(replay: Replay, ladders: Sequence[Ladder], most: int) -> Ladde
 def _floors(bench: Bench, sets: Sequence[Units]) -> list[float]:
     """The lower ends of their intervals. A set whose mean only just reached ENOUGH on the seeds
     that chose it would fall short on others more often than not."""
-    return [share.low for share in bench.shares(list(map(Restoration.of, sets)))]
+    shares = bench.shares(list(map(Restoration.of, sets)))
+    return [share.low if share.value <= OVERSHOOT else -math.inf for share in shares]
 
 
 def _lowest_rungs(bench: Bench, ladders: Sequence[Ladder]) -> list[Units | None]:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from hookedmesa.analyses.trace.bench import Loss
 from hookedmesa.analyses.trace.scoring import CIRCUIT, WHOLE
-from hookedmesa.analyses.trace.search import ENOUGH
+from hookedmesa.analyses.trace.search import ENOUGH, OVERSHOOT
 from hookedmesa.analyses.trace.timing import MemoryEntry
 from hookedmesa.reports.document import Block, number, table, with_interval
 from hookedmesa.stats.ratios import Estimate
@@ -45,11 +45,12 @@ def circuit(
         for site, members in units.items()
     )
     said = (
-        f"Restoring {named} undoes {_said(restored)} of that, against {_said(control)} for random "
-        "sets of the same size."
+        f"Restoring {named} undoes {_said(restored)} of that, against {_said(control)} for the median "
+        "random set of the same size."
     )
-    if restored.value < ENOUGH:
-        said += f" The set passed {ENOUGH} on the seeds that chose it, but falls short on these."
+    if not ENOUGH <= restored.value <= OVERSHOOT:
+        miss = f"falls short of {ENOUGH}" if restored.value < ENOUGH else "overshoots"
+        said += f" The set passed on the seeds that chose it, but {miss} on these."
     if not control.high < restored.low:
         said += " It is not clearly better than they are, so these units are not singled out."
     return said
