@@ -40,5 +40,5 @@ def attribution(units: pd.DataFrame) -> "Figure":
         axes.vlines(own["attribution"], own["alone_low"], own["alone_high"], colour, linewidth=1)
         axes.scatter(own["attribution"], own["alone"], 18, colour, label=label)
     axes.set(xlabel="attribution", ylabel="share restored alone, in real episodes")
-    axes.legend()
+    figure.legend(loc="outside upper center", ncols=2)
     return figure

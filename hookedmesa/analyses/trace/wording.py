@@ -45,8 +45,8 @@ def circuit(
         for site, members in units.items()
     )
     said = (
-        f"Restoring {named} undoes {_said(restored)} of that, against {_said(control)} for the median "
-        "random set of the same size."
+        f"Restoring {named} undoes {_said(restored)} of that, against {_said(control)} for the "
+        "median random set of the same size."
     )
     if not ENOUGH <= restored.value <= OVERSHOOT:
         miss = f"falls short of {ENOUGH}" if restored.value < ENOUGH else "overshoots"
