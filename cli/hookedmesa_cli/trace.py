@@ -36,7 +36,10 @@ def trace(
     ] = None,
     direction: Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="A direction to restore, named as for steer. It can repeat."),
+        Option(
+            metavar="NAME",
+            help="A direction to restore, as for steer, such as feature:3. It can repeat.",
+        ),
     ] = None,
     window: Annotated[
         int | None, Option(metavar="N", help="How many steps a window of the map holds.")
