@@ -233,7 +233,7 @@ def test_bad_options_are_refused(options, message):
 
 def test_the_command(tmp_path):
     arguments = ("--corrupt", "field at +x,3", "--with", "resample", "--layer", "net.3")
-    more = ("--seeds", "8", "--window", "100", "--json", "--out", tmp_path / "run")
+    more = ("--seeds", "32", "--window", "100", "--json", "--out", tmp_path / "run")
     ran = cli("trace", "small-signature-terminal", *arguments, *more)
     assert ran.exit_code == 0, ran.stderr
     found = json.loads(ran.stdout)
