@@ -233,3 +233,14 @@ def test_a_basis_is_no_dictionary():
     save_basis(Basis.random(2, 1), "basis.safetensors")
     with pytest.raises(InputError, match="it is a basis"):
         load_dictionary("basis.safetensors")
+
+
+def test_a_convolutions_feature_is_marked_where_it_peaked():
+    frames = torch.zeros(8, 5, 2, 10, 12)
+    frames[:, :, 1, 2, 7] = 1 + normal(8, 5).abs()
+    net = nn.Sequential(nn.Conv2d(2, 4, 1), nn.Tanh(), nn.Flatten(), nn.Linear(480, 2))
+    net[0].weight.data = normal(4, 2, 1, 1)
+    policy = HookedMesaPolicy(net, obs_shape=(2, 10, 12))
+    result = features(policy, layer="net.0", observations=frames, size=2, active=1, steps=100)
+    [ring] = result.plot("feature-frames").axes[0].collections
+    assert ring.get_offsets()[0].tolist() == pytest.approx([12 + 7, 2])

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from hookedmesa.analyses.diff.signals import is_image, vectors
 from hookedmesa.analyses.features.watching import EXAMPLES, Example
-from hookedmesa.policy.sites import image_unit_axis
+from hookedmesa.policy.sites import Site, image_unit_axis
 from hookedmesa.policy.trees import Rows, leaves
-from hookedmesa.reports.canvas import Figures, panels
+from hookedmesa.reports.canvas import PINK, Figures, panels
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 SHOWN, DRAWN_CHANNELS = 8, 24
@@ -47,19 +48,24 @@ def _as_picture(frame: Shaped[Tensor, "..."]) -> Float[np.ndarray, "height width
 
 @dataclass(frozen=True)
 class Gallery:
-    """`usual` and `deviation` are those of each channel that is no part of an image."""
+    """`usual` and `deviation` are those of each channel that is no part of an image. `places` is
+    the site's shape without its units."""
 
     examples: list[Example]
     channels: list[str]
     usual: Float[np.ndarray, " channel"]
     deviation: Float[np.ndarray, " channel"]
+    places: tuple[int, ...]
 
     @staticmethod
-    def of(examples: list[Example], visited: Rows, names: Sequence[str] | None) -> "Gallery":
+    def of(
+        examples: list[Example], site: Site, visited: Rows, names: Sequence[str] | None
+    ) -> "Gallery":
         values = vectors(visited)
         deviation = values.std(axis=0)
         scale = np.where(deviation > 0, deviation, 1)
-        return Gallery(examples, _labels(visited, names), values.mean(axis=0), scale)
+        places = tuple(np.delete(site.shape, site.unit_axis).tolist()) if site.shape else ()
+        return Gallery(examples, _labels(visited, names), values.mean(axis=0), scale, places)
 
     def by_feature(self) -> dict[int, list[Example]]:
         return {key: list(own) for key, own in groupby(self.examples, lambda each: each.feature)}
@@ -95,6 +101,17 @@ class Gallery:
         figure.colorbar(image, label="deviations from the mean")
         return figure
 
+    def _draw_frame(self, axes: "Axes", example: Example, part: int) -> None:
+        """A ring marks about where a convolution's feature peaked, on the last plane."""
+        frame = leaves(example.obs)[part][0]
+        picture = _as_picture(frame)
+        axes.imshow(picture, cmap="gray")
+        if len(self.places) == 2 and frame.ndim == 3:
+            height, width = np.delete(frame.shape, image_unit_axis(tuple(frame.shape)))
+            row, column = (np.array(divmod(example.place, self.places[1])) + 0.5) / self.places
+            x, y = picture.shape[1] - (1 - column) * width, row * height
+            axes.scatter([x - 0.5], [y - 0.5], 200, "none", edgecolors=PINK, linewidths=2)
+
     def _draw_frames(self, shown: dict[int, list[Example]], part: int) -> "Figure":
         height, width, *_ = _as_picture(leaves(self.examples[0].obs)[part][0]).shape
         figure, (frame,) = panels(width=10, height=len(shown) * (0.35 + min(2, 2 * height / width)))
@@ -104,7 +121,7 @@ class Gallery:
             for axes in row:
                 axes.set_axis_off()
             for axes, each in zip(row, own, strict=False):
-                axes.imshow(_as_picture(leaves(each.obs)[part][0]), cmap="gray")
+                self._draw_frame(axes, each, part)
                 axes.set_title(f"feature {number}: seed {each.seed}, step {each.step}", fontsize=7)
         return figure
 

@@ -106,7 +106,7 @@ def features(
         )
     else:
         notes.append("To steer, ablate or trace feature N, name the direction feature:N.")
-    gallery = Gallery.of(excitement.examples(), states.obs, trial.env.channel_names)
+    gallery = Gallery.of(excitement.examples(), site, states.obs, trial.env.channel_names)
     run = describe_run(
         [ready],
         trial,
