@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option, echo
+from typer import Option
 
 from hookedmesa_cli import parsing
-from hookedmesa_cli.output import Output
+from hookedmesa_cli.output import Output, note
 from hookedmesa_cli.policy_options import FileOptions, Policies
 from hookedmesa_cli.trial_options import EpisodeOptions
 
@@ -90,7 +90,6 @@ def probe(
 
     output.present(compute, "probe")
     if commands and not output.printing.json:
-        from hookedmesa.errors import printable
-
-        # A table's console would break these lines, and then they could not be pasted.
-        echo("\n".join(["", "To see whether the policy uses it:", *map(printable, commands)]))
+        # Among the tables these lines would be broken, and then they could not be pasted.
+        for line in ("To see whether the policy uses it:", *commands):
+            note(line)

@@ -17,6 +17,7 @@ from hookedmesa.features.ridge import Split
 TargetFunction = Callable[[Episodes], Tensor | ArrayLike]
 Kind = Literal["number", "class"]
 MOST_CLASSES = 64
+MOST_REAL_CLASSES = 16
 MOST_COMPONENTS = 1024
 
 
@@ -75,6 +76,12 @@ def _label(value: object) -> str:
 def class_count(rows: Shaped[np.ndarray, "row column"]) -> int:
     """The most different values in a column."""
     return max((len(np.unique(column)) for column in rows.T), default=0)
+
+
+def has_few_whole_values(rows: Shaped[np.ndarray, "row column"]) -> bool:
+    """Whether real numbers look like the numbers of classes, as a Box observation holds them."""
+    is_whole = rows.dtype.kind == "f" and bool((rows == rows.round()).all())
+    return is_whole and class_count(rows) <= MOST_REAL_CLASSES
 
 
 def likely_kind(rows: Shaped[np.ndarray, "row column"]) -> Kind:

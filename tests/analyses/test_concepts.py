@@ -8,10 +8,14 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from hookedmesa import HookedMesaPolicy, InputError, ablate, probe, save_policy, steer
+from hookedmesa import HookedMesaPolicy, InputError, ablate, probe, rollout, save_policy, steer
 from hookedmesa.analyses.probe.direction import probe_direction
 from hookedmesa.analyses.probe.run import concept_direction
 from hookedmesa.episodes.trial import prepare
+from hookedmesa.features.classifier import whitened
+from hookedmesa.features.nonlinear import control_task, fit_nonlinear
+from hookedmesa.features.ridge import Split
+from hookedmesa.features.targets import Target
 from tests.helpers import cli, cli_json, normal
 from tests.networks import KINDS, policy_of, walk
 
@@ -36,6 +40,7 @@ class Signs(gymnasium.Env):
             "deep": {"first": float(obs[0])},
             # Its numbers are out of order, so no line through them fits.
             "room": [0, 2, 1][third],
+            "as_float": [0.0, 2.0, 1.0][third],
             "side": ["left", "middle", "right"][third],
             "alarm": bool(self.np_random.random() < 0.05),
             "same": bool(obs[0] * obs[1] > 0),
@@ -98,6 +103,7 @@ def test_classes_are_not_regressed_on_their_numbers(reader):
     assert room["r2_test"] == pytest.approx(side["r2_test"])
     assert [room["chance"], left["chance"]] == pytest.approx([1 / 3, 1 / 2])
     assert np.isnan(number["balanced_accuracy"])
+    assert scores(reader, "info:as_float")["balanced_accuracy"].item() == room["balanced_accuracy"]
 
 
 def test_a_rare_class_that_nothing_shows_scores_as_a_guess(reader):
@@ -127,6 +133,20 @@ def test_the_nonlinear_probe_finds_what_a_line_cannot_and_not_noise(reader):
     assert product["nonlinear"] > 0.9 > 0.1 > product["r2_test"]
     assert min(same["selectivity_low"], product["selectivity_low"]) > 0.1
     assert noise["nonlinear"] < 0.05 > noise["selectivity"]
+
+
+def test_a_target_that_is_as_arbitrary_as_the_control_has_no_selectivity(reader):
+    corners = lambda run: ((run.observations > 0) * 2 ** torch.arange(4)).sum(dim=-1)  # noqa: E731
+    labels = torch.tensor([0, 1, 1, 0, 1, 0, 0, 1] * 2)
+    episodes = rollout(reader, range(40), env=Signs)
+    inputs = episodes.observations.flatten(0, 1).sign().numpy()
+    target = Target.of("rote", labels[corners(episodes)].reshape(-1, 1).numpy(), "class")
+    split = Split.by_episode(np.repeat(np.arange(40), 30))
+    control = control_task(inputs, target, split)
+    assert 0.2 < (control.labels == target.labels).mean() < 0.8
+    # With only 16 different inputs, any labelling of them can be learned.
+    for task in (target, control):
+        assert fit_nonlinear(whitened(inputs, split), task, split)[0] > 0.99
 
 
 def test_steering_tells_what_is_used_from_what_is_only_there(reader):
@@ -192,7 +212,7 @@ def test_the_commands_that_a_probe_prints_run_as_they_are(reader):
     Path("my_concepts.py").write_text("def high(run):\n    return run.observations[..., 0] > 0\n")
     where = ["my agent.safetensors", "--env", f"{__name__}:Signs", "--seeds", 16, "--max-steps", 9]
     targets = ["--target", "my_concepts:high", "--target", "info:side", "--layers", "net.0"]
-    shown = cli("probe", *where, *targets, "--target", "info:alarm").stdout
+    shown = cli("probe", *where, *targets, "--target", "info:alarm").stderr
     commands = [shlex.split(line)[1:] for line in shown.splitlines() if line[:10] == "hookedmesa"]
     assert [words[0] for words in commands] == ["steer", "ablate"] * 2
     results = [cli_json(*words) for words in commands]

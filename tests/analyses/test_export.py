@@ -52,6 +52,7 @@ def edits_everywhere(policy):
 def onnx_actions(path, episodes):
     """As a user would run the file: every episode at once, from zeros, by the inputs' names."""
     model = onnx.load(path)
+    onnx.checker.check_model(model, full_check=True)
     evaluator, rows = ReferenceEvaluator(model), len(episodes.seeds)
     state = {
         entry.name: np.zeros(

@@ -19,6 +19,7 @@ from hookedmesa.features.targets import (
     Target,
     TargetFunction,
     class_count,
+    has_few_whole_values,
     is_value,
     likely_kind,
     steps_of,
@@ -68,13 +69,16 @@ class Concepts:
         rows, known = self._rows(text)
         if has_label:
             rows = is_value(text, rows, label)
-        return Target.of(text, rows, kind or likely_kind(rows), known)
+        kind = kind or ("class" if has_few_whole_values(rows) else likely_kind(rows))
+        return Target.of(text, rows, kind, known)
 
     def _inferred(self, name: str, rows: Rows) -> Target:
         kind = likely_kind(rows)
         if rows.dtype.kind in "iu" and (count := class_count(rows)) > MOST_CLASSES:
             self.notes.append(f"{name} takes {count:,} whole values, so it is read as a quantity.")
             kind = "number"
+        elif kind == "number" and has_few_whole_values(rows):
+            self.notes.append(f"{name} is read as a quantity. If it is a class, return integers.")
         return Target.of(name, rows, kind)
 
     def _default(self, name: str) -> Target:

@@ -74,13 +74,27 @@ def _inputs(policy: HookedMesaPolicy, obs: Rows) -> dict[str, Tensor]:
     return {key or OBS: part.raw(given[key], policy.dtype) for key, part in parts}
 
 
+def _finished(exported: bytes, description: str) -> bytes:
+    import onnx
+
+    model = onnx.load_from_string(exported)
+    model.doc_string = description
+    # Torch writes `movedim` with axes counted from the end, which runtimes refuse.
+    for order in (each for node in model.graph.node for each in node.attribute):
+        if order.name == "perm":
+            order.ints[:] = [axis % len(order.ints) for axis in order.ints]
+    onnx.checker.check_model(model, full_check=True)
+    return bytes(model.SerializeToString())
+
+
 def onnx_bytes(policy: HookedMesaPolicy, obs: Rows) -> bytes:
     """
     Args:
         policy: Any that `save_policy` can store. Its critic is left out.
         obs: Some observations, in the layout that the file is to take.
     """
-    import onnx
+    from onnx.checker import ValidationError
+    from onnx.shape_inference import InferenceError
 
     graph, rows = _Graph(policy).eval(), 2
     inputs = _inputs(policy, take(obs, [0] * rows))
@@ -109,15 +123,12 @@ def onnx_bytes(policy: HookedMesaPolicy, obs: Rows) -> bytes:
                 # The other exporter needs onnxscript, and ten seconds.
                 dynamo=False,
             )
-        except RuntimeError as error:
+            return _finished(stream.getvalue(), policy.info.provenance or "")
+        except (RuntimeError, ValidationError, InferenceError) as error:
             cause = str(error).partition("\n")[0][:200]
             raise InputError(
                 f"{policy.info.name} cannot be written as ONNX ({cause}). Use .safetensors."
             ) from error
-    model = onnx.load_from_string(stream.getvalue())
-    model.doc_string = policy.info.provenance or ""
-    onnx.checker.check_model(model)
-    return bytes(model.SerializeToString())
 
 
 class OnnxActor:
