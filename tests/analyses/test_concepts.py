@@ -88,6 +88,13 @@ def test_channels_and_the_value_are_targets(reader):
     torch.testing.assert_close(*(basis.directions for basis in found), atol=1e-4, rtol=0)
 
 
+def test_no_layer_gains_on_a_channel_that_is_merely_small(reader):
+    reader.net[0].weight.data *= 1000
+    tiny = normal(12, 30, 4) / 1000
+    cells = probe(reader, targets="obs:2", layers=["net.0"], observations=tiny).cells
+    assert cells["delta_r2_vs_input"].abs().max() < 0.01
+
+
 def test_a_dicts_channels_are_counted_key_after_key():
     policy = policy_of("dict")
     targets = ["obs:1", "obs:2", "obs:position"]

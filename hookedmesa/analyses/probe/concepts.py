@@ -126,7 +126,9 @@ class Concepts:
             if any(info_entry(steps[-1], key) is not None for steps in infos):
                 raise InputError(f"info has {key!r} only as an episode ends, with no step after.")
             if not keys:
-                raise InputError(f"{self.env.name} gives no info, so there is no info:{key}.")
+                raise InputError(
+                    f"There is no info:{key}, since no info comes from {self.env.name}."
+                )
             raise unknown_name("key of info", key, keys)
         try:
             rows = np.array([np.ravel(entry) for entry in entries if entry is not None])

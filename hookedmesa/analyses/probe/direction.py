@@ -29,14 +29,14 @@ def _vectors(
     policy, episodes = concepts.policy, concepts.episodes
     assert policy is not None
     target = concepts.target(source, name)
-    split = split_of(episodes, concepts.env).only(target.known)
-    if split.is_constant(target.values):
+    split = None if pattern else split_of(episodes, concepts.env).only(target.known)
+    if split.is_constant(target.values) if split else not np.ptp(target.values, axis=0).any():
         raise InputError(f"The target {name!r} is constant, so it has no direction.")
     states = states_along(episodes, [policy])
     units = activations(policy, states, site.name, site.unit_means).cpu().numpy()[target.known]
     if not np.ptp(units, axis=0).any():
         raise InputError(f"{site.name} never varies in these episodes, so it has no direction.")
-    if pattern:
+    if split is None:
         return np.asarray((target.values - target.values.mean(axis=0)).T @ (units - units[0]))
     return fit_probes(units, {name: target.values}, split)[name].weights
 

@@ -1,7 +1,7 @@
 """Fitting probes on the sites of one policy."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +14,7 @@ from hookedmesa.analyses.probe.scores import Row, Scores, columns, score
 from hookedmesa.envs.protocol import Controller
 from hookedmesa.envs.record import Episodes
 from hookedmesa.episodes.states import States, activations_at, states_along
+from hookedmesa.features.classifier import standardised
 from hookedmesa.features.nonlinear import control_task
 from hookedmesa.features.ridge import Split
 from hookedmesa.features.targets import Target
@@ -56,12 +57,17 @@ def _each_site(
 
 @dataclass(frozen=True)
 class Prober:
-    """The steps of one policy's episodes, with their targets and their split."""
+    """The steps of one policy's episodes, with their targets and their split.
+
+    The `named` targets are probed on a standardised input, since a ridge all but ignores a
+    channel in small units, and any layer would then seem to gain on it.
+    """
 
     episodes: Episodes
     targets: Mapping[str, Target]
     split: Split
     nonlinear: bool
+    named: Collection[str]
 
     def _rows(self, layer: str, own: Fits, on_input: Fits, untrained: Fits) -> list[Row]:
         return [
@@ -90,6 +96,10 @@ class Prober:
         inputs = torch.cat(list(_each_site(trained, states, input_sites)), dim=1)
         controls = self._control_tasks(inputs)
         on_input = self._fit(controls, inputs)
+        if self.named and all(len(site.shape) == 1 for site in input_sites):
+            scaled = standardised(inputs.numpy(), self.split.train)
+            named = {name: self.targets[name] for name in self.named}
+            on_input = {**on_input, **score(scaled, named, self.split, self.nonlinear, controls)}
         rows = self._rows(layer, on_input, on_input, {})
         if not sites:
             return rows

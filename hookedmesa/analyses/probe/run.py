@@ -65,7 +65,8 @@ def _prober(
                 f"The training and the test episodes do not share {lone} of the classes of {name}, "
                 "so its accuracy leaves those out."
             )
-    return Prober(episodes, kept, split, nonlinear)
+    named = [n for n in kept if isinstance(sources[n], str) and sources[n] not in concepts.defaults]
+    return Prober(episodes, kept, split, nonlinear, named)
 
 
 def _sites(policy: HookedMesaPolicy, layers: Sequence[str] | None) -> list[Site]:
