@@ -15,7 +15,7 @@ from hookedmesa import (
     evaluate,
 )
 from hookedmesa.analyses.ablate.controls import random_edits
-from tests.helpers import cli, cli_json
+from tests.helpers import cli, cli_json, normal
 from tests.networks import policy_of, walk
 
 WORLD = {"env": walk("vector"), "seeds": 12}
@@ -70,8 +70,9 @@ def test_sets_that_are_not_units_are_refused(units):
         ablate(policy_of("gru"), units=units, **WORLD)
 
 
-def test_each_of_several_policies_is_ablated_as_it_is_alone():
-    policies, options = [policy_of("gru"), policy_of("residual")], WORLD | {"units": [[0, 1]]}
+@pytest.mark.parametrize("world", [WORLD, {"observations": normal(8, 5, 4)}])
+def test_each_of_several_policies_is_ablated_as_it_is_alone(world):
+    policies, options = [policy_of("gru"), policy_of("residual")], world | {"units": [[0, 1]]}
     both = ablate(policies, **options)
     alone = [ablate(policy, **options).cells["effect"].item() for policy in policies]
     assert both.cells["effect"].tolist() == alone

@@ -176,16 +176,16 @@ def ablate(
     check_count("top", top, 1, MAX_TARGETS)
     check_count("The number of controls", controls, 0, MAX_CONTROLS)
     directions = [directions] if isinstance(directions, str) else list(directions)
-    trial, policies = prepare(listed(policy), options)
-    trial, fitting = trial.held_out()
-    trial.require_interval()
+    sources, plans = listed(policy), []
     is_chosen = units is not None or bool(directions)
-    plans = [
-        _Plan.of(
-            p, sites_to_ablate(p, layer, channels, is_chosen), units, directions, fitting, against
-        )
-        for p in policies
-    ]
+    # A recording scores agreement with the first of its policies, so each needs its own.
+    for group in [sources] if options.get("observations") is None else [[s] for s in sources]:
+        trial, policies = prepare(group, options)
+        trial, fitting = trial.held_out()
+        trial.require_interval()
+        for ready in policies:
+            sites = sites_to_ablate(ready, layer, channels, is_chosen)
+            plans.append((_Plan.of(ready, sites, units, directions, fitting, against), trial))
     # Each plan holds its policy's states once it has run, so it is let go.
-    results = [_run(plans.pop(0), trial, method, top, controls * is_chosen) for _ in policies]
+    results = [_run(*plans.pop(0), method, top, controls * is_chosen) for _ in sources]
     return results[0] if len(results) == 1 else Ablations(joined_runs(results), tuple(results))
