@@ -37,6 +37,10 @@ def open_zip(content: bytes) -> zipfile.ZipFile:
             f"the archive unpacks past the limit of {MAX_FILE_BYTES >> 20} MiB "
             f"or {MAX_MEMBERS:,} entries."
         )
+    # torch can be told to write no checksums, and zipfile skips one that is None.
+    if not any(member.CRC for member in members):
+        for member in members:
+            member.CRC = None  # type: ignore[assignment]
     return archive
 
 
@@ -44,6 +48,9 @@ def load_tensors(content: bytes) -> Any:
     """A torch file's tensors and plain values. A NumPy value is a Record, for `as_array`."""
     if content.startswith(ZIP_MAGIC):
         archive = open_zip(content)
+        # torch.load does not look at checksums, so it would take damaged weights.
+        if damaged := archive.testzip():
+            raise ValueError(f"{damaged} fails its checksum")
         for member in archive.infolist():
             if member.filename.lower().endswith("data.pkl"):
                 check_pickles(archive.read(member))

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils.serialization import config
 
 from hookedmesa import HookedMesaPolicy, InputError, patch, train
 from hookedmesa.errors import MAX_FILE_BYTES
@@ -147,3 +148,18 @@ def test_a_pt2_file_is_neither_evaluated_nor_unpickled():
     with pytest.raises(InputError, match="could run code"):
         load(path)
     assert not Path("ran").exists()
+
+
+def test_a_flipped_bit_in_a_torch_files_weights_is_noticed():
+    content = bytearray(torch_bytes(WEIGHTS))
+    content[content.index(WEIGHTS["0.weight"].numpy().tobytes())] ^= 1
+    Path("weights.pt").write_bytes(content)
+    with pytest.raises(InputError, match="checksum"):
+        load("weights.pt", activation="tanh", head="identity")
+
+
+def test_a_torch_file_without_checksums_loads():
+    with config.patch({"save.compute_crc32": False}):
+        torch.save(WEIGHTS, "weights.pt")
+    policy = load("weights.pt", activation="tanh", head="identity")
+    assert policy.net[0].weight.equal(WEIGHTS["0.weight"])
