@@ -14,6 +14,8 @@ from hookedmesa_cli import (
     ablate,
     diff,
     evaluate,
+    export,
+    features,
     inspect,
     patch,
     probe,
@@ -22,6 +24,7 @@ from hookedmesa_cli import (
     study,
     subspace,
     timeline,
+    trace,
     train,
     verdict,
     zoo,
@@ -35,10 +38,13 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "diff": diff.diff,
     "timeline": timeline.timeline,
     "verdict": verdict.verdict,
+    "trace": trace.trace,
     "probe": probe.probe,
+    "features": features.features,
     "subspace": subspace.subspace,
     "ablate": ablate.ablate,
     "steer": steer.steer,
+    "export": export.export,
     "eval": evaluate.evaluate,
     "inspect": inspect.inspect,
     "train": train.train,
@@ -64,7 +70,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Find where two reinforcement-learning policies differ.
+    """Find how a reinforcement-learning policy works, and why one is worse than another.
 
     Example: hookedmesa patch --pair large-v3
     """

@@ -8,14 +8,14 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from hookedmesa.analyses.features.fitting import dictionary_trial, fitting_rows
+from hookedmesa.directions.basis import Basis, Spread
+from hookedmesa.directions.basis_files import load_basis
+from hookedmesa.directions.dictionary import Dictionary
+from hookedmesa.directions.dictionary_files import holds_dictionary, load_dictionary
+from hookedmesa.directions.dictionary_fit import FitSettings, fit_dictionary
 from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.episodes.trial import Trial, private_copy
 from hookedmesa.errors import InputError, check_count, option
-from hookedmesa.features.basis import Basis, Spread
-from hookedmesa.features.basis_files import load_basis
-from hookedmesa.features.dictionary import Dictionary
-from hookedmesa.features.dictionary_files import holds_dictionary, load_dictionary
-from hookedmesa.features.dictionary_fit import FitSettings, fit_dictionary
 from hookedmesa.formats.archives import ZIP_MAGIC
 from hookedmesa.formats.arrays import NPY_MAGIC, read_array
 from hookedmesa.formats.sources import PolicySource

@@ -124,11 +124,11 @@ class _Sampler(Watcher):
         self.held += sum(tensor.nbytes for tensor in leaves(entry))
 
     def sample(self) -> tuple[Rows, Tree]:
-        _, order, *kept = _concatenated(self.entries)
+        _, order, *kept = concatenated(self.entries)
         return tuple(take(kept, order.argsort()))
 
 
-def _concatenated(trees: Sequence[Tree]) -> Tree:
+def concatenated(trees: Sequence[Tree]) -> Tree:
     columns = zip(*map(leaves, trees), strict=True)
     return with_leaves(trees[0], [torch.cat(column) for column in columns])
 
@@ -154,7 +154,7 @@ def visited_states(
         sampler = _Sampler([*drivers, *followers], trial)
         sweep(driver, [[]], trial, watchers=[sampler], exact=True, label="Collecting states")
         samples.append(sampler.sample())
-    states = States(*_concatenated(samples))
+    states = States(*concatenated(samples))
     widest = max((drivers[0].site(site).size for site in sites), default=1)
     most = min(most, len(states), max(64, SAMPLE_BYTES // (4 * widest)))
     return states[torch.linspace(0, len(states) - 1, most, dtype=torch.float64).long()]

@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from hookedmesa.directions.basis import Basis
 from hookedmesa.errors import InputError, check_count
-from hookedmesa.features.basis import Basis
 
 Values = Shaped[Tensor, "*place unit"]
 Edit = Callable[[Tensor, Tensor], Tensor]

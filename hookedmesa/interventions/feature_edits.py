@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hookedmesa.features.coordinates import Features
+from hookedmesa.directions.coordinates import Features
 from hookedmesa.interventions.edits import Edit, UnitEdit, Values
 
 

@@ -11,11 +11,11 @@ from torch import nn
 from hookedmesa import HookedMesaPolicy, InputError, ablate, probe, rollout, save_policy, steer
 from hookedmesa.analyses.probe.direction import probe_direction
 from hookedmesa.analyses.probe.run import concept_direction
+from hookedmesa.directions.classifier import whitened
+from hookedmesa.directions.nonlinear import control_task, fit_nonlinear
+from hookedmesa.directions.ridge import Split
+from hookedmesa.directions.targets import Target
 from hookedmesa.episodes.trial import prepare
-from hookedmesa.features.classifier import whitened
-from hookedmesa.features.nonlinear import control_task, fit_nonlinear
-from hookedmesa.features.ridge import Split
-from hookedmesa.features.targets import Target
 from tests.helpers import cli, cli_json, normal
 from tests.networks import KINDS, policy_of, walk
 

@@ -17,10 +17,10 @@ from hookedmesa import (
 )
 from hookedmesa.analyses.directions import Directions
 from hookedmesa.analyses.features.run import features
+from hookedmesa.directions import dictionary_fit
+from hookedmesa.directions.dictionary import Dictionary
+from hookedmesa.directions.dictionary_files import load_dictionary, save_dictionary
 from hookedmesa.episodes.trial import Trial
-from hookedmesa.features import dictionary_fit
-from hookedmesa.features.dictionary import Dictionary
-from hookedmesa.features.dictionary_files import load_dictionary, save_dictionary
 from hookedmesa.formats import container
 from hookedmesa.interventions.feature_edits import InFeatures, Reconstruct
 from tests.helpers import DATA, normal, random_policy

@@ -7,7 +7,7 @@ from hookedmesa.analyses.patch.result import PatchResult
 from hookedmesa.analyses.subspace import view
 from hookedmesa.analyses.subspace.choice import PCA, WHOLE_LAYER, Candidate
 from hookedmesa.analyses.subspace.shape import judge
-from hookedmesa.features.basis import Basis, Spread
+from hookedmesa.directions.basis import Basis, Spread
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.patching import ACTION_DISTANCES, DIRECTIONS, Cell, Measurements, Rules
 from tests.helpers import normal

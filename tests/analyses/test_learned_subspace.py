@@ -7,8 +7,8 @@ from torch import nn
 
 from hookedmesa import Basis, HookedMesaPolicy, InputError, load_basis, subspace
 from hookedmesa.analyses.subspace.gradients import rows_of_head
+from hookedmesa.directions import basis_fit
 from hookedmesa.episodes.states import States
-from hookedmesa.features import basis_fit
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.variants import weighted_layers
 from tests.helpers import cli_json, normal, random_policy

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from hookedmesa.directions.basis import Basis
 from hookedmesa.envs.record import Readouts
-from hookedmesa.features.basis import Basis
 from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
 from hookedmesa.stats.bootstrap import mean_with_interval
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from hookedmesa.analyses.features.examples import SHOWN, Gallery
-from hookedmesa.features.dictionary import Dictionary
-from hookedmesa.features.dictionary_files import dictionary_to_bytes
+from hookedmesa.directions.dictionary import Dictionary
+from hookedmesa.directions.dictionary_files import dictionary_to_bytes
 from hookedmesa.reports.canvas import GREY, Figures, bars, panels
 from hookedmesa.reports.document import Block, number, provenance, table, with_interval
 from hookedmesa.reports.result import Result

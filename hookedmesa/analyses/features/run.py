@@ -11,11 +11,11 @@ from hookedmesa.analyses.features.examples import Gallery
 from hookedmesa.analyses.features.fitting import dictionary_trial, fitting_rows
 from hookedmesa.analyses.features.result import COMPONENTS, DICTIONARY, MEAN, RANDOM, FeaturesResult
 from hookedmesa.analyses.features.watching import Excitement, Fidelity
+from hookedmesa.directions.coordinates import Components, Features
+from hookedmesa.directions.dictionary_fit import FitSettings, fit_dictionary
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, option
-from hookedmesa.features.coordinates import Components, Features
-from hookedmesa.features.dictionary_fit import FitSettings, fit_dictionary
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.feature_edits import Reconstruct
 from hookedmesa.interventions.intervention import Intervention

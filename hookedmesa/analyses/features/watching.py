@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from hookedmesa.directions.coordinates import Features
+from hookedmesa.directions.dictionary import Dictionary
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.episodes.loop import Move, Watcher
 from hookedmesa.episodes.trial import Trial
-from hookedmesa.features.coordinates import Features
-from hookedmesa.features.dictionary import Dictionary
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import Rows, mapped, take

@@ -33,7 +33,7 @@ class Controls(NamedTuple):
     cka: pd.DataFrame
 
 
-def _matched(donor: HookedMesaPolicy, recipient: HookedMesaPolicy) -> HookedMesaPolicy:
+def matched_to(donor: HookedMesaPolicy, recipient: HookedMesaPolicy) -> HookedMesaPolicy:
     if not can_relabel(donor):
         return donor
     return apply_relabelling(donor, find_matchings(recipient, donor, starts=1)[0].layers)
@@ -78,11 +78,11 @@ def _controls(
     by_layer = {"self": live(recipient)}
     if can_relabel(recipient):
         relabelled = relabel(recipient)
-        by_layer["relabelled self, matched"] = live(_matched(relabelled, recipient))
+        by_layer["relabelled self, matched"] = live(matched_to(relabelled, recipient))
         if trial.env.repeats:
             replayed = patch_replayed(recipient, relabelled, whole(layers), trial)[1]
             by_layer["relabelled self, replayed"] = replayed
-    by_layer["untrained donor"] = live(_matched(untrained, recipient))
+    by_layer["untrained donor"] = live(matched_to(untrained, recipient))
     by_layer["ridge stitch"] = stitch(donor)
     by_layer["ridge stitch, untrained"] = stitch(untrained)
     weights = {

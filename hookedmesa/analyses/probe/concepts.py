@@ -7,13 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Shaped
 
 from hookedmesa import user_code
-from hookedmesa.envs.info_readouts import info_entry
-from hookedmesa.envs.protocol import Environment, Targets
-from hookedmesa.envs.record import Episodes
-from hookedmesa.envs.spaces import array_spaces
-from hookedmesa.episodes.states import activations, states_along
-from hookedmesa.errors import InputError, unknown_name
-from hookedmesa.features.targets import (
+from hookedmesa.directions.targets import (
     MOST_CLASSES,
     Kind,
     Target,
@@ -24,6 +18,12 @@ from hookedmesa.features.targets import (
     likely_kind,
     steps_of,
 )
+from hookedmesa.envs.info_readouts import info_entry
+from hookedmesa.envs.protocol import Environment, Targets
+from hookedmesa.envs.record import Episodes
+from hookedmesa.envs.spaces import array_spaces
+from hookedmesa.episodes.states import activations, states_along
+from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import VALUE

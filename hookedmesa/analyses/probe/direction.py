@@ -4,13 +4,13 @@ import numpy as np
 from jaxtyping import Float
 
 from hookedmesa.analyses.probe.concepts import Concepts, TargetSource
+from hookedmesa.directions.basis import Basis
+from hookedmesa.directions.ridge import fit_probes
+from hookedmesa.directions.targets import split_of
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.states import activations, states_along
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
-from hookedmesa.features.basis import Basis
-from hookedmesa.features.ridge import fit_probes
-from hookedmesa.features.targets import split_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import Site
 

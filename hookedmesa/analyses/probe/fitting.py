@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d
 
 from hookedmesa.analyses.probe.scores import Row, Scores, columns, score
+from hookedmesa.directions.classifier import standardised
+from hookedmesa.directions.nonlinear import control_task
+from hookedmesa.directions.ridge import Split
+from hookedmesa.directions.targets import Target
 from hookedmesa.envs.protocol import Controller
 from hookedmesa.envs.record import Episodes
 from hookedmesa.episodes.states import States, activations_at, states_along
-from hookedmesa.features.classifier import standardised
-from hookedmesa.features.nonlinear import control_task
-from hookedmesa.features.ridge import Split
-from hookedmesa.features.targets import Target
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import NORMALIZED, OBSERVATION, Site

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from hookedmesa.analyses.probe.direction import PATTERN
-from hookedmesa.features.targets import Target
+from hookedmesa.directions.targets import Target
 from hookedmesa.policy.sites import ACTION, is_critics
 
 

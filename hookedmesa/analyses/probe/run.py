@@ -12,13 +12,13 @@ from hookedmesa.analyses.probe.direction import pattern_of
 from hookedmesa.analyses.probe.fitting import MOST_FEATURES, Prober, is_pooled
 from hookedmesa.analyses.probe.next_steps import NextStep, next_steps
 from hookedmesa.analyses.probe.result import ProbeResult
+from hookedmesa.directions.basis import Basis
+from hookedmesa.directions.classifier import unshared
+from hookedmesa.directions.targets import split_of
 from hookedmesa.envs.protocol import Controller
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count
-from hookedmesa.features.basis import Basis
-from hookedmesa.features.classifier import unshared
-from hookedmesa.features.targets import split_of
 from hookedmesa.formats.sources import PolicySource, load_agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import MEMORY, Site

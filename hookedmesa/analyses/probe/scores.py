@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 from jaxtyping import Float
 
-from hookedmesa.features.classifier import chance, classify, whitened
-from hookedmesa.features.nonlinear import fit_nonlinear
-from hookedmesa.features.ridge import Probe, Split, fit_probes
-from hookedmesa.features.targets import Target
+from hookedmesa.directions.classifier import chance, classify, whitened
+from hookedmesa.directions.nonlinear import fit_nonlinear
+from hookedmesa.directions.ridge import Probe, Split, fit_probes
+from hookedmesa.directions.targets import Target
 from hookedmesa.stats.bootstrap import interval
 
 OVERFIT_ABOVE = 0.15

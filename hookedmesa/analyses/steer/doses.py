@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from hookedmesa.analyses.directions import Directions, DirectionSource
+from hookedmesa.directions.basis import Basis
 from hookedmesa.errors import InputError, check_count
-from hookedmesa.features.basis import Basis
 from hookedmesa.interventions.donors import Constant
 from hookedmesa.interventions.edits import Add
 from hookedmesa.interventions.intervention import Intervention

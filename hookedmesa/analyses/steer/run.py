@@ -10,9 +10,9 @@ from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import effect_columns
 from hookedmesa.analyses.steer.doses import check_strengths, dose, single_direction, unit_length
 from hookedmesa.analyses.steer.result import SteeringResult
+from hookedmesa.directions.basis import Basis
 from hookedmesa.episodes.sweep import baseline, sweep
 from hookedmesa.episodes.trial import TrialOptions, prepare
-from hookedmesa.features.basis import Basis
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Intervened
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hookedmesa.directions.basis import Basis, Spread
 from hookedmesa.errors import InputError, check_count
-from hookedmesa.features.basis import Basis, Spread
 from hookedmesa.stats.patching import BREAK
 
 DEFAULT_RANKS = (1, 2, 3, 5, 10, 20)

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.subspace.choice import HEAD_ROWS, Candidate
+from hookedmesa.directions.basis import Basis
 from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.episodes.trial import Trial
-from hookedmesa.features.basis import Basis
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 HEAD_SEEDS, HEAD_STATES = 4, 64

@@ -12,13 +12,13 @@ from torch.nn import functional
 
 from hookedmesa.analyses.directions import spread_of
 from hookedmesa.analyses.pairs import Pair
-from hookedmesa.analyses.patch.controls import _matched
+from hookedmesa.analyses.patch.controls import matched_to
 from hookedmesa.analyses.patch.protocols import roles
 from hookedmesa.analyses.subspace.gradients import output_from
+from hookedmesa.directions.basis import Basis, Spread
+from hookedmesa.directions.basis_fit import learn_basis
 from hookedmesa.episodes.states import activations, visited_states
 from hookedmesa.episodes.trial import Trial
-from hookedmesa.features.basis import Basis, Spread
-from hookedmesa.features.basis_fit import learn_basis
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.variants import untrained_like
@@ -68,7 +68,9 @@ class Learner:
         self.untrained: dict[str, HookedMesaPolicy] = {}
         for direction, recipient, donor in roles(*pair.sides):
             fresh = untrained_like(donor)
-            self.untrained[direction] = _matched(fresh, recipient) if protocol == AUDITED else fresh
+            self.untrained[direction] = (
+                matched_to(fresh, recipient) if protocol == AUDITED else fresh
+            )
         followers = list(self.untrained.values())
         self.states = visited_states(pair.sides, fitting, FIT_STATES, [site], followers)
         values = {p: activations(p, self.states, site) for p in (*pair.sides, *followers)}

@@ -7,12 +7,12 @@ from hookedmesa.analyses.subspace.choice import (
     Candidate,
 )
 from hookedmesa.analyses.subspace.learned import Sources
+from hookedmesa.directions.basis import Spread
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.comparison import ActionComparison
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
-from hookedmesa.features.basis import Spread
 from hookedmesa.interventions.donors import Live
 from hookedmesa.interventions.edits import Replace, ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervention

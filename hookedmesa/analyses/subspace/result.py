@@ -6,8 +6,8 @@ import pandas as pd
 
 from hookedmesa.analyses.subspace import view
 from hookedmesa.analyses.subspace.shape import Shape
-from hookedmesa.features.basis import Basis
-from hookedmesa.features.basis_files import basis_to_bytes
+from hookedmesa.directions.basis import Basis
+from hookedmesa.directions.basis_files import basis_to_bytes
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import Block, provenance
 from hookedmesa.reports.result import Result

@@ -27,10 +27,10 @@ from hookedmesa.analyses.subspace.learned import Learner, Sources
 from hookedmesa.analyses.subspace.measure import measure, replayed_difference
 from hookedmesa.analyses.subspace.result import SubspaceResult
 from hookedmesa.analyses.subspace.shape import judge
+from hookedmesa.directions.basis import Basis
+from hookedmesa.directions.basis_files import load_basis
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.features.basis import Basis
-from hookedmesa.features.basis_files import load_basis
 from hookedmesa.matching.cache import match
 from hookedmesa.stats.patching import AUDITED
 

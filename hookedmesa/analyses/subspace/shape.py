@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hookedmesa.analyses.patch.tables import judged_row
 from hookedmesa.analyses.patch.wording import DIRECTION_NAMES, STATUS_WORDS
 from hookedmesa.analyses.subspace.choice import METHODS, PCA, Candidate
-from hookedmesa.features.basis import Spread
+from hookedmesa.directions.basis import Spread
 from hookedmesa.stats.audited import COUNTING, TRANSFERRED, cell_status
 from hookedmesa.stats.patching import REGISTERED, Cell, Measurements, Rules, Summary
 from hookedmesa.stats.registered import CLEARS, clears, is_destructive

@@ -9,7 +9,7 @@ import pandas as pd
 
 from hookedmesa.analyses.trace.bench import Bench, Restoration, Unit, Units, by_site
 from hookedmesa.analyses.trace.ranking import Ranking
-from hookedmesa.features.basis import Basis
+from hookedmesa.directions.basis import Basis
 from hookedmesa.interventions.edits import ReplaceSubspace
 from hookedmesa.policy.sites import Site
 from hookedmesa.stats.ratios import Estimate

@@ -14,6 +14,8 @@ _ARITHMETIC = """
     tanh sigmoid relu softmax log_softmax logsumexp matmul mm bmm addmm addcmul einsum lerp where
     eq ne lt le gt ge logical_and logical_or logical_not masked_fill nan_to_num
     sum mean prod var std norm amax amin max min argmax argmin cumsum
+    fmod floor_divide trunc tan asin acos sinh cosh asinh atanh lgamma isnan isinf isfinite
+    logical_xor any all
 """
 _LAYOUT = """
     cat concat stack split chunk unbind reshape view view_as reshape_as flatten unflatten squeeze

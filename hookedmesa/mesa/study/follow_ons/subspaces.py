@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.subspace.gradients import head_rows
-from hookedmesa.features.basis import Basis
+from hookedmesa.directions.basis import Basis
 from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
 from hookedmesa.mesa.study.follow_ons.bench import COMPONENTS, Benches, highest
 from hookedmesa.mesa.study.follow_ons.sheet import Resampled, Sheet, typical

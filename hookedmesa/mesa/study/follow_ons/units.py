@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 
 from hookedmesa.analyses.pairs import Pair
-from hookedmesa.features.basis import Basis
+from hookedmesa.directions.basis import Basis
 from hookedmesa.mesa.study.follow_ons.bench import COMPONENTS, Bench, Benches, Successes, highest
 from hookedmesa.mesa.study.follow_ons.sheet import Published, Resampled, Sheet, typical
 from hookedmesa.stats.bootstrap import allowing_undefined

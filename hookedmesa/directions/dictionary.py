@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from hookedmesa.directions.basis import Basis
+from hookedmesa.directions.coordinates import Codes, Units
 from hookedmesa.errors import InputError, check_count
-from hookedmesa.features.basis import Basis
-from hookedmesa.features.coordinates import Codes, Units
 
 
 @dataclass(frozen=True)

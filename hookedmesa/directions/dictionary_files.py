@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from hookedmesa.directions.dictionary import Dictionary
 from hookedmesa.errors import reading
-from hookedmesa.features.dictionary import Dictionary
 from hookedmesa.formats import container
 
 KIND, FORMAT_VERSION = "dictionary", 1

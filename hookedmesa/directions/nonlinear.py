@@ -8,9 +8,9 @@ from jaxtyping import Float, Int
 from sklearn.metrics import pairwise_distances_argmin
 from torch import Tensor, nn
 
-from hookedmesa.features.classifier import accuracy_draws, standardised
-from hookedmesa.features.ridge import Split, r2_draws
-from hookedmesa.features.targets import Target
+from hookedmesa.directions.classifier import accuracy_draws, standardised
+from hookedmesa.directions.ridge import Split, r2_draws
+from hookedmesa.directions.targets import Target
 
 HIDDEN_UNITS = 32
 STEPS = 400

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from hookedmesa.features.basis import Basis
+from hookedmesa.directions.basis import Basis
 
 STEPS = 200
 # Over the square root of the width, which is the scale of a direction's entries.

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from hookedmesa.directions.basis import Basis
 from hookedmesa.errors import reading
-from hookedmesa.features.basis import Basis
 from hookedmesa.formats import container
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ from typing import Protocol
 from jaxtyping import Float
 from torch import Tensor
 
-from hookedmesa.features.basis import Basis, Spread
+from hookedmesa.directions.basis import Basis, Spread
 
 Units = Float[Tensor, "*place unit"]
 Codes = Float[Tensor, "*place feature"]

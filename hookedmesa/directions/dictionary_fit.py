@@ -7,8 +7,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
+from hookedmesa.directions.dictionary import Dictionary
 from hookedmesa.errors import check_count
-from hookedmesa.features.dictionary import Dictionary
 from hookedmesa.progress import track
 from hookedmesa.workers import Workers
 

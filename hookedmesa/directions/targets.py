@@ -9,10 +9,10 @@ from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from hookedmesa.directions.ridge import Split
 from hookedmesa.envs.protocol import Environment
 from hookedmesa.envs.record import Episodes
 from hookedmesa.errors import InputError, unknown_name
-from hookedmesa.features.ridge import Split
 
 TargetFunction = Callable[[Episodes], Tensor | ArrayLike]
 Kind = Literal["number", "class"]

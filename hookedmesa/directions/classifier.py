@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float, Int
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
-from hookedmesa.features.ridge import Split
+from hookedmesa.directions.ridge import Split
 from hookedmesa.stats.bootstrap import allowing_undefined, resample_rows
 
 MOST_ROWS = 4096
