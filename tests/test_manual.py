@@ -1,5 +1,7 @@
 """The manual's examples are run, and its links and names are checked."""
 
+import doctest
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -33,7 +35,13 @@ def commands(block):
         "docs/tutorial.md",
         "docs/transformer-lens.md",
         "docs/own-policies.md",
+        "docs/any-policy.md",
         "docs/environments.md",
+        "docs/differences.md",
+        "docs/tracing.md",
+        "docs/directions.md",
+        "docs/probes.md",
+        "docs/steering-tutorial.md",
     ],
 )
 def test_examples_run(name):
@@ -57,8 +65,25 @@ def test_links_lead_somewhere_and_commands_parse(page):
             assert get_command(app).commands[name].make_context(name, arguments).params
 
 
-def test_every_public_name_imports_and_is_in_the_manual():
-    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    for name in hookedmesa.__all__:
-        assert callable(getattr(hookedmesa, name))
-        assert name in manual
+def names_in_code(text):
+    """Whole words in code spans and examples, where they are not another object's attribute."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))
+    return set(re.findall(r"(?<![\w./-])[A-Za-z_]\w*(?![\w/-])", code))
+
+
+def test_prose_and_parts_of_words_do_not_count_as_documentation():
+    text = "A sweep of `rollouts`, `re.match(x)`, `--trace` and `diff(a)`."
+    assert names_in_code(text) == {"rollouts", "re", "x", "diff", "a"}
+
+
+@pytest.mark.parametrize("name", hookedmesa.__all__)
+def test_a_public_name_is_in_the_manual_and_its_docstring_holds(name):
+    assert any(name in names_in_code(page.read_text(encoding="utf-8")) for page in PAGES)
+    public = getattr(hookedmesa, name)
+    assert public.__doc__
+    if inspect.isfunction(public):
+        for argument in inspect.signature(public).parameters:
+            assert re.search(rf"\b{argument}\b", public.__doc__), argument
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for example in doctest.DocTestFinder().find(public):
+        assert not runner.run(example).failed

@@ -81,7 +81,7 @@ PLANTED = {
     "gru": ("rnn", "net.rnn"),
     "lstm": ("embed", "net.rnn.input"),
     "convolutional": ("3", "net.4"),
-    "residual": ("2.second", "net.2"),
+    "residual": ("2.second", "net.2.act#1"),
     "dict": ("inputs.goal", "net.mix.input"),
     "attention": ("block.linear2", "net.head.input"),
 }

@@ -14,11 +14,12 @@ from hookedmesa.analyses.trace.bench import Bench, Units, by_site
 from hookedmesa.analyses.trace.corruption import Corruption
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.episodes.loop import Move, Watcher
+from hookedmesa.episodes.states import concatenated
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.policy.heads import MASKED_LOGIT
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import Rows, Tree, leaves, take, with_leaves
+from hookedmesa.policy.trees import Rows, Tree, take
 
 # Of the widest site: in the whole sample, and in one pass over copies of it.
 SAMPLE_VALUES, PASS_VALUES = 2**21, 2**23
@@ -43,8 +44,7 @@ class _Collector(Watcher):
             self.entries.append((numbers, kept.places, kept.obs, self.corruption(kept), kept.mask))
 
     def joined(self) -> Tree:
-        columns = zip(*map(leaves, self.entries), strict=True)
-        return with_leaves(self.entries[0], [torch.cat(column) for column in columns])
+        return concatenated(self.entries)
 
 
 def per_unit(site: Site, values: Shaped[Tensor, "row unit"]) -> Shaped[Tensor, "row ..."]:
