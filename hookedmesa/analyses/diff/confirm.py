@@ -165,10 +165,11 @@ class Jury:
 
     def _priority(self, scored: Scored, is_favourite: bool) -> tuple[bool, bool, float]:
         """More seeds go to the favourite if they are likely to confirm it, and then to the most
-        promising hand-over."""
+        promising. An input, which says less, waits unless one small look would settle it."""
         reachable = scored.evidence * math.sqrt(self._affordable(scored.seeds) / scored.seeds)
-        hands_over = not isinstance(scored.candidate, Inputs)
-        return is_favourite and reachable > 1.1, hands_over, scored.promise
+        nearly = scored.looks == 1 and scored.evidence > GROWTH[0] ** -0.5
+        in_turn = nearly or not isinstance(scored.candidate, Inputs)
+        return is_favourite and reachable > 1.1, in_turn, scored.promise
 
     def score(self, nominees: Sequence[Candidate]) -> list[Scored]:
         """Those that the budget reaches, in order. The first gets at least the trial's seeds,
