@@ -41,7 +41,7 @@ from hookedmesa.policy.variants import weighted_layers
 from hookedmesa.reports.json_text import plain
 
 RESULTS = Path(__file__).parent / "results"
-FIRST_SEEDS = {"tuning": 100, "scoring": 300}
+FIRST_SEEDS = {"tuning": 100, "scoring": 400}
 THIRD_SEEDS = 50000
 # How near a threshold must be: in deviations of its channel, and in steps.
 NEAR, NEAR_STEPS = 0.25, 2

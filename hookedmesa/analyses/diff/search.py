@@ -6,6 +6,7 @@ Each kind's search is a generator that yields what it wants run, so that all sha
 import math
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import TypeVar
 
 import numpy as np
@@ -25,7 +26,7 @@ CLAUSE_COST, EDGE_BONUS = 0.03, 0.15
 WORTH_SCORING = 0.1
 # A search with more than this leaves enough to score one more region.
 AMPLE_EPISODES = 2000
-# What a set of layers must carry here, to be likely to count as localized on other seeds.
+# What a candidate must carry here, to be likely to count as localized on other seeds.
 ENOUGH = 0.8
 # The correlation over states from which two rules are not worth running both.
 SAME_FROM = 0.96
@@ -107,6 +108,16 @@ class Search:
         singles = [Rule.of(split.clause) for split in proposer.splits(differ, columns)]
         return in_turn(sharp, weighted, *by_part, singles)
 
+    def _overlaps(self, best: Rule) -> list[Rule]:
+        """If two thresholds each carry the gap, it probably lies where both hold."""
+        time, guesses = {self.proposer.time}, self.ledger.guesses
+        singles = [each for each in guesses if isinstance(each, Rule) and len(each.clauses) == 1]
+        alike = [rule for rule in singles if (rule.columns == time) == (best.columns == time)]
+        carrying = [r for r in alike if min(guesses[r][:2]) >= ENOUGH and self.merit(r) > 0]
+        ranked = sorted(carrying, key=self.merit, reverse=True)
+        sides = {rule.clauses[0][:2]: rule.clauses[0] for rule in self._unlike(ranked)[2::-1]}
+        return [Rule.of(*both) for both in combinations(sides.values(), 2)]
+
     def _refined(self, leaders: list[Rule], portion: float) -> Racing[Rule]:
         """Move the leaders' thresholds, and add or drop one. If that helps, do it again."""
         for factors, part, kept in REFINEMENTS:
@@ -114,7 +125,11 @@ class Search:
                 break
             best, rules = leaders[0], self._unlike(leaders)[:kept]
             tried = in_turn(*(self.proposer.neighbours(rule, factors) for rule in rules))
-            tried = [rule for rule in self._unlike([best, *tried], SAME_FROM) if rule != best]
+            tried = [
+                rule
+                for rule in self._unlike([best, *self._overlaps(best), *tried], SAME_FROM)
+                if rule != best
+            ]
             leaders = (yield from self._race(tried, part * portion, leaders[:3])) or leaders
             if leaders[0] == best and (kept == 1 or min(self.ledger.guesses[best][:2]) >= 0.9):
                 break
