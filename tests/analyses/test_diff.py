@@ -10,6 +10,7 @@ from hookedmesa import Gaussian, HookedMesaPolicy, InputError, Pair, diff, evalu
 from hookedmesa.analyses.diff.candidates import Clause, Inputs, Rule, Schedule
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import Jury
+from hookedmesa.analyses.diff.ledger import Ledger
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.pairs import prepare_pair
 from hookedmesa.policy.info import PolicyInfo
@@ -144,6 +145,27 @@ def test_the_control_has_a_findings_share_and_run_lengths(timid):
     assert [*control.shares(), *window.shares()] == pytest.approx([4 / STEPS] * 4)
     assert (held != np.roll(held, 1, axis=1)).sum(axis=1).tolist() == [2] * len(seeds)
     assert held.mean(axis=0) == pytest.approx(4 / STEPS, abs=0.12)
+
+
+def test_a_rules_share_of_all_seeds_is_told_from_a_few():
+    class Steady(Echo):
+        """The last channel keeps its value for the whole episode."""
+
+        def reset(self, *, seed=None, options=None):
+            self.level = seed % 8 / 4 - 0.9
+            return super().reset(seed=seed)
+
+        def observe(self):
+            super().observe()[3] = self.level
+            return self.seen
+
+    pair = Pair.of(written(), wrong_where(lambda obs, clock: obs[:, [3]] >= 0))
+    trial, ready = prepare_pair(pair, {"env": task(Steady), "seeds": 8})
+    rule = Rule.of(Clause(3, False, 0))
+    with comparing(ready, trial, DiffPlan(5120)) as compared:
+        ledger = Ledger(compared.bench, compared.searched)
+        ledger.extend({rule: 6})
+    assert ledger.guesses[rule].share == pytest.approx(0.5, abs=0.04)
 
 
 def test_no_seed_is_both_searched_and_scored(timid):

@@ -61,7 +61,8 @@ class Ledger:
         self.runs: dict[Candidate, Runs] = {}
         self.guesses: dict[Candidate, Guess] = {}
         self._weights = cache(self._weights_at)
-        thinned = slice(None, None, 1 + len(bench.visits.table) // COMPARED_STATES)
+        # At random: the table goes step by step, so a stride would skip whole episodes.
+        thinned = np.random.default_rng(0).permutation(len(bench.visits.table))[:COMPARED_STATES]
         self.states = bench.visits.table[thinned]
         # The place in `seeds` of the episode that each of those states is from.
         self._places = np.argsort(order)[bench.visits.episodes[thinned]]
