@@ -210,7 +210,10 @@ COMMANDS = {
     "patch --pair large-v3": 1,
     "probe medium-v1/protected": 1,
     "subspace --pair medium-v1 --layer net.7": 1,
+    "subspace --pair medium-v1 --layer net.5 --method learned": 1,
     "ablate medium-v1/protected": 1,
+    "trace medium-v1/protected --corrupt 2,3": 1,
+    "features medium-v1/protected": 1,
 }
 PARTS = {
     "medium": lambda: compare_sweeps("medium-v1", repeats=3),

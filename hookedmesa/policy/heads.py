@@ -73,7 +73,9 @@ class ActionHead(nn.Module):
         # Until it meets its environment, a `clip` that defers to it must leave actions alone.
         limit = np.inf if kind == "clip" and env_bounds and not unit_clip else 1
         lows, highs = (
-            torch.from_numpy(np.array(default if bound is None else bound, np.float32)).flatten()
+            torch.from_numpy(
+                np.asarray(default if bound is None else bound).astype(np.float32)
+            ).flatten()
             for bound, default in ((low, -limit), (high, limit))
         )
         scales = kind == "tanh" or unit_clip
