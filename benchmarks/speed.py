@@ -209,6 +209,7 @@ COMMANDS = {
     "patch --pair large-v3 --protocol registered": 3,
     "patch --pair large-v3": 1,
     "probe medium-v1/protected": 1,
+    "probe medium-v1/protected --nonlinear": 1,
     "subspace --pair medium-v1 --layer net.7": 1,
     "subspace --pair medium-v1 --layer net.5 --method learned": 1,
     "ablate medium-v1/protected": 1,
