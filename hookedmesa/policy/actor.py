@@ -73,12 +73,17 @@ class Actor(nn.Module):
         self.distribution, self.critic, self.info = distribution, critic, info
 
     @property
+    def _bound(self) -> Float[Tensor, " action"]:
+        # Looking a part up as an attribute takes a microsecond, which a small network notices.
+        return self._modules["head"]._buffers["low"]  # type: ignore[union-attr,return-value]
+
+    @property
     def device(self) -> torch.device:
-        return self.head.low.device
+        return self._bound.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.head.low.dtype
+        return self._bound.dtype
 
     @property
     def has_memory(self) -> bool:
@@ -143,13 +148,9 @@ class Actor(nn.Module):
             stop: See `start`.
             whole: Whether to compute the value and the deviation even where nothing taps them.
         """
-        # Looking a part up as an attribute takes a microsecond, which a small network notices.
         parts: dict[str, Any] = self._modules
-        critic, distribution, read = (
-            parts.get("critic"),
-            parts.get("distribution"),
-            dict[str, Tree](),
-        )
+        critic, distribution = parts.get("critic"), parts.get("distribution")
+        read: dict[str, Tree] = {}
         wants_value = critic is not None and (whole or any(map(is_critics, taps)))
         wants_std = isinstance(distribution, Gaussian) and (whole or STD in taps or bool(noise))
         if wants_value:
@@ -158,7 +159,7 @@ class Actor(nn.Module):
             taps = _also_reading(taps, parts["distribution"].branch.reads, read)
 
         if start == OBSERVATION:
-            encoder, dtype = parts["encoder"], parts["head"]._buffers["low"].dtype
+            encoder, dtype = parts["encoder"], self.dtype
             value = _tapped(taps, OBSERVATION, encoder.raw(value, dtype))
             value = encoder.forward(value, dtype)
         if start in (OBSERVATION, NORMALIZED):
@@ -174,7 +175,7 @@ class Actor(nn.Module):
                 stages = self._kernels.stages(first, end, taps)
             elif (start, stop) != (OBSERVATION, ACTION):
                 stages = self.wiring.stages(self.net)[first:end]
-        output, own = self.wiring.run(self.net, (value,), taps, self.memory, own, stages)
+        output, own = self.wiring.run(parts["net"], (value,), taps, self.memory, own, stages)
         if stop != ACTION:
             return Outcome(output)
 

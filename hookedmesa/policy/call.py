@@ -13,6 +13,7 @@ from hookedmesa.policy.cache import ActivationCache
 from hookedmesa.policy.encoder import Array, as_tensor
 from hookedmesa.policy.hook_point import HookPoint
 from hookedmesa.policy.hookable import Attachments, HookList
+from hookedmesa.policy.ports import Tap
 from hookedmesa.policy.shaped import Observation, ShapedActor
 from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.trees import Tree, count
@@ -24,7 +25,8 @@ class Call:
     def __init__(
         self, policy: ShapedActor, obs: Observation, state: Tree, mask: Array | None
     ) -> None:
-        self.policy, self.kept = policy, dict[str, Tensor]()
+        self.policy = policy
+        self.kept: dict[str, Tensor] = {}
         self.rows, self.front = policy.split_batch(obs)
         rows, memories = count(self.rows), policy.memories()
         self.memory = policy.first_memory(rows) if memories and state is None else None
@@ -43,18 +45,19 @@ class Call:
     def shaped(self, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "..."]:
         return value if len(self.front) == 1 else value.reshape((*self.front, *value.shape[1:]))
 
+    def _with_front(self, tap: Tap, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
+        return tap(self.shaped(value)).reshape(value.shape)
+
     def run(self, passing: Attachments, names: Collection[str], whole: bool = False) -> Outcome:
         hooks, kept = self.policy.hook_taps(passing), self.kept
 
-        def tap(name: str, value: Tensor) -> Tensor:
-            seen = self.shaped(value)
-            if name in hooks:
-                seen = hooks[name](seen)
-            if name in names:
-                kept[name] = seen
-            return seen if len(self.front) == 1 else seen.reshape(value.shape)
+        def keep(name: str, value: Tensor) -> Tensor:
+            kept[name] = value = hooks[name](value) if name in hooks else value
+            return value
 
-        taps = {name: partial(tap, name) for name in (*names, *hooks)}
+        taps = hooks | {name: partial(keep, name) for name in names}
+        if len(self.front) != 1:
+            taps = {name: partial(self._with_front, tap) for name, tap in taps.items()}
         return self.policy.run(self.rows, taps, self.memory, mask=self.mask, whole=whole)
 
     @torch.enable_grad()
@@ -86,9 +89,7 @@ class Call:
         return action.detach(), kept
 
     def cache(self, kept: dict[str, Tensor]) -> ActivationCache:
-        tensors = {
-            # The caller holds the observation, which may also pass the normaliser unchanged.
-            name: value.detach().clone() if name.startswith("input") else value.detach()
-            for name, value in kept.items()
-        }
+        tensors = {name: v.detach() if v.requires_grad else v for name, v in kept.items()}
+        # The caller holds the observation, which may also pass the normaliser unchanged.
+        tensors |= {name: v.clone() for name, v in tensors.items() if name.startswith("input")}
         return ActivationCache(tensors, self.policy.layer_names, has_batch_dim=bool(self.front))
