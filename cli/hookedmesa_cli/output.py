@@ -76,16 +76,21 @@ class Printing:
     json: Annotated[
         bool, typer.Option("--json", help="Print JSON instead of tables.", rich_help_panel="Output")
     ] = False
+    details: Annotated[
+        bool,
+        typer.Option("--details", help="Print every table and note.", rich_help_panel="Output"),
+    ] = False
 
     def show(self, result: "Result") -> None:
         from rich.console import Console
 
         from hookedmesa.reports.json_text import json_text
+        from hookedmesa.reports.terminal import to_rich
 
         if self.json:
             typer.echo(json_text(result.to_dict()), nl=False)
         else:
-            Console().print(result)
+            Console().print(to_rich(result.describe(), self.details))
 
     def present(self, compute: Callable[[], "Result"]) -> None:
         self.show(_under_progress(compute))

@@ -1,24 +1,64 @@
 """What a result says, as plain text in blocks. Each medium escapes that text in its own way."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from hookedmesa.reports.run import Run
 
 
 @dataclass(frozen=True)
 class Block:
-    """A table's `text` is its title, and its first row the header."""
+    """
+    Attributes:
+        kind: The `lead` is the answer. A `note` qualifies it.
+        text: For a table, its title.
+        rows: A table's, with the header first.
+        terms: The plain meaning of each term that this block uses, to be shown with it.
+        detail: Whether the short view leaves it out.
+    """
 
     kind: Literal["lead", "heading", "text", "note", "table"]
     text: str
     rows: list[list[str]] = field(default_factory=list)
+    terms: dict[str, str] = field(default_factory=dict)
+    detail: bool = False
 
 
-def table(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> Block:
-    return Block("table", title, [list(header), *([str(cell) for cell in row] for row in rows)])
+class Suggestion(NamedTuple):
+    """A command to run next. The command line adds how its user named policies and episodes.
+
+    Attributes:
+        purpose: Such as "To see whether the policy uses it".
+        command: Such as `steer`.
+        policies: Those that it takes, by their places in the run's.
+        options: The words that follow them.
+    """
+
+    purpose: str
+    command: str
+    policies: tuple[int, ...] = (0,)
+    options: tuple[str, ...] = ()
+
+
+def table(
+    title: str,
+    header: Iterable[str],
+    rows: Iterable[Iterable[Any]],
+    terms: Mapping[str, str] | None = None,
+) -> Block:
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    return Block("table", title, cells, dict(terms or {}))
+
+
+def as_detail(blocks: Iterable[Block]) -> list[Block]:
+    return [replace(block, detail=True) for block in blocks]
+
+
+def short_and_rest(blocks: list[Block]) -> tuple[list[Block], list[Block]]:
+    """The short view, and what `--details` adds to it."""
+    return [b for b in blocks if not b.detail], [b for b in blocks if b.detail]
 
 
 def number(value: float | None, digits: int = 2) -> str:

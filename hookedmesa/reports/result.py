@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 
 from hookedmesa.csv_files import csv_text
 from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.files import MANIFEST, write_folder
 from hookedmesa.reports import markup, terminal
 from hookedmesa.reports.canvas import Figures, styled
-from hookedmesa.reports.document import Block
+from hookedmesa.reports.document import Block, Suggestion
 from hookedmesa.reports.json_text import json_text, plain
 from hookedmesa.reports.manifest import SUMMARY_FILE, build_manifest, check_output_folder
 from hookedmesa.reports.run import Run
@@ -53,6 +53,14 @@ class Result(ABC):
     def other_files(self) -> dict[str, bytes]:
         """What `save` writes besides tables, pictures and the manifest."""
         return {}
+
+    def suggestions(self) -> list[Suggestion]:
+        """What to run next."""
+        return []
+
+    def details(self) -> str:
+        """What `--details` prints: the short view that `print(result)` gives, then the rest."""
+        return terminal.to_text(self.describe(), details=True)
 
     def to_frame(self) -> pd.DataFrame:
         """The main table."""
@@ -101,6 +109,4 @@ class Result(ABC):
         return markup.to_html(self.describe())
 
     def __repr__(self) -> str:
-        stream = io.StringIO()
-        Console(file=stream, width=80, color_system=None, force_jupyter=False).print(self)
-        return stream.getvalue()
+        return terminal.to_text(self.describe())

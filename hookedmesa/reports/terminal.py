@@ -1,12 +1,14 @@
 """Blocks for a terminal."""
 
+import io
+
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from hookedmesa.errors import printable
-from hookedmesa.reports.document import Block
+from hookedmesa.reports.document import Block, short_and_rest
 
 _STYLES = {
     "lead": "bold",
@@ -30,7 +32,9 @@ def _table(block: Block) -> Table:
     return table
 
 
-def to_rich(blocks: list[Block]) -> RenderableType:
+def to_rich(blocks: list[Block], details: bool = False) -> RenderableType:
+    short, rest = short_and_rest(blocks)
+    blocks = short + rest * details
     parts: list[RenderableType] = []
     for index, block in enumerate(blocks):
         if index and (block.kind not in ("text", "note") or blocks[index - 1].kind == "table"):
@@ -39,4 +43,12 @@ def to_rich(blocks: list[Block]) -> RenderableType:
             parts.append(_text(block.text, _STYLES[block.kind]))
         if block.kind == "table":
             parts.append(_table(block))
+        parts += [_text(f"{term}: {meaning}", "dim") for term, meaning in block.terms.items()]
     return Group(*parts)
+
+
+def to_text(blocks: list[Block], details: bool = False) -> str:
+    stream = io.StringIO()
+    console = Console(file=stream, width=80, color_system=None, force_jupyter=False)
+    console.print(to_rich(blocks, details))
+    return stream.getvalue()
