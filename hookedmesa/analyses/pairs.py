@@ -45,7 +45,8 @@ class Pair:
     def of(
         protected: PolicySource, collapsed: PolicySource, names: tuple[str, str] | None = None
     ) -> "Pair":
-        """
+        """Load two policies as a pair.
+
         Args:
             protected: The better policy, or the one before a change.
             collapsed: The other.

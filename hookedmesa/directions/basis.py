@@ -16,8 +16,8 @@ class Basis:
 
     Args:
         directions: Orthonormal columns. `Basis.spanning` makes them from any vectors.
-        layer: With `protocol`, where a fitted one came from.
-        protocol: See `layer`.
+        layer: The site at which it was fitted, if it was.
+        protocol: The one under which `subspace` fitted it: `registered` or `audited`.
 
     Example:
         >>> Basis.spanning([3.0, 4.0]).directions.T
@@ -70,10 +70,12 @@ class Basis:
         return Basis(self.directions.to(device), self.layer, self.protocol)
 
     def encode(self, values: Float[Tensor, "*place unit"]) -> Float[Tensor, "*place rank"]:
+        """The coordinates along each direction. The units of `values` are its last axis."""
         self.check_width(values.shape[-1], "the site")
         return values @ self.directions.to(values)
 
     def decode(self, codes: Float[Tensor, "*place rank"]) -> Float[Tensor, "*place unit"]:
+        """The vector in the subspace that has those coordinates."""
         return codes @ self.directions.to(codes).T
 
     def check_width(self, width: int, site: str) -> None:

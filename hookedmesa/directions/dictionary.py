@@ -17,8 +17,8 @@ class Dictionary:
 
     Args:
         directions: A column of unit length for each feature, which its activation adds.
-        encoder: With `bias`, what gives each feature's score from the site less its `mean`.
-        bias: See `encoder`.
+        encoder: The weights that give each feature's score from the site less its `mean`.
+        bias: What is added to each score.
         mean: What the site is taken to be when no feature is active.
         active: How many of the highest scores are kept, if they are positive.
         layer: The site that it was fitted at.
@@ -74,6 +74,7 @@ class Dictionary:
         return torch.zeros_like(scores).scatter(-1, chosen, highest.relu())
 
     def decode(self, codes: Codes) -> Units:
+        """The site's value that those activations rebuild."""
         return codes @ self.directions.to(codes).T + self.mean.to(codes)
 
     def direction(self, number: int) -> Basis:

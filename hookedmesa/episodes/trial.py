@@ -80,7 +80,7 @@ class Trial:
 
     @classmethod
     def of(cls, *policies: HookedMesaPolicy, **options: Unpack[TrialOptions]) -> Self:
-        """Check the options. `policies` are those that will be run."""
+        """Check the keywords of `TrialOptions`. `policies` are those that will be run."""
         for name in options.keys() - TrialOptions.__annotations__.keys():
             raise TypeError(str(unknown_name("keyword", name, TrialOptions.__annotations__)))
         device = resolve_device(options.get("device", "cpu"))

@@ -40,11 +40,12 @@ def activation_class(name: str) -> type[nn.Module]:
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """
+    """The keywords of `from_pretrained`, for what a file does not record.
+
     Attributes:
         normalizer: A file of observation statistics, or "none" to say that there is none.
         activation: Such as `tanh` or `relu`.
-        head: What follows the network.
+        head: What follows the network: `identity`, `tanh`, `clip` or `argmax`.
         action_bounds: Those of a `tanh` or `clip` head: "env", "LOW,HIGH" or a pair. They are
             applied after a format has loaded, so no format sees them.
         module: The user's own network: `module:callable`, a callable or an nn.Module.

@@ -33,9 +33,9 @@ class ActionHead(nn.Module):
     Args:
         kind: `identity`; `tanh`, rescaled to [low, high]; `clip` to [low, high]; `argmax`; or
             `binary`, which gives 1 where the output is positive.
-        low: With `high`, the bounds. Without them they are ±1, except that in an environment
-            `clip` takes that environment's.
-        high: See `low`.
+        low: The lower bound. Without bounds they are ±1, except that in an environment `clip`
+            takes that environment's.
+        high: The upper bound.
         sizes: For a multi-discrete action, how many outputs each argmax is taken over.
         masked: Whether `argmax` keeps to the actions that the environment's masks allow.
         unit_clip: Whether `clip` clips to ±1 and then rescales to the bounds.

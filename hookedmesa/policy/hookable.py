@@ -16,6 +16,7 @@ class Hookable:
     hook_dict: dict[str, HookPoint]
 
     def hook_points(self) -> list[HookPoint]:
+        """Every hook point. `hook_dict` has them by name."""
         return list(self.hook_dict.values())
 
     @property
@@ -44,6 +45,7 @@ class Hookable:
             self.hook_dict[selected].add_hook(hook, dir, is_permanent, prepend=prepend)
 
     def add_perma_hook(self, name: Selector, hook: Hook, dir: str = "fwd") -> None:
+        """As `add_hook`, but it stays until `reset_hooks(including_permanent=True)`."""
         self.add_hook(name, hook, dir, is_permanent=True)
 
     def reset_hooks(

@@ -53,8 +53,8 @@ class HookedMesaPolicy(ShapedActor):
     Args:
         net: Any module that takes a batch. It is copied, and put in evaluation mode. If it
             returns several tensors, the head reads the first.
-        obs_mean: With `obs_std`, the normaliser. For dict observations, each is a dict.
-        obs_std: See `obs_mean`. For images, 255 scales them to 0..1.
+        obs_mean: What the normaliser subtracts. For dict observations, a dict.
+        obs_std: What it divides by, likewise. For images, 255 scales them to 0..1.
         action_scale: The bound of a `tanh` or `clip` head.
         head: `tanh`, `identity`, `clip`, `argmax`, `binary`, or an `ActionHead`.
         obs_clip: The bound on normalised observations.
@@ -120,9 +120,9 @@ class HookedMesaPolicy(ShapedActor):
         """Load a policy. No file can run code.
 
         Args:
-            source: A bundled name, a file of any supported format, or a live Stable-Baselines3
-                model.
-            **options: What a file does not record, such as `normalizer`, `activation`, `head`.
+            source: A bundled name, a file of any supported format, a training folder,
+                `module:callable`, or a live Stable-Baselines3 model.
+            **options: What a file does not record: the fields of `LoadOptions`.
         """
         policy: HookedMesaPolicy = resolve_name(REGISTRY.loader)(source, **options)
         return policy

@@ -85,6 +85,7 @@ class ShapedActor(Actor, Hookable):
         return self._sites is not None
 
     def site(self, name: str) -> Site:
+        """The site of that name, with its shape."""
         return self.sites[select(self.sites, name)[0]]
 
     def width(self, site: str) -> int:

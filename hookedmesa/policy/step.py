@@ -16,7 +16,8 @@ RowIndex = slice | Int[Tensor, " _chosen"]
 
 
 class Step(NamedTuple):
-    """
+    """What a `when`, a donor or a signal receives: one step of a batch of episodes.
+
     Attributes:
         number: How many actions the episodes have taken.
         rows: Each row's position among the seeds that were asked for.

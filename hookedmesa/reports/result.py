@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 class Result(ABC):
-    """A subclass gives its tables, words and figures. This shows and saves them."""
+    """What every analysis returns. It shows itself when printed, and in a notebook.
+
+    A subclass gives the tables, words and figures.
+    """
 
     # The command's name in the manifest.
     kind: ClassVar[str]

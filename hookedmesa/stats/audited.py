@@ -27,8 +27,17 @@ THRESHOLDS = Thresholds()
 
 @dataclass(frozen=True)
 class AuditedVerdict:
-    """`reason` says why a `not-comparable` call abstains. If it is only the start of the
-    difference that is hidden, `complete_by` is the layer from which on it is all there."""
+    """The audited protocol's answer.
+
+    Attributes:
+        call: `localized`, `distributed`, `no-gap` or `not-comparable`.
+        locus: The first layer from which both directions stay transferred, or `head`.
+        reason: Why a `not-comparable` call abstains.
+        direction_loci: The locus of each direction alone.
+        loci_by_matching: The locus under each rival matching of the units.
+        complete_by: If only the start of the difference is hidden, the layer from which on it is
+            all there.
+    """
 
     call: str
     locus: str | None = None

@@ -15,7 +15,7 @@ ALPHA = 0.05
 
 
 class Estimate(NamedTuple):
-    """The ends are infinite where the sample does not bound the value."""
+    """A `value` and its interval from `low` to `high`, which are infinite if nothing bounds it."""
 
     value: float
     low: float

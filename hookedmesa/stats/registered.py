@@ -22,13 +22,20 @@ DISTRIBUTED_UP_TO = 0.5
 
 @dataclass(frozen=True)
 class RegisteredVerdict:
-    """`withheld` says why there is no call: `no-gap`, or `partial-sweep`."""
+    """The answer by the Mesa study's rule.
+
+    Attributes:
+        call: `GG6b-loc-A` to `GG6b-loc-D`.
+        locus: The earliest layer that qualifies.
+        mech: Which directions clear there: `GG6b-mech-A` to `GG6b-mech-C`, or `inconclusive`.
+        withheld: Why there is no call: `no-gap`, or `partial-sweep`.
+        minimal_patch: A layer, a pair `a+b`, `distributed`, or None.
+    """
 
     call: str | None = None
     locus: str | None = None
     mech: str | None = None
     withheld: str | None = None
-    # A layer, a pair `a+b`, `distributed`, or None.
     minimal_patch: str | None = None
     asymmetric: bool = False
     qualifying: list[str] = field(default_factory=list)

@@ -19,8 +19,12 @@ def stored_estimate(stored: Any, name: str) -> Estimate:
 
 @dataclass(frozen=True)
 class Finding:
-    """
+    """One tested answer to where a gap arises.
+
     Attributes:
+        kind: `region`, `time`, `action`, `input` or `weights`.
+        sentence: The finding in words.
+        confirmed: Whether it held on seeds that the search never saw.
         condition: What was handed over or resampled, in a few words.
         seeds: How many it was scored on.
         scores: `rescue`, `break`, `share`, `control`, `control_rescue`, `control_break`, and the

@@ -29,8 +29,11 @@ class Spent(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class DiffResult(Result):
-    """
+    """Where one policy loses to the other.
+
     Attributes:
+        call: `no-gap`, `localized`, `partial`, `spread` or `actions-differ`.
+        sentence: The answer in words.
         better: The better policy's place in the pair. None on recorded observations.
         means: Each policy's mean readout, in the pair's order.
         gap: How far the better one is ahead.

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Evaluation(Result):
+    """One policy's episodes. `readouts` has, by name, a value for each of `seeds`."""
+
     kind = "eval"
     run: Run
     env_name: str
@@ -26,6 +28,7 @@ class Evaluation(Result):
 
     @property
     def means(self) -> pd.DataFrame:
+        """A row for each readout, with its 95% interval."""
         rows = [(name, *mean_with_interval(values)) for name, values in self.readouts.items()]
         return pd.DataFrame(rows, columns=["readout", "mean", "mean_low", "mean_high"])
 

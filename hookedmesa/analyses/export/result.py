@@ -16,7 +16,8 @@ COLUMNS = ["readout", "unedited", "edited", "effect", "effect_low", "effect_high
 
 @dataclass(frozen=True, repr=False)
 class ExportResult(Result):
-    """
+    """The file that was written, at `path`, and its check.
+
     Attributes:
         edits: What is built in, in words.
         checked_on: Where the states of the check came from.

@@ -22,7 +22,8 @@ RANDOM, MEAN = "random dictionary", "mean"
 
 @dataclass(frozen=True, repr=False)
 class FeaturesResult(Result):
-    """
+    """A `dictionary`, and how well it stands in for its site.
+
     Attributes:
         cells: A row for each reconstruction of the site.
         features: A row for each feature.

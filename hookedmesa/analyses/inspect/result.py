@@ -33,6 +33,8 @@ class Facts:
 
 @dataclass(frozen=True, repr=False)
 class Inspection(Result):
+    """What was understood of a policy: its `facts`, and a table of its `hook_points`."""
+
     kind = "inspect"
     run: Run
     facts: Facts

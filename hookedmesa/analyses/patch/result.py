@@ -29,6 +29,15 @@ def _explanations_file(pairs: Sequence[PatchFindings]) -> dict[str, bytes]:
 
 
 class PatchResult(PatchFindings, Result):
+    """In which layer two policies differ.
+
+    Attributes:
+        audited: An `AuditedVerdict`, or None if that protocol was not run.
+        registered: A `RegisteredVerdict`, likewise.
+        explanation: What `diff` found, if no layer is named.
+        weights: What swapping weights found, if a layer is named and the two are of one lineage.
+    """
+
     kind = "patch"
 
     def _for_each_condition(self, table: pd.DataFrame) -> pd.DataFrame:

@@ -16,7 +16,8 @@ PROBE_FILE = "axis-a-probe-accuracy.csv"
 
 @dataclass(frozen=True, repr=False)
 class ProbeResult(Result):
-    """
+    """What each layer decodes, in `cells`.
+
     Attributes:
         next_steps: For targets that a layer decodes, the directions that test whether it is used.
         commands: Those tests as command lines, where the command line asked for this.

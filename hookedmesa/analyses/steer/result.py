@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class SteeringResult(Result):
+    """`cells` has the `effect` on the readout for each strength, also of the random directions."""
+
     kind = "steer"
     run: Run
     cells: pd.DataFrame

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class TimelineResult(Result):
-    """
+    """A run's readout at each checkpoint, and what explains its drop.
+
     Attributes:
         cells: A row for each checkpoint, in training order.
         change: The positions before and after the drop. None if there is none.

@@ -40,6 +40,8 @@ def _lead(test: Hypothesis | None) -> str:
 
 @dataclass(frozen=True, repr=False)
 class WorldChangesResult(Result):
+    """`cells` has what each change does. For two policies, `hypothesis` compares them."""
+
     kind = "changes"
     run: Run
     cells: pd.DataFrame

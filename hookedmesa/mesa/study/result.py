@@ -15,6 +15,8 @@ from hookedmesa.reports.result import Result
 
 
 class StudyResult(StudyFindings, Result):
+    """The study's `claims`, with the `policies`, `probes` and `patches` that they rest on."""
+
     kind = "study"
     # The files are meant to be committed, so they are kept small.
     float_format = "%.6g"

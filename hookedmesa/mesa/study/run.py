@@ -90,7 +90,7 @@ def run_study(
         replicate: Whether to train and audit more seeds of the runs around the cliff.
         replicate_tier: Does that for one tier alone.
         checkpoints: The folder in which those runs are kept.
-        work: See above.
+        work: The folder for finished cells.
         jobs: How many local processes work.
         dask: A Dask scheduler's address, to work there instead.
     """
