@@ -1,7 +1,7 @@
 """Score both protocols, and a weight-difference baseline, on pairs with a known answer.
 
     python -m benchmarks.planted calibration   # prints the thresholds that this set favours
-    python -m benchmarks.planted scoring       # prints the table in docs/methods.md
+    python -m benchmarks.planted scoring       # prints the table in docs/trust.md
 
 Each pair's measurements are kept in benchmarks/results/, so a run carries on where it stopped.
 Delete that file to measure afresh.

@@ -1,7 +1,7 @@
 """Score `trace`, and ranking by weights, on policies with a planted circuit.
 
     python -m benchmarks.tracing development   # the set that the search was developed on
-    python -m benchmarks.tracing scoring       # prints the table in docs/tracing.md
+    python -m benchmarks.tracing scoring       # prints the scores in docs/trust.md
 
 Each policy's outcome is kept in benchmarks/results/, so a run carries on where it stopped.
 Delete that file to measure afresh.

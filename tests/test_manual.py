@@ -1,84 +1,140 @@
 """The manual's examples are run, and its links and names are checked."""
 
 import doctest
+import importlib
 import inspect
+import os
 import re
-import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
 from typer.main import get_command
 
 import hookedmesa
+from docs import make_api
 from hookedmesa_cli.main import app
 from tests.helpers import cli
+from tests.manual import README, ROOT, examples, unprinted
+from tests.manual_files import make_those_named
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return re.findall(
-        r"^```(python|bash)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
-    )
-
-
-def commands(block):
-    lines = (shlex.split(line, comments=True) for line in block.splitlines())
-    return [words[1:] for words in lines if words[:1] == ["hookedmesa"]]
+PAGES = [README, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+WRITTEN = [page for page in PAGES if page != make_api.PAGE]
+# What `.ci/run` does to reach these tests, and the benchmarks.
+NOT_EXAMPLES = re.compile(r"pip install |make [a-z-]+$|python -m benchmarks\.|git clone ")
+PAIRS = Path(os.environ.get("HOOKEDMESA_PAIRS", "unset")).resolve()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "README.md",
-        "docs/tutorial.md",
-        "docs/transformer-lens.md",
-        "docs/own-policies.md",
-        "docs/any-policy.md",
-        "docs/environments.md",
-        "docs/differences.md",
-        "docs/tracing.md",
-        "docs/directions.md",
-        "docs/probes.md",
-        "docs/steering-tutorial.md",
-    ],
+def each_page(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def run_commands(example):
+    printed = ""
+    for words in example.commands:
+        if not NOT_EXAMPLES.match(" ".join(words)):
+            assert words[0] == "hookedmesa"
+            make_those_named(words)
+            result = cli(*words[1:])
+            assert result.exit_code == 0, result.stderr
+            printed += result.output
+    assert not unprinted(example.quoted, printed), printed
+
+
+@pytest.fixture
+def write_module(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def write(name, code):
+        names.append(name)
+        sys.modules.pop(name, None)
+        Path(f"{name}.py").write_text(code, encoding="utf-8")
+        importlib.invalidate_caches()
+
+    yield write
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+@each_page([page for page in WRITTEN if examples(page)])
+def test_examples_run(page, write_module):
+    namespace = {}
+    for example in examples(page):
+        assert example.language in ("python", "bash"), "A text block quotes the commands above it."
+        if module := re.match(r"# (\w+)\.py\n", example.code):
+            write_module(module[1], example.code)
+        elif example.language == "python":
+            exec(compile(example.code, page.name, "exec"), namespace)
+        elif not (example.is_main_job or example.needs_public_agents):
+            run_commands(example)
+
+
+@pytest.mark.skipif(
+    "HOOKEDMESA_PAIRS" not in os.environ,
+    reason="set HOOKEDMESA_PAIRS to a folder of RL Zoo agents, as TASK/ALGORITHM/TASK.zip",
 )
-def test_examples_run(name):
-    namespace, blocks = {}, examples(ROOT / name)
-    assert blocks
-    for language, block in blocks:
-        if language == "python":
-            exec(compile(block, name, "exec"), namespace)
-        elif name != "README.md":  # Its command is the main job, which `make wheel-check` runs.
-            for arguments in commands(block):
-                result = cli(*arguments)
-                assert result.exit_code == 0, result.stderr
+@each_page([page for page in WRITTEN if any(e.needs_public_agents for e in examples(page))])
+def test_examples_on_public_agents_run(page):
+    for example in (each for each in examples(page) if each.needs_public_agents):
+        for folder in set(re.findall(r"rl-trained-agents/\w+/[\w-]+", example.code)):
+            _, algorithm, run = folder.split("/")
+            shutil.copytree(PAIRS / run.removesuffix("_1") / algorithm, folder, dirs_exist_ok=True)
+        run_commands(example)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_commands_parse(page):
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists()
-    for _, block in examples(page):
-        for name, *arguments in commands(block):
-            assert get_command(app).commands[name].make_context(name, arguments).params
+def test_a_quote_must_have_the_printed_words_and_nearly_the_numbers():
+    printed = "a beats b on return, -144\nagainst -162.\n─────\nIt arises where x < 0.773.\nSaved."
+    assert not unprinted("a beats b on return, -145 against -162.\n...\nSaved.\n", printed)
+    for wrong in ("b beats a", "return, 144", "x > 0.773", "x < 0.9", "-162. Saved", "Saved. Done"):
+        assert unprinted(wrong, printed) == [wrong]
 
 
-def names_in_code(text):
-    """Whole words in code spans and examples, where they are not another object's attribute."""
-    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))
-    return set(re.findall(r"(?<![\w./-])[A-Za-z_]\w*(?![\w/-])", code))
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+    titles = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-def test_prose_and_parts_of_words_do_not_count_as_documentation():
-    text = "A sweep of `rollouts`, `re.match(x)`, `--trace` and `diff(a)`."
-    assert names_in_code(text) == {"rollouts", "re", "x", "diff", "a"}
+@each_page(PAGES)
+def test_links_lead_somewhere(page):
+    text = page.read_text(encoding="utf-8")
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), (path, anchor)
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(([^)#]+)", README.read_text(encoding="utf-8")))
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} <= linked
+
+
+def options_of(command):
+    own = {name for each in command.params for name in (*each.opts, *each.secondary_opts)}
+    return own.union(["--help"], *map(options_of, getattr(command, "commands", {}).values()))
+
+
+@each_page(WRITTEN)
+def test_the_options_that_prose_names_exist(page):
+    whole = get_command(app)
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
+    for span in re.findall(r"`([^`]+)`", prose):
+        first = span.removeprefix("hookedmesa ").split()[0]
+        if first in whole.commands or first.startswith("--"):
+            named = set(re.findall(r"(?<![\w-])--[a-z-]+", span))
+            assert named <= options_of(whole.commands.get(first, whole)), span
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    is_current = make_api.PAGE.read_text(encoding="utf-8") == make_api.page()
+    assert is_current, "Run `make docs`."
 
 
 @pytest.mark.parametrize("name", hookedmesa.__all__)
-def test_a_public_name_is_in_the_manual_and_its_docstring_holds(name):
-    assert any(name in names_in_code(page.read_text(encoding="utf-8")) for page in PAGES)
+def test_a_public_name_is_in_the_reference_and_its_docstring_holds(name):
+    assert name.lower() in anchors(make_api.PAGE)
     public = getattr(hookedmesa, name)
     assert public.__doc__
     if inspect.isfunction(public):
