@@ -71,7 +71,8 @@ class Episodes:
         actions: What the environment was sent.
         rewards: What each action earned.
         state: What the environment shows beyond the observation, before each action.
-        infos: What each action's step returned as `info`.
+        infos: What each action's step returned as `info`, by `[episode][step]`. `infos["key"]` is
+            one entry of them all.
         cache: The sites that `names_filter` picked.
     """
 
