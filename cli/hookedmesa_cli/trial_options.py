@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from hookedmesa_cli import parsing
-from hookedmesa_cli.options import Device
+from hookedmesa_cli.options import Dask, Device, Jobs
 
 if TYPE_CHECKING:
     from hookedmesa.episodes.trial import TrialOptions
@@ -111,11 +111,14 @@ class EpisodeOptions:
         ),
     ] = False
     device: Device = "cpu"
+    jobs: Jobs = None
+    dask: Dask = None
 
     def keywords(self) -> "TrialOptions":
         options = self.where.keywords()
         options["seeds"], options["seed_start"] = self.seeds, self.seed_start
         options["sample"], options["device"] = self.sample, self.device
+        options["jobs"], options["dask"] = self.jobs, self.dask
         return options
 
 

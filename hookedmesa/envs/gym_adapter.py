@@ -18,7 +18,7 @@ from hookedmesa.envs.plan import Plan, Request
 from hookedmesa.envs.protocol import Batch, Environment, Targets, misfit
 from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Source
 from hookedmesa.envs.record import Episodes
-from hookedmesa.envs.repeatability import Repeats, repeatability
+from hookedmesa.envs.repeatability import Rehearsal, Repeats
 from hookedmesa.envs.spaces import (
     ARRAY_SPACES,
     array_spaces,
@@ -37,6 +37,8 @@ from hookedmesa.stats.patching import ACTION_DISTANCES
 
 DEFAULT_STEP_CAP = 1000
 MAX_STEP_CAP = 100_000
+# A costly step hides the cost of a small batch, and more batches keep more workers busy.
+ROWS_IF_MUJOCO, ROWS_IF_IMAGES, IMAGE_VALUES = 64, 32, 4096
 
 
 def _check_readout_names(names: list[str]) -> None:
@@ -110,7 +112,11 @@ class GymEnvironment(Environment):
             spec = sample.unwrapped.spec
             self.name = spec.id if spec else type(sample.unwrapped).__name__
             limit, self.channel_names = _time_limit(sample), known_names(sample)
-            self._simulator = type(sample.unwrapped).__module__.partition(".")[0]
+            module = type(sample.unwrapped).__module__
+        self._simulator = module.partition(".")[0]
+        self.worker_rows = ROWS_IF_MUJOCO if "mujoco" in module else self.max_rows
+        if sum(map(math.prod, self.observation_shapes())) > IMAGE_VALUES:
+            self.worker_rows = ROWS_IF_IMAGES
         if channels is not None:
             self.channel_names = checked_names(channels, self.observation_shapes())
         usable = bool(array_spaces(self.observation_space))
@@ -130,7 +136,7 @@ class GymEnvironment(Environment):
             has = "no time limit" if limit is None else f"a time limit of {limit:,} steps"
             cut = f"episodes were cut at {self.max_steps:,} steps"
             self.notes += (f"{self.name} has {has}; {cut}.",)
-        self._checked = False
+        self._rehearsal: Rehearsal | None = None
 
     def for_policies(self, infos: Sequence[PolicyInfo]) -> Environment:
         if self._plan.infos or not any(info.environment for info in infos):
@@ -150,23 +156,29 @@ class GymEnvironment(Environment):
         return [part.shape or () for part in array_spaces(self.observation_space).values()]
 
     def check_repeats(self) -> None:
-        if self._checked:
+        if self._rehearsal is not None:
             return
         with self.factory.blamed(f"Running {self.factory}"):
-            found, self._checked = repeatability(self.factory, self.max_steps), True
-        if found is Repeats.ALONE:
+            self._rehearsal = Rehearsal(self.factory, self.max_steps)
+        if self._rehearsal.repeats is Repeats.ALONE:
             self.max_rows = 1
             self.notes += (
                 f"Copies of {self.name} share state, such as np.random, so its episodes were run "
                 "one at a time. Drawing from self.np_random lets them run as a batch.",
             )
-        if found is Repeats.NEVER:
+        if self._rehearsal.repeats is Repeats.NEVER:
             self.repeats = False
             self.notes += (
                 f"{self.name} does not repeat: the same seed and actions gave different episodes. "
                 "Episodes of one seed are therefore not paired, intervals hold that noise too, "
                 "and these numbers will differ from run to run.",
             )
+
+    def rough_seconds(self, episodes: int) -> float:
+        return episodes * self._rehearsal.seconds if self._rehearsal else 0.0
+
+    def survives_forks(self) -> bool:
+        return self._rehearsal is not None and self._rehearsal.survives_forks()
 
     def start(self, seeds: list[int], device: torch.device) -> Batch:
         return GymBatch(self.factory, seeds, self.readouts, self.max_steps)

@@ -87,6 +87,7 @@ class Environment(ABC):
         lower_is_better: The readouts on which less is better.
         unobservable: Conditions that no policy can tell from `clean`, each with the reason.
         max_rows: The most episodes that run at once.
+        worker_rows: If each episode is stepped on its own, the most that a worker takes at once.
         runs_on_device: Whether they can run on an accelerator.
         comparison_stride: How many steps apart a policy's actions are compared with another's.
             Above 1 only where no episode can be short.
@@ -105,6 +106,7 @@ class Environment(ABC):
     lower_is_better: tuple[str, ...] = ()
     unobservable: Mapping[str, str] = {}
     max_rows: int = 1024
+    worker_rows: int | None = None
     runs_on_device: bool = False
     comparison_stride: int = 1
     repeats: bool = True
@@ -139,6 +141,14 @@ class Environment(ABC):
 
     def check_repeats(self) -> None:  # noqa: B027
         """Set `repeats`, once. It is called before the first episode."""
+
+    def rough_seconds(self, episodes: int) -> float:
+        """About how long short episodes take to simulate. It decides only where they run."""
+        return 0.0
+
+    def survives_forks(self) -> bool:
+        """Whether it gives the same episodes in copies of this process."""
+        return False
 
     def remarks(self, policy: HookedMesaPolicy) -> list[str]:
         """What is allowed, but odd, about running this policy here."""

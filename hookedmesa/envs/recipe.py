@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from hookedmesa import user_code
 from hookedmesa.envs.gym_batch import Env
@@ -63,6 +64,7 @@ class Recipe:
 
     Attributes:
         retired: The id that was asked for, if `source` stands in for it.
+        spec: The id's, which a Dask worker's registry may lack.
     """
 
     source: Source
@@ -70,6 +72,7 @@ class Recipe:
     wrappers: tuple[Wrapping, ...]
     frame_stack: int
     retired: str | None = field(default=None, compare=False)
+    spec: EnvSpec | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(
@@ -89,7 +92,8 @@ class Recipe:
         version = current_version(source)
         acting = (NO_CONTACT_FORCES,) * version.hides_contact_forces + acting
         retired = None if version.id == source else source
-        return cls(version.id, {**version.kwargs, **(kwargs or {})}, acting, frame_stack, retired)
+        kwargs, spec = {**version.kwargs, **(kwargs or {})}, gymnasium.registry.get(version.id)
+        return cls(version.id, kwargs, acting, frame_stack, retired, spec)
 
     def blamed(self, what: str) -> AbstractContextManager[None]:
         """Failures become one line, except in a function whose caller wants its traceback."""
@@ -100,7 +104,7 @@ class Recipe:
         if callable(self.source):
             return self.source(**self.kwargs)
         # Given the spec, Gymnasium does not warn that a later version exists.
-        spec = gymnasium.registry.get(self.source, self.source)
+        spec = self.spec or self.source
         try:
             with needing_simulators(self.source):
                 quieten_mujoco(spec)

@@ -1,23 +1,27 @@
-"""Whether an environment gives the same episode again, alone and beside copies of itself."""
+"""Whether an environment gives the same episode again, alone, beside copies and in a fork."""
 
 import copy
-import random
+import logging
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from enum import Enum, auto
+from functools import partial
 from itertools import islice, zip_longest
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
+from hookedmesa import forks
 from hookedmesa.envs.gym_batch import Env, Factory, action_mask, snapshot
 from hookedmesa.errors import InputError
 
+logger = logging.getLogger(__name__)
 CHECKED_STEPS = 200
 _SEED, _OTHER_SEED = 10_000, 10_001
+_same = partial(data_equivalence, exact=True)
 
 
 class Repeats(Enum):
@@ -25,11 +29,6 @@ class Repeats(Enum):
     # Its copies share something, such as a global random stream.
     ALONE = auto()
     NEVER = auto()
-
-
-def _global_random_state() -> tuple[object, ...]:
-    state: Any = np.random.get_state()
-    return state[1].tobytes(), state[2:], random.getstate(), torch.get_rng_state().numpy().tobytes()
 
 
 def _play(env: Env, seed: int) -> Iterator[Any]:
@@ -50,26 +49,46 @@ def _play(env: Env, seed: int) -> Iterator[Any]:
             yield snapshot(obs), float(reward), bool(ended)
 
 
-def repeatability(factory: Factory, steps: int) -> Repeats:
-    """Play the same seed and actions twice, once in turn with another episode."""
+def _record(factory: Factory, steps: int, *seeds: int) -> list[Any]:
+    """The first seed's play, in turn with the others'."""
+    with ExitStack() as stack:
+        envs = [stack.enter_context(factory()) for _ in seeds]
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise InputError("The environment factory must make a new environment at each call.")
+        plays = [islice(_play(*each), 1 + steps) for each in zip(envs, seeds, strict=True)]
+        return [first for first, *_ in zip_longest(*plays)]
 
-    def record(*seeds: int) -> list[Any]:
-        with ExitStack() as stack:
-            envs = [stack.enter_context(factory()) for _ in seeds]
-            if len({id(env.unwrapped) for env in envs}) < len(envs):
-                raise InputError(
-                    "The environment factory must make a new environment at each call."
+
+class Rehearsal:
+    """The same seed and actions, played several times.
+
+    Attributes:
+        seconds: What one play took, with the making of its environment.
+    """
+
+    def __init__(self, factory: Factory, steps: int) -> None:
+        self.repeats = Repeats.NEVER
+        self._again = again = partial(_record, factory, min(steps, CHECKED_STEPS))
+        before = forks.global_random_state()
+        alone = again(_SEED)
+        # A global stream may be drawn from only late in an episode, which this does not reach.
+        uses_globals, start = forks.global_random_state() != before, time.perf_counter()
+        beside = again(_SEED, _OTHER_SEED)
+        self.seconds = (time.perf_counter() - start) / 2
+        if _same(alone, beside) and not uses_globals:
+            self.repeats = Repeats.ALWAYS
+        elif _same(alone, again(_SEED)):
+            self.repeats = Repeats.ALONE
+        self._forks_agree = None if self.repeats is Repeats.ALWAYS else False
+
+    def survives_forks(self) -> bool:
+        """One that relies on threads, a connection or an open file may hang or go astray there."""
+        if self._forks_agree is None:
+            self._forks_agree, seeds = False, (_SEED, _SEED)
+            there = list(forks.results(self._again, seeds, len(seeds), 3 + 10 * self.seconds))
+            self._forks_agree = _same(there, [self._again(_SEED)] * len(seeds))
+            if not self._forks_agree:
+                logger.warning(
+                    "The environment does not work in a forked process, so it uses one core."
                 )
-            plays = [
-                islice(_play(*each), 1 + min(steps, CHECKED_STEPS))
-                for each in zip(envs, seeds, strict=True)
-            ]
-            return [first for first, *_ in zip_longest(*plays)]
-
-    before = _global_random_state()
-    alone = record(_SEED)
-    # A global stream may be drawn from only late in an episode, where this check does not reach.
-    uses_globals = _global_random_state() != before
-    if data_equivalence(alone, record(_SEED, _OTHER_SEED), exact=True) and not uses_globals:
-        return Repeats.ALWAYS
-    return Repeats.ALONE if data_equivalence(alone, record(_SEED), exact=True) else Repeats.NEVER
+        return self._forks_agree

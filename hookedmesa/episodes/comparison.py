@@ -17,6 +17,8 @@ from hookedmesa.stats.patching import ACTION_DISTANCES
 class ActionComparison(Watcher):
     """Adds the readouts `ACTION_DISTANCES`, summed over the states that each arm visits."""
 
+    tally: Tensor
+
     def __init__(
         self, recipient: HookedMesaPolicy, donor: HookedMesaPolicy, trial: Trial, arms: int
     ) -> None:
@@ -25,7 +27,7 @@ class ActionComparison(Watcher):
         self.needs_masks = recipient.head.masked or donor.head.masked
         every_step = self._discrete or recipient.has_memory or donor.has_memory
         self._stride = 1 if every_step else trial.env.comparison_stride
-        self._totals = torch.zeros(arms * len(trial.seeds), 3, device=trial.device)
+        self.tally = torch.zeros(arms * len(trial.seeds), 3, device=trial.device)
 
     def _distance(
         self, a: Shaped[Tensor, "row ..."], b: Shaped[Tensor, "row ..."]
@@ -38,7 +40,7 @@ class ActionComparison(Watcher):
             own, donors = (side.move(step, {}).action for side in self._sides)
             pairs = ((move.action, own), (move.action, donors), (own, donors))
             distances = torch.stack([self._distance(*pair) for pair in pairs], dim=1)
-            self._totals.index_add_(0, step.places, distances * step.running[:, None])
+            self.tally.index_add_(0, step.places, distances * step.running[:, None])
 
     def readouts(self) -> Readouts:
-        return dict(zip(ACTION_DISTANCES, self._totals.T.double().cpu().numpy(), strict=True))
+        return dict(zip(ACTION_DISTANCES, self.tally.T.double().cpu().numpy(), strict=True))

@@ -1,5 +1,6 @@
-"""The episode loop. Every rollout and sweep is an actor passed to `run_episodes`."""
+"""The episode loop. It steps one batch."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -9,13 +10,13 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from hookedmesa.envs.forked_batch import ForkedBatch
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import mapped
-from hookedmesa.progress import track
 
 # Looking at which rows have finished makes the host wait for an accelerator, so it is done rarely.
 STEPS_BETWEEN_CHECKS = {"cpu": 1, "cuda": 25}
@@ -35,6 +36,8 @@ class Watcher:
     # The sites that it wants in each move.
     sites: Sequence[str] = ()
     needs_masks: bool = False
+    # If all that it keeps is this, with a row for each episode, it can follow them to a worker.
+    tally: Tensor | None = None
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         """The environment has not yet been sent the action."""
@@ -47,37 +50,31 @@ class Watcher:
         return {}
 
 
-def run_episodes(
+def run_batch(
     actor: Callable[[Step], Move],
     trial: Trial,
-    arms: int = 1,
-    watchers: Sequence[Watcher] = (),
-    needs_masks: bool = False,
-    label: str = "Running episodes",
-) -> list[Readouts]:
-    """Run every seed once for each arm, at most `env.max_rows` episodes at a time."""
-    env, total = trial.env, arms * len(trial.seeds)
-    env.check_repeats()
-    masks = needs_masks or any(watcher.needs_masks for watcher in watchers)
-    readouts: Readouts = {}
-    with track(label, total * env.max_steps) as advance, torch.no_grad():
-        for chunk in torch.arange(total, device=trial.device).split(env.max_rows):
-            for places, values in _run_chunk(actor, trial, chunk, watchers, masks, advance):
-                table = torch.stack([value.double() for value in values.values()]).cpu().numpy()
-                for name, column in zip(values, table, strict=True):
-                    if name not in readouts:
-                        readouts[name] = np.empty(total)
-                    readouts[name][places.cpu().numpy()] = column
-    for name, column in readouts.items():
-        if not np.isfinite(column).all():
-            raise InputError(f"The readout {name!r} is NaN or infinite in some episodes.")
-    for watcher in watchers:
-        readouts |= watcher.readouts()
-    by_arm = {name: column.reshape(arms, -1) for name, column in readouts.items()}
-    return [{name: table[arm] for name, table in by_arm.items()} for arm in range(arms)]
+    places: Int[Tensor, " row"],
+    watchers: Sequence[Watcher],
+    needs_masks: bool,
+    advance: Callable[[float], None] = lambda steps: None,
+    processes: int = 1,
+) -> Readouts:
+    """The readouts of the episodes at `places`, which rise, and count each arm's seeds in turn."""
+    readouts: Readouts = defaultdict(lambda: np.empty(len(places)))
+    seeds = [trial.seeds[place % len(trial.seeds)] for place in places.tolist()]
+    env = trial.env
+    batch = ForkedBatch(env, seeds, processes) if processes > 1 else env.start(seeds, trial.device)
+    with closing(batch), torch.no_grad():
+        for present, values in _steps(batch, actor, trial, places, watchers, needs_masks, advance):
+            table = torch.stack([value.double() for value in values.values()]).cpu().numpy()
+            rows = torch.searchsorted(places, present).cpu().numpy()
+            for name, column in zip(values, table, strict=True):
+                readouts[name][rows] = column
+    return dict(readouts)
 
 
-def _run_chunk(
+def _steps(
+    batch: Batch,
     actor: Callable[[Step], Move],
     trial: Trial,
     places: Int[Tensor, " row"],
@@ -92,32 +89,31 @@ def _run_chunk(
     seeds = torch.tensor(trial.seeds, device=device)[rows]
     # NaN and infinity survive a sum, so one number stands for every action so far.
     action_sum = torch.zeros((), dtype=torch.float64, device=device)
-    with closing(env.start(seeds.tolist(), device)) as batch:
+    running = batch.running
+    for number in range(env.max_steps):
+        seen = (batch.observe(), running, batch.masks() if needs_masks else None)
+        if device.type != "cpu":
+            seen = mapped(lambda tensor: tensor.to(device), seen)
+        step = Step(number, rows, seeds, *seen[:2], arms, places, batch.infos(), seen[2])
+        move = actor(step)
+        action_sum += move.action.sum()
+        checks = (number + 1) % check_every == 0 or number + 1 == env.max_steps
+        if checks and not np.isfinite(action_sum.item()):
+            raise InputError(f"An action was NaN or infinite by step {number}.")
+        for watcher in watchers:
+            watcher.before(step, move, batch)
+        reward = batch.step(move.action)
+        for watcher in watchers:
+            watcher.after(step, reward, batch)
+        advance(started)
         running = batch.running
-        for number in range(env.max_steps):
-            seen = (batch.observe(), running, batch.masks() if needs_masks else None)
-            if device.type != "cpu":
-                seen = mapped(lambda tensor: tensor.to(device), seen)
-            step = Step(number, rows, seeds, *seen[:2], arms, places, batch.infos(), seen[2])
-            move = actor(step)
-            action_sum += move.action.sum()
-            checks = (number + 1) % check_every == 0 or number + 1 == env.max_steps
-            if checks and not np.isfinite(action_sum.item()):
-                raise InputError(f"An action was NaN or infinite by step {number}.")
-            for watcher in watchers:
-                watcher.before(step, move, batch)
-            reward = batch.step(move.action)
-            for watcher in watchers:
-                watcher.after(step, reward, batch)
-            advance(started)
-            running = batch.running
-            if checks and not running.all():
-                yield places, batch.readouts()
-                kept = running.nonzero()[:, 0]
-                if len(kept) == 0:
-                    advance(started * (env.max_steps - number - 1))
-                    return
-                batch.keep(kept)
-                running = running[kept]
-                rows, seeds, arms, places = rows[kept], seeds[kept], arms[kept], places[kept]
-        yield places, batch.readouts()
+        if checks and not running.all():
+            yield places, batch.readouts()
+            kept = running.nonzero()[:, 0]
+            if len(kept) == 0:
+                advance(started * (env.max_steps - number - 1))
+                return
+            batch.keep(kept)
+            running = running[kept]
+            rows, seeds, arms, places = rows[kept], seeds[kept], arms[kept], places[kept]
+    yield places, batch.readouts()

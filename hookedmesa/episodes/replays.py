@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.arms import Arm, ArmsActor, replaces_whole_sites
-from hookedmesa.episodes.loop import Move, run_episodes
+from hookedmesa.episodes.batches import run_episodes
+from hookedmesa.episodes.loop import Move
 from hookedmesa.episodes.record import Recorder
 from hookedmesa.episodes.runner import Runner
 from hookedmesa.episodes.trial import Trial
@@ -65,7 +66,8 @@ def is_open_loop(recipient: Runner, arms: Sequence[Arm], trial: Trial) -> bool:
     plain = not (others or trial.sample or donor.policy.head.masked or recipient.policy.head.masked)
     always = all(each.when is None for arm in arms for each in arm)
     skips = recipient.can_skip_to(sites) and Runner(donor.policy, trial).can_skip_to(sites)
-    return whole and plain and always and skips
+    # Where the simulator sets the time, workers gain more than this does.
+    return whole and plain and always and skips and trial.env.worker_rows is None
 
 
 class _Tabulator:

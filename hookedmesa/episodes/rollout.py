@@ -10,7 +10,8 @@ from torch import Tensor
 from hookedmesa.envs.protocol import Batch, Controller
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.resolve import EnvSource
-from hookedmesa.episodes.loop import Move, run_episodes
+from hookedmesa.episodes.batches import run_episodes
+from hookedmesa.episodes.loop import Move
 from hookedmesa.episodes.record import Recorder, always_fits, too_much
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, checked_seeds
@@ -82,6 +83,7 @@ def rollout(
     interventions: Iterable[Intervention] = (),
     names_filter: Selector | None = None,
     sample: bool = False,
+    jobs: int | None = None,
 ) -> Episodes:
     """Run one episode for each seed, as a batch, on the policy's device.
 
@@ -93,6 +95,7 @@ def rollout(
         interventions: They act after the hooks.
         names_filter: The sites to keep.
         sample: Whether to draw actions, from each seed's own random stream.
+        jobs: How many processes step the simulators. The policy and its hooks stay in this one.
 
     Example:
         >>> rollout("small-signature-terminal", range(4), names_filter="net.1").alive.shape[0]
@@ -106,7 +109,8 @@ def rollout(
     if isinstance(agent, Controller):
         trial, sites = Trial.of(env=env, seeds=listed, sample=sample), ["net"] * bool(names_filter)
     else:
-        trial = Trial.of(agent, env=env, seeds=listed, sample=sample, device=str(agent.device))
+        device = str(agent.device)
+        trial = Trial.of(agent, env=env, seeds=listed, sample=sample, device=device, jobs=jobs)
         agent = trial.fitted(agent)
         sites = [] if names_filter is None else select(agent.hook_dict, names_filter)
     return record(agent, trial, sites, arm, list(fwd_hooks))

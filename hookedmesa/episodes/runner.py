@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float, Shaped
@@ -34,7 +35,9 @@ class Runner:
         self, policy: HookedMesaPolicy, trial: Trial, hooks: HookList = (), packed: bool = True
     ) -> None:
         policy = trial.fitted(policy)
-        self.policy, self.samples = policy.packed() if packed else policy, trial.sample
+        # A simulator may be chaotic, and takes longer than a narrow network anyway.
+        self._packed, self._steady = packed, trial.env.worker_rows is not None
+        self.policy, self.samples = policy.packed(self._steady) if packed else policy, trial.sample
         # A critic runs only when it is tapped, but one with a memory may need to see every step.
         self.follows_critic = False
         self._passing = policy.attachments_for(hooks)
@@ -42,6 +45,11 @@ class Runner:
         self._has_state = bool(policy.memories())
         self._memory: Float[Tensor, "row memory"] | None = None
         self._places: Tensor | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickled policy leaves its kernels behind, and would then round differently.
+        vars(self).update(state)
+        self.policy = self.policy.packed(self._steady) if self._packed else self.policy
 
     def can_skip_to(self, sites: Collection[str]) -> bool:
         """Whether a row's pass can begin or end at each of `sites`, and leave out the rest."""

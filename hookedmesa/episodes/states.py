@@ -17,7 +17,15 @@ from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import Rows, Tree, count, leaves, mapped, take, with_leaves
+from hookedmesa.policy.trees import (
+    Rows,
+    Tree,
+    concatenated,
+    count,
+    leaves,
+    mapped,
+    take,
+)
 
 MOST_STATES = 16384
 # For the observations that are held while sampling, and for one site's values on the sample.
@@ -126,11 +134,6 @@ class _Sampler(Watcher):
     def sample(self) -> tuple[Rows, Tree]:
         _, order, *kept = concatenated(self.entries)
         return tuple(take(kept, order.argsort()))
-
-
-def concatenated(trees: Sequence[Tree]) -> Tree:
-    columns = zip(*map(leaves, trees), strict=True)
-    return with_leaves(trees[0], [torch.cat(column) for column in columns])
 
 
 def visited_states(

@@ -1,22 +1,42 @@
 """Many lists of interventions, run as one batch."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
 from hookedmesa.envs.record import Readouts, join_readouts
 from hookedmesa.episodes import replays
 from hookedmesa.episodes.arms import Arm, ArmsActor
-from hookedmesa.episodes.loop import Move, Watcher, run_episodes
+from hookedmesa.episodes.batches import run_episodes
+from hookedmesa.episodes.loop import Move, Watcher
 from hookedmesa.episodes.runner import Runner
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.interventions.donors import Live, OwnEpisodes
 from hookedmesa.policy.hookable import HookList
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.layers import has_torch_hooks
 from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.step import Step
+from hookedmesa.workers import one_thread
+
+logger = logging.getLogger(__name__)
+# Below this, torch's waiting threads take more from the simulators than they give the policy.
+FEWEST_WEIGHTS_FOR_THREADS = 1_000_000
+
+
+def _runs_users_functions(policies: Iterable[HookedMesaPolicy], arms: Sequence[Arm]) -> bool:
+    """Those may collect what they see, which a worker would lose."""
+    if any(each.has_hooks or any(map(has_torch_hooks, each.modules())) for each in policies):
+        return True
+    parts = (part for arm in arms for each in arm for part in (each.edit, each.donor, each.when))
+    functions = (
+        part.func if isinstance(part, partial) else part for part in parts if part is not None
+    )
+    return not all(str(getattr(f, "__module__", "")).startswith("hookedmesa.") for f in functions)
 
 
 def sweep(
@@ -59,14 +79,23 @@ def sweep(
     recipient = Runner(policy, trial, fwd_hooks, packed=not exact)
     keep = [site for watcher in watchers for site in watcher.sites]
 
+    is_users = bool(fwd_hooks) or _runs_users_functions(involved, arms)
+    if is_users and trial.dask is not None:
+        logger.warning("Hooks and functions of your own run in this process, not on Dask.")
+    # An exact run keeps its batch whole, so that a hook which changes nothing leaves it the same.
+    portable = not (is_users or exact)
+    weights = sum(weight.numel() for each in involved for weight in each.net.parameters())
+
     def run(actor: Callable[[Step], Move], on: Trial) -> list[Readouts]:
         masks = isinstance(actor, ArmsActor) and actor.needs_masks
-        return run_episodes(actor, on, len(arms), watchers, masks, label)
+        return run_episodes(actor, on, len(arms), watchers, masks, label, portable)
 
     with ExitStack() as stack:
         for each in (each for each in involved if each.training):
             stack.callback(each.train)
             each.eval()
+        if trial.env.worker_rows and weights < FEWEST_WEIGHTS_FOR_THREADS:
+            stack.enter_context(one_thread())
         # Users' hooks may keep tensors, which inference mode would make useless to them.
         stack.enter_context(torch.no_grad() if exact else torch.inference_mode())
         unrun = replays.unrun_donors(arms)

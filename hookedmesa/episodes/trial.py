@@ -25,6 +25,7 @@ from hookedmesa.policy.devices import resolve_device
 from hookedmesa.policy.encoder import as_tensor
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.wrapping import check_finite, working_dtype
+from hookedmesa.workers import MAX_JOBS
 
 Observations = str | Path | ArrayLike | Mapping[str, ArrayLike] | Episodes | None
 
@@ -44,6 +45,9 @@ class TrialOptions(GymOptions, total=False):
         sample: Whether actions are drawn from each policy's distribution, with each seed's own
             random stream, rather than taken at their most likely.
         device: `cpu` or `cuda`.
+        jobs: How many processes run a Gymnasium environment's episodes. By default one for each
+            core, if the work is long enough. Results do not depend on it.
+        dask: The address of a Dask scheduler, whose workers run the episodes instead.
     """
 
     env: EnvSource
@@ -54,6 +58,8 @@ class TrialOptions(GymOptions, total=False):
     readout: str | None
     sample: bool
     device: str
+    jobs: int | None
+    dask: str | None
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,8 @@ class Trial:
         readout: The one that the user asked to judge on, if any.
         sample: Whether actions are drawn rather than taken at their most likely.
         device: Where the policies are.
+        jobs: How many local processes to use, if the user said.
+        dask: The address of a Dask scheduler to use instead.
 
     Example:
         >>> Trial.of(env="CartPole-v1", seeds=3).seeds
@@ -77,6 +85,8 @@ class Trial:
     readout: str | None = None
     sample: bool = False
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    jobs: int | None = None
+    dask: str | None = None
 
     @classmethod
     def of(cls, *policies: HookedMesaPolicy, **options: Unpack[TrialOptions]) -> Self:
@@ -108,7 +118,12 @@ class Trial:
         readout = options.get("readout")
         if readout is not None and readout not in env.judged:
             raise unknown_name("readout", readout, env.judged)
-        return cls(env, listed, readout, sample, device)
+        jobs, dask = options.get("jobs"), options.get("dask")
+        if jobs is not None:
+            check_count("The number of jobs", jobs, 1, MAX_JOBS)
+        if dask is not None and device.type != "cpu":
+            raise InputError(f"{option('dask')} runs on CPUs. Leave out it or {option('device')}.")
+        return cls(env, listed, readout, sample, device, jobs, dask)
 
     @property
     def judged_on(self) -> str:

@@ -111,12 +111,15 @@ class Actor(nn.Module):
         # A copy may get other weights, which the kernels would not follow.
         return {name: part for name, part in vars(self).items() if name != "_kernels"}
 
-    def packed(self) -> Self:
-        """A variant that runs faster, but has no gradients and does not follow weight changes."""
-        if not self.wiring.is_chain or self._kernels is not None:
+    def packed(self, steady: bool = False) -> Self:
+        """A variant that runs faster, but has no gradients and does not follow weight changes.
+
+        A `steady` one spends a little of that on giving a row the same action in any batch.
+        """
+        if not self.wiring.is_chain or (self._kernels and self._kernels.steady == steady):
             return self
         on_vectors = {name for name, site in self.wiring.sites.items() if len(site.shape) == 1}
-        return self.variant(_kernels=Kernels(self.net, on_vectors))
+        return self.variant(_kernels=Kernels(self.net, on_vectors, steady))
 
     def fingerprint(self) -> str:
         """A SHA-256 of everything that decides the actions, whatever file it came from."""

@@ -1,17 +1,19 @@
 """Faster forms of a chain's Linear layers, for sweeps, in which the weights do not change."""
 
-import math
+import platform
 from collections.abc import Collection
+from typing import cast
 
 import torch
-from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from hookedmesa.policy.layers import PASS_THROUGH, has_torch_hooks, positions
 from hookedmesa.policy.wiring import Layer, Stage, as_layer
 
-FEWEST_SHARED_COLUMNS = 64
+# Below this, a call of oneDNN costs more than it saves.
+FEWEST_PACKED_WEIGHTS = 2**15
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
 
 def _is_plain(module: nn.Module | None, *kinds: type[nn.Module]) -> bool:
@@ -19,29 +21,47 @@ def _is_plain(module: nn.Module | None, *kinds: type[nn.Module]) -> bool:
 
 
 def _affine(weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"]) -> Layer:
-    """x -> x·Wᵀ + b. On a CPU each thread gets its own share of the columns, which scales better
-    on the few rows of a rollout than BLAS's own division of the work."""
-    outputs, inputs = weight.shape
-    shares = math.gcd(torch.get_num_threads(), outputs)
-    if shares == 1 or not weight.is_cpu or min(inputs, outputs // shares) < FEWEST_SHARED_COLUMNS:
-        transposed = weight.T.contiguous()
-        return lambda x: torch.mm(x, transposed).add_(bias)
-    blocks = rearrange(
-        weight, "(share column) input -> share input column", share=shares
-    ).contiguous()
-    biases = bias.view(shares, -1)
+    transposed = weight.T.contiguous()
+    return lambda x: torch.mm(x, transposed).add_(bias)
+
+
+def _by_onednn(
+    weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"], activation: nn.Module | None
+) -> Layer:
+    """The weights are laid out once, and the activation is applied as each tile is finished."""
+    laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
+    product, bias = torch.ops.mkldnn._linear_pointwise.default, bias.contiguous()
+    name = "none" if activation is None else type(activation).__name__.lower()
 
     def run(x: Float[Tensor, "row in"]) -> Float[Tensor, "row out"]:
-        parts = torch.bmm(x.expand(shares, -1, -1), blocks).transpose(0, 1)
-        return torch.add(parts, biases, out=x.new_empty(parts.shape)).flatten(1)
+        # oneDNN compiles and keeps a kernel, of nearly a megabyte, for each number of rows.
+        rows = len(x)
+        if spare := -rows % max(4, 1 << rows.bit_length() >> 4):
+            x = nn.functional.pad(x, (0, 0, 0, spare))
+        return cast(Tensor, product(x, laid_out, bias, name, [], ""))[:rows]
 
     return run
 
 
-def _linear(layer: nn.Linear, activation: nn.Module | None) -> Layer:
+def _in_float64(
+    weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"], activation: nn.Module | None
+) -> Layer:
+    """Rounded once, at the end, so that a row's result does not depend on the rest of its batch."""
+    transposed, bias = weight.T.double().contiguous(), bias.double()
+    finish = torch.as_tensor if activation is None else activation.forward
+    return lambda x: finish(torch.addmm(bias, x.double(), transposed).float())
+
+
+def _linear(layer: nn.Linear, activation: nn.Module | None, steady: bool) -> Layer:
     """A Linear layer, with Tanh or ReLU applied in place."""
     weight = layer.weight.detach()
     bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach()
+    is_wide = weight.numel() >= FEWEST_PACKED_WEIGHTS
+    if weight.is_cpu and weight.dtype == torch.float32:
+        if _HAS_ONEDNN and is_wide:
+            return _by_onednn(weight, bias, activation)
+        if steady and not is_wide:
+            return _in_float64(weight, bias, activation)
     if not isinstance(activation, nn.Tanh):
         affine = _affine(weight, bias)
         return affine if activation is None else lambda x: affine(x).relu_()
@@ -58,8 +78,9 @@ def _linear(layer: nn.Linear, activation: nn.Module | None) -> Layer:
 class Kernels:
     """A chain's stages, with each Linear layer packed once and joined to its activation."""
 
-    def __init__(self, net: nn.Module, on_vectors: Collection[str]) -> None:
+    def __init__(self, net: nn.Module, on_vectors: Collection[str], steady: bool) -> None:
         self._positions, self._on_vectors = positions(net), on_vectors
+        self.steady = steady
         self._layers: dict[tuple[int, bool], Layer] = {}
         self._spans: dict[tuple[int, int, tuple[str, ...]], list[Stage]] = {}
 
@@ -80,7 +101,9 @@ class Kernels:
                 following = self._positions[index + 1][1] if index + 1 < end else None
                 fused = site not in tapped and _is_plain(following, nn.Tanh, nn.ReLU)
                 if (index, fused) not in self._layers:
-                    self._layers[index, fused] = _linear(module, following if fused else None)
+                    self._layers[index, fused] = _linear(
+                        module, following if fused else None, self.steady
+                    )
                 layer = self._layers[index, fused]
                 index += fused
             elif module is not None and not _is_plain(module, *PASS_THROUGH):

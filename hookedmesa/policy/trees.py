@@ -1,8 +1,9 @@
 """Tensors nested in tuples, lists, dicts and distributions, as modules pass them around."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from jaxtyping import Shaped
 from torch import Tensor, distributions
 
@@ -58,3 +59,8 @@ def take(rows: Tree, index: Any) -> Tree:
 
 def count(rows: Rows) -> int:
     return (rows if isinstance(rows, Tensor) else next(iter(rows.values()))).shape[0]
+
+
+def concatenated(trees: Sequence[Tree]) -> Tree:
+    columns = zip(*map(leaves, trees), strict=True)
+    return with_leaves(trees[0], [torch.cat(column) for column in columns])

@@ -10,7 +10,7 @@ from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 
 from hookedmesa import GymEnvironment, InputError
-from hookedmesa.envs.repeatability import Repeats, repeatability
+from hookedmesa.envs.repeatability import Rehearsal, Repeats
 from tests.envs.zoo import vectorised
 
 
@@ -129,7 +129,7 @@ def test_no_velocity_ids():
 )
 def test_standard_tasks_repeat(name, wrappers):
     env = GymEnvironment(name, wrappers=wrappers)
-    assert repeatability(env.factory, env.max_steps) is Repeats.ALWAYS
+    assert Rehearsal(env.factory, env.max_steps).repeats is Repeats.ALWAYS
 
 
 @pytest.mark.parametrize(

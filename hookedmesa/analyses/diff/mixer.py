@@ -16,7 +16,8 @@ from torch import Tensor
 from hookedmesa.analyses.diff.candidates import Chooser, Condition, Inputs
 from hookedmesa.analyses.diff.signals import Signals, is_image
 from hookedmesa.envs.record import Readouts
-from hookedmesa.episodes.loop import Move, run_episodes
+from hookedmesa.episodes.batches import run_episodes
+from hookedmesa.episodes.loop import Move, Watcher
 from hookedmesa.episodes.runner import Runner
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -46,7 +47,11 @@ class _Span(NamedTuple):
     needs_actions: bool
 
 
-class _Mixer:
+class _Mixer(Watcher):
+    """The actor. It is also a watcher, whose tally says where each episode's condition held."""
+
+    tally: Tensor
+
     def __init__(
         self,
         sides: Sides,
@@ -56,7 +61,7 @@ class _Mixer:
         bank: Bank,
     ) -> None:
         self.runners, self.bank = [Runner(side, trial) for side in sides], bank
-        self.held = np.zeros((len(trial.seeds), trial.env.max_steps), dtype=bool)
+        self.tally = torch.zeros(len(trial.seeds), trial.env.max_steps, dtype=torch.bool)
         self.scrambled = np.zeros((len(trial.seeds), bank.shape[1]), dtype=bool)
         self.spans, arms = list[_Span](), list[int]()
         for kind, group in groupby(jobs, key=lambda job: type(job[0])):
@@ -117,7 +122,7 @@ class _Mixer:
                 parts = span.choose(step, arms[rows], (better[rows], worse[rows]))
                 parts = parts.reshape(len(parts), -1)
                 holds[rows], by_better[rows] = parts[:, 0], parts != odd[rows, None]
-        self.held[places, step.number] = holds
+        self.tally.numpy()[places, step.number] = holds
         return Move(better.where(torch.from_numpy(by_better).to(device).view(better.shape), worse))
 
 
@@ -141,9 +146,11 @@ def mix(
     mixer = _Mixer(sides, trial, [jobs[index] for index in order], signals, bank)
     masks = any(side.head.masked for side in sides)
     with torch.inference_mode():
-        [readouts] = run_episodes(mixer, trial, needs_masks=masks, label="Handing over")
+        [readouts] = run_episodes(mixer, trial, 1, [mixer], masks, "Handing over", portable=True)
     found, first = {}, 0
     for index in order:
         own = slice(first, first := first + 2 * len(jobs[index][1]))
-        found[index] = Mixed({name: each[own] for name, each in readouts.items()}, mixer.held[own])
+        found[index] = Mixed(
+            {name: each[own] for name, each in readouts.items()}, mixer.tally[own].numpy()
+        )
     return [found[index] for index in range(len(jobs))]

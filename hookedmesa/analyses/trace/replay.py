@@ -14,12 +14,11 @@ from hookedmesa.analyses.trace.bench import Bench, Units, by_site
 from hookedmesa.analyses.trace.corruption import Corruption
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.episodes.loop import Move, Watcher
-from hookedmesa.episodes.states import concatenated
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.policy.heads import MASKED_LOGIT
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import Rows, Tree, take
+from hookedmesa.policy.trees import Rows, Tree, concatenated, take
 
 # Of the widest site: in the whole sample, and in one pass over copies of it.
 SAMPLE_VALUES, PASS_VALUES = 2**21, 2**23

@@ -1,6 +1,7 @@
 """Running a trace."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count, islice
 from typing import Unpack
 
@@ -82,6 +83,9 @@ def trace(
     if window is not None:
         check_count("The number of steps in a window", window, 1, 10**9)
     trial, [ready] = prepare([policy], options)
+    if callable(corrupt):
+        # It may keep a random stream of its own, which each worker would begin again.
+        trial = replace(trial, jobs=1, dask=None)
     trial, fitting = trial.held_out()
     trial.require_interval()
     sites = _sites(ready, layer)
