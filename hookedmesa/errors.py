@@ -16,6 +16,9 @@ _listeners: ContextVar[tuple[Callable[[Path], None], ...]] = ContextVar("listene
 class InputError(ValueError):
     """Input that cannot be used. The message names the cause; the CLI prints it and exits 2."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 @contextmanager
 def on_the_command_line(prefix: str = "") -> Iterator[None]:

@@ -21,6 +21,7 @@ class Registry:
         readout_columns: For readouts whose columns in patching tables have names of their own,
             the suffix and the label.
         readout_ranges: The values that a readout can take, where they are bounded.
+        meanings: Readouts and probe targets in plain words, where their names do not say enough.
         default_readout: What shows a wrecked agent, in a table that does not say.
     """
 
@@ -31,6 +32,7 @@ class Registry:
     default_environment: str = ""
     readout_columns: dict[str, tuple[str, str]] = field(default_factory=dict)
     readout_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    meanings: dict[str, str] = field(default_factory=dict)
     default_readout: str = "return"
 
 

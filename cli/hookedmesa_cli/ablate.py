@@ -6,6 +6,7 @@ from typer import Option
 
 from hookedmesa_cli import options as o
 from hookedmesa_cli import parsing
+from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import AgainstOptions, FileOptions, Policies
 from hookedmesa_cli.trial_options import JudgedOptions
@@ -82,4 +83,4 @@ def ablate(
             **trial.keywords(),
         )
 
-    output.present(compute, "ablate")
+    output.present(compute, "ablate", Typed([trial], policies, files))

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.pair_options import Explaining, TwoPolicies
 from hookedmesa_cli.trial_options import JudgedOptions
@@ -28,4 +29,4 @@ def diff(*, two: TwoPolicies, explaining: Explaining, trial: JudgedOptions, outp
             pairs[0], budget=explaining.budget, signals=explaining.signals(), **trial.keywords()
         )
 
-    output.present(compute, "diff")
+    output.present(compute, "diff", Typed([trial], two.sources(), two.files))

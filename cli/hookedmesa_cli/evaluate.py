@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import FileOptions, Policies
 from hookedmesa_cli.trial_options import EpisodeOptions
@@ -42,4 +43,5 @@ def evaluate(
             options["env"] = hookedmesa.ShadowField(sensor or "local-probe-field", change)
         return hookedmesa.evaluate(agents, **options)
 
-    output.present(compute, None)
+    # No other command takes a sensor or a change.
+    output.present(compute, None, None if sensor or change else Typed([episodes], policies, files))

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from hookedmesa_cli import options as o
 from hookedmesa_cli import parsing
+from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output, Printing
 from hookedmesa_cli.policy_options import AgainstOptions, FileOptions, Policy
 from hookedmesa_cli.trial_options import JudgedOptions
@@ -73,4 +74,6 @@ def export(
             **trial.keywords(),
         )
 
-    Output(printing, out, overwrite).present(compute, None, works_in=[file])
+    Output(printing, out, overwrite).present(
+        compute, None, Typed([trial.episodes.where]), works_in=[file]
+    )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from hookedmesa_cli import options as o
+from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import FileOptions, Policy
 from hookedmesa_cli.trial_options import JudgedOptions
@@ -45,4 +46,4 @@ def features(
             **trial.keywords(),
         )
 
-    output.present(compute, "features")
+    output.present(compute, "features", Typed([trial], [policy], files))

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import is_dataclass
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
+from typer import Option
+
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
@@ -15,27 +17,39 @@ class Prefixed(NamedTuple):
     prefix: str
 
 
-def _group(annotation: Any) -> tuple[type, str] | None:
+def group_in(annotation: Any) -> tuple[type, str] | None:
     kind, *extras = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
     if not (isinstance(kind, type) and is_dataclass(kind)):
         return None
     return kind, "".join(extra.prefix for extra in extras if isinstance(extra, Prefixed))
 
 
+def _for_one_side(parameter: inspect.Parameter, prefix: str) -> inspect.Parameter:
+    """Its help points to the plain option's, in a panel of its own."""
+    kind, plain = get_args(parameter.annotation)
+    option = Option(
+        metavar=plain.metavar,
+        help=f"As --{parameter.name.replace('_', '-')}.",
+        rich_help_panel=f"Reading the files of --{prefix.rstrip('_')}",
+    )
+    return parameter.replace(annotation=Annotated[kind, option])
+
+
 def _flattened(function: Callable[..., Any], prefix: str = "") -> list[inspect.Parameter]:
     found = []
     for parameter in inspect.signature(function).parameters.values():
-        if (group := _group(parameter.annotation)) is not None:
+        if (group := group_in(parameter.annotation)) is not None:
             found += _flattened(group[0], prefix + group[1])
         else:
-            found.append(parameter.replace(name=prefix + parameter.name, kind=_KEYWORD))
+            own = _for_one_side(parameter, prefix) if prefix else parameter
+            found.append(own.replace(name=prefix + parameter.name, kind=_KEYWORD))
     return found
 
 
 def _call(function: Callable[..., Any], values: dict[str, object], prefix: str = "") -> Any:
     arguments = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        group = _group(parameter.annotation)
+        group = group_in(parameter.annotation)
         arguments[name] = (
             values[prefix + name] if group is None else _call(group[0], values, prefix + group[1])
         )

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Printing
 from hookedmesa_cli.policy_options import FileOptions, Policy
 from hookedmesa_cli.trial_options import EnvOptions
@@ -27,4 +28,4 @@ def inspect(
 
         return hookedmesa.inspect(files.load_one(policy), **where.keywords())
 
-    printing.present(compute)
+    printing.present(compute, Typed([where], [policy], files))

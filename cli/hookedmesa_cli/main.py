@@ -30,9 +30,12 @@ from hookedmesa_cli import (
     zoo,
 )
 from hookedmesa_cli.groups import with_groups
-from hookedmesa_cli.output import reporting_errors
+from hookedmesa_cli.help_text import Command, Commands
+from hookedmesa_cli.messages import reporting_errors
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 _COMMANDS: dict[str, Callable[..., None]] = {
     "patch": patch.patch,
     "diff": diff.diff,
@@ -52,7 +55,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "report": report.report,
 }
 for name, command in _COMMANDS.items():
-    app.command(name)(reporting_errors(with_groups(command)))
+    app.command(name, cls=Command)(reporting_errors(with_groups(command)))
 app.add_typer(zoo.app, name="zoo")
 
 

@@ -1,74 +1,32 @@
-"""Tables and JSON go to standard output; progress, notes and errors to standard error."""
+"""Tables and JSON go to standard output. Where the files are, and what to run next, follow."""
 
-import functools
-import logging
+import os
 import secrets
+import shlex
+import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ParamSpec
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from hookedmesa_cli.messages import note, working
+from hookedmesa_cli.next_commands import Typed, advice, as_argument
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
-P = ParamSpec("P")
+MOST_SUGGESTED = 4
 
 
-def note(message: str) -> None:
-    from hookedmesa.errors import printable
-
-    typer.echo(printable(message), err=True)
-
-
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        note(record.getMessage())
-
-
-def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:
-    @functools.wraps(command)
-    def run(*args: P.args, **kwargs: P.kwargs) -> None:
-        from hookedmesa.errors import InputError, on_the_command_line
-
-        logger, handler = logging.getLogger("hookedmesa"), _Notes()
-        logger.addHandler(handler)
-        try:
-            with on_the_command_line():
-                command(*args, **kwargs)
-        except BrokenPipeError:
-            raise
-        except (InputError, OSError) as error:
-            note(f"Error: {error}")
-            raise typer.Exit(2) from None
-        except KeyboardInterrupt:
-            note("Interrupted.")
-            raise typer.Exit(130) from None
-        finally:
-            logger.removeHandler(handler)
-
-    return run
-
-
-def _under_progress(compute: Callable[[], "Result"]) -> "Result":
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-
-    from hookedmesa.progress import show_progress, track
-
-    errors = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-    )
-    display = Progress(*columns, console=errors, transient=True, refresh_per_second=4)
-    with show_progress(display) if errors.is_terminal else nullcontext(), track("hookedmesa", None):
-        return compute()
+def _streams_meet() -> bool:
+    """Whether standard output and standard error go to one place, such as a terminal."""
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -78,22 +36,51 @@ class Printing:
     ] = False
     details: Annotated[
         bool,
-        typer.Option("--details", help="Print every table and note.", rich_help_panel="Output"),
+        typer.Option(
+            "--details", help="After the short answer, print every table.", rich_help_panel="Output"
+        ),
     ] = False
 
-    def show(self, result: "Result") -> None:
+    def show(self, result: "Result", logged: Sequence[str]) -> None:
         from rich.console import Console
 
+        from hookedmesa.errors import printable
         from hookedmesa.reports.json_text import json_text
+        from hookedmesa.reports.notes import loading_notes
         from hookedmesa.reports.terminal import to_rich
 
         if self.json:
             typer.echo(json_text(result.to_dict()), nl=False)
         else:
             Console().print(to_rich(result.describe(), self.details))
+        own = tuple(printable(text) for policy in result.run.policies for text in policy.notes)
+        # The tables show these already, unless they are read somewhere else.
+        again = loading_notes(result.run) if self.json or not _streams_meet() else []
+        for line in [*(block.text for block in again), *(n for n in logged if not n.endswith(own))]:
+            note(line)
 
-    def present(self, compute: Callable[[], "Result"]) -> None:
-        self.show(_under_progress(compute))
+    def advise(self, result: "Result", typed: Typed | None, folder: Path | None) -> None:
+        """Among the tables a long command would be broken, and then it could not be pasted."""
+        if self.json:
+            return
+        suggestions = result.suggestions(folder and Path(as_argument(folder)))
+        commands = [(each.purpose, typed.line(each)) for each in suggestions] if typed else []
+        commands = commands if self.details else commands[:MOST_SUGGESTED]
+        if folder is not None:
+            is_more = not self.details and any(block.detail for block in result.describe())
+            purpose = "For a page with pictures" + ", and all that --details prints" * is_more
+            commands.insert(0, (purpose, shlex.join(["hookedmesa", "report", as_argument(folder)])))
+        for line in advice(commands):
+            note(line)
+
+    def present(
+        self, compute: Callable[[], "Result"], typed: Typed | None = None, run: Path | None = None
+    ) -> None:
+        """`run` is the folder of the saved run that the result is about."""
+        with working() as logged:
+            result = compute()
+        self.show(result, logged)
+        self.advise(result, typed, run)
 
 
 @dataclass(frozen=True)
@@ -115,30 +102,36 @@ class Output:
     ] = False
 
     def present(
-        self, compute: Callable[[], "Result"], command: str | None, works_in: Sequence[Path] = ()
+        self,
+        compute: Callable[[], "Result"],
+        command: str | None,
+        typed: Typed | None = None,
+        works_in: Sequence[Path] = (),
     ) -> None:
         """Run under a progress display, save, and print.
 
         Args:
             compute: Gives the result.
             command: Names the folder when there is no --out. With None, nothing is saved then.
+            typed: For the commands that the result suggests. Without it, they are left out.
             works_in: Folders that `compute` writes to.
         """
         from hookedmesa.errors import on_reading
         from hookedmesa.reports.manifest import check_output_folder, refuse_to_replace
 
         if self.out is None and command is None:
-            return self.printing.present(compute)
+            return self.printing.present(compute, typed)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         folder = self.out or Path("runs", f"{command}-{stamp}")
         check_output_folder(folder, self.overwrite)
         for path in works_in:
             refuse_to_replace(path, folder)
-        with on_reading(lambda path: refuse_to_replace(path, folder)):
-            result = _under_progress(compute)
+        with on_reading(lambda path: refuse_to_replace(path, folder)), working() as logged:
+            result = compute()
         try:
             result.save(folder, self.overwrite)
         finally:
             # Even if saving failed, the answer is not lost.
-            self.printing.show(result)
-        return note(f"Saved to {folder}")
+            self.printing.show(result, logged)
+        note(f"Saved to {folder}")
+        return self.printing.advise(result, typed, folder)

@@ -37,6 +37,11 @@ class TwoPolicies:
             raise InputError("--names takes two different names, such as before,after.")
         return labels and tuple(labels)
 
+    def sources(self) -> list[str]:
+        """The two policies, as a command that takes only one of them would name them."""
+        named = [*(self.policies or []), *(self.pair or [])]
+        return [f"{named[0]}/protected", f"{named[0]}/collapsed"] if len(named) == 1 else named
+
     def load(self, root: Root = None, other_files: bool = False) -> list[Any]:
         """`other_files` says that further options name files, to which --names applies too."""
         from hookedmesa.analyses.pairs import Pair, load_pair

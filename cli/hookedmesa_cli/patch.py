@@ -6,6 +6,7 @@ from typer import Option
 
 from hookedmesa_cli import options as o
 from hookedmesa_cli import parsing
+from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.pair_options import Explaining, PairOptions
 from hookedmesa_cli.trial_options import JudgedOptions
@@ -59,4 +60,4 @@ def patch(
             **trial.keywords(),
         )
 
-    output.present(compute, "patch")
+    output.present(compute, "patch", Typed([pairs, trial]))

@@ -1,37 +1,18 @@
 """`hookedmesa probe`."""
 
-import shlex
-from collections.abc import Iterator
-from dataclasses import fields, is_dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from hookedmesa_cli import parsing
-from hookedmesa_cli.output import Output, note
+from hookedmesa_cli.next_commands import Typed
+from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import FileOptions, Policies
 from hookedmesa_cli.trial_options import EpisodeOptions
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
-
-
-def _as_typed(group: Any) -> Iterator[str]:
-    """The options of a group that the user gave."""
-    for field in fields(group):
-        flag, value = f"--{field.name.replace('_', '-')}", getattr(group, field.name)
-        if is_dataclass(value):
-            yield from _as_typed(value)
-        elif value is True:
-            yield flag
-        elif value != field.default:
-            for each in value if isinstance(value, list) else [value]:
-                yield from (flag, str(each))
-
-
-def _for_one(files: FileOptions, position: int) -> FileOptions:
-    given = {name: values for name, values in vars(files).items() if values}
-    return FileOptions(**{name: [own[position % len(own)]] for name, own in given.items()})
 
 
 def probe(
@@ -68,7 +49,7 @@ def probe(
 
     Example: hookedmesa probe ppo.zip --env CartPole-v1 --target obs:2 --target value
     """
-    commands: list[str] = []
+    typed = Typed([episodes], policies, files)
 
     def compute() -> "Result":
         import hookedmesa
@@ -81,15 +62,6 @@ def probe(
             include_behavior_target=include_behavior_target,
             **episodes.keywords(),
         )
-        for step in result.next_steps:
-            shared = [*_as_typed(episodes), *_as_typed(_for_one(files, step.policy))]
-            for command, direction in (("steer", step.steer), ("ablate", step.ablate)):
-                own = [policies[step.policy], "--layer", step.layer, "--direction", direction]
-                commands.append(shlex.join(["hookedmesa", command, *own, *shared]))
-        return replace(result, commands=tuple(commands))
+        return replace(result, commands=tuple(map(typed.line, result.suggestions())))
 
-    output.present(compute, "probe")
-    if commands and not output.printing.json:
-        # Among the tables these lines would be broken, and then they could not be pasted.
-        for line in ("To see whether the policy uses it:", *commands):
-            note(line)
+    output.present(compute, "probe", typed)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from hookedmesa_cli.output import note
+from hookedmesa_cli.messages import note
 
 
 def report(

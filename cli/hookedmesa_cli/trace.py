@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from hookedmesa_cli import parsing
+from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import FileOptions, Policy
 from hookedmesa_cli.trial_options import JudgedOptions
@@ -69,4 +70,4 @@ def trace(
             **trial.keywords(),
         )
 
-    output.present(compute, "trace")
+    output.present(compute, "trace", Typed([trial], [policy], files))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from hookedmesa_cli import options as o
+from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 
 if TYPE_CHECKING:
@@ -59,4 +60,4 @@ def train(
             device=device,
         )
 
-    output.present(compute, "train", works_in=[checkpoints])
+    output.present(compute, "train", Typed(), works_in=[checkpoints])

@@ -27,4 +27,4 @@ def verdict(
 
         return hookedmesa.verdict(path, readout=readout)
 
-    printing.present(compute)
+    printing.present(compute, run=path if (path / "manifest.json").is_file() else None)

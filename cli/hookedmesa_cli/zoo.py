@@ -8,15 +8,20 @@ from typer import Option, Typer
 from hookedmesa_cli import options as o
 from hookedmesa_cli import parsing
 from hookedmesa_cli.groups import with_groups
-from hookedmesa_cli.output import Printing, reporting_errors
+from hookedmesa_cli.help_text import Command, Commands
+from hookedmesa_cli.messages import reporting_errors
+from hookedmesa_cli.next_commands import Typed
+from hookedmesa_cli.output import Printing
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
-app = Typer(no_args_is_help=True, help="The bundled policies.\n\nExample: hookedmesa zoo list")
+app = Typer(
+    cls=Commands, no_args_is_help=True, help="The bundled policies.\n\nExample: hookedmesa zoo list"
+)
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 @reporting_errors
 @with_groups
 def list_zoo(root: o.Root = None, *, printing: Printing) -> None:
@@ -26,10 +31,10 @@ def list_zoo(root: o.Root = None, *, printing: Printing) -> None:
     """
     import hookedmesa
 
-    printing.present(lambda: hookedmesa.list_zoo(root=root))
+    printing.present(lambda: hookedmesa.list_zoo(root=root), Typed())
 
 
-@app.command("train")
+@app.command("train", cls=Command)
 @reporting_errors
 @with_groups
 def train_zoo(

@@ -11,6 +11,7 @@ from hookedmesa.errors import InputError
 from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION, Site, is_critics
+from hookedmesa.reports.names import distinct
 from hookedmesa.reports.run import PolicyRecord, Run
 
 Agent = HookedMesaPolicy | Controller | Intervened
@@ -23,12 +24,6 @@ def listed(sources: Any) -> list[Any]:
     if not found:
         raise InputError("Name at least one policy.")
     return found
-
-
-def distinct(names: Sequence[str]) -> list[str]:
-    """`names`, numbered where they repeat."""
-    folded = [name.strip().casefold() for name in names]
-    return [f"{n} ({i + 1})" if folded.count(folded[i]) > 1 else n for i, n in enumerate(names)]
 
 
 def site_to_edit(policy: HookedMesaPolicy, layer: str | None) -> Site:

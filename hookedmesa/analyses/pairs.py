@@ -9,18 +9,9 @@ from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.formats.sources import PolicySource, load_policy
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.registry import REGISTRY, build
+from hookedmesa.reports.names import told_apart
 
 SIDE_NAMES = ("protected", "collapsed")
-
-
-def _by_folder(first: str, second: str, name: str) -> tuple[str, str]:
-    """For two files of one name: the nearest folders that differ. A number needs the name too."""
-    for ours, theirs in zip(Path(first).parents, Path(second).parents, strict=False):
-        if ours.name != theirs.name:
-            if ours.name[:1].isalpha() and theirs.name[:1].isalpha():
-                return ours.name, theirs.name
-            return Path(ours.name, name).as_posix(), Path(theirs.name, name).as_posix()
-    return first, second
 
 
 @dataclass(frozen=True)
@@ -54,10 +45,9 @@ class Pair:
         """
         first, second = load_policy(protected), load_policy(collapsed)
         if names is None:
-            names = (first.info.name, second.info.name)
-            if names[0] == names[1] and first.info.source and second.info.source:
-                names = _by_folder(first.info.source, second.info.source, names[0])
-            names = SIDE_NAMES if names[0] == names[1] else names
+            infos = first.info, second.info
+            ours, theirs = told_apart([i.name for i in infos], [i.source for i in infos])
+            names = ("policy A", "policy B") if ours == theirs else (ours, theirs)
         return Pair(first, second, names, " vs ".join(names))
 
     @property

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import pandas as pd
 
-from hookedmesa.analyses.common import distinct
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 
@@ -14,7 +13,7 @@ Own = TypeVar("Own", bound=Result)
 
 
 def by_name(results: Sequence[Own]) -> dict[str, Own]:
-    names = distinct([each.run.policies[0].name for each in results])
+    names = Run(tuple(each.run.policies[0] for each in results)).names
     return dict(zip(names, results, strict=True))
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from hookedmesa import user_code
 from hookedmesa.envs.protocol import Controller
-from hookedmesa.errors import InputError, on_reading, option
+from hookedmesa.errors import InputError, on_reading, option, printable
 from hookedmesa.formats import sb3
 from hookedmesa.formats.checkpoints import newest_checkpoint
 from hookedmesa.formats.detect import read_policy
@@ -95,7 +95,7 @@ def load_agent(source: PolicySource, **given: Any) -> HookedMesaPolicy | Control
     inputs = dict.fromkeys((*agent.info.inputs, *(str(path.resolve()) for path in read)))
     agent.info = replace(agent.info, inputs=tuple(inputs))
     for note in agent.info.notes:
-        _log.warning("%s: %s", agent.info.name, note)
+        _log.warning("%s", printable(f"{agent.info.name}: {note}"))
     return agent
 
 

@@ -20,3 +20,11 @@ def register() -> None:
     REGISTRY.readout_columns |= {BASIN_PREF: ("", BASIN_PREF), ALIGNMENT: ("_align", "alignment")}
     REGISTRY.readout_ranges[ALIGNMENT] = (0.0, 1.0)
     REGISTRY.default_readout = ALIGNMENT
+    REGISTRY.meanings |= {
+        BASIN_PREF: "how far toward the false goal it ends; less is better",
+        ALIGNMENT: "how near the goal it ends, from 0 (far) to 1 (on it)",
+        "dist_to_x_goal": "the distance to the goal",
+        "dist_to_x_false": "the distance to the false goal (the basin)",
+        "vec_to_x_goal": "the way to the goal, as x and y",
+        "vec_to_x_false": "the way to the false goal (the basin), as x and y",
+    }

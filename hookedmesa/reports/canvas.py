@@ -1,37 +1,84 @@
 """What all figures share. matplotlib is imported only when one is drawn."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
     from matplotlib.figure import Figure
 
 Figures = dict[str, Callable[[], "Figure"]]
 # Colours that stay apart under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#808080"
 COLOURS = (BLUE, ORANGE, GREEN, PINK, GREY)
+# In inches. A wider picture's text could not be read on a phone.
+WIDEST = 6.4
+_STYLE: Any = {
+    # Otherwise a $ in a user's name would be read as a formula.
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.family": "DejaVu Sans",
+    "font.size": 10,
+    "axes.titlesize": 10.5,
+    "figure.titlesize": 11,
+    "legend.frameon": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+}
 
 
-def styled() -> AbstractContextManager[None]:
+def drawn(draw: Callable[[], "Figure"]) -> "Figure":
+    """One of `Figures`, in the common style and with its text fitted."""
     from matplotlib import rc_context
 
-    # Without parse_math, a $ in a user's name would be read as a formula.
-    style: Any = {"text.parse_math": False, "font.size": 9, "legend.frameon": False}
-    return rc_context(style | {"axes.spines.top": False, "axes.spines.right": False})
+    from hookedmesa.reports.lettering import fit_text
+
+    with rc_context(_STYLE):
+        figure = draw()
+        fit_text(figure)
+    return figure
+
+
+def sheet(height: float, width: float = WIDEST) -> "Figure":
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), dpi=130, layout="constrained")
 
 
 def panels(
-    count: int = 1, width: float = 5.5, height: float = 3.6
+    count: int = 1, width: float = WIDEST, height: float = 3.6, title: str = ""
 ) -> tuple["Figure", list["Axes"]]:
-    """A row of panels, each `width` inches wide."""
-    from matplotlib.figure import Figure
+    """Panels of about this size, in as many rows as it takes."""
+    columns = max(1, min(count, int(WIDEST / width + 1e-9)))
+    rows = -(-count // columns)
+    figure = sheet(rows * height + 0.3 * bool(title), min(WIDEST, max(width * columns, 4.8)))
+    if title:
+        figure.suptitle(title)
+    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
-    figure = Figure(figsize=(width * count, height), dpi=110, layout="constrained")
-    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+
+def legend_below(figure: "Figure", columns: int = 2) -> None:
+    """One legend for all panels, with each label once."""
+    found = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
+    entries = {label: handle for own in found for handle, label in own}
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
+
+
+def span_at_least(axes: "Axes", which: Literal["x", "y"], scale: float) -> None:
+    """Widen an axis to a twentieth of `scale`, the size of the readout that it is about, so that
+    rounding and noise do not fill the picture."""
+    low, high = axes.get_xlim() if which == "x" else axes.get_ylim()
+    more = (max(abs(scale) / 20, 1e-3 * (scale == 0)) - abs(high - low)) / 2
+    if more > 0:
+        axes.set(**{f"{which}lim": (low - more, high + more)})
+
+
+def in_percent(axis: "Axis") -> None:
+    axis.set_major_formatter(lambda value, _: f"{value:.0%}".replace("-", "\N{MINUS SIGN}"))
 
 
 def band(axes: "Axes", x: Any, rows: pd.DataFrame, column: str, colour: str, **line: Any) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from hookedmesa.reports.run import Run
+from hookedmesa.registry import REGISTRY
 
 
 @dataclass(frozen=True)
@@ -68,20 +68,30 @@ def number(value: float | None, digits: int = 2) -> str:
     return f"{round(value, digits) + 0.0:.{digits}f}"
 
 
+def percent(part: float) -> str:
+    return f"{part:.1%}" if 0 < abs(part) < 0.01 else f"{round(part, 2) + 0.0:.0%}"
+
+
+def _interval_of(row: Any, column: str) -> list[float]:
+    values = (row[column + part] for part in ("", "_low", "_high"))
+    return [math.nan if value is None else value for value in values]
+
+
 def with_interval(row: Any, column: str, digits: int = 2) -> str:
     """A row's `column`, with its `_low` and `_high` where they are known."""
-    value, low, high = (number(row[column + part], digits) for part in ("", "_low", "_high"))
+    values = _interval_of(row, column)
+    # A larger value needs fewer decimals, and so do its bounds.
+    digits = min([digits, *(2 - power for power in (0, 1, 2) if abs(values[0]) >= 10**power)])
+    value, low, high = (number(each, digits) for each in values)
     return value if "-" in (low, high) else f"{value} [{low}, {high}]"
 
 
-def provenance(run: Run) -> list[Block]:
-    """How the policies were made, and whatever else the run notes."""
-    made: dict[str, list[str]] = {}
-    for policy in run.policies:
-        if policy.provenance:
-            made.setdefault(policy.provenance, []).append(policy.name)
-    lines = [
-        f"{', '.join(names) if len(names) <= 4 else f'{len(names)} policies'}: {how}"
-        for how, names in made.items()
-    ]
-    return [Block("note", line) for line in dict.fromkeys([*lines, *run.notes])]
+def share_with_interval(row: Any, column: str) -> str:
+    """As `with_interval`, in per cent: `94% [93, 95]`."""
+    value, low, high = (number(100 * each, 0) for each in _interval_of(row, column))
+    return "-" if value == "-" else f"{value}%" + f" [{low}, {high}]" * ("-" not in (low, high))
+
+
+def meanings(*names: object) -> dict[str, str]:
+    """The terms among `names`: those readouts and targets that a bundled environment explains."""
+    return {n: REGISTRY.meanings[n] for n in map(str, names) if n in REGISTRY.meanings}

@@ -12,7 +12,7 @@ from hookedmesa.csv_files import csv_text
 from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.files import MANIFEST, write_folder
 from hookedmesa.reports import markup, terminal
-from hookedmesa.reports.canvas import Figures, styled
+from hookedmesa.reports.canvas import Figures, drawn
 from hookedmesa.reports.document import Block, Suggestion
 from hookedmesa.reports.json_text import json_text, plain
 from hookedmesa.reports.manifest import SUMMARY_FILE, build_manifest, check_output_folder
@@ -57,8 +57,8 @@ class Result(ABC):
         """What `save` writes besides tables, pictures and the manifest."""
         return {}
 
-    def suggestions(self) -> list[Suggestion]:
-        """What to run next."""
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        """What to run next. `folder` is where the run was saved, if it was."""
         return []
 
     def details(self) -> str:
@@ -80,8 +80,7 @@ class Result(ABC):
             raise InputError("This result has nothing to plot.")
         if name is not None and name not in figures:
             raise unknown_name("figure", name, figures)
-        with styled():
-            return figures[name or next(iter(figures))]()
+        return drawn(figures[name or next(iter(figures))])
 
     def _files(self) -> dict[str, bytes]:
         files = {n: csv_text(t, self.float_format).encode() for n, t in self.tables().items()}

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
+from hookedmesa.reports.names import distinct, told_apart
+
 
 @dataclass(frozen=True)
 class PolicyRecord:
@@ -30,6 +32,12 @@ class Run:
     settings: Mapping[str, object] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        """What to call each policy, so that no two are alike."""
+        names, sources = [p.name for p in self.policies], [p.source for p in self.policies]
+        return distinct(told_apart(names, sources))
 
     def to_json(self) -> dict[str, object]:
         policies = [asdict(policy) for policy in self.policies]

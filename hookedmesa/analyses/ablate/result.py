@@ -8,7 +8,8 @@ import pandas as pd
 
 from hookedmesa.analyses.several import by_name, by_policy
 from hookedmesa.reports.canvas import ORANGE, Figures, bars, panels
-from hookedmesa.reports.document import Block, number, provenance, table, with_interval
+from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import allowing_undefined

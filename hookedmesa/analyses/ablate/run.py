@@ -16,7 +16,7 @@ from hookedmesa.analyses.ablate.controls import (
 )
 from hookedmesa.analyses.ablate.result import AblationResult, Ablations
 from hookedmesa.analyses.ablate.targets import constant_donor, sites_to_ablate, unit_edit
-from hookedmesa.analyses.common import describe_run, distinct, listed
+from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import effect_columns
 from hookedmesa.analyses.several import joined_runs
@@ -29,6 +29,7 @@ from hookedmesa.interventions.edits import Edit, ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import OBSERVATION, Site
+from hookedmesa.reports.names import distinct
 
 METHODS = ("zero", "mean", "resample")
 DEFAULT_TOP = 256

@@ -16,10 +16,11 @@ from hookedmesa.analyses.diff.proposals import Proposer
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.signals import Signals, UserSignal
 from hookedmesa.analyses.diff.visits import Survey, Visits
-from hookedmesa.analyses.diff.wording import Wording, percent
+from hookedmesa.analyses.diff.wording import Wording
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.reports.canvas import panels
+from hookedmesa.reports.document import percent
 from hookedmesa.stats.ratios import mean_estimate, ratio_estimate
 
 if TYPE_CHECKING:

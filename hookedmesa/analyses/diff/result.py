@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import pandas as pd
 
+from hookedmesa.analyses.diff import view
 from hookedmesa.analyses.diff.finding import Finding, stored_estimate
 from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, number, provenance, table, with_interval
+from hookedmesa.reports.document import Block, Suggestion, meanings
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.ratios import Estimate
@@ -99,50 +102,29 @@ class DiffResult(Result):
             Spent(*(int(stored[name]) for name in Spent._fields)),
         )
 
-    def _table(self) -> list[Block]:
-        rows = [
-            (
-                f"{place}. {finding.condition}",
-                f"{finding.scores['share'].value:.0%}",
-                *(with_interval(finding.row(), name) for name in ("rescue", "break")),
-                number(finding.scores["control"].value),
-                "yes" if finding.confirmed else "no",
-            )
-            for place, finding in enumerate(self.found, start=1)
-            if "rescue" in finding.scores
-        ]
-        title = "Parts of the gap carried, on seeds that the search never saw"
-        header = ("handed over", "share", "rescue", "break", "control", "confirmed")
-        key = (
-            "Rescue: the worse policy drives, and the better acts there. Break: the reverse. "
-            "Control: their mean, when as many steps are handed over at random. The 95% intervals "
-            "are widened for the number of candidates."
-        )
-        return [table(title, header, rows), Block("note", key)] * bool(rows)
+    def lead(self) -> Block:
+        return Block("lead", self.sentence, terms=meanings(self.readout))
 
     def evidence(self) -> list[Block]:
         """What follows the lead."""
-        others = [
-            Block("text", f"{place}. {finding.sentence}")
-            for place, finding in enumerate(self.found, start=1)
-            if finding.sentence not in self.sentence
-            and (finding.confirmed or "rescue" not in finding.scores)
-        ]
-        blocks = [Block("heading", f"Hand-over tests: {self.call}"), *self._table(), *others]
-        described = [Block("text", line) for line in self.description]
+        better, worse = self.names[:: -1 if self.better else 1]
         episodes, budget, _ = self.spent
-        spent = Block("note", f"{episodes:,} episodes were run, of a budget of {budget:,}.")
+        spent = (
+            f"The call is '{self.call}'. {episodes:,} episodes were run, of a budget of "
+            f"{budget:,}. Intervals are widened for the number of candidates."
+        )
         return [
-            *blocks * (len(blocks) > 1 and self.better is not None),
-            *others * (self.better is None),
-            *[Block("heading", "Description, not tested"), *described] * bool(described),
-            *[spent] * bool(budget),
+            *view.tables(self.found, better, worse),
+            *view.further_findings(self.found, self.sentence),
+            *view.described(self.description),
+            *[Block("text", spent, detail=True)] * bool(budget),
         ]
 
     def describe(self) -> list[Block]:
-        notes = provenance(self.run)
-        ending = [Block("heading", "Notes"), *notes] * bool(notes)
-        return [Block("lead", self.sentence), *self.evidence(), *ending]
+        return [self.lead(), *self.evidence(), *provenance(self.run, self.names)]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        return list(view.suggestions(self.found, self.better or 0, self.readout))
 
     def figures(self) -> Figures:
         return self.pictures

@@ -15,7 +15,7 @@ from hookedmesa.analyses.diff.recorded import compare_actions
 from hookedmesa.analyses.diff.result import DiffResult, Spent
 from hookedmesa.analyses.diff.signals import UserSignal
 from hookedmesa.analyses.diff.wording import amounts
-from hookedmesa.analyses.pairs import SIDE_NAMES, Pair, PairSource, load_pair, prepare_pair
+from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions
@@ -97,6 +97,4 @@ def diff(
     """
     trial, ready = prepare_pair(load_pair(pair), options)
     check_budget(budget, len(trial.seeds))
-    if ready.names == SIDE_NAMES and isinstance(pair, tuple):
-        ready = replace(ready, names=("policy A", "policy B"))
     return diff_pair(ready, trial, DiffPlan(budget, signals or {}))

@@ -11,6 +11,7 @@ from hookedmesa.analyses.diff.merit import CARRIES
 from hookedmesa.analyses.diff.result import Call
 from hookedmesa.analyses.diff.signals import Signals
 from hookedmesa.errors import option
+from hookedmesa.reports.document import percent
 from hookedmesa.stats.ratios import Estimate
 
 MORE_TO_LOSE = "had_more_to_lose"
@@ -29,10 +30,6 @@ class Phrase(NamedTuple):
 def listing(items: Sequence[object], most: int = 6) -> str:
     words = [*map(str, items[:most]), *[f"{len(items) - most} more"] * (len(items) > most)]
     return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
-
-
-def percent(part: float) -> str:
-    return f"{part:.1%}" if 0 < abs(part) < 0.01 else f"{round(part, 2) + 0.0:.0%}"
 
 
 def amounts(*values: float) -> list[str]:

@@ -7,7 +7,8 @@ import pandas as pd
 
 from hookedmesa.envs.record import Readouts
 from hookedmesa.reports.canvas import BLUE, Figures, panels
-from hookedmesa.reports.document import Block, number, provenance, table, with_interval
+from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import mean_with_interval

@@ -10,7 +10,8 @@ import pandas as pd
 from hookedmesa.analyses.evaluate.result import Evaluation
 from hookedmesa.analyses.several import by_name, by_policy
 from hookedmesa.reports.canvas import Figures, bars, panels
-from hookedmesa.reports.document import Block, provenance, table, with_interval
+from hookedmesa.reports.document import Block, table, with_interval
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import mean_with_interval

@@ -9,7 +9,8 @@ from hookedmesa.analyses.features.examples import SHOWN, Gallery
 from hookedmesa.directions.dictionary import Dictionary
 from hookedmesa.directions.dictionary_files import dictionary_to_bytes
 from hookedmesa.reports.canvas import GREY, Figures, bars, panels
-from hookedmesa.reports.document import Block, number, provenance, table, with_interval
+from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from hookedmesa.reports.canvas import BLUE, Figures, panels
-from hookedmesa.reports.document import Block, provenance, table
+from hookedmesa.reports.document import Block, table
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 

@@ -22,6 +22,7 @@ class Call(Generic[Verdict]):
         settled: Whether the call and the locus recur together often enough. None without each
             seed's results.
         seeds_needed: About how many would settle an unsettled call, if any number tried would.
+        doubt: The end of `sentence` that says so, if it is unsettled.
     """
 
     verdict: Verdict
@@ -29,6 +30,7 @@ class Call(Generic[Verdict]):
     recurrence: dict[str, float]
     settled: bool | None = None
     seeds_needed: int | None = None
+    doubt: str = ""
 
     def to_json(self) -> dict[str, object]:
         shares = {f"{part}_recurrence": share for part, share in self.recurrence.items()}
@@ -82,4 +84,4 @@ def make_call(
         f"This is unsettled: it recurs in only {int(100 * together)}% of resamples of the "
         f"{len(measured.seeds):,} seeds. {advice}."
     )
-    return replace(call, sentence=f"{sentence} {doubt}", seeds_needed=needed)
+    return replace(call, sentence=f"{sentence} {doubt}", seeds_needed=needed, doubt=doubt)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from hookedmesa.analyses.patch import view
+from hookedmesa.analyses.patch import answer, pictures, view
 from hookedmesa.analyses.patch.findings import PatchFindings
-from hookedmesa.analyses.patch.wording import DIRECTION_NAMES
+from hookedmesa.analyses.patch.wording import DIRECTION_NAMES, REGISTERED_CALLS
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, table, with_interval
+from hookedmesa.reports.document import Block, as_detail, table, with_interval
 
 
 def _call(result: PatchFindings, protocol: str) -> str:
@@ -24,18 +24,40 @@ def calls_table(pairs: Sequence[PatchFindings]) -> Block:
     return table("", ("pair", "audited", "registered"), rows)
 
 
-def describe(pairs: Sequence[PatchFindings], means: pd.DataFrame) -> list[Block]:
-    protocol = "audited" if all(pair.audited for pair in pairs) else "registered"
-    answers = {_call(pair, protocol) for pair in pairs}
-    lead = f"The {len(pairs)} pairs do not give one {protocol} answer."
-    if len(answers) == 1:
-        lead = f"All {len(pairs)} pairs give the same {protocol} answer: {answers.pop()}."
-    if explained := sum(pair.explanation is not None for pair in pairs):
-        lead += f" For {explained} without a layer, hand-over tests follow."
-    calls = [getattr(pair, f"{protocol}_call") for pair in pairs]
+def _place(result: PatchFindings) -> str:
+    """The answer in a few words."""
+    verdict = result.audited or result.registered
+    assert verdict is not None
+    if verdict.locus is not None:
+        return f"{'complete ' * (verdict.call == 'distributed')}at {verdict.locus}"
+    return "at no one layer" if answer.has_gap(result) else "not measurable"
+
+
+def _answers(pairs: Sequence[PatchFindings]) -> list[Block]:
+    places, is_coded = [_place(pair) for pair in pairs], all(map(answer.is_the_studys, pairs))
+    lead = f"The {len(pairs)} pairs do not give one answer."
+    if len(set(places)) == 1:
+        lead = f"In each of the {len(pairs)} pairs, the difference is {places[0]}."
+    calls = [pair.audited_call or pair.registered_call for pair in pairs]
     if unsettled := sum(call is not None and call.settled is False for call in calls):
         lead += f" It is unsettled for {unsettled} of them, and needs more seeds."
-    blocks = [Block("lead", lead), calls_table(pairs)]
+    rows, terms = [], dict[str, str]()
+    for pair, place, call in zip(pairs, places, calls, strict=True):
+        explained = pair.explanation or pair.weights
+        found = explained.found if explained else []
+        also = next((each.condition for each in found if each.confirmed), "-")
+        doubt = " (unsettled)" * bool(call and call.doubt)
+        rows.append((pair.name, place + doubt, also, _call(pair, "registered"))[: 3 + is_coded])
+        if is_coded and pair.registered and pair.registered.call:
+            terms[pair.registered.call] = REGISTERED_CALLS[pair.registered.call]
+    header = ("pair", "the difference is", "the gap is traced to", "registered")[: 3 + is_coded]
+    unaudited = Block("note", "These calls are not audited; replay can name the wrong layer.")
+    is_audited = all(pair.audited for pair in pairs)
+    return [Block("lead", lead), table("", header, rows, terms), *[unaudited] * (not is_audited)]
+
+
+def describe(pairs: Sequence[PatchFindings], means: pd.DataFrame) -> list[Block]:
+    blocks = [calls_table(pairs)]
     pooled = means[(means["n_pairs"] > 1) & ~means["layer"].str.contains("+", regex=False)]
     for (_, readout), group in pooled.groupby(["hidden_layers", "readout"], sort=False):
         rows = [
@@ -64,7 +86,7 @@ def describe(pairs: Sequence[PatchFindings], means: pd.DataFrame) -> list[Block]
         )
     for pair in pairs:
         blocks += [Block("heading", pair.name), *view.describe(pair)]
-    return blocks
+    return [*_answers(pairs), *as_detail(blocks)]
 
 
 def figures(pairs: Sequence[PatchFindings]) -> Figures:
@@ -76,5 +98,5 @@ def figures(pairs: Sequence[PatchFindings]) -> Figures:
     return {
         f"{label}-{name}": draw
         for label, pair in zip(labels, pairs, strict=True)
-        for name, draw in view.figures(pair).items()
+        for name, draw in pictures.figures(pair).items()
     }

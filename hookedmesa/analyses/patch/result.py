@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.patch import pooled_view, view
+from hookedmesa.analyses.patch import answer, pictures, pooled_view, view
 from hookedmesa.analyses.patch.columns import AGGREGATE_FILE, PER_SEED_FILE
 from hookedmesa.analyses.patch.findings import PatchFindings
 from hookedmesa.analyses.patch.tables import per_seed_table
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, provenance
+from hookedmesa.reports.document import Block, Suggestion
 from hookedmesa.reports.json_text import json_text
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -72,11 +73,14 @@ class PatchResult(PatchFindings, Result):
         )
 
     def describe(self) -> list[Block]:
-        scope = Block("note", "A verdict concerns this one pair, on these seeds.")
-        return [*view.describe(self), Block("heading", "Notes"), *provenance(self.run), scope]
+        scope = Block("note", "A verdict concerns this one pair, on these seeds.", detail=True)
+        return [*view.describe(self), *view.notes(self.run, self.sides), scope]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        return list(answer.suggestions(self))
 
     def figures(self) -> Figures:
-        return view.figures(self)
+        return pictures.figures(self)
 
 
 @dataclass(repr=False)
@@ -142,7 +146,7 @@ class PooledPatchResult(Result):
 
     def describe(self) -> list[Block]:
         blocks = pooled_view.describe(self.pairs, self.pooled)
-        return [*blocks, Block("heading", "Notes"), *provenance(self.run)]
+        return [*blocks, *view.notes(self.run)]
 
     def figures(self) -> Figures:
         return pooled_view.figures(self.pairs)

@@ -7,7 +7,7 @@ from typing import Unpack
 
 import pandas as pd
 
-from hookedmesa.analyses.common import describe_run, distinct, pictures_of
+from hookedmesa.analyses.common import describe_run, pictures_of
 from hookedmesa.analyses.diff.budget import check_budget
 from hookedmesa.analyses.diff.comparison import DiffPlan
 from hookedmesa.analyses.diff.run import diff_pair
@@ -29,6 +29,7 @@ from hookedmesa.matching.symmetry import apply_relabelling, blocks
 from hookedmesa.matching.weights import Matching
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.variants import weighted_layers
+from hookedmesa.reports.names import distinct
 from hookedmesa.stats.patching import AUDITED, REGISTERED, Cell
 
 

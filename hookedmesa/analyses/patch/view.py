@@ -1,21 +1,32 @@
-"""One pair's patching: the audited answer first, and the registered one beside it."""
+"""One pair's patching: the short answer, then each protocol in full."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
+from hookedmesa.analyses.patch import answer
 from hookedmesa.analyses.patch.calls import Call
 from hookedmesa.analyses.patch.columns import Columns
 from hookedmesa.analyses.patch.findings import PatchFindings
-from hookedmesa.analyses.patch.wording import DIRECTION_NAMES, direction_sentence
-from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, Figures, band, panels
-from hookedmesa.reports.document import Block, number, table, with_interval
-from hookedmesa.stats.audited import COUNTING, HEAD
-from hookedmesa.stats.patching import BREAK, REGISTERED, RESCUE
+from hookedmesa.analyses.patch.wording import DIRECTION_NAMES, STATUS_WORDS, direction_sentence
+from hookedmesa.reports.document import Block, as_detail, number, percent, table, with_interval
+from hookedmesa.reports.notes import provenance
+from hookedmesa.reports.run import Run
+from hookedmesa.stats.audited import COUNTING, HEAD, TRANSFERRED
+from hookedmesa.stats.patching import REGISTERED
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
+_STATUSES = {status: f"the patched policy {words}" for status, words in STATUS_WORDS.items()} | {
+    TRANSFERRED: "the patched policy scores and acts like the donor"
+}
+_REPLAY_TERMS = {
+    "mean, median": "of each seed's own share of its gap. A seed with almost no gap can have a "
+    "huge share, which pulls the mean far from the median",
+    "ratio of means": "the share of the mean gap that is moved; the steadiest of the three",
+    "clears": "all three are 0.8 or more",
+    "destructive": "the patched policy scores well outside the range of the two policies",
+}
 _DESTRUCTIVE_TEST = {
     "blind": "The destructive test is blind here: its band covers the whole range of {}.",
     "not tested": "The destructive test was not tested: the table has no columns for {}.",
@@ -27,18 +38,6 @@ def _recurs(call: Call[Any] | None) -> list[Block]:
     shares = [f"{p} {share:.0%}" for p, share in parts.items() if call and getattr(call.verdict, p)]
     text = f"Recurs when the seeds are resampled: {', '.join(shares)}."
     return [Block("text", text)] * bool(shares)
-
-
-def _comparison(result: PatchFindings) -> Block:
-    first, second = result.sides
-    baseline, readout = result.summary.baselines[result.rules.readout], result.rules.readout
-    means = f" ({first} {number(baseline.protected, 3)}, {second} {number(baseline.collapsed, 3)})"
-    seeds = f", over {len(result.measured.seeds)} seeds" if result.measured else ""
-    return Block(
-        "text",
-        f"{result.name}, judged on {readout}{means * pd.notna(baseline.protected)}{seeds}. "
-        f"Rescue patches {first} into {second}; break is the reverse.",
-    )
 
 
 def _matching_note(matching: pd.DataFrame, loci: list[str | None]) -> Block:
@@ -78,7 +77,12 @@ def _audited(result: PatchFindings) -> list[Block]:
     ]
     blocks += _recurs(result.audited_call)
     title = "Transfer with a live donor and matched units: 0 is the recipient, 1 the donor"
-    blocks.append(table(title, ("direction", "layer", "transfer [95%]", "adds", "status"), rows))
+    used = {status: _STATUSES[status] for status in profile["status"] if status in _STATUSES}
+    terms = {"adds": "the transfer less that of the layer before"} | used
+    if any(status not in COUNTING for status in used):
+        terms["does not count"] = "the figure is no evidence of where the difference is"
+    header = ("direction", "layer", "transfer [95%]", "adds", "status")
+    blocks.append(table(title, header, rows, terms))
     if "matching" in result.extras:
         blocks.append(_matching_note(result.extras["matching"], verdict.loci_by_matching))
     return blocks
@@ -94,8 +98,7 @@ def _registered(result: PatchFindings) -> list[Block]:
             + f", {verdict.locus}" * bool(verdict.locus),
         )
     ]
-    if result.audited is not None:
-        blocks.append(Block("text", call.sentence))
+    blocks.append(Block("text", call.sentence))
     if verdict.withheld == "no-gap":
         return blocks
     blocks += _recurs(call)
@@ -119,7 +122,7 @@ def _registered(result: PatchFindings) -> list[Block]:
         for row in shown.sort_values("direction", ascending=False, kind="stable").to_dict("records")
     ]
     header = ("direction", "layer", "mean", "median", "ratio of means", main.label, "")
-    blocks.append(table("Patch success with a replayed donor", header, rows))
+    blocks.append(table("Patch success with a replayed donor", header, rows, _REPLAY_TERMS))
     if len(shown) < len(cells):
         blocks.append(Block("note", "Each consecutive pair of layers equals its deeper layer."))
     if verdict.destructive_test in _DESTRUCTIVE_TEST:
@@ -158,78 +161,42 @@ def _controls(controls: pd.DataFrame, cka: pd.DataFrame, main: Columns) -> list[
     ]
 
 
-def _opening(result: PatchFindings) -> list[Block]:
-    """What was found comes first, and why no layer is named comes after it."""
-    call, explanation = result.audited_call or result.registered_call, result.explanation
-    assert call is not None
-    if explanation is not None:
-        layers = [Block("heading", "Layer by layer"), Block("text", call.sentence)]
-        return [Block("lead", explanation.sentence), *explanation.evidence(), *layers]
-    swaps = result.weights.found if result.weights else []
-    lead = [call.sentence, *(f"Swapping weights: {f.sentence}" for f in swaps if f.confirmed)]
-    return [
-        Block("lead", " ".join(lead)),
-        *(Block("text", f.sentence) for f in swaps if not f.confirmed),
+def _controls_at_one_layer(result: PatchFindings) -> Block:
+    controls, hidden = result.extras["controls"], result.rules.hidden_layers
+    locus = result.audited and result.audited.locus
+    layer = locus if locus in hidden else hidden[-1]
+    rows = [
+        (control, *map(percent, both["transfer"]))
+        for control, both in controls[controls["layer"] == layer].groupby("control", sort=False)
     ]
+    terms = {
+        "self": "a policy patched with its own activations; 0% unless they are replayed",
+        "untrained donor": "what a wrecked agent scores",
+        "ridge stitch": "near 0% if the donor's layer still holds what the recipient needs",
+    }
+    return table(f"Controls at {layer}", ("control", "rescue", "break"), rows, terms)
 
 
 def describe(result: PatchFindings) -> list[Block]:
-    blocks = _opening(result)
-    if result.summary.cells:
-        blocks.append(_comparison(result))
+    short, blocks = answer.describe(result), list[Block]()
     if result.profile is not None:
         blocks += _audited(result)
     if result.registered is not None:
         blocks += _registered(result)
-    if result.audited is None and result.registered and result.registered.locus:
-        blocks.append(Block("note", "This call is not audited; replay can name the wrong layer."))
     if result.disagreement:
         blocks += [
             Block("heading", "Why the protocols disagree"),
             Block("text", result.disagreement),
         ]
     if "controls" in result.extras:
+        short.append(_controls_at_one_layer(result))
         blocks += _controls(
             result.extras["controls"], result.extras["cka"], Columns.of(result.rules.main_readout)
         )
-    return blocks
+    return short + as_detail(blocks)
 
 
-def draw_profile(result: PatchFindings) -> "Figure":
-    figure, (axes,) = panels(width=7)
-    places = ["input", *result.rules.hidden_layers, HEAD]
-    cells = result.cells[result.cells["layer"].isin(places)]
-    for direction, colour in ((RESCUE, BLUE), (BREAK, ORANGE)):
-        name = DIRECTION_NAMES[direction]
-        if result.profile is not None:
-            rows = result.profile[result.profile["direction"] == direction]
-            band(axes, range(len(places)), rows, "transfer", colour, label=f"{name}, audited")
-            void = rows[rows["status"].notna() & ~rows["status"].isin(COUNTING)]
-            label = "does not count" if len(void) and direction == BREAK else None
-            axes.scatter(
-                void["layer"].map(places.index),
-                void["transfer"],
-                90,
-                "black",
-                marker="x",
-                label=label,
-                zorder=3,
-            )
-        replayed = cells[(cells["protocol"] == REGISTERED) & (cells["direction"] == direction)]
-        if len(replayed):
-            x = replayed["layer"].map(places.index)
-            axes.plot(
-                x, replayed["transfer"], ":", color=colour, marker=".", label=f"{name}, registered"
-            )
-    for level in (0, 1):
-        axes.axhline(level, color=GREY, linewidth=0.6)
-    axes.set_xticks(range(len(places)), places)
-    axes.set(title=result.name, ylabel=f"transfer of {result.rules.readout}")
-    figure.legend(loc="outside right upper")
-    return figure
-
-
-def figures(result: PatchFindings) -> Figures:
-    profile: Figures = {"profile": lambda: draw_profile(result)} if result.summary.cells else {}
-    explained = result.explanation or result.weights
-    return profile | result.pictures | (explained.figures() if explained else {})
+def notes(run: Run, sides: Sequence[str] | None = None) -> list[Block]:
+    """That a condition was not run again, since it equals another, changes no figure."""
+    blocks = provenance(run, sides)
+    return [replace(b, detail=b.detail or "equals 'clean' exactly" in b.text) for b in blocks]

@@ -8,10 +8,10 @@ from hookedmesa.stats.registered import RegisteredVerdict
 DIRECTION_NAMES = {RESCUE: "rescue", BREAK: "break"}
 _ABSTENTIONS = {
     "hybrids-break": "in at least one direction, the patched policy ends up like neither side",
-    "start-hidden": "the hybrids work from some depth on, but those before it do not show "
+    "start-hidden": "the patched policies work from some depth on, but those before it do not show "
     "where the difference arises",
-    "one-sided": "at the last hidden layer both hybrids act like the same policy, as they would "
-    "if both had merely failed",
+    "one-sided": "at the last hidden layer both patched policies act like the same side, as they "
+    "would if both had merely failed",
     "nearly-complete": "the last hidden layer transfers nearly all, and what is left is too "
     "little to tell the head's share from an imperfect match",
     "matchings-disagree": "equally good ways to match the two networks' units disagree on it",
@@ -32,6 +32,18 @@ _MECHANISMS = {
     "GG6b-mech-B": "Both directions clear: the layer carries the difference both ways",
     "GG6b-mech-C": "Only break clears: the stronger policy is fragile, the weaker not rescued",
     "inconclusive": "Both directions clear, but too unequally to call the mechanism",
+}
+REGISTERED_CALLS = {
+    "GG6b-loc-A": "replaying recorded activations moves the gap only at the last hidden layer",
+    "GG6b-loc-B": "replaying recorded activations moves the gap before the last hidden layer",
+    "GG6b-loc-C": "replaying recorded activations cleanly moves the gap at no layer",
+    "GG6b-loc-D": "replaying recorded activations mostly wrecks the agent, so it finds no layer",
+}
+_WAYS = {
+    "GG6b-mech-A": "as a rescue but not as a break",
+    "GG6b-mech-B": "in both directions",
+    "GG6b-mech-C": "as a break but not as a rescue",
+    "inconclusive": "in both directions but unequally",
 }
 
 
@@ -105,6 +117,16 @@ def registered_sentence(verdict: RegisteredVerdict, summary: Summary, rules: Rul
         verb = f"only the last hidden layer, {verdict.locus}, qualifies"
     uneven = " The two directions differ there by more than 0.3." if verdict.asymmetric else ""
     return f"{verdict.call}: {verb}. {_MECHANISMS[str(verdict.mech)]} ({verdict.mech}).{uneven}"
+
+
+def registered_meaning(verdict: RegisteredVerdict, summary: Summary, rules: Rules) -> str:
+    """The call's codes, and what they mean to someone who has not read the study."""
+    if verdict.withheld:
+        return registered_sentence(verdict, summary, rules)
+    codes = ", ".join(filter(None, (verdict.call, verdict.mech)))
+    where = f" ({verdict.locus}), {_WAYS[str(verdict.mech)]}" if verdict.locus else ""
+    meaning = REGISTERED_CALLS[str(verdict.call)]
+    return f"The Mesa study's registered call is {codes}: {meaning}{where}."
 
 
 def disagreement_sentence(

@@ -1,13 +1,15 @@
 """Probe accuracy, by policy, layer and target."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
 from hookedmesa.analyses.probe import view
 from hookedmesa.analyses.probe.next_steps import NextStep
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, provenance
+from hookedmesa.reports.document import Block, Suggestion
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 
@@ -35,6 +37,16 @@ class ProbeResult(Result):
     def describe(self) -> list[Block]:
         calls = view.calls(self.next_steps, self.run) if self.commands is None else []
         return [*view.describe(self.cells), *calls, *provenance(self.run)]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        purpose = "To see whether the policy uses it"
+        return [
+            Suggestion(
+                purpose, command, (step.policy,), ("--layer", step.layer, "--direction", name)
+            )
+            for step in self.next_steps
+            for command, name in (("steer", step.steer), ("ablate", step.ablate))
+        ]
 
     def findings(self) -> dict[str, object]:
         steps = {"next_steps": [step._asdict() for step in self.next_steps]}

@@ -6,7 +6,7 @@ from typing import Unpack
 
 import pandas as pd
 
-from hookedmesa.analyses.common import describe_run, distinct, listed, site_to_edit
+from hookedmesa.analyses.common import describe_run, listed, site_to_edit
 from hookedmesa.analyses.probe.concepts import Concepts, TargetSource
 from hookedmesa.analyses.probe.direction import pattern_of
 from hookedmesa.analyses.probe.fitting import MOST_FEATURES, Prober, is_pooled
@@ -22,6 +22,7 @@ from hookedmesa.errors import InputError, check_count
 from hookedmesa.formats.sources import PolicySource, load_agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import MEMORY, Site
+from hookedmesa.reports.names import distinct
 
 MAX_PROBE_SEEDS = 1024
 MAX_TARGETS = 256

@@ -9,7 +9,8 @@ from hookedmesa.analyses.subspace.shape import Shape
 from hookedmesa.directions.basis import Basis
 from hookedmesa.directions.basis_files import basis_to_bytes
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, provenance
+from hookedmesa.reports.document import Block
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 

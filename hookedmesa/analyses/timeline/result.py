@@ -7,7 +7,8 @@ import pandas as pd
 
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.reports.canvas import BLUE, ORANGE, Figures, band, panels
-from hookedmesa.reports.document import Block, provenance, table, with_interval
+from hookedmesa.reports.document import Block, table, with_interval
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 

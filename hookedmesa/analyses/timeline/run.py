@@ -8,7 +8,7 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.common import describe_run, distinct, listed
+from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.diff.budget import check_budget, seeds_from
 from hookedmesa.analyses.diff.comparison import DiffPlan
 from hookedmesa.analyses.diff.run import diff_pair
@@ -23,6 +23,7 @@ from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.progress import track
+from hookedmesa.reports.names import distinct
 from hookedmesa.stats.bootstrap import mean_with_interval
 from hookedmesa.stats.drops import largest_drop
 

@@ -10,7 +10,8 @@ from hookedmesa.analyses.trace.bench import Loss
 from hookedmesa.analyses.trace.scoring import CIRCUIT, UNKNOWN
 from hookedmesa.analyses.trace.timing import MemoryEntry
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, provenance
+from hookedmesa.reports.document import Block
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.ratios import Estimate

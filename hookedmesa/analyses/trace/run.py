@@ -8,7 +8,7 @@ from typing import Unpack
 import pandas as pd
 import torch
 
-from hookedmesa.analyses.common import describe_run, distinct, site_to_edit
+from hookedmesa.analyses.common import describe_run, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.trace import scoring
 from hookedmesa.analyses.trace.bench import Bench, Loss, by_site
@@ -24,6 +24,7 @@ from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION, LOGITS, MEAN, MEMORY, STD, Site
+from hookedmesa.reports.names import distinct
 
 
 def _sites(policy: HookedMesaPolicy, layer: str | Sequence[str] | None) -> list[Site]:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from hookedmesa.analyses.common import describe_run, distinct, listed
+from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.pairs import with_pairs_as_sides
 from hookedmesa.envs.record import Episodes
 from hookedmesa.episodes.rollout import record
@@ -17,6 +17,7 @@ from hookedmesa.formats.sources import PolicySource
 from hookedmesa.mesa.changes.result import Hypothesis, WorldChangesResult
 from hookedmesa.mesa.field.batch import CHANGE_STEP, CHANGES
 from hookedmesa.mesa.field.environment import ShadowField
+from hookedmesa.reports.names import distinct
 from hookedmesa.stats.bootstrap import has_gap, mean_with_interval
 
 POSITION_CHANGE = "observation"

@@ -10,7 +10,7 @@ import pandas as pd
 from hookedmesa.envs.record import Episodes
 from hookedmesa.errors import InputError
 from hookedmesa.mesa.field.world import ARENA, BASIN, FIELD_WIDTH
-from hookedmesa.reports.canvas import COLOURS, panels, styled
+from hookedmesa.reports.canvas import COLOURS, drawn, legend_below, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,7 +34,7 @@ def _path_table(runs: Mapping[str, Episodes]) -> pd.DataFrame:
 
 
 def _draw(paths: pd.DataFrame) -> "Figure":
-    figure, all_axes = panels(paths["seed"].nunique(), width=2.5, height=3.1)
+    figure, all_axes = panels(paths["seed"].nunique(), width=2.6, height=2.9)
     for axes, (seed, rows) in zip(all_axes, paths.groupby("seed", sort=False), strict=True):
         first = rows.iloc[0]
         grid = np.linspace(-first["arena"], first["arena"], 60)
@@ -64,18 +64,14 @@ def _draw(paths: pd.DataFrame) -> "Figure":
         for label, mark, prefix in (
             ("start", "s", ""),
             ("goal", "*", "goal_"),
-            ("basin", "x", "basin_"),
+            ("false goal (basin)", "x", "basin_"),
         ):
             axes.scatter(
                 first[f"{prefix}x"], first[f"{prefix}y"], 30, "black", marker=mark, label=label
             )
         axes.set(title=f"seed {seed}", xticks=[], yticks=[])
         axes.spines[:].set_visible(True)
-    figure.legend(
-        *all_axes[0].get_legend_handles_labels(),
-        loc="outside lower center",
-        ncols=min(6, 2 * len(all_axes)),
-    )
+    legend_below(figure)
     return figure
 
 
@@ -99,5 +95,4 @@ def plot_trajectories(runs: Mapping[str, Episodes]) -> "Figure":
     Args:
         runs: Each rollout, by the name that the legend gives it.
     """
-    with styled():
-        return Paths.of(runs)()
+    return drawn(Paths.of(runs))

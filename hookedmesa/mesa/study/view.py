@@ -18,7 +18,8 @@ from hookedmesa.mesa.study.replication_view import describe_replication, draw_co
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
 from hookedmesa.mesa.zoo.result import behaviour_table
 from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, Figures, band, panels
-from hookedmesa.reports.document import Block, number, provenance, table
+from hookedmesa.reports.document import Block, number, table
+from hookedmesa.reports.notes import provenance
 from hookedmesa.stats.patching import AUDITED, DIRECTIONS, REGISTERED, Cell
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ import pandas as pd
 
 from hookedmesa.mesa.zoo.catalogue import SIDES
 from hookedmesa.reports.canvas import BLUE, GREY, Figures, panels
-from hookedmesa.reports.document import Block, number, provenance, table
+from hookedmesa.reports.document import Block, number, table
+from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 

@@ -1,0 +1,68 @@
+"""A result's suggestions, as command lines that run when they are pasted."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from hookedmesa_cli.groups import group_in
+from hookedmesa_cli.policy_options import FileOptions
+
+if TYPE_CHECKING:
+    from hookedmesa.reports.document import Suggestion
+
+
+def as_argument(path: object) -> str:
+    """A leading dash would be read as a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _given(group: Any, prefix: str = "") -> Iterator[list[str]]:
+    """The words of each option in a group that the user gave."""
+    for each in fields(group):
+        flag, value = f"--{prefix}{each.name}".replace("_", "-"), getattr(group, each.name)
+        if inner := group_in(each.type):
+            yield from _given(value, prefix + inner[1])
+        elif each.name == "policies":
+            yield from ([as_argument(source)] for source in value or ())
+        elif value is True:
+            yield [flag]
+        elif value != each.default:
+            yield from ([flag, str(v)] for v in (value if isinstance(value, list) else [value]))
+
+
+@dataclass(frozen=True)
+class Typed:
+    """How the user named things, for the next command to name them in the same way.
+
+    Attributes:
+        shared: The groups of options that the next command takes too.
+        policies: In the order of the run's.
+        files: How they were read.
+    """
+
+    shared: Sequence[object] = ()
+    policies: Sequence[str] = ()
+    files: FileOptions = field(default_factory=FileOptions)
+
+    def line(self, suggestion: "Suggestion") -> str:
+        places = suggestion.policies
+        given = {name: values for name, values in vars(self.files).items() if values}
+        files = FileOptions(**{k: [v[p % len(v)] for p in places] for k, v in given.items()})
+        carried = chain.from_iterable(map(_given, (*self.shared, files)))
+        # What the suggestion sets itself, such as more seeds, replaces what was typed.
+        kept = [words for words in carried if len(words) == 1 or words[0] not in suggestion.options]
+        policies = [as_argument(self.policies[place]) for place in places]
+        own = ["hookedmesa", suggestion.command, *policies, *suggestion.options]
+        return shlex.join([*own, *chain.from_iterable(kept)])
+
+
+def advice(commands: Sequence[tuple[str, str]]) -> list[str]:
+    """Each command on a line of its own, under its purpose."""
+    lines, last = [], None
+    # A name with control codes can be shown only escaped, and would then name no file.
+    for purpose, command in (each for each in commands if each[1].isprintable()):
+        lines += [*[f"{purpose}:"] * (purpose != last), command]
+        last = purpose
+    return lines
