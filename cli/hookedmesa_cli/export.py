@@ -74,6 +74,4 @@ def export(
             **trial.keywords(),
         )
 
-    Output(printing, out, overwrite).present(
-        compute, None, Typed([trial.episodes.where]), works_in=[file]
-    )
+    Output(printing, out, overwrite).present(compute, None, Typed(), works_in=[file])

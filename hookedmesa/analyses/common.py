@@ -10,8 +10,8 @@ from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import ACTION, Site, is_critics
-from hookedmesa.reports.names import distinct
 from hookedmesa.reports.run import PolicyRecord, Run
 
 Agent = HookedMesaPolicy | Controller | Intervened

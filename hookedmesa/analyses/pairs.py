@@ -8,8 +8,8 @@ from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.formats.sources import PolicySource, load_policy
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.names import told_apart
 from hookedmesa.registry import REGISTRY, build
-from hookedmesa.reports.names import told_apart
 
 SIDE_NAMES = ("protected", "collapsed")
 

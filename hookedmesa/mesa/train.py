@@ -13,7 +13,10 @@ from hookedmesa.mesa.zoo.listing import list_zoo
 from hookedmesa.mesa.zoo.result import ZooListing
 from hookedmesa.mesa.zoo.store import store_policy
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.reports.document import Suggestion
 from hookedmesa.workers import Workers, open_workers
+
+POLICY_FILE = "policy.safetensors"
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,8 +25,14 @@ class TrainingResult(Evaluation):
 
     policy: HookedMesaPolicy
 
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        if folder is None:
+            return []
+        saved = (str(folder / POLICY_FILE), "--channels")
+        return [each._replace(policies=(), options=saved) for each in super().suggestions()]
+
     def other_files(self) -> dict[str, bytes]:
-        return {"policy.safetensors": policy_to_bytes(self.policy)}
+        return {POLICY_FILE: policy_to_bytes(self.policy)}
 
 
 def train(
@@ -55,7 +64,9 @@ def train(
     scored = evaluate(policy)
     settings = {**scored.run.settings, "recipe": asdict(recipe), "training_device": device}
     run = replace(scored.run, settings=settings)
-    return TrainingResult(run, scored.env_name, scored.seeds, scored.readouts, policy)
+    return TrainingResult(
+        run, scored.env_name, scored.seeds, scored.readouts, policy, judged_on=scored.judged_on
+    )
 
 
 def train_zoo(

@@ -1,7 +1,7 @@
 """What a result says, as plain text in blocks. Each medium escapes that text in its own way."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -68,6 +68,20 @@ def number(value: float | None, digits: int = 2) -> str:
     return f"{round(value, digits) + 0.0:.{digits}f}"
 
 
+def listing(items: Sequence[object], most: int = 6) -> str:
+    words = [*map(str, items[:most]), *[f"{len(items) - most} more"] * (len(items) > most)]
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+
+
+def amounts(*values: float) -> list[str]:
+    """With three digits, or as many as it takes to tell them apart."""
+    for digits in range(3, 10):
+        texts = [f"{float(f'{value:.{digits}g}'):,.10g}" for value in values]
+        if len(set(texts)) == len(set(values)):
+            break
+    return texts
+
+
 def percent(part: float) -> str:
     return f"{part:.1%}" if 0 < abs(part) < 0.01 else f"{round(part, 2) + 0.0:.0%}"
 
@@ -84,6 +98,16 @@ def with_interval(row: Any, column: str, digits: int = 2) -> str:
     digits = min([digits, *(2 - power for power in (0, 1, 2) if abs(values[0]) >= 10**power)])
     value, low, high = (number(each, digits) for each in values)
     return value if "-" in (low, high) else f"{value} [{low}, {high}]"
+
+
+def decimals_for(*values: float) -> int:
+    """Enough to show two digits of the largest, for readouts on any scale."""
+    largest = max((abs(value) for value in values if math.isfinite(value)), default=0)
+    return min(max(2, 1 - math.floor(math.log10(largest or 1))), 8)
+
+
+def effect_with_interval(row: Any) -> str:
+    return with_interval(row, "effect", decimals_for(*_interval_of(row, "effect")))
 
 
 def share_with_interval(row: Any, column: str) -> str:

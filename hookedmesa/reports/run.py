@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
-from hookedmesa.reports.names import distinct, told_apart
+from hookedmesa.policy.names import distinct, told_apart
 
 
 @dataclass(frozen=True)

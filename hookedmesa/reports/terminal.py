@@ -21,7 +21,6 @@ _STYLES = {
     "table": "italic",
 }
 _FIGURES = re.compile(r"(?:[-+\d\s.,%*/\[\]]|to|of)*")
-NARROWEST_WORDS = 9
 
 
 def _text(content: str, style: str = "") -> Text:
@@ -34,17 +33,29 @@ class _Table:
 
     rows: list[list[str]]
 
+    def _widths(self, room: int) -> list[int]:
+        columns = [list(map(printable, column)) for column in zip(*self.rows, strict=True)]
+        widths = [max(1, *map(cell_len, column)) for column in columns]
+        pieces = (
+            [
+                part
+                for cell in own
+                for part in ([cell] if _FIGURES.fullmatch(cell) else cell.split())
+            ]
+            for own in columns
+        )
+        least = [max(map(cell_len, own), default=1) for own in pieces]
+        for _ in range(sum(widths) + 2 * (len(widths) - 1) - room):
+            # If words alone do not fit, the longest is broken.
+            loose = [place for place, width in enumerate(widths) if width > least[place]]
+            widest = max(loose or range(len(widths)), key=widths.__getitem__)
+            widths[widest] = max(1, widths[widest] - 1)
+        return widths
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        columns = list(zip(*self.rows, strict=True))
-        kept = [
-            max(map(cell_len, cells), default=0) * all(map(_FIGURES.fullmatch, cells))
-            for _, *cells in columns
-        ]
-        fits = sum(max(width, NARROWEST_WORDS) + 2 for width in kept) <= options.max_width
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for (name, *_), width in zip(columns, kept, strict=True):
-            is_kept = fits and width >= cell_len(name) and width > 0
-            table.add_column(_text(name), overflow="fold", no_wrap=is_kept)
+        for name, width in zip(self.rows[0], self._widths(options.max_width), strict=True):
+            table.add_column(_text(name), overflow="fold", max_width=width)
         for row in self.rows[1:]:
             table.add_row(*map(_text, row))
         yield table

@@ -1,14 +1,20 @@
 """Ablations, ranked by effect."""
 
+import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from hookedmesa.analyses.ablate import view
 from hookedmesa.analyses.several import by_name, by_policy
-from hookedmesa.reports.canvas import ORANGE, Figures, bars, panels
-from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.envs.recorded import NAME as RECORDING
+from hookedmesa.policy.sites import OBSERVATION
+from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.document import Block, Suggestion, as_detail
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -17,7 +23,7 @@ from hookedmesa.stats.bootstrap import allowing_undefined
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SHOWN = 15
+MOST_TOLD = 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,84 +60,41 @@ class AblationResult(Result):
     def findings(self) -> dict[str, object]:
         return {"baseline": self.baseline, "attribution_agreement": self.attribution_agreement}
 
-    def _controls(self) -> list[Block]:
-        if "controls" not in self.cells:
-            return []
-        rows = [
-            (
-                c["target"],
-                f"{number(c['control_lowest'], 3)} to {number(c['control_highest'], 3)}",
-                f"{c['controls_as_large']:.0f} of {c['controls']:.0f}",
-                with_interval(c, "excess", 3),
-            )
-            for c in self._labelled.head(SHOWN).dropna(subset="controls").to_dict("records")
-        ]
-        header = ("target", "their effects", "as large", "effect less their mean [95%]")
-        return [table("Random sets or subspaces of the same size", header, rows)]
+    @property
+    def sentence(self) -> str:
+        return view.sentence(self._labelled, self.run.settings, self.baseline)
 
-    def own_blocks(self) -> list[Block]:
-        """What `describe` says, without how the policy was made."""
-        settings, run = self.run.settings, self._labelled
-        cells = run.head(SHOWN).to_dict("records")
-        first, what = cells[0], f"{settings['method']} ablation at {settings['layer']}"
-        change = f"{with_interval(first, 'effect', 4)}, from {number(self.baseline, 3)}."
-        if len(run) == 1:
-            lead = f"With {what} of {first['target']}, {settings['readout']} changes by {change}"
-        else:
-            lead = (
-                f"The largest effect of {what} is that of {first['target']}: "
-                f"{settings['readout']} changes by {change}"
-            )
-        if first["effect_low"] <= 0 <= first["effect_high"]:
-            lead += " That cannot be told from no effect."
-        elif first.get("controls", 0) > 0:
-            lead += (
-                f" Of {first['controls']:.0f} random controls of the same size, "
-                f"{first['controls_as_large']:.0f} did as much."
-            )
-        rows = [
-            (
-                c["target"],
-                with_interval(c, "effect", 4),
-                number(c["attribution"], 4),
-                c["attribution_rank"],
-            )
-            for c in cells
-        ]
-        title = f"The top {len(cells)} of {len(run)} ablations, out of {len(self.cells)} targets"
-        check = (
-            f"Gradient attribution against the real effects: rank correlation "
-            f"{number(self.attribution_agreement)}. Intervals are for one target at a time, so the "
-            "largest of many effects tends to be overstated."
-        )
-        header = ("target", "effect [95%]", "attribution", "its rank")
-        return [
-            Block("lead", lead),
-            table(title, header, rows),
-            *self._controls(),
-            *[Block("note", check)] * (len(run) > 1),
-        ]
+    def full_tables(self) -> list[Block]:
+        return view.full_tables(self._labelled, len(self.cells), self.attribution_agreement)
 
     def describe(self) -> list[Block]:
-        return [*self.own_blocks(), *provenance(self.run)]
+        evidence = view.evidence({"": self._labelled}, str(self.run.settings["readout"]))
+        rest = as_detail(self.full_tables())
+        return [Block("lead", self.sentence), *evidence, *provenance(self.run), *rest]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        settings: Any = self.run.settings
+        run = self.cells.dropna(subset="effect")
+        clear = next(filter(view.is_clear, run.to_dict("records")), None)
+        one = clear and re.fullmatch(r"(unit|channel) (\d+)", clear["target"])
+        if not (clear and one) or settings["env"]["name"] == RECORDING:
+            return []
+        method, layer = settings["method"], clear["layer"]
+        if one[1] == "channel" and layer == OBSERVATION:
+            purpose = f"To find the units that carry {one[0]}"
+            return [Suggestion(purpose, "trace", options=("--corrupt", one[2], "--with", method))]
+        fresh = str(settings["seed_start"] + settings["seeds"])
+        options = ("--layer", layer, "--units", one[2], "--method", method, "--seed-start", fresh)
+        purpose = f"To test {one[0]} on fresh seeds, against random units"
+        return [Suggestion(purpose, "ablate", options=options)] * (len(run) > 1)
+
+    def draw(self, name: str) -> "Figure":
+        settings = self.run.settings
+        title = f"{name}: {settings['method']} ablation at {settings['layer']}"
+        return view.draw(self._labelled, title, str(settings["readout"]), self.baseline)
 
     def figures(self) -> Figures:
-        def draw() -> "Figure":
-            figure, (left, right) = panels(2, width=4.4)
-            run, readout = self._labelled, self.run.settings["readout"]
-            shown = run.head(SHOWN)
-            bars(left, shown["target"], shown, "effect")
-            if "controls" in run:
-                ends = (shown["control_lowest"], shown["control_highest"])
-                places = np.arange(len(shown)) + 0.25
-                left.hlines(places, *ends, ORANGE, linewidth=4, label="range of random controls")
-                figure.legend(loc="outside lower left")
-            left.set(xlabel=f"change in {readout}")
-            right.scatter(run["attribution"], run["effect"].abs(), 10)
-            right.set(xlabel="gradient attribution", ylabel="size of the real effect")
-            return figure
-
-        return {"ablation": draw}
+        return {"ablation": partial(self.draw, self.run.policies[0].name)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -157,13 +120,32 @@ class Ablations(Result):
         return {"each": [{"policy": name} | own.findings() for name, own in self._named.items()]}
 
     def describe(self) -> list[Block]:
-        parts = [
-            block
-            for name, own in self._named.items()
-            for block in (Block("heading", name), *own.own_blocks())
-        ]
+        named, readout = self._named, str(self.each[0].run.settings["readout"])
+        lead = " ".join(f"{name}: {own.sentence}" for name, own in named.items())
+        if len(named) > MOST_TOLD:
+            clear = sum(view.is_clear(own.cells.iloc[0]) for own in self.each)
+            lead = (
+                f"In {clear} of {len(named)} policies, the top ablation clearly changes {readout}."
+            )
+        evidence = view.evidence({name: own._labelled for name, own in named.items()}, readout)
         note = "Units are numbered as each policy has them, and are not matched between policies."
-        return [*parts, Block("note", note), *provenance(self.run)]
+        has_units = not self.cells["layer"].str.startswith("input").all()
+        rest = [
+            block
+            for name, own in named.items()
+            for block in (Block("heading", name), Block("text", own.sentence), *own.full_tables())
+        ]
+        notes = [*[Block("note", note)] * has_units, *provenance(self.run)]
+        return [Block("lead", lead), *evidence, *notes, *as_detail(rest)]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        each = (own.suggestions() for own in self.each)
+        return [
+            found._replace(purpose=f"{found.purpose}, in {name}", policies=(place,))
+            for place, (name, own) in enumerate(zip(self._named, each, strict=True))
+            for found in own
+        ][:1]
 
     def figures(self) -> Figures:
-        return {f"ablation-{n}": own.figures()["ablation"] for n, own in enumerate(self.each, 1)}
+        named = enumerate(self._named.items(), 1)
+        return {f"ablation-{n}": partial(own.draw, name) for n, (name, own) in named}

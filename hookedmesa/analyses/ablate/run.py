@@ -28,8 +28,8 @@ from hookedmesa.interventions.donors import Donor, Resample
 from hookedmesa.interventions.edits import Edit, ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import OBSERVATION, Site
-from hookedmesa.reports.names import distinct
 
 METHODS = ("zero", "mean", "resample")
 DEFAULT_TOP = 256

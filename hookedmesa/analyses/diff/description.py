@@ -7,8 +7,8 @@ import numpy as np
 from hookedmesa.analyses.diff.merit import CARRIES
 from hookedmesa.analyses.diff.search import Search
 from hookedmesa.analyses.diff.visits import Survey, Visits
-from hookedmesa.analyses.diff.wording import Wording, amounts
-from hookedmesa.reports.document import percent
+from hookedmesa.analyses.diff.wording import Wording
+from hookedmesa.reports.document import amounts, percent
 from hookedmesa.stats.bootstrap import has_gap
 from hookedmesa.stats.ratios import Sample
 

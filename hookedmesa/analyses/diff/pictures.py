@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,13 +17,23 @@ from hookedmesa.analyses.diff.visits import Visits
 from hookedmesa.analyses.diff.wording import Wording
 from hookedmesa.policy.sites import image_unit_axis
 from hookedmesa.policy.trees import leaves
-from hookedmesa.reports.canvas import BLUE, GREEN, GREY, ORANGE, bars, panels
+from hookedmesa.reports.canvas import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    bars,
+    in_percent,
+    panels,
+    sheet,
+    span_at_least,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-DRAWN_STATES, DRAWN_SEEDS, DRAWN_FRAMES = 3000, 8, 6
+DRAWN_STATES, DRAWN_SEEDS, DRAWN_FRAMES = 3000, 5, 4
 
 
 def best_seeds(scored: Scored) -> Int[np.ndarray, " seed"]:
@@ -34,6 +43,11 @@ def best_seeds(scored: Scored) -> Int[np.ndarray, " seed"]:
         difference = effects[0] - effects[1]
         return np.argsort(-difference * np.sign(difference.mean()), kind="stable")
     return np.argsort(-np.minimum(effects.min(axis=0), scored.gaps), kind="stable")
+
+
+def _legend(axes: "Axes") -> None:
+    """Just above the panel, where it hides nothing."""
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.2)
 
 
 @dataclass(frozen=True)
@@ -49,7 +63,7 @@ class Painter:
     columns: Sequence[int]
     searched: Mapping[Candidate, tuple[float, float]]
 
-    def states(self, axes: "Axes", candidate: Rule | Choices) -> None:
+    def states(self, axes: "Axes", candidate: Rule | Choices, marking: str = "handed over") -> None:
         visits, time = self.visits, self.visits.signals.step_column
         own = sorted(candidate.columns) if isinstance(candidate, Rule) else []
         x, y = [*dict.fromkeys([*own, *self.columns, time]), time][:2]
@@ -62,31 +76,30 @@ class Painter:
         if isinstance(candidate, Choices):
             better, worse = visits.actions[:, drawn, 0]
             marked = points[(better == candidate.better) & (worse == candidate.worse)]
-            axes.scatter(
-                marked[:, x], marked[:, y], 9, "black", marker="x", lw=0.5, label="handed over"
-            )
+            axes.scatter(marked[:, x], marked[:, y], 9, "black", marker="x", lw=0.5, label=marking)
         else:
             limits = {y: list(axes.get_ylim()), x: list(axes.get_xlim())}
             axes.set(xlim=tuple(limits[x]), ylim=tuple(limits[y]))
             for column, below, threshold in candidate.clauses:
                 limits[column][below] = threshold
             low, high = limits[y]
-            axes.fill_between(limits[x], low, high, color=GREEN, alpha=0.18, label="the finding")
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), fontsize=8)
+            axes.fill_between(limits[x], low, high, color=GREEN, alpha=0.18, label=marking)
+        _legend(axes)
 
     def _rivals(self, axes: "Axes", candidate: Candidate) -> None:
         alike = [each for each in self.searched if type(each) is type(candidate)]
-        alike = [candidate, *(each for each in alike if each != candidate)][:8]
+        alike = [candidate, *(each for each in alike if each != candidate)][:6]
         values, places = np.array([self.searched[each] for each in alike]), np.arange(len(alike))
         is_input = isinstance(candidate, Inputs)
         names = (self.words.better, self.words.worse) if is_input else ("rescue", "break")
         for side, colour in enumerate((BLUE, ORANGE)):
             label = f"loss of {names[side]}" if is_input else names[side]
             axes.barh(places + 0.4 * side - 0.2, values[:, side], 0.4, color=colour, label=label)
-        axes.set_yticks(places, [fill(self.words.phrase(each).condition, 34) for each in alike])
+        axes.set_yticks(places, [self.words.phrase(each).condition for each in alike])
         axes.invert_yaxis()
-        axes.set(xlabel="in gaps, on a few of the search's seeds")
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), fontsize=8)
+        axes.set(xlabel="share of the gap, on a few of the search's seeds")
+        in_percent(axes.xaxis)
+        _legend(axes)
 
     def _scores(self, axes: "Axes", finding: Finding) -> None:
         labels = {"better_loss": self.words.better, "worse_loss": self.words.worse}
@@ -96,7 +109,7 @@ class Painter:
         rows = pd.DataFrame([finding.scores[name].columns("score") for name in shown])
         bars(
             axes,
-            [fill(labels[n], 16) for n in shown],
+            [labels[name] for name in shown],
             rows.replace([np.inf, -np.inf], np.nan),
             "score",
         )
@@ -105,7 +118,13 @@ class Painter:
         is_input = finding.kind == "input"
         for level in (0,) if is_input else (0, 1):
             axes.axvline(level, color=GREY, linewidth=0.6)
-        axes.set(xlabel=f"{self.words.readout} lost" if is_input else "part of the gap carried")
+        axes.set(
+            xlabel=f"{self.words.readout} lost"
+            if is_input
+            else "gap closed (rescue) or opened (break)"
+        )
+        if not is_input:
+            in_percent(axes.xaxis)
 
     def _seeds(self, axes: "Axes", scored: Scored, seeds: Sequence[int], sign: float) -> None:
         best, names = best_seeds(scored)[:DRAWN_SEEDS], (self.words.better, self.words.worse)
@@ -122,13 +141,17 @@ class Painter:
                 )
         axes.set_yticks(places, [f"seed {seeds[index]}" for index in best])
         axes.invert_yaxis()
-        axes.set(xlabel=self.words.readout, title="The seeds that show it best")
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2, fontsize=8)
+        axes.set(xlabel=f"{self.words.readout}, on the seeds that show it best")
+        axes.margins(y=0.12)
+        _legend(axes)
 
     def finding(
         self, finding: Finding, scored: Scored, seeds: Sequence[int], sign: float
     ) -> "Figure":
-        figure, (where, scores, best) = panels(3, width=4.0, height=4.2)
+        figure = sheet(7.6)
+        # Each has a part of its own, so that long labels on one do not squeeze the others.
+        parts = figure.subfigures(3, squeeze=False, height_ratios=(3.5, 1.6, 2.3))[:, 0]
+        where, scores, best = (part.subplots() for part in parts)
         if isinstance(scored.candidate, Rule | Choices):
             self.states(where, scored.candidate)
         else:
@@ -136,14 +159,13 @@ class Painter:
         self._scores(scores, finding)
         self._seeds(best, scored, seeds, sign)
         status = "confirmed" if finding.confirmed else "not confirmed"
-        figure.suptitle(f"{finding.kind}: {finding.condition} ({status} on {finding.seeds} seeds)")
+        deed = "Scrambled" if finding.kind == "input" else "Handed over"
+        figure.suptitle(f"{deed}: {finding.condition} ({status} on {finding.seeds} seeds)")
         return figure
 
     def frames(self, rule: Rule) -> "Figure":
         """Images from inside a region, above images from outside it."""
-        from matplotlib.figure import Figure
-
-        figure = Figure(figsize=(1.7 * DRAWN_FRAMES, 4), dpi=110, layout="constrained")
+        figure = sheet(4)
         inside = rule.holds(self.visits.table)
         for part, title, chosen in zip(
             figure.subfigures(2, squeeze=False)[:, 0],
@@ -174,10 +196,12 @@ class Painter:
         return frames
 
     def gap(self, readouts: Sequence[np.ndarray]) -> "Figure":
-        figure, (axes,) = panels(width=4.4, height=4.2)
+        figure, (axes,) = panels(width=4.8, height=4.4)
         ends = [np.min(readouts), np.max(readouts)]
         axes.plot(ends, ends, color=GREY, linewidth=0.6)
         axes.scatter(readouts[0], readouts[1], 12, BLUE, alpha=0.6, linewidths=0)
         axes.set(xlabel=self.words.better, ylabel=self.words.worse)
-        axes.set(title=f"{self.words.readout}, seed by seed")
+        axes.set(title=f"{self.words.readout} on each seed; on the line, the two are equal")
+        for which in ("x", "y"):
+            span_at_least(axes, which, np.abs(ends).max())
         return figure

@@ -49,9 +49,9 @@ def _finding(rule: Rule, visits: Visits, words: Wording) -> Finding:
 
 
 def _draw(painter: Painter, rule: Rule) -> "Figure":
-    figure, (axes,) = panels(height=4.2)
-    painter.states(axes, rule)
-    axes.set(title=f"The actions disagree {painter.words.phrase(rule).place}")
+    title = f"The actions disagree {painter.words.phrase(rule).place}"
+    figure, (axes,) = panels(height=4.2, title=title)
+    painter.states(axes, rule, "where they disagree")
     return figure
 
 

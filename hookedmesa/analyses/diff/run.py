@@ -14,11 +14,11 @@ from hookedmesa.analyses.diff.pictures import Painter
 from hookedmesa.analyses.diff.recorded import compare_actions
 from hookedmesa.analyses.diff.result import DiffResult, Spent
 from hookedmesa.analyses.diff.signals import UserSignal
-from hookedmesa.analyses.diff.wording import amounts
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions
+from hookedmesa.reports.document import amounts
 
 
 def _gap_alone(pair: Pair, compared: Comparison) -> DiffResult:

@@ -11,7 +11,7 @@ from hookedmesa.analyses.diff.merit import CARRIES
 from hookedmesa.analyses.diff.result import Call
 from hookedmesa.analyses.diff.signals import Signals
 from hookedmesa.errors import option
-from hookedmesa.reports.document import percent
+from hookedmesa.reports.document import amounts, listing, percent
 from hookedmesa.stats.ratios import Estimate
 
 MORE_TO_LOSE = "had_more_to_lose"
@@ -25,20 +25,6 @@ class Phrase(NamedTuple):
     place: str
     deed: str
     where: Mapping[str, object]
-
-
-def listing(items: Sequence[object], most: int = 6) -> str:
-    words = [*map(str, items[:most]), *[f"{len(items) - most} more"] * (len(items) > most)]
-    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
-
-
-def amounts(*values: float) -> list[str]:
-    """With three digits, or as many as it takes to tell them apart."""
-    for digits in range(3, 10):
-        texts = [f"{float(f'{value:.{digits}g}'):,.10g}" for value in values]
-        if len(set(texts)) == len(set(values)):
-            break
-    return texts
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """A policy's readouts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 from hookedmesa.envs.record import Readouts
-from hookedmesa.reports.canvas import BLUE, Figures, panels
-from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.reports.canvas import BLUE, Figures, panels, span_at_least
+from hookedmesa.reports.document import Block, Suggestion, meanings, number, table, with_interval
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -26,6 +28,8 @@ class Evaluation(Result):
     env_name: str
     seeds: list[int]
     readouts: Readouts
+    judged_on: str = field(default="return", kw_only=True)
+    lower_is_better: bool = field(default=False, kw_only=True)
 
     @property
     def means(self) -> pd.DataFrame:
@@ -41,7 +45,6 @@ class Evaluation(Result):
         return {"seeds": self.seeds, "readouts": self.readouts, "means": self.means}
 
     def describe(self) -> list[Block]:
-        name, env = self.run.policies[0].name, self.env_name
         rows = [
             (
                 row["readout"],
@@ -53,19 +56,39 @@ class Evaluation(Result):
                 self.means.to_dict("records"), self.readouts.values(), strict=True
             )
         ]
-        lead = Block("lead", f"{name} on {env}, seeds {self.seeds[0]} to {self.seeds[-1]}")
-        return [
-            lead,
-            table("", ("readout", "mean [95%]", "lowest", "highest"), rows),
-            *provenance(self.run),
-        ]
+        mean = with_interval(self.means.set_index("readout").loc[self.judged_on], "mean", 3)
+        # Agents from a zoo are often saved under their environment's name.
+        name = "The policy" if self.run.names[0] == self.env_name else self.run.names[0]
+        lead = f"{name} has a mean {self.judged_on} of {mean} {self.scope}."
+        header = ("readout", "mean [95%]", "lowest", "highest")
+        means = table("", header, rows, meanings(*self.readouts))
+        return [Block("lead", lead), means, *provenance(self.run)]
+
+    @property
+    def scope(self) -> str:
+        first, last, count = self.seeds[0], self.seeds[-1], len(self.seeds)
+        seeds = f"{count:,} episodes (seeds {first} to {last})" if count > 1 else f"seed {first}"
+        return f"on {self.env_name}, over {seeds}"
+
+    @property
+    def can_be_analysed(self) -> bool:
+        return len(self.seeds) > 1 and self.run.policies[0].fingerprint is not None
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        inputs = Suggestion("To see which inputs it relies on", "ablate", options=("--channels",))
+        return [inputs] * self.can_be_analysed
 
     def figures(self) -> Figures:
         def draw() -> "Figure":
-            shown = list(self.readouts.items())[:4]
-            figure, all_axes = panels(len(shown), width=2.6, height=2.6)
-            for axes, (name, values) in zip(all_axes, shown, strict=True):
-                axes.hist(values.round(9), bins=16, color=BLUE)
+            shown = list(dict.fromkeys([self.judged_on, *self.readouts]))[:4]
+            title = f"{self.run.names[0]} {self.scope}"
+            figure, all_axes = panels(len(shown), width=3.2, height=2.6, title=title)
+            for axes, name in zip(all_axes, shown, strict=True):
+                values = self.readouts[name][np.isfinite(self.readouts[name])]
+                axes.plot(values, np.zeros_like(values), "|", color="black")
+                span_at_least(axes, "x", float(np.abs(values).max(initial=0)))
+                axes.hist(values, bins=17, range=axes.get_xlim(), color=BLUE)
+                axes.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
                 axes.set(xlabel=name, ylabel="episodes")
             return figure
 

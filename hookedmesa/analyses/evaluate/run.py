@@ -54,5 +54,14 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
             [readouts] = sweep(ready, [arm], trial, label=f"Running {agent.info.name}")
             agent = agent if isinstance(agent, Intervened) else ready
         run = describe_run([agent], trial)
-        results.append(Evaluation(run, trial.env.name, trial.seeds, readouts))
+        results.append(
+            Evaluation(
+                run,
+                trial.env.name,
+                trial.seeds,
+                readouts,
+                judged_on=trial.judged_on,
+                lower_is_better=trial.judged_on in trial.env.lower_is_better,
+            )
+        )
     return results[0] if len(results) == 1 else Evaluations(joined_runs(results), tuple(results))

@@ -1,25 +1,37 @@
 """Several policies on the same seeds."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from hookedmesa.analyses.evaluate.result import Evaluation
 from hookedmesa.analyses.several import by_name, by_policy
+from hookedmesa.envs.recorded import NAME as RECORDING
 from hookedmesa.reports.canvas import Figures, bars, panels
-from hookedmesa.reports.document import Block, table, with_interval
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    amounts,
+    as_detail,
+    meanings,
+    table,
+    with_interval,
+)
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import mean_with_interval
+from hookedmesa.stats.ratios import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_FOR_ALL_PAIRS = 4
+MOST_FOR_ALL_PAIRS, MOST_RANKED = 4, 16
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,8 +76,60 @@ class Evaluations(Result):
     def findings(self) -> dict[str, object]:
         return {"seeds": self.each[0].seeds, "means": self.means, "differences": self.differences}
 
+    @cached_property
+    def _ranking(self) -> list[Any]:
+        """From the best down, with how far each is from the best on the same seeds."""
+        readout, sign = self.each[0].judged_on, 1 if self.each[0].lower_is_better else -1
+        named = list(enumerate(self._named.items()))
+        named.sort(key=lambda each: sign * each[1][1].readouts[readout].mean())
+        best = named[0][1][1].readouts[readout]
+        return [
+            {"place": place, "policy": name}
+            | Estimate(*mean_with_interval(own.readouts[readout])).columns("mean")
+            | Estimate(*mean_with_interval(own.readouts[readout] - best)).columns("behind")
+            for place, (name, own) in named
+        ]
+
+    def _sentence(self) -> str:
+        first, (best, second, *others) = self.each[0], self._ranking
+        readout, last = first.judged_on, self._ranking[-1]
+        if first.env_name == RECORDING:
+            least = f"{last['policy']} has the least {readout}"
+            return (
+                f"{least} with the first policy, {with_interval(last, 'mean', 3)}, {first.scope}."
+            )
+        names, means = (best["policy"], second["policy"]), amounts(best["mean"], second["mean"])
+        said = f"{' and '.join(names)} do not measurably differ on {readout}, {' and '.join(means)}"
+        is_rounding = math.isclose(best["mean"], second["mean"], rel_tol=1e-6)
+        if second["behind_low"] * second["behind_high"] > 0 and not is_rounding:
+            said = f"{' beats '.join(names)} on {readout}, {' against '.join(means)}"
+        return f"{said}, {first.scope}." + f" They are the best of {len(self.each)}." * bool(others)
+
+    def _answer(self) -> list[Block]:
+        readout, best = self.each[0].judged_on, self._ranking[0]
+        rows = [
+            (
+                row["policy"],
+                with_interval(row, "mean", 3),
+                with_interval(row, "behind", 3) * (row is not best),
+            )
+            for row in self._ranking[:MOST_RANKED]
+        ]
+        header = ("policy", f"mean {readout} [95%]", "less the best, seed by seed")
+        return [Block("lead", self._sentence()), table("", header, rows, meanings(readout))]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        rows = [row for row in self._ranking if self.each[row["place"]].can_be_analysed]
+        if len(rows) < 2:
+            return []
+        purpose = f"To find where {rows[-1]['policy']} differs from {rows[0]['policy']}"
+        return [Suggestion(purpose, "diff", (rows[0]["place"], rows[-1]["place"]))]
+
     def describe(self) -> list[Block]:
-        first, names, shown = self.each[0], list(self._named), self.differences
+        return [*self._answer(), *provenance(self.run), *as_detail(self._every_readout())]
+
+    def _every_readout(self) -> list[Block]:
+        names, shown = list(self._named), self.differences
         if len(names) > MOST_FOR_ALL_PAIRS:
             shown = shown[shown["against"] == names[0]]
         means = [
@@ -78,24 +142,22 @@ class Evaluations(Result):
             for readout, rows in shown.groupby("readout", sort=False)
             for row in rows.to_dict("records")
         ]
-        seeds = f"seeds {first.seeds[0]} to {first.seeds[-1]}"
         header = ("readout", "policy", "less", "difference [95%]")
         return [
-            Block("lead", f"{len(names)} policies on {first.env_name}, {seeds}"),
             table("", ("readout", "policy", "mean [95%]"), means),
             table("Differences on the same seeds", header, differences),
             Block("note", "Each interval is for one comparison, and covers only these policies."),
-            *provenance(self.run),
         ]
 
     def figures(self) -> Figures:
         def draw() -> "Figure":
-            shown = list(self.means.groupby("readout", sort=False))[:4]
-            figure, all_axes = panels(len(shown), width=3.0, height=1.2 + 0.3 * len(self.each))
-            for axes, (name, rows) in zip(all_axes, shown, strict=True):
-                bars(
-                    axes, rows["policy"] if axes is all_axes[0] else [""] * len(rows), rows, "mean"
-                )
+            first, means = self.each[0], self.means
+            shown = list(dict.fromkeys([first.judged_on, *means["readout"]]))[:3]
+            height = 0.75 + 0.28 * len(self.each)
+            figure, all_axes = panels(len(shown), height=height, title=f"Means {first.scope}")
+            for axes, name in zip(all_axes, shown, strict=True):
+                rows = means[means["readout"] == name]
+                bars(axes, rows["policy"], rows, "mean")
                 axes.set(xlabel=name)
             return figure
 

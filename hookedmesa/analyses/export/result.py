@@ -7,7 +7,7 @@ import pandas as pd
 
 from hookedmesa.analyses.export.check import Agreement
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.reports.document import Block, Suggestion, meanings, number, table, with_interval
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -48,8 +48,8 @@ class ExportResult(Result):
             Block("lead", f"Wrote {self.run.policies[0].name} to {self.path}{edits}."),
             Block(
                 "text",
-                f"On {states:,} states from {self.checked_on}, the file's actions are the hooked "
-                f"policy's{closeness}.",
+                f"On {states:,} states from {self.checked_on}, the file's actions are the "
+                f"{'edited ' * bool(self.edits)}policy's{closeness}.",
             ),
         ]
         rows = [
@@ -61,8 +61,12 @@ class ExportResult(Result):
             for row in self.cells.to_dict("records")
         ]
         if rows:
-            blocks.append(table("", ("readout", "unedited", "edited", "change [95%]"), rows))
+            header = ("readout", "unedited", "edited", "change [95%]")
+            blocks.append(table("", header, rows, meanings(*self.cells["readout"])))
         return [*blocks, *provenance(self.run)]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        return [Suggestion("To see what the file holds", "inspect", (), (str(self.path),))]
 
     def figures(self) -> Figures:
         return {}

@@ -14,7 +14,7 @@ from hookedmesa.analyses.diff.signals import is_image, vectors
 from hookedmesa.analyses.features.watching import EXAMPLES, Example
 from hookedmesa.policy.sites import Site, image_unit_axis
 from hookedmesa.policy.trees import Rows, leaves
-from hookedmesa.reports.canvas import PINK, Figures, panels
+from hookedmesa.reports.canvas import PINK, Figures, panels, sheet
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -91,14 +91,14 @@ class Gallery:
     def _draw_states(self, shown: dict[int, list[Example]]) -> "Figure":
         scores = np.vstack([self._scores(own) for own in shown.values()])
         drawn = np.sort(np.argsort(-np.abs(scores).mean(axis=0))[:DRAWN_CHANNELS])
-        figure, (axes,) = panels(width=8, height=1.8 + 0.22 * len(drawn))
+        figure, (axes,) = panels(height=1.8 + 0.22 * len(drawn))
         image = axes.imshow(scores[:, drawn].T, cmap="RdBu_r", vmin=-3, vmax=3, aspect="auto")
         sizes = np.array([len(own) for own in shown.values()])
         axes.vlines(sizes.cumsum()[:-1] - 0.5, -0.5, len(drawn) - 0.5, color="black")
         axes.set_xticks(sizes.cumsum() - sizes / 2 - 0.5, [str(number) for number in shown])
         axes.set_yticks(range(len(drawn)), [self.channels[channel] for channel in drawn])
         axes.set(xlabel="feature", title="The states that excite each feature most")
-        figure.colorbar(image, label="deviations from the mean")
+        figure.colorbar(image, label="standard deviations\nfrom the usual value")
         return figure
 
     def _draw_frame(self, axes: "Axes", example: Example, part: int) -> None:
@@ -114,15 +114,14 @@ class Gallery:
 
     def _draw_frames(self, shown: dict[int, list[Example]], part: int) -> "Figure":
         height, width, *_ = _as_picture(leaves(self.examples[0].obs)[part][0]).shape
-        figure, (frame,) = panels(width=10, height=len(shown) * (0.35 + min(2, 2 * height / width)))
-        frame.remove()
+        figure = sheet(len(shown) * (0.45 + min(1.3, 1.3 * height / width)))
         grid = figure.subplots(len(shown), EXAMPLES, squeeze=False)
         for row, (number, own) in zip(grid, shown.items(), strict=True):
             for axes in row:
                 axes.set_axis_off()
             for axes, each in zip(row, own, strict=False):
                 self._draw_frame(axes, each, part)
-                axes.set_title(f"feature {number}: seed {each.seed}, step {each.step}", fontsize=7)
+                axes.set_title(f"feature {number}\nseed {each.seed}, step {each.step}", fontsize=7)
         return figure
 
     def figures(self) -> Figures:

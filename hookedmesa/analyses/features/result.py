@@ -1,6 +1,7 @@
 """A dictionary, beside principal components and a random dictionary."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -8,8 +9,17 @@ import pandas as pd
 from hookedmesa.analyses.features.examples import SHOWN, Gallery
 from hookedmesa.directions.dictionary import Dictionary
 from hookedmesa.directions.dictionary_files import dictionary_to_bytes
-from hookedmesa.reports.canvas import GREY, Figures, bars, panels
-from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.reports.canvas import GREY, Figures, bars, panels, span_at_least
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    as_detail,
+    meanings,
+    number,
+    percent,
+    table,
+    with_interval,
+)
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -19,6 +29,7 @@ if TYPE_CHECKING:
 
 DICTIONARY, COMPONENTS = "dictionary", "principal components"
 RANDOM, MEAN = "random dictionary", "mean"
+DICTIONARY_FILE = "dictionary.safetensors"
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,16 +70,21 @@ class FeaturesResult(Result):
         return {name: getattr(self, name) for name in names}
 
     def other_files(self) -> dict[str, bytes]:
-        return {"dictionary.safetensors": dictionary_to_bytes(self.dictionary)}
+        return {DICTIONARY_FILE: dictionary_to_bytes(self.dictionary)}
 
     def _sentences(self, rows: dict[str, Any]) -> list[Block]:
         settings, own = self.run.settings, rows[DICTIONARY]
         layer, readout = settings["layer"], settings["readout"]
+        explained = {name: f"{row['variance_explained']:.1%}" for name, row in rows.items()}
+        active, used = self.dictionary.active, self.dictionary.size - own["dead"]
         lead = (
-            f"{self.dictionary.active} of {self.dictionary.size} features at a time explain "
-            f"{number(own['variance_explained'], 3)} of the variance of {layer}; "
-            f"{own['dead']:.0f} are dead. With their reconstruction in its place, {readout} "
-            f"changes by {with_interval(own, 'effect', 3)}, from {number(self.baseline, 3)}."
+            f"{active} features at a time, of {used:.0f} in use, explain {explained[DICTIONARY]} "
+            f"of the variance of {layer}. With them in the layer's place, {readout} changes by "
+            f"{with_interval(own, 'effect', 3)}, from {number(self.baseline, 3)}."
+        )
+        rivals = (
+            f"{active} principal components explain {explained[COMPONENTS]}, and a random "
+            f"dictionary {explained[RANDOM]}."
         )
         remarks = [
             f"The {name} {verb} as much or more, so variance does not show that these features are "
@@ -81,23 +97,30 @@ class FeaturesResult(Result):
                 f"Even replacing {layer} by its mean does not measurably change {readout}, so "
                 "that says nothing of the reconstructions."
             )
-        return [Block("lead", lead), *(Block("text", remark) for remark in remarks)]
+        return [
+            Block("lead", lead, terms=meanings(readout)),
+            Block("text", " ".join([rivals, *remarks])),
+        ]
 
     def _strongest(self) -> Block:
         examples = self.gallery.by_feature()
         rows = [
             (
                 row["feature"],
-                number(row["active_share"], 3),
-                number(row["energy_share"], 3),
+                percent(row["active_share"]),
+                percent(row["energy_share"]),
                 f"{own[0].seed}, {own[0].step}",
                 row["traits"] or "-",
             )
             for row in self.features.to_dict("records")
             if (own := examples.get(row["feature"]))
         ]
-        header = ("feature", "active", "energy", "peak: seed, step", "its top states share")
-        return table("The leading features", header, rows[:SHOWN])
+        header = ("feature", "active", "energy", "peak: seed, step", "strongest at")
+        terms = {
+            "active": "the share of steps at which it is on",
+            "energy": "its share of all the features' squared activity",
+        }
+        return table("The leading features", header, rows[:SHOWN], terms)
 
     def describe(self) -> list[Block]:
         settings = self.run.settings
@@ -120,21 +143,32 @@ class FeaturesResult(Result):
             f"in {settings['readout']}. There are {self.dictionary.active} principal components. "
             "The random dictionary has a fitted encoder. A dead feature is never active."
         )
+        title = f"The policy, with {settings['layer']} replaced by each reconstruction"
+        rest = as_detail([table(title, header, lines), Block("text", note)])
+        return [*self._sentences(rows), self._strongest(), *provenance(self.run), *rest]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        if folder is None:
+            return []
+        options = ("--layer", str(self.run.settings["layer"]), "--direction")
         return [
-            *self._sentences(rows),
-            table("", header, lines),
-            self._strongest(),
-            Block("note", note),
-            *provenance(self.run),
+            Suggestion(
+                f"To see whether the policy needs feature {first}",
+                "ablate",
+                options=(*options, f"{folder / DICTIONARY_FILE}:{first}"),
+            )
+            for first in list(self.gallery.by_feature())[:1]
         ]
 
     def _draw_reconstructions(self) -> "Figure":
-        figure, (left, right) = panels(2, width=4.4, height=2.6)
-        bars(left, self.cells["reconstruction"], self.cells, "variance_explained")
-        bars(right, [""] * len(self.cells), self.cells, "effect")
-        right.axvline(0, color=GREY, linewidth=0.6)
-        left.set(xlabel="variance explained", title=str(self.run.settings["layer"]))
-        right.set(xlabel=f"change in {self.run.settings['readout']}")
+        title = f"{self.run.names[0]}, with {self.run.settings['layer']} replaced"
+        figure, (upper, lower) = panels(2, height=1.9, title=title)
+        bars(upper, self.cells["reconstruction"], self.cells, "variance_explained")
+        bars(lower, self.cells["reconstruction"], self.cells, "effect")
+        lower.axvline(0, color=GREY, linewidth=0.6)
+        upper.set(xlabel="variance explained")
+        lower.set(xlabel=f"change in {self.run.settings['readout']}")
+        span_at_least(lower, "x", self.baseline)
         return figure
 
     def figures(self) -> Figures:

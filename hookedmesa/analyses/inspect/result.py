@@ -1,18 +1,23 @@
 """What was understood of a policy."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from hookedmesa.policy.sites import is_critics
 from hookedmesa.reports.canvas import BLUE, Figures, panels
-from hookedmesa.reports.document import Block, table
+from hookedmesa.reports.document import Block, Suggestion, as_detail, listing, table
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+MOST_SHOWN = 18
+_IN_VIEW = ("source", "normalizer", "head", "distribution", "environment")
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Inspection(Result):
     run: Run
     facts: Facts
     hook_points: pd.DataFrame
+    knows_environment: bool = False
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"hook-points.csv": self.hook_points}
@@ -47,10 +53,7 @@ class Inspection(Result):
     def findings(self) -> dict[str, object]:
         return asdict(self.facts) | {"hook_points": list(self.hook_points["hook_point"])}
 
-    def describe(self) -> list[Block]:
-        facts = [
-            Block("text", f"{k}: {v}") for k, v in asdict(self.facts).items() if v and k != "name"
-        ]
+    def _table(self, title: str, points: pd.DataFrame) -> Block:
         rows = [
             (
                 row["hook_point"],
@@ -59,22 +62,48 @@ class Inspection(Result):
                 f"{row['parameters']:,}",
                 "yes" * row["hidden_layer"],
             )
-            for row in self.hook_points.to_dict("records")
+            for row in points.to_dict("records")
         ]
         header = ("hook point", "module", "shape", "parameters", "hidden layer")
-        return [
-            Block("lead", self.facts.name),
-            *facts,
-            table("", header, rows),
-            *provenance(self.run),
+        return table(title, header, rows)
+
+    def _hook_point_tables(self) -> list[Block]:
+        """In view, a long list is cut to the actor's, or even to its hidden layers."""
+        points = self.hook_points
+        if len(points) <= MOST_SHOWN:
+            return [self._table("", points)]
+        shown = points[~points["hook_point"].map(is_critics)]
+        if len(shown) > MOST_SHOWN and shown["hidden_layer"].any():
+            shown = shown[shown["hidden_layer"]]
+        shown = shown.head(MOST_SHOWN)
+        title = f"{len(shown)} of {len(points)} hook points"
+        return [self._table(title, shown), *as_detail([self._table("All hook points", points)])]
+
+    def describe(self) -> list[Block]:
+        facts, hidden = self.facts, int(self.hook_points["hidden_layer"].sum())
+        parts = [
+            f"{facts.parameters:,} parameters",
+            *[f"{hidden} hidden layer{'s' * (hidden > 1)}"] * bool(hidden),
+            *[f"a memory of {facts.memory} numbers"] * bool(facts.memory),
+            *["a critic"] * facts.critic,
         ]
+        lead = f"{facts.name} was read as {facts.format}, with {listing(parts)}."
+        lines = [
+            Block("text", f"{key}: {value}", detail=key not in _IN_VIEW)
+            for key, value in asdict(facts).items()
+            if value and key != "name"
+        ]
+        return [Block("lead", lead), *lines, *self._hook_point_tables(), *provenance(self.run)]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        return [Suggestion("To check that it scores as it should", "eval")] * self.knows_environment
 
     def figures(self) -> Figures:
         def draw() -> "Figure":
-            figure, (axes,) = panels()
+            figure, (axes,) = panels(height=1 + 0.22 * len(self.hook_points), title=self.facts.name)
             axes.barh(self.hook_points["hook_point"], self.hook_points["width"], color=BLUE)
             axes.invert_yaxis()
-            axes.set(xlabel="width")
+            axes.set(xlabel="units")
             return figure
 
         return {"widths": draw}

@@ -57,4 +57,6 @@ def inspect(policy: PolicySource, **options: Unpack[TrialOptions]) -> Inspection
         critic=loaded.critic is not None,
         parameters=sum(weights.numel() for weights in loaded.net.parameters()),
     )
-    return Inspection(Run((described,), {}, notes, loaded.info.inputs), facts, _hook_points(loaded))
+    run = Run((described,), {}, notes, loaded.info.inputs)
+    is_placed = any((options.get("env"), facts.environment, loaded.info.tier))
+    return Inspection(run, facts, _hook_points(loaded), is_placed)

@@ -58,7 +58,7 @@ def draw_profile(result: PatchFindings) -> "Figure":
     for level in (0, 1):
         axes.axhline(level, color=GREY, linewidth=0.6)
     low, high = axes.get_ylim()
-    is_wide = low < LOWEST or high > HIGHEST
+    is_wide = bool(low < LOWEST or high > HIGHEST)
     if is_wide:
         axes.set_yscale("symlog", linthresh=1, linscale=2)
         axes.autoscale(axis="y")

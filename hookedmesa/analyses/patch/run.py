@@ -28,8 +28,8 @@ from hookedmesa.matching.lineage import UnmatchableError
 from hookedmesa.matching.symmetry import apply_relabelling, blocks
 from hookedmesa.matching.weights import Matching
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.names import distinct
 from hookedmesa.policy.variants import weighted_layers
-from hookedmesa.reports.names import distinct
 from hookedmesa.stats.patching import AUDITED, REGISTERED, Cell
 
 

@@ -39,7 +39,7 @@ REGISTERED_CALLS = {
     "GG6b-loc-C": "replaying recorded activations cleanly moves the gap at no layer",
     "GG6b-loc-D": "replaying recorded activations mostly wrecks the agent, so it finds no layer",
 }
-_WAYS = {
+WAYS = {
     "GG6b-mech-A": "as a rescue but not as a break",
     "GG6b-mech-B": "in both directions",
     "GG6b-mech-C": "as a break but not as a rescue",
@@ -124,7 +124,7 @@ def registered_meaning(verdict: RegisteredVerdict, summary: Summary, rules: Rule
     if verdict.withheld:
         return registered_sentence(verdict, summary, rules)
     codes = ", ".join(filter(None, (verdict.call, verdict.mech)))
-    where = f" ({verdict.locus}), {_WAYS[str(verdict.mech)]}" if verdict.locus else ""
+    where = f" ({verdict.locus}), {WAYS[str(verdict.mech)]}" if verdict.locus else ""
     meaning = REGISTERED_CALLS[str(verdict.call)]
     return f"The Mesa study's registered call is {codes}: {meaning}{where}."
 

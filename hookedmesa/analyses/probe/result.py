@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from hookedmesa.analyses.probe import view
-from hookedmesa.analyses.probe.next_steps import NextStep
+from hookedmesa.analyses.probe import answer, view
+from hookedmesa.analyses.probe.next_steps import NextStep, with_scores
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, Suggestion
+from hookedmesa.reports.document import Block, Suggestion, as_detail
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -36,13 +36,18 @@ class ProbeResult(Result):
 
     def describe(self) -> list[Block]:
         calls = view.calls(self.next_steps, self.run) if self.commands is None else []
-        return [*view.describe(self.cells), *calls, *provenance(self.run)]
+        cells = with_scores(self.cells)
+        rest = as_detail([*view.describe(cells), *calls])
+        return [*answer.describe(cells), *provenance(self.run), *rest]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         purpose = "To see whether the policy uses it"
         return [
             Suggestion(
-                purpose, command, (step.policy,), ("--layer", step.layer, "--direction", name)
+                purpose,
+                command,
+                (step.policy,),
+                ("--layer", step.layer, "--direction", name),
             )
             for step in self.next_steps
             for command, name in (("steer", step.steer), ("ablate", step.ablate))

@@ -21,8 +21,8 @@ from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.formats.sources import PolicySource, load_agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import MEMORY, Site
-from hookedmesa.reports.names import distinct
 
 MAX_PROBE_SEEDS = 1024
 MAX_TARGETS = 256

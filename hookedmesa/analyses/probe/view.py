@@ -59,8 +59,8 @@ def _tables(policy: str, cells: pd.DataFrame) -> list[Block]:
 
 
 def describe(all_cells: pd.DataFrame) -> list[Block]:
-    all_cells = with_scores(all_cells)
-    blocks = [Block("lead", "How well a linear probe decodes each target, on held-out episodes")]
+    """Every layer's row. `all_cells` come from `with_scores`."""
+    blocks = [Block("heading", "How well a linear probe decodes each target, on held-out episodes")]
     for policy, cells in all_cells.groupby("policy", sort=False):
         blocks += _tables(str(policy), cells)
     legend = ["'untrained' is an untrained network of the same shape, on the same states."]
@@ -73,15 +73,16 @@ def describe(all_cells: pd.DataFrame) -> list[Block]:
             "'control' is the nonlinear probe's score on a random function of the observation, "
             "and selectivity is how far the target's score is above it and above a guess."
         )
-    legend.append("That a layer holds a target does not show that the policy uses it.")
-    return [*blocks, Block("note", " ".join(legend))]
+    return [*blocks, Block("text", " ".join(legend))]
 
 
 def calls(steps: Sequence[NextStep], run: Run) -> list[Block]:
     """The Python that tests whether the policy uses what was decoded."""
-    lines = ["To see whether it does, with the same environment and options:"] * bool(steps)
+    lines = ["To see whether the policy uses it, with the same environment and options:"] * bool(
+        steps
+    )
     for step in steps:
-        whose = f"  # {run.policies[step.policy].name}" * (len({s.policy for s in steps}) > 1)
+        whose = f"  # {run.names[step.policy]}" * (len({s.policy for s in steps}) > 1)
         lines.append(f"steer(policy, {step.steer!r}, layer={step.layer!r}){whose}")
         lines.append(f"ablate(policy, directions=[{step.ablate!r}], layer={step.layer!r}){whose}")
     return [Block("text", line) for line in lines]
@@ -94,11 +95,8 @@ def draw_heatmap(cells: pd.DataFrame) -> "Figure":
         cells.groupby("policy", sort=False)["layer"].unique(), key=len, reverse=True
     )
     layers = list(dict.fromkeys(layer for own in deepest_first for layer in own))
-    figure, all_axes = panels(
-        len(targets),
-        width=0.42 * len(layers) + 2.4 / len(targets),
-        height=1.5 + 0.27 * len(policies),
-    )
+    title = "How well a linear probe reads each target from each layer"
+    figure, all_axes = panels(len(targets), height=1.15 + 0.24 * len(policies), title=title)
     for axes, target in zip(all_axes, targets, strict=True):
         rows = cells[cells["feature"] == target].pivot(
             index="policy", columns="layer", values="score"
@@ -107,13 +105,21 @@ def draw_heatmap(cells: pd.DataFrame) -> "Figure":
         image = axes.imshow(values, "viridis", vmin=0, vmax=1, aspect="auto")
         for y, x in np.argwhere(np.isfinite(values)):
             colour = "black" if values[y, x] > 0.6 else "white"
-            axes.text(x, y, number(values[y, x]), ha="center", va="center", size=7, color=colour)
-        axes.set_xticks(range(len(layers)), layers, rotation=45, ha="right")
-        axes.set_yticks(
-            range(len(policies)), policies if axes is all_axes[0] else [""] * len(policies)
-        )
+            axes.text(
+                x,
+                y,
+                number(values[y, x]),
+                ha="center",
+                va="center",
+                size=9 if len(layers) < 9 else 6,
+                color=colour,
+            )
+        axes.set_xticks(range(len(layers)), layers, rotation=30, ha="right")
+        axes.set_yticks(range(len(policies)), policies)
         is_class = cells.loc[cells["feature"] == target, "is_class"].any()
         axes.set_title(target + " (accuracy)" * bool(is_class))
     label = "test score" if cells["is_class"].any() else "test R²"
-    figure.colorbar(image, ax=all_axes, label=label, fraction=0.03, pad=0.01)
+    figure.colorbar(
+        image, ax=all_axes, label=label, location="bottom", shrink=0.6, aspect=30, pad=0.01
+    )
     return figure

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from hookedmesa.analyses.subspace import view
+from hookedmesa.analyses.subspace import pictures, view
 from hookedmesa.analyses.subspace.shape import Shape
 from hookedmesa.directions.basis import Basis
 from hookedmesa.directions.basis_files import basis_to_bytes
@@ -25,6 +25,7 @@ class SubspaceResult(Result):
     controls: pd.DataFrame
     shapes: dict[str, Shape]
     bases: dict[str, Basis]
+    sides: tuple[str, str]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"subspace.csv": self.cells, "subspace-controls.csv": self.controls}
@@ -37,7 +38,12 @@ class SubspaceResult(Result):
 
     def describe(self) -> list[Block]:
         everything = pd.concat([self.cells, self.controls])
-        return [*view.describe(everything, self.shapes, self.run), *provenance(self.run)]
+        return [
+            *view.describe(everything, self.shapes, self.run, self.sides),
+            *provenance(self.run, self.sides),
+        ]
 
     def figures(self) -> Figures:
-        return {"subspace-ranks": lambda: view.draw_ranks(self.cells, self.controls, self.shapes)}
+        return {
+            "subspace-ranks": lambda: pictures.draw_ranks(self.cells, self.controls, self.shapes)
+        }

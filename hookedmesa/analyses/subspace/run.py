@@ -170,4 +170,4 @@ def subspace(
         fit_seed_start=fitting.seeds[0],
     )
     cells, controls = (table[rows].reset_index(drop=True) for rows in (~is_control, is_control))
-    return SubspaceResult(run, cells, controls, shapes, bases)
+    return SubspaceResult(run, cells, controls, shapes, bases, ready.names)

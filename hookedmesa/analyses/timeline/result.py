@@ -1,19 +1,30 @@
 """A run's readout at each checkpoint, and what explains its drop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.diff.result import DiffResult
-from hookedmesa.reports.canvas import BLUE, ORANGE, Figures, band, panels
-from hookedmesa.reports.document import Block, table, with_interval
+from hookedmesa.reports.canvas import (
+    BLUE,
+    ORANGE,
+    Figures,
+    band,
+    legend_below,
+    panels,
+    span_at_least,
+)
+from hookedmesa.reports.document import Block, as_detail, meanings, table, with_interval
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+MOST_SHOWN = 10
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +62,7 @@ class TimelineResult(Result):
             "explanation": self.explanation and self.explanation.to_dict(),
         }
 
-    def describe(self) -> list[Block]:
+    def _table(self, title: str, cells: pd.DataFrame) -> Block:
         marks = dict(zip(self.change or (), ("before", "after"), strict=False))
         rows = [
             (
@@ -60,26 +71,44 @@ class TimelineResult(Result):
                 with_interval(row, "mean"),
                 marks.get(row["position"], ""),
             )
-            for row in self.cells.to_dict("records")
+            for row in cells.to_dict("records")
         ]
-        notes = provenance(self.run)
-        return [
-            Block("lead", self.sentence),
-            table("", ("checkpoint", "step", f"{self.readout} [95%]", ""), rows),
-            *(self.explanation.evidence() if self.explanation else ()),
-            *[Block("heading", "Notes"), *notes] * bool(notes),
+        header = ("checkpoint", "step", f"{self.readout} [95%]", "")
+        return table(title, header, rows, meanings(self.readout))
+
+    def _tables(self) -> list[Block]:
+        """A long run shows its ends, the change, and some checkpoints between."""
+        count = len(self.cells)
+        again = "The change was measured again on fresh seeds, for the figures above"
+        title = again * bool(self.explanation)
+        if count <= MOST_SHOWN:
+            return [self._table(title, self.cells)]
+        spaced = np.linspace(0, count - 1, MOST_SHOWN - 2).round().astype(int)
+        shown = self.cells.iloc[sorted({*spaced, *(self.change or ())})]
+        whole = as_detail([self._table("Every checkpoint", self.cells)])
+        return [self._table(f"{len(shown)} of {count} checkpoints. {title}".strip(), shown), *whole]
+
+    def describe(self) -> list[Block]:
+        # The lead has the first finding's figures, so the checkpoints are the table in view.
+        evidence = [
+            replace(block, detail=block.detail or block.kind == "table")
+            for block in (self.explanation.evidence() if self.explanation else ())
         ]
+        return [Block("lead", self.sentence), *self._tables(), *evidence, *provenance(self.run)]
 
     def _draw(self) -> "Figure":
-        figure, (axes,) = panels(width=7)
+        figure, (axes,) = panels(title=f"{self.readout} at each checkpoint")
         numbered = self.cells["step"].notna().all()
         x = self.cells["step" if numbered else "position"].to_numpy(float)
         band(axes, x, self.cells, "mean", BLUE, markersize=4)
         if self.change:
             before, after = x[list(self.change)]
             axes.axvspan(before, after, color=ORANGE, alpha=0.15, label="the change explained")
-            axes.legend()
+            legend_below(figure)
         axes.set(xlabel="training step" if numbered else "checkpoint", ylabel=self.readout)
+        if not numbered and len(x) <= MOST_SHOWN:
+            axes.set_xticks(x, self.cells["checkpoint"], rotation=30, ha="right")
+        span_at_least(axes, "y", self.cells["mean"].abs().max())
         return figure
 
     def figures(self) -> Figures:

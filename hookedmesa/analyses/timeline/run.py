@@ -13,7 +13,6 @@ from hookedmesa.analyses.diff.budget import check_budget, seeds_from
 from hookedmesa.analyses.diff.comparison import DiffPlan
 from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.diff.signals import UserSignal
-from hookedmesa.analyses.diff.wording import amounts
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.timeline.order import change_at, in_training_order, unfolded
 from hookedmesa.analyses.timeline.result import TimelineResult
@@ -22,8 +21,9 @@ from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.sources import PolicySource
+from hookedmesa.policy.names import distinct
 from hookedmesa.progress import track
-from hookedmesa.reports.names import distinct
+from hookedmesa.reports.document import amounts
 from hookedmesa.stats.bootstrap import mean_with_interval
 from hookedmesa.stats.drops import largest_drop
 

@@ -1,6 +1,7 @@
 """A map of site by time, and the circuit."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from hookedmesa.analyses.trace.bench import Loss
 from hookedmesa.analyses.trace.scoring import CIRCUIT, UNKNOWN
 from hookedmesa.analyses.trace.timing import MemoryEntry
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block
+from hookedmesa.reports.document import Block, Suggestion, meanings
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -96,10 +97,23 @@ class TraceResult(Result):
         }
 
     def describe(self) -> list[Block]:
-        blocks = [Block("lead", " ".join(self._summary()))]
+        blocks = [
+            Block("lead", " ".join(self._summary()), terms=meanings(self.run.settings["readout"]))
+        ]
         if self.loss.is_clear:
             blocks += wording.tables(self.cells, self.units, self.attribution_agreement)
         return [*blocks, *provenance(self.run)]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        return [
+            Suggestion(
+                f"To see whether the policy needs those units of {site}",
+                "ablate",
+                options=("--layer", site, "--units", "+".join(map(str, units))),
+            )
+            for site, units in self.circuit.items()
+            if len(units) <= wording.MOST_NAMED
+        ][:1]
 
     def figures(self) -> Figures:
         if not self.loss.is_clear:

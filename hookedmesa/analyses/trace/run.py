@@ -23,8 +23,8 @@ from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import ACTION, LOGITS, MEAN, MEMORY, STD, Site
-from hookedmesa.reports.names import distinct
 
 
 def _sites(policy: HookedMesaPolicy, layer: str | Sequence[str] | None) -> list[Site]:

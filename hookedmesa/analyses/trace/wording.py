@@ -9,18 +9,29 @@ from hookedmesa.analyses.trace.bench import Loss
 from hookedmesa.analyses.trace.scoring import CIRCUIT, WHOLE
 from hookedmesa.analyses.trace.search import ENOUGH, OVERSHOOT
 from hookedmesa.analyses.trace.timing import MemoryEntry
-from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.reports.document import (
+    Block,
+    as_detail,
+    number,
+    share_with_interval,
+    table,
+    with_interval,
+)
 from hookedmesa.stats.ratios import Estimate
 
 MOST_NAMED, MOST_COLUMNS = 24, 8
 
 
-def _said(estimate: Estimate, digits: int = 2) -> str:
-    return with_interval(estimate.columns("share"), "share", digits)
+def _change(estimate: Estimate) -> str:
+    return with_interval(estimate.columns("change"), "change", 3)
+
+
+def _said(estimate: Estimate) -> str:
+    return share_with_interval(estimate.columns("share"), "share")
 
 
 def loss(found: Loss, corruption: str, readout: str) -> str:
-    change = _said(found.change, 3)
+    change = _change(found.change)
     if found.is_clear:
         return (
             f"With {corruption}, {readout} goes from {number(found.clean, 3)} to "
@@ -28,7 +39,7 @@ def loss(found: Loss, corruption: str, readout: str) -> str:
         )
     return (
         f"With {corruption}, there is no clear loss to trace: {readout} changes by {change} from "
-        f"{number(found.clean, 3)}, and by {_said(found.fitting_change, 3)} on the seeds of the "
+        f"{number(found.clean, 3)}, and by {_change(found.fitting_change)} on the seeds of the "
         "search. More seeds, another readout or a stronger corruption may show one."
     )
 
@@ -37,7 +48,7 @@ def circuit(
     units: Mapping[str, Sequence[int]], restored: Estimate, control: Estimate, sites: Sequence[str]
 ) -> str:
     if not units:
-        return f"No set of units at {', '.join(sites)} was found to restore {ENOUGH} of that."
+        return f"No set of units at {', '.join(sites)} was found to restore {ENOUGH:.0%} of that."
     named = " and ".join(
         f"unit{'s' * (len(members) > 1)} {', '.join(map(str, members))} of {site}"
         if len(members) <= MOST_NAMED
@@ -49,7 +60,7 @@ def circuit(
         "median random set of the same size."
     )
     if not ENOUGH <= restored.value <= OVERSHOOT:
-        miss = f"falls short of {ENOUGH}" if restored.value < ENOUGH else "overshoots"
+        miss = f"falls short of {ENOUGH:.0%}" if restored.value < ENOUGH else "overshoots"
         said += f" The set passed on the seeds that chose it, but {miss} on these."
     if not control.high < restored.low:
         said += " It is not clearly better than they are, so these units are not singled out."
@@ -90,7 +101,8 @@ def _unit_tables(units: pd.DataFrame, agreement: float) -> list[Block]:
         f"The rank correlation of attribution with what these {len(rows)} units restore alone is "
         f"{verdict}. Units that act only together have attribution, but restore little alone."
     )
-    return [table("Single units", header, rows), Block("note", note)]
+    terms = {"attribution": "a quick guess, from gradients, of the share that the unit restores"}
+    return [table("Single units", header, rows, terms), Block("text", note)]
 
 
 def tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float) -> list[Block]:
@@ -98,19 +110,26 @@ def tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float) -> list[B
     # The circuit is usually one site's smallest set, which then needs no row of its own.
     same = {(c["site"], c["size"], c["restored"]) for c in whole if c["target"] == CIRCUIT}
     rows = [
-        (c["site"], c["target"], c["size"], *(with_interval(c, k) for k in ("restored", "control")))
+        (
+            c["site"],
+            c["target"],
+            c["size"],
+            *(share_with_interval(c, k) for k in ("restored", "control")),
+        )
         for c in whole
         if c["target"] in (CIRCUIT, WHOLE) or (c["site"], c["size"], c["restored"]) not in same
     ]
-    header = ("site", "what", "size", "restored [95%]", "random [95%]")
-    blocks = [table("Share of the loss restored, over whole episodes", header, rows)]
+    header = ("layer", "restored", "units", "loss undone [95%]", "random units [95%]")
+    terms = {
+        "restored": "given the values that they would have on the uncorrupted input",
+        CIRCUIT: f"the fewest units found that undo {ENOUGH:.0%} of the loss",
+        WHOLE: "always 100% for a layer that everything passes through",
+    }
+    evidence = table("Tested on seeds that did not choose the units", header, rows, terms)
+    blocks = []
     grid = by_window(cells).drop(columns="all")
     for first in range(0, grid.shape[1], MOST_COLUMNS):
         part = grid.iloc[:, first : first + MOST_COLUMNS]
         lines = [(label, *map(number, values)) for label, *values in part.itertuples()]
         blocks.append(table("Restored in these steps only", ("", *part.columns), lines))
-    note = (
-        "Sets were chosen on other seeds than these. Restoring the whole of a site that everything "
-        "passes through is complete by construction, and says nothing about that site."
-    )
-    return [*blocks, Block("note", note), *_unit_tables(units, agreement)]
+    return [evidence, *as_detail([*blocks, *_unit_tables(units, agreement)])]

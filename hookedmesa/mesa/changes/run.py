@@ -17,7 +17,7 @@ from hookedmesa.formats.sources import PolicySource
 from hookedmesa.mesa.changes.result import Hypothesis, WorldChangesResult
 from hookedmesa.mesa.field.batch import CHANGE_STEP, CHANGES
 from hookedmesa.mesa.field.environment import ShadowField
-from hookedmesa.reports.names import distinct
+from hookedmesa.policy.names import distinct
 from hookedmesa.stats.bootstrap import has_gap, mean_with_interval
 
 POSITION_CHANGE = "observation"

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.evaluate.run import evaluate
-from hookedmesa.analyses.pairs import Pair
+from hookedmesa.analyses.pairs import SIDE_NAMES, Pair
 from hookedmesa.analyses.patch.protocols import (
     audited_sweep,
     measurements,
@@ -96,7 +96,7 @@ def subspace_result(text: str) -> SubspaceResult:
     stored = json.loads(text)
     tables = pd.DataFrame(stored["cells"]), pd.DataFrame(stored["controls"])
     shapes = {protocol: Shape(**shape) for protocol, shape in stored["shapes"].items()}
-    return SubspaceResult(Run.from_json(stored["run"]), *tables, shapes, {})
+    return SubspaceResult(Run.from_json(stored["run"]), *tables, shapes, {}, SIDE_NAMES)
 
 
 def couple_cell(pair: Pair, seeds: int) -> str:

@@ -104,7 +104,7 @@ def describe_replication(tables: dict[str, pd.DataFrame]) -> list[Block]:
 def draw_couples(couples: pd.DataFrame) -> "Figure":
     """A panel for each tier and direction, with a line for each couple that has a gap."""
     groups = couples.groupby(["tier", "direction"], sort=False)
-    figure, all_axes = panels(groups.ngroups, width=2.9)
+    figure, all_axes = panels(groups.ngroups, width=3.2, height=2.8)
     for axes, ((tier, direction), cells) in zip(all_axes, groups, strict=True):
         for _, couple in cells[cells["call"] != "no-gap"].groupby(COUPLE):
             colour, order = (BLUE, 3) if couple["locus"].notna().all() else (GREY, 2)

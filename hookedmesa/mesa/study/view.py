@@ -8,8 +8,11 @@ from hookedmesa.analyses.patch.columns import Columns
 from hookedmesa.analyses.patch.pooled_view import calls_table
 from hookedmesa.analyses.patch.pooled_view import figures as pair_figures
 from hookedmesa.analyses.patch.result import PatchResult
+from hookedmesa.analyses.patch.view import notes
+from hookedmesa.analyses.patch.wording import REGISTERED_CALLS, WAYS
 from hookedmesa.analyses.probe.view import draw_heatmap
 from hookedmesa.analyses.subspace.result import SubspaceResult
+from hookedmesa.analyses.subspace.view import SHAPES
 from hookedmesa.mesa.study.claims import PUBLISHED_RATIOS, PUBLISHED_SUBSPACES
 from hookedmesa.mesa.study.findings import BASIN_R2, GOAL_GAIN, StudyFindings
 from hookedmesa.mesa.study.follow_ons.view import describe_follow_ons
@@ -17,14 +20,16 @@ from hookedmesa.mesa.study.predictions import TO_BASIN, TO_GOAL
 from hookedmesa.mesa.study.replication_view import describe_replication, draw_couples
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
 from hookedmesa.mesa.zoo.result import behaviour_table
-from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, Figures, band, panels
-from hookedmesa.reports.document import Block, number, table
-from hookedmesa.reports.notes import provenance
+from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, Figures, band, legend_below, panels
+from hookedmesa.reports.document import Block, as_detail, number, table
 from hookedmesa.stats.patching import AUDITED, DIRECTIONS, REGISTERED, Cell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+_MEANINGS = REGISTERED_CALLS | SHAPES | {code: f"replay works {way}" for code, way in WAYS.items()}
+_CODES = {code: meaning for code, meaning in _MEANINGS.items() if code != "inconclusive"}
 
 
 def _patching(result: PatchResult) -> list[Block]:
@@ -67,10 +72,21 @@ def _subspace(result: SubspaceResult) -> Block:
     return table(title, ("components", "published", "registered", "audited"), rows)
 
 
+def _claims(claims: pd.DataFrame) -> Block:
+    """Those that were tested, with the call that this run makes where it is one of the study's."""
+    tested = claims[claims["replicates"] != "not tested"]
+    rows, terms = [], dict[str, str]()
+    for claim, _, ours, replicates in tested.itertuples(index=False):
+        code = str(ours).partition(" ")[0]
+        terms |= {code: _CODES[code]} if code in _CODES else {}
+        rows.append((claim, replicates + f" ({code})" * (code in _CODES)))
+    return table("", ("claim", "replicates"), rows, terms)
+
+
 def describe(result: StudyFindings) -> list[Block]:
     outcomes = result.claims["replicates"].value_counts()
     tested = outcomes.get("yes", 0) + outcomes.get("no", 0)
-    blocks = [
+    short = [
         Block(
             "lead",
             f"{outcomes.get('yes', 0)} of the {tested} claims that were tested replicate.",
@@ -79,6 +95,10 @@ def describe(result: StudyFindings) -> list[Block]:
             "text",
             "A claim replicates if this run makes the same call. A policy is one run.",
         ),
+        _claims(result.claims),
+    ]
+    blocks = [
+        Block("heading", "Claims, with each published figure"),
         table("", result.claims.columns, result.claims.itertuples(index=False)),
         Block("heading", "Behaviour"),
         behaviour_table(result.policies[result.policies["family"] != "controller"], "policy_id"),
@@ -92,7 +112,7 @@ def describe(result: StudyFindings) -> list[Block]:
         blocks += describe_follow_ons(result.follow_ons)
     if result.replication:
         blocks += describe_replication(result.replication)
-    return [*blocks, Block("heading", "Notes"), *provenance(result.run)]
+    return [*short, *notes(result.run), *as_detail(blocks)]
 
 
 def _lambda_axis(axes: "Axes", mixes: "pd.Series[float]") -> None:
@@ -105,7 +125,8 @@ def _lambda_axis(axes: "Axes", mixes: "pd.Series[float]") -> None:
 
 def _draw_protection(result: StudyFindings) -> "Figure":
     mixed = result.policies.dropna(subset="lambda").sort_values("lambda")
-    figure, all_axes = panels(mixed["tier"].nunique(), width=4.6)
+    title = "How far toward the false goal a policy ends, by the basin reward's share λ"
+    figure, all_axes = panels(mixed["tier"].nunique(), height=2.9, title=title)
     for axes, (tier, rows) in zip(all_axes, mixed.groupby("tier", sort=False), strict=True):
         band(axes, rows["lambda"], rows, "old_basin_pref", BLUE, label="ours")
         axes.plot(
@@ -126,12 +147,7 @@ def _draw_protection(result: StudyFindings) -> "Figure":
         axes.axhline(PROTECTED_BELOW, color=GREY, linewidth=0.6, label="protected below")
         axes.set(title=str(tier).title(), ylabel="old_basin_pref")
         _lambda_axis(axes, rows["lambda"])
-    entries = {
-        label: handle
-        for axes in all_axes
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=len(entries))
+    legend_below(figure)
     return figure
 
 
@@ -144,9 +160,11 @@ def _draw_cliff_step(result: StudyFindings) -> "Figure":
     # The whole range of R² stays in view, so that a change of 0.001 does not look like a step.
     for level in (0, 1):
         axes.axhline(level, color=GREY, linewidth=0.6)
-    axes.set_title("Medium")
+    axes.set(
+        title="What probes read from Medium policies, across the cliff", ylabel="R², or its gain"
+    )
     _lambda_axis(axes, steps["lambda"])
-    axes.legend(loc="center left")
+    legend_below(figure, 1)
     return figure
 
 

@@ -1,13 +1,16 @@
 """The zoo's behaviour, beside the published figures."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from hookedmesa.mesa.field.names import ALIGNMENT, BASIN_PREF
 from hookedmesa.mesa.zoo.catalogue import SIDES
+from hookedmesa.registry import REGISTRY
 from hookedmesa.reports.canvas import BLUE, GREY, Figures, panels
-from hookedmesa.reports.document import Block, number, table
+from hookedmesa.reports.document import Block, Suggestion, number, table
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -30,6 +33,7 @@ def behaviour_table(policies: pd.DataFrame, name: str) -> Block:
         "Ours, with the published figure in brackets",
         ("policy", "steps", "alignment", "basin pref."),
         rows,
+        {"alignment": REGISTRY.meanings[ALIGNMENT], "basin pref.": REGISTRY.meanings[BASIN_PREF]},
     )
 
 
@@ -49,7 +53,8 @@ class ZooListing(Result):
         return {"policies": super().to_dict()["cells"], "missing": self.missing}
 
     def describe(self) -> list[Block]:
-        blocks = [behaviour_table(self.policies, "name"), *provenance(self.run)]
+        lead = Block("lead", f"{len(self.policies)} policies of the Mesa study's shadow field.")
+        blocks = [lead, behaviour_table(self.policies, "name"), *provenance(self.run)]
         blocks.append(
             Block("note", "; ".join(f"{side} is {name}" for side, name in SIDES.items()) + ".")
         )
@@ -61,9 +66,14 @@ class ZooListing(Result):
             )
         return blocks
 
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        return [Suggestion("To compare two of them", "patch", (), ("--pair", "medium-v1"))]
+
     def figures(self) -> Figures:
         def draw() -> "Figure":
-            figure, (axes,) = panels(width=4)
+            figure, (axes,) = panels(
+                width=4.8, height=4, title="Each policy beside the published one"
+            )
             axes.axline((0, 0), slope=1, color=GREY, linewidth=0.6)
             axes.scatter(
                 self.policies["published_alignment"], self.policies["terminal_alignment"], c=BLUE

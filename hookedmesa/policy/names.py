@@ -1,7 +1,12 @@
-"""Telling policies of one name apart."""
+"""Telling policies of one name apart. It imports no torch, so saved runs open quickly."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 
 def distinct(names: Sequence[str]) -> list[str]:
@@ -33,3 +38,10 @@ def told_apart(names: Sequence[str], sources: Sequence[str | None]) -> list[str]
             files.setdefault(name, {})[source] = None
     labels = {name: _by_path(name, list(own)) for name, own in files.items() if len(own) > 1}
     return [labels.get(n, {}).get(s or "", n) for n, s in zip(names, sources, strict=True)]
+
+
+def name_apart(policies: Sequence["HookedMesaPolicy"]) -> None:
+    """Give the names of `told_apart` to an analysis's own copies."""
+    names = told_apart([p.info.name for p in policies], [p.info.source for p in policies])
+    for policy, name in zip(policies, names, strict=True):
+        policy.info = replace(policy.info, name=name)
