@@ -66,10 +66,12 @@ class Printing:
         suggestions = result.suggestions(folder and Path(as_argument(folder)))
         commands = [(each.purpose, typed.line(each)) for each in suggestions] if typed else []
         commands = commands if self.details else commands[:MOST_SUGGESTED]
-        if folder is not None:
-            is_more = not self.details and any(block.detail for block in result.describe())
-            purpose = "For a page with pictures" + ", and all that --details prints" * is_more
+        has_more = not self.details and any(block.detail for block in result.describe())
+        if folder is not None and len(commands) < 2:
+            purpose = "For a page with pictures" + ", and all that --details prints" * has_more
             commands.insert(0, (purpose, shlex.join(["hookedmesa", "report", as_argument(folder)])))
+        elif has_more:
+            note("--details prints more.")
         for line in advice(commands):
             note(line)
 

@@ -92,4 +92,6 @@ def to_text(blocks: list[Block], details: bool = False) -> str:
     stream = io.StringIO()
     console = Console(file=stream, width=80, color_system=None, force_jupyter=False)
     console.print(to_rich(blocks, details))
+    if not details and any(block.detail for block in blocks):
+        stream.write("Its details() give more.")
     return "".join(f"{line.rstrip()}\n" for line in stream.getvalue().splitlines())

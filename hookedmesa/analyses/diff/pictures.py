@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-DRAWN_STATES, DRAWN_SEEDS, DRAWN_FRAMES = 3000, 5, 4
+DRAWN_STATES, DRAWN_SEEDS, DRAWN_FRAMES = 3000, 5, 6
 
 
 def best_seeds(scored: Scored) -> Int[np.ndarray, " seed"]:
@@ -165,7 +165,7 @@ class Painter:
 
     def frames(self, rule: Rule) -> "Figure":
         """Images from inside a region, above images from outside it."""
-        figure = sheet(4)
+        figure = sheet(3)
         inside = rule.holds(self.visits.table)
         for part, title, chosen in zip(
             figure.subfigures(2, squeeze=False)[:, 0],

@@ -89,11 +89,15 @@ def further_findings(found: Sequence[Finding], answer: str) -> list[Block]:
 
 
 def described(lines: Sequence[str]) -> list[Block]:
-    # That other seeds are no fresh test bears on whether a finding holds.
+    """In view stay a doubt about the findings, and the terms of the reward that differ."""
     doubts = [line for line in lines if line.startswith("Every seed gives the same gap")]
-    rest = [Block("text", line) for line in lines if line not in doubts]
-    heading = [Block("heading", "Description, not tested")] * bool(rest)
-    return [*(Block("note", line) for line in doubts), *as_detail([*heading, *rest])]
+    terms = [line for line in lines if line.startswith("Reward terms")]
+    rest = [Block("text", line) for line in lines if line not in doubts + terms]
+    return [
+        *(Block("text", line) for line in terms),
+        *(Block("note", line) for line in doubts),
+        *as_detail([Block("heading", "Description, not tested"), *rest] * bool(rest)),
+    ]
 
 
 def suggestions(found: Sequence[Finding], better: int, readout: str) -> Iterator[Suggestion]:

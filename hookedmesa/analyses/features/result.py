@@ -99,7 +99,7 @@ class FeaturesResult(Result):
             )
         return [
             Block("lead", lead, terms=meanings(readout)),
-            Block("text", " ".join([rivals, *remarks])),
+            *(Block("text", line) for line in (rivals, *remarks)),
         ]
 
     def _strongest(self) -> Block:

@@ -55,7 +55,7 @@ def sentence(protocol: str, shape: Shape) -> str:
     rank = shape.rank_for_patch
     takes = "No rank that was tried" if rank is None else f"Rank {rank}"
     return (
-        f"{opening}, {SHAPES[shape.call]}. {takes} does what the whole layer does, and rank "
+        f"{opening}, {SHAPES[shape.call]}. {takes} reproduces the layer's effect, and rank "
         f"{shape.rank_for_variance} holds 90% of the difference's variance."
     )
 
@@ -86,9 +86,9 @@ def learned_sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
         for kind in (LEARNED, UNTRAINED, RANDOM)
     )
     found = (
-        f"no learned subspace does what the whole layer does. The best, of rank {rank},"
+        f"no learned subspace reproduces the layer's effect. The best, of rank {rank},"
         if shape.rank_for_patch is None
-        else f"a learned subspace of rank {rank} does what the whole layer does. It"
+        else f"a learned subspace of rank {rank} reproduces the layer's effect. It"
     )
     text = (
         f"{opening}, {found} moves {learned} of the gap (rescue / break), against "
@@ -170,7 +170,7 @@ def describe(
             _table(own, title, sides),
         ]
     legend = (
-        "A subspace does what the whole layer does when both medians over seeds are within 0.05 of "
+        "A subspace reproduces the layer's effect when both medians over seeds are within 0.05 of "
         f"the layer's. Directions were fitted on {settings['fit_seeds']} seeds from "
         f"{settings['fit_seed_start']}."
     )
