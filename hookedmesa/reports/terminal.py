@@ -93,5 +93,5 @@ def to_text(blocks: list[Block], details: bool = False) -> str:
     console = Console(file=stream, width=80, color_system=None, force_jupyter=False)
     console.print(to_rich(blocks, details))
     if not details and any(block.detail for block in blocks):
-        stream.write("Its details() give more.")
+        stream.write("For more: print(result.details())")
     return "".join(f"{line.rstrip()}\n" for line in stream.getvalue().splitlines())

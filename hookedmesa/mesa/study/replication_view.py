@@ -7,7 +7,7 @@ import pandas as pd
 from hookedmesa.analyses.patch.wording import DIRECTION_NAMES
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
 from hookedmesa.reports.canvas import BLUE, GREY, panels
-from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.reports.document import Block, as_detail, number, table, with_interval
 from hookedmesa.stats.audited import COUNTING
 from hookedmesa.stats.patching import DIRECTIONS
 
@@ -92,13 +92,14 @@ def describe_replication(tables: dict[str, pd.DataFrame]) -> list[Block]:
     blocks += _shares(tables["shares"], tables["runs"])
     if tables["couples"].empty:
         return blocks
-    blocks.append(_call_counts(tables["couples"]))
-    blocks += [
+    rest = [_call_counts(tables["couples"])]
+    rest += [
         _profiles(str(tier), couples)
         for tier, couples in tables["couples"].groupby("tier", sort=False)
         if len(couples.drop_duplicates(COUPLE)) <= MOST_LISTED
     ]
-    return [*blocks, Block("note", "Couples share runs, so they are not independent.")]
+    rest.append(Block("note", "Couples share runs, so they are not independent."))
+    return blocks + as_detail(rest)
 
 
 def draw_couples(couples: pd.DataFrame) -> "Figure":

@@ -110,9 +110,8 @@ def describe(result: StudyFindings) -> list[Block]:
         blocks.append(_subspace(result.subspace))
     if len(result.follow_ons):
         blocks += describe_follow_ons(result.follow_ons)
-    if result.replication:
-        blocks += describe_replication(result.replication)
-    return [*short, *notes(result.run), *as_detail(blocks)]
+    replication = describe_replication(result.replication) if result.replication else []
+    return [*short, *notes(result.run), *as_detail(blocks), *replication]
 
 
 def _lambda_axis(axes: "Axes", mixes: "pd.Series[float]") -> None:
