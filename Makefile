@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo test lint docs wheel-check
 
 demo: .venv/.installed
 	$(BIN)/hookedmesa patch --pair large-v3
@@ -15,6 +15,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-dev
+	$(BIN)/python -m docs.make_api
 
 wheel-check: .venv/.installed-dev
 	bash .ci/check-wheel

@@ -6,12 +6,20 @@ from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.pair_options import Explaining, TwoPolicies
 from hookedmesa_cli.trial_options import JudgedOptions
+from hookedmesa_cli.watch_options import Watching
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
 
-def diff(*, two: TwoPolicies, explaining: Explaining, trial: JudgedOptions, output: Output) -> None:
+def diff(
+    *,
+    two: TwoPolicies,
+    explaining: Explaining,
+    trial: JudgedOptions,
+    watching: Watching,
+    output: Output,
+) -> None:
     """Find where one policy loses to another, whatever their architectures.
 
     Example: hookedmesa diff sac.zip ppo.zip --env Pendulum-v1
@@ -25,8 +33,10 @@ def diff(*, two: TwoPolicies, explaining: Explaining, trial: JudgedOptions, outp
         pairs = two.load()
         if len(pairs) != 1:
             raise hookedmesa.InputError("diff takes two policies, or one --pair NAME.")
-        return hookedmesa.diff(
+        watched = watching.checked(pairs[0].sides)
+        result = hookedmesa.diff(
             pairs[0], budget=explaining.budget, signals=explaining.signals(), **trial.keywords()
         )
+        return watched(result)
 
     output.present(compute, "diff", Typed([trial], two.sources(), two.files))

@@ -8,6 +8,7 @@ from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import FileOptions, Policies
 from hookedmesa_cli.trial_options import EpisodeOptions
+from hookedmesa_cli.watch_options import Watching
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
@@ -24,6 +25,7 @@ def evaluate(
     *,
     episodes: EpisodeOptions,
     files: FileOptions,
+    watching: Watching,
     output: Output,
 ) -> None:
     """Run policies, or the oracle or hand-coded controller. Several are compared seed by seed.
@@ -41,7 +43,9 @@ def evaluate(
                     "--sensor and --change go with the shadow field, not --env."
                 )
             options["env"] = hookedmesa.ShadowField(sensor or "local-probe-field", change)
-        return hookedmesa.evaluate(agents, **options)
+        watched = watching.checked(agents)
+        result = hookedmesa.evaluate(agents, **options)
+        return watched(result)
 
     # No other command takes a sensor or a change.
     output.present(compute, None, None if sensor or change else Typed([episodes], policies, files))

@@ -10,6 +10,7 @@ from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.pair_options import Explaining, PairOptions
 from hookedmesa_cli.trial_options import JudgedOptions
+from hookedmesa_cli.watch_options import Watching
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
@@ -34,6 +35,7 @@ def patch(
     pairs: PairOptions,
     explaining: Explaining,
     trial: JudgedOptions,
+    watching: Watching,
     output: Output,
 ) -> None:
     """Find the layer in which two policies differ, or else where one loses to the other.
@@ -48,8 +50,10 @@ def patch(
     def compute() -> "Result":
         import hookedmesa
 
-        return hookedmesa.patch(
-            pairs.load(),
+        loaded = pairs.load()
+        watched = watching.checked(side for pair in loaded for side in pair.sides)
+        result = hookedmesa.patch(
+            loaded,
             protocol=protocol,
             layers=parsing.names(layers),
             conditions=parsing.names(conditions),
@@ -59,5 +63,6 @@ def patch(
             signals=explaining.signals(),
             **trial.keywords(),
         )
+        return watched(result)
 
     output.present(compute, "patch", Typed([pairs, trial]))

@@ -9,6 +9,7 @@ from hookedmesa_cli import parsing
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import AgainstOptions, FileOptions, Policy
 from hookedmesa_cli.trial_options import JudgedOptions
+from hookedmesa_cli.watch_options import Watching
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
@@ -32,6 +33,7 @@ def steer(
     against: AgainstOptions,
     trial: JudgedOptions,
     files: FileOptions,
+    watching: Watching,
     output: Output,
 ) -> None:
     """Add a direction to a layer at a range of strengths.
@@ -42,13 +44,16 @@ def steer(
     def compute() -> "Result":
         import hookedmesa
 
-        return hookedmesa.steer(
-            files.load_one(policy),
+        loaded = files.load_one(policy)
+        watched = watching.checked([loaded])
+        result = hookedmesa.steer(
+            loaded,
             direction,
             layer=layer,
             strengths=parsing.floats(strengths, "--strengths"),
             against=against.load(),
             **trial.keywords(),
         )
+        return watched(result)
 
     output.present(compute, "steer")

@@ -8,6 +8,7 @@ from hookedmesa_cli.output import Output
 from hookedmesa_cli.pair_options import Explaining
 from hookedmesa_cli.policy_options import FileOptions
 from hookedmesa_cli.trial_options import JudgedOptions
+from hookedmesa_cli.watch_options import Watching
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
@@ -26,6 +27,7 @@ def timeline(
     explaining: Explaining,
     files: FileOptions,
     trial: JudgedOptions,
+    watching: Watching,
     output: Output,
 ) -> None:
     """Find when a training run got worse, and explain the drop.
@@ -37,12 +39,15 @@ def timeline(
         import hookedmesa
         from hookedmesa.analyses.timeline.order import unfolded
 
-        return hookedmesa.timeline(
-            files.load(list(map(str, unfolded(checkpoints)))),
+        policies = files.load(list(map(str, unfolded(checkpoints))))
+        watched = watching.checked(policies)
+        result = hookedmesa.timeline(
+            policies,
             at=at,
             budget=explaining.budget,
             signals=explaining.signals(),
             **trial.keywords(),
         )
+        return watched(result)
 
     output.present(compute, "timeline")

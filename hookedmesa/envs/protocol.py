@@ -96,6 +96,7 @@ class Environment(ABC):
         inputs: The files that it was read from.
         channel_names: One for each value of the flattened observation, if they are known. A
             Dict's keys follow one another in the order of its space.
+        arena: If the viewer draws it as a field: its `reach`, and the `width` of the goal's bump.
     """
 
     name: str
@@ -115,6 +116,7 @@ class Environment(ABC):
     channel_names: tuple[str, ...] | None = None
     outcome_target: OutcomeTarget | None = None
     draws_episodes: bool = False
+    arena: Mapping[str, float] = {}
 
     @abstractmethod
     def start(self, seeds: list[int], device: torch.device) -> Batch: ...
@@ -169,6 +171,10 @@ class Environment(ABC):
     def picture(self, runs: Mapping[str, Episodes]) -> Picture:
         """If it `draws_episodes`, a picture of these runs side by side."""
         raise InputError(f"Episodes of {self.name} cannot be drawn.")
+
+    def places(self, state: Mapping[str, Tensor], steps: int) -> Mapping[str, float]:
+        """In an `arena`, the first row's `x`, `y`, `goal_x` and so on, after so many steps."""
+        return {}
 
     def settings(self) -> dict[str, object]:
         return {"name": self.name, "max_steps": self.max_steps}

@@ -18,6 +18,8 @@ from torch import Tensor
 from hookedmesa import forks
 from hookedmesa.envs.record import Readouts, join_readouts
 from hookedmesa.episodes.loop import Move, Watcher, run_batch
+from hookedmesa.episodes.tape import Reel
+from hookedmesa.episodes.taping import Taping
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.policy.step import Step
@@ -36,6 +38,7 @@ Places = Int[Tensor, " _row"]
 class _Played(NamedTuple):
     readouts: Readouts
     tallies: list[Tensor]
+    reels: list[Reel]
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,19 @@ class _Task:
     def tallies(self) -> list[Tensor]:
         return [watcher.tally for watcher in self.watchers if watcher.tally is not None]
 
-    def __call__(self, places: Places) -> _Played:
-        readouts = run_batch(self.actor, self.trial, places, self.watchers, self.needs_masks)
-        return _Played(readouts, [tally[places] for tally in self.tallies])
+    def __call__(
+        self,
+        places: Places,
+        advance: Callable[[float], None] = lambda steps: None,
+        processes: int = 1,
+    ) -> _Played:
+        taping = [] if self.trial.tape is None else [Taping(self.trial.tape)]
+        watchers = [*self.watchers, *taping]
+        readouts = run_batch(
+            self.actor, self.trial, places, watchers, self.needs_masks, advance, processes
+        )
+        reels = [reel for each in taping for reel in each.reels(readouts)]
+        return _Played(readouts, [tally[places] for tally in self.tallies], reels)
 
 
 def _shares(total: int, arms: int, most_rows: int) -> list[Places]:
@@ -101,7 +114,7 @@ def run_episodes(
     env, total = trial.env, arms * len(trial.seeds)
     env.check_repeats()
     masks = needs_masks or any(watcher.needs_masks for watcher in watchers)
-    task, parts = _Task(actor, trial, watchers, masks), list[Readouts]()
+    task, parts = _Task(actor, trial, watchers, masks), list[_Played]()
     portable &= trial.device.type == "cpu" and len(task.tallies) == len(watchers)
     # Copies that share state could meet in the threads of one Dask worker.
     portable &= env.max_rows > 1
@@ -117,13 +130,16 @@ def run_episodes(
             for places, played in zip(batches * portable, results, strict=False):
                 for tally, rows in zip(task.tallies, played.tallies, strict=True):
                     tally[places] = rows
-                parts.append(played.readouts)
+                parts.append(played)
                 advance(len(places) * env.max_steps)
         for places in batches[len(parts) :]:
             processes = 1 if is_shared else _processes(trial, len(places), len(places) // 2)
-            parts.append(run_batch(actor, trial, places, watchers, masks, advance, processes))
+            parts.append(task(places, advance, processes))
+    if trial.tape is not None:
+        trial.tape.reels.extend(reel for part in parts for reel in part.reels)
     order = torch.cat(batches).argsort().cpu().numpy()
-    readouts = {name: column[order] for name, column in join_readouts(parts).items()}
+    joined = join_readouts([part.readouts for part in parts])
+    readouts = {name: column[order] for name, column in joined.items()}
     for name, column in readouts.items():
         if not np.isfinite(column).all():
             raise InputError(f"The readout {name!r} is NaN or infinite in some episodes.")

@@ -56,8 +56,8 @@ def run_batch(
     places: Int[Tensor, " row"],
     watchers: Sequence[Watcher],
     needs_masks: bool,
-    advance: Callable[[float], None] = lambda steps: None,
-    processes: int = 1,
+    advance: Callable[[float], None],
+    processes: int,
 ) -> Readouts:
     """The readouts of the episodes at `places`, which rise, and count each arm's seeds in turn."""
     readouts: Readouts = defaultdict(lambda: np.empty(len(places)))

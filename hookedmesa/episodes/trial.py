@@ -13,17 +13,19 @@ import torch
 from numpy.typing import ArrayLike
 
 from hookedmesa.envs.channels import checked_names
-from hookedmesa.envs.protocol import MAX_SEED, MAX_SEEDS, Environment
+from hookedmesa.envs.protocol import DEFAULT_SEEDS, MAX_SEED, MAX_SEEDS, Environment
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.envs.recordings import MARKERS, Arrays
 from hookedmesa.envs.resolve import EnvSource, GymOptions, refuse_gym_options, resolve_environment
+from hookedmesa.episodes.tape import Tape
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.arrays import read_arrays
 from hookedmesa.formats.sources import PolicySource, load_policy
 from hookedmesa.policy.devices import resolve_device
 from hookedmesa.policy.encoder import as_tensor
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.names import name_apart
 from hookedmesa.policy.wrapping import check_finite, working_dtype
 from hookedmesa.workers import MAX_JOBS
 
@@ -74,6 +76,7 @@ class Trial:
         device: Where the policies are.
         jobs: How many local processes to use, if the user said.
         dask: The address of a Dask scheduler to use instead.
+        tape: It keeps the actions of episodes that the viewer may show.
 
     Example:
         >>> Trial.of(env="CartPole-v1", seeds=3).seeds
@@ -87,6 +90,7 @@ class Trial:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     jobs: int | None = None
     dask: str | None = None
+    tape: Tape | None = None
 
     @classmethod
     def of(cls, *policies: HookedMesaPolicy, **options: Unpack[TrialOptions]) -> Self:
@@ -132,6 +136,13 @@ class Trial:
     def on(self, seeds: Iterable[int]) -> Self:
         """The same trial on other seeds."""
         return replace(self, seeds=list(seeds))
+
+    def taped(self) -> Self:
+        """The same trial, keeping every episode of its first seeds. A recording has none."""
+        seeds = self.seeds[:DEFAULT_SEEDS]
+        if isinstance(self.env, RecordedObservations) or (self.tape and self.tape.seeds == seeds):
+            return self
+        return replace(self, tape=Tape(seeds))
 
     def held_out(self, fit_start: int | None = None) -> tuple[Self, Self]:
         """One trial to score on, and one to fit on."""
@@ -196,5 +207,6 @@ def prepare(
 ) -> tuple[Trial, list[HookedMesaPolicy]]:
     """What every analysis does first: load its policies, and check that they can be run."""
     policies = [private_copy(source, options.get("device", "cpu")) for source in sources]
+    name_apart(policies)
     trial = Trial.of(*policies, **options)
     return trial, [trial.fitted(policy) for policy in policies]

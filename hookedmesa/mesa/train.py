@@ -65,7 +65,13 @@ def train(
     settings = {**scored.run.settings, "recipe": asdict(recipe), "training_device": device}
     run = replace(scored.run, settings=settings)
     return TrainingResult(
-        run, scored.env_name, scored.seeds, scored.readouts, policy, judged_on=scored.judged_on
+        run,
+        scored.env_name,
+        scored.seeds,
+        scored.readouts,
+        policy,
+        judged_on=scored.judged_on,
+        replays=scored.replays,
     )
 
 

@@ -1,9 +1,11 @@
 """What every command returns."""
 
+import copy
 import io
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import pandas as pd
 from rich.console import RenderableType
@@ -17,6 +19,8 @@ from hookedmesa.reports.document import Block, Suggestion
 from hookedmesa.reports.json_text import json_text, plain
 from hookedmesa.reports.manifest import SUMMARY_FILE, build_manifest, check_output_folder
 from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.embedding import in_notebook
+from hookedmesa.reports.viewer.scenes import SCENES_FILE, Choice, Scene, Screening, scenes_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,6 +36,7 @@ class Result(ABC):
     kind: ClassVar[str]
     float_format: ClassVar[str | None] = None
     run: Run
+    _choice = Choice()
 
     @abstractmethod
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -65,6 +70,33 @@ class Result(ABC):
         """What `--details` prints: the short view that `print(result)` gives, then the rest."""
         return terminal.to_text(self.describe(), details=True)
 
+    def screenings(self) -> Sequence[Screening]:
+        """The episodes that the viewer shows."""
+        return []
+
+    def watching(
+        self, *, seeds: Iterable[int] = (), units: Mapping[str, Iterable[int]] | None = None
+    ) -> Self:
+        """The same result, whose viewer shows other seeds or units, in a notebook and once saved.
+
+        Args:
+            seeds: Up to 8. By default, one that shows the answer.
+            units: Up to 32, by site, such as `{"net.3": [5, 17]}`. By default, those of each
+                policy that vary most.
+        """
+        choice, other = Choice.of(seeds, units or {}), copy.copy(self)
+        if not self.screenings():
+            raise InputError("This result has no episodes to watch.")
+        for screening in self.screenings():
+            screening.check(choice)
+        vars(other)["_choice"] = choice
+        return other
+
+    def _start_replays(self) -> Callable[[], list[Scene]]:
+        screenings = self.screenings()
+        started = [each.start(self._choice, len(screenings)) for each in screenings]
+        return lambda: [scene for finish in started for scene in finish()]
+
     def to_frame(self) -> pd.DataFrame:
         """The main table."""
         return next(iter(self.tables().values())).copy()
@@ -85,10 +117,14 @@ class Result(ABC):
     def _files(self) -> dict[str, bytes]:
         files = {n: csv_text(t, self.float_format).encode() for n, t in self.tables().items()}
         files |= self.other_files()
+        # Frames are rendered in another process while the figures are drawn.
+        finish_replays = self._start_replays()
         for name in self.figures():
             stream = io.BytesIO()
             self.plot(name).savefig(stream, format="png", metadata={"Software": None})
             files[f"reports/{name}.png"] = stream.getvalue()
+        if scenes := finish_replays():
+            files[SCENES_FILE] = scenes_text(scenes).encode()
         files[SUMMARY_FILE] = json_text(self.describe()).encode()
         manifest = build_manifest(self.kind, self.about(), list(files))
         return files | {MANIFEST: json_text(manifest).encode()}
@@ -108,7 +144,8 @@ class Result(ABC):
         return terminal.to_rich(self.describe())
 
     def _repr_html_(self) -> str:
-        return markup.to_html(self.describe())
+        scenes = self._start_replays()()
+        return markup.with_viewer(self.describe(), in_notebook(scenes) if scenes else "")
 
     def __repr__(self) -> str:
         return terminal.to_text(self.describe())

@@ -16,6 +16,7 @@ from hookedmesa.analyses.diff.pictures import Painter, best_seeds
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.search import Search
 from hookedmesa.analyses.diff.swaps import hybrids, swappable_layers
+from hookedmesa.analyses.diff.viewing import with_finding
 from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.reports.canvas import Figures
 
@@ -81,4 +82,5 @@ def with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> D
         description=[*result.description, *last_takeover(search, words)],
         pictures=pictures | result.pictures,
         hybrids=mixes,
+        replays=[with_finding(compared, ranked[0][1])] if ranked else result.replays,
     )

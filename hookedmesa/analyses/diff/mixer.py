@@ -14,7 +14,8 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from hookedmesa.analyses.diff.candidates import Chooser, Condition, Inputs
-from hookedmesa.analyses.diff.signals import Signals, is_image
+from hookedmesa.analyses.diff.signals import Signals
+from hookedmesa.envs.observed import is_image
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.batches import run_episodes
 from hookedmesa.episodes.loop import Move, Watcher
@@ -47,6 +48,18 @@ class _Span(NamedTuple):
     needs_actions: bool
 
 
+def scrambled(step: Step, chosen: Bool[np.ndarray, "row channel"], bank: Bank) -> Step:
+    """With the chosen channels taken from a random state."""
+    draws = step.uniform(1, _RESAMPLING_STREAM)[:, 0].cpu().numpy()
+    donated, parts, first = bank[(draws * len(bank)).astype(int)], leaves(step.obs), 0
+    for index, part in enumerate(parts):
+        if not is_image(part):
+            own = slice(first, first := first + part.shape[1:].numel())
+            mask, new = (torch.from_numpy(a[:, own]).reshape(part.shape) for a in (chosen, donated))
+            parts[index] = new.to(part).where(mask.to(part.device), part)
+    return step._replace(obs=with_leaves(step.obs, parts))
+
+
 class _Mixer(Watcher):
     """The actor. It is also a watcher, whose tally says where each episode's condition held."""
 
@@ -74,19 +87,6 @@ class _Mixer(Watcher):
             self.spans.append(_Span(first, len(arms), choose, kind.needs_actions))
         self.arms, self.scrambles = np.array(arms), bool(self.scrambled.any())
 
-    def _shown(self, step: Step, chosen: Bool[np.ndarray, "row channel"]) -> Step:
-        """With the chosen channels taken from a random state."""
-        draws = step.uniform(1, _RESAMPLING_STREAM)[:, 0].cpu().numpy()
-        donated, parts, first = self.bank[(draws * len(self.bank)).astype(int)], leaves(step.obs), 0
-        for index, part in enumerate(parts):
-            if not is_image(part):
-                own = slice(first, first := first + part.shape[1:].numel())
-                mask, new = (
-                    torch.from_numpy(a[:, own]).reshape(part.shape) for a in (chosen, donated)
-                )
-                parts[index] = new.to(part).where(mask.to(part.device), part)
-        return step._replace(obs=with_leaves(step.obs, parts))
-
     def _actions(
         self, step: Step, needed: Sequence[Bool[np.ndarray, " row"]]
     ) -> Shaped[Tensor, "2 row ..."]:
@@ -105,7 +105,7 @@ class _Mixer(Watcher):
         places = step.places.cpu().numpy()
         arms, device = self.arms[places], step.rows.device
         if self.scrambles:
-            step = self._shown(step, self.scrambled[places])
+            step = scrambled(step, self.scrambled[places], self.bank)
         spans = [(s, slice(*places.searchsorted(s[:2]).tolist())) for s in self.spans]
         spans = [(span, rows) for span, rows in spans if rows.start < rows.stop]
         odd, (holds, undecided) = arms % 2 == 1, np.zeros((2, len(places)), dtype=bool)

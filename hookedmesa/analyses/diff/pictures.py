@@ -12,11 +12,9 @@ from hookedmesa.analyses.diff.bench import Both
 from hookedmesa.analyses.diff.candidates import Candidate, Choices, Inputs, Rule
 from hookedmesa.analyses.diff.confirm import Scored
 from hookedmesa.analyses.diff.finding import Finding
-from hookedmesa.analyses.diff.signals import is_image
 from hookedmesa.analyses.diff.visits import Visits
 from hookedmesa.analyses.diff.wording import Wording
-from hookedmesa.policy.sites import image_unit_axis
-from hookedmesa.policy.trees import leaves
+from hookedmesa.envs.observed import picture_in
 from hookedmesa.reports.canvas import (
     BLUE,
     GREEN,
@@ -186,12 +184,7 @@ class Painter:
         frames = []
         for index in np.random.default_rng(0).choice(np.flatnonzero(chosen), DRAWN_FRAMES):
             step, row = places[index]
-            image = next(filter(is_image, leaves(step.obs)))[row].cpu().double().numpy()
-            if image.ndim > 2:
-                image = np.moveaxis(image, image_unit_axis(image.shape), -1)
-                image = image.reshape(*image.shape[:2], -1)
-                # Planes that are not colours are most likely frames, of which the last is newest.
-                image = image if image.shape[2] == 3 else image[..., -1]
+            image = picture_in(step.obs, row).astype(float)
             frames.append((image - image.min()) / (np.ptp(image) or 1))
         return frames
 

@@ -15,6 +15,7 @@ from hookedmesa.reports.document import Block, Suggestion, meanings
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Screening
 from hookedmesa.stats.ratios import Estimate
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class DiffResult(Result):
     spent: Spent = field(default_factory=Spent)
     pictures: Figures = field(default_factory=dict)
     hybrids: "Mapping[int, Mapping[str, Intervened]]" = field(default_factory=dict)
+    replays: Sequence[Screening] = ()
 
     def hybrid(self, finding: int = 0, direction: str = "rescue") -> "Intervened":
         """A finding's mix of the two policies, which `rollout` and `evaluate` take as one policy.
@@ -86,7 +88,7 @@ class DiffResult(Result):
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
-        """The inverse of `to_dict`, less the pictures and the hybrids."""
+        """The inverse of `to_dict`, less the pictures, the hybrids and the replays."""
         (first, second), means = map(str, stored["names"]), stored["means"]
         return cls(
             Run.from_json(stored),
@@ -125,6 +127,9 @@ class DiffResult(Result):
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         return list(view.suggestions(self.found, self.better or 0, self.readout))
+
+    def screenings(self) -> Sequence[Screening]:
+        return self.replays
 
     def figures(self) -> Figures:
         return self.pictures

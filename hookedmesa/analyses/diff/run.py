@@ -14,6 +14,7 @@ from hookedmesa.analyses.diff.pictures import Painter
 from hookedmesa.analyses.diff.recorded import compare_actions
 from hookedmesa.analyses.diff.result import DiffResult, Spent
 from hookedmesa.analyses.diff.signals import UserSignal
+from hookedmesa.analyses.diff.viewing import both_alone
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
@@ -55,6 +56,7 @@ def _gap_alone(pair: Pair, compared: Comparison) -> DiffResult:
         gap,
         description=described,
         pictures={"gap": partial(Painter(bench.visits, words, [], {}).gap, scores)},
+        replays=[both_alone(compared)],
     )
 
 
@@ -64,7 +66,7 @@ def diff_pair(
     """For a pair and a trial from `prepare_pair`. `known` are its readouts on those seeds."""
     if isinstance(trial.env, RecordedObservations):
         return compare_actions(pair, trial, plan.signals)
-    with comparing(pair, trial, plan, known) as compared:
+    with comparing(pair, trial.taped(), plan, known) as compared:
         result, budget = _gap_alone(pair, compared), compared.bench.budget
         if compared.is_real:
             result = with_findings(result, compared, plan)

@@ -10,30 +10,19 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from hookedmesa.envs.observed import is_image, labelled_channels, vectors
 from hookedmesa.errors import InputError
 from hookedmesa.policy.encoder import as_tensor
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.step import Info, Step
-from hookedmesa.policy.trees import Rows, count, leaves
+from hookedmesa.policy.trees import Rows, leaves
 from hookedmesa.user_code import running
 
 UserSignal = Callable[[Step], ArrayLike | Tensor]
 Table = Float[np.ndarray, "row signal"]
-# An array with several axes and more values than this is a picture, not a list of channels.
-MOST_GRID_VALUES = 128
 COMPONENTS = 4
 MOST_INFO_KEYS = 32
 STEP = "step"
-
-
-def is_image(part: Tensor) -> bool:
-    return part.ndim > 2 and part.shape[1:].numel() > MOST_GRID_VALUES
-
-
-def vectors(obs: Rows) -> Float[np.ndarray, "row channel"]:
-    """Everything in the observations but their images."""
-    parts = [p.reshape(len(p), -1).cpu().double().numpy() for p in leaves(obs) if not is_image(p)]
-    return parts[0] if len(parts) == 1 else np.hstack([np.empty((count(obs), 0)), *parts])
 
 
 def is_reward_term(key: object) -> bool:
@@ -97,21 +86,14 @@ class Signals:
         policy: HookedMesaPolicy,
     ) -> Self:
         """Those that `steps` offer. `policy` lends a hidden layer, if there are images."""
-        obs, first = steps[0].obs, 0
-        channels: dict[int, tuple[str, str]] = {}
-        for key, part in (obs if isinstance(obs, dict) else {"": obs}).items():
-            size = part.shape[1:].numel()
-            for index in () if is_image(part) else range(size):
-                plain = f"{key}[{index}]" if key else f"channel {index}"
-                channels[first + index] = names[first + index] if names else plain, key
-            first += size
+        channels = labelled_channels(steps[0].obs, names)
         infos = [info_numbers(i) for step in steps for i in (step.infos or ())[:2]]
         # A reward term tells which policy acted last, rather than where the agent is.
         seen = dict.fromkeys(key for info in infos for key in info if not is_reward_term(key))
         usual = [key for key in seen if np.mean([key in info for info in infos]) >= 0.5]
         labels, keys = (tuple(entry[part] for entry in channels.values()) for part in (0, 1))
         found = cls(tuple(channels), labels, keys, tuple(usual[:MOST_INFO_KEYS]), users)
-        if len(channels) < first and policy.hidden_layers:
+        if any(map(is_image, leaves(steps[0].obs))) and policy.hidden_layers:
             return replace(found, components=Components.fit(policy, steps))
         return found
 

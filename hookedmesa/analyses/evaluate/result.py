@@ -1,5 +1,6 @@
 """A policy's readouts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from hookedmesa.reports.document import Block, Suggestion, meanings, number, tab
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Screening
 from hookedmesa.stats.bootstrap import mean_with_interval
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ class Evaluation(Result):
     readouts: Readouts
     judged_on: str = field(default="return", kw_only=True)
     lower_is_better: bool = field(default=False, kw_only=True)
+    replays: Sequence[Screening] = field(default=(), kw_only=True)
 
     @property
     def means(self) -> pd.DataFrame:
@@ -77,6 +80,9 @@ class Evaluation(Result):
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         inputs = Suggestion("To see which inputs it relies on", "ablate", options=("--channels",))
         return [inputs] * self.can_be_analysed
+
+    def screenings(self) -> Sequence[Screening]:
+        return self.replays
 
     def figures(self) -> Figures:
         def draw() -> "Figure":

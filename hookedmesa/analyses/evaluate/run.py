@@ -1,5 +1,6 @@
 """Running a policy as it is."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack, overload
 
@@ -7,6 +8,8 @@ from hookedmesa.analyses.common import Agent, describe_run, listed
 from hookedmesa.analyses.evaluate.result import Evaluation
 from hookedmesa.analyses.evaluate.several import Evaluations
 from hookedmesa.analyses.several import joined_runs
+from hookedmesa.analyses.watch.casting import by_seed, typical_replays
+from hookedmesa.analyses.watch.take import Player
 from hookedmesa.envs.protocol import Controller
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.sweep import sweep
@@ -42,7 +45,7 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
     trial, networks = prepare([d for d in drivers if isinstance(d, HookedMesaPolicy)], options)
     if len(agents) > 1:
         trial.require_interval()
-    results = []
+    results, players, trial = [], list[Player](), trial.taped()
     for agent in agents:
         if isinstance(agent, Controller):
             readouts = record(agent, trial).readouts
@@ -52,7 +55,11 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
                 agent.interventions if isinstance(agent, Intervened) else [],
             )
             [readouts] = sweep(ready, [arm], trial, label=f"Running {agent.info.name}")
+            role = "With its interventions." * bool(arm)
+            scores = by_seed(trial.seeds, readouts[trial.judged_on])
             agent = agent if isinstance(agent, Intervened) else ready
+            shown = Intervened(ready, arm, agent.info.name)
+            players.append(Player(shown, role, scores, len(players), marks=True))
         run = describe_run([agent], trial)
         results.append(
             Evaluation(
@@ -64,4 +71,7 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
                 lower_is_better=trial.judged_on in trial.env.lower_is_better,
             )
         )
-    return results[0] if len(results) == 1 else Evaluations(joined_runs(results), tuple(results))
+    replays = typical_replays(trial, players)
+    if len(results) == 1:
+        return replace(results[0], replays=replays)
+    return Evaluations(joined_runs(results), tuple(results), replays)

@@ -1,6 +1,7 @@
 """Several policies on the same seeds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -25,6 +26,7 @@ from hookedmesa.reports.document import (
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Screening
 from hookedmesa.stats.bootstrap import mean_with_interval
 from hookedmesa.stats.ratios import Estimate
 
@@ -41,6 +43,7 @@ class Evaluations(Result):
     kind = "eval"
     run: Run
     each: tuple[Evaluation, ...]
+    replays: Sequence[Screening] = ()
 
     @property
     def _named(self) -> dict[str, Evaluation]:
@@ -148,6 +151,9 @@ class Evaluations(Result):
             table("Differences on the same seeds", header, differences),
             Block("note", "Each interval is for one comparison, and covers only these policies."),
         ]
+
+    def screenings(self) -> Sequence[Screening]:
+        return self.replays
 
     def figures(self) -> Figures:
         def draw() -> "Figure":

@@ -10,8 +10,8 @@ import pandas as pd
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from hookedmesa.analyses.diff.signals import is_image, vectors
 from hookedmesa.analyses.features.watching import EXAMPLES, Example
+from hookedmesa.envs.observed import is_image, vectors
 from hookedmesa.policy.sites import Site, image_unit_axis
 from hookedmesa.policy.trees import Rows, leaves
 from hookedmesa.reports.canvas import PINK, Figures, panels, sheet

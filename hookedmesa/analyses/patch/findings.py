@@ -1,5 +1,6 @@
 """What patching one pair found. It imports no torch, so saved runs open quickly."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from hookedmesa.analyses.patch.calls import Call, make_call
 from hookedmesa.analyses.patch.tables import aggregate_table, profile_table
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Screening
 from hookedmesa.stats.audited import AuditedVerdict, audited_verdict
 from hookedmesa.stats.patching import (
     AUDITED,
@@ -36,6 +38,7 @@ class PatchFindings:
         unmatched: Why the audit could not be run, if the two networks' units do not line up.
         explanation: What `diff` found, if no layer is named.
         weights: What swapping weights found, if a layer is named and the two are of one lineage.
+        replays: What the viewer shows, unless there is an `explanation`.
     """
 
     run: Run
@@ -50,6 +53,7 @@ class PatchFindings:
     unmatched: str | None = None
     explanation: DiffResult | None = None
     weights: DiffResult | None = None
+    replays: Sequence[Screening] = ()
 
     @cached_property
     def registered(self) -> RegisteredVerdict | None:

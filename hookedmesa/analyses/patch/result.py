@@ -17,6 +17,7 @@ from hookedmesa.reports.document import Block, Suggestion
 from hookedmesa.reports.json_text import json_text
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Screening
 from hookedmesa.stats.bootstrap import mean_over_pairs
 from hookedmesa.stats.patching import AUDITED, REGISTERED, Cell
 
@@ -78,6 +79,9 @@ class PatchResult(PatchFindings, Result):
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         return list(answer.suggestions(self))
+
+    def screenings(self) -> Sequence[Screening]:
+        return self.explanation.replays if self.explanation else self.replays
 
     def figures(self) -> Figures:
         return pictures.figures(self)
@@ -147,6 +151,9 @@ class PooledPatchResult(Result):
     def describe(self) -> list[Block]:
         blocks = pooled_view.describe(self.pairs, self.pooled)
         return [*blocks, *view.notes(self.run)]
+
+    def screenings(self) -> Sequence[Screening]:
+        return [each for pair in self.pairs for each in pair.screenings()]
 
     def figures(self) -> Figures:
         return pooled_view.figures(self.pairs)

@@ -16,13 +16,13 @@ from hookedmesa.analyses.diff.swaps import swappable_layers
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.analyses.patch import protocols
 from hookedmesa.analyses.patch.result import PatchResult, PooledPatchResult
+from hookedmesa.analyses.patch.viewing import replays_of, rescue_at
 from hookedmesa.envs.protocol import Environment, Picture
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.interventions.donors import Live
-from hookedmesa.interventions.intervention import Intervened, Intervention
+from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.matching.cache import matchings_of
 from hookedmesa.matching.lineage import UnmatchableError
 from hookedmesa.matching.symmetry import apply_relabelling, blocks
@@ -86,9 +86,8 @@ def _pictures(
     pair: Pair, matched: HookedMesaPolicy, layer: str, trial: Trial
 ) -> dict[str, Picture]:
     """Both policies, and the audited rescue at `layer`."""
-    rescue = [Intervention(layer, donor=Live(pair.protected))]
     sides = [Intervened(side, [], name) for side, name in zip(pair.sides, pair.names, strict=True)]
-    return pictures_of([*sides, Intervened(matched, rescue, f"rescue at {layer}")], trial)
+    return pictures_of([*sides, rescue_at(layer, pair, matched)], trial)
 
 
 def _patched(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
@@ -140,6 +139,7 @@ def _patched(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
     result = PatchResult(
         run, pair.name, pair.names, rules, measured.summary, measured, conditions, extras
     )
+    result = replace(result, replays=replays_of(result, pair, matched, trial))
     if unmatched:
         return replace(result, unmatched=unmatched)
     if result.audited is None or not plan.pictures:
@@ -150,6 +150,7 @@ def _patched(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
 
 def patch_pair(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
     """For a pair and a trial from `prepare_pair`."""
+    trial = trial.taped() if plan.pictures else trial
     result = _patched(pair, trial, plan)
     if plan.explain is None or result.audited is None or result.measured is None:
         return result

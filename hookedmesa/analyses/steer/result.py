@@ -1,5 +1,6 @@
 """A dose-response curve."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from hookedmesa.reports.document import (
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Screening
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,6 +32,7 @@ class SteeringResult(Result):
     run: Run
     cells: pd.DataFrame
     pictures: Figures
+    replays: Sequence[Screening] = ()
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"steering.csv": self.cells}
@@ -82,6 +85,9 @@ class SteeringResult(Result):
         header = ("strength", readout, "change [95%]", "random directions")
         lead = Block("lead", self._sentence())
         return [lead, table("", header, rows, terms), *provenance(self.run)]
+
+    def screenings(self) -> Sequence[Screening]:
+        return self.replays
 
     def figures(self) -> Figures:
         def draw() -> "Figure":

@@ -10,6 +10,8 @@ from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import effect_columns
 from hookedmesa.analyses.steer.doses import check_strengths, dose, single_direction, unit_length
 from hookedmesa.analyses.steer.result import SteeringResult
+from hookedmesa.analyses.watch.casting import by_seed, each_alone, typical_replays
+from hookedmesa.analyses.watch.take import Player
 from hookedmesa.directions.basis import Basis
 from hookedmesa.episodes.sweep import baseline, sweep
 from hookedmesa.episodes.trial import TrialOptions, prepare
@@ -58,6 +60,7 @@ def steer(
     ]
     doses = [(label, each, s) for label, each in [(name, basis), *randoms] for s in strengths]
     arms = [[dose(site, each, strength * length)] for _, each, strength in doses]
+    trial = trial.taped()
     unedited, runs = baseline(ready, trial), sweep(ready, arms, trial, label="Steering")
     rows = [
         {"layer": site.name, "direction": label, "is_random": each is not basis}
@@ -68,6 +71,10 @@ def steer(
     ends = dict.fromkeys((0, len(strengths) - 1))
     drawn = [Intervened(ready, arms[end], f"strength {strengths[end]:g}") for end in ends]
     pictures = pictures_of([Intervened(ready, [], "unsteered"), *drawn], trial)
+    players = each_alone([ready], ["unsteered"], trial.seeds, [unedited[trial.judged_on]])
+    for agent, end in zip(drawn, ends, strict=True):
+        scores = by_seed(trial.seeds, runs[end][trial.judged_on])
+        players.append(Player(agent, f"With {name} added to {site.name} at every step.", scores, 0))
     run = describe_run(
         finder.policies,
         trial,
@@ -78,4 +85,4 @@ def steer(
         readout=trial.judged_on,
         unit_length=length,
     )
-    return SteeringResult(run, pd.DataFrame(rows), pictures)
+    return SteeringResult(run, pd.DataFrame(rows), pictures, typical_replays(trial, players))

@@ -1,5 +1,6 @@
 """A run's readout at each checkpoint, and what explains its drop."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from hookedmesa.reports.document import Block, as_detail, meanings, table, with_
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Screening
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,6 +47,7 @@ class TimelineResult(Result):
     episodes: pd.DataFrame
     change: tuple[int, int] | None
     explanation: DiffResult | None
+    replays: Sequence[Screening] = ()
 
     @property
     def sentence(self) -> str:
@@ -110,6 +113,9 @@ class TimelineResult(Result):
             axes.set_xticks(x, self.cells["checkpoint"], rotation=30, ha="right")
         span_at_least(axes, "y", self.cells["mean"].abs().max())
         return figure
+
+    def screenings(self) -> Sequence[Screening]:
+        return self.replays
 
     def figures(self) -> Figures:
         return {"timeline": self._draw} | (self.explanation.figures() if self.explanation else {})

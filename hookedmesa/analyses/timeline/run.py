@@ -16,6 +16,7 @@ from hookedmesa.analyses.diff.signals import UserSignal
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.timeline.order import change_at, in_training_order, unfolded
 from hookedmesa.analyses.timeline.result import TimelineResult
+from hookedmesa.analyses.watch.casting import each_alone, typical_replays
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import TrialOptions, prepare
@@ -76,7 +77,7 @@ def timeline(
     check_budget(budget, len(trial.seeds))
     policies, steps, notes = in_training_order(policies)
     change = None if at is None else change_at(steps, at)
-    runs = []
+    runs, trial = [], trial.taped()
     with track("Running checkpoints", len(policies)) as advance:
         for policy in policies:
             runs.append(baseline(policy, trial))
@@ -87,6 +88,9 @@ def timeline(
     change = change or largest_drop(sign * np.array([run[readout] for run in runs]))
     explanation = None
     if change is None:
+        ends = [(policies[n], names[n], runs[n][readout]) for n in sorted({0, len(runs) - 1})]
+        both, titles, scores = zip(*ends, strict=True)
+        replays = typical_replays(trial, each_alone(both, titles, trial.seeds, scores))
         first, last = amounts(*cells["mean"].iloc[[0, -1]])
         opening = (
             f"No checkpoint is measurably worse on {readout} than an earlier one: the run goes "
@@ -111,4 +115,5 @@ def timeline(
             pair, replace(fresh, readout=readout), DiffPlan(budget, signals or {}, one_run=True)
         )
     run = describe_run(policies, trial, notes, at=at)
-    return TimelineResult(run, readout, opening, cells, episodes, change, explanation)
+    shown = explanation.replays if explanation else replays
+    return TimelineResult(run, readout, opening, cells, episodes, change, explanation, shown)

@@ -20,6 +20,7 @@ from hookedmesa.envs.spaces import fitted_to_spaces
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.mesa.field import steering
 from hookedmesa.mesa.field.batch import (
+    CHANGE_STEP,
     CHANGES,
     DEFAULT_SENSOR,
     PRIVILEGED_SENSOR,
@@ -27,7 +28,7 @@ from hookedmesa.mesa.field.batch import (
     FieldBatch,
 )
 from hookedmesa.mesa.field.names import ALIGNMENT, BASIN_PREF, FIELD
-from hookedmesa.mesa.field.world import ARENA, BASIN, HORIZON
+from hookedmesa.mesa.field.world import ARENA, BASIN, FIELD_WIDTH, HORIZON, MOVED_BASIN
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.trees import Rows
@@ -52,6 +53,7 @@ class ShadowField(Environment):
     max_steps = HORIZON
     runs_on_device = True
     draws_episodes = True
+    arena: Mapping[str, float] = {"reach": ARENA, "width": FIELD_WIDTH}
     # No episode is shorter than 26 steps, and most take over 100.
     comparison_stride = 20
     judged = (BASIN_PREF, ALIGNMENT)
@@ -109,6 +111,12 @@ class ShadowField(Environment):
         from hookedmesa.mesa.field.paths import Paths
 
         return Paths.of(runs)
+
+    def places(self, state: Mapping[str, Tensor], steps: int) -> Mapping[str, float]:
+        basin = MOVED_BASIN if self.change == "basin" and steps > CHANGE_STEP else BASIN
+        points = [*state["position"][0].tolist(), *state["goal"][0].tolist(), *basin]
+        names = ("x", "y", "goal_x", "goal_y", "basin_x", "basin_y")
+        return dict(zip(names, points, strict=True))
 
     def settings(self) -> dict[str, object]:
         return super().settings() | {"sensor": self.sensor, "change": self.change}

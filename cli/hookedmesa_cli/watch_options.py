@@ -1,0 +1,64 @@
+"""What the episode viewer of a run's page shows."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from hookedmesa_cli import parsing
+from hookedmesa_cli.messages import note
+
+if TYPE_CHECKING:
+    from hookedmesa.reports.result import Result
+
+PANEL = "Episode viewer (see hookedmesa report)"
+
+
+@dataclass(frozen=True)
+class Watching:
+    watch_seeds: Annotated[
+        str | None,
+        Option(
+            metavar="A,B",
+            help="Seeds to show. By default, one that shows the answer.",
+            rich_help_panel=PANEL,
+        ),
+    ] = None
+    watch_units: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SITE:A,B",
+            help="Units to trace, such as net.3:5,17. Repeat it for more sites. By default, those "
+            "that vary most.",
+            rich_help_panel=PANEL,
+        ),
+    ] = None
+
+    def checked(self, policies: Iterable[object]) -> Callable[["Result"], "Result"]:
+        """Gives a result these options. A mistake in them ends the run before it starts, or
+        else never."""
+        from hookedmesa import HookedMesaPolicy, InputError
+        from hookedmesa.analyses.watch.units import check_units
+        from hookedmesa.reports.viewer.scenes import Choice
+
+        seeds = parsing.integers(self.watch_seeds, "--watch-seeds") or []
+        units: dict[str, list[int]] = {}
+        for text in self.watch_units or []:
+            site, _, numbers = text.rpartition(":")
+            if not site:
+                raise InputError(f"--watch-units takes a site and units, as net.3:5, not {text!r}.")
+            units.setdefault(site, []).extend(parsing.integers(numbers, "--watch-units") or [])
+        choice = Choice.of(seeds, units)
+        networks = [each for each in policies if isinstance(each, HookedMesaPolicy)]
+        if all(network.knows_sites for network in networks):
+            check_units(choice.units, networks)
+
+        def apply(result: "Result") -> "Result":
+            try:
+                return result.watching(seeds=seeds, units=units) if seeds or units else result
+            except InputError as error:
+                note(f"--watch-seeds and --watch-units are left out. {error}")
+                return result
+
+        return apply

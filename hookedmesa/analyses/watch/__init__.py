@@ -1,0 +1,1 @@
+"""Replaying scored episodes for the viewer."""

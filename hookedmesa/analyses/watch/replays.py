@@ -1,0 +1,130 @@
+"""Several players on one seed, played again only when a result is saved or shown."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hookedmesa.analyses.watch.camera import Film, Script, observed_films, start_filming, within
+from hookedmesa.analyses.watch.take import Cues, Player, Take
+from hookedmesa.analyses.watch.traces import Tracer, thinned
+from hookedmesa.analyses.watch.units import check_units, units_of
+from hookedmesa.envs.gym_adapter import GymEnvironment
+from hookedmesa.episodes.trial import Trial, checked_seeds
+from hookedmesa.policy.sites import VALUE
+from hookedmesa.reports.document import amounts
+from hookedmesa.reports.viewer.scenes import Choice, Episode, Scene
+
+# With plotly.js and a run's figures, these keep a page well under its limit.
+MOST_NUMBERS, MOST_FRAME_BYTES = 300_000, 6_000_000
+
+
+def _stretches(handed: Sequence[bool]) -> list[list[int]]:
+    edges = np.flatnonzero(np.diff([0, *handed, 0])).reshape(-1, 2)
+    return [[first, end - 1] for first, end in edges.tolist()]
+
+
+@dataclass(frozen=True)
+class Replays:
+    """
+    Attributes:
+        trial: That of the players' scores, with its tape.
+        seed: The one to show unless the user names others.
+        why: How it was chosen.
+        layer: Where to look for units. By default, in each network's last hidden layer.
+        focus: The names of the traces that the answer is about, with any thresholds on them.
+        cues: Those of them that are neither channels nor actions.
+    """
+
+    title: str
+    trial: Trial
+    players: Sequence[Player]
+    seed: int
+    why: str
+    layer: str | None = None
+    focus: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    cues: Cues = field(default_factory=dict)
+
+    def check(self, choice: Choice) -> None:
+        checked_seeds(choice.seeds or [self.seed])
+        check_units(choice.units, [player.agent.policy for player in self.players])
+
+    def _episode(self, take: Take, film: Film, stride: int) -> Episode:
+        player, scores = take.player, list(take.player.scores.values())
+        score = f"{self.trial.judged_on} {amounts(take.score)[0]}"
+        role = f"Mean of {len(scores):,} seeds: {amounts(float(np.mean(scores)))[0]}. {player.role}"
+        places = {
+            name: thinned(np.array([each[name] for each in take.places]), take.length, stride)
+            for name in take.places[0]
+        }
+        handed, steps, frames = _stretches(take.handed[: take.length]), [*film], [*film.values()]
+        return Episode(
+            player.agent.name, role.strip(), score, take.length, handed, steps, frames, places
+        )
+
+    def _differences(self, seed: int, takes: Iterable[Take]) -> list[str]:
+        cause = "this environment does not repeat"
+        if self.trial.env.repeats:
+            cause = "an episode can turn on the last digit of an action"
+        return [
+            f"This is not the episode of {take.player.agent.name} that was scored, whose "
+            f"{self.trial.judged_on} was {amounts(scored, take.score)[0]}: {cause}."
+            for take in takes
+            for scored in [take.player.scores.get(seed, take.score)]
+            if not math.isclose(scored, take.score, rel_tol=1e-4, abs_tol=1e-6)
+        ]
+
+    def _filming(
+        self, seed: int, takes: Sequence[Take], seconds: float
+    ) -> Callable[[], list[Film] | str]:
+        env = self.trial.env
+        if not isinstance(env, GymEnvironment):
+            return lambda: [{} for _ in takes] if env.arena else "it is not a Gymnasium environment"
+        if not env.repeats:
+            return lambda: "it does not repeat"
+        scripts = [Script(take.rows["action"], take.table("reward")[:, 0]) for take in takes]
+        return start_filming(env.factory, seed, scripts, seconds)
+
+    def _start(self, seed: int, choice: Choice, among: int) -> Callable[[], Scene]:
+        trial, began = self.trial.on([seed]), time.monotonic()
+        takes = [
+            Take(player, trial, units_of(player.agent.policy, choice.units, self.layer), self.cues)
+            for player in self.players
+        ]
+        filming = self._filming(seed, takes, time.monotonic() - began)
+        tracer = Tracer(takes, self.focus, list(self.cues), bool(choice.units))
+        traces, stride = tracer.traces(MOST_NUMBERS // among)
+        why = self.why
+        if choice.seeds:
+            is_new = any(seed not in player.scores for player in self.players)
+            why = f"Seed {seed} was asked for." + " Not all of these were scored on it." * is_new
+
+        def finish() -> Scene:
+            films, notes = filming(), self._differences(seed, takes)
+            if isinstance(films, str):
+                instead = " These are the observations." * bool(takes[0].pictures)
+                notes.append(f"{trial.env.name} was not rendered: {films}.{instead}")
+                films = observed_films([take.pictures for take in takes])
+            films = within(films, MOST_FRAME_BYTES // among)
+            episodes = [self._episode(*both, stride) for both in zip(takes, films, strict=True)]
+            apart = max(int(np.diff([*film]).max(initial=1)) for film in films)
+            thin = f" Frames are up to {apart} steps apart." * (apart > 1)
+            thin += f" Traces have one value for every {stride} steps." * (stride > 1)
+            if not any(VALUE in take.rows for take in takes):
+                thin += " There is no critic, and so no value to trace."
+            title = f"{self.title}, seed {seed}"
+            return Scene(title, why + thin, notes, episodes, stride, traces, dict(trial.env.arena))
+
+        return finish
+
+    def start(self, choice: Choice, among: int) -> Callable[[], list[Scene]]:
+        seeds = choice.seeds or [self.seed]
+        try:
+            started = [self._start(seed, choice, among * len(seeds)) for seed in seeds]
+        # The user's environment or signal may fail by now, which must not cost them their results.
+        except Exception as error:
+            note = f"The episodes could not be played again: {error or type(error).__name__}"
+            return lambda: [Scene(self.title, "", [note])]
+        return lambda: [finish() for finish in started]

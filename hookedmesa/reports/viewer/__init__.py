@@ -1,0 +1,1 @@
+"""The episode viewer: what it is given, and its HTML."""

@@ -1,0 +1,158 @@
+"""What the viewer shows: text, numbers and JPEG frames, and nothing that a browser could run."""
+
+import base64
+import json
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from hookedmesa.errors import InputError
+
+SCENES_FILE = "reports/episodes.json"
+MOST_SEEDS, MOST_UNITS = 8, 32
+_JPEG_MAGIC = b"\xff\xd8\xff"
+
+# One for every `stride`-th step of an episode, and one for its end. None where there is no value.
+Numbers = Sequence[float | None]
+
+
+def _numbers(stored: Any) -> list[float | None]:
+    return [float(v) if v is not None and math.isfinite(v) else None for v in stored]
+
+
+def _whole(numbers: Iterable[int]) -> list[int]:
+    return list(dict.fromkeys(map(operator.index, numbers)))
+
+
+def _jpeg(stored: Any) -> str:
+    if not base64.b64decode(stored, validate=True).startswith(_JPEG_MAGIC):
+        raise InputError("a frame is not a JPEG.")
+    return str(stored)
+
+
+@dataclass(frozen=True)
+class Episode:
+    """
+    Attributes:
+        role: How it does over all seeds, and who acts in it.
+        score: How it went, in a few words.
+        length: How many actions it took.
+        handed: The first and the last step of each stretch that was handed over.
+        frame_steps: The step of each of its `frames`, which are in base64.
+        places: On the shadow field, `x` and `y`, and those of the `goal_` and the `basin_`.
+    """
+
+    name: str
+    role: str
+    score: str
+    length: int
+    handed: Sequence[Sequence[int]] = ()
+    frame_steps: Sequence[int] = ()
+    frames: Sequence[str] = ()
+    places: Mapping[str, Numbers] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Self:
+        frames = list(zip(stored["frame_steps"], stored["frames"], strict=True))
+        return cls(
+            str(stored["name"]),
+            str(stored["role"]),
+            str(stored["score"]),
+            int(stored["length"]),
+            [(int(first), int(last)) for first, last in stored["handed"]],
+            [int(step) for step, _ in frames],
+            [_jpeg(frame) for _, frame in frames],
+            {str(name): _numbers(values) for name, values in stored["places"].items()},
+        )
+
+
+@dataclass(frozen=True)
+class Trace:
+    """
+    Attributes:
+        group: Where the menu lists it.
+        shown: Whether it is drawn without being asked for.
+        lines: For each episode, and empty for one that lacks it.
+        levels: Thresholds to mark.
+    """
+
+    name: str
+    group: str
+    meaning: str
+    shown: bool
+    lines: Sequence[Numbers]
+    levels: Numbers = ()
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Self:
+        name, group, meaning = (str(stored[key]) for key in ("name", "group", "meaning"))
+        lines, levels = list(map(_numbers, stored["lines"])), _numbers(stored["levels"])
+        return cls(name, group, meaning, stored["shown"] is True, lines, levels)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Episodes of one seed, side by side. One without episodes says in its notes why.
+
+    Attributes:
+        why: How the seed was chosen.
+        stride: How many steps apart the traces' values are.
+        arena: On the shadow field, its `reach` from the centre and the `width` of its bump.
+    """
+
+    title: str
+    why: str
+    notes: Sequence[str] = ()
+    episodes: Sequence[Episode] = ()
+    stride: int = 1
+    traces: Sequence[Trace] = ()
+    arena: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Self:
+        """It may be a stranger's, so only known fields pass, each as its own type."""
+        return cls(
+            str(stored["title"]),
+            str(stored["why"]),
+            list(map(str, stored["notes"])),
+            list(map(Episode.from_json, stored["episodes"])),
+            max(1, int(stored["stride"])),
+            list(map(Trace.from_json, stored["traces"])),
+            {str(name): float(value) for name, value in stored["arena"].items()},
+        )
+
+
+def scenes_text(scenes: Sequence[Scene]) -> str:
+    return json.dumps(scenes, default=vars, separators=(",", ":"), allow_nan=False)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the user asked to see. Where it is empty, the result chooses."""
+
+    seeds: Sequence[int] = ()
+    units: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, seeds: Iterable[int], units: Mapping[str, Iterable[int]]) -> Self:
+        try:
+            choice = cls(_whole(seeds), {site: _whole(own) for site, own in units.items()})
+        except (TypeError, AttributeError):
+            raise InputError(
+                "Give seeds as a list of whole numbers, and units as such lists by site."
+            ) from None
+        if len(choice.seeds) > MOST_SEEDS or sum(map(len, choice.units.values())) > MOST_UNITS:
+            raise InputError(f"The viewer shows at most {MOST_SEEDS} seeds and {MOST_UNITS} units.")
+        return choice
+
+
+class Screening(Protocol):
+    """Episodes that a result can replay."""
+
+    def check(self, choice: Choice) -> None:
+        """Raise an InputError if it cannot be shown."""
+
+    def start(self, choice: Choice, among: int) -> Callable[[], list[Scene]]:
+        """Replay them, within 1 / `among` of the page. Frames render until the result is called."""

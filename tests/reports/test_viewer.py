@@ -1,0 +1,258 @@
+"""What the viewer is given."""
+
+import base64
+import ctypes.util
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from hookedmesa import (
+    GymEnvironment,
+    HookedMesaPolicy,
+    InputError,
+    diff,
+    evaluate,
+    report,
+    rollout,
+    timeline,
+)
+from hookedmesa.analyses.watch import camera
+from tests.analyses.gap_kit import QUICK, STEPS, Echo, Lit, Pick, chain, task, written, wrong_where
+from tests.helpers import cli, random_policy
+from tests.reports.viewer_kit import Shown, handed_steps, lines_of, region_diff, scenes_of
+
+
+def brightness(frame):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(frame)))).mean()
+
+
+def unrendered(scene):
+    """Its notes, but for the one that says so. Any other tells of an episode that went wrong."""
+    return [note for note in scene["notes"] if "no rgb_array mode" not in note]
+
+
+@pytest.fixture(scope="module")
+def region():
+    return region_diff()
+
+
+def test_it_shows_the_episodes_of_both_policies_and_the_hybrid(region):
+    [scene] = scenes_of(region)
+    seed, lines, hybrid = int(scene["title"].split()[-1]), lines_of(scene), scene["episodes"][2]
+    again = rollout(region.hybrid(), [seed], env=task())
+    assert lines["reward"][2][:-1] == pytest.approx(again.rewards[0].tolist(), abs=1e-4)
+    assert lines["return so far"][0][-1] == 0 > lines["return so far"][1][-1]
+    [rule] = region.found[0].where["rule"]
+    inside = again.observations[0, :, 2] >= rule["threshold"]
+    assert handed_steps(hybrid) == inside.nonzero()[:, 0].tolist() != []
+    assert (scene["traces"][0]["name"], scene["traces"][0]["levels"]) == (
+        "channel 2",
+        [rule["threshold"]],
+    )
+    expected = 127 * (1 + again.observations[0, :, 0])
+    assert list(map(brightness, hybrid["frames"][:-1])) == pytest.approx(expected.tolist(), abs=2)
+    assert scene["notes"] == []
+    assert f"{seed} is the one" in scene["why"]
+
+
+def _swapped_choice(output, obs, clock):
+    return torch.where(output.argmax(1, keepdim=True) == 0, output.roll(1, 1), output)
+
+
+PAIRS = {
+    "time": (written(memory=True), wrong_where(lambda o, t: t >= 8, memory=True), Echo),
+    "part": (written(), written(lambda out, obs, t: out * torch.tensor([1, -1])), Echo),
+    "choice": (written(discrete=True), written(_swapped_choice, discrete=True), Pick),
+    "weights": (chain(), chain((1, 0.3, 1)), Echo),
+}
+
+
+@pytest.mark.parametrize("kind", PAIRS)
+def test_the_marks_follow_each_kind_of_finding(kind):
+    *pair, env = PAIRS[kind]
+    [scene] = scenes_of(diff(tuple(pair), env=task(env), **QUICK))
+    lines, handed = lines_of(scene), handed_steps(scene["episodes"][2])
+    chose_first = [step for step, action in enumerate(lines.get("action", [[]])[0]) if action == 0]
+    steps = {"time": [8, 9, 10, 11], "part": list(range(STEPS)), "choice": chose_first}
+    assert handed == steps.get(kind, [])
+    assert lines["return so far"][2][-1] == pytest.approx(0, abs=1e-4)
+    assert unrendered(scene) == []
+
+
+class Chaotic(Echo):
+    """The last digit of an action soon decides everything, and episodes differ in length."""
+
+    def step(self, action):
+        self.seen = np.sin(1e4 * (self.seen + action.sum())).astype(np.float32)
+        return self.seen, float(self.seen[0]), self.seen[1] > 0.99, False, {}
+
+
+class Rounding(nn.Linear):
+    """Rounds differently in a batch of another size, as BLAS does."""
+
+    def forward(self, obs):
+        return super().forward(obs) + 1e-6 * len(obs)
+
+
+def test_a_chaotic_episode_is_the_one_that_was_scored():
+    torch.manual_seed(0)
+    policy, env = HookedMesaPolicy(Rounding(4, 2)), task(Chaotic)
+    result = evaluate(policy, env=env, seeds=24, jobs=2)
+    assert len(set(result.readouts["steps"])) > 1
+    scenes = scenes_of(result.watching(seeds=result.seeds[:8]))
+    shown = [lines_of(scene)["return so far"][0][-1] for scene in scenes]
+    assert shown == pytest.approx(result.readouts["return"][:8], rel=1e-4)
+    alone = [rollout(policy, [seed], env=env).readouts["return"][0] for seed in result.seeds[:8]]
+    assert shown != pytest.approx(alone, rel=1e-2)
+
+
+def test_an_episode_that_cannot_be_repeated_says_so():
+    class Unseeded(Shown):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=int.from_bytes(os.urandom(4)))
+
+    [scene] = scenes_of(evaluate(random_policy((4, 8, 2)), env=task(Unseeded), seeds=2))
+    assert "not the episode" in scene["notes"][0]
+    assert scene["episodes"][0]["frames"] == []
+
+
+def test_sampled_actions_values_and_chosen_units_are_the_policys_own():
+    policy = random_policy((4, 8, 3), head="argmax", critic=nn.Linear(4, 1))
+    result = evaluate(policy, env=task(Pick), seeds=2, sample=True)
+    [scene] = scenes_of(result.watching(seeds=[7], units={"net.1": [5]}))
+    own = rollout(policy, [7], env=task(Pick), sample=True, names_filter=["net.1", "value"])
+    lines = {name.partition(" in ")[0]: each[0][:-1] for name, each in lines_of(scene).items()}
+    assert lines["action"] == own.actions[0].tolist()
+    assert lines["value"] == pytest.approx(own.cache["value"][0].tolist(), abs=1e-4)
+    assert lines["unit 5 of net.1"] == pytest.approx(own.cache["net.1"][0, :, 5].tolist(), abs=1e-4)
+
+
+def test_patch_shows_the_rescue_at_its_locus_on_the_field(planted_result):
+    [scene] = scenes_of(planted_result)
+    hybrid, seed = scene["episodes"][2], int(scene["title"].split()[-1])
+    assert "net.3" in hybrid["role"]
+    assert scene["notes"] == []
+    scored, row = planted_result.measured.protected, seed - 10000
+    end = [scene["episodes"][0]["places"][axis][-1] for axis in "xy"]
+    assert end == pytest.approx([scored["end_x"][row], scored["end_y"][row]], abs=1e-3)
+    assert scene["episodes"][0]["length"] == scored["steps"][row]
+
+
+def test_without_a_gap_or_a_drop_a_typical_seed_is_shown():
+    options = {"env": task(), **QUICK}
+    for result in (diff((chain(), chain()), **options), timeline([chain(), chain()], **options)):
+        [scene] = scenes_of(result)
+        assert len(scene["episodes"]) == 2
+        assert "most typical" in scene["why"]
+
+
+class Target(nn.Linear):
+    def forward(self, obs):
+        return super().forward(obs["target"])
+
+
+def test_image_observations_stand_in_for_frames():
+    policy = HookedMesaPolicy(Target(2, 2), obs_shape={"image": (1, 12, 12), "target": (2,)})
+    [scene] = scenes_of(evaluate(policy, env=task(Lit), seeds=2).watching(seeds=[1]))
+    seen = rollout(policy, [1], env=task(Lit)).observations["image"][0, :, 0, 0, 0]
+    shown = list(map(brightness, scene["episodes"][0]["frames"]))
+    assert shown == pytest.approx((255 * seen / seen.max()).tolist(), abs=2)
+    assert "target[1]" in lines_of(scene)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (lambda env: os._exit(1), "crashed"),
+        (lambda env: time.sleep(60), "too long"),
+        (lambda env: 1 / 0, "division by zero"),
+        (lambda env: setattr(env, "seen", -env.seen) or np.zeros((2, 2)), "went differently"),
+    ],
+)
+def test_a_bad_renderer_costs_only_the_frames(fault, reason, monkeypatch):
+    monkeypatch.setattr(Shown, "render", fault)
+    monkeypatch.setattr(camera, "PATIENCE_SECONDS", 0.2 if reason == "too long" else 30)
+    [scene] = scenes_of(evaluate(random_policy((4, 8, 2)), env=task(Shown), seeds=2))
+    assert reason in scene["notes"][0]
+    assert len(lines_of(scene)["reward"][0]) == STEPS + 1
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("Pendulum-v1", (3, 1)), ("Hopper-v5", (11, 3))])
+def test_gymnasiums_tasks_render_without_a_display(name, sizes, monkeypatch):
+    if name == "Hopper-v5" and not ctypes.util.find_library("EGL"):
+        pytest.skip("There is no EGL.")
+    monkeypatch.delenv("DISPLAY", raising=False)
+    env = GymEnvironment(name, max_steps=6)
+    [scene] = scenes_of(evaluate([random_policy(sizes)] * 2, env=env, seeds=2))
+    assert scene["notes"] == []
+    first, second = (episode["frames"] for episode in scene["episodes"])
+    assert first == second
+    assert len(set(first)) > 1
+
+
+class Endless(Shown):
+    """Long, with many channels, one reward, and frames that do not compress."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (300,))
+
+    def observe(self):
+        self.clock = getattr(self, "clock", -1) + 1
+        return self.np_random.uniform(-1, 1, 300).astype(np.float32)
+
+    def step(self, action):
+        return self.observe(), float(self.clock == 1002), False, False, {}
+
+    def render(self):
+        return np.random.default_rng(self.clock).integers(256, size=(300, 360, 3), dtype=np.uint8)
+
+
+def test_long_episodes_of_noise_fit_on_the_page_and_keep_a_rare_reward():
+    env = GymEnvironment(Endless, max_steps=2100)
+    result = evaluate([random_policy((300, 2), seed=n) for n in range(2)], env=env, seeds=2)
+    assert report(result.save("run")).stat().st_size < 15_000_000
+    [scene] = json.loads(Path("run/reports/episodes.json").read_text())
+    assert len(scene["episodes"][0]["frames"]) > 10
+    assert scene["stride"] > 1
+    assert sum(lines_of(scene)["reward"][0][:-1]) == 1
+
+
+def test_a_strangers_run_can_neither_swell_the_page_nor_pass_it_other_data(region):
+    folder = region.save("run")
+    (folder / "reports/gap.png").write_bytes(b"\x89PNG" + bytes(12_000_000))
+    page = report(folder).read_text()
+    assert len(page) < 15_000_000
+    assert "reports/gap.png is left out" in page
+    path = folder / "reports/episodes.json"
+    path.write_text(path.read_text().replace('"frames":["/9j/', '"frames":["PHN2'))
+    with pytest.raises(InputError, match=r"episodes\.json: a frame is not a JPEG"):
+        report(folder, "other.html")
+
+
+def test_report_imports_no_torch(region):
+    code = "import hookedmesa, sys; hookedmesa.report('run'); print(*sys.modules)"
+    region.save("run")
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "plotly" in imported
+    assert "torch" not in imported
+
+
+def test_the_command_line_chooses_seeds_and_units_and_checks_them_first():
+    command = ["eval", "small-reward", "--seeds", 2, "--out", "run", "--watch-units"]
+    for units, cause in (("net.1:900", "between 0 and"), ("nett:1", "Unknown site"), ("5", "site")):
+        assert cause in cli(*command, units).stderr
+    assert not Path("run").exists()
+    assert cli(*command, "net.1:3-4", "--watch-seeds", "5,6").exit_code == 0
+    scenes = json.loads(Path("run/reports/episodes.json").read_text())
+    assert [scene["title"] for scene in scenes] == [f"small-reward, seed {n}" for n in (5, 6)]
+    assert "unit 4 of net.1 in small-reward" in lines_of(scenes[1])

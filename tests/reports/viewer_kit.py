@@ -1,0 +1,43 @@
+"""A task that can be rendered, and the scenes of a saved result."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from pytest import MonkeyPatch
+
+from hookedmesa import Pair, diff
+from tests.analyses.gap_kit import QUICK, Echo, task, written, wrong_where
+
+HOSTILE = ("<script>alert(1)</script>", '</script><img src="//x.invalid" onerror="alert(2)"><!--')
+
+
+class Shown(Echo):
+    """Each frame's brightness is the first number of the observation."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def render(self):
+        assert self.render_mode == "rgb_array"
+        return np.full((30, 40, 3), 127 * (1 + self.seen[0]), np.uint8)
+
+
+def region_diff(names=("sound", "flawed")):
+    flawed = wrong_where(lambda obs, clock: obs[:, 2:3] > 0.4)
+    return diff(Pair.of(written(), flawed, names), env=task(Shown), **QUICK)
+
+
+def scenes_of(result):
+    """As they are saved, less the time that figures take."""
+    with tempfile.TemporaryDirectory() as folder, MonkeyPatch.context() as patcher:
+        patcher.setattr(type(result), "figures", lambda self: {})
+        return json.loads((result.save(Path(folder, "run")) / "reports/episodes.json").read_text())
+
+
+def lines_of(scene):
+    return {trace["name"]: trace["lines"] for trace in scene["traces"]}
+
+
+def handed_steps(episode):
+    return [step for first, last in episode["handed"] for step in range(first, last + 1)]
