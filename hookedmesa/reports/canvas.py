@@ -24,6 +24,8 @@ _STYLE: Any = {
     "font.size": 10,
     "axes.titlesize": 10.5,
     "figure.titlesize": 11,
+    "figure.constrained_layout.h_pad": 0.07,
+    "figure.constrained_layout.w_pad": 0.07,
     "legend.frameon": False,
     "axes.spines.top": False,
     "axes.spines.right": False,

@@ -18,7 +18,8 @@ from hookedmesa.errors import printable
 
 MAIN_FONT = "DejaVu Sans"
 # Inches that an axis's numbers and label take; and the most of a figure's width for names.
-AXIS_ROOM, NAMES_SHARE = 0.6, 0.36
+AXIS_ROOM, NAMES_SHARE = 0.6, 0.46
+LINE_HEIGHT = 0.17
 
 
 @cache
@@ -49,7 +50,12 @@ def _installed() -> list[str]:
 def _family_with(letter: str) -> str | None:
     if ord(letter) in _letters(font_manager.findfont(MAIN_FONT)):
         return MAIN_FONT
-    return next((_family_at(path) for path in _installed() if ord(letter) in _letters(path)), None)
+    # The Last Resort font has a box for every letter.
+    added = [
+        font.fname for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name
+    ]
+    having = (path for path in (*_installed(), *added) if ord(letter) in _letters(path))
+    return next(map(_family_at, having), None)
 
 
 def _make_drawable(text: Text) -> None:
@@ -103,14 +109,20 @@ def fit_text(figure: Figure) -> None:
                 axis.set_ticks(axis.get_ticklocs(), after)
         return max(map(length_of, axes.get_yticklabels()), default=0.0)
 
+    added_lines = 0
     for axes in figure.axes:
         place = axes.get_position(original=True)
         across = max(min(1, place.width * 1.25) * width - fit_ticks(axes) - AXIS_ROOM, 1.2)
         for text in (axes.title, axes.xaxis.label):
             fit(text, across)
         fit(axes.yaxis.label, max(place.height * height, 1.2))
+        names = axes.get_yticklabels()
+        added_lines += len(names) * max((name.get_text().count("\n") for name in names), default=0)
     for text, columns in _legend_texts(figure):
         fit(text, (width - 0.2) / columns - AXIS_ROOM)
     for part in (figure, *figure.subfigs):
         for text in part.texts:
             fit(text, (height if text.get_rotation() == 90 else width) - 0.3)
+    titles = [*figure.texts, *(text for text, _ in _legend_texts(figure))]
+    added_lines += sum(text.get_text().count("\n") for text in titles)
+    figure.set_figheight(height + LINE_HEIGHT * added_lines)

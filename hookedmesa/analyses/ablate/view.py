@@ -121,5 +121,5 @@ def draw(run: pd.DataFrame, title: str, readout: str, baseline: float) -> "Figur
     for axes in rest:
         axes.scatter(run["attribution"], run["effect"].abs(), 12)
         axes.set(xlabel="guess from gradients (attribution)", ylabel="size of the real effect")
-        axes.set_ylim(top=max(axes.get_ylim()[1], abs(baseline) / 20))
+        axes.set_ylim(0, max(axes.get_ylim()[1], abs(baseline) / 20))
     return figure

@@ -22,6 +22,7 @@ from hookedmesa.reports.canvas import (
     ORANGE,
     bars,
     in_percent,
+    legend_below,
     panels,
     sheet,
     span_at_least,
@@ -67,7 +68,7 @@ class Painter:
         x, y = [*dict.fromkeys([*own, *self.columns, time]), time][:2]
         drawn = np.random.default_rng(0).permutation(len(visits.table))[:DRAWN_STATES]
         points, colours = visits.table[drawn], np.array([BLUE, ORANGE])[visits.drivers[drawn]]
-        axes.scatter(points[:, x], points[:, y], 4, colours, alpha=0.4, linewidths=0)
+        axes.scatter(points[:, x], points[:, y], 7, colours, alpha=0.45, linewidths=0)
         for name, colour in ((self.words.better, BLUE), (self.words.worse, ORANGE)):
             axes.scatter([], [], 12, colour, label=f"visited by {name}")
         axes.set(xlabel=visits.signals.labels[x], ylabel=visits.signals.labels[y])
@@ -191,10 +192,11 @@ class Painter:
     def gap(self, readouts: Sequence[np.ndarray]) -> "Figure":
         figure, (axes,) = panels(width=4.8, height=4.4)
         ends = [np.min(readouts), np.max(readouts)]
-        axes.plot(ends, ends, color=GREY, linewidth=0.6)
+        axes.plot(ends, ends, color=GREY, linewidth=0.6, label="where the two are equal")
         axes.scatter(readouts[0], readouts[1], 12, BLUE, alpha=0.6, linewidths=0)
         axes.set(xlabel=self.words.better, ylabel=self.words.worse)
-        axes.set(title=f"{self.words.readout} on each seed; on the line, the two are equal")
+        axes.set(title=f"{self.words.readout} on each seed")
+        legend_below(figure)
         for which in ("x", "y"):
             span_at_least(axes, which, np.abs(ends).max())
         return figure

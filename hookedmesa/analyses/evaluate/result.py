@@ -60,12 +60,15 @@ class Evaluation(Result):
             )
         ]
         mean = with_interval(self.means.set_index("readout").loc[self.judged_on], "mean", 3)
-        # Agents from a zoo are often saved under their environment's name.
-        name = "The policy" if self.run.names[0] == self.env_name else self.run.names[0]
-        lead = f"{name} has a mean {self.judged_on} of {mean} {self.scope}."
+        lead = f"{self._name} has a mean {self.judged_on} of {mean} {self.scope}."
         header = ("readout", "mean [95%]", "lowest", "highest")
         means = table("", header, rows, meanings(*self.readouts))
         return [Block("lead", lead), means, *provenance(self.run)]
+
+    @property
+    def _name(self) -> str:
+        """Agents from a zoo are often saved under their environment's name."""
+        return "The policy" if self.run.names[0] == self.env_name else self.run.names[0]
 
     @property
     def scope(self) -> str:
@@ -87,7 +90,7 @@ class Evaluation(Result):
     def figures(self) -> Figures:
         def draw() -> "Figure":
             shown = list(dict.fromkeys([self.judged_on, *self.readouts]))[:4]
-            title = f"{self.run.names[0]} {self.scope}"
+            title = f"{self._name} {self.scope}"
             figure, all_axes = panels(len(shown), width=3.2, height=2.6, title=title)
             for axes, name in zip(all_axes, shown, strict=True):
                 values = self.readouts[name][np.isfinite(self.readouts[name])]

@@ -62,6 +62,9 @@ def draw_profile(result: PatchFindings) -> "Figure":
     if is_wide:
         axes.set_yscale("symlog", linthresh=1, linscale=2)
         axes.autoscale(axis="y")
+        low, high = axes.get_ylim()
+        ticks = np.outer([-1, 1], [0, 1, 3, 10, 100, 1000]).ravel()
+        axes.set_yticks(np.unique(ticks[(low <= ticks) & (ticks <= high)]))
     is_crowded = len("".join(places)) > 48
     axes.set_xticks(
         range(len(places)), places, rotation=40 * is_crowded, ha="right" if is_crowded else "center"

@@ -58,10 +58,13 @@ def draw_ranks(
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)
         axes.set_xticks(rows["rank"], [str(rank) for rank in rows["rank"]])
         how = "live" if protocol == AUDITED else "replayed"
-        title = f"Directions of {shapes[protocol].layer}, patched {how} ({protocol})"
+        title = f"Directions of {shapes[protocol].layer}, from a {how} donor ({protocol})"
         title += ": no measurable gap, so the shares are noise" * (not shapes[protocol].has_gap)
         axes.set(title=title, xlabel="number of directions (rank)", ylabel="gap moved")
         axes.axhline(0, color=GREY, linewidth=0.6)
+        # A very wide interval may leave the picture, rather than flatten the curves.
+        (low, high), shares = axes.get_ylim(), pd.concat([cells, controls])["transfer"]
+        axes.set_ylim(max(low, min(-1, shares.min() - 0.1)), min(high, max(2, shares.max() + 0.1)))
         in_percent(axes.yaxis)
     legend_below(figure)
     return figure

@@ -100,7 +100,7 @@ class TimelineResult(Result):
         return [Block("lead", self.sentence), *self._tables(), *evidence, *provenance(self.run)]
 
     def _draw(self) -> "Figure":
-        figure, (axes,) = panels(title=f"{self.readout} at each checkpoint")
+        figure, (axes,) = panels(height=4, title=f"{self.readout} at each checkpoint")
         numbered = self.cells["step"].notna().all()
         x = self.cells["step" if numbered else "position"].to_numpy(float)
         band(axes, x, self.cells, "mean", BLUE, markersize=4)

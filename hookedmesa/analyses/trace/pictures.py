@@ -29,8 +29,19 @@ def site_by_time(cells: pd.DataFrame) -> "Figure":
     axes.set(xlabel="steps at which it is restored")
     for (row, column), share in np.ndenumerate(shares) if every == 1 else ():
         colour = "white" if abs(share) > 0.6 else "black"
-        axes.text(column, row, number(share), ha="center", va="center", color=colour, size=8)
-    figure.colorbar(image, ax=axes, label="share of the loss undone", location="bottom", shrink=0.6)
+        axes.text(
+            column,
+            row,
+            f"{number(100 * share, 0)}%",
+            ha="center",
+            va="center",
+            color=colour,
+            size=9,
+        )
+    scale = figure.colorbar(
+        image, ax=axes, label="share of the loss undone", location="bottom", shrink=0.6
+    )
+    in_percent(scale.ax.xaxis)
     return figure
 
 

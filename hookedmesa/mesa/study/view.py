@@ -143,7 +143,9 @@ def _draw_protection(result: StudyFindings) -> "Figure":
             axes.scatter(
                 others["lambda"], others["old_basin_pref"], 12, GREY, label="other training seeds"
             )
-        axes.axhline(PROTECTED_BELOW, color=GREY, linewidth=0.6, label="protected below")
+        axes.axhline(
+            PROTECTED_BELOW, color=GREY, linewidth=0.6, label="counts as protected below this"
+        )
         axes.set(title=str(tier).title(), ylabel="old_basin_pref")
         _lambda_axis(axes, rows["lambda"])
     legend_below(figure)
