@@ -1,9 +1,11 @@
 """What all figures share. matplotlib is imported only when one is drawn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import pandas as pd
+from jaxtyping import Float, Shaped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -77,6 +79,12 @@ def span_at_least(axes: "Axes", which: Literal["x", "y"], scale: float) -> None:
     more = (max(abs(scale) / 20, 1e-3 * (scale == 0)) - abs(high - low)) / 2
     if more > 0:
         axes.set(**{f"{which}lim": (low - more, high + more)})
+
+
+def on_one_scale(images: Sequence[Shaped[np.ndarray, "..."]]) -> list[Float[np.ndarray, "..."]]:
+    """From 0 to 1 together, so that a dark image stays darker than a bright one."""
+    stacked = np.stack(images)
+    return list((stacked - stacked.min()) / (np.ptp(stacked) or 1))
 
 
 def in_percent(axis: "Axis") -> None:

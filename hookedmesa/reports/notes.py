@@ -42,8 +42,7 @@ def provenance(run: Run, names: Sequence[str] | None = None) -> list[Block]:
         run: The run.
         names: What the answer calls its policies, if not by their own names.
     """
-    named = zip(run.names, run.policies, strict=True)
-    made = _by_text((name, policy.provenance) for name, policy in named if policy.provenance)
+    made = _by_text((p.name, p.provenance) for p in run.policies if p.provenance)
     read = {note for policy in run.policies for note in policy.notes}
     lines = [*(note for note in run.notes if note not in read), *made.values()]
     own = names if names and len(names) == len(run.policies) else None

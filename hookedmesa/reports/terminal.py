@@ -20,7 +20,7 @@ _STYLES = {
     "note": "",
     "table": "italic",
 }
-_FIGURES = re.compile(r"(?:[-+\d\s.,%*/\[\]]|to|of)*")
+_FIGURES = re.compile(r"(?:[-+\d\s.,%*/\[\]]|to|of|any)*")
 
 
 def _text(content: str, style: str = "") -> Text:

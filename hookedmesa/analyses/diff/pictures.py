@@ -23,6 +23,7 @@ from hookedmesa.reports.canvas import (
     bars,
     in_percent,
     legend_below,
+    on_one_scale,
     panels,
     sheet,
     span_at_least,
@@ -117,6 +118,8 @@ class Painter:
         is_input = finding.kind == "input"
         for level in (0,) if is_input else (0, 1):
             axes.axvline(level, color=GREY, linewidth=0.6)
+        for place in np.flatnonzero(~np.isfinite(rows["score_high"] - rows["score_low"])).tolist():
+            axes.axhline(place, color="black", linewidth=1, linestyle=":")
         axes.set(
             xlabel=f"{self.words.readout} lost"
             if is_input
@@ -136,7 +139,7 @@ class Painter:
         for scores, labels, style in styles:
             for side, colour in enumerate((BLUE, ORANGE)):
                 axes.scatter(
-                    sign * scores[side, best], places, c=colour, label=labels[side], **style
+                    sign * scores[side, best], places, c=colour, label=f" {labels[side]}", **style
                 )
         axes.set_yticks(places, [f"seed {seeds[index]}" for index in best])
         axes.invert_yaxis()
@@ -166,18 +169,14 @@ class Painter:
         """Images from inside a region, above images from outside it."""
         figure = sheet(3)
         inside = rule.holds(self.visits.table)
-        for part, title, chosen in zip(
-            figure.subfigures(2, squeeze=False)[:, 0],
-            ("inside", "outside"),
-            (inside, ~inside),
-            strict=True,
-        ):
+        frames = on_one_scale([*self._images(inside), *self._images(~inside)])
+        parts = figure.subfigures(2, squeeze=False)[:, 0]
+        for part, title in zip(parts, ("inside", "outside"), strict=True):
             part.suptitle(f"{title}: {self.words.phrase(rule).condition}")
-            for axes, frame in zip(
-                part.subplots(1, DRAWN_FRAMES), self._images(chosen), strict=True
-            ):
-                axes.imshow(frame, "gray")
-                axes.set_axis_off()
+            for axes in part.subplots(1, DRAWN_FRAMES):
+                axes.imshow(frames.pop(0), "gray", vmin=0, vmax=1)
+                axes.set(xticks=[], yticks=[])
+                axes.spines[:].set_visible(True)
         return figure
 
     def _images(self, chosen: Bool[np.ndarray, " row"]) -> list[Shaped[np.ndarray, "..."]]:
@@ -185,8 +184,7 @@ class Painter:
         frames = []
         for index in np.random.default_rng(0).choice(np.flatnonzero(chosen), DRAWN_FRAMES):
             step, row = places[index]
-            image = picture_in(step.obs, row).astype(float)
-            frames.append((image - image.min()) / (np.ptp(image) or 1))
+            frames.append(picture_in(step.obs, row).astype(float))
         return frames
 
     def gap(self, readouts: Sequence[np.ndarray]) -> "Figure":

@@ -1,5 +1,6 @@
 """What `diff` found, in blocks. It imports no torch, so saved runs open quickly."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -17,12 +18,19 @@ from hookedmesa.reports.document import (
 MOST_SHOWN = 4
 
 
+def _share(finding: Finding, name: str) -> str:
+    """A share has no bounds when the gap on its seeds could be 0."""
+    score = finding.scores[name]
+    unbounded = " [any]" * (not math.isfinite(score.high - score.low))
+    return share_with_interval(finding.row(), name) + unbounded
+
+
 def _hand_overs(found: Sequence[tuple[int, Finding]], better: str, worse: str) -> Block:
     rows = [
         (
             f"{place}. {finding.condition}",
             percent(finding.scores["share"].value),
-            *(share_with_interval(finding.row(), name) for name in ("rescue", "break")),
+            *(_share(finding, name) for name in ("rescue", "break")),
             percent(finding.scores["control"].value),
             "yes" if finding.confirmed else "no",
         )
@@ -35,6 +43,8 @@ def _hand_overs(found: Sequence[tuple[int, Finding]], better: str, worse: str) -
         "random": "the two, averaged, when as much is handed over at random",
         "confirmed": "it clearly does better than random",
     }
+    if any(cell.endswith("[any]") for row in rows for cell in row[2:4]):
+        terms["[any]"] = "on these seeds the gap is too uncertain to put bounds on a share of it"
     header = ("handed over", "share", "rescue", "break", "random", "confirmed")
     return table("Tested on fresh seeds, with 95% intervals", header, rows, terms)
 

@@ -1,5 +1,6 @@
 """A policy's readouts."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -68,7 +69,8 @@ class Evaluation(Result):
     @property
     def _name(self) -> str:
         """Agents from a zoo are often saved under their environment's name."""
-        return "The policy" if self.run.names[0] == self.env_name else self.run.names[0]
+        own, env = (re.sub(r"-v\d+$", "", name) for name in (self.run.names[0], self.env_name))
+        return "The policy" if own == env else self.run.names[0]
 
     @property
     def scope(self) -> str:

@@ -14,7 +14,7 @@ from hookedmesa.analyses.features.watching import EXAMPLES, Example
 from hookedmesa.envs.observed import is_image, vectors
 from hookedmesa.policy.sites import Site, image_unit_axis
 from hookedmesa.policy.trees import Rows, leaves
-from hookedmesa.reports.canvas import PINK, Figures, panels, sheet
+from hookedmesa.reports.canvas import PINK, Figures, on_one_scale, panels, sheet
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,7 +43,7 @@ def _as_picture(frame: Shaped[Tensor, "..."]) -> Float[np.ndarray, "height width
     if values.ndim > 2:
         planes = values.movedim(image_unit_axis(tuple(values.shape)), 0).flatten(0, -3)
         values = planes.movedim(0, -1) if len(planes) == 3 else planes[-4:].movedim(0, 1).flatten(1)
-    return ((values - values.min()) / (values.max() - values.min()).clamp(min=1e-12)).numpy()
+    return values.numpy()
 
 
 @dataclass(frozen=True)
@@ -101,11 +101,12 @@ class Gallery:
         figure.colorbar(image, label="standard deviations\nfrom the usual value")
         return figure
 
-    def _draw_frame(self, axes: "Axes", example: Example, part: int) -> None:
+    def _draw_frame(
+        self, axes: "Axes", example: Example, part: int, picture: Float[np.ndarray, "..."]
+    ) -> None:
         """A ring marks about where a convolution's feature peaked, on the last plane."""
         frame = leaves(example.obs)[part][0]
-        picture = _as_picture(frame)
-        axes.imshow(picture, cmap="gray")
+        axes.imshow(picture, cmap="gray", vmin=0, vmax=1)
         if len(self.places) == 2 and frame.ndim == 3:
             height, width = np.delete(frame.shape, image_unit_axis(tuple(frame.shape)))
             row, column = (np.array(divmod(example.place, self.places[1])) + 0.5) / self.places
@@ -113,15 +114,17 @@ class Gallery:
             axes.scatter([x - 0.5], [y - 0.5], 200, "none", edgecolors=PINK, linewidths=2)
 
     def _draw_frames(self, shown: dict[int, list[Example]], part: int) -> "Figure":
-        height, width, *_ = _as_picture(leaves(self.examples[0].obs)[part][0]).shape
+        frames = (leaves(each.obs)[part][0] for own in shown.values() for each in own)
+        pictures = on_one_scale(list(map(_as_picture, frames)))
+        height, width, *_ = pictures[0].shape
         figure = sheet(len(shown) * (0.45 + min(1.3, 1.3 * height / width)))
         grid = figure.subplots(len(shown), EXAMPLES, squeeze=False)
         for row, (number, own) in zip(grid, shown.items(), strict=True):
             for axes in row:
                 axes.set_axis_off()
             for axes, each in zip(row, own, strict=False):
-                self._draw_frame(axes, each, part)
-                axes.set_title(f"feature {number}\nseed {each.seed}, step {each.step}", fontsize=7)
+                self._draw_frame(axes, each, part, pictures.pop(0))
+                axes.set_title(f"feature {number}\nseed {each.seed}, step {each.step}", fontsize=8)
         return figure
 
     def figures(self) -> Figures:

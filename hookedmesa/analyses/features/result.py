@@ -150,14 +150,17 @@ class FeaturesResult(Result):
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         if folder is None:
             return []
+        shown = self.features[
+            self.features["feature"].isin(list(self.gallery.by_feature())[:SHOWN])
+        ]
         options = ("--layer", str(self.run.settings["layer"]), "--direction")
         return [
             Suggestion(
-                f"To see whether the policy needs feature {first}",
+                f"To see whether the policy needs feature {largest}",
                 "ablate",
-                options=(*options, f"{folder / DICTIONARY_FILE}:{first}"),
+                options=(*options, f"{folder / DICTIONARY_FILE}:{largest}"),
             )
-            for first in list(self.gallery.by_feature())[:1]
+            for largest in shown.nlargest(1, "energy_share")["feature"]
         ]
 
     def _draw_reconstructions(self) -> "Figure":

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from hookedmesa.analyses.patch import wording
+from hookedmesa.analyses.patch.calls import MOST_SIMULATED_SEEDS
 from hookedmesa.analyses.patch.findings import PatchFindings
 from hookedmesa.registry import REGISTRY
 from hookedmesa.reports.document import (
@@ -36,8 +37,8 @@ def comparison(result: PatchFindings) -> Block:
     baseline, readout = result.summary.baselines[result.rules.readout], result.rules.readout
     means = f": {first} {number(baseline.protected, 3)}, {second} {number(baseline.collapsed, 3)}"
     seeds = f", over {len(result.measured.seeds)} seeds" if result.measured else ""
-    pair = f"{result.name}, judged" if result.name != f"{first} vs {second}" else "Judged"
-    text = f"{pair} on {readout}{means * pd.notna(baseline.protected)}{seeds}."
+    pair = f" ({result.name})" * (result.name != f"{first} vs {second}")
+    text = f"Judged on {readout}{pair}{means * pd.notna(baseline.protected)}{seeds}."
     return Block("text", text, terms=meanings(readout))
 
 
@@ -72,7 +73,8 @@ def _by_layer(result: PatchFindings) -> list[Block]:
             )
         rows.append((layer, *shares))
     title = f"Rescue patches {first} into {second}, a layer at a time; break is the reverse"
-    return [table(title, ("layer", "rescue [95%]", "break [95%]"), rows, terms)] * bool(rows)
+    header = ("layer", *(name + " [95%]" * bool(result.measured) for name in ("rescue", "break")))
+    return [table(title, header, rows, terms)] * bool(rows)
 
 
 def _registered_call(result: PatchFindings) -> str:
@@ -106,7 +108,9 @@ def describe(result: PatchFindings) -> list[Block]:
         blocks = [explanation.lead(), *evidence, *([] if has_table else layers)]
         # Two answers of "no gap" say the same, unless one adds a readout to try.
         is_echo = explanation.call == audited.verdict.call and not _other_readouts(result)
-        blocks.append(Block("text", audited.sentence, detail=is_echo))
+        too_few = "No layer was judged, since the gap shows only over more seeds than were patched."
+        said = too_few if _needs_more_seeds(result) else audited.sentence
+        blocks.append(Block("text", said, detail=is_echo))
         blocks += as_detail([comparison(result)] * bool(result.summary.cells))
     if result.registered and result.registered.withheld != "no-gap":
         is_unconfirmed = result.registered.locus and not audited.verdict.locus
@@ -117,6 +121,12 @@ def describe(result: PatchFindings) -> list[Block]:
     return blocks
 
 
+def _needs_more_seeds(result: PatchFindings) -> bool:
+    """Whether only `diff`, which adds seeds as it needs them, found the gap."""
+    found = result.explanation and result.explanation.call not in ("no-gap", "actions-differ")
+    return bool(found and result.audited and result.audited.call == "no-gap")
+
+
 def _other_readouts(result: PatchFindings) -> list[str]:
     """Those with a gap, if the one that was judged on has none."""
     gaps = [name for name, baseline in result.summary.baselines.items() if baseline.has_gap]
@@ -125,7 +135,10 @@ def _other_readouts(result: PatchFindings) -> list[str]:
 
 def suggestions(result: PatchFindings) -> Iterator[Suggestion]:
     call, readout = result.audited_call, ("--readout", result.rules.readout)
-    if others := _other_readouts(result):
+    if _needs_more_seeds(result) and result.measured:
+        more = ("--seeds", str(min(4 * len(result.measured.seeds), MOST_SIMULATED_SEEDS)))
+        yield Suggestion("To judge the layers on more seeds", "patch", (), (*more, *readout))
+    elif others := _other_readouts(result):
         yield Suggestion(f"They do differ on {others[0]}", "patch", (), ("--readout", others[0]))
     elif call is None:
         yield Suggestion("To audit this call", "patch", (), readout)

@@ -78,7 +78,7 @@ def draw_profile(result: PatchFindings) -> "Figure":
 def draw_readouts(result: PatchFindings) -> "Figure":
     """Without a gap, shares of it would be noise, so this shows the readout itself."""
     readout = result.rules.readout
-    figure, (axes,) = panels(title=f"{result.name}: no measurable gap in {readout}")
+    figure, (axes,) = panels(title=f"{result.name}: no measurable gap in {readout} on these seeds")
     cells = result.cells[result.cells["layer"].isin(result.rules.hidden_layers)]
     cells = cells[cells["protocol"] == (REGISTERED if result.profile is None else AUDITED)]
     *means, _ = result.summary.baselines[readout]

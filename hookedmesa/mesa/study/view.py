@@ -80,7 +80,7 @@ def _claims(claims: pd.DataFrame) -> Block:
         code = str(ours).partition(" ")[0]
         terms |= {code: _CODES[code]} if code in _CODES else {}
         rows.append((claim, replicates + f" ({code})" * (code in _CODES)))
-    return table("", ("claim", "replicates"), rows, terms)
+    return table("", ("claim", "replicates (our call)"), rows, terms)
 
 
 def describe(result: StudyFindings) -> list[Block]:
