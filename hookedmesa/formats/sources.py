@@ -95,7 +95,7 @@ def load_agent(source: PolicySource, **given: Any) -> HookedMesaPolicy | Control
     inputs = dict.fromkeys((*agent.info.inputs, *(str(path.resolve()) for path in read)))
     agent.info = replace(agent.info, inputs=tuple(inputs))
     for note in agent.info.notes:
-        _log.warning("%s", printable(f"{agent.info.name}: {note}"))
+        _log.warning("%s", printable(f"{agent.info.source or agent.info.name}: {note}"))
     return agent
 
 

@@ -68,7 +68,7 @@ def test_files_of_one_name_go_by_their_folders_and_keep_their_options(twins):
     result = cli("eval", *shlex.split(f"{twins} {PENDULUM}"))
     assert {line.split("  ")[0] for line in result.stdout.splitlines()} >= {"my sac", "ppo"}
     [command] = suggested(result)
-    found = cli_json(*command, "--budget", 320)
+    found = cli_json(*command, "--budget", 340)
     assert set(found["names"]) == {"my sac", "ppo"}
     assert found["settings"]["env"]["max_steps"] == 20
     probed = cli_json("probe", *shlex.split(f"{twins} {PENDULUM} --target obs:0"))

@@ -41,7 +41,7 @@ def texts(figure):
 @pytest.mark.parametrize(
     "analysis",
     [
-        lambda pair: diff(pair, budget=320, **WHERE),
+        lambda pair: diff(pair, budget=340, **WHERE),
         lambda pair: patch(pair, explain=False, **WHERE),
         lambda pair: evaluate(list(pair), **WHERE),
         lambda pair: ablate(pair[0], channels=True, **WHERE),

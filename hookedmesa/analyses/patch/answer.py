@@ -142,7 +142,8 @@ def suggestions(result: PatchFindings) -> Iterator[Suggestion]:
         yield Suggestion(f"They do differ on {others[0]}", "patch", (), ("--readout", others[0]))
     elif call is None:
         yield Suggestion("To audit this call", "patch", (), readout)
-    elif call.seeds_needed and result.explanation is None:
+    # A recording has no more seeds to give.
+    elif call.seeds_needed and not (result.explanation or "agreement" in result.rules.readout):
         yield Suggestion("To settle the answer", "patch", (), ("--seeds", str(call.seeds_needed)))
     elif (locus := call.verdict.locus) not in (None, HEAD):
         purpose = f"To find how many directions of {locus} carry the difference"
