@@ -58,6 +58,9 @@ def describe_policy(agent: Agent) -> PolicyRecord:
         normalizer=str(agent.encoder) if isinstance(agent, HookedMesaPolicy) else None,
         provenance=info.provenance,
         notes=info.notes,
+        hidden_layers=len(agent.hidden_layers)
+        if isinstance(agent, HookedMesaPolicy) and agent.knows_sites
+        else None,
     )
 
 

@@ -18,6 +18,7 @@ class PolicyRecord:
     normalizer: str | None = None
     provenance: str | None = None
     notes: tuple[str, ...] = ()
+    hidden_layers: int | None = None
 
 
 @dataclass(frozen=True)

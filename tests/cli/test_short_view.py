@@ -146,3 +146,12 @@ def test_control_characters_in_a_name_reach_no_stream(small):
 def test_help_shows_no_types(command):
     shown = cli(*command.split(), "--help").stdout
     assert "--help" in shown and "<" not in shown
+
+
+@pytest.mark.parametrize(("sizes", "following"), [((3, 4, 1), "trace"), ((3, 1), "ablate")])
+def test_an_input_that_matters_is_traced_only_through_hidden_layers(sizes, following):
+    save_policy(random_policy(sizes), "agent.safetensors")
+    where = ["--env", "Pendulum-v1", "--max-steps", 20, "--seeds", 32]
+    result = cli("ablate", "agent.safetensors", "--channels", "--method", "zero", *where)
+    _, command = suggested(result)
+    assert command[0] == following and cli(*command).exit_code == 0

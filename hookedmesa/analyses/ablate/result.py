@@ -80,7 +80,7 @@ class AblationResult(Result):
         if not (clear and one) or settings["env"]["name"] == RECORDING:
             return []
         method, layer = settings["method"], clear["layer"]
-        if one[1] == "channel" and layer == OBSERVATION:
+        if one[1] == "channel" and layer == OBSERVATION and self.run.policies[0].hidden_layers:
             purpose = f"To find the units that carry {one[0]}"
             return [Suggestion(purpose, "trace", options=("--corrupt", one[2], "--with", method))]
         fresh = str(settings["seed_start"] + settings["seeds"])

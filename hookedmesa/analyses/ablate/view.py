@@ -40,17 +40,18 @@ def sentence(run: pd.DataFrame, settings: Mapping[str, object], baseline: float)
     change = f"by {effect_with_interval(first)}, from {number(baseline, 3)}"
     most = f": the largest effect of {len(run)}" * bool(others)
     said = f"{deed} changes {settings['readout']} {change}{most}."
-    has_controls = first.get("controls", 0) > 0
-    if not is_clear(first):
-        said += " That cannot be told from no effect."
-        for row in list(filter(is_clear, others))[:1]:
-            size = effect_with_interval(row)
-            said += f" The largest clear effect is {size}, for {row['target']}."
-    elif has_controls:
-        counts = f"Of {first['controls']:.0f} random controls of the same size"
-        said += f" {counts}, {first['controls_as_large']:.0f} did as much."
-    kind = "sets" if first["target"].startswith(("unit", "channel")) else "directions"
-    return said + (f" Random {kind} give {_chance_range(first)}." if has_controls else "")
+    said += " That cannot be told from no effect." * (not is_clear(first))
+    if first.get("controls", 0) > 0:
+        counts = f" Of {first['controls']:.0f} random controls of the same size"
+        said += f"{counts}, {first['controls_as_large']:.0f} did as much." * is_clear(first)
+        kind = "sets" if first["target"].startswith(("unit", "channel")) else "directions"
+        said += f" Random {kind} give {_chance_range(first)}."
+    clear = next(filter(is_clear, [first, *others]), first)
+    if clear is not first:
+        said += (
+            f" The largest clear effect is {effect_with_interval(clear)}, for {clear['target']}."
+        )
+    return said
 
 
 def evidence(runs: Mapping[str, pd.DataFrame], readout: str) -> list[Block]:

@@ -126,7 +126,8 @@ class DiffResult(Result):
         return [self.lead(), *self.evidence(), *provenance(self.run, self.names)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
-        return list(view.suggestions(self.found, self.better or 0, self.readout))
+        traces = view.suggestions(self.found, self.better or 0, self.readout)
+        return [each for each in traces if self.run.policies[each.policies[0]].hidden_layers]
 
     def screenings(self) -> Sequence[Screening]:
         return self.replays

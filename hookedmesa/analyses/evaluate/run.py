@@ -54,10 +54,10 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
                 networks.pop(0),
                 agent.interventions if isinstance(agent, Intervened) else [],
             )
+            agent = agent if isinstance(agent, Intervened) else ready
             [readouts] = sweep(ready, [arm], trial, label=f"Running {agent.info.name}")
             role = "With its interventions." * bool(arm)
             scores = by_seed(trial.seeds, readouts[trial.judged_on])
-            agent = agent if isinstance(agent, Intervened) else ready
             shown = Intervened(ready, arm, agent.info.name)
             players.append(Player(shown, role, scores, len(players), marks=True))
         run = describe_run([agent], trial)

@@ -63,9 +63,7 @@ def _by_layer(result: PatchFindings) -> list[Block]:
             shares.append(
                 share_with_interval(row, "transfer") + " *" * is_void + " passes" * passes
             )
-            terms |= (
-                {"*": "no evidence, since the patched policy acts like neither"} if is_void else {}
-            )
+            terms |= {"*": wording.NO_EVIDENCE} if is_void else {}
             terms |= (
                 {"passes": "80% or more, overall and as the seeds' mean and median"}
                 if passes

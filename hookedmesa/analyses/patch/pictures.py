@@ -53,7 +53,7 @@ def draw_profile(result: PatchFindings) -> "Figure":
         void = result.profile.dropna(subset="status")
         void = void[~void["status"].isin(COUNTING)]
         if len(void):
-            x, label = void["layer"].map(places.index), "no evidence: acts like neither"
+            x, label = void["layer"].map(places.index), "no evidence: it misbehaves"
             axes.scatter(x, void["transfer"], 90, "black", marker="x", label=label, zorder=3)
     for level in (0, 1):
         axes.axhline(level, color=GREY, linewidth=0.6)

@@ -33,6 +33,7 @@ _MECHANISMS = {
     "GG6b-mech-C": "Only break clears: the stronger policy is fragile, the weaker not rescued",
     "inconclusive": "Both directions clear, but too unequally to call the mechanism",
 }
+NO_EVIDENCE = "no evidence: the patched policy overshoots, or acts like neither side"
 REGISTERED_CALLS = {
     "GG6b-loc-A": "replaying recorded activations moves the gap only at the last hidden layer",
     "GG6b-loc-B": "replaying recorded activations moves the gap before the last hidden layer",

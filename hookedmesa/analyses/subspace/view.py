@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from hookedmesa.analyses.patch.wording import NO_EVIDENCE
 from hookedmesa.analyses.subspace.choice import (
     CONTROLS,
     HEAD_ROWS,
@@ -128,7 +129,7 @@ def _table(own: pd.DataFrame, title: str, sides: Sequence[str]) -> Block:
     }
     terms |= {kind: words for kind, words in _KINDS.items() if kind in set(own["subspace"])}
     if any(str(cell).endswith("*") for row in rows for cell in row[3:]):
-        terms["*"] = "no evidence, since the patched policy acts like neither"
+        terms["*"] = NO_EVIDENCE
     header = ("directions", "rank", "variance", "rescue [95%]", "break [95%]")
     return table(title, header, rows, terms)
 
