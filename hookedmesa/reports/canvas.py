@@ -95,6 +95,8 @@ def band(axes: "Axes", x: Any, rows: pd.DataFrame, column: str, colour: str, **l
     """A line through `column`, shaded between its `_low` and `_high`."""
     low, high = (rows[column + part].astype(float) for part in ("_low", "_high"))
     axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+    if len(rows) == 1:
+        axes.vlines(x, low, high, color=colour, alpha=0.4)
     line.setdefault("marker", "o")
     axes.plot(x, rows[column], color=colour, **line)
 

@@ -11,7 +11,7 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
 from matplotlib.text import Text
 
-from hookedmesa import ablate, diff, evaluate, patch, steer
+from hookedmesa import ablate, diff, evaluate, patch, probe, steer
 from hookedmesa.reports.canvas import WIDEST, drawn, on_one_scale, panels
 from tests.helpers import random_policy
 
@@ -45,8 +45,9 @@ def texts(figure):
         lambda pair: patch(pair, explain=False, **WHERE),
         lambda pair: evaluate(list(pair), **WHERE),
         lambda pair: ablate(pair[0], channels=True, **WHERE),
+        lambda pair: probe(pair[0], targets=["obs:0"], **WHERE),
     ],
-    ids=["diff", "patch", "eval", "ablate"],
+    ids=["diff", "patch", "eval", "ablate", "probe"],
 )
 def test_long_and_foreign_names_stay_inside_the_picture(analysis):
     result = analysis(named_pair())

@@ -108,7 +108,7 @@ def full_tables(run: pd.DataFrame, targets: int, agreement: float) -> list[Block
 def draw(run: pd.DataFrame, title: str, readout: str, baseline: float) -> "Figure":
     shown, has_scatter = run.head(LISTED), len(run) > 2
     heights = [0.9 + 0.26 * len(shown), *[2.4] * has_scatter]
-    figure = sheet(sum(heights) + 0.7)
+    figure = sheet(sum(heights) + 1)
     figure.suptitle(title)
     effects, *rest = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     bars(effects, shown["target"], shown, "effect")

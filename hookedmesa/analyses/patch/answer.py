@@ -58,7 +58,7 @@ def _by_layer(result: PatchFindings) -> list[Block]:
     for layer in (name for name in result.rules.hidden_layers if (name, DIRECTIONS[0]) in found):
         shares = []
         for row in (found[layer, direction] for direction in DIRECTIONS):
-            is_void = row["status"] not in COUNTING if is_audited else bool(row["destructive"])
+            is_void = row["status"] not in COUNTING if is_audited else row["destructive"] is True
             passes = not (is_audited or is_void) and row["clears_p4"]
             shares.append(
                 share_with_interval(row, "transfer") + " *" * is_void + " passes" * passes

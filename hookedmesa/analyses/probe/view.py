@@ -96,7 +96,9 @@ def draw_heatmap(cells: pd.DataFrame) -> "Figure":
     )
     layers = list(dict.fromkeys(layer for own in deepest_first for layer in own))
     title = "How well a linear probe reads each target from each layer"
-    figure, all_axes = panels(len(targets), height=1.15 + 0.24 * len(policies), title=title)
+    # The colour bar takes an inch, however few the panels.
+    height = 1.15 + 0.24 * len(policies) + 1 / len(targets)
+    figure, all_axes = panels(len(targets), height=height, title=title)
     for axes, target in zip(all_axes, targets, strict=True):
         rows = cells[cells["feature"] == target].pivot(
             index="policy", columns="layer", values="score"

@@ -106,6 +106,8 @@ class SteeringResult(Result):
                     **style,
                 )
             axes.set(xlabel="strength", ylabel=f"change in {settings['readout']}")
+            axes.axhline(0, color=GREY, linewidth=0.6)
+            axes.axvline(0, color=GREY, linewidth=0.6)
             span_at_least(axes, "y", self._baseline)
             legend_below(figure)
             return figure

@@ -49,14 +49,12 @@ def sentence(protocol: str, shape: Shape) -> str:
     opening = _opening(protocol, shape)
     if not shape.has_gap:
         return f"{opening}, there is nothing to find: the two policies do not measurably differ."
-    if shape.call is None:
-        return f"{opening}, only chosen directions were patched, so how many it takes is untested."
     if shape.shortfall is not None:
-        return f"{opening}, {SHAPES[shape.call]}. With all of it patched, {shape.shortfall}."
+        return f"{opening}, {SHAPES[str(shape.call)]}. With all of it patched, {shape.shortfall}."
     rank = shape.rank_for_patch
     takes = "No rank that was tried" if rank is None else f"Rank {rank}"
     return (
-        f"{opening}, {SHAPES[shape.call]}. {takes} reproduces the layer's effect, and rank "
+        f"{opening}, {SHAPES[str(shape.call)]}. {takes} reproduces the layer's effect, and rank "
         f"{shape.rank_for_variance} holds 90% of the difference's variance."
     )
 
@@ -98,6 +96,28 @@ def learned_sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
     if _transfers(own, UNTRAINED, rank).mean() >= _transfers(own, LEARNED, rank).mean() / 2 > 0:
         text += " The fit alone gives half of that or more, so it shows little of the donor."
     return text
+
+
+def _chosen_sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
+    """For directions that the user chose. Of several ranks, it speaks of the highest."""
+    chosen = own[~own["subspace"].isin(CONTROLS)].sort_values("rank").iloc[-1]
+    part, whole = (
+        " / ".join(map(percent, _transfers(own, *which)))
+        for which in ((chosen["subspace"], chosen["rank"]), (WHOLE_LAYER,))
+    )
+    said = (
+        f"{_opening(protocol, shape)}, patching {chosen['subspace']} (rank {chosen['rank']}) moves "
+        f"{part} of the gap (rescue / break), against {whole} for the whole layer."
+    )
+    return said + " Even that does not cleanly carry the difference." * bool(shape.shortfall)
+
+
+def _answer(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
+    if (own["subspace"] == LEARNED).any():
+        return learned_sentence(protocol, shape, own)
+    if shape.has_gap and shape.call is None:
+        return _chosen_sentence(protocol, shape, own)
+    return sentence(protocol, shape)
 
 
 def _head_remarks(own: pd.DataFrame) -> list[Block]:
@@ -151,10 +171,10 @@ def describe(
     everything: pd.DataFrame, shapes: dict[str, Shape], run: Run, sides: Sequence[str]
 ) -> list[Block]:
     settings, short, rest = run.settings, list[Block](), list[Block]()
-    readout, is_learned = str(settings["readout"]), settings.get("method") == LEARNED
+    readout = str(settings["readout"])
     for protocol in sorted(shapes, key=lambda name: name != AUDITED):
         own, shape = everything[everything["protocol"] == protocol], shapes[protocol]
-        said = learned_sentence(protocol, shape, own) if is_learned else sentence(protocol, shape)
+        said = _answer(protocol, shape, own)
         remarks = _head_remarks(own) if shape.has_gap else []
         title = f"The gap in {readout} that each subspace carries"
         if not short:
