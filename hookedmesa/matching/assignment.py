@@ -11,7 +11,7 @@ def _column_prices(gain: Float[Tensor, "unit unit"]) -> Float[Tensor, " unit"]:
     spread = (gain - gain.mean(dim=0) - gain.mean(dim=1, keepdim=True)).norm() / len(gain)
     for temperature in (spread + 1e-12) * gain.new_tensor([1, 0.25, 0.06]):
         net = gain - prices
-        kernel = net.sub_(net.amax(dim=1, keepdim=True)).div_(temperature).clamp_(min=-200).exp_()
+        kernel = net.sub_(net.amax(dim=1, keepdim=True)).div_(temperature).clamp_(min=-50).exp_()
         weights = torch.ones_like(prices)
         for _ in range(15):
             weights = 1 / ((1 / (kernel @ weights)) @ kernel)
@@ -24,5 +24,5 @@ def best_assignment(gain: Float[Tensor, "unit unit"]) -> Int[Tensor, " unit"]:
     from scipy.optimize import linear_sum_assignment
 
     # A price on each column leaves the optimum as it is, and makes the search five times shorter.
-    priced = (gain - _column_prices(gain)).numpy()
+    priced = (gain - _column_prices(gain.float())).numpy()
     return torch.from_numpy(linear_sum_assignment(priced, maximize=True)[1])

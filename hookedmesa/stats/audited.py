@@ -46,6 +46,10 @@ class AuditedVerdict:
     loci_by_matching: list[str | None] = field(default_factory=list)
     complete_by: str | None = None
 
+    @property
+    def names_a_layer(self) -> bool:
+        return any((self.locus, self.complete_by, *self.direction_loci.values()))
+
 
 def cell_status(summary: Summary, rules: Rules, cell: Cell, limits: Thresholds = THRESHOLDS) -> str:
     """One of COUNTING, or the reason that the cell does not count."""

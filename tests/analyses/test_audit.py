@@ -16,6 +16,7 @@ from hookedmesa import (
     steer,
     subspace,
 )
+from hookedmesa.matching.cache import matchings_of
 from tests.helpers import normal, random_policy
 
 
@@ -59,6 +60,18 @@ def test_relabelling_moves_no_cell_even_between_independent_networks(base):
     plain, *others = (patch(pair, protocol="audited", seeds=12).cells["transfer"] for pair in pairs)
     for cells in others:
         np.testing.assert_allclose(cells, plain, atol=0.01)
+
+
+def test_rival_matchings_run_only_where_they_could_change_the_call(
+    planted_pair, small, monkeypatch
+):
+    monkeypatch.setattr(
+        "hookedmesa.analyses.patch.run.matchings_of", lambda *s: matchings_of(*s) * 2
+    )
+    assert patch(planted_pair, seeds=8).audited.loci_by_matching == ["net.3", "net.3"]
+    for options, run in (({}, 1), ({"explain": False}, 2)):
+        found = patch((small, relabel(small)), protocol="audited", seeds=4, **options)
+        assert found.cells["protocol"].nunique() == run
 
 
 def test_equal_policies_get_no_call_and_a_reason(small):

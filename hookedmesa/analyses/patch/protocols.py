@@ -122,17 +122,18 @@ def registered_sweep(
     return (protected_alone, collapsed_alone), cells
 
 
-def audited_sweep(pair: Pair, matchings: list[Matching], trial: Trial) -> dict[Cell, Readouts]:
-    layers, protected, cells = patched_layers(pair), pair.protected.packed(), {}
-    for number, matching in enumerate(matchings, start=1):
+def audited_sweep(
+    pair: Pair, matchings: list[Matching], trial: Trial, first: int = 1
+) -> dict[Cell, Readouts]:
+    """`first` is the first matching's place among its rivals."""
+    layers, protected, cells = patched_layers(pair), pair.protected.packed(), dict[Cell, Readouts]()
+    for number, matching in enumerate(matchings, start=first):
         collapsed = apply_relabelling(pair.collapsed, matching.layers).packed()
         protocol = AUDITED if number == 1 else f"{AUDITED}-{number}"
-        label = f"Live donor, matching {number} of {len(matchings)}"
-        rescued = patch_live(collapsed, protected, whole(layers), trial, f"{label}: rescue")
-        broken = patch_live(protected, collapsed, whole(layers), trial, f"{label}: break")
-        for layer, rescue, breaking in zip(layers, rescued, broken, strict=True):
-            cells[Cell(protocol, layer, RESCUE)] = rescue
-            cells[Cell(protocol, layer, BREAK)] = breaking
+        for direction, recipient, donor in roles(protected, collapsed):
+            label = f"Patching layers, matching {number}: {direction}"
+            runs = patch_live(recipient, donor, whole(layers), trial, label)
+            cells |= zip((Cell(protocol, layer, direction) for layer in layers), runs, strict=True)
     return cells
 
 

@@ -30,6 +30,7 @@ from hookedmesa.matching.weights import Matching
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.variants import weighted_layers
+from hookedmesa.stats.audited import audited_verdict
 from hookedmesa.stats.patching import AUDITED, REGISTERED, Cell
 
 
@@ -44,6 +45,8 @@ class PatchPlan:
     pictures: bool = True
     # Without it, a pair whose units do not line up is refused.
     explain: DiffPlan | None = None
+    # A rival matching can take a layer's name away, but never give one.
+    every_matching: bool = False
 
 
 def _conditions(asked: Sequence[str] | None, env: Environment, notes: list[str]) -> list[str]:
@@ -120,14 +123,18 @@ def _patched(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
         baselines, cells = protocols.registered_sweep(pair, swept, trial)
     else:
         baselines = protocols.run_baselines(pair, trial)
+    measured = protocols.measurements(trial, baselines, cells)
+    rules = protocols.rules_for(pair, trial, measured, layers)
     if AUDITED in chosen and matchings:
-        cells |= protocols.audited_sweep(pair, matchings, trial)
+        for number, matching in enumerate(matchings, start=1):
+            cells = cells | protocols.audited_sweep(pair, [matching], trial, number)
+            measured = protocols.measurements(trial, baselines, cells)
+            if not (plan.every_matching or audited_verdict(measured.summary, rules).names_a_layer):
+                break
         if set(swept) != set(layers):
             narrows = f"{option('layers')} narrows the registered sweep"
             notes.append(f"{narrows}; an audited locus needs them all.")
 
-    measured = protocols.measurements(trial, baselines, cells)
-    rules = protocols.rules_for(pair, trial, measured, layers)
     if plan.controls and matchings:
         # scikit-learn takes a second to import, and only the controls need it.
         from hookedmesa.analyses.patch.controls import run_controls
@@ -188,6 +195,7 @@ def patch(
         controls: Whether to run self-patches, an untrained donor, stitches and weight swaps too.
         explain: Whether to run `diff` where the audit names no layer, and otherwise to swap the
             weights of checkpoints of one run. The registered protocol alone does neither.
+            With it, and without `controls`, rival matchings run only if they could change the call.
         budget: As for `diff`.
         signals: As for `diff`.
         root: The folder of a named pair's original files.
@@ -201,7 +209,9 @@ def patch(
     if not pairs:
         raise InputError("Name at least one pair.")
     explaining = DiffPlan(budget, signals or {}) if explain and protocol != REGISTERED else None
-    plan = PatchPlan(protocol, layers, conditions, controls, explain=explaining)
+    plan = PatchPlan(
+        protocol, layers, conditions, controls, True, explaining, controls or not explain
+    )
     names = distinct([p.name for p in pairs])
     # Every pair is checked before any is run.
     ready = [prepare_pair(replace(p, name=n), options) for p, n in zip(pairs, names, strict=True)]
