@@ -46,7 +46,7 @@ def pictures_of(runs: Sequence[Intervened], trial: Trial) -> dict[str, Picture]:
     if not trial.env.draws_episodes:
         return {}
     drawn, names = trial.on(trial.seeds[:DRAWN_SEEDS]), distinct([run.name for run in runs])
-    episodes = [record(run.policy, drawn, arm=run.interventions) for run in runs]
+    episodes = [record(run.policy, drawn, arm=run.interventions, exact=False) for run in runs]
     return {"trajectories": trial.env.picture(dict(zip(names, episodes, strict=True)))}
 
 

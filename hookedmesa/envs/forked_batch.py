@@ -38,9 +38,10 @@ def _after_keeping(batch: Batch, kept: Tensor | None, call: Callable[..., Any], 
 class ForkedBatch(Batch):
     """It gives just what `env.start(seeds)` does, since no episode affects another."""
 
-    def __init__(self, env: Environment, seeds: list[int], processes: int) -> None:
-        cpu = torch.device("cpu")
-        makers = [partial(env.start, seeds[n::processes], cpu) for n in range(processes)]
+    def __init__(
+        self, env: Environment, processes: int, seeds: list[int], device: torch.device
+    ) -> None:
+        makers = [partial(env.start, seeds[n::processes], device) for n in range(processes)]
         # Which of a share's rows it has yet to be told to keep.
         self._kept: dict[Delegate, Tensor] = {}
         with ExitStack() as stack:

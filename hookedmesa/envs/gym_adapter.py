@@ -19,6 +19,7 @@ from hookedmesa.envs.protocol import Batch, Environment, Targets, misfit
 from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Source
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.repeatability import Rehearsal, Repeats
+from hookedmesa.envs.shared_batch import SharedBatch
 from hookedmesa.envs.spaces import (
     ARRAY_SPACES,
     array_spaces,
@@ -182,6 +183,10 @@ class GymEnvironment(Environment):
 
     def start(self, seeds: list[int], device: torch.device) -> Batch:
         return GymBatch(self.factory, seeds, self.readouts, self.max_steps)
+
+    def start_sharing(self, seeds: list[int], device: torch.device) -> Batch:
+        kind = SharedBatch if self.repeats and len(set(seeds)) < len(seeds) else GymBatch
+        return kind(self.factory, seeds, self.readouts, self.max_steps)
 
     def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
         policy = self._plan.admitted(policy, self.observation_space.shape)

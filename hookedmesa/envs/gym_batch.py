@@ -1,7 +1,7 @@
 """Gymnasium environments as a batch: one instance for each seed, and no autoreset."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, SupportsFloat
 
@@ -63,7 +63,7 @@ def action_mask(env: Env, info: Info) -> Any:
     return info.get("action_mask")
 
 
-class _Episode:
+class Episode:
     def __init__(self, env: Env, seed: int, readouts: Mapping[str, Readout], cap: int) -> None:
         self.env, self.functions, self.cap = env, readouts, cap
         self.obs, self.info = snapshot(env.reset(seed=seed))
@@ -103,7 +103,7 @@ class GymBatch(Batch):
         self, factory: Factory, seeds: list[int], readouts: Mapping[str, Readout], cap: int
     ) -> None:
         self._names = ("return", "steps", *readouts)
-        self._episodes = [_Episode(factory(), seed, readouts, cap) for seed in seeds]
+        self._episodes = [Episode(factory(), seed, readouts, cap) for seed in seeds]
         first = self._episodes[0].env
         self._observed, self._actions = array_spaces(first.observation_space), first.action_space
 
@@ -132,9 +132,14 @@ class GymBatch(Batch):
     def step(self, action: Shaped[Tensor, "row ..."]) -> Float[Tensor, " row"]:
         space = self._actions
         rows = action.cpu().numpy().astype(space.dtype).reshape(-1, *(space.shape or ()))
-        actions = rows.tolist() if isinstance(space, spaces.Discrete) else rows
-        rewards = [episode.step(row) for episode, row in zip(self._episodes, actions, strict=True)]
-        return torch.from_numpy(np.array(rewards))
+        return torch.from_numpy(self._send(rows))
+
+    def _send(self, actions: Shaped[np.ndarray, "row ..."]) -> Float[np.ndarray, " row"]:
+        each = zip(self._episodes, self._as_sent(actions), strict=True)
+        return np.array([episode.step(action) for episode, action in each])
+
+    def _as_sent(self, actions: Shaped[np.ndarray, "row ..."]) -> Iterable[Any]:
+        return actions.tolist() if isinstance(self._actions, spaces.Discrete) else actions
 
     def readouts(self) -> dict[str, Shaped[Tensor, " row"]]:
         table = [[episode.total, episode.steps, *episode.results] for episode in self._episodes]

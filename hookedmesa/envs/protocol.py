@@ -31,6 +31,10 @@ Picture = Callable[[], "Figure"]
 Targets = dict[str, Shaped[Tensor, "episode ..."]]
 
 
+class DidNotRepeatError(Exception):
+    """A batch that relied on an episode being repeatable found that it was not."""
+
+
 class Batch(ABC):
     """Episodes in progress, one seed to a row. There is no autoreset: a finished row is frozen."""
 
@@ -131,6 +135,10 @@ class Environment(ABC):
     @abstractmethod
     def probe_targets(self, episodes: Episodes) -> Targets:
         """What probes decode by default."""
+
+    def start_sharing(self, seeds: list[int], device: torch.device) -> Batch:
+        """As `start`, but equal episodes may be simulated once. See `DidNotRepeatError`."""
+        return self.start(seeds, device)
 
     def for_policies(self, infos: Sequence[PolicyInfo]) -> "Environment":
         """This environment, with whatever these policies' side files add to it."""

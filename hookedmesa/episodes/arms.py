@@ -1,57 +1,29 @@
 """The actor of a sweep: one policy, with each arm's interventions on that arm's rows."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Shaped
 from torch import Tensor
 
 from hookedmesa.episodes.loop import Move
 from hookedmesa.episodes.rows import joined, size
 from hookedmesa.episodes.runner import Runner
+from hookedmesa.episodes.spans import Arm, Span, Values, spans_of
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.interventions.donors import Live
-from hookedmesa.interventions.intervention import Intervention, as_site_rows
+from hookedmesa.interventions.intervention import as_site_rows
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION, is_critics
 from hookedmesa.policy.step import RowIndex, Step
 
-Arm = Sequence[Intervention]
-Values = Shaped[Tensor, "row ..."]
-
-
-@dataclass
-class _Span:
-    """Neighbouring arms that have one and the same intervention, which is then called once."""
-
-    intervention: Intervention
-    first: int
-    end: int
-
 
 class _Edit(NamedTuple):
-    intervention: Intervention
+    span: Span
     rows: RowIndex
     donated: Values
-
-
-def _spans(arms: Sequence[Arm]) -> list[_Span]:
-    """Every arm's first intervention, then every arm's second, and so on."""
-    spans: list[_Span] = []
-    for position in range(max(map(len, arms))):
-        last = None
-        for number, arm in enumerate(arms):
-            if position >= len(arm):
-                continue
-            if last is not None and last.intervention is arm[position] and last.end == number:
-                last.end += 1
-            else:
-                spans.append(last := _Span(arm[position], number, number + 1))
-    return spans
 
 
 def replaces_whole_sites(arms: Sequence[Arm]) -> bool:
@@ -67,10 +39,9 @@ class ArmsActor:
         keep: Collection[str] = (),
         packed: bool = True,
     ) -> None:
-        self.recipient, self.keep, self._spans = recipient, keep, _spans(arms)
-        self._sites = {
-            s.intervention.site: recipient.policy.site(s.intervention.site) for s in self._spans
-        }
+        self.recipient, self.keep = recipient, keep
+        self._spans = spans_of(arms, recipient.policy.site)
+        self._sites = {span.intervention.site: span.site for span in self._spans}
         self._live: dict[HookedMesaPolicy, Runner] = {}
         for span in self._spans:
             donor = span.intervention.donor
@@ -82,31 +53,31 @@ class ArmsActor:
         self._skips = not keep and replaces_whole_sites(arms) and recipient.can_skip_to(self._sites)
         self._first_places = torch.arange(len(arms) + 1, device=trial.device) * len(trial.seeds)
         self._places: Tensor | None = None
-        self._edges: list[int] = []
+        self._present: list[tuple[Span, slice]] = []
 
     @property
     def needs_masks(self) -> bool:
         return any(runner.policy.head.masked for runner in (self.recipient, *self._live.values()))
 
-    def _active(self, step: Step) -> list[tuple[Intervention, RowIndex]]:
+    def _active(self, step: Step) -> list[tuple[Span, RowIndex]]:
         if step.places is not self._places:
             self._places = step.places
-            self._edges = torch.searchsorted(step.places, self._first_places).tolist()
-        active: list[tuple[Intervention, RowIndex]] = []
-        for span in self._spans:
-            rows, each = slice(self._edges[span.first], self._edges[span.end]), span.intervention
-            if rows.start == rows.stop:
-                continue
+            edges = torch.searchsorted(step.places, self._first_places).tolist()
+            held = (span for span in self._spans if edges[span.first] < edges[span.end])
+            self._present = [(span, slice(edges[span.first], edges[span.end])) for span in held]
+        active: list[tuple[Span, RowIndex]] = []
+        for span, rows in self._present:
+            each = span.intervention
             chosen = True if each.when is None else each.chosen_rows(step.only(rows))
             if chosen is not False:
-                active.append((each, rows if chosen is True else chosen + rows.start))
+                active.append((span, rows if chosen is True else chosen + rows.start))
         return active
 
     def _edits(self, step: Step) -> list[_Edit]:
         """What acts at this step. Each donor is called once for each site."""
         active, device = self._active(step), step.rows.device
         groups: dict[tuple[str, object], list[int]] = {}
-        for index, (each, _) in enumerate(active):
+        for index, each in enumerate(span.intervention for span, _ in active):
             giver = each.donor.policy if type(each.donor) is Live else id(each.donor)
             groups.setdefault((each.site, giver), []).append(index)
         rows = {key: joined([active[i][1] for i in group], device) for key, group in groups.items()}
@@ -119,7 +90,7 @@ class ArmsActor:
             if isinstance(source, HookedMesaPolicy):
                 given = live[source][site]
             else:
-                given = active[group[0]][0].donor(site, step.only(rows[site, source]))
+                given = active[group[0]][0].intervention.donor(site, step.only(rows[site, source]))
             given = as_site_rows(given, self._sites[site], size(rows[site, source])).to(device)
             parts = given.split([size(active[index][1]) for index in group])
             edits |= {i: _Edit(*active[i], part) for i, part in zip(group, parts, strict=True)}
@@ -132,21 +103,19 @@ class ArmsActor:
             raise InputError(f"{site} holds whole numbers, and its donor gave others.")
         return donated.to(dtype)
 
-    def _apply(self, edits: list[_Edit], value: Values) -> Values:
+    def _apply(self, step: Step, edits: list[_Edit], value: Values) -> Values:
         edited = value.clone()
-        for each, rows, donated in edits:
-            site = self._sites[each.site]
-            edited[rows] = each.apply(
-                site, edited[rows], self._cast(each.site, donated, value.dtype)
-            )
+        for span, rows, donated in edits:
+            given = self._cast(span.site.name, donated, value.dtype)
+            edited[rows] = span.apply(step.arms[rows], edited[rows], given)
         return edited
 
     def __call__(self, step: Step) -> Move:
         by_site: dict[str, list[_Edit]] = {}
         for edit in self._edits(step) if self._spans else ():
-            by_site.setdefault(edit.intervention.site, []).append(edit)
+            by_site.setdefault(edit.span.intervention.site, []).append(edit)
         if not self._skips:
-            taps = {site: partial(self._apply, edits) for site, edits in by_site.items()}
+            taps = {site: partial(self._apply, step, edits) for site, edits in by_site.items()}
             return self.recipient.move(step, taps, self.keep)
         policy, given = self.recipient.policy, {}
         for site, edits in by_site.items():

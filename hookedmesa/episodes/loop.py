@@ -10,7 +10,6 @@ import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from hookedmesa.envs.forked_batch import ForkedBatch
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.trial import Trial
@@ -20,6 +19,7 @@ from hookedmesa.policy.trees import mapped
 
 # Looking at which rows have finished makes the host wait for an accelerator, so it is done rarely.
 STEPS_BETWEEN_CHECKS = {"cpu": 1, "cuda": 25}
+Start = Callable[[list[int], torch.device], Batch]
 
 
 class Move(NamedTuple):
@@ -57,14 +57,12 @@ def run_batch(
     watchers: Sequence[Watcher],
     needs_masks: bool,
     advance: Callable[[float], None],
-    processes: int,
+    start: Start,
 ) -> Readouts:
     """The readouts of the episodes at `places`, which rise, and count each arm's seeds in turn."""
     readouts: Readouts = defaultdict(lambda: np.empty(len(places)))
     seeds = [trial.seeds[place % len(trial.seeds)] for place in places.tolist()]
-    env = trial.env
-    batch = ForkedBatch(env, seeds, processes) if processes > 1 else env.start(seeds, trial.device)
-    with closing(batch), torch.no_grad():
+    with closing(start(seeds, trial.device)) as batch, torch.no_grad():
         for present, values in _steps(batch, actor, trial, places, watchers, needs_masks, advance):
             table = torch.stack([value.double() for value in values.values()]).cpu().numpy()
             rows = torch.searchsorted(places, present).cpu().numpy()

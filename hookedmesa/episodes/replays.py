@@ -8,11 +8,12 @@ from jaxtyping import Int, Shaped
 from torch import Tensor
 
 from hookedmesa.envs.record import Readouts
-from hookedmesa.episodes.arms import Arm, ArmsActor, replaces_whole_sites
+from hookedmesa.episodes.arms import ArmsActor, replaces_whole_sites
 from hookedmesa.episodes.batches import run_episodes
 from hookedmesa.episodes.loop import Move
 from hookedmesa.episodes.record import Recorder
 from hookedmesa.episodes.runner import Runner
+from hookedmesa.episodes.spans import Arm
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.donors import OwnEpisodes, Replay
 from hookedmesa.policy.sites import ACTION, OBSERVATION

@@ -58,6 +58,7 @@ def record(
     sites: Sequence[str] = (),
     arm: Sequence[Intervention] = (),
     hooks: HookList = (),
+    exact: bool = True,
 ) -> Episodes:
     """One arm of a sweep, with all its steps kept."""
     if isinstance(agent, Controller):
@@ -70,7 +71,7 @@ def record(
     if not hooks:
         _refuse_if_too_long(agent, trial, arm, sites)
     recorder = Recorder(trial, sites)
-    [readouts] = sweep(agent, [arm], trial, watchers=[recorder], fwd_hooks=hooks, exact=True)
+    [readouts] = sweep(agent, [arm], trial, watchers=[recorder], fwd_hooks=hooks, exact=exact)
     return recorder.episodes(readouts, agent.layer_names)
 
 

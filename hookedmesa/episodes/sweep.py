@@ -9,10 +9,11 @@ import torch
 
 from hookedmesa.envs.record import Readouts, join_readouts
 from hookedmesa.episodes import replays
-from hookedmesa.episodes.arms import Arm, ArmsActor
+from hookedmesa.episodes.arms import ArmsActor
 from hookedmesa.episodes.batches import run_episodes
 from hookedmesa.episodes.loop import Move, Watcher
 from hookedmesa.episodes.runner import Runner
+from hookedmesa.episodes.spans import Arm
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.interventions.donors import Live, OwnEpisodes

@@ -61,3 +61,11 @@ def image_unit_axis(shape: tuple[int, ...]) -> int:
 
 def is_critics(site: str) -> bool:
     return site == VALUE or site.startswith("critic")
+
+
+def per_unit(site: Site, values: Shaped[Tensor, "row unit"]) -> Shaped[Tensor, "row ..."]:
+    """Shaped to broadcast over the site's places."""
+    shape = [1] * len(site.shape)
+    if shape:
+        shape[site.unit_axis] = site.units
+    return values.reshape(len(values), *shape)

@@ -16,7 +16,7 @@ from hookedmesa.envs.protocol import Batch
 from hookedmesa.episodes.loop import Move, Watcher
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.policy.heads import MASKED_LOGIT
-from hookedmesa.policy.sites import Site
+from hookedmesa.policy.sites import Site, per_unit
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import Rows, Tree, concatenated, take
 
@@ -44,14 +44,6 @@ class _Collector(Watcher):
 
     def joined(self) -> Tree:
         return concatenated(self.entries)
-
-
-def per_unit(site: Site, values: Shaped[Tensor, "row unit"]) -> Shaped[Tensor, "row ..."]:
-    """Shaped to broadcast over the site's places."""
-    shape = [1] * len(site.shape)
-    if shape:
-        shape[site.unit_axis] = site.units
-    return values.reshape(len(values), *shape)
 
 
 def tiled(values: Shaped[Tensor, "row ..."], copies: int) -> Shaped[Tensor, "all ..."]:

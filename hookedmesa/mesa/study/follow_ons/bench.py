@@ -13,8 +13,8 @@ from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.subspace.measure import replayed_difference
 from hookedmesa.directions.basis import Basis
 from hookedmesa.envs.record import Episodes
-from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.rollout import record
+from hookedmesa.episodes.spans import Arm
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.donors import Replay
