@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 
-from hookedmesa import HookedMesaPolicy
+if TYPE_CHECKING:
+    from hookedmesa import HookedMesaPolicy
 
 Hooks = dict[int, Callable[[Tensor], Tensor | None]]
 Forward = Callable[[Tensor], Tensor]
@@ -15,12 +18,22 @@ Forward = Callable[[Tensor], Tensor]
 class PlainActor(nn.Module):
     """The policy as anyone would write it in PyTorch."""
 
-    def __init__(self, policy: HookedMesaPolicy) -> None:
+    def __init__(self, policy: "HookedMesaPolicy") -> None:
         super().__init__()
         self.net, self.mean, self.std = policy.net, policy.obs_mean, policy.obs_std
+        self.clip, head = policy.encoder.clip, policy.head
+        self.head = {
+            "tanh": torch.tanh,
+            "argmax": partial(torch.argmax, dim=1),
+            "clip": partial(torch.clamp, min=head.low, max=head.high),
+        }[head.kind]
+
+    def normalized(self, obs: Tensor) -> Tensor:
+        x = ((obs - self.mean) / self.std).float()
+        return x if self.clip is None else x.clamp(-self.clip, self.clip)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.net((obs - self.mean) / self.std).tanh()
+        return self.head(self.net(self.normalized(obs)))
 
 
 @contextmanager
@@ -46,10 +59,10 @@ def lens_model(actor: PlainActor) -> nn.Module:
             self.setup()
 
         def forward(self, obs: Tensor) -> Tensor:
-            x = (obs - actor.mean) / actor.std
+            x = actor.normalized(obs)
             for layer, point in zip(self.net, self.points, strict=True):
                 x = point(layer(x))
-            return x.tanh()
+            return actor.head(x)
 
     return LensActor()
 

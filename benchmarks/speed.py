@@ -1,8 +1,9 @@
 """Time hookedmesa against plain PyTorch, TransformerLens and nnsight, on an otherwise idle machine.
 
     pip install -c constraints.txt -e ".[bench]"
-    python -m benchmarks.speed                    # everything: about 17 minutes on two cores
+    python -m benchmarks.speed                    # all that needs no public agents
     python -m benchmarks.speed medium hooks       # some parts
+    python -m benchmarks.speed --agents rl-trained-agents eval ablate diff table
 
 Each contender runs in a process of its own, which gives its peak memory. Results are printed,
 and kept in benchmarks/results/speed.json.
@@ -10,14 +11,7 @@ and kept in benchmarks/results/speed.json.
 
 import argparse
 import json
-import multiprocessing
-import resource
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -25,7 +19,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.command_table import measure_commands
 from benchmarks.hook_libraries import LIBRARIES, PlainActor, lens_model, torch_hooks
+from benchmarks.measuring import isolated, peak_gigabytes, run_python, timed
+from benchmarks.simulators import agent, compare_ablate, compare_diff, compare_eval
 from benchmarks.sweeps import Job, Loop, Ours
 from hookedmesa import HookedMesaPolicy
 from hookedmesa.mesa.training.ppo import Trainer
@@ -34,26 +31,6 @@ from hookedmesa.mesa.training.recipe import Recipe
 SWEEPS = ("registered", "audited", "ranks")
 # The largest difference in a cell's mean alignment that counts as the same answer.
 AGREEMENT = 0.01
-
-
-def timed(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
-    """The median seconds, and the last result."""
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = work()
-        seconds.append(time.perf_counter() - start)
-    return median(seconds), result
-
-
-def peak_gigabytes() -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
-
-
-def isolated(task: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(task, *args).result()
 
 
 def cache_matching(pair: str) -> None:
@@ -174,25 +151,19 @@ def run_seeds(count: int) -> dict[str, float]:
 
 def compare_seed_counts() -> dict[str, Any]:
     isolated(cache_matching, "large-v3")
-    return {f"{count} seeds": isolated(run_seeds, count) for count in (64, 640, 4096)}
+    return {f"{count} seeds": isolated(run_seeds, count) for count in (64, 640)}
 
 
 def run_command(arguments: str, repeats: int) -> dict[str, float]:
-    def once() -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            # Compiled modules, as after an installation; an empty cache, so matchings are found.
-            command = ["env", "-u", "PYTHONDONTWRITEBYTECODE", f"HOOKEDMESA_CACHE={folder}"]
-            command += [sys.executable, "-m", "hookedmesa_cli"]
-            subprocess.run(
-                [*command, *arguments.split()], cwd=folder, check=True, capture_output=True
-            )
+    runs = [run_python(["-m", "hookedmesa_cli", *arguments.split()]) for _ in range(repeats)]
+    return {"seconds": median(r.seconds for r in runs), "peak_gb": max(r.peak_gb for r in runs)}
 
-    seconds, _ = timed(once, repeats)
-    if arguments == "--help":  # A child's peak starts from its parent's, which is larger.
-        return {"seconds": seconds}
-    return {
-        "seconds": seconds,
-        "peak_gb": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9,
+
+def compare_large() -> dict[str, Any]:
+    """With the whole main job, as a multiple of the plain loop's registered sweep alone."""
+    found, job = compare_sweeps("large-v3", repeats=1), run_command("patch --pair large-v3", 1)
+    return found | {
+        "main job": job | {"times_plain": job["seconds"] / found["plain"]["registered"]["seconds"]}
     }
 
 
@@ -207,7 +178,6 @@ def ppo_steps_a_second() -> float:
 COMMANDS = {
     "--help": 5,
     "patch --pair large-v3 --protocol registered": 3,
-    "patch --pair large-v3": 1,
     "probe medium-v1/protected": 1,
     "probe medium-v1/protected --nonlinear": 1,
     "subspace --pair medium-v1 --layer net.7": 1,
@@ -216,27 +186,51 @@ COMMANDS = {
     "trace medium-v1/protected --corrupt 2,3": 1,
     "features medium-v1/protected": 1,
 }
+LANDER = "LunarLander-v2"
 PARTS = {
     "medium": lambda: compare_sweeps("medium-v1", repeats=3),
-    "large": lambda: compare_sweeps("large-v3", repeats=1),
+    "large": compare_large,
     "hooks": lambda: isolated(compare_hooks),
     "seeds": compare_seed_counts,
-    "commands": lambda: {text: isolated(run_command, text, n) for text, n in COMMANDS.items()},
+    "commands": lambda: {text: run_command(text, n) for text, n in COMMANDS.items()},
     "ppo": lambda: isolated(ppo_steps_a_second),
+}
+WITH_AGENTS = {
+    "eval": lambda at: compare_eval(agent(at, "Hopper-v3", "a2c")),
+    "ablate": lambda at: isolated(compare_ablate, agent(at, LANDER, "ppo")),
+    "diff": lambda at: isolated(compare_diff, agent(at, LANDER, "ppo"), agent(at, LANDER, "dqn")),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="|".join(PARTS))
+    parser.add_argument("parts", nargs="*", metavar="|".join([*PARTS, *WITH_AGENTS, "table"]))
+    parser.add_argument(
+        "--agents", type=lambda text: Path(text).resolve(), help="As ENV/ALGORITHM/ENV.zip."
+    )
+    parser.add_argument("--only", default="", help="A pattern for the table's cells.")
+    options = parser.parse_args()
+    parts = options.parts or [*PARTS, *[*WITH_AGENTS, "table"] * bool(options.agents)]
+    if set(parts) - set(PARTS) and not options.agents:
+        parser.error("Those parts need --agents.")
     path = Path(__file__).parent / "results" / "speed.json"
     results = json.loads(path.read_text()) if path.exists() else {}
-    for part in parser.parse_args().parts or PARTS:
-        results[part] = json.loads(
-            json.dumps(PARTS[part]()), parse_float=lambda text: float(f"{float(text):.3g}")
+
+    def keep(table: dict[str, Any], name: str, found: Any) -> None:
+        table[name] = json.loads(
+            json.dumps(found), parse_float=lambda text: float(f"{float(text):.3g}")
         )
-        print(part, json.dumps(results[part], indent=1), flush=True)
+        print(name, json.dumps(table[name]), flush=True)
         path.write_text(json.dumps(results, indent=1) + "\n")
+
+    for part in parts:
+        if part == "table":
+            for cell, found in measure_commands(options.agents, options.only):
+                keep(results.setdefault(part, {}), cell, found)
+        else:
+            keep(
+                results, part, PARTS[part]() if part in PARTS else WITH_AGENTS[part](options.agents)
+            )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,143 @@
+"""Every command on four kinds of task, with 64 and 640 seeds.
+
+One process gives both times: all of it is the command's, and the call inside it is Python's.
+"""
+
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.measuring import run_python, timed
+
+SEEDS = (64, 640)
+COMMANDS = {
+    "rollout": "",
+    "eval": "eval {a}",
+    "ablate": "ablate {a} --top 4",
+    "steer": "steer {a} --direction component:1 --strengths=-1,1",
+    "probe": "probe {a}",
+    "features": "features {a}",
+    "trace": "trace {a} --corrupt 0",
+    "subspace": "subspace --protected {a} --collapsed {b} --ranks 1 --layer {layer}",
+    "patch": "patch {a} {b} --no-explain",
+    "diff": "diff {a} {b}",
+    "timeline": "timeline {a} {b}",
+}
+
+
+class Task(NamedTuple):
+    a: str
+    b: str
+    layer: str
+    max_steps: int
+    env: dict[str, Any]
+
+
+def _untrained(name: str, folder: Path) -> tuple[str, str, str]:
+    """A policy, a copy with another last layer, and their last hidden layer."""
+    import torch
+    from torch import nn
+
+    import hookedmesa
+
+    class Recurrent(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.cell, self.mix = nn.GRUCell(17, 128), nn.Linear(128, 64)
+            self.act, self.last = nn.Tanh(), nn.Linear(64, 6)
+
+        def forward(self, obs: torch.Tensor, state: torch.Tensor) -> tuple:
+            state = self.cell(obs, state)
+            return self.last(self.act(self.mix(state))), state
+
+    torch.manual_seed(0)
+    if name == "recurrent":
+        net = Recurrent()
+        policy = hookedmesa.HookedMesaPolicy(
+            net, head="tanh", initial_state=lambda n: torch.zeros(n, 128)
+        )
+        policy.step(torch.zeros(1, 17), policy.initial_state(1))
+    else:
+        shapes = ((4, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1))
+        layers = [each for shape in shapes for each in (nn.Conv2d(*shape), nn.ReLU())]
+        net = nn.Sequential(
+            *layers, nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 4)
+        )
+        policy = hookedmesa.HookedMesaPolicy(net, head="argmax")
+        policy(torch.zeros(1, 4, 84, 84))
+    files = [str(folder / f"{name}_{number}_steps.safetensors") for number in (1, 2)]
+    hookedmesa.save_policy(policy, files[0])
+    list(policy.net.children())[-1].reset_parameters()
+    hookedmesa.save_policy(policy, files[1])
+    return *files, policy.hidden_layers[-1]
+
+
+def _tasks(agents: Path, folder: Path) -> Iterator[tuple[str, Task]]:
+    def public(task: str, *algorithms: str) -> list[str]:
+        return [str(agents / task / algorithm / f"{task}.zip") for algorithm in algorithms]
+
+    yield "Acrobot, MLP", Task(*public("Acrobot-v1", "ppo", "a2c"), "net.3", 100, {})
+    yield "BipedalWalker, MLP", Task(*public("BipedalWalker-v3", "ppo", "trpo"), "net.3", 20, {})
+    yield "HalfCheetah, GRU", Task(*_untrained("recurrent", folder), 50, {"env": "HalfCheetah-v5"})
+    atari = {"env": "BreakoutNoFrameskip-v4", "wrappers": "AtariWrapper", "frame_stack": 4}
+    yield "Breakout, CNN", Task(*_untrained("convolutional", folder), 20, atari)
+
+
+def _timed_command(arguments: list[str]) -> None:
+    """Runs in the measured process, and prints the seconds in the function behind the command."""
+    import hookedmesa
+    from hookedmesa_cli.main import main
+
+    name = {"eval": "evaluate"}.get(arguments[0], arguments[0])
+    function = getattr(hookedmesa, name)
+
+    def timing(*args: Any, **kwargs: Any) -> Any:
+        seconds, result = timed(lambda: function(*args, **kwargs))
+        print("in Python:", seconds)
+        return result
+
+    for module in (hookedmesa, sys.modules[function.__module__]):
+        setattr(module, name, timing)
+    sys.argv[1:] = arguments
+    main()
+
+
+def _timed_rollout(file: str, seeds: str, options: str) -> None:
+    import hookedmesa
+    from hookedmesa.episodes.trial import prepare
+
+    trial, [policy] = prepare([file], json.loads(options))
+    site = policy.hidden_layers[-1]
+    seconds, _ = timed(
+        lambda: hookedmesa.rollout(policy, range(int(seeds)), env=trial.env, names_filter=site)
+    )
+    print("in Python:", seconds)
+
+
+def _measure(command: str, task: Task, seeds: int) -> dict[str, float]:
+    options = task.env | {"max_steps": task.max_steps}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    words = [word.format(**task._asdict()) for word in COMMANDS[command].split()]
+    arguments = [*words, *flags, f"--seeds={seeds}"]
+    if command == "rollout":
+        arguments = [command, task.a, str(seeds), json.dumps(options)]
+    finished = run_python(["-m", "benchmarks.command_table", *arguments])
+    python = float(finished.printed.partition("in Python:")[2].split()[0])
+    return {"seconds": finished.seconds, "in_python": python, "peak_gb": finished.peak_gb}
+
+
+def measure_commands(agents: Path, only: str = "") -> Iterator[tuple[str, dict[str, float]]]:
+    """Each cell whose name matches `only`, such as `Acrobot.*: diff, 64$`."""
+    with tempfile.TemporaryDirectory() as folder:
+        for (name, task), command, seeds in product(_tasks(agents, Path(folder)), COMMANDS, SEEDS):
+            if re.search(only, cell := f"{name}: {command}, {seeds}"):
+                yield cell, _measure(command, task, seeds)
+
+
+if __name__ == "__main__":
+    _timed_rollout(*sys.argv[2:]) if sys.argv[1] == "rollout" else _timed_command(sys.argv[1:])
