@@ -54,7 +54,7 @@ MEMBERS = {
     "HookedMesaPolicy": "from_pretrained run_with_cache run_with_hooks step initial_state hooks "
     "add_hook add_perma_hook reset_hooks hook_points sites site hidden_layers",
     "Pair": "of",
-    "Result": "to_dict to_frame tables plot details save",
+    "Result": "to_dict to_frame tables plot details watching save",
     "Step": "uniform",
     "TraceResult": "restored control attribution_agreement",
     "Trial": "of",
