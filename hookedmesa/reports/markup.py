@@ -6,7 +6,7 @@ from html import escape
 from hookedmesa.errors import printable
 from hookedmesa.reports.document import Block, short_and_rest
 
-# A longer cell may wrap. Shorter ones, such as a number with its interval, stay on one line.
+# A longer cell, such as a path, may break within a word.
 LONGEST_UNBROKEN = 24
 
 
@@ -16,7 +16,8 @@ def _text(content: str) -> str:
 
 def _cell(content: str) -> str:
     opening = '<td class="long">' if len(content) > LONGEST_UNBROKEN else "<td>"
-    return f"{opening}{_text(content)}</td>"
+    # An interval stays on one line.
+    return opening + re.sub(r"\[[^][]{1,24}]", r"<span>\g<0></span>", _text(content)) + "</td>"
 
 
 def _html_table(block: Block) -> str:

@@ -67,7 +67,8 @@ def _page(folder: Path, manifest: Manifest) -> str:
     parts = _within(room - len(provenance.encode()), parts)
     more = "<h2>More figures</h2>" * bool(others) + "".join(parts[name] for name in others)
     title = printable(f"hookedmesa {manifest.command.replace('_', ' ')}")
-    body = [f"<h1>{escape(title)}</h1>", answer, *(parts[name] for name in first)]
+    link = '<nav><a href="#viewer">Watch the episodes</a></nav>' * (SCENES_FILE in paths)
+    body = [f"{link}<h1>{escape(title)}</h1>", answer, *(parts[name] for name in first)]
     body += [with_viewer(blocks[1:], parts[SCENES_FILE] + more), provenance]
     return document(title, "\n".join(body), scripted=SCENES_FILE in paths)
 

@@ -69,13 +69,17 @@ def _changed(compared: Comparison, scored: Scored, alone: Sequence[Player]) -> l
         sees = partial(scrambled, chosen=chosen, bank=bank)
         agents = [replace(each.agent, name=f"{each.agent.name}, scrambled") for each in alone]
         return [Player(agents[side], role, scores[side], side, sees=sees) for side in (0, 1)]
-    role = f"{words.worse} drives, and hands over to {words.better} {phrase.place}."
+    role = f"{words.worse} plays, and hands over to {words.better} {phrase.place}."
     if isinstance(candidate, Parts):
-        role = f"{words.worse} drives, and {words.better} sets {phrase.condition} at every step."
+        role = f"{words.worse} plays, and {words.better} sets {phrase.condition} at every step."
     if isinstance(candidate, Layers):
         role = f"{words.worse}, with {phrase.condition} from {words.better} at every step."
     rescue = hybrids(candidate, bench.sides, (words.better, words.worse), signals)["rescue"]
-    return [Player(replace(rescue, name="hybrid"), role + doubt, scores[0], 1, marks=True)]
+    return [
+        Player(
+            replace(rescue, name="hybrid"), f"The rescue: {role}{doubt}", scores[0], 1, marks=True
+        )
+    ]
 
 
 def with_finding(compared: Comparison, scored: Scored) -> Replays:

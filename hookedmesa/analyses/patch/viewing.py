@@ -35,7 +35,7 @@ def replays_of(
     if layer not in result.rules.hidden_layers or layer is None:
         return typical_replays(trial, players)
     rescued = measured.patched[Cell(AUDITED, layer, RESCUE)][readout]
-    role = f"{pair.names[1]} drives, with {layer} computed by {pair.names[0]} at every step."
+    role = f"The rescue: {pair.names[1]} plays, with {layer} computed by {pair.names[0]} at every step."
     hybrid = replace(rescue_at(layer, pair, matched), name="hybrid")
     players.append(Player(hybrid, role, by_seed(trial.seeds, rescued), 0, marks=True))
     sign = np.sign((first - second).mean())

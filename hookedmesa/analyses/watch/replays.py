@@ -113,7 +113,7 @@ class Replays:
             thin = f" Frames are up to {apart} steps apart." * (apart > 1)
             thin += f" Traces have one value for every {stride} steps." * (stride > 1)
             if not any(VALUE in take.rows for take in takes):
-                thin += " There is no critic, and so no value to trace."
+                thin += " No value is traced, since no policy here comes with a critic."
             title = f"{self.title}, seed {seed}"
             return Scene(title, why + thin, notes, episodes, stride, traces, dict(trial.env.arena))
 

@@ -79,7 +79,7 @@ class Tracer:
         yield Trace("return so far", "Reward", "The rewards added up.", False, []), totals
         values = {n: take.table(VALUE)[:, 0] for n, take in takes.items() if VALUE in take.rows}
         if values:
-            meaning = "The reward still to come, as the driver's critic sees it, on its own scale."
+            meaning = "The reward still to come, as the player's critic sees it, on its own scale."
             yield Trace("value", "Reward", meaning, True, []), values
         cues = self._columns("cues", self.cues, 0, "")
         yield from (both for both in cues if both[0].name not in first.channel_names)

@@ -15,7 +15,7 @@ function fieldStage(screen, scene, episode, index) {
   const { reach, width } = scene.arena;
   const plot = screen.appendChild(element("div", "field"));
   const color = colourOf(index);
-  const axis = { range: [-reach, reach], visible: false, fixedrange: true };
+  const axis = { range: [-1.05 * reach, 1.05 * reach], visible: false, fixedrange: true };
   const line = (xs, ys, style) => ({ x: xs, y: ys, mode: "lines", line: style });
   const mark = (xs, ys, text, symbol, size) => ({
     x: [xs], y: [ys], text: [text], mode: "markers+text", textposition: "top center",
