@@ -10,6 +10,7 @@ from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import AgainstOptions, FileOptions, Policies
 from hookedmesa_cli.trial_options import JudgedOptions
+from hookedmesa_cli.watch_options import Watching
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
@@ -48,6 +49,7 @@ def ablate(
     against: AgainstOptions,
     trial: JudgedOptions,
     files: FileOptions,
+    watching: Watching,
     output: Output,
 ) -> None:
     """Rank units, directions or observation channels by what removing them does.
@@ -64,13 +66,14 @@ def ablate(
         from hookedmesa.analyses.pairs import with_pairs_as_sides
 
         loaded = files.load(with_pairs_as_sides(policies) if changes else policies)
+        watched = watching.checked(loaded)
         if changes:
             if any((layer, units, direction, channels, trial.readout, against.against)):
                 raise hookedmesa.InputError(
                     "--changes acts on the world, and takes no options for ablation."
                 )
-            return hookedmesa.world_changes(loaded, **trial.keywords())
-        return hookedmesa.ablate(
+            return watched(hookedmesa.world_changes(loaded, **trial.keywords()))
+        result = hookedmesa.ablate(
             loaded,
             layer=layer,
             units=parsing.unit_sets(units),
@@ -82,5 +85,6 @@ def ablate(
             against=against.load(),
             **trial.keywords(),
         )
+        return watched(result)
 
     output.present(compute, "ablate", Typed([trial], policies, files))

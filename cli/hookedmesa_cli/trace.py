@@ -9,6 +9,7 @@ from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import FileOptions, Policy
 from hookedmesa_cli.trial_options import JudgedOptions
+from hookedmesa_cli.watch_options import Watching
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
@@ -48,6 +49,7 @@ def trace(
     *,
     trial: JudgedOptions,
     files: FileOptions,
+    watching: Watching,
     output: Output,
 ) -> None:
     """Corrupt some inputs, and find the units and steps that carry them.
@@ -60,8 +62,10 @@ def trace(
         from hookedmesa.analyses.trace.run import trace
 
         named = parsing.names(corrupt) or []
-        return trace(
-            files.load_one(policy),
+        loaded = files.load_one(policy)
+        watched = watching.checked([loaded])
+        result = trace(
+            loaded,
             user_code.resolve(corrupt) if user_code.is_reference(corrupt) else named,
             method=method,
             layer=layer,
@@ -69,5 +73,6 @@ def trace(
             window=window,
             **trial.keywords(),
         )
+        return watched(result)
 
     output.present(compute, "trace", Typed([trial], [policy], files))

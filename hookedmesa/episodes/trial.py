@@ -137,9 +137,9 @@ class Trial:
         """The same trial on other seeds."""
         return replace(self, seeds=list(seeds))
 
-    def taped(self) -> Self:
+    def taped(self, most_seeds: int = DEFAULT_SEEDS) -> Self:
         """The same trial, keeping every episode of its first seeds. A recording has none."""
-        seeds = self.seeds[:DEFAULT_SEEDS]
+        seeds = self.seeds[:most_seeds]
         if isinstance(self.env, RecordedObservations) or (self.tape and self.tape.seeds == seeds):
             return self
         return replace(self, tape=Tape(seeds))

@@ -3,7 +3,7 @@
 import copy
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -20,7 +20,13 @@ from hookedmesa.reports.json_text import json_text, plain
 from hookedmesa.reports.manifest import SUMMARY_FILE, build_manifest, check_output_folder
 from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.embedding import in_notebook
-from hookedmesa.reports.viewer.scenes import SCENES_FILE, Choice, Scene, Screening, scenes_text
+from hookedmesa.reports.viewer.scenes import (
+    SCENES_FILE,
+    Choice,
+    Screening,
+    scenes_text,
+    start_replays,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -92,11 +98,6 @@ class Result(ABC):
         vars(other)["_choice"] = choice
         return other
 
-    def _start_replays(self) -> Callable[[], list[Scene]]:
-        screenings = self.screenings()
-        started = [each.start(self._choice, len(screenings)) for each in screenings]
-        return lambda: [scene for finish in started for scene in finish()]
-
     def to_frame(self) -> pd.DataFrame:
         """The main table."""
         return next(iter(self.tables().values())).copy()
@@ -118,7 +119,7 @@ class Result(ABC):
         files = {n: csv_text(t, self.float_format).encode() for n, t in self.tables().items()}
         files |= self.other_files()
         # Frames are rendered in another process while the figures are drawn.
-        finish_replays = self._start_replays()
+        finish_replays = start_replays(self.screenings(), self._choice)
         for name in self.figures():
             stream = io.BytesIO()
             self.plot(name).savefig(stream, format="png", metadata={"Software": None})
@@ -144,7 +145,7 @@ class Result(ABC):
         return terminal.to_rich(self.describe())
 
     def _repr_html_(self) -> str:
-        scenes = self._start_replays()()
+        scenes = start_replays(self.screenings(), self._choice)()
         return markup.with_viewer(self.describe(), in_notebook(scenes) if scenes else "")
 
     def __repr__(self) -> str:

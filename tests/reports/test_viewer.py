@@ -21,11 +21,13 @@ from hookedmesa import (
     GymEnvironment,
     HookedMesaPolicy,
     InputError,
+    ablate,
     diff,
     evaluate,
     report,
     rollout,
     timeline,
+    trace,
 )
 from hookedmesa.analyses.watch import camera
 from tests.analyses.gap_kit import QUICK, STEPS, Echo, Lit, Pick, chain, task, written, wrong_where
@@ -88,6 +90,28 @@ def test_the_marks_follow_each_kind_of_finding(kind):
     assert handed == steps.get(kind, [])
     assert lines["return so far"][2][-1] == pytest.approx(0, abs=1e-4)
     assert unrendered(scene) == []
+
+
+def test_a_scrambled_input_is_shown_as_it_was_scored():
+    misled = written(lambda out, obs, clock: 0.5 * out + obs[:, 3:4])
+    result = diff((written(), misled), env=task(), **QUICK)
+    [scene] = scenes_of(result)
+    assert result.found[0].kind == "input"
+    assert [each["name"].endswith("scrambled") for each in scene["episodes"]] == [0, 0, 1, 1]
+    assert scene["traces"][0]["name"] in result.found[0].where["labels"]
+    assert lines_of(scene)["reward"][:2] != lines_of(scene)["reward"][2:]
+    assert unrendered(scene) == []
+
+
+def test_ablate_and_trace_show_their_edits():
+    [ablated] = scenes_of(ablate(chain(), layer="net.1", units=[2, 5], env=task(), seeds=4))
+    assert ablated["episodes"][1]["name"] == "without unit 5"
+    [own, held] = next(v for name, v in lines_of(ablated).items() if name.startswith("unit 5"))
+    assert len(set(held[:-1])) == 1 < len(set(own[:-1]))
+    [traced] = scenes_of(trace(chain(), [0], layer="net.1", env=task(), seeds=8))
+    clean, corrupted, restored = (line[-1] for line in lines_of(traced)["return so far"])
+    assert clean == pytest.approx(restored, abs=1e-4) and corrupted < -1
+    assert unrendered(ablated) + unrendered(traced) == []
 
 
 class Chaotic(Echo):

@@ -1,6 +1,7 @@
 """Ablations, ranked by effect."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from hookedmesa.reports.document import Block, Suggestion, as_detail
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Screening
 from hookedmesa.stats.bootstrap import allowing_undefined
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class AblationResult(Result):
     run: Run
     cells: pd.DataFrame
     baseline: float
+    replays: Sequence[Screening] = ()
 
     @property
     def attribution_agreement(self) -> float:
@@ -93,6 +96,9 @@ class AblationResult(Result):
         title = f"{name}: {settings['method']} ablation at {settings['layer']}"
         return view.draw(self._labelled, title, str(settings["readout"]), self.baseline)
 
+    def screenings(self) -> Sequence[Screening]:
+        return self.replays
+
     def figures(self) -> Figures:
         return {"ablation": partial(self.draw, self.run.policies[0].name)}
 
@@ -145,6 +151,9 @@ class Ablations(Result):
             for place, (name, own) in enumerate(zip(self._named, each, strict=True))
             for found in own
         ][:1]
+
+    def screenings(self) -> Sequence[Screening]:
+        return [each for own in self.each for each in own.replays]
 
     def figures(self) -> Figures:
         named = enumerate(self._named.items(), 1)

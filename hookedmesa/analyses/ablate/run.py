@@ -16,17 +16,19 @@ from hookedmesa.analyses.ablate.controls import (
 )
 from hookedmesa.analyses.ablate.result import AblationResult, Ablations
 from hookedmesa.analyses.ablate.targets import constant_donor, sites_to_ablate, unit_edit
+from hookedmesa.analyses.ablate.viewing import replays_of
 from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import effect_columns
 from hookedmesa.analyses.several import joined_runs
+from hookedmesa.analyses.watch.casting import FEW_SEEDS
 from hookedmesa.episodes.sweep import baseline, sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.donors import Donor, Resample
 from hookedmesa.interventions.edits import Edit, ReplaceSubspace
-from hookedmesa.interventions.intervention import Intervention
+from hookedmesa.interventions.intervention import Intervened, Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import OBSERVATION, Site
@@ -113,6 +115,7 @@ def _run(plan: _Plan, trial: Trial, method: str, top: int, controls: int) -> Abl
             f"{option('controls', 'N')} or {option('top', 'N')}."
         )
     arms = [[each] for each in (*chosen, *(replace(chosen[0], edit=e) for e in random.values()))]
+    trial = trial.taped(FEW_SEEDS)
     unedited = baseline(finder.policy, trial)
     runs = sweep(finder.policy, arms, trial, label="Ablating")
     by_chance = dict(zip(random, runs[len(chosen) :], strict=True))
@@ -137,7 +140,11 @@ def _run(plan: _Plan, trial: Trial, method: str, top: int, controls: int) -> Abl
         readout=readout,
         fit_seed_start=finder.trial.seeds[0],
     )
-    return AblationResult(described, table.reset_index(drop=True), float(unedited[readout].mean()))
+    largest = int(table.index[0])
+    ablated = Intervened(finder.policy, arms[largest], f"without {ranked[largest].name}")
+    replays = replays_of(ablated, trial, unedited[readout], runs[largest][readout])
+    mean = float(unedited[readout].mean())
+    return AblationResult(described, table.reset_index(drop=True), mean, replays)
 
 
 def ablate(

@@ -71,7 +71,9 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
                 lower_is_better=trial.judged_on in trial.env.lower_is_better,
             )
         )
-    replays = typical_replays(trial, players)
+    replays = typical_replays(
+        trial, players, " Controllers are not shown." * (len(players) < len(agents))
+    )
     if len(results) == 1:
         return replace(results[0], replays=replays)
     return Evaluations(joined_runs(results), tuple(results), replays)

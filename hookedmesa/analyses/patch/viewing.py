@@ -9,6 +9,7 @@ from hookedmesa.analyses.patch.findings import PatchFindings
 from hookedmesa.analyses.watch.casting import by_seed, clearest_seed, each_alone, typical_replays
 from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.analyses.watch.take import Player
+from hookedmesa.analyses.watch.units import ANY_UNIT
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.donors import Live
 from hookedmesa.interventions.intervention import Intervened, Intervention
@@ -35,10 +36,11 @@ def replays_of(
     if layer not in result.rules.hidden_layers or layer is None:
         return typical_replays(trial, players)
     rescued = measured.patched[Cell(AUDITED, layer, RESCUE)][readout]
-    role = f"The rescue: {pair.names[1]} plays, with {layer} computed by {pair.names[0]} at every step."
+    donor, driver = pair.names
+    role = f"The rescue: {driver} plays, with {layer} computed by {donor} at every step."
     hybrid = replace(rescue_at(layer, pair, matched), name="hybrid")
     players.append(Player(hybrid, role, by_seed(trial.seeds, rescued), 0, marks=True))
     sign = np.sign((first - second).mean())
     clarity = np.minimum(sign * (first - second), sign * (rescued - second))
     chosen = clearest_seed(trial, players, clarity, "the hybrid closes the widest gap")
-    return [Replays(pair.name, trial, players, *chosen, layer)]
+    return [Replays(pair.name, trial, players, *chosen, {layer: ANY_UNIT})]

@@ -10,7 +10,7 @@ from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import effect_columns
 from hookedmesa.analyses.steer.doses import check_strengths, dose, single_direction, unit_length
 from hookedmesa.analyses.steer.result import SteeringResult
-from hookedmesa.analyses.watch.casting import by_seed, each_alone, typical_replays
+from hookedmesa.analyses.watch.casting import FEW_SEEDS, by_seed, each_alone, typical_replays
 from hookedmesa.analyses.watch.take import Player
 from hookedmesa.directions.basis import Basis
 from hookedmesa.episodes.sweep import baseline, sweep
@@ -60,7 +60,7 @@ def steer(
     ]
     doses = [(label, each, s) for label, each in [(name, basis), *randoms] for s in strengths]
     arms = [[dose(site, each, strength * length)] for _, each, strength in doses]
-    trial = trial.taped()
+    trial = trial.taped(FEW_SEEDS)
     unedited, runs = baseline(ready, trial), sweep(ready, arms, trial, label="Steering")
     rows = [
         {"layer": site.name, "direction": label, "is_random": each is not basis}

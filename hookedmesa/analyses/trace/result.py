@@ -1,5 +1,6 @@
 """A map of site by time, and the circuit."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hookedmesa.reports.document import Block, Suggestion, meanings
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Screening
 from hookedmesa.stats.ratios import Estimate
 
 
@@ -41,6 +43,7 @@ class TraceResult(Result):
     cells: pd.DataFrame
     units: pd.DataFrame
     memory_entry: MemoryEntry | None
+    replays: Sequence[Screening] = ()
 
     def _of_circuit(self, column: str) -> Estimate:
         if not self.circuit:
@@ -114,6 +117,9 @@ class TraceResult(Result):
             for site, units in self.circuit.items()
             if len(units) <= wording.MOST_NAMED
         ][:1]
+
+    def screenings(self) -> Sequence[Screening]:
+        return self.replays
 
     def figures(self) -> Figures:
         if not self.loss.is_clear:

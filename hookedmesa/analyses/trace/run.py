@@ -18,6 +18,8 @@ from hookedmesa.analyses.trace.replay import Replay
 from hookedmesa.analyses.trace.result import TraceResult
 from hookedmesa.analyses.trace.search import smallest_sets
 from hookedmesa.analyses.trace.timing import memory_entry, split_around, windows_of
+from hookedmesa.analyses.trace.viewing import replays_of
+from hookedmesa.analyses.watch.casting import FEW_SEEDS
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name
@@ -100,7 +102,8 @@ def trace(
     # A user's corruption may draw noise, and the same call should give the same result.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        scored, searched = Bench(ready, corruption, trial), Bench(ready, corruption, fitting)
+        scored = Bench(ready, corruption, trial.taped(FEW_SEEDS))
+        searched = Bench(ready, corruption, fitting)
         windows = windows_of(scored, window)
         loss = Loss.of(scored, searched)
         if loss.is_clear:
@@ -120,6 +123,7 @@ def trace(
                 targets.append(scoring.direction(scored, sites[-1], name, basis))
             cells = scoring.map_cells(scored, targets, windows)
             units = scoring.unit_table(scored, smallest, rankings)
+        replays = replays_of(scored, circuit)
     run = describe_run(
         [ready],
         trial,
@@ -129,4 +133,4 @@ def trace(
         readout=trial.judged_on,
         fit_seed_start=fitting.seeds[0],
     )
-    return TraceResult(run, loss, circuit, within, cells, units, entry)
+    return TraceResult(run, loss, circuit, within, cells, units, entry, replays)

@@ -116,9 +116,12 @@ def _shoot(factory: Factory, seed: int, scripts: Sequence[Script], pipe: Connect
 
 
 def start_filming(
-    factory: Factory, seed: int, scripts: Sequence[Script], replay_seconds: float
+    factory: Factory, seed: int, scripts: Sequence[Script], replay_seconds: float, among: int
 ) -> Callable[[], list[Film] | str]:
-    """Its result waits for the films, and gives the reason if there are none."""
+    """Its result waits for the films, and gives the reason if there are none.
+
+    It shares the processors with `among` - 1 others.
+    """
     if "fork" not in multiprocessing.get_all_start_methods():
         return lambda: "rendering needs Linux or macOS"
     # A fork has the user's environment as it is, whether or not it can be pickled or imported.
@@ -127,7 +130,7 @@ def start_filming(
     child = context.Process(target=_shoot, args=(factory, seed, scripts, theirs), daemon=True)
     child.start()
     theirs.close()
-    deadline = time.monotonic() + PATIENCE_SECONDS + 2 * replay_seconds
+    deadline = time.monotonic() + among * (PATIENCE_SECONDS + 2 * replay_seconds)
 
     def wait() -> list[Film] | str:
         try:

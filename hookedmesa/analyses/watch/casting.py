@@ -8,12 +8,15 @@ from jaxtyping import Float
 
 from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.analyses.watch.take import Player
+from hookedmesa.analyses.watch.units import Units
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 
 MOST_PLAYERS = 4
+# Of an analysis with many arms, all of whose actions on these are kept.
+FEW_SEEDS = 16
 Scores = Float[np.ndarray, " seed"]
 
 
@@ -62,7 +65,7 @@ def typical_seed(trial: Trial, players: Sequence[Player]) -> tuple[int, str]:
     )
 
 
-def typical_replays(trial: Trial, players: Sequence[Player]) -> list[Replays]:
+def typical_replays(trial: Trial, players: Sequence[Player], remark: str = "") -> list[Replays]:
     """Of the first few players. A recording has no tape, and nothing to watch."""
     if trial.tape is None or not players:
         return []
@@ -73,4 +76,14 @@ def typical_replays(trial: Trial, players: Sequence[Player]) -> list[Replays]:
     ]
     seed, why = typical_seed(trial, shown)
     why += f" Only the first {len(shown)} are shown." * (len(players) > len(shown))
-    return [Replays(" vs ".join(names), trial, shown, seed, why)]
+    return [Replays(" vs ".join(names), trial, shown, seed, why + remark)]
+
+
+def edited_replays(
+    trial: Trial, players: Sequence[Player], clarity: Scores, shows: str, units: Units
+) -> list[Replays]:
+    """Of one policy, by itself and then with edits."""
+    if trial.tape is None:
+        return []
+    chosen = clearest_seed(trial, players, clarity, shows)
+    return [Replays(players[0].agent.policy.info.name, trial, players, *chosen, units)]

@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from hookedmesa.analyses.watch.camera import Film, Script, observed_films, start_filming, within
 from hookedmesa.analyses.watch.take import Cues, Player, Take
 from hookedmesa.analyses.watch.traces import Tracer, thinned
-from hookedmesa.analyses.watch.units import check_units, units_of
+from hookedmesa.analyses.watch.units import Units, check_units, units_of
 from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.episodes.trial import Trial, checked_seeds
 from hookedmesa.policy.sites import VALUE
@@ -33,7 +34,7 @@ class Replays:
         trial: That of the players' scores, with its tape.
         seed: The one to show unless the user names others.
         why: How it was chosen.
-        layer: Where to look for units. By default, in each network's last hidden layer.
+        units: Those to pick from. By default, those of each network's last hidden layer.
         focus: The names of the traces that the answer is about, with any thresholds on them.
         cues: Those of them that are neither channels nor actions.
     """
@@ -43,16 +44,20 @@ class Replays:
     players: Sequence[Player]
     seed: int
     why: str
-    layer: str | None = None
+    units: Units = field(default_factory=dict)
     focus: Mapping[str, Sequence[float]] = field(default_factory=dict)
     cues: Cues = field(default_factory=dict)
+
+    @cached_property
+    def _common_seeds(self) -> list[int]:
+        return [s for s in self.players[0].scores if all(s in p.scores for p in self.players)]
 
     def check(self, choice: Choice) -> None:
         checked_seeds(choice.seeds or [self.seed])
         check_units(choice.units, [player.agent.policy for player in self.players])
 
     def _episode(self, take: Take, film: Film, stride: int) -> Episode:
-        player, scores = take.player, list(take.player.scores.values())
+        player, scores = take.player, [take.player.scores[seed] for seed in self._common_seeds]
         score = f"{self.trial.judged_on} {amounts(take.score)[0]}"
         role = f"Mean of {len(scores):,} seeds: {amounts(float(np.mean(scores)))[0]}. {player.role}"
         places = {
@@ -67,7 +72,7 @@ class Replays:
     def _differences(self, seed: int, takes: Iterable[Take]) -> list[str]:
         cause = "this environment does not repeat"
         if self.trial.env.repeats:
-            cause = "an episode can turn on the last digit of an action"
+            cause = "an episode can turn on the last digit of an action, or on a random draw"
         return [
             f"This is not the episode of {take.player.agent.name} that was scored, whose "
             f"{self.trial.judged_on} was {amounts(scored, take.score)[0]}: {cause}."
@@ -77,7 +82,7 @@ class Replays:
         ]
 
     def _filming(
-        self, seed: int, takes: Sequence[Take], seconds: float
+        self, seed: int, takes: Sequence[Take], seconds: float, among: int
     ) -> Callable[[], list[Film] | str]:
         env = self.trial.env
         if not isinstance(env, GymEnvironment):
@@ -85,21 +90,23 @@ class Replays:
         if not env.repeats:
             return lambda: "it does not repeat"
         scripts = [Script(take.rows["action"], take.table("reward")[:, 0]) for take in takes]
-        return start_filming(env.factory, seed, scripts, seconds)
+        return start_filming(env.factory, seed, scripts, seconds, among)
 
     def _start(self, seed: int, choice: Choice, among: int) -> Callable[[], Scene]:
         trial, began = self.trial.on([seed]), time.monotonic()
         takes = [
-            Take(player, trial, units_of(player.agent.policy, choice.units, self.layer), self.cues)
+            Take(
+                player, trial, units_of(player.agent.policy, choice.units or self.units), self.cues
+            )
             for player in self.players
         ]
-        filming = self._filming(seed, takes, time.monotonic() - began)
+        filming = self._filming(seed, takes, time.monotonic() - began, among)
         tracer = Tracer(takes, self.focus, list(self.cues), bool(choice.units))
         traces, stride = tracer.traces(MOST_NUMBERS // among)
         why = self.why
         if choice.seeds:
-            is_new = any(seed not in player.scores for player in self.players)
-            why = f"Seed {seed} was asked for." + " Not all of these were scored on it." * is_new
+            is_new = seed not in self._common_seeds
+            why = f"Seed {seed} was asked for." + " It is not among those of the means." * is_new
 
         def finish() -> Scene:
             films, notes = filming(), self._differences(seed, takes)

@@ -96,7 +96,9 @@ class Take(Watcher):
         self._scored = []
         if trial.tape is not None and seed in player.scores:
             self._scored = trial.tape.find(seed, trial.judged_on, player.scores[seed])
-        with torch.inference_mode():
+        # A user's function may draw noise, and a run should be saved alike each time.
+        with torch.inference_mode(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
             [readouts] = run_episodes(
                 self._act,
                 replace(trial, tape=None, dask=None),

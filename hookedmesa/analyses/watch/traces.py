@@ -63,8 +63,8 @@ class Tracer:
         for site, units in self.takes[owner].units.items():
             tables = {place: take.table(site) for place, take in alike.items()}
             ranked = np.argsort(-tables[owner].std(axis=0), kind="stable")[:LISTED_UNITS].tolist()
-            how = ", and one of those in its layer that vary most here" * (not self.chosen)
-            meaning = f"A neuron's activation{how}."
+            how = " Those that vary most here are listed." * (len(units) > LISTED_UNITS)
+            meaning = "A neuron's activation." + how * (not self.chosen)
             for column in range(len(units)) if self.chosen else ranked:
                 title = f"unit {units[column]} of {site} in {name}"
                 trace = Trace(title, f"Units of {name}", meaning, False, [])

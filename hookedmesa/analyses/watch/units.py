@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from hookedmesa.errors import check_count, unknown_name
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
-MOST_CONSIDERED = 1024
+ANY_UNIT = range(1024)
 Units = Mapping[str, Sequence[int]]
 
 
@@ -19,11 +19,9 @@ def check_units(units: Units, policies: Sequence[HookedMesaPolicy]) -> None:
             check_count(f"A unit of {site}", unit, 0, max(widths) - 1)
 
 
-def units_of(policy: HookedMesaPolicy, chosen: Units, layer: str | None) -> dict[str, list[int]]:
-    """Those of `chosen` that it has. Without a choice, those of `layer`, or of its last one."""
-    if not chosen:
-        sites = [layer] if layer else policy.hidden_layers[-1:]
-        chosen = dict.fromkeys(sites, range(MOST_CONSIDERED))
+def units_of(policy: HookedMesaPolicy, chosen: Units) -> dict[str, list[int]]:
+    """Those of `chosen` that it has. Without a choice, those of its last hidden layer."""
+    chosen = chosen or dict.fromkeys(policy.hidden_layers[-1:], ANY_UNIT)
     own = {
         site: [unit for unit in units if unit < policy.width(site)]
         for site, units in chosen.items()

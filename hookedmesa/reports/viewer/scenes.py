@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self
 from hookedmesa.errors import InputError
 
 SCENES_FILE = "reports/episodes.json"
-MOST_SEEDS, MOST_UNITS = 8, 32
+MOST_SEEDS, MOST_UNITS, MOST_SCREENINGS = 8, 32, 8
 _JPEG_MAGIC = b"\xff\xd8\xff"
 
 # One for every `stride`-th step of an episode, and one for its end. None where there is no value.
@@ -156,3 +156,11 @@ class Screening(Protocol):
 
     def start(self, choice: Choice, among: int) -> Callable[[], list[Scene]]:
         """Replay them, within 1 / `among` of the page. Frames render until the result is called."""
+
+
+def start_replays(screenings: Sequence[Screening], choice: Choice) -> Callable[[], list[Scene]]:
+    """As `Screening.start`, for the first few."""
+    shown, left = screenings[:MOST_SCREENINGS], len(screenings) - MOST_SCREENINGS
+    started = [each.start(choice, len(shown)) for each in shown]
+    rest = Scene(f"{left} more", "", [f"Only the first {MOST_SCREENINGS} were played again."])
+    return lambda: [scene for finish in started for scene in finish()] + [rest] * (left > 0)

@@ -54,7 +54,8 @@ class Traces {
     const { scene } = this;
     const lines = scene.episodes.map((episode, index) => {
       const y = trace.lines[index] ?? [];
-      const line = { color: colourOf(index), width: 1.6, dash: index < 2 ? "solid" : "4px,2px" };
+      // The first is wider, and still shows where a later one lies on it.
+      const line = { color: colourOf(index), width: index ? 1.5 : 3, dash: index < 2 ? "solid" : "4px,2px" };
       return { x: y.map((_, place) => stepAt(scene, episode, place)), y, line, mode: y.length > 2 ? "lines" : "lines+markers" };
     });
     const corners = scene.episodes.flatMap((episode) => episode.handed).flatMap(([from, to]) => [from, from, to + 1, to + 1]);
