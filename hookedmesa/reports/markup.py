@@ -15,7 +15,8 @@ def _text(content: str) -> str:
 
 
 def _cell(content: str) -> str:
-    opening = '<td class="long">' if len(content) > LONGEST_UNBROKEN else "<td>"
+    wrapping = f'<td class="long" style="min-width: {min(len(content) / 6, 9):.1f}rem">'
+    opening = wrapping if len(content) > LONGEST_UNBROKEN else "<td>"
     # An interval stays on one line.
     return opening + re.sub(r"\[[^][]{1,24}]", r"<span>\g<0></span>", _text(content)) + "</td>"
 

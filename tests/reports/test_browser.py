@@ -14,7 +14,7 @@ from tests.reports.viewer_kit import HOSTILE, region_diff
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 BROWSER = next(filter(None, map(shutil.which, NAMES)), None)
 pytestmark = pytest.mark.skipif(BROWSER is None, reason="There is no Chromium on the PATH.")
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +70,14 @@ def test_the_slider_and_play_move_the_frames_and_names_stay_text(visit, result):
     charts = page.locator(".trace .js-plotly-plot").count()
     page.select_option("#more", label="return so far")
     expect(page.locator(".trace .js-plotly-plot")).to_have_count(charts + 1)
+    chart, cursor = page.locator(".area").first, page.locator(".cursor").last
+    chart.click(position={"x": 48 + (chart.bounding_box()["width"] - 58) / 2, "y": 40})
+    expect(page.locator("#clock")).to_have_text("step 6 of 12")
+    chart.drag_to(
+        chart, source_position={"x": 60, "y": 40}, target_position={"x": 140, "y": 40}, force=True
+    )
+    page.locator("#time").fill("9")
+    expect(cursor).to_be_hidden()
     page.click("#play")
     expect(page.locator("#clock")).to_have_text("step 12 of 12")
     expect(page.locator("#play")).to_have_text("Play")

@@ -80,7 +80,8 @@ def with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> D
         sentence=f"{result.sentence} {answer}",
         found=found,
         description=[*result.description, *last_takeover(search, words)],
-        pictures=pictures | result.pictures,
+        # The first picture opens the page, where an unconfirmed finding would pass for the answer.
+        pictures=result.pictures | pictures if call == "spread" else pictures | result.pictures,
         hybrids=mixes,
         replays=[with_finding(compared, ranked[0][1])] if ranked else result.replays,
     )

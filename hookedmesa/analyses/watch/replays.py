@@ -60,6 +60,8 @@ class Replays:
         player, scores = take.player, [take.player.scores[seed] for seed in self._common_seeds]
         score = f"{self.trial.judged_on} {amounts(take.score)[0]}"
         role = f"Mean of {len(scores):,} seeds: {amounts(float(np.mean(scores)))[0]}. {player.role}"
+        if player.marks and player.agent.interventions and not any(take.handed):
+            role += " In this episode, no step is handed over."
         places = {
             name: thinned(np.array([each[name] for each in take.places]), take.length, stride)
             for name in take.places[0]

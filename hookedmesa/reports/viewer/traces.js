@@ -55,8 +55,8 @@ class Traces {
     const lines = scene.episodes.map((episode, index) => {
       const y = trace.lines[index] ?? [];
       // The first is wider, and still shows where a later one lies on it.
-      const line = { color: colourOf(index), width: index ? 1.5 : 3, dash: index < 2 ? "solid" : "4px,2px" };
-      return { x: y.map((_, place) => stepAt(scene, episode, place)), y, line, mode: y.length > 2 ? "lines" : "lines+markers" };
+      const line = { color: colourOf(index), width: index ? 1.6 : 4, dash: index < 2 ? "solid" : "4px,2px" };
+      return { x: y.map((_, place) => stepAt(scene, episode, place)), y, line, opacity: index ? 1 : 0.55, mode: y.length > 2 ? "lines" : "lines+markers" };
     });
     const corners = scene.episodes.flatMap((episode) => episode.handed).flatMap(([from, to]) => [from, from, to + 1, to + 1]);
     const shade = {
@@ -78,7 +78,7 @@ class Traces {
       yaxis: { range: [low - room, high + room], fixedrange: true, nticks: 4, zerolinecolor: "#d8dee4", automargin: false },
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     };
-    Plotly.newPlot(plot, [...lines, shade], layout, { displayModeBar: false, responsive: true, doubleClick: false, showTips: false });
+    Plotly.newPlot(plot, [...lines, shade], layout, { displayModeBar: false, responsive: true, showTips: false });
   }
 
   zoom(range) {
