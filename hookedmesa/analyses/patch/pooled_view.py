@@ -30,7 +30,8 @@ def _place(result: PatchFindings) -> str:
     assert verdict is not None
     if verdict.locus is not None:
         return f"{'complete ' * (verdict.call == 'distributed')}at {verdict.locus}"
-    return "at no one layer" if answer.has_gap(result) else "not measurable"
+    is_explained = result.explanation is not None and result.explanation.call != "no-gap"
+    return "not placed in a layer" if is_explained or answer.has_gap(result) else "not measurable"
 
 
 def _answers(pairs: Sequence[PatchFindings]) -> list[Block]:
