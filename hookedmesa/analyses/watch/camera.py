@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+import torch
 from jaxtyping import Float, Shaped
 from PIL import Image, ImageOps
 
@@ -91,7 +92,9 @@ def _film(env: Env, seed: int, script: Script, stride: int) -> Film:
     return film
 
 
-def _shoot(factory: Factory, seed: int, scripts: Sequence[Script], pipe: Connection) -> None:
+def _isolate() -> None:
+    """A fork says nothing and opens no window. It would wait for ever for torch's threads."""
+    torch.set_num_threads(1)
     faulthandler.disable()
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -99,6 +102,18 @@ def _shoot(factory: Factory, seed: int, scripts: Sequence[Script], pipe: Connect
     os.environ.update(SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
     if sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")
+
+
+def _shoot(
+    factory: Factory,
+    seed: int,
+    scripts: Sequence[Script],
+    pipe: Connection,
+    parents_end: Connection,
+) -> None:
+    # Held open here, it would keep this process waiting for a parent that has died.
+    parents_end.close()
+    _isolate()
     stride = math.ceil(max(len(script.actions) for script in scripts) / MOST_FRAMES)
     try:
         # A MuJoCo renderer that is collected blanks the next one's frames, so all are kept.
@@ -127,7 +142,7 @@ def start_filming(
     # A fork has the user's environment as it is, whether or not it can be pickled or imported.
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=_shoot, args=(factory, seed, scripts, theirs), daemon=True)
+    child = context.Process(target=_shoot, args=(factory, seed, scripts, theirs, ours), daemon=True)
     child.start()
     theirs.close()
     deadline = time.monotonic() + among * (PATIENCE_SECONDS + 2 * replay_seconds)

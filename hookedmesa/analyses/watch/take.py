@@ -1,5 +1,6 @@
 """One episode played again, with all that the viewer may show of it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,7 +23,7 @@ from hookedmesa.policy.sites import ACTION, VALUE, Site
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import leaves
 
-MOST_CHANNELS, MOST_PICTURES = 512, 200
+MOST_CHANNELS, MOST_PICTURES, MOST_PIXELS = 512, 200, 400
 # Actions this close differ only by rounding.
 ROUNDING = 1e-3
 Cues = Mapping[str, Callable[[Step], float]]
@@ -133,7 +134,9 @@ class Take(Watcher):
 
     def _keep_picture(self, step: Step) -> None:
         if step.number % self._stride == 0 and any(map(is_image, leaves(step.obs))):
-            self.pictures[step.number] = picture_in(step.obs, 0).copy()
+            picture = picture_in(step.obs, 0)
+            skip = math.ceil(max(picture.shape) / MOST_PIXELS)
+            self.pictures[step.number] = picture[::skip, ::skip].copy()
         if len(self.pictures) > MOST_PICTURES:
             self.pictures, self._stride = dict(list(self.pictures.items())[::2]), 2 * self._stride
 
