@@ -54,7 +54,7 @@ def _held_gigabytes(process: psutil.Process) -> float:
 
 def run_python(arguments: Sequence[str]) -> Finished:
     """In a new process, with compiled modules as after an installation, and an empty cache."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
         settings = {"HOOKEDMESA_CACHE": folder, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": path}
         start, peak = time.perf_counter(), 0.0
@@ -63,7 +63,7 @@ def run_python(arguments: Sequence[str]) -> Finished:
             cwd=folder,
             env=os.environ | settings,
             stdout=output,
-            stderr=subprocess.STDOUT,
+            stderr=errors,
         )
         ended = os.pidfd_open(process.pid)
         while not select.select([ended], [], [], SAMPLING_SECONDS)[0]:
@@ -72,6 +72,7 @@ def run_python(arguments: Sequence[str]) -> Finished:
         seconds = time.perf_counter() - start
         os.close(ended)
         output.seek(0)
+        errors.seek(0)
         if process.wait():
-            raise RuntimeError(f"{' '.join(arguments)} failed:\n{output.read()[-2000:]}")
+            raise RuntimeError(f"{' '.join(arguments)} failed:\n{errors.read()[-2000:]}")
         return Finished(seconds, peak, output.read())

@@ -41,7 +41,7 @@ def compare_eval(file: str) -> dict[str, Any]:
     """Each contender is a whole process."""
     make, [actor], trial = _plainly(file)
     ours = run_python(["-m", "hookedmesa_cli", "eval", file, f"--seeds={EVAL_EPISODES}", "--json"])
-    cells = json.loads(ours.printed[ours.printed.index("{") :])["cells"]
+    cells = json.loads(ours.printed)["cells"]
     steps = np.mean([cell["steps"] for cell in cells])
     found = {"hookedmesa": {"seconds": ours.seconds, "mean_steps": steps, "peak_gb": ours.peak_gb}}
     with tempfile.NamedTemporaryFile() as job:
