@@ -96,5 +96,6 @@ LOOPS = {
 
 if __name__ == "__main__":
     # `simulators.py` has just written this file, so that start-up can be timed too.
+    torch.set_num_threads(1)
     totals = LOOPS[sys.argv[1]](*pickle.loads(Path(sys.argv[2]).read_bytes()))
     print(*totals.mean(axis=0))

@@ -60,6 +60,8 @@ def _against_libraries(
     ours: float, batches: list[Any], run: Callable[[Callable, Any], np.ndarray]
 ) -> tuple[dict[str, Any], np.ndarray]:
     """`run` gives a batch's returns and steps through a library. Also the plain loop's."""
+    # More threads only slow networks this small.
+    torch.set_num_threads(1)
     found, plain = {"hookedmesa": {"seconds": ours}}, None
     for name, library in LIBRARIES.items():
         run(library, batches[0])

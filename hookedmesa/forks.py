@@ -15,6 +15,7 @@ import joblib
 import numpy as np
 import torch
 
+from hookedmesa.progress import hide_progress
 from hookedmesa.workers import in_order, local_pool, packed
 
 MOST_BY_DEFAULT = 16
@@ -39,6 +40,7 @@ def settle_in(task: Callable[[Any], Any] = bool) -> None:
     """What a new fork does first."""
     # A progress display stands in for these, with a lock that the parent may have held.
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    hide_progress()
     # A collection would write to every inherited object, and so copy it.
     gc.freeze()
     _inherited.append(task)

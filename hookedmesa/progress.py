@@ -21,6 +21,11 @@ def show_progress(display: Progress) -> Iterator[None]:
         _display.reset(token)
 
 
+def hide_progress() -> None:
+    """For a fork, which inherits the display but not the thread that may hold its lock."""
+    _display.set(None)
+
+
 @contextmanager
 def track(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
     """Yield a function that adds to the work done."""

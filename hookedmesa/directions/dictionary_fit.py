@@ -1,16 +1,18 @@
 """Fitting a top-k sparse autoencoder."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
+from hookedmesa import forks
 from hookedmesa.directions.dictionary import Dictionary
 from hookedmesa.errors import check_count
 from hookedmesa.progress import track
-from hookedmesa.workers import Workers
+from hookedmesa.workers import one_thread
 
 DEFAULT_STEPS = 1500
 MAX_STEPS, MAX_SIZE = 1_000_000, 16384
@@ -131,4 +133,15 @@ def fit_dictionary(
     With `random`, the directions keep their random start, and only the encoder learns.
     """
     # Rounding grows over a fit, so it takes one thread of the CPU to give one numbering.
-    return Workers().submit(_fit, rows.float().cpu(), settings, layer, random).result()
+    with one_thread():
+        return _fit(rows.float().cpu(), settings, layer, random)
+
+
+def fit_with_control(
+    rows: Rows, settings: FitSettings, layer: str, jobs: int | None
+) -> list[Dictionary]:
+    """A dictionary and a `random` one, side by side where there are two cores."""
+    fit, kinds = partial(fit_dictionary, rows.cpu(), settings, layer), (False, True)
+    with track("Fitting dictionaries", None):
+        found = list(forks.results(fit, kinds, 2)) if forks.available(jobs) > 1 else []
+    return found + list(map(fit, kinds[len(found) :]))

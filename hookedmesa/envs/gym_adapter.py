@@ -38,8 +38,9 @@ from hookedmesa.stats.patching import ACTION_DISTANCES
 
 DEFAULT_STEP_CAP = 1000
 MAX_STEP_CAP = 100_000
-# A costly step hides the cost of a small batch, and more batches keep more workers busy.
-ROWS_IF_MUJOCO, ROWS_IF_IMAGES, IMAGE_VALUES = 64, 32, 4096
+# A costly step hides the cost of a small batch, which fits the cache and keeps more workers busy.
+ROWS_BY_SIMULATOR = {"mujoco": 64, "box2d": 128}
+ROWS_IF_IMAGES, IMAGE_VALUES = 32, 4096
 
 
 def _check_readout_names(names: list[str]) -> None:
@@ -115,7 +116,8 @@ class GymEnvironment(Environment):
             limit, self.channel_names = _time_limit(sample), known_names(sample)
             module = type(sample.unwrapped).__module__
         self._simulator = module.partition(".")[0]
-        self.worker_rows = ROWS_IF_MUJOCO if "mujoco" in module else self.max_rows
+        sizes = (rows for name, rows in ROWS_BY_SIMULATOR.items() if name in module)
+        self.worker_rows = next(sizes, self.max_rows)
         if sum(map(math.prod, self.observation_shapes())) > IMAGE_VALUES:
             self.worker_rows = ROWS_IF_IMAGES
         if channels is not None:

@@ -76,7 +76,8 @@ class Episode:
     def step(self, action: Any) -> float:
         sent = snapshot(action) if self.functions else None
         obs, reward, terminated, truncated, info = self.env.step(action)
-        self.obs, self.info, reward = snapshot(obs), snapshot(info) if info else {}, float(reward)
+        self.obs = obs.copy() if type(obs) is np.ndarray else snapshot(obs)
+        self.info, reward = snapshot(info) if info else {}, float(reward)
         self.total += reward
         self.steps += 1
         if self.functions:

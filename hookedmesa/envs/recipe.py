@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import gymnasium
@@ -104,7 +104,8 @@ class Recipe:
         if callable(self.source):
             return self.source(**self.kwargs)
         # Given the spec, Gymnasium does not warn that a later version exists.
-        spec = self.spec or self.source
+        # Every episode here begins with a reset, so no step need pay for checking that.
+        spec = replace(self.spec, order_enforce=False) if self.spec else self.source
         try:
             with needing_simulators(self.source):
                 quieten_mujoco(spec)

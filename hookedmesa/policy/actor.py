@@ -205,7 +205,8 @@ class Actor(nn.Module):
         if isinstance(distribution, Gaussian):
             output = _tapped(taps, MEAN, output)
             std = _tapped(taps, STD, distribution.std(output, read)) if wants_std else None
-        elif distribution is not None:
+        # A sweep needs only the action, and the largest output has the largest logit.
+        elif distribution is not None and (self._kernels is None or noise or LOGITS in taps):
             output = _tapped(taps, LOGITS, distribution.logits(output))
             if head.masked:
                 output = head.allowed(output, mask)

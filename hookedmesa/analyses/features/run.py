@@ -12,7 +12,7 @@ from hookedmesa.analyses.features.fitting import dictionary_trial, fitting_rows
 from hookedmesa.analyses.features.result import COMPONENTS, DICTIONARY, MEAN, RANDOM, FeaturesResult
 from hookedmesa.analyses.features.watching import Excitement, Fidelity
 from hookedmesa.directions.coordinates import Components, Features
-from hookedmesa.directions.dictionary_fit import FitSettings, fit_dictionary
+from hookedmesa.directions.dictionary_fit import FitSettings, fit_with_control
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, option
@@ -79,11 +79,11 @@ def features(
         _unseen(trial, fitting, notes),
     )
     states, rows = fitting_rows(ready, site, fitting)
-    dictionary = fit_dictionary(rows, settings, site.name)
+    dictionary, random = fit_with_control(rows, settings, site.name, trial.jobs)
     coders: dict[str, Features] = {
         DICTIONARY: dictionary,
         COMPONENTS: Components.of(rows, settings.active),
-        RANDOM: fit_dictionary(rows, settings, site.name, random=True),
+        RANDOM: random,
         MEAN: Components.of(rows, 0),
     }
 
