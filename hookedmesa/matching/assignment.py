@@ -8,7 +8,7 @@ from torch import Tensor
 def _column_prices(gain: Float[Tensor, "unit unit"]) -> Float[Tensor, " unit"]:
     """Roughly the dual solution, from a few Sinkhorn steps at falling temperatures."""
     prices = gain.new_zeros(len(gain))
-    spread = (gain - gain.mean(dim=0) - gain.mean(dim=1, keepdim=True)).norm() / len(gain)
+    spread = (gain - gain.mean(dim=0)).sub_(gain.mean(dim=1, keepdim=True)).norm() / len(gain)
     for temperature in (spread + 1e-12) * gain.new_tensor([1, 0.25, 0.06]):
         net = gain - prices
         kernel = net.sub_(net.amax(dim=1, keepdim=True)).div_(temperature).clamp_(min=-50).exp_()
@@ -24,5 +24,5 @@ def best_assignment(gain: Float[Tensor, "unit unit"]) -> Int[Tensor, " unit"]:
     from scipy.optimize import linear_sum_assignment
 
     # A price on each column leaves the optimum as it is, and makes the search five times shorter.
-    priced = (gain - _column_prices(gain.float())).numpy()
-    return torch.from_numpy(linear_sum_assignment(priced, maximize=True)[1])
+    costs = (_column_prices(gain.float()).double() - gain).numpy()
+    return torch.from_numpy(linear_sum_assignment(costs)[1])

@@ -56,7 +56,7 @@ class UnitSearch:
         if index > 0:
             before = self.layers[index - 1]
             bias_column = before.order.new_tensor([len(before.order)])
-            matrix = matrix[:, torch.cat([before.order, bias_column])]
+            matrix = matrix.index_select(1, torch.cat([before.order, bias_column]))
             matrix[:, :-1] *= before.factor
         return self.target[index], matrix
 
@@ -67,7 +67,7 @@ class UnitSearch:
         return self.target[index + 1][:, :-1].T, matrix.T
 
     def _relabelled(self, index: int, rows: Rows) -> Rows:
-        return rows[self.layers[index].order] * self.layers[index].factor[:, None]
+        return rows[self.layers[index].order].mul_(self.layers[index].factor[:, None])
 
     def _assign(self, index: int, *sides: tuple[Rows, Rows]) -> bool:
         """Set a layer's best assignment, and say whether it is noticeably better than the last."""
@@ -112,5 +112,5 @@ class UnitSearch:
                         stale |= {index - 1, index + 1, *[index] * by_reliability}
 
     def matched_source(self) -> list[Matrix]:
-        matrices = [self._incoming(index)[1] for index in range(len(self.source))]
-        return [*(self._relabelled(i, m) for i, m in enumerate(matrices[:-1])), matrices[-1]]
+        hidden = (self._relabelled(i, self._incoming(i)[1]) for i in range(len(self.layers)))
+        return [*hidden, self._incoming(len(self.layers))[1]]

@@ -11,7 +11,6 @@ from statistics import fmean
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import cosine_similarity
 
 from hookedmesa.errors import InputError
 from hookedmesa.matching.exact_matching import one_layer_apart
@@ -76,11 +75,17 @@ def folded_matrices(policy: HookedMesaPolicy) -> list[Matrix]:
 
 
 def _similarity(target: list[Matrix], source: list[Matrix]) -> list[float]:
-    def around(matrices: list[Matrix], index: int) -> Float[Tensor, "unit weight"]:
-        return torch.cat([matrices[index], matrices[index + 1][:, :-1].T], dim=1)
+    def products(first: list[Matrix], second: list[Matrix], index: int) -> Float[Tensor, " unit"]:
+        into = torch.linalg.vecdot(first[index], second[index])
+        return torch.as_tensor(
+            into + torch.linalg.vecdot(first[index + 1], second[index + 1], dim=0)[:-1]
+        )
 
-    hidden = range(len(target) - 1)
-    return [float(cosine_similarity(around(target, i), around(source, i)).mean()) for i in hidden]
+    def cosine(index: int) -> float:
+        lengths = (products(each, each, index).sqrt().clamp(min=1e-8) for each in (target, source))
+        return float((products(target, source, index) / next(lengths) / next(lengths)).mean())
+
+    return list(map(cosine, range(len(target) - 1)))
 
 
 def _inner_residuals(search: UnitSearch) -> Float[Tensor, " matrix"]:

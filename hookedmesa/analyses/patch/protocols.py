@@ -131,7 +131,7 @@ def audited_sweep(
         collapsed = apply_relabelling(pair.collapsed, matching.layers).packed()
         protocol = AUDITED if number == 1 else f"{AUDITED}-{number}"
         for direction, recipient, donor in roles(protected, collapsed):
-            label = f"Patching layers, matching {number}: {direction}"
+            label = f"Patching the layers of {recipient.info.name}, under matching {number}"
             runs = patch_live(recipient, donor, whole(layers), trial, label)
             cells |= zip((Cell(protocol, layer, direction) for layer in layers), runs, strict=True)
     return cells
