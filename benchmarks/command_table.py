@@ -68,8 +68,8 @@ def _untrained(name: str, folder: Path) -> tuple[str, str, str]:
         net = nn.Sequential(
             *layers, nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 4)
         )
-        policy = hookedmesa.HookedMesaPolicy(net, head="argmax")
-        policy(torch.zeros(1, 4, 84, 84))
+        encoder = hookedmesa.ObservationEncoder((4, 84, 84), std=255.0, channels_first=True)
+        policy = hookedmesa.HookedMesaPolicy(net, head="argmax", encoder=encoder)
     files = [str(folder / f"{name}_{number}_steps.safetensors") for number in (1, 2)]
     hookedmesa.save_policy(policy, files[0])
     list(policy.net.children())[-1].reset_parameters()

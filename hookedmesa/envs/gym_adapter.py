@@ -1,6 +1,7 @@
 """Any Gymnasium environment."""
 
 import copy
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,6 +39,8 @@ from hookedmesa.stats.patching import ACTION_DISTANCES
 
 DEFAULT_STEP_CAP = 1000
 MAX_STEP_CAP = 100_000
+# A closed simulator may hold a megabyte in a cycle, which Python sees as a few small objects.
+MOST_UNCOLLECTED = 512
 # A costly step hides the cost of a small batch, which fits the cache and keeps more workers busy.
 ROWS_BY_SIMULATOR = {"mujoco": 64, "box2d": 128}
 ROWS_IF_IMAGES, IMAGE_VALUES = 32, 4096
@@ -80,6 +83,7 @@ class GymEnvironment(Environment):
     """
 
     max_rows = 256
+    _uncollected = 0
 
     def __init__(
         self,
@@ -183,12 +187,19 @@ class GymEnvironment(Environment):
     def survives_forks(self) -> bool:
         return self._rehearsal is not None and self._rehearsal.survives_forks()
 
+    def _batch(self, kind: type[GymBatch], seeds: list[int]) -> Batch:
+        self._uncollected += len(seeds)
+        if self._uncollected > MOST_UNCOLLECTED:
+            gc.collect()
+            self._uncollected = len(seeds)
+        return kind(self.factory, seeds, self.readouts, self.max_steps)
+
     def start(self, seeds: list[int], device: torch.device) -> Batch:
-        return GymBatch(self.factory, seeds, self.readouts, self.max_steps)
+        return self._batch(GymBatch, seeds)
 
     def start_sharing(self, seeds: list[int], device: torch.device) -> Batch:
-        kind = SharedBatch if self.repeats and len(set(seeds)) < len(seeds) else GymBatch
-        return kind(self.factory, seeds, self.readouts, self.max_steps)
+        shares = self.repeats and len(set(seeds)) < len(seeds)
+        return self._batch(SharedBatch if shares else GymBatch, seeds)
 
     def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
         policy = self._plan.admitted(policy, self.observation_space.shape)
