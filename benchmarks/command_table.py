@@ -44,6 +44,7 @@ def _untrained(name: str, folder: Path) -> tuple[str, str, str]:
     from torch import nn
 
     import hookedmesa
+    from hookedmesa.policy.encoder import ObservationEncoder
 
     class Recurrent(nn.Module):
         def __init__(self) -> None:
@@ -68,7 +69,7 @@ def _untrained(name: str, folder: Path) -> tuple[str, str, str]:
         net = nn.Sequential(
             *layers, nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 4)
         )
-        encoder = hookedmesa.ObservationEncoder((4, 84, 84), std=255.0, channels_first=True)
+        encoder = ObservationEncoder((4, 84, 84), std=255.0, channels_first=True)
         policy = hookedmesa.HookedMesaPolicy(net, head="argmax", encoder=encoder)
     files = [str(folder / f"{name}_{number}_steps.safetensors") for number in (1, 2)]
     hookedmesa.save_policy(policy, files[0])
@@ -85,6 +86,8 @@ def _tasks(agents: Path, folder: Path) -> Iterator[tuple[str, Task]]:
     yield "BipedalWalker, MLP", Task(*public("BipedalWalker-v3", "ppo", "trpo"), "net.3", 20, {})
     yield "HalfCheetah, GRU", Task(*_untrained("recurrent", folder), 50, {"env": "HalfCheetah-v5"})
     atari = {"env": "BreakoutNoFrameskip-v4", "wrappers": "AtariWrapper", "frame_stack": 4}
+    # An untrained network's likeliest action never changes.
+    atari["sample"] = True
     yield "Breakout, CNN", Task(*_untrained("convolutional", folder), 20, atari)
 
 
@@ -114,14 +117,16 @@ def _timed_rollout(file: str, seeds: str, options: str) -> None:
     trial, [policy] = prepare([file], json.loads(options))
     site = policy.hidden_layers[-1]
     seconds, _ = timed(
-        lambda: hookedmesa.rollout(policy, range(int(seeds)), env=trial.env, names_filter=site)
+        lambda: hookedmesa.rollout(
+            policy, range(int(seeds)), env=trial.env, sample=trial.sample, names_filter=site
+        )
     )
     print("in Python:", seconds)
 
 
 def _measure(command: str, task: Task, seeds: int) -> dict[str, float]:
     options = task.env | {"max_steps": task.max_steps}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags = [f"--{n.replace('_', '-')}={v}".removesuffix("=True") for n, v in options.items()]
     words = [word.format(**task._asdict()) for word in COMMANDS[command].split()]
     arguments = [*words, *flags, f"--seeds={seeds}"]
     if command == "rollout":

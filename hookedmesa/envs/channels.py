@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 from gymnasium import wrappers
 
-from hookedmesa.envs.gym_batch import Env
+from hookedmesa.envs.simulators import Env
 from hookedmesa.errors import InputError, option, printable
 
 Names = tuple[str, ...]

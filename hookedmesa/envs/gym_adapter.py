@@ -1,7 +1,6 @@
 """Any Gymnasium environment."""
 
 import copy
-import gc
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from hookedmesa.envs.channels import checked_names, known_names
-from hookedmesa.envs.gym_batch import Env, GymBatch, Readout
+from hookedmesa.envs.gym_batch import GymBatch, Readout
 from hookedmesa.envs.hints import check_saw_no_contact_forces, missing_wrapper
 from hookedmesa.envs.ids import has_older_bounds
 from hookedmesa.envs.info_readouts import parse_info_readouts
@@ -21,6 +20,7 @@ from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Source
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.repeatability import Rehearsal, Repeats
 from hookedmesa.envs.shared_batch import SharedBatch
+from hookedmesa.envs.simulators import Env, Simulators, may_be_reused
 from hookedmesa.envs.spaces import (
     ARRAY_SPACES,
     array_spaces,
@@ -39,8 +39,6 @@ from hookedmesa.stats.patching import ACTION_DISTANCES
 
 DEFAULT_STEP_CAP = 1000
 MAX_STEP_CAP = 100_000
-# A closed simulator may hold a megabyte in a cycle, which Python sees as a few small objects.
-MOST_UNCOLLECTED = 512
 # A costly step hides the cost of a small batch, which fits the cache and keeps more workers busy.
 ROWS_BY_SIMULATOR = {"mujoco": 64, "box2d": 128}
 ROWS_IF_IMAGES, IMAGE_VALUES = 32, 4096
@@ -83,7 +81,6 @@ class GymEnvironment(Environment):
     """
 
     max_rows = 256
-    _uncollected = 0
 
     def __init__(
         self,
@@ -118,6 +115,7 @@ class GymEnvironment(Environment):
             spec = sample.unwrapped.spec
             self.name = spec.id if spec else type(sample.unwrapped).__name__
             limit, self.channel_names = _time_limit(sample), known_names(sample)
+            self._forgetful = isinstance(self.factory.source, str) and may_be_reused(sample)
             module = type(sample.unwrapped).__module__
         self._simulator = module.partition(".")[0]
         sizes = (rows for name, rows in ROWS_BY_SIMULATOR.items() if name in module)
@@ -144,6 +142,7 @@ class GymEnvironment(Environment):
             cut = f"episodes were cut at {self.max_steps:,} steps"
             self.notes += (f"{self.name} has {has}; {cut}.",)
         self._rehearsal: Rehearsal | None = None
+        self._simulators = Simulators(self.factory)
 
     def for_policies(self, infos: Sequence[PolicyInfo]) -> Environment:
         if self._plan.infos or not any(info.environment for info in infos):
@@ -167,6 +166,8 @@ class GymEnvironment(Environment):
             return
         with self.factory.blamed(f"Running {self.factory}"):
             self._rehearsal = Rehearsal(self.factory, self.max_steps)
+            if self._forgetful and self._rehearsal.survives_reuse():
+                self._simulators = Simulators(self.factory, reuses=True)
         if self._rehearsal.repeats is Repeats.ALONE:
             self.max_rows = 1
             self.notes += (
@@ -187,19 +188,12 @@ class GymEnvironment(Environment):
     def survives_forks(self) -> bool:
         return self._rehearsal is not None and self._rehearsal.survives_forks()
 
-    def _batch(self, kind: type[GymBatch], seeds: list[int]) -> Batch:
-        self._uncollected += len(seeds)
-        if self._uncollected > MOST_UNCOLLECTED:
-            gc.collect()
-            self._uncollected = len(seeds)
-        return kind(self.factory, seeds, self.readouts, self.max_steps)
-
     def start(self, seeds: list[int], device: torch.device) -> Batch:
-        return self._batch(GymBatch, seeds)
+        return GymBatch(self._simulators, seeds, self.readouts, self.max_steps)
 
     def start_sharing(self, seeds: list[int], device: torch.device) -> Batch:
-        shares = self.repeats and len(set(seeds)) < len(seeds)
-        return self._batch(SharedBatch if shares else GymBatch, seeds)
+        kind = SharedBatch if self.repeats and len(set(seeds)) < len(seeds) else GymBatch
+        return kind(self._simulators, seeds, self.readouts, self.max_steps)
 
     def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
         policy = self._plan.admitted(policy, self.observation_space.shape)

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from hookedmesa.envs.protocol import Batch
+from hookedmesa.envs.simulators import Env, Simulators
 from hookedmesa.envs.spaces import array_spaces
 from hookedmesa.errors import InputError
 from hookedmesa.policy.step import Info
@@ -39,8 +40,6 @@ class Trajectory:
 
 
 Readout = Callable[[Trajectory], float]
-Env = gymnasium.Env[Any, Any]
-Factory = Callable[[], Env]
 Stepped = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 
@@ -64,9 +63,12 @@ def action_mask(env: Env, info: Info) -> Any:
 
 
 class Episode:
-    def __init__(self, env: Env, seed: int, readouts: Mapping[str, Readout], cap: int) -> None:
-        self.env, self.functions, self.cap = env, readouts, cap
-        self.obs, self.info = snapshot(env.reset(seed=seed))
+    def __init__(
+        self, simulators: Simulators, seed: int, readouts: Mapping[str, Readout], cap: int
+    ) -> None:
+        self.simulators, self.functions, self.cap = simulators, readouts, cap
+        self.env = simulators.take()
+        self.obs, self.info = snapshot(self.env.reset(seed=seed))
         self.running, self.total, self.steps = True, 0.0, 0
         self.results = [0.0] * len(readouts)
         self.trajectory = Trajectory([self.obs])
@@ -87,7 +89,7 @@ class Episode:
             self.trajectory.infos.append(self.info)
         if terminated or truncated or self.steps == self.cap:
             self.running = False
-            self.env.close()
+            self.simulators.give_back(self.env)
             self.results = [float(readout(self.trajectory)) for readout in self.functions.values()]
         return reward
 
@@ -101,10 +103,10 @@ def _as_rows(arrays: list[Any], space: gymnasium.Space[Any]) -> Shaped[Tensor, "
 
 class GymBatch(Batch):
     def __init__(
-        self, factory: Factory, seeds: list[int], readouts: Mapping[str, Readout], cap: int
+        self, simulators: Simulators, seeds: list[int], readouts: Mapping[str, Readout], cap: int
     ) -> None:
         self._names = ("return", "steps", *readouts)
-        self._episodes = [Episode(factory(), seed, readouts, cap) for seed in seeds]
+        self._episodes = [Episode(simulators, seed, readouts, cap) for seed in seeds]
         first = self._episodes[0].env
         self._observed, self._actions = array_spaces(first.observation_space), first.action_space
 

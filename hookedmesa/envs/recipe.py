@@ -10,7 +10,6 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from hookedmesa import user_code
-from hookedmesa.envs.gym_batch import Env
 from hookedmesa.envs.ids import (
     NO_VELOCITY,
     current_version,
@@ -18,6 +17,7 @@ from hookedmesa.envs.ids import (
     quieten_mujoco,
     task_of,
 )
+from hookedmesa.envs.simulators import Env
 from hookedmesa.envs.wrappers.observations import FrameStack, without_contact_forces
 from hookedmesa.envs.wrappers.table import Wrap, Wrapping, users_wrapping
 from hookedmesa.errors import InputError, option

@@ -1,4 +1,4 @@
-"""Whether an environment gives the same episode again, alone, beside copies and in a fork."""
+"""Whether an environment repeats an episode: alone, beside copies, once used, and in a fork."""
 
 import copy
 import logging
@@ -15,11 +15,12 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from hookedmesa import forks
-from hookedmesa.envs.gym_batch import Env, Factory, action_mask, snapshot
+from hookedmesa.envs.gym_batch import action_mask, snapshot
+from hookedmesa.envs.simulators import Env, Factory
 from hookedmesa.errors import InputError
 
 logger = logging.getLogger(__name__)
-CHECKED_STEPS = 200
+CHECKED_STEPS, REUSED_STEPS = 200, 30
 _SEED, _OTHER_SEED = 10_000, 10_001
 _same = partial(data_equivalence, exact=True)
 
@@ -67,7 +68,7 @@ class Rehearsal:
     """
 
     def __init__(self, factory: Factory, steps: int) -> None:
-        self.repeats = Repeats.NEVER
+        self.repeats, self._factory = Repeats.NEVER, factory
         self._again = again = partial(_record, factory, min(steps, CHECKED_STEPS))
         before = forks.global_random_state()
         alone = again(_SEED)
@@ -80,6 +81,12 @@ class Rehearsal:
         elif _same(alone, again(_SEED)):
             self.repeats = Repeats.ALONE
         self._forks_agree = None if self.repeats is Repeats.ALWAYS else False
+
+    def survives_reuse(self) -> bool:
+        """Whether one that has played another episode then plays like a new one."""
+        with self._factory() as env:
+            plays = [list(islice(_play(env, s), REUSED_STEPS)) for s in (_SEED, _OTHER_SEED, _SEED)]
+        return self.repeats is Repeats.ALWAYS and _same(plays[0], plays[-1])
 
     def survives_forks(self) -> bool:
         """One that relies on threads, a connection or an open file may hang or go astray there."""

@@ -14,21 +14,25 @@ from gymnasium.utils.env_checker import data_equivalence
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from hookedmesa.envs.gym_batch import Episode, Factory, GymBatch, Readout
+from hookedmesa.envs.gym_batch import Episode, GymBatch, Readout
 from hookedmesa.envs.protocol import DidNotRepeatError
+from hookedmesa.envs.simulators import Simulators
 from hookedmesa.policy.step import Info
 from hookedmesa.policy.trees import Rows, take
 
 
 class SharedBatch(GymBatch):
     def __init__(
-        self, factory: Factory, seeds: list[int], readouts: Mapping[str, Readout], cap: int
+        self, simulators: Simulators, seeds: list[int], readouts: Mapping[str, Readout], cap: int
     ) -> None:
         distinct, self._episode_of = np.unique(seeds, return_inverse=True)
-        super().__init__(factory, distinct.tolist(), readouts, cap)
-        self._seeds, self._begin = np.array(seeds), partial(Episode, readouts=readouts, cap=cap)
+        super().__init__(simulators, distinct.tolist(), readouts, cap)
+        self._seeds, self._begin = (
+            np.array(seeds),
+            partial(Episode, simulators, readouts=readouts, cap=cap),
+        )
         # Each row's place in each step's actions, which are kept while any rows share.
-        self._factory, self._places = factory, np.arange(len(seeds))
+        self._places = np.arange(len(seeds))
         self._history: list[np.ndarray] = []
         self._width = len(seeds)
         self._elect()
@@ -40,7 +44,7 @@ class SharedBatch(GymBatch):
 
     def _play_again(self, row: int) -> None:
         original = self._episodes[self._episode_of[row]]
-        self._episodes.append(again := self._begin(self._factory(), int(self._seeds[row])))
+        self._episodes.append(again := self._begin(int(self._seeds[row])))
         for action in self._as_sent(np.array([past[self._places[row]] for past in self._history])):
             if again.running:
                 again.step(action)

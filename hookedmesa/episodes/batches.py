@@ -62,7 +62,7 @@ class _Task:
             return self.play(places, advance, self.trial.env.start_sharing)
         except DidNotRepeatError:
             for tally in self.tallies:
-                tally[places] = 0
+                tally[places.to(tally.device)] = 0
             return self.play(places, advance, self.trial.env.start)
 
     def play(self, places: Places, advance: Advance, start: Start) -> _Played:
@@ -72,7 +72,7 @@ class _Task:
             self.actor, self.trial, places, watchers, self.needs_masks, advance, start
         )
         reels = [reel for each in taping for reel in each.reels(readouts)]
-        return _Played(readouts, [tally[places] for tally in self.tallies], reels)
+        return _Played(readouts, [tally[places.to(tally.device)] for tally in self.tallies], reels)
 
 
 def _shares(arms: int, seeds: int, most_rows: int) -> list[Places]:

@@ -18,7 +18,7 @@ import torch
 from jaxtyping import Float, Shaped
 from PIL import Image, ImageOps
 
-from hookedmesa.envs.gym_batch import Env, Factory
+from hookedmesa.envs.simulators import Env, Factory
 
 FRAME_BOX, MUJOCO_PIXELS = (360, 300), 300
 MOST_FRAMES = 100

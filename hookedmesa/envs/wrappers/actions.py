@@ -6,7 +6,8 @@ import gymnasium
 import numpy as np
 
 from hookedmesa.envs.channels import Names
-from hookedmesa.envs.gym_batch import Env, Stepped
+from hookedmesa.envs.gym_batch import Stepped
+from hookedmesa.envs.simulators import Env
 from hookedmesa.errors import check_count
 
 MAX_SKIP = 1000

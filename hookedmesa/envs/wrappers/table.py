@@ -10,7 +10,7 @@ from typing import Any
 from gymnasium import wrappers
 
 from hookedmesa import user_code
-from hookedmesa.envs.gym_batch import Env
+from hookedmesa.envs.simulators import Env
 from hookedmesa.envs.wrappers import actions, atari, observations
 from hookedmesa.errors import InputError, check_count, unknown_name
 from hookedmesa.policy.info import WrapperRecord
