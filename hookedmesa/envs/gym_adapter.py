@@ -59,7 +59,7 @@ def _check_readout_names(names: list[str]) -> None:
 
 
 class GymEnvironment(Environment):
-    """A Gymnasium environment, of which each seed gets its own instance.
+    """A Gymnasium environment, of which each running episode has its own instance.
 
     An id also gets the arguments and wrappers that a policy's side files record, under those given
     here. A function is taken as it is.
