@@ -9,7 +9,7 @@ Each pair adds a line to benchmarks/results/, and a pair that has one is not run
 import argparse
 import json
 import logging
-import time
+import os
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -110,10 +110,10 @@ def _rounded(text: str) -> float:
 
 
 def measure(pair: Pair, **options: object) -> dict:
-    start = time.process_time()
+    start = sum(os.times()[:4])
     found = diff(pair, **options).to_dict()
     row = {key: found[key] for key in ("call", "readout", "gap", "episodes", "steps", "findings")}
-    row["cpu_seconds"] = round(time.process_time() - start, 1)
+    row["cpu_seconds"] = round(sum(os.times()[:4]) - start, 1)
     if found["call"] != "no-gap":
         third = options | {"seed_start": THIRD_SEEDS, "readout": found["readout"]}
         trial, ready = prepare_pair(pair, third)

@@ -27,6 +27,7 @@ from benchmarks.sweeps import Job, Loop, Ours
 from hookedmesa import HookedMesaPolicy
 from hookedmesa.mesa.training.ppo import Trainer
 from hookedmesa.mesa.training.recipe import Recipe
+from hookedmesa.policy.kernels import Kernels
 
 SWEEPS = ("registered", "audited", "ranks")
 # The largest difference in a cell's mean alignment that counts as the same answer.
@@ -39,10 +40,12 @@ def cache_matching(pair: str) -> None:
 
 
 def gigaflops() -> float:
-    """The best float32 rate that a large product reaches, as one piece or one for each thread."""
+    """The best float32 rate that a large product reaches, through BLAS or oneDNN."""
     threads = torch.get_num_threads()
     a, b = torch.randn(threads, 1024, 1024), torch.randn(threads, 1024, 1024)
-    products = (lambda: a @ b, lambda: a.view(-1, 1024) @ b[0])
+    onednn = Kernels(torch.nn.Sequential(torch.nn.Linear(1024, 1024)), ["net.0"], False)
+    [(_, packed)] = onednn.stages(0, 1, ())
+    products = (lambda: a @ b, lambda: a.view(-1, 1024) @ b[0], lambda: packed(a.view(-1, 1024)))
     return max(threads * 2 * 1024**3 / 1e9 / timed(product, 15)[0] for product in products)
 
 

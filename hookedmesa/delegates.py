@@ -1,7 +1,10 @@
 """Objects that live in forks of this process, and are called in step with it."""
 
 import multiprocessing
+import os
 import pickle
+import select
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
@@ -13,7 +16,17 @@ from hookedmesa.workers import begin_worker, died, one_thread, packed
 
 # How long an object may take to close.
 CLOSING_SECONDS = 1.0
+AWAKE_SECONDS = 0.002
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+def _received(line: Connection) -> bytes:
+    """Waking a core that has gone to sleep takes longer than a short step, so it waits awake."""
+    waiting, until = select.poll(), time.perf_counter() + AWAKE_SECONDS
+    waiting.register(line, select.POLLIN)
+    while not waiting.poll(0) and time.perf_counter() < until:
+        os.sched_yield()
+    return line.recv_bytes()
 
 
 class Delegate:
@@ -44,7 +57,7 @@ class Delegate:
 def _serve(make: Callable[[], Any], line: Connection) -> None:
     begin_worker(forks.settle_in)
     with one_thread(), closing(Delegate(make)) as own:
-        while message := line.recv_bytes():
+        while message := _received(line):
             own.ask(*pickle.loads(message))
             line.send_bytes(forks.attempt(own.answer))
 
@@ -69,7 +82,7 @@ class _Forked(Delegate):
     def answer(self) -> Any:
         if not self._line.closed:
             try:
-                if answer := self._line.recv_bytes():
+                if answer := _received(self._line):
                     return pickle.loads(answer)
             except (EOFError, ConnectionError) as error:
                 raise died() from error

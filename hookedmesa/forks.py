@@ -7,7 +7,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -31,9 +31,27 @@ def available(jobs: int | None) -> int:
     return jobs or min(int(joblib.cpu_count()), MOST_BY_DEFAULT)
 
 
-def global_random_state() -> tuple[object, ...]:
-    state: Any = np.random.get_state()
-    return state[1].tobytes(), state[2:], random.getstate(), torch.get_rng_state().numpy().tobytes()
+class _GlobalStreams:
+    """Tells whether anything has drawn from them, by drawing in step with copies of its own.
+
+    A fork may spoil them so, and it takes a twentieth of the time of comparing their states.
+    """
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.Random(), np.random.RandomState()
+        self._python.setstate(random.getstate())
+        self._numpy.set_state(np.random.get_state())
+        self._torch = torch.Generator().set_state(torch.get_rng_state())
+
+    def are_untouched(self) -> bool:
+        return (
+            random.random() == self._python.random()
+            and np.random.random() == self._numpy.random()
+            and torch.rand(1).equal(torch.rand(1, generator=self._torch))
+        )
+
+
+_streams = cache(_GlobalStreams)
 
 
 def settle_in(task: Callable[[Any], Any] = bool) -> None:
@@ -50,10 +68,10 @@ def attempt(work: Callable[[], object]) -> bytes:
     """The pickled result, or nothing if the parent must do the work itself: because it fails,
     cannot be pickled, or draws from a global random stream, which every fork would repeat. The
     parent then gets what one process gives, tracebacks included."""
-    before = global_random_state()
+    streams = _streams()
     with suppress(Exception):
         result = packed(work())
-        return result if global_random_state() == before else b""
+        return result if streams.are_untouched() else b""
     return b""
 
 

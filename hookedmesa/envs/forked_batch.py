@@ -18,7 +18,7 @@ from hookedmesa.policy.trees import Rows, Tree, concatenated, take
 
 
 def _report(batch: Batch) -> tuple[Tree, Sequence[Info]]:
-    return (batch.running, batch.observe(), batch.readouts()), batch.infos() or ()
+    return (batch.running, batch.observe()), batch.infos() or ()
 
 
 def _step(batch: Batch, action: Shaped[Tensor, "row ..."]) -> tuple[Any, ...]:
@@ -27,6 +27,10 @@ def _step(batch: Batch, action: Shaped[Tensor, "row ..."]) -> tuple[Any, ...]:
 
 def _masks(batch: Batch) -> Bool[Tensor, "row output"] | None:
     return batch.masks()
+
+
+def _readouts(batch: Batch) -> dict[str, Shaped[Tensor, " row"]]:
+    return batch.readouts()
 
 
 def _after_keeping(batch: Batch, kept: Tensor | None, call: Callable[..., Any], *args: Any) -> Any:
@@ -67,7 +71,7 @@ class ForkedBatch(Batch):
         return take(concatenated(parts), self._order)
 
     def _take_in(self, reports: Sequence[Tree], infos: Sequence[Sequence[Info]]) -> None:
-        self._running, self._obs, self._readouts = self._joined(reports)
+        self._running, self._obs = self._joined(reports)
         by_share = list(chain.from_iterable(infos))
         self._infos = [by_share[row] for row in self._order.tolist()]
 
@@ -85,7 +89,7 @@ class ForkedBatch(Batch):
         return torch.cat(self._ask(_masks))[self._order]
 
     def readouts(self) -> dict[str, Shaped[Tensor, " row"]]:
-        return dict(self._readouts)
+        return dict(self._joined(self._ask(_readouts)))
 
     def step(self, action: Shaped[Tensor, "row ..."]) -> Float[Tensor, " row"]:
         rewards, *reports = zip(*self._ask(_step, action.cpu()), strict=True)
@@ -95,8 +99,7 @@ class ForkedBatch(Batch):
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
         for share, own in self._rows.items():
             self._kept[share] = self._kept.get(share, torch.arange(len(own)))[torch.isin(own, rows)]
-        held = self._running, self._obs, self._readouts
-        self._running, self._obs, self._readouts = take(held, rows)
+        self._running, self._obs = take((self._running, self._obs), rows)
         self._infos = [self._infos[row] for row in rows.tolist()]
         self._assign(self._owners[rows.numpy()])
 

@@ -31,7 +31,7 @@ from hookedmesa.workers import WorkerError, on_cluster, one_thread
 
 FEWEST_ROWS = 8
 # The simulation for which one more fork pays: with batches of its own, and in step with this one.
-SECONDS_APART, SECONDS_IN_STEP = 0.08, 0.2
+SECONDS_APART, SECONDS_IN_STEP = 0.06, 0.15
 # Each arm has a cost at every step.
 MOST_ARMS_IN_A_BATCH = 16
 
