@@ -29,14 +29,20 @@ class Runner:
         trial: Says whether it samples.
         hooks: Besides those that are attached to it.
         packed: Whether to use the faster kernels, which round a little differently.
+        steady: Whether they must give a row the same action in any batch, in every environment.
     """
 
     def __init__(
-        self, policy: HookedMesaPolicy, trial: Trial, hooks: HookList = (), packed: bool = True
+        self,
+        policy: HookedMesaPolicy,
+        trial: Trial,
+        hooks: HookList = (),
+        packed: bool = True,
+        steady: bool = False,
     ) -> None:
         policy = trial.fitted(policy)
         # A simulator may be chaotic, and takes longer than a narrow network anyway.
-        self._packed, self._steady = packed, trial.env.worker_rows is not None
+        self._packed, self._steady = packed, steady or trial.env.worker_rows is not None
         self.policy, self.samples = policy.packed(self._steady) if packed else policy, trial.sample
         # A critic runs only when it is tapped, but one with a memory may need to see every step.
         self.follows_critic = False

@@ -14,31 +14,30 @@ from hookedmesa.policy.wiring import Layer, Stage, as_layer
 # Below this, a call of oneDNN costs more than it saves.
 FEWEST_PACKED_WEIGHTS = 2**15
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_IN_PLACE: dict[str, Layer] = {"none": lambda x: x, "relu": torch.relu_, "sigmoid": torch.sigmoid_}
 
 
 def _is_plain(module: nn.Module | None, *kinds: type[nn.Module]) -> bool:
     return module is not None and type(module) in kinds and not has_torch_hooks(module)
 
 
-def _affine(weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"]) -> Layer:
+def _by_blas(weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"], finish: str) -> Layer:
     transposed = weight.T.contiguous()
-    return lambda x: torch.mm(x, transposed).add_(bias)
+    in_place = _IN_PLACE[finish]
+    return lambda x: in_place(torch.mm(x, transposed).add_(bias))
 
 
-def _by_onednn(
-    weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"], activation: nn.Module | None
-) -> Layer:
+def _by_onednn(weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"], finish: str) -> Layer:
     """The weights are laid out once, and the activation is applied as each tile is finished."""
     laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
     product, bias = torch.ops.mkldnn._linear_pointwise.default, bias.contiguous()
-    name = "none" if activation is None else type(activation).__name__.lower()
 
     def run(x: Float[Tensor, "row in"]) -> Float[Tensor, "row out"]:
         # oneDNN compiles and keeps a kernel, of nearly a megabyte, for each number of rows.
         rows = len(x)
         if spare := -rows % max(4, 1 << rows.bit_length() >> 4):
             x = nn.functional.pad(x, (0, 0, 0, spare))
-        return cast(Tensor, product(x, laid_out, bias, name, [], ""))[:rows]
+        return cast(Tensor, product(x, laid_out, bias, finish, [], ""))[:rows]
 
     return run
 
@@ -57,19 +56,17 @@ def _linear(layer: nn.Linear, activation: nn.Module | None, steady: bool) -> Lay
     weight = layer.weight.detach()
     bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach()
     is_wide = weight.numel() >= FEWEST_PACKED_WEIGHTS
-    if weight.is_cpu and weight.dtype == torch.float32:
-        if _HAS_ONEDNN and is_wide:
-            return _by_onednn(weight, bias, activation)
-        if steady and not is_wide:
-            return _in_float64(weight, bias, activation)
+    is_usual = weight.is_cpu and weight.dtype == torch.float32
+    if is_usual and steady and not is_wide:
+        return _in_float64(weight, bias, activation)
+    kernel = _by_onednn if is_usual and is_wide and _HAS_ONEDNN else _by_blas
     if not isinstance(activation, nn.Tanh):
-        affine = _affine(weight, bias)
-        return affine if activation is None else lambda x: affine(x).relu_()
-    doubled, minus_one = _affine(2 * weight, 2 * bias), weight.new_tensor(-1.0)
+        return kernel(weight, bias, "none" if activation is None else "relu")
+    # tanh(z) = 2·sigmoid(2z) - 1, and sigmoid takes a third of the time or less on a CPU.
+    sigmoid, minus_one = kernel(2 * weight, 2 * bias, "sigmoid"), weight.new_tensor(-1.0)
 
     def run(x: Float[Tensor, "row in"]) -> Float[Tensor, "row out"]:
-        # tanh(z) = 2·sigmoid(2z) - 1, and sigmoid takes a third of the time on a CPU.
-        z = doubled(x).sigmoid_()
+        z = sigmoid(x)
         return torch.add(minus_one, z, alpha=2, out=z)
 
     return run

@@ -1,7 +1,7 @@
 """Running candidates in both directions, and paying for it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from hookedmesa.analyses.diff.candidates import Condition, Inputs, Layers, Parts
 from hookedmesa.analyses.diff.mixer import Mixed, Sides, mix
 from hookedmesa.analyses.diff.visits import Visits
 from hookedmesa.envs.record import Readouts, join_readouts
+from hookedmesa.episodes.known_actions import KnownActions
 from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.variants import with_weights
@@ -66,6 +67,7 @@ class Bench:
     sign: float
     visits: Visits
     budget: Budget
+    known: Sequence[KnownActions] = field(default_factory=lambda: (KnownActions(), KnownActions()))
 
     def scores(self, readouts: Iterable[Readouts]) -> Float[np.ndarray, "arm seed"]:
         return np.array([self.sign * each[self.trial.judged_on] for each in readouts])
@@ -95,7 +97,7 @@ class Bench:
         signals = self.visits.signals
         batch = [(each, seeds) for each, seeds in jobs if isinstance(each, Condition)]
         bank = self.visits.table[:, : signals.step_column]
-        mixed = iter(mix(self.sides, self.trial, batch, signals, bank) if batch else ())
+        mixed = iter(mix(self.sides, self.trial, batch, signals, bank, self.known) if batch else ())
         return [
             self._swapped(each, seeds)
             if isinstance(each, Layers)

@@ -18,6 +18,7 @@ from hookedmesa.analyses.diff.signals import Signals
 from hookedmesa.envs.observed import is_image
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.batches import run_episodes
+from hookedmesa.episodes.known_actions import KnownActions, is_worth_remembering
 from hookedmesa.episodes.loop import Move, Watcher
 from hookedmesa.episodes.runner import Runner
 from hookedmesa.episodes.trial import Trial
@@ -72,8 +73,12 @@ class _Mixer(Watcher):
         jobs: Sequence[tuple[Condition, Sequence[int]]],
         signals: Signals,
         bank: Bank,
+        known: Sequence[KnownActions],
     ) -> None:
-        self.runners, self.bank = [Runner(side, trial) for side in sides], bank
+        worth = [is_worth_remembering(side, trial) for side in sides]
+        self.runners = [Runner(side, trial, steady=w) for side, w in zip(sides, worth, strict=True)]
+        self.known = {side: known[side] for side in (0, 1) if worth[side]}
+        self.bank = bank
         self.tally = torch.zeros(len(trial.seeds), trial.env.max_steps, dtype=torch.bool)
         self.scrambled = np.zeros((len(trial.seeds), bank.shape[1]), dtype=bool)
         self.spans, arms = list[_Span](), list[int]()
@@ -94,10 +99,16 @@ class _Mixer(Watcher):
         both = None
         for side, (runner, chosen) in enumerate(zip(self.runners, needed, strict=True)):
             rows = torch.from_numpy(np.flatnonzero(chosen)).to(step.rows.device)
-            # A policy with memory sees every step, even if it acts on no row.
-            for own in runner.values(step, {ACTION: rows} if len(rows) else {}).values():
-                both = own.new_zeros(2, len(chosen), *own.shape[1:]) if both is None else both
-                both[side, rows] = own.to(both.dtype)
+            if not len(rows):
+                # A policy with memory sees every step, even if it acts on no row.
+                runner.values(step, {})
+                continue
+            if side in self.known:
+                own = self.known[side].of(runner, step, rows)
+            else:
+                own = runner.values(step, {ACTION: rows})[ACTION]
+            both = own.new_zeros(2, len(chosen), *own.shape[1:]) if both is None else both
+            both[side, rows] = own.to(both.dtype)
         assert both is not None
         return both
 
@@ -132,6 +143,7 @@ def mix(
     jobs: Sequence[tuple[Condition, Sequence[int]]],
     signals: Signals,
     bank: Bank,
+    known: Sequence[KnownActions],
 ) -> list[Mixed]:
     """
     Args:
@@ -140,10 +152,11 @@ def mix(
         jobs: Each condition, with the seeds to run it on.
         signals: What rules read.
         bank: States from which `Inputs` are resampled.
+        known: Each side's, which this adds to.
     """
     order = sorted(range(len(jobs)), key=lambda index: type(jobs[index][0]).__name__)
     trial = trial.on(seed for index in order for seed in [*jobs[index][1]] * 2)
-    mixer = _Mixer(sides, trial, [jobs[index] for index in order], signals, bank)
+    mixer = _Mixer(sides, trial, [jobs[index] for index in order], signals, bank, known)
     masks = any(side.head.masked for side in sides)
     with torch.inference_mode():
         [readouts] = run_episodes(mixer, trial, 1, [mixer], masks, "Handing over", portable=True)
