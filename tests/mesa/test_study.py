@@ -19,7 +19,7 @@ from hookedmesa import (
     train_zoo,
     verdict,
 )
-from hookedmesa.mesa.study import cells, predictions, replication, run
+from hookedmesa.mesa.study import cells, claims, predictions, replication, run
 from hookedmesa.mesa.study.follow_ons.other_pairs import other_pair_cell
 from hookedmesa.mesa.training.recipe import Recipe
 from hookedmesa.mesa.zoo import catalogue
@@ -58,6 +58,12 @@ def test_the_manifest_describes_the_bundled_policies():
             measured = evaluate(policy).readouts["terminal_alignment"].mean()
             assert measured == pytest.approx(entry["measured"]["terminal_alignment"], abs=5e-3)
     assert stored["small-signature-terminal"]["measured"]["terminal_alignment"] > 0.9
+
+
+def test_a_pair_without_a_gap_leaves_its_claims_untested():
+    alike = patch(("small-reward", "small-reward"), seeds=4, protocol="registered")
+    _, *calls = claims._patch_claims({"medium-v1": alike, "large-v3": alike}, None)
+    assert [each.replicates for each in calls] == ["not tested"] * 4
 
 
 def test_zoo_train_trains_only_what_is_missing(monkeypatch):

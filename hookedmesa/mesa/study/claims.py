@@ -112,16 +112,18 @@ def _patch_claims(
         cleared = cells[cells["clears_p4"].eq(True)]["layer"].unique()
         single = ", ".join(layer for layer in cleared if "+" not in layer)
         p4 = Outcome("confirmed" if len(cleared) else "falsified", single)
-        locus, mechanism = Outcome(str(medium.call), medium.locus or ""), Outcome(str(medium.mech))
-    if subspace is not None:
-        shape = Outcome(str(subspace.shapes[REGISTERED].call))
+        if medium.call:
+            locus = Outcome(medium.call, medium.locus or "")
+            mechanism = Outcome(medium.mech or "no locus")
+    if subspace is not None and (call := subspace.shapes[REGISTERED].call):
+        shape = Outcome(call)
     yield _claim(
         "P4: patching one Medium layer moves the behaviour", Outcome("confirmed", "net.7"), p4
     )
     yield _claim("The Medium pair's registered locus", Outcome("GG6b-loc-A", "net.7"), locus)
     yield _claim("The Medium pair's mechanism", Outcome("GG6b-mech-B"), mechanism)
     yield _claim("A few directions of net.7 carry the patch", Outcome("GG6b-shape-A"), shape)
-    ours = NOT_TESTED if large is None else Outcome(str(large.call))
+    ours = Outcome(large.call) if large and large.call else NOT_TESTED
     yield _claim("The registered protocol fails on the Large pair", Outcome("GG6b-loc-D"), ours)
 
 
