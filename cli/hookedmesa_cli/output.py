@@ -68,7 +68,8 @@ class Printing:
         commands = commands if self.details else commands[:MOST_SUGGESTED]
         has_more = not self.details and any(block.detail for block in result.describe())
         if folder is not None and len(commands) < 2:
-            purpose = "For a page with pictures" + ", and all that --details prints" * has_more
+            purpose = "For a page" + " with pictures" * any(folder.glob("reports/*.png"))
+            purpose += ", and all that --details prints" * has_more
             commands.insert(0, (purpose, shlex.join(["hookedmesa", "report", as_argument(folder)])))
         elif has_more:
             note("--details prints more.")

@@ -17,6 +17,7 @@ from hookedmesa.reports.viewer.scenes import SCENES_FILE, Scene
 PNG_MAGIC = b"\x89PNG"
 # The limit is 15 MB. The rest is for the page's style and for notes on what was left out.
 MOST_BYTES = 14_500_000
+_AS_TYPED = {"changes": "ablate --changes", "pooled_patch": "patch", "zoo": "zoo list"}
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -66,7 +67,7 @@ def _page(folder: Path, manifest: Manifest) -> str:
     parts |= {name: _picture(paths[name]) for name in others}
     parts = _within(room - len(provenance.encode()), parts)
     more = "<h2>More figures</h2>" * bool(others) + "".join(parts[name] for name in others)
-    title = printable(f"hookedmesa {manifest.command.replace('_', ' ')}")
+    title = printable(f"hookedmesa {_AS_TYPED.get(manifest.command, manifest.command)}")
     link = '<nav><a href="#viewer">Watch the episodes</a></nav>' * (SCENES_FILE in paths)
     body = [f"{link}<h1>{escape(title)}</h1>", answer, *(parts[name] for name in first)]
     body += [with_viewer(blocks[1:], parts[SCENES_FILE] + more), provenance]
