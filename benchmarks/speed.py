@@ -227,6 +227,7 @@ def main() -> None:
         path.write_text(json.dumps(results, indent=1) + "\n")
 
     for part in parts:
+        results.setdefault("instruction sets", {})[part] = torch.backends.cpu.get_cpu_capability()
         if part == "table":
             for cell, found in measure_commands(options.agents, options.only):
                 keep(results.setdefault(part, {}), cell, found)
