@@ -1,7 +1,7 @@
 """The two sweeps over a pair's layers."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.stretches import stretches
@@ -130,10 +130,12 @@ def audited_sweep(
     for number, matching in enumerate(matchings, start=first):
         collapsed = apply_relabelling(pair.collapsed, matching.layers).packed()
         protocol = AUDITED if number == 1 else f"{AUDITED}-{number}"
+        runs = {}
         for direction, recipient, donor in roles(protected, collapsed):
             label = f"Patching the layers of {recipient.info.name}, under matching {number}"
-            runs = patch_live(recipient, donor, whole(layers), trial, label)
-            cells |= zip((Cell(protocol, layer, direction) for layer in layers), runs, strict=True)
+            runs[direction] = patch_live(recipient, donor, whole(layers), trial, label)
+        for (index, layer), direction in product(enumerate(layers), DIRECTIONS):
+            cells[Cell(protocol, layer, direction)] = runs[direction][index]
     return cells
 
 
