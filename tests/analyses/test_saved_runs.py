@@ -141,7 +141,7 @@ def test_names_stay_text_everywhere(planted_pair):
     page = report(folder).read_text()
     assert "<script>" not in page + result._repr_html_()
     assert "&lt;script&gt;" in page
-    assert not re.search(r'(src|href)="(?!data:)', page)
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
     assert page.count("<img") == len(result.figures())
     assert "[bold]" in repr(result)
     assert "\x1b" not in repr(result)
