@@ -36,7 +36,8 @@ def _assignments(entries: list[str]) -> dict[str, Any]:
         name, equals, value = (part.strip() for part in entry.partition("="))
         if not (name.isidentifier() and equals and value):
             raise InputError(f"--env-kwargs takes NAME=VALUE, such as g=9.0, not {entry!r}.")
-        found[name] = _value(value)
+        if found.setdefault(name, _value(value)) != _value(value):
+            raise InputError(f"--env-kwargs gives {name} twice, as {found[name]!r} and {value}.")
     return found
 
 
@@ -126,8 +127,12 @@ class EpisodeOptions:
 class JudgedOptions:
     episodes: EpisodeOptions
     readout: Annotated[str | None, Option(metavar="NAME", help="The readout to judge on.")] = None
+    better: Annotated[
+        str | None,
+        Option(metavar="higher|lower", help="Which way that readout is better, as for a cost."),
+    ] = None
 
     def keywords(self) -> "TrialOptions":
         options = self.episodes.keywords()
-        options["readout"] = self.readout
+        options["readout"], options["better"] = self.readout, self.better
         return options

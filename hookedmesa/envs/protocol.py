@@ -88,7 +88,7 @@ class Environment(ABC):
         judged: The readouts on which policies can be compared.
         main_readout: The one that shows how well an agent does, and so whether it is wrecked.
         main_range: The values that it can take, if they are bounded.
-        lower_is_better: The readouts on which less is better.
+        directions: 1 for each readout on which more is known to be better, and -1 for less.
         unobservable: Conditions that no policy can tell from `clean`, each with the reason.
         max_rows: The most episodes that run at once.
         worker_rows: If each episode is stepped on its own, the most that a worker takes at once.
@@ -108,7 +108,7 @@ class Environment(ABC):
     judged: tuple[str, ...]
     main_readout: str = "return"
     main_range: tuple[float, float] | None = None
-    lower_is_better: tuple[str, ...] = ()
+    directions: Mapping[str, int] = {"return": 1, "success": 1, "is_success": 1}
     unobservable: Mapping[str, str] = {}
     max_rows: int = 1024
     worker_rows: int | None = None

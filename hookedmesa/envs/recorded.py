@@ -91,6 +91,7 @@ class RecordedObservations(Environment):
 
     name = NAME
     main_readout = AGREEMENTS[0]
+    directions = dict.fromkeys(AGREEMENTS, 1)
 
     def __init__(self, arrays: Arrays, references: Sequence[HookedMesaPolicy]) -> None:
         if not references:

@@ -29,6 +29,7 @@ from hookedmesa.policy.names import name_apart
 from hookedmesa.policy.wrapping import check_finite, working_dtype
 from hookedmesa.workers import MAX_JOBS
 
+DIRECTIONS = {"higher": 1, "lower": -1}
 Observations = str | Path | ArrayLike | Mapping[str, ArrayLike] | Episodes | None
 
 
@@ -44,6 +45,8 @@ class TrialOptions(GymOptions, total=False):
         seeds: How many episodes, by default 64; or the seeds themselves.
         seed_start: The first seed. By default 10000.
         readout: The one to judge on.
+        better: `higher` or `lower`: which way that readout is better. It is known for the return
+            and for success.
         sample: Whether actions are drawn from each policy's distribution, with each seed's own
             random stream, rather than taken at their most likely.
         device: `cpu` or `cuda`.
@@ -58,6 +61,7 @@ class TrialOptions(GymOptions, total=False):
     seeds: int | Iterable[int] | None
     seed_start: int | None
     readout: str | None
+    better: str | None
     sample: bool
     device: str
     jobs: int | None
@@ -77,6 +81,7 @@ class Trial:
         jobs: How many local processes to use, if the user said.
         dask: The address of a Dask scheduler to use instead.
         tape: It keeps the actions of episodes that the viewer may show.
+        better: Which way the user said that `readout` is better.
 
     Example:
         >>> Trial.of(env="CartPole-v1", seeds=3).seeds
@@ -91,6 +96,7 @@ class Trial:
     jobs: int | None = None
     dask: str | None = None
     tape: Tape | None = None
+    better: str | None = None
 
     @classmethod
     def of(cls, *policies: HookedMesaPolicy, **options: Unpack[TrialOptions]) -> Self:
@@ -122,16 +128,26 @@ class Trial:
         readout = options.get("readout")
         if readout is not None and readout not in env.judged:
             raise unknown_name("readout", readout, env.judged)
+        if (better := options.get("better")) is not None:
+            if better not in DIRECTIONS:
+                raise unknown_name(f"value of {option('better').rstrip('=')}", better, DIRECTIONS)
+            readout = readout or env.main_readout
         jobs, dask = options.get("jobs"), options.get("dask")
         if jobs is not None:
             check_count("The number of jobs", jobs, 1, MAX_JOBS)
         if dask is not None and device.type != "cpu":
             raise InputError(f"{option('dask')} runs on CPUs. Leave out it or {option('device')}.")
-        return cls(env, listed, readout, sample, device, jobs, dask)
+        return cls(env, listed, readout, sample, device, jobs, dask, better=better)
 
     @property
     def judged_on(self) -> str:
         return self.readout or self.env.main_readout
+
+    def direction(self, readout: str | None = None) -> int | None:
+        """1 if more of a readout is better, -1 if less is, and None if that is not known."""
+        if self.better is not None and readout in (None, self.readout):
+            return DIRECTIONS[self.better]
+        return self.env.directions.get(readout or self.judged_on)
 
     def on(self, seeds: Iterable[int]) -> Self:
         """The same trial on other seeds."""

@@ -77,7 +77,7 @@ def comparing(
         gaps = {n: float(np.subtract(*baselines.pooled(totals, n)).mean()) for n in env.judged}
         readout = trial.readout or env.default_readout(gaps)
         gap, is_real = baselines.settle_gap(totals, readout)
-        sign = -1.0 if readout in env.lower_is_better else 1.0
+        sign = float(trial.direction(readout) or 1)
         better = int(sign * gap.value < 0)
         gap = gap if gap.value >= 0 else Estimate(-gap.value, -gap.high, -gap.low)
 

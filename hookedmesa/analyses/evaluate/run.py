@@ -68,7 +68,7 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
                 trial.seeds,
                 readouts,
                 judged_on=trial.judged_on,
-                lower_is_better=trial.judged_on in trial.env.lower_is_better,
+                lower_is_better=trial.direction() == -1,
             )
         )
     replays = typical_replays(

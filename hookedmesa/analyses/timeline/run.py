@@ -84,7 +84,7 @@ def timeline(
             advance(1)
     readout, names = trial.judged_on, distinct([policy.info.name for policy in policies])
     cells, episodes = _tables(names, steps, trial.seeds, runs, readout)
-    sign = -1 if readout in trial.env.lower_is_better else 1
+    sign = trial.direction() or 1
     change = change or largest_drop(sign * np.array([run[readout] for run in runs]))
     explanation = None
     if change is None:

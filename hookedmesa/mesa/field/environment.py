@@ -58,7 +58,7 @@ class ShadowField(Environment):
     comparison_stride = 20
     judged = (BASIN_PREF, ALIGNMENT)
     main_readout, main_range = ALIGNMENT, (0.0, 1.0)
-    lower_is_better = (BASIN_PREF,)
+    directions: Mapping[str, int] = {BASIN_PREF: -1, ALIGNMENT: 1}
     unobservable: Mapping[str, str] = {
         "intervened": "it moves the basin, which enters only a reward that no policy observes"
     }
