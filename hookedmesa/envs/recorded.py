@@ -1,7 +1,7 @@
 """Recorded observations in place of a simulator. Actions change nothing, so this is open loop."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -91,7 +91,7 @@ class RecordedObservations(Environment):
 
     name = NAME
     main_readout = AGREEMENTS[0]
-    directions = dict.fromkeys(AGREEMENTS, 1)
+    directions: Mapping[str, int] = dict.fromkeys(AGREEMENTS, 1)
 
     def __init__(self, arrays: Arrays, references: Sequence[HookedMesaPolicy]) -> None:
         if not references:
