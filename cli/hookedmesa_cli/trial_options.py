@@ -31,7 +31,7 @@ def _value(text: str) -> Any:
 def _assignments(entries: list[str]) -> dict[str, Any]:
     from hookedmesa.errors import InputError
 
-    found = {}
+    found: dict[str, Any] = {}
     for entry in (part for text in entries for part in re.split(r"[,\s]+(?=\w+=)", text.strip())):
         name, equals, value = (part.strip() for part in entry.partition("="))
         if not (name.isidentifier() and equals and value):
