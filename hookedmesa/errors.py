@@ -20,6 +20,10 @@ class InputError(ValueError):
         return printable(super().__str__())
 
 
+class NotFiniteError(InputError):
+    """Weights that hold NaN or infinite values, as those of a run that diverged do."""
+
+
 @contextmanager
 def on_the_command_line(prefix: str = "") -> Iterator[None]:
     """Within this block, messages name options as flags, such as `--{prefix}normalizer`."""
@@ -94,7 +98,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        kept = NotFiniteError if isinstance(error, NotFiniteError) else InputError
+        raise kept(f"{path}: {error}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     # Parsers raise almost any exception on a damaged file.

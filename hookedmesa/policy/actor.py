@@ -56,6 +56,8 @@ class Actor(nn.Module):
     critic_wiring: Wiring | None = None
     # The sites at which a pass can start or stop, each with the position that follows it.
     stops: dict[str, int]
+    # Whether the next state depends on the module's own action.
+    remembers_action: bool = False
     _kernels: Kernels | None = None
 
     def __init__(
@@ -189,6 +191,16 @@ class Actor(nn.Module):
         if memory is not None:
             memory = torch.cat([part for part in (own, others) if part is not None], dim=1)
         return Outcome(action, memory, estimate, centre, std)
+
+    def memory_after(
+        self,
+        sent: Shaped[Tensor, "row ..."],
+        obs: Rows,
+        memory: Float[Tensor, "row memory"] | None,
+        taps: Mapping[str, Tap],
+    ) -> Float[Tensor, "row memory"] | None:
+        """The next memory, had the module chosen `sent`. It is a pass, so it calls the taps."""
+        return self.run(obs, {**taps, ACTION: lambda _: sent}, memory).memory
 
     def _choose(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from hookedmesa.errors import InputError
+from hookedmesa.errors import InputError, NotFiniteError
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.encoder import Array, DictEncoder, Encoder, ObservationEncoder
 from hookedmesa.policy.heads import ActionHead
@@ -19,7 +19,7 @@ Shape = Sequence[int] | Mapping[str, Sequence[int]] | None
 def check_finite(module: nn.Module) -> None:
     for name, tensor in module.named_parameters():
         if not tensor.isfinite().all():
-            raise InputError(f"The weights {name} hold NaN or infinite values.")
+            raise NotFiniteError(f"The weights {name} hold NaN or infinite values.")
 
 
 def working_dtype(net: nn.Module) -> torch.dtype:
