@@ -16,8 +16,8 @@ from hookedmesa import Basis, Intervention, Live, ReplaceSubspace, ShadowField, 
 from hookedmesa.analyses.pairs import load_pair
 from hookedmesa.analyses.patch.protocols import audited_sweep, registered_sweep, roles
 from hookedmesa.analyses.subspace.choice import DEFAULT_RANKS
-from hookedmesa.matching.cache import matchings_of
 from hookedmesa.matching.symmetry import apply_relabelling
+from hookedmesa.matching.weights import matchings_of
 from hookedmesa.stats.patching import DIRECTIONS
 
 FIELD, READOUT = ShadowField(), "terminal_alignment"

@@ -38,9 +38,9 @@ from .interventions.feature_edits import InFeatures as InFeatures
 from .interventions.feature_edits import Reconstruct as Reconstruct
 from .interventions.intervention import Intervened as Intervened
 from .interventions.intervention import Intervention as Intervention
-from .matching.cache import match as match
-from .matching.similarity import linear_cka as linear_cka
+from .matching.lineage import linear_cka as linear_cka
 from .matching.symmetry import relabel as relabel
+from .matching.weights import match as match
 from .mesa.changes.run import world_changes as world_changes
 from .mesa.field.environment import ShadowField as ShadowField
 from .mesa.field.paths import plot_trajectories as plot_trajectories
@@ -49,12 +49,12 @@ from .mesa.train import train as train
 from .mesa.train import train_zoo as train_zoo
 from .mesa.zoo.listing import list_zoo as list_zoo
 from .policy.branch import Branch as Branch
-from .policy.cache import ActivationCache as ActivationCache
 from .policy.distributions import EpsilonGreedy as EpsilonGreedy
 from .policy.distributions import Gaussian as Gaussian
 from .policy.heads import ActionHead as ActionHead
-from .policy.hook_point import HookPoint as HookPoint
 from .policy.hooked_policy import HookedMesaPolicy as HookedMesaPolicy
+from .policy.hooks import ActivationCache as ActivationCache
+from .policy.hooks import HookPoint as HookPoint
 from .policy.sites import Site as Site
 from .policy.variants import fine_tune as fine_tune
 from .reports.page import report as report

@@ -19,7 +19,7 @@ from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.archives import ZIP_MAGIC
 from hookedmesa.formats.arrays import NPY_MAGIC, read_array
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.matching.cache import match
+from hookedmesa.matching.weights import match
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import Site
 

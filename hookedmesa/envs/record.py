@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from hookedmesa.errors import InputError, unknown_name
-from hookedmesa.policy.cache import ActivationCache
+from hookedmesa.policy.hooks import ActivationCache
 from hookedmesa.policy.step import Info
 
 Readouts = dict[str, Float[np.ndarray, " episode"]]

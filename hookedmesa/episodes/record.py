@@ -13,7 +13,7 @@ from hookedmesa.envs.record import Episodes, Infos, Readouts
 from hookedmesa.episodes.loop import Move, Watcher
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
-from hookedmesa.policy.cache import ActivationCache
+from hookedmesa.policy.hooks import ActivationCache
 from hookedmesa.policy.step import Info, Step
 
 MAX_RECORD_BYTES = 4 * 2**30

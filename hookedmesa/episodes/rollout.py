@@ -18,9 +18,8 @@ from hookedmesa.episodes.trial import Trial, checked_seeds
 from hookedmesa.errors import InputError
 from hookedmesa.formats.sources import PolicySource, load_agent
 from hookedmesa.interventions.intervention import Intervened, Intervention
-from hookedmesa.policy.hook_point import Selector, select
-from hookedmesa.policy.hookable import HookList
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.hooks import HookList, Selector, select
 from hookedmesa.policy.step import Step
 
 

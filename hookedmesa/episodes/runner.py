@@ -12,12 +12,12 @@ from hookedmesa.episodes.loop import Move
 from hookedmesa.episodes.rows import joined, others, size
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.distributions import Gaussian
-from hookedmesa.policy.hookable import HookList
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.ports import Tap
+from hookedmesa.policy.hooks import HookList
 from hookedmesa.policy.sites import ACTION, OBSERVATION
 from hookedmesa.policy.step import RowIndex, Step, current_step
 from hookedmesa.policy.trees import Rows, count, take
+from hookedmesa.policy.wiring import Tap
 
 Values = Shaped[Tensor, "row ..."]
 

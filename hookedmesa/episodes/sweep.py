@@ -17,8 +17,8 @@ from hookedmesa.episodes.spans import Arm
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.interventions.donors import Live, OwnEpisodes
-from hookedmesa.policy.hookable import HookList
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.hooks import HookList
 from hookedmesa.policy.layers import has_torch_hooks
 from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.step import Step

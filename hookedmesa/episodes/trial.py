@@ -22,11 +22,10 @@ from hookedmesa.episodes.tape import Tape
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.arrays import read_arrays
 from hookedmesa.formats.sources import PolicySource, load_policy
-from hookedmesa.policy.devices import resolve_device
 from hookedmesa.policy.encoder import as_tensor
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import name_apart
-from hookedmesa.policy.wrapping import check_finite, working_dtype
+from hookedmesa.policy.wrapping import check_finite, resolve_device, working_dtype
 from hookedmesa.workers import MAX_JOBS
 
 DIRECTIONS = {"higher": 1, "lower": -1}

@@ -11,8 +11,8 @@ from torch import Tensor
 from hookedmesa.errors import InputError
 from hookedmesa.interventions.donors import Constant, Donor
 from hookedmesa.interventions.edits import Edit, Replace, UnitEdit
-from hookedmesa.policy.hook_point import HookPoint
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.hooks import HookPoint
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.step import Step

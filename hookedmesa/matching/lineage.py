@@ -1,9 +1,10 @@
-"""Whether two networks' units line up as they are, as those of one training run do."""
+"""How alike two networks are, and whether their units line up as those of one run do."""
 
 from itertools import pairwise
 
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -62,3 +63,15 @@ def shared_lineage(first: HookedMesaPolicy, second: HookedMesaPolicy) -> dict[st
                 "plain MLP can be reordered to fit."
             )
     return cosines
+
+
+def linear_cka(first: Float[Tensor, "row a"], second: Float[Tensor, "row b"]) -> float:
+    """Linear centred kernel alignment: 1 for equal activations up to rotation and scale.
+
+    Args:
+        first: One layer's values, a row for each state.
+        second: Another's, on the same states.
+    """
+    a, b = first - first.mean(dim=0), (second - second.mean(dim=0)).to(first)
+    cross, own_a, own_b = ((x.T @ y).double().norm() for x, y in ((a, b), (a, a), (b, b)))
+    return float(cross**2 / (own_a * own_b))

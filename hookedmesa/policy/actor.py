@@ -18,7 +18,6 @@ from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.kernels import Kernels
 from hookedmesa.policy.memory import Memory
-from hookedmesa.policy.ports import Tap
 from hookedmesa.policy.sites import (
     ACTION,
     LOGITS,
@@ -31,7 +30,7 @@ from hookedmesa.policy.sites import (
     is_critics,
 )
 from hookedmesa.policy.trees import Rows, Tree, count
-from hookedmesa.policy.wiring import Wiring
+from hookedmesa.policy.wiring import Tap, Wiring
 
 CRITIC_MEMORY = "critic.memory"
 # Given a width, uniform numbers between 0 and 1 for each row.

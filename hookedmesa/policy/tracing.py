@@ -16,10 +16,9 @@ from hookedmesa.errors import InputError
 from hookedmesa.policy.dataflow import with_dataflow
 from hookedmesa.policy.layers import CONVOLUTIONS, is_chain, is_weighted, positions
 from hookedmesa.policy.memory import Memory
-from hookedmesa.policy.ports import INPUT, Port
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.trees import Tree, leaves, take
-from hookedmesa.policy.wiring import Wiring, action_output, call_network
+from hookedmesa.policy.wiring import INPUT, Port, Wiring, action_output, call_network
 
 ROWS = 3
 

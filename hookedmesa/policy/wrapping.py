@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from hookedmesa.errors import InputError, NotFiniteError
+from hookedmesa.errors import InputError, NotFiniteError, unknown_name
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.encoder import Array, DictEncoder, Encoder, ObservationEncoder
 from hookedmesa.policy.heads import ActionHead
@@ -74,3 +74,12 @@ def critic_for(critic: nn.Module | str | None) -> Branch | None:
     if critic is None or isinstance(critic, Branch):
         return critic
     return Branch(nn.Identity(), critic) if isinstance(critic, str) else Branch(critic)
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    kind, _, index = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
+        raise unknown_name("device", str(name), ("cpu", "cuda"))
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"Device {name} is not available to this build of torch. Use cpu.")
+    return torch.device(name)

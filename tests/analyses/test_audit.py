@@ -16,7 +16,7 @@ from hookedmesa import (
     steer,
     subspace,
 )
-from hookedmesa.matching.cache import matchings_of
+from hookedmesa.matching.weights import matchings_of
 from tests.helpers import normal, random_policy
 
 

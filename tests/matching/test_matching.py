@@ -6,8 +6,8 @@ from scipy.optimize import linear_sum_assignment
 from torch import nn
 
 from hookedmesa import HookedMesaPolicy, Pair, linear_cka, match, relabel
-from hookedmesa.matching import cache as matchings
-from hookedmesa.matching.assignment import best_assignment
+from hookedmesa.matching import weights as matchings
+from hookedmesa.matching.search import best_assignment
 from tests.helpers import normal, random_policy
 
 OBS = normal(20, 6)

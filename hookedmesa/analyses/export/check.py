@@ -15,8 +15,8 @@ from hookedmesa.policy.distributions import EpsilonGreedy
 from hookedmesa.policy.encoder import ObservationEncoder, parts_of
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.ports import Tap
 from hookedmesa.policy.trees import Rows, count, mapped, take
+from hookedmesa.policy.wiring import Tap
 
 TOLERANCE = 1e-4
 EPISODES = 8

@@ -14,8 +14,8 @@ from hookedmesa.interventions.donors import Constant
 from hookedmesa.interventions.edits import Add, Replace, ReplaceSubspace, UnitEdit, Values
 from hookedmesa.interventions.intervention import Intervention, as_site_rows
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.ports import Tap
 from hookedmesa.policy.sites import Site
+from hookedmesa.policy.wiring import Tap
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.edits import UnitEdit, Values
-from hookedmesa.matching.similarity import linear_cka
+from hookedmesa.matching.lineage import linear_cka
 from hookedmesa.matching.symmetry import apply_relabelling, can_relabel, relabel
 from hookedmesa.matching.weights import find_matchings
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy

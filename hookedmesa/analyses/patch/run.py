@@ -23,10 +23,9 @@ from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.interventions.intervention import Intervened
-from hookedmesa.matching.cache import matchings_of
 from hookedmesa.matching.lineage import UnmatchableError
 from hookedmesa.matching.symmetry import apply_relabelling, blocks
-from hookedmesa.matching.weights import Matching
+from hookedmesa.matching.weights import Matching, matchings_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.variants import weighted_layers

@@ -31,7 +31,7 @@ from hookedmesa.directions.basis import Basis
 from hookedmesa.directions.basis_files import load_basis
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.matching.cache import match
+from hookedmesa.matching.weights import match
 from hookedmesa.stats.patching import AUDITED
 
 

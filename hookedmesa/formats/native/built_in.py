@@ -16,10 +16,9 @@ from hookedmesa.policy.distributions import Categorical, Gaussian
 from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder, parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.layers import is_chain
-from hookedmesa.policy.ports import INPUT, Port, Tap
 from hookedmesa.policy.sites import LOGITS, MEAN, MEMORY, NORMALIZED, OBSERVATION
 from hookedmesa.policy.trees import Tree, count, leaves, mapped, with_leaves
-from hookedmesa.policy.wiring import action_output
+from hookedmesa.policy.wiring import INPUT, Port, Tap, action_output
 
 Copies = dict[nn.Module, list[nn.Module]]
 

@@ -11,8 +11,8 @@ from hookedmesa.mesa.training.checkpoint import (
     write_checkpoint,
 )
 from hookedmesa.mesa.training.recipe import Recipe
-from hookedmesa.policy.devices import resolve_device
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.wrapping import resolve_device
 from hookedmesa.progress import track
 from hookedmesa.workers import Workers
 
