@@ -8,7 +8,7 @@ from torch import nn
 from hookedmesa.errors import option
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint, encoder_of, head_named
 from hookedmesa.formats.frameworks.images import pixel_encoder, procgen_trunk, strided
-from hookedmesa.formats.frameworks.networks import ExpectedValue, OfBoth, Trunk, squashed_between
+from hookedmesa.formats.frameworks.networks import OfBoth, Trunk, squashed_between
 from hookedmesa.formats.layers import (
     Activation,
     UnknownLayoutError,
@@ -19,6 +19,7 @@ from hookedmesa.formats.layers import (
     take,
     take_linear,
 )
+from hookedmesa.formats.networks import ExpectedValue
 from hookedmesa.formats.normalizers import read_normalizer
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian

@@ -1,17 +1,18 @@
 """The pieces, beyond torch's own, from which frameworks' networks are put together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from hookedmesa.formats.networks import Recurrent, zero_state
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.memory import InitialState
 from hookedmesa.policy.sites import NORMALIZED
-from hookedmesa.policy.trees import Tree
 
 Number = int | float | Float[Tensor, "..."]
 Layers = Sequence[nn.Module]
@@ -52,31 +53,6 @@ class Residual(nn.Module):
         return x + inner
 
 
-class ExpectedValue(nn.Module):
-    """Q-values, from each action's logits over `support`, or from its quantiles."""
-
-    def __init__(self, support: Float[Tensor, "..."], of_quantiles: bool = False) -> None:
-        super().__init__()
-        self.support, self.count = _buffer(support.flatten()), support.numel()
-        self.of_quantiles = of_quantiles
-
-    def forward(self, x: Float[Tensor, "row output"]) -> Float[Tensor, "row action"]:
-        each: Tensor = x.unflatten(1, (-1, self.count))
-        return each.mean(dim=2) if self.of_quantiles else each.softmax(dim=2) @ self.support
-
-
-class Joined(nn.Module):
-    """A network for each key of a Dict observation, with their outputs side by side."""
-
-    def __init__(self, parts: Mapping[str, Layers]) -> None:
-        super().__init__()
-        self.names = list(parts)
-        self.parts = nn.ModuleList(nn.Sequential(*layers) for layers in parts.values())
-
-    def forward(self, obs: dict[str, Tensor]) -> Float[Tensor, "row feature"]:
-        return torch.cat([net(obs[k]) for k, net in zip(self.names, self.parts, strict=True)], 1)
-
-
 class OfBoth(nn.Module):
     """A Q-function, which reads the observation and then the action."""
 
@@ -112,18 +88,20 @@ class Trunk:
     def network(self, output: Layers) -> nn.Module:
         if self.rnn is None:
             return nn.Sequential(*self.before, *self.layers, *self.after, *output)
-        return Recurrent(self, output)
+        stages = {
+            "before": nn.Sequential(*self.before) or None,
+            "encoder": nn.Sequential(*self.layers) or None,
+            "rnn": self.rnn,
+            "norm": self.norm,
+            "decoder": nn.Sequential(*self.after) or None,
+            "output": nn.Sequential(*output),
+        }
+        joins = {"rnn": self.joins_input, "decoder" if self.after else "output": self.joins_output}
+        return Recurrent(stages, [name for name in joins if joins[name]])
 
     @property
     def initial_state(self) -> InitialState | None:
-        if self.rnn is None:
-            return None
-        depth, width, pair = self.rnn.num_layers, self.rnn.hidden_size, self.rnn.mode == "LSTM"
-        return lambda batch: (
-            (torch.zeros(depth, batch, width), torch.zeros(depth, batch, width))
-            if pair
-            else torch.zeros(depth, batch, width)
-        )
+        return None if self.rnn is None else partial(zero_state, self.rnn)
 
     def shared_by(self, *output: nn.Module) -> Branch:
         """Other output layers on the actor's own trunk."""
@@ -134,29 +112,6 @@ class Trunk:
     def critic(self, *output: nn.Module) -> Branch:
         """A critic of which this is the trunk."""
         return Branch(self.network(output), initial_state=self.initial_state)
-
-
-class Recurrent(nn.Module):
-    def __init__(self, trunk: Trunk, output: Layers) -> None:
-        super().__init__()
-        assert trunk.rnn is not None
-        self.before = nn.Sequential(*trunk.before) if trunk.before else None
-        self.encoder = nn.Sequential(*trunk.layers) if trunk.layers else None
-        self.rnn, self.norm = trunk.rnn, trunk.norm
-        self.decoder = nn.Sequential(*trunk.after) if trunk.after else None
-        self.output = nn.Sequential(*output)
-        self.joins_input, self.joins_output = trunk.joins_input, trunk.joins_output
-
-    def forward(self, obs: Tree, state: Tree) -> tuple[Float[Tensor, "row output"], Tree]:
-        obs = obs if self.before is None else self.before(obs)
-        x = obs if self.encoder is None else self.encoder(obs)
-        if self.joins_input:
-            x = torch.cat([x, obs], dim=1)
-        steps, state = self.rnn(x.unsqueeze(0), state)
-        x = steps.squeeze(0) if self.norm is None else self.norm(steps.squeeze(0))
-        if self.joins_output:
-            x = torch.cat([x, obs], dim=1)
-        return self.output(x if self.decoder is None else self.decoder(x)), state
 
 
 def squashed_between(low: float, high: float) -> list[nn.Module]:

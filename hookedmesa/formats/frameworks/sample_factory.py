@@ -17,7 +17,7 @@ from hookedmesa.formats.frameworks.checkpoint import (
     running_statistics,
 )
 from hookedmesa.formats.frameworks.images import impala_stage, strided
-from hookedmesa.formats.frameworks.networks import Affine, Clamp, Joined, Trunk
+from hookedmesa.formats.frameworks.networks import Affine, Clamp, Trunk
 from hookedmesa.formats.frameworks.settings import Settings, find_settings
 from hookedmesa.formats.layers import (
     Activation,
@@ -28,6 +28,7 @@ from hookedmesa.formats.layers import (
     take,
     take_linear,
 )
+from hookedmesa.formats.networks import ByKey
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.encoder import DictEncoder, Encoder
@@ -94,7 +95,8 @@ def _trunk(
         parts[key] = hidden_layers(measured, activation) or _encoder_layers(own, config, activation)
         if own:
             raise UnknownLayoutError(f"its encoder has a part that is not understood ({min(own)}).")
-    layers = parts[keys[0]] if len(keys) == 1 else [Joined(parts)]
+    by_key = {key: nn.Sequential(*own) for key, own in parts.items()}
+    layers = parts[keys[0]] if len(keys) == 1 else [ByKey(by_key, numbered=True)]
     decoder = hidden_layers(take(state, f"{role}decoder.mlp."), activation)
     config.check_widths("decoder_mlp_layers", decoder)
     return Trunk(layers, recurrent_layer(take(state, f"{role}core.core.")), decoder)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.frameworks.checkpoint import OWN_STATISTICS, Checkpoint
-from hookedmesa.formats.frameworks.networks import Affine, Clamp, ExpectedValue, Layers, Trunk
+from hookedmesa.formats.frameworks.networks import Affine, Clamp, Layers, Trunk
 from hookedmesa.formats.inert_pickle import Record, as_array
 from hookedmesa.formats.layers import (
     Activation,
@@ -23,6 +23,7 @@ from hookedmesa.formats.layers import (
     take_linear,
     under,
 )
+from hookedmesa.formats.networks import ExpectedValue
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian

@@ -6,7 +6,6 @@ from typing import Any
 from gymnasium import Space, spaces
 
 from hookedmesa.formats.sb3.model import Model
-from hookedmesa.formats.sb3.modules import Recurrent
 from hookedmesa.formats.sb3.networks import networks_of
 from hookedmesa.formats.sb3.observations import encoding
 from hookedmesa.formats.sb3.pairing import Choice
@@ -28,7 +27,7 @@ def assemble(model: Model, choice: Choice, info: PolicyInfo) -> HookedMesaPolicy
     return HookedMesaPolicy(
         actor,
         head=networks.head,
-        initial_state=actor.first_state if isinstance(actor, Recurrent) else None,
+        initial_state=networks.initial_state,
         critic=networks.critic,
         distribution=networks.distribution,
         encoder=encoder,

@@ -11,8 +11,8 @@ from torch import nn
 
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.layers import State, named_linear, take_convolution, under
+from hookedmesa.formats.networks import ByKey
 from hookedmesa.formats.sb3.classes import LIVE_INSTEAD, Activation, plain_arguments
-from hookedmesa.formats.sb3.modules import ByKey
 from hookedmesa.formats.sb3.weights import built, with_weights
 
 STANDARD = {
@@ -31,7 +31,7 @@ def flattened(space: Space[Any]) -> list[nn.Module]:
 
 def joined(parts: Mapping[str, list[nn.Module]]) -> list[nn.Module]:
     each = {key: nn.Sequential(*own) if own else nn.Flatten() for key, own in parts.items()}
-    return [ByKey(each, join=True)]
+    return [ByKey(each)]
 
 
 def _cnn(state: State, strides: tuple[int, ...], activation: Activation) -> list[nn.Module]:

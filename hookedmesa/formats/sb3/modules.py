@@ -1,6 +1,6 @@
 """The parts of Stable-Baselines3's networks that are not one of torch's own layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,18 +10,6 @@ from torch import Tensor, nn
 
 # A batch of arrays, or a dict of them.
 Batch = Any
-
-
-class ByKey(nn.Module):
-    """A module for each key of a Dict observation. With `join`, their features are concatenated."""
-
-    def __init__(self, parts: Mapping[str, nn.Module], join: bool) -> None:
-        super().__init__()
-        self.extractors, self.join = nn.ModuleDict(parts), join
-
-    def forward(self, obs: Batch) -> Batch:
-        results = {key: module(obs[key]) for key, module in self.extractors.items()}
-        return torch.cat(list(results.values()), dim=1) if self.join else results
 
 
 class ZeroPadding(nn.Module):
@@ -66,37 +54,6 @@ class OneHot(nn.Module):
     def forward(self, obs: Batch) -> Batch:
         channels = obs.unsqueeze(-1).flatten(1).index_select(1, self.channel)
         return (channels == self.value).type_as(obs)
-
-
-class Recurrent(nn.Module):
-    """One step of an LSTM between two stacks of layers. `hidden` is the LSTM's output."""
-
-    def __init__(
-        self, features: Sequence[nn.Module], lstm: nn.LSTM, mlp: Sequence[nn.Module]
-    ) -> None:
-        super().__init__()
-        self.features = nn.Sequential(*features) if features else None
-        self.lstm, self.hidden, self.mlp = lstm, nn.Identity(), nn.Sequential(*mlp)
-
-    def first_state(self, batch: int) -> tuple[Tensor, Tensor]:
-        shape = (self.lstm.num_layers, batch, self.lstm.hidden_size)
-        return torch.zeros(shape), torch.zeros(shape)
-
-    def forward(self, obs: Batch, state: Batch) -> Batch:
-        features = obs if self.features is None else self.features(obs)
-        output, state = self.lstm(features.unsqueeze(0), state)
-        return self.mlp(self.hidden(output.squeeze(0))), state
-
-
-class QuantileMean(nn.Module):
-    """QR-DQN's value of each action, from its quantiles."""
-
-    def __init__(self, actions: int) -> None:
-        super().__init__()
-        self.actions = actions
-
-    def forward(self, quantiles: Batch) -> Batch:
-        return quantiles.unflatten(-1, (-1, self.actions)).mean(dim=-2)
 
 
 class StateDependentLogStd(nn.Module):

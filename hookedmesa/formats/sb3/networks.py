@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, takewhile
 
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 
 from hookedmesa.envs.spaces import category_counts
 from hookedmesa.errors import InputError
+from hookedmesa.formats.networks import ExpectedValue, Recurrent, zero_state
 from hookedmesa.formats.sb3.model import Model
-from hookedmesa.formats.sb3.modules import QFunction, QuantileMean, Recurrent, StateDependentLogStd
+from hookedmesa.formats.sb3.modules import QFunction, StateDependentLogStd
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution, Categorical, EpsilonGreedy, Gaussian
 from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.memory import InitialState
 from hookedmesa.policy.sites import ACTION, NORMALIZED
 
 Layers = list[nn.Module]
@@ -27,6 +30,20 @@ class Networks:
     head: ActionHead
     critic: Branch | None = None
     distribution: ActionDistribution | None = None
+
+    @property
+    def initial_state(self) -> InitialState | None:
+        return _first_state(self.actor) if isinstance(self.actor, Recurrent) else None
+
+
+def _first_state(network: nn.Module) -> InitialState:
+    assert isinstance(network.lstm, nn.LSTM)
+    return partial(zero_state, network.lstm)
+
+
+def _around_lstm(features: Layers, lstm: nn.LSTM, mlp: Layers) -> Recurrent:
+    before = {"features": nn.Sequential(*features) or None}
+    return Recurrent({**before, "lstm": lstm, "hidden": nn.Identity(), "mlp": nn.Sequential(*mlp)})
 
 
 def _site_after(layers: Layers, prefix: str = "net", otherwise: str = NORMALIZED) -> str:
@@ -88,13 +105,13 @@ def _recurrent(
     features = front + model.extractor("features_extractor")
     shared = model.layers("mlp_extractor.shared_net", True)
     mlp = shared + pi + model.layers("action_net", False)
-    actor = Recurrent(features, model.lstm("lstm_actor"), mlp)
+    actor = _around_lstm(features, model.lstm("lstm_actor"), mlp)
     own, site = _critics_features(
         model, front, features, "features_extractor", _value_side(model), "net.features"
     )
     if model.has("lstm_critic"):
-        remembering = Recurrent(own, model.lstm("lstm_critic"), shared + vf)
-        critic = Branch(remembering, site, remembering.first_state)
+        remembering = _around_lstm(own, model.lstm("lstm_critic"), shared + vf)
+        critic = Branch(remembering, site, _first_state(remembering))
     elif model.has("critic"):
         critic = Branch(nn.Sequential(*own, *model.layers("critic", False), *shared, *vf), site)
     else:
@@ -150,7 +167,7 @@ def _q_learning(model: Model, front: Layers, path: str) -> Networks:
     """DQN and QR-DQN."""
     layers = model.extractor(f"{path}.features_extractor") + model.layers(f"{path}.{path}", False)
     if path == "quantile_net":
-        layers.append(QuantileMean(sum(category_counts(model.actions) or ())))
+        layers.append(ExpectedValue(None, True, sum(category_counts(model.actions) or ())))
     exploration = EpsilonGreedy(float(model.attributes["exploration_rate"]))
     return Networks(nn.Sequential(*front, *layers), _head(model, False), None, exploration)
 

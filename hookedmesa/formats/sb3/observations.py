@@ -9,9 +9,10 @@ from torch import nn
 
 from hookedmesa.envs.spaces import array_spaces, category_counts
 from hookedmesa.errors import InputError
+from hookedmesa.formats.networks import ByKey
 from hookedmesa.formats.normalizers import Normalizer, Statistics
 from hookedmesa.formats.sb3.model import Model
-from hookedmesa.formats.sb3.modules import ByKey, OneHot, ZeroPadding
+from hookedmesa.formats.sb3.modules import OneHot, ZeroPadding
 from hookedmesa.policy.encoder import DictEncoder, Encoder, ObservationEncoder
 
 
