@@ -125,6 +125,29 @@ def test_a_discrete_observation_is_coded_in_the_file():
     assert_both_files_act_alike(policy, [Intervention("net.1", Replace([0]))], "FrozenLake-v1")
 
 
+class Offset(gymnasium.Wrapper):
+    """FrozenLake, with its states counted from 5 and its actions from -2."""
+
+    def __init__(self):
+        super().__init__(gymnasium.make("FrozenLake-v1", max_episode_steps=8))
+        self.observation_space = gymnasium.spaces.Discrete(16, start=5)
+        self.action_space = gymnasium.spaces.Discrete(4, start=-2)
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return obs + 5, info
+
+    def step(self, action):
+        obs, *rest = self.env.step(int(action) + 2)
+        return obs + 5, *rest
+
+
+@pytest.mark.parametrize("arm", [[], [Intervention("net.1", Replace([0]))]])
+def test_spaces_that_do_not_start_at_zero(arm):
+    policy = random_policy((16, 8, 4), head="argmax", obs_categories=[16])
+    assert_both_files_act_alike(policy, arm, Offset)
+
+
 def test_masks_are_an_input_of_the_graph():
     policy = random_policy((4, 8, 3), head=ActionHead("argmax", masked=True))
     assert export(policy, "agent.onnx").checked_on == "random draws"

@@ -118,6 +118,69 @@ def test_each_episode_of_a_batch_has_its_own_memory(kind, exporter):
             assert_close(action, expected[0])
 
 
+class Smoothing(nn.Module):
+    """One memory is named like a recurrent state, and the other is not."""
+
+    def __init__(self):
+        super().__init__()
+        self.actor = mlp(nn.Tanh())
+        self.register_buffer("hidden", torch.zeros(1, 6))
+        self.register_buffer("previous", torch.zeros(1, 2))
+
+    def forward(self, x):
+        self.hidden[:] = (self.hidden + x) / 2
+        self.previous = (self.previous + self.actor(self.hidden)) / 2
+        return self.previous
+
+
+class Resets(Smoothing):
+    @torch.jit.export
+    def reset_memory(self):
+        self.hidden.fill_(1.0)
+        self.previous = torch.zeros(1, 2)
+
+
+class ResetsRows(Smoothing):
+    @torch.jit.export
+    def reset(self, dones):
+        self.hidden[dones] = 1.0
+        self.previous[dones] = 0.0
+
+
+class Halves(Smoothing):
+    @torch.jit.export
+    def reset(self):
+        self.previous *= 0.5
+
+
+class ResetsTo(Smoothing):
+    @torch.jit.export
+    def reset(self, pose):
+        self.previous[:] = pose
+
+
+def saved_within_an_episode(module):
+    module.requires_grad_(False)(OBS[:1])
+    return export("script", module, None)
+
+
+@pytest.mark.parametrize("make", [Resets, ResetsRows, lambda: nn.Sequential(Resets())])
+def test_episodes_start_as_a_scripts_reset_leaves_it(make):
+    policy, state = load(saved_within_an_episode(seeded(make))), None
+    fresh = seeded(Resets)
+    fresh.reset_memory()
+    for obs in OBS:
+        step = policy.step(obs, state)
+        state = step.state
+        assert_close(step.action, fresh(obs[None])[0])
+
+
+@pytest.mark.parametrize(("kind", "cause"), [(Halves, "episode before"), (ResetsTo, "pose")])
+def test_a_reset_that_gives_no_fixed_start_stops_the_load(kind, cause):
+    with pytest.raises(InputError, match=f"reset method.*{cause}"):
+        load(saved_within_an_episode(seeded(kind)))
+
+
 @pytest.mark.parametrize("exporter", FAMILIES)
 def test_layers_keep_their_names_and_take_hooks(exporter):
     module = seeded(exports.Branched)

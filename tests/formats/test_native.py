@@ -5,7 +5,7 @@ import gymnasium
 import pytest
 import safetensors.torch
 import torch
-from torch import nn
+from torch import distributions, nn
 
 from hookedmesa import (
     Basis,
@@ -14,6 +14,7 @@ from hookedmesa import (
     Gaussian,
     HookedMesaPolicy,
     InputError,
+    Intervened,
     relabel,
     save_basis,
     save_policy,
@@ -82,6 +83,36 @@ def test_critics_distributions_and_recorded_spaces_are_kept():
         assert loaded.head.settings() == policy.head.settings()
         assert loaded.info.action_space == policy.info.action_space
         assert loaded.info.observation_space == policy.info.observation_space
+
+
+@pytest.mark.parametrize(
+    ("forward", "head"),
+    [
+        (lambda m, x: distributions.Normal(m.layer(x), m.layer(x).exp()), "tanh"),
+        (lambda m, x: distributions.Independent(distributions.Normal(m.layer(x), 1), 1), "clip"),
+        (lambda m, x: distributions.Categorical(logits=m.layer(x)), "argmax"),
+        (lambda m, x: distributions.Categorical(m.layer(x).softmax(-1)), "argmax"),
+        (lambda m, x: distributions.Bernoulli(m.layer(x).sigmoid()), "binary"),
+    ],
+)
+def test_a_network_that_returns_a_distribution(forward, head):
+    policy = HookedMesaPolicy(Wrapped(forward), head=head)
+    assert_alike(policy, again(policy), normal(4, 4))
+
+
+def test_branches_that_read_a_site_inside_a_custom_module():
+    net = Wrapped(lambda m, x: m.layer(x).sin())
+    critic, spread = (Branch(nn.Linear(net.layer.out_features, 1), "net.layer") for _ in range(2))
+    policy = HookedMesaPolicy(net, critic=critic, distribution=Gaussian(spread))
+    assert_alike(policy, again(policy), normal(4, 4))
+
+
+@pytest.mark.parametrize(
+    "other", [Intervened(random_policy(), [], "edited"), nn.Linear(2, 2), "small-reward", None]
+)
+def test_what_is_no_policy_is_refused_with_what_to_do(other):
+    with pytest.raises(InputError, match=f"{type(other).__name__}.*export"):
+        save_policy(other, "policy.safetensors")
 
 
 def hooked_in_torch():

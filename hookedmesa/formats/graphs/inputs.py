@@ -84,6 +84,6 @@ def read_inputs(setup: Setup) -> Reading:
     starts = {
         trace.inputs[name]: value
         for name, value in saved.items()
-        if not words(name) & _MEMORY_WORDS
+        if name in setup.program.reset or not words(name) & _MEMORY_WORDS
     }
     return Reading(setup, trace, roles, masked, starts)

@@ -1,6 +1,6 @@
 """What the reader of each kind of file gives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,7 @@ class Program:
         run: Follows the file, given a value for each input and for any buffers by name.
         weight_shapes: Hints at the inputs' shapes, for a file that does not record them.
         takes_dict: Whether the observation is a dict even if only one key is read.
+        reset: The buffers whose first value the file's own code sets.
     """
 
     kind: str
@@ -48,6 +49,7 @@ class Program:
     run: Callable[[Mapping[str, Value]], Results]
     weight_shapes: Sequence[Shape] = ()
     takes_dict: bool = False
+    reset: Collection[str] = ()
 
 
 class Buffers:

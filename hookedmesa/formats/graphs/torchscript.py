@@ -3,7 +3,7 @@
 import ast
 import re
 import zipfile
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from hookedmesa.errors import InputError
 from hookedmesa.formats.graphs.aliases import Variable
 from hookedmesa.formats.graphs.budget import spend
-from hookedmesa.formats.graphs.nodes import Value, unknown_operation
+from hookedmesa.formats.graphs.nodes import Value, constant, unknown_operation
 from hookedmesa.formats.graphs.program import (
     Buffers,
     Input,
@@ -34,6 +34,9 @@ _STORAGES = {
 }
 # An optional argument with such a name is a memory, which must not be left out.
 _STATE = re.compile(r"(rnn_|lstm_)?(h|c|hx|cx|hidden|state|memory)(_?states?|_?in|s|0)?")
+_RESET = re.compile(r"reset(?!_(parameters|noise))(_\w+)?")
+# How a `reset` is told to act on the one episode: by flags, or by indices.
+_RESET_ARGUMENTS = {"done": [True], "dones": [True], "env_ids": [0]}
 
 
 def _is_tensor(value: Any) -> bool:
@@ -73,6 +76,8 @@ class _Archive:
                     self.definitions[f"{name}.{getattr(member, 'name', '')}"] = member
         # Each tensor's and module's folder and name. One that is shared keeps its first name.
         self.places: dict[Record, tuple[str, str]] = {}
+        # The tensors that `reset` changes, as it leaves them.
+        self.starts: dict[str, Tensor] = {}
         self.place("data", "", self.module)
         for index, value in enumerate(self.constants):
             _unwrapped(value, partial(self.place, "constants", f"constant{index}"))
@@ -89,6 +94,8 @@ class _Archive:
                 _unwrapped(value, partial(self.place, folder, f"{path}.{name}".lstrip(".")))
 
     def tensor(self, record: Record) -> Shaped[Tensor, "..."]:
+        if (start := self.starts.get(f"self.{self.places[record][1]}")) is not None:
+            return start
         storage, offset, shape, strides = record.args[:4]
         content = self.archive.read(f"{self.root}/{self.places[record][0]}/{storage[2]}")
         return stored_tensor(content, _dtype(record), shape, strides, offset)
@@ -193,6 +200,39 @@ class _Pass:
         self.buffers.replace(self.archive.places[owner.state[name]][1], value)
 
 
+def _after_reset(archive: _Archive) -> dict[str, Tensor]:
+    """What the outermost module's reset methods write, or if it has none, those of its parts."""
+    methods = defaultdict[str, list[ast.FunctionDef]](list)
+    for path, definition in archive.definitions.items():
+        if isinstance(definition, ast.FunctionDef) and _RESET.fullmatch(definition.name):
+            methods[path.rpartition(".")[0]].append(definition)
+    names = _Pass(archive, {})
+    for owner in [archive.module] if archive.module.origin in methods else archive.places:
+        for method in methods[owner.origin]:
+            required = method.args.args[1 : len(method.args.args) - len(method.args.defaults)]
+            # Any other argument is left out, and fails where it is used.
+            given = {
+                each.arg: Variable(constant(torch.tensor(_RESET_ARGUMENTS[each.arg])))
+                for each in required
+                if each.arg in _RESET_ARGUMENTS
+            }
+            names.attribute(owner, method.name).call(**given)
+    return {name: new.tensor for name, (_, new) in names.buffers.results(()).written.items()}
+
+
+def _reset(archive: _Archive) -> None:
+    """A file may be saved in the middle of an episode, so its buffers are no place to start."""
+    try:
+        archive.starts = _after_reset(archive)
+        if any(not new.equal(archive.starts[name]) for name, new in _after_reset(archive).items()):
+            raise InputError("it depends on the episode before")
+    except InputError as error:
+        raise InputError(
+            f"its reset method cannot be followed ({str(error).rstrip('.')}). Have it set the "
+            "buffers to fixed values, or pass the memory in and out of forward."
+        ) from error
+
+
 def _with_values(tree: Any, values: Iterator[Value]) -> Any:
     if isinstance(tree, dict):
         return {key: _with_values(item, values) for key, item in tree.items()}
@@ -203,6 +243,7 @@ def _with_values(tree: Any, values: Iterator[Value]) -> Any:
 
 def torchscript_program(content: zipfile.ZipFile, root: str) -> Program:
     archive = _Archive(content, root)
+    _reset(archive)
     arguments = archive.arguments()
     leaves = named_leaves(arguments).items()
     inputs = [Input(name, leaf.shape, leaf.dtype) for name, leaf in leaves if type(leaf) is Input]
@@ -216,4 +257,5 @@ def torchscript_program(content: zipfile.ZipFile, root: str) -> Program:
         return names.buffers.results(returned)
 
     shapes = [tuple(record.args[2]) for record in archive.places if _is_tensor(record)]
-    return Program("TorchScript", inputs, run, shapes, dict in map(type, arguments.values()))
+    takes_dict = dict in map(type, arguments.values())
+    return Program("TorchScript", inputs, run, shapes, takes_dict, archive.starts)

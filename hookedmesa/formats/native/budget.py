@@ -14,7 +14,7 @@ MOST_VALUES = 2**26
 # What can give more values than its largest input has, times the number of its inputs.
 _GROWING = (
     *("zeros", "ones", "full", "new_", "arange", "expand", "repeat", "one_hot", "pad", "conv"),
-    *("adaptive", "max_pool", "avg_pool", "einsum", "embedding", "index_select"),
+    *("adaptive", "max_pool", "avg_pool", "einsum", "embedding", "index_select", "tile"),
 )
 
 

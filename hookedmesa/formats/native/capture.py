@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from hookedmesa.errors import InputError
@@ -15,7 +16,7 @@ from hookedmesa.formats.native.operations import is_query, operation_name, plain
 from hookedmesa.formats.native.program import CONSTANT
 from hookedmesa.formats.native.values import Json, encoded
 from hookedmesa.policy.layers import is_chain
-from hookedmesa.policy.trees import leaves
+from hookedmesa.policy.trees import Tree, leaves, mapped
 
 BATCHES = (3, 5)
 
@@ -84,12 +85,14 @@ class _Recorder(TorchFunctionMode):
         self.stack.append(None if as_it_is else _Frame(module, leaves((args, kwargs))))
 
     def after(self, module: nn.Module, args: Any, output: Any) -> None:
+        # A distribution may compute its parameters only now.
+        results = leaves(output)
         if (frame := self.stack.pop()) is not None:
             code = self._quietly(lambda: self._code(frame, output))
             if self.captured.setdefault(module, Captured(code, frame.constants)).code != code:
                 raise InputError(f"its {module._get_name()} does something else at each call")
         if (caller := self.stack[-1]) is not None:
-            caller.values += leaves(output)
+            caller.values += results
 
     def _code(self, frame: _Frame, output: Any) -> Json:
         code = {"steps": frame.steps, "returned": encoded(output, frame.refer)}
@@ -111,21 +114,23 @@ def _merged(small: Json, large: Json) -> Json:
     raise InputError("what it does depends on the size of the batch")
 
 
-def capture(
-    networks: list[nn.Module], run: Callable[[int], object]
-) -> Mapping[nn.Module, Captured]:
-    """The code of each custom module in `networks` that `run(rows)` calls."""
-    modules = {module for network in networks for module in network.modules()}
+def capture(inputs_for: Callable[[int], Mapping[nn.Module, Tree]]) -> Mapping[nn.Module, Captured]:
+    """The code of each custom module that runs, given each network's arguments for some rows."""
     recorders = [_Recorder(rows) for rows in BATCHES]
     for recorder in recorders:
+        calls = inputs_for(recorder.rows)
         with ExitStack() as stack, torch.no_grad():
-            for module in modules:
+            # A distribution's checks on its arguments are no part of the action.
+            stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
+            Distribution.set_default_validate_args(False)
+            for module in nn.ModuleList(calls).modules():
                 stack.enter_context(
                     module.register_forward_pre_hook(recorder.before, with_kwargs=True)
                 )
                 stack.enter_context(module.register_forward_hook(recorder.after))
             with recorder:
-                run(recorder.rows)
+                for network, given in calls.items():
+                    network(*mapped(Tensor.clone, given))
     small, large = (recorder.captured for recorder in recorders)
     return {
         module: Captured(_merged(own.code, large[module].code), own.constants)

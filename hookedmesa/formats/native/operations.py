@@ -13,7 +13,7 @@ _ARITHMETIC = """
     sin cos atan atan2 erf floor ceil round remainder clamp clip clamp_min clamp_max minimum maximum
     tanh sigmoid relu softmax log_softmax logsumexp matmul mm bmm addmm addcmul einsum lerp where
     eq ne lt le gt ge logical_and logical_or logical_not masked_fill nan_to_num
-    sum mean prod var std norm amax amin max min argmax argmin cumsum
+    sum mean prod var std norm amax amin max min argmax argmin cumsum cumprod
     fmod floor_divide trunc tan asin acos sinh cosh asinh atanh lgamma isnan isinf isfinite
     logical_xor any all
 """
@@ -22,7 +22,7 @@ _LAYOUT = """
     unsqueeze permute transpose t movedim swapaxes expand expand_as repeat narrow select gather
     index_select roll flip tril triu contiguous clone detach copy to type_as float double long int
     bool zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full new_tensor
-    arange tensor as_tensor
+    arange tensor as_tensor broadcast_tensors tile repeat_interleave hstack
 """
 _LAYERS = """
     linear conv1d conv2d embedding one_hot normalize layer_norm group_norm rms_norm batch_norm
@@ -46,10 +46,22 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 _NAME_OF = {function: name for name, function in OPERATIONS.items()}
 _VIEWS = ("T", "mT", "data")
 OPERATIONS |= {f"tensor.{name}": attrgetter(name) for name in _VIEWS}
-# These tell a tensor's layout, and nothing of its values.
+# These neither tell nor change a tensor's values.
 _QUERIES = {
-    *("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "layout"),
+    *(
+        "shape",
+        "size",
+        "dim",
+        "ndim",
+        "ndimension",
+        "numel",
+        "__len__",
+        "dtype",
+        "device",
+        "layout",
+    ),
     *("is_floating_point", "is_nested", "is_cuda", "is_cpu", "requires_grad", "is_contiguous"),
+    "_set_grad_enabled",
 }
 
 

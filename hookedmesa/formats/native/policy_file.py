@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +19,13 @@ from hookedmesa.formats.native.values import Json
 from hookedmesa.policy.actor import Outcome
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution, Categorical, EpsilonGreedy, Gaussian
-from hookedmesa.policy.encoder import DictEncoder, parts_of
+from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import EnvironmentRecord, PolicyInfo
 from hookedmesa.policy.layers import has_torch_hooks
 from hookedmesa.policy.sites import NORMALIZED
-from hookedmesa.policy.trees import leaves
+from hookedmesa.policy.trees import Rows, Tree, leaves
 from hookedmesa.policy.wrapping import working_dtype
 
 FORMAT_VERSION = 2
@@ -87,26 +89,43 @@ def _build_distribution(
     )
 
 
-def _try_out(policy: HookedMesaPolicy, rows: int) -> list[Outcome]:
-    """Two steps on random input, with the critic and the deviation."""
+def _example(policy: HookedMesaPolicy, rows: int) -> Rows:
+    """Random rows of the normalised observation."""
     random, inputs = torch.Generator().manual_seed(rows), {}
     for key, part in parts_of(policy.encoder).items():
-        values = torch.rand(rows, *part.input_shape, generator=random).to(
-            policy.device, policy.dtype
-        )
+        values = torch.rand(rows, *part.input_shape, generator=random).to(policy.dtype)
         inputs[key] = values.round().long() if part.keeps_integers else values
-    given = inputs if isinstance(policy.encoder, DictEncoder) else inputs[""]
+    return inputs.get("", inputs)
+
+
+def _two_steps(policy: HookedMesaPolicy, rows: int) -> list[Outcome]:
+    given = _example(policy, rows)
     first = policy.run(given, {}, policy.first_memory(rows), start=NORMALIZED, whole=True)
     return [first, policy.run(given, {}, first.memory, start=NORMALIZED, whole=True)]
 
 
+@torch.no_grad()
+def _arguments(policy: HookedMesaPolicy, rows: int) -> dict[nn.Module, Tree]:
+    """Those of each network. Run apart, the actor is seen without the taps that feed the others."""
+    branches = [part for part in policy.modules() if isinstance(part, Branch)]
+    read: dict[str, Tree] = {}
+    taps: dict[str, Any] = {
+        site: partial(read.setdefault, site) for branch in branches for site in branch.reads
+    }
+    policy.run(_example(policy, rows), taps, policy.first_memory(rows), start=NORMALIZED)
+    calls: dict[HookedMesaPolicy | Branch, list[Tree]] = {policy: [_example(policy, rows)]}
+    calls |= {branch: branch.inputs(read) for branch in branches}
+    for part, given in calls.items():
+        if part.memory is not None:
+            given.append(part.memory.unpack(part.memory.start(rows)))
+    return {part.net: given for part, given in calls.items()}
+
+
 def _encode(policy: HookedMesaPolicy) -> bytes:
-    spread = policy.distribution.branch if isinstance(policy.distribution, Gaussian) else None
-    nets = [policy.net, *(branch.net for branch in (policy.critic, spread) if branch is not None)]
-    for module in (module for net in nets for module in net.modules()):
+    for module in policy.modules():
         if has_torch_hooks(module) or isinstance(module, torch.jit.ScriptModule):
             raise InputError(f"its {module._get_name()} is TorchScript, or has torch hooks")
-    code, tensors = capture(nets, lambda rows: _try_out(policy, rows)), dict[str, Tensor]()
+    code, tensors = capture(partial(_arguments, policy)), dict[str, Tensor]()
     fields = {
         "net": networks.described(policy.net, "net", code, tensors),
         "head": policy.head.settings(),
@@ -127,13 +146,19 @@ def _encode(policy: HookedMesaPolicy) -> bytes:
 @torch.no_grad()
 def _check_copy(policy: HookedMesaPolicy, copy: HookedMesaPolicy) -> None:
     for rows in (1, 7):
-        ours, theirs = (_try_out(each, rows) for each in (policy, copy))
+        ours, theirs = (_two_steps(each, rows) for each in (policy, copy))
         for a, b in zip(leaves(ours), leaves(theirs), strict=True):
             if a.shape != b.shape or not torch.allclose(a.double(), b.double(), 1e-4, 1e-5, True):
                 raise InputError("a copy rebuilt from its layers does not act as it does")
 
 
 def policy_to_bytes(policy: HookedMesaPolicy) -> bytes:
+    if not isinstance(policy, HookedMesaPolicy):
+        raise InputError(
+            f"Only a HookedMesaPolicy can be saved, and this is of type {type(policy).__name__}. "
+            "Wrap a network in one, or use export(), which takes any source of a policy and "
+            "builds in constant edits. A mix that runs two policies has no file: save each."
+        )
     if policy.has_hooks:
         raise InputError(
             f"{policy.info.name} has hooks attached, which a file cannot hold. Call "
@@ -141,6 +166,8 @@ def policy_to_bytes(policy: HookedMesaPolicy) -> bytes:
         )
     policy.site("action")
     policy = deepcopy(policy).to("cpu", working_dtype(policy.net)).eval()
+    # Each environment says anew where its discrete actions and observations start.
+    policy.head.first = None
     try:
         content = _encode(policy)
         _check_copy(policy, policy_from_bytes(content))

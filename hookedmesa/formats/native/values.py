@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from hookedmesa.errors import InputError
+from hookedmesa.policy.trees import leaves
 
 Json = Any
 _DTYPES = {
@@ -27,6 +29,9 @@ def encoded(value: object, refer: Callable[[Tensor], Json]) -> Json:
         return [encoded(item, refer) for item in value]
     if isinstance(value, tuple):
         return {"tuple": [encoded(item, refer) for item in value]}
+    # Its parameters are all that a head or a site reads of it.
+    if isinstance(value, Distribution) and leaves(value):
+        return encoded(tuple(leaves(value)), refer)
     if isinstance(value, Mapping):
         return {"dict": [[encoded(k, refer), encoded(v, refer)] for k, v in value.items()]}
     if isinstance(value, slice):
