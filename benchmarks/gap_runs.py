@@ -61,7 +61,7 @@ def _collapsed(algorithm: str, seed: int) -> Real | None:
             model.learn(2048, reset_num_timesteps=False)
             model.save(Path(folder, f"model_{2048 * (stage + 1)}_steps.zip"))
         change = timeline(folder, env="CartPole-v1", seeds=16, budget=400).change
-        files = checkpoints_in(folder)
+        files = [each.path for each in checkpoints_in(folder)[0]]
         return change and (Pair.of(*(files[place] for place in change)), "CartPole-v1")
 
 

@@ -7,7 +7,7 @@ from typer import Option
 from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import FileOptions, Policies
-from hookedmesa_cli.trial_options import EpisodeOptions
+from hookedmesa_cli.trial_options import JudgedOptions
 from hookedmesa_cli.watch_options import Watching
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def evaluate(
         str | None, Option(metavar="NAME", help="One of the shadow field's five changes.")
     ] = None,
     *,
-    episodes: EpisodeOptions,
+    trial: JudgedOptions,
     files: FileOptions,
     watching: Watching,
     output: Output,
@@ -36,7 +36,7 @@ def evaluate(
     def compute() -> "Result":
         import hookedmesa
 
-        agents, options = files.load(policies), episodes.keywords()
+        agents, options = files.load(policies), trial.keywords()
         if sensor or change:
             if options["env"]:
                 raise hookedmesa.InputError(
@@ -48,4 +48,4 @@ def evaluate(
         return watched(result)
 
     # No other command takes a sensor or a change.
-    output.present(compute, None, None if sensor or change else Typed([episodes], policies, files))
+    output.present(compute, None, None if sensor or change else Typed([trial], policies, files))

@@ -1,6 +1,7 @@
 """`hookedmesa timeline`."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -23,6 +24,10 @@ def timeline(
         int | None,
         Option(metavar="STEP", help="Explain the change up to this step, not the largest drop."),
     ] = None,
+    order: Annotated[
+        str,
+        Option(metavar="numbers|given", help="Sort by the steps in the names, or keep your order."),
+    ] = "numbers",
     *,
     explaining: Explaining,
     files: FileOptions,
@@ -35,14 +40,26 @@ def timeline(
     Example: hookedmesa timeline logs/rl_model_*_steps.zip --env CartPole-v1
     """
 
+    def load(sources: Sequence[Any], place: int) -> Any:
+        # Each by itself, since one that has diverged must not stop the rest.
+        from hookedmesa.errors import InputError, option
+
+        own = {}
+        for name, values in vars(files).items():
+            is_shared = name != "normalizer" or values == ["none"]
+            if values and len(values) != len(sources) and not (len(values) == 1 and is_shared):
+                raise InputError(f"Give {option(name)} once for each of the {len(sources)} files.")
+            own[name] = values and [values[place % len(values)]]
+        return FileOptions(**own).load_one(str(sources[place]))
+
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa.analyses.timeline.order import unfolded
+        from hookedmesa.analyses.timeline.run import TrainingRun
 
-        policies = files.load(list(map(str, unfolded(checkpoints))))
-        watched = watching.checked(policies)
+        run = TrainingRun.of(checkpoints, order, load)
+        watched = watching.checked([p for p in run.policies if not isinstance(p, Exception)])
         result = hookedmesa.timeline(
-            policies,
+            run,
             at=at,
             budget=explaining.budget,
             signals=explaining.signals(),

@@ -1,8 +1,19 @@
 """What an edit does to a policy's readouts, against the same seeds without it."""
 
+import math
+from typing import Any
+
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.trial import Trial
+from hookedmesa.reports.document import with_interval
 from hookedmesa.stats.bootstrap import mean_with_interval
+
+
+def estimate_text(row: Any, column: str) -> str:
+    """A row's `column` and its interval, to three digits on any scale."""
+    sizes = [abs(row[column + part]) for part in ("", "_low", "_high")]
+    largest = max((size for size in sizes if math.isfinite(size)), default=0)
+    return with_interval(row, column, min(max(2, 2 - math.floor(math.log10(largest or 1))), 12))
 
 
 def effect_columns(edited: Readouts, baseline: Readouts, trial: Trial) -> dict[str, float]:

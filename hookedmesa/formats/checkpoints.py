@@ -1,12 +1,13 @@
 """The checkpoints in a training folder, in the order in which they were saved."""
 
 import json
-import math
+import os
 import re
 import zipfile
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from hookedmesa.errors import InputError, reading
 from hookedmesa.formats.side_files import MAX_JSON_BYTES
@@ -22,37 +23,49 @@ _NOT_A_POLICY = re.compile(
 # Subfolders that belong to the run above them, and those that hold none of its checkpoints.
 _PART_OF_RUN = re.compile(r"nn|milestones|(saved_)?models?|checkpoints?|ckpts?|best(_model)?|eval")
 _SKIPPED = re.compile(r"\..*|exported|wandb|videos?|git|__MACOSX")
-_RL_GAMES = re.compile(r"last_(?P<series>.+?)_?(ep|frame)_?(?P<step>\d+)(_?rew.*)?")
-_NUMBERED = (
-    # Sample Factory counts updates, and then frames.
-    re.compile(r"(?P<series>checkpoint|best)_\d{9}_(?P<step>\d+)(_.*)?"),
-    _RL_GAMES,
-    re.compile(
-        r"(?P<series>.*?(steps?|epoch|iter(ation)?|episode|update))[_=-]?(?P<step>\d+)([_-]\D.*)?"
-    ),
-    re.compile(
-        r"(?!.*(seed|run|trial|rank)[_-]?\d+$)(?P<series>|.*[_-]|model|checkpoint|ckpt)"
-        r"(?P<step>\d+)(?P<unit>[kKM]?)(_?(time)?steps?)?"
-    ),
+_RL_GAMES = re.compile(r"last_(?P<series>.+?)_?(ep|frame)_?\d+(_?rew.*)?")
+_BEST = re.compile(r"(.*[_-])?best([_-].*)?|policy")
+_FINAL = re.compile(
+    r"(.*[_.-])?(final|last|latest|end)([_.-].*)?|model|agent|policy|checkpoint|ckpt", re.IGNORECASE
 )
+_FIRST = re.compile(r"before|init|start|base|orig|pre_?train|untrained", re.IGNORECASE)
+
+_NUMBER = re.compile(
+    r"(\d{1,18}(?:\.\d+)?(?:e\+?\d\d?(?!\d)|[kKmMB](?![a-z])|[kKM](?=step))?"
+    r"|(?<![a-z])(?:nan|inf)(?![a-z]))"
+)
+_UNITS = {"k": "e3", "m": "e6", "b": "e9"}
+# What a number is, by the word before it.
+_STEP = re.compile(r"(step|frame)s?$")
+_EPOCH = re.compile(r"(epoch|(?<![a-z])ep|iter|iteration|episode|update)s?$")
+_SCORE = re.compile(r"(rew|reward|score|return|loss|acc|accuracy|success|rate|mean|avg)$")
+_RUN_ID = re.compile(r"(seed|run|trial|rank|(?<![a-z])v)$")
+
+
+class Checkpoint(NamedTuple):
+    """`step` is in the run's own unit: steps, iterations or epochs. None if nothing gives it."""
+
+    path: Path
+    step: int | None
+
+
+class OrderError(InputError):
+    """The files do not settle which was saved first."""
+
+
+class _Count(NamedTuple):
+    """A number in a name that may count training. `rank` is 2 for steps, 1 for epochs, else 0."""
+
+    value: int
+    rank: int
 
 
 def _stem(path: Path) -> str:
     return path.stem.removesuffix(".policy")
 
 
-def _numbered(path: Path) -> re.Match[str] | None:
-    return next(filter(None, (pattern.fullmatch(_stem(path)) for pattern in _NUMBERED)), None)
-
-
-def training_step(path: Path) -> int | None:
-    """The number in a checkpoint's name, or else the steps that a Stable-Baselines3 zip records.
-
-    It is in the framework's own unit: steps, or iterations for rsl_rl and epochs for rl_games.
-    """
-    if (named := _numbered(path)) is not None:
-        unit = named.groupdict().get("unit") or ""
-        return int(named["step"]) * {"": 1, "k": 1000, "m": 10**6}[unit.lower()]
+def _recorded_step(path: Path) -> int | None:
+    """What a Stable-Baselines3 zip records."""
     if path.suffix != ".zip" or not zipfile.is_zipfile(path):
         return None
     with reading(path, "a policy"), zipfile.ZipFile(path) as archive:
@@ -60,6 +73,113 @@ def training_step(path: Path) -> int | None:
             return None
         steps = json.loads(archive.read("data")).get("num_timesteps")
     return steps if isinstance(steps, int) else None
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """Each path from the folder where they part, with its numbers written plainly."""
+    top, names = os.path.commonpath([path.absolute().parent for path in paths]), []
+    for path in paths:
+        folders = path.absolute().parent.relative_to(top).parts
+        # Sample Factory counts updates, and then frames.
+        stem = re.sub(r"^(checkpoint|best)_\d{9}_", r"\1_frames_", _stem(path))
+        names.append("/".join([*(f for f in folders if not _PART_OF_RUN.fullmatch(f)), stem]))
+    # 500_000 is one number, and 500_120 may be two.
+    separators = "[,_]" if any(re.search(r"\d_0\d\d(?!\d)", name) for name in names) else ","
+    grouped = re.compile(rf"(?<![\dv])\d{{1,3}}({separators}\d{{3}}(?!\d))+")
+    return [grouped.sub(lambda found: re.sub(r"\D", "", found[0]), name) for name in names]
+
+
+def _rank(word: str) -> int:
+    return 2 if _STEP.search(word) else 1 if _EPOCH.search(word) else 0
+
+
+def _parse(name: str) -> tuple[str, list[_Count]]:
+    """What a name shares with the rest of its series, and the numbers that may count training."""
+    parts = _NUMBER.split(name)
+    words = [re.sub(r"[\W_]+", " ", part).strip().lower() for part in parts[::2]]
+    series, counts, is_named = "", list[_Count](), False
+    for place, text in enumerate(parts[1::2]):
+        before, after = words[place], words[place + 1]
+        unit = text[-1].lower()
+        value = round(float(text[:-1] + _UNITS[unit] if unit in _UNITS else text), 6)
+        # In model_100_steps_95, the word has already named the number before it.
+        rank = 0 if is_named else _rank(before.rpartition(" ")[2])
+        follows = after.partition(" ")[0]
+        is_unit = follows.endswith("s") or place == len(words) - 2
+        is_named = not rank and is_unit and bool(_rank(follows))
+        rank = _rank(follows) if is_named else rank
+        is_score = _SCORE.search(before) or any(count.rank for count in counts)
+        is_fraction = re.fullmatch(r"\d+\.\d+", text)
+        # As in a2c and td3.
+        in_word = re.search(r"(?<![a-z])[a-z]{1,2}$", parts[2 * place], re.IGNORECASE)
+        if not rank and (_RUN_ID.search(before) or (in_word and len(text) == 1)):
+            series += before + text
+        elif value.is_integer() and (rank or not (is_score or is_fraction)):
+            series += before + "#"
+            counts.append(_Count(int(value), rank))
+        elif not counts:
+            series += before + text
+    return series + words[-1], counts
+
+
+def _in_order(series: dict[Path, list[_Count]]) -> list[Checkpoint]:
+    """Files whose names differ only in numbers, all of which must agree on the order."""
+    paths = sorted(series, key=series.__getitem__)
+    columns = list(zip(*(series[path] for path in paths), strict=True))
+    varying = [column for column in dict.fromkeys(columns) if len(set(column)) > 1]
+    if any(list(column) != sorted(column) for column in varying):
+        raise OrderError(f"The numbers in names such as {paths[-1]} give more than one order.")
+    rank = max((column[0].rank for column in varying or columns), default=0)
+    counters = [column for column in varying or columns if column[0].rank == rank]
+    steps: list[int | None] = [None] * len(paths)
+    if len(counters) == 1:
+        steps = [count.value for count in counters[0]]
+    # The numbers of folders need not be steps.
+    if len({path.name for path in paths}) == 1 and (not columns or (varying and not rank)):
+        recorded = [_recorded_step(path) for path in paths]
+        if all(recorded) and all((a or 0) < (b or 0) for a, b in pairwise(recorded)):
+            steps = recorded
+    return [Checkpoint(*each) for each in zip(paths, steps, strict=True)]
+
+
+def _series(paths: Sequence[Path]) -> tuple[list[list[Checkpoint]], list[Checkpoint]]:
+    """Each series in its order, by first mention; and apart, the model saved at the end, if any."""
+    found: dict[tuple[str, str], dict[Path, list[_Count]]] = {}
+    for path, name in zip(paths, _names(paths), strict=True):
+        words, counts = _parse(name)
+        found.setdefault((words, path.suffix), {})[path] = counts
+    ordered = [_in_order(each) for each in found.values()]
+    bare = {path for each in found.values() for path, counts in each.items() if not counts}
+    numbered = [each for each in ordered if each[0].path not in bare]
+    last = max((each[-1].step or 0 for each in numbered), default=0)
+    finals = [
+        Checkpoint(path, step if step and step >= last else None)
+        for path, step in (each[0] for each in ordered if numbered and each[0].path in bare)
+        if _FINAL.fullmatch(_stem(path))
+        or (step and step >= last and not _FIRST.search(path.stem))
+        or re.fullmatch(rf"{re.escape(_stem(path))}[_-]?\d+", _stem(numbered[0][0].path))
+    ]
+    if len(finals) != 1:
+        return ordered, []
+    return [each for each in ordered if each[0].path != finals[0].path], finals
+
+
+def in_training_order(paths: Sequence[Path]) -> list[Checkpoint]:
+    """Files that the user named. Series, such as those of a resumed run, stay in the order given,
+    which their steps must bear out. So do files that have no numbers."""
+    series, final = _series(paths)
+    ordered = [checkpoint for each in series for checkpoint in each]
+    unknown = [each.path for each in ordered if each.step is None]
+    is_bare = not any(re.search(r"(?<![a-zA-Z\d])\d", name) for name in _names(paths))
+    if unknown and len(series) > 1 and not (is_bare and len(unknown) == len(paths)):
+        raise OrderError(f"Nothing says when {unknown[0]} was saved.")
+    for before, after in pairwise(ordered):
+        if (before.step or 0) > (after.step or 0):
+            raise OrderError(
+                f"{after.path} is named after {before.path} and has fewer steps, as if a resumed "
+                "run counted from 0 again."
+            )
+    return ordered + final
 
 
 def _entries(folder: Path, depth: int) -> Iterator[Path]:
@@ -97,38 +217,30 @@ def _run_of(path: Path, top: Path) -> Path:
     return folder
 
 
-def _several(folder: Path, names: list[str]) -> InputError:
-    more = f" and {len(names) - 8} more" * (len(names) > 8)
-    return InputError(f"{folder} holds several runs: {', '.join(names[:8])}{more}. Name one.")
+def _several(folder: Path, names: Sequence[Path]) -> InputError:
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    listed = ", ".join(map(str, names[:8]))
+    return InputError(f"{folder} holds several runs: {listed}{more}. Name one, or its files.")
 
 
-def _without_best(files: list[Path]) -> list[Path]:
-    """A copy of the best model so far has no place in the order, and counts only by itself."""
-    # rl_games calls it by the run's name, and Tianshou's examples call it policy.pth.
-    bare = {found["series"] for path in files if (found := _RL_GAMES.fullmatch(path.stem))}
-    best = re.compile(r"(.*[_-])?best([_-].*)?|policy")
-    return [p for p in files if not best.fullmatch(_stem(p)) and p.stem not in bare] or files
-
-
-def checkpoints_in(folder: str | Path) -> list[Path]:
-    """The policies that one training run saved in or below `folder`, oldest first."""
+def checkpoints_in(folder: str | Path) -> tuple[list[Checkpoint], list[Path]]:
+    """What one training run saved in or below `folder`, oldest first; and apart, its copies of
+    the best model so far, which have no place in that order."""
     top = Path(folder)
     files = _policy_files(top)
     if not files:
         raise InputError(f"{top} is a folder, and holds no checkpoint.")
     if len(runs := sorted({_run_of(path, top) for path in files})) > 1:
-        raise _several(top, [str(run) for run in runs])
-    files = _without_best(files)
-    # One run has one series of numbered files, and at most one final model.
-    series = {(named["series"], p.suffix): p for p in files if (named := _numbered(p))}
-    finals = [path for path in files if _numbered(path) is None]
-    if len(series) > 1 or len(finals) > 1:
-        raise _several(top, [str(p) for p in (series.values() if len(series) > 1 else finals)])
-    # Of two files from one step, the final model is kept.
-    steps = {training_step(path): path for path in sorted(files, key=finals.__contains__)}
-    return [steps[step] for step in sorted(steps, key=lambda n: math.inf if n is None else n)]
+        raise _several(top, runs)
+    # rl_games calls the best by the run's name, and Tianshou's examples call it policy.pth.
+    bare = {found["series"] for path in files if (found := _RL_GAMES.fullmatch(path.stem))}
+    kept = [p for p in files if not _BEST.fullmatch(_stem(p)) and p.stem not in bare] or files
+    series, final = _series(kept)
+    if len(series) > 1:
+        raise _several(top, [each[-1].path for each in series])
+    return series[0] + final, sorted(set(files) - set(kept))
 
 
 def newest_checkpoint(folder: str | Path) -> Path:
     """The last of `checkpoints_in`."""
-    return checkpoints_in(folder)[-1]
+    return checkpoints_in(folder)[0][-1].path

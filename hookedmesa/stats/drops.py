@@ -1,6 +1,6 @@
 """The largest real drop in a series of checkpoints."""
 
-from itertools import combinations
+from itertools import combinations, pairwise
 
 import numpy as np
 from jaxtyping import Float
@@ -12,24 +12,31 @@ from hookedmesa.stats.ratios import ALPHA, critical_t, t_statistic
 SMALLEST_PART = 0.25
 
 
-def largest_drop(scores: Float[np.ndarray, "checkpoint seed"]) -> tuple[int, int] | None:
-    """The checkpoints before and after it, where more is better. They are neighbours, unless the
-    decline is gradual. The test is widened for the number of drops that could have been picked."""
-    means, count = scores.mean(axis=1), len(scores)
+def largest_drop(
+    scores: Float[np.ndarray, "checkpoint seed"], direction: int | None = 1
+) -> tuple[int, int] | None:
+    """The checkpoints before and after it. They are neighbours, unless the decline is gradual.
+    The test is widened for the number of drops that could have been picked.
+
+    `direction` is 1 if more is better, -1 if less is, and None for a change either way.
+    """
+    means, places = scores.mean(axis=1), range(len(scores))
+
+    def worsening(fall: float) -> float:
+        return abs(fall) if direction is None else direction * fall
 
     def size(pair: tuple[int, int]) -> float:
-        return float(means[pair[0]] - means[pair[1]])
+        return worsening(means[pair[0]] - means[pair[1]])
 
     def largest(pairs: list[tuple[int, int]]) -> tuple[int, int] | None:
-        needed = critical_t(scores.shape[1], ALPHA / len(pairs))
         for before, after in sorted(pairs, key=lambda pair: (-size(pair), pair[1] - pair[0])):
             first, second = scores[before], scores[after]
-            if t_statistic(first - second) > needed and has_gap(first, second):
+            needed = critical_t(len(first), ALPHA / len(pairs))
+            if worsening(t_statistic(first - second)) > needed and has_gap(first, second):
                 return before, after
         return None
 
-    sudden = largest([(index, index + 1) for index in range(count - 1)])
-    whole = largest(list(combinations(range(count), 2)))
-    return (
-        sudden if sudden and (not whole or size(sudden) >= SMALLEST_PART * size(whole)) else whole
-    )
+    sudden, whole = largest(list(pairwise(places))), largest(list(combinations(places, 2)))
+    if sudden and (not whole or size(sudden) >= SMALLEST_PART * size(whole)):
+        return sudden
+    return whole

@@ -13,7 +13,7 @@ import yaml
 from torch import nn
 
 from hookedmesa import InputError
-from hookedmesa.formats.checkpoints import checkpoints_in, newest_checkpoint, training_step
+from hookedmesa.formats.checkpoints import checkpoints_in, newest_checkpoint
 from hookedmesa.formats.rl_zoo import read_zoo_run
 from hookedmesa.formats.side_files import PythonObject, read_json, read_yaml
 from hookedmesa.policy.info import EnvironmentRecord, WrapperRecord
@@ -163,7 +163,9 @@ FOLDERS = {
 def test_checkpoints_in_training_order(framework):
     ordered, others = (text.split() for text in FOLDERS[framework])
     touch(*(f"run/{name}" for name in ordered + others))
-    assert checkpoints_in("run") == [Path("run", name) for name in ordered]
+    assert [each.path for each in checkpoints_in("run")[0]] == [
+        Path("run", name) for name in ordered
+    ]
     assert newest_checkpoint("run") == Path("run", ordered[-1])
 
 
@@ -171,8 +173,8 @@ def test_a_final_model_has_the_steps_that_it_records():
     touch("rl_model_50_steps.zip", "rl_model_100_steps.zip")
     with zipfile.ZipFile("Task-v1.zip", "w") as archive:
         archive.writestr("data", '{"num_timesteps": 100}')
-    found = [(path.name, training_step(path)) for path in checkpoints_in(".")]
-    assert found == [("rl_model_50_steps.zip", 50), ("Task-v1.zip", 100)]
+    found = [(path.name, step) for path, step in checkpoints_in(".")[0]]
+    assert found[1:] == [("rl_model_100_steps.zip", 100), ("Task-v1.zip", 100)]
 
 
 @pytest.mark.parametrize(

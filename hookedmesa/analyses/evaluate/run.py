@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Unpack, overload
 
 from hookedmesa.analyses.common import Agent, describe_run, listed
-from hookedmesa.analyses.evaluate.result import Evaluation
-from hookedmesa.analyses.evaluate.several import Evaluations
+from hookedmesa.analyses.evaluate.result import Evaluation, Evaluations
 from hookedmesa.analyses.several import joined_runs
 from hookedmesa.analyses.watch.casting import by_seed, typical_replays
 from hookedmesa.analyses.watch.take import Player
@@ -56,7 +55,7 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
             )
             agent = agent if isinstance(agent, Intervened) else ready
             [readouts] = sweep(ready, [arm], trial, label=f"Running {agent.info.name}")
-            role = "With its interventions." * bool(arm)
+            role = "With its interventions." if arm else ""
             scores = by_seed(trial.seeds, readouts[trial.judged_on])
             shown = Intervened(ready, arm, agent.info.name)
             players.append(Player(shown, role, scores, len(players), marks=True))
@@ -68,12 +67,11 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
                 trial.seeds,
                 readouts,
                 judged_on=trial.judged_on,
-                lower_is_better=trial.direction() == -1,
+                direction=trial.direction(),
             )
         )
-    replays = typical_replays(
-        trial, players, " Controllers are not shown." * (len(players) < len(agents))
-    )
+    remark = " Controllers are not shown." if len(players) < len(agents) else ""
+    replays = typical_replays(trial, players, remark)
     if len(results) == 1:
         return replace(results[0], replays=replays)
     return Evaluations(joined_runs(results), tuple(results), replays)

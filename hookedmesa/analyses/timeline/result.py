@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.diff.result import DiffResult
+from hookedmesa.analyses.effects import estimate_text
 from hookedmesa.reports.canvas import (
     BLUE,
     ORANGE,
@@ -17,7 +18,7 @@ from hookedmesa.reports.canvas import (
     panels,
     span_at_least,
 )
-from hookedmesa.reports.document import Block, as_detail, meanings, table, with_interval
+from hookedmesa.reports.document import Block, as_detail, meanings, table
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -34,7 +35,7 @@ class TimelineResult(Result):
     """A run's readout at each checkpoint, and what explains its drop.
 
     Attributes:
-        cells: A row for each checkpoint, in training order.
+        cells: A row for each checkpoint, in training order. One that `diverged` has no mean.
         change: The positions before and after the drop. None if there is none.
         explanation: What `diff` found between those two.
     """
@@ -71,7 +72,7 @@ class TimelineResult(Result):
             (
                 row["checkpoint"],
                 "-" if pd.isna(row["step"]) else f"{row['step']:,}",
-                with_interval(row, "mean"),
+                "diverged" if row["diverged"] else estimate_text(row, "mean"),
                 marks.get(row["position"], ""),
             )
             for row in cells.to_dict("records")
@@ -83,11 +84,12 @@ class TimelineResult(Result):
         """A long run shows its ends, the change, and some checkpoints between."""
         count = len(self.cells)
         again = "The change was measured again on fresh seeds, for the figures above"
-        title = again * bool(self.explanation)
+        title = again if self.explanation else ""
         if count <= MOST_SHOWN:
             return [self._table(title, self.cells)]
         spaced = np.linspace(0, count - 1, MOST_SHOWN - 2).round().astype(int)
-        shown = self.cells.iloc[sorted({*spaced, *(self.change or ())})]
+        diverged = np.flatnonzero(self.cells["diverged"])[:1]
+        shown = self.cells.iloc[sorted({*spaced, *diverged, *(self.change or ())})]
         whole = as_detail([self._table("Every checkpoint", self.cells)])
         return [self._table(f"{len(shown)} of {count} checkpoints. {title}".strip(), shown), *whole]
 
@@ -104,9 +106,12 @@ class TimelineResult(Result):
         numbered = self.cells["step"].notna().all()
         x = self.cells["step" if numbered else "position"].to_numpy(float)
         band(axes, x, self.cells, "mean", BLUE, markersize=4)
+        for place in np.flatnonzero(self.cells["diverged"])[:1]:
+            axes.axvline(x[place], color="black", linestyle=":", label="diverged to NaN")
         if self.change:
             before, after = x[list(self.change)]
             axes.axvspan(before, after, color=ORANGE, alpha=0.15, label="the change explained")
+        if self.change or self.cells["diverged"].any():
             legend_below(figure)
         axes.set(xlabel="training step" if numbered else "checkpoint", ylabel=self.readout)
         if not numbered and len(x) <= MOST_SHOWN:

@@ -1,9 +1,10 @@
 """Following a training run through its checkpoints."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Unpack
+from pathlib import Path
+from typing import Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -11,57 +12,189 @@ import pandas as pd
 from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.diff.budget import check_budget, seeds_from
 from hookedmesa.analyses.diff.comparison import DiffPlan
+from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.diff.signals import UserSignal
 from hookedmesa.analyses.pairs import Pair
-from hookedmesa.analyses.timeline.order import change_at, in_training_order, unfolded
 from hookedmesa.analyses.timeline.result import TimelineResult
 from hookedmesa.analyses.watch.casting import each_alone, typical_replays
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.sweep import baseline
-from hookedmesa.episodes.trial import TrialOptions, prepare
-from hookedmesa.errors import InputError, option
-from hookedmesa.formats.sources import PolicySource
-from hookedmesa.policy.names import distinct
+from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
+from hookedmesa.errors import InputError, NotFiniteError, check_count, option
+from hookedmesa.formats.checkpoints import OrderError, checkpoints_in, in_training_order
+from hookedmesa.formats.sources import PolicySource, load_policy
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.names import distinct, told_apart
+from hookedmesa.policy.wrapping import check_finite
 from hookedmesa.progress import track
-from hookedmesa.reports.document import amounts
+from hookedmesa.reports.document import amounts, listing
 from hookedmesa.stats.bootstrap import mean_with_interval
 from hookedmesa.stats.drops import largest_drop
 
+MOST_CHECKPOINTS = 1000
+Steps = Sequence[int | None]
+
+
+def _file_of(source: PolicySource) -> Path | None:
+    named = source.info.source if isinstance(source, HookedMesaPolicy) else source
+    return Path(named) if isinstance(named, str | Path) and Path(named).is_file() else None
+
+
+def _order(sources: Sequence[PolicySource], as_given: bool) -> tuple[list[int], Steps]:
+    """The places of the sources in training order, and their steps."""
+    paths = [path for path in map(_file_of, sources) if path]
+    if as_given or len(paths) < len(sources):
+        return list(range(len(sources))), [None] * len(sources)
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise InputError("A checkpoint is named twice.")
+    try:
+        ordered = in_training_order(paths)
+    except OrderError as error:
+        raise InputError(
+            f"{error} Name the checkpoints oldest first, with {option('order', 'given')}."
+        ) from None
+    return [paths.index(each.path) for each in ordered], [each.step for each in ordered]
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    """Checkpoints in training order. One that holds NaN has its error in place of a policy."""
+
+    policies: Sequence[HookedMesaPolicy | NotFiniteError]
+    names: Sequence[str]
+    steps: Steps
+    notes: Sequence[str]
+
+    @classmethod
+    def of(
+        cls,
+        sources: Sequence[PolicySource],
+        order: str = "numbers",
+        load: Callable[[Sequence[PolicySource], int], HookedMesaPolicy] | None = None,
+    ) -> Self:
+        """`load` is given all the sources, with a folder's files in its place, and one's place."""
+        if order not in ("numbers", "given"):
+            raise InputError(f"{option('order').rstrip('=')} is numbers or given, not {order!r}.")
+        notes, steps = [], list[int | None]()
+        if len(sources) == 1 and isinstance(sources[0], str | Path) and Path(sources[0]).is_dir():
+            found, best = checkpoints_in(sources[0])
+            sources, steps = [each.path for each in found], [each.step for each in found]
+            if best:
+                notes.append(f"Copies of the best model were left out: {listing(best)}.")
+        check_count("The number of checkpoints", len(sources), 2, MOST_CHECKPOINTS)
+        places, known = (range(len(steps)), steps) if steps else _order(sources, order == "given")
+        policies, names, files = list[HookedMesaPolicy | NotFiniteError](), [], []
+        for place in places:
+            source = sources[place]
+            name = source.info.name if isinstance(source, HookedMesaPolicy) else None
+            try:
+                policy = load(sources, place) if load else load_policy(source)
+                check_finite(policy)
+                policies.append(policy)
+                name = policy.info.name
+            except NotFiniteError as error:
+                policies.append(error)
+            names.append(name or Path(str(source)).stem)
+            files.append(str(_file_of(source) or ""))
+        names = distinct(told_apart(names, files))
+        if known[0] is None and order != "given":
+            notes.append(f"No checkpoint's step is known. The order taken is {listing(names)}.")
+        elif known[-1] is None and order != "given":
+            notes.append(f"{names[-1]} has no step, and was taken as the last.")
+        return cls(policies, names, known, notes)
+
+    def label(self, place: int) -> str:
+        step = self.steps[place]
+        if step is None or self.steps.count(step) > 1:
+            return self.names[place]
+        return f"checkpoint {step:,}"
+
+    def change_at(self, at: int) -> tuple[int, int]:
+        """The last checkpoint before step `at`, and the next. Without steps, it is a position."""
+        numbers = [step for step in self.steps if step is not None] or range(len(self.steps))
+        after = sum(number < at for number in numbers)
+        if not 0 < after < len(self.steps):
+            raise InputError(
+                f"{option('at')} must be above {numbers[0]:,} and at most {numbers[-1]:,}, "
+                f"not {at:,}."
+            )
+        return after - 1, after
+
 
 def _tables(
-    names: Sequence[str],
-    steps: Sequence[int | None],
-    seeds: list[int],
-    runs: Sequence[Readouts],
-    readout: str,
+    run: TrainingRun, played: Mapping[int, Readouts], trial: Trial
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    means = [mean_with_interval(run[readout]) for run in runs]
-    labels = {
-        "position": range(len(runs)),
-        "checkpoint": names,
-        "step": np.array(steps, dtype=object),
-    }
-    cells = pd.DataFrame(labels).assign(readout=readout)
-    cells[["mean", "mean_low", "mean_high"]] = means
-    episodes = [pd.DataFrame({"position": n, "seed": seeds} | run) for n, run in enumerate(runs)]
+    places, readout = range(len(run.names)), trial.judged_on
+    steps = np.array(run.steps, dtype=object)
+    cells = pd.DataFrame({"position": places, "checkpoint": run.names, "step": steps})
+    cells["readout"] = readout
+    cells[["mean", "mean_low", "mean_high"]] = [
+        mean_with_interval(played[n][readout]) if n in played else (np.nan,) * 3 for n in places
+    ]
+    cells["diverged"] = [n not in played for n in places]
+    episodes = [pd.DataFrame({"position": n, "seed": trial.seeds} | played[n]) for n in played]
     return cells, pd.concat(episodes, ignore_index=True)
+
+
+def _divergence(run: TrainingRun, faults: Mapping[int, NotFiniteError]) -> str:
+    first, *later = sorted(faults)
+    after = f", after {run.label(first - 1)}" if first else ""
+    said = f"The run diverged at {run.label(first)}{after}: it is not finite. {faults[first]}"
+    return said + (f" So did {listing([run.label(n) for n in later])}." if later else "")
+
+
+def _no_change(scores: Sequence[np.ndarray], trial: Trial) -> str:
+    first, last = amounts(scores[0].mean(), scores[-1].mean())
+    claim = f"No checkpoint is measurably worse on {trial.judged_on} than an earlier one"
+    if trial.direction() is None:
+        claim = f"No two checkpoints measurably differ on {trial.judged_on}"
+    return (
+        f"{claim}, over {len(trial.seeds):,} seeds: the run goes from {first} to {last}. To "
+        f"explain any one change, name its step with {option('at', 'N')}."
+    )
+
+
+def _change(
+    means: pd.Series, change: tuple[int, int], explanation: DiffResult, trial: Trial
+) -> str:
+    """What the first seeds picked, as far as the fresh ones bear it out."""
+    direction, (before, after) = trial.direction(), explanation.names
+    fall = means[change[0]] - means[change[1]]
+    word = "change" if direction is None else "drop" if direction > 0 else "rise"
+    what, where = f"{word} in {trial.judged_on}", f"from {before} to {after}"
+    if explanation.call == "no-gap" or fall * np.subtract(*explanation.means) <= 0:
+        return (
+            f"No {what} is confirmed: the largest on the first {len(trial.seeds):,} seeds, "
+            f"{where}, did not hold on fresh ones."
+        )
+    signed = np.sign(fall) * means
+    whole = (signed.cummax() - signed).max()
+    if abs(fall) >= 0.7 * whole:
+        return f"The largest real {what} is {where}."
+    own, total = amounts(abs(fall), whole)
+    return f"The largest real {what} is {where}: {own}, of {total} over several checkpoints."
 
 
 def timeline(
     checkpoints: PolicySource | Sequence[PolicySource],
     *,
     at: int | None = None,
+    order: str = "numbers",
     budget: int | None = None,
     signals: Mapping[str, UserSignal] | None = None,
     **options: Unpack[TrialOptions],
 ) -> TimelineResult:
     """Run each checkpoint of a training run, find the largest real drop, and explain it.
 
+    Where it is not known which way the readout is better, that is the largest change either way.
+    A checkpoint that diverged to NaN is named, and the others are compared.
+
     Args:
-        checkpoints: A training folder, or policies. Files are put in the order of their numbers.
+        checkpoints: A training folder, or policies.
         at: A training step. The change up to the first checkpoint from there on is explained in
-            place of the largest drop. If the checkpoints have no numbers, it is a position.
+            place of the largest drop. If the checkpoints have no steps, it is a position.
+        order: `numbers` sorts files by the steps in their names, and `given` keeps your order.
         budget: As for `diff`.
         signals: As for `diff`.
         **options: The environment and the seeds, as for `Trial.of`.
@@ -72,48 +205,58 @@ def timeline(
     """
     if options.get("observations") is not None:
         raise InputError(f"A timeline needs {option('env')}: a recording shows no behaviour.")
-    trial, policies = prepare(unfolded(listed(checkpoints)), options)
+    run = checkpoints
+    if not isinstance(run, TrainingRun):
+        run = TrainingRun.of(listed(checkpoints), order)
+    faults = {n: each for n, each in enumerate(run.policies) if isinstance(each, NotFiniteError)}
+    sound = [n for n in range(len(run.policies)) if n not in faults]
+    if not sound:
+        raise faults[0]
+    trial, ready = prepare([run.policies[n] for n in sound], options)
     trial.require_interval()
     check_budget(budget, len(trial.seeds))
-    policies, steps, notes = in_training_order(policies)
-    change = None if at is None else change_at(steps, at)
-    runs, trial = [], trial.taped()
+    change = None if at is None else run.change_at(at)
+
+    policies, played, trial = dict(zip(sound, ready, strict=True)), {}, trial.taped()
     with track("Running checkpoints", len(policies)) as advance:
-        for policy in policies:
-            runs.append(baseline(policy, trial))
+        for place, policy in policies.items():
+            try:
+                played[place] = baseline(policy, trial)
+            except NotFiniteError as error:
+                faults[place] = error
             advance(1)
-    readout, names = trial.judged_on, distinct([policy.info.name for policy in policies])
-    cells, episodes = _tables(names, steps, trial.seeds, runs, readout)
-    sign = trial.direction() or 1
-    change = change or largest_drop(sign * np.array([run[readout] for run in runs]))
-    explanation = None
-    if change is None:
-        ends = [(policies[n], names[n], runs[n][readout]) for n in sorted({0, len(runs) - 1})]
-        both, titles, scores = zip(*ends, strict=True)
-        replays = typical_replays(trial, each_alone(both, titles, trial.seeds, scores))
-        first, last = amounts(*cells["mean"].iloc[[0, -1]])
-        opening = (
-            f"No checkpoint is measurably worse on {readout} than an earlier one: the run goes "
-            f"from {first} to {last}. To explain any one change, "
-            f"name its step with {option('at', 'N')}."
-        )
-    else:
-        labels = (
-            names if len(set(steps) - {None}) < len(steps) else [f"checkpoint {n:,}" for n in steps]
-        )
-        before, after = (labels[place] for place in change)
-        what = (
-            "The change that was asked for"
-            if at is not None
-            else f"The largest real drop in {readout}"
-        )
-        opening = f"{what} is from {before} to {after}."
+    if not played:
+        raise faults[0]
+    readout, places = trial.judged_on, list(played)
+    scores = [played[place][readout] for place in places]
+    cells, episodes = _tables(run, played, trial)
+    if at is None and (drop := largest_drop(np.array(scores), trial.direction())):
+        change = places[drop[0]], places[drop[1]]
+
+    said, explanation = [_divergence(run, faults)] if faults else [], None
+    if change and not faults.keys() & change:
+        before, after = map(run.label, change)
         pair = Pair.of(policies[change[0]], policies[change[1]], (before, after))
         # The seeds that picked the drop would make it look larger than it is.
         fresh = trial.on(islice(seeds_from(max(trial.seeds) + 1, trial.seeds), len(trial.seeds)))
         explanation = diff_pair(
             pair, replace(fresh, readout=readout), DiffPlan(budget, signals or {}, one_run=True)
         )
-    run = describe_run(policies, trial, notes, at=at)
-    shown = explanation.replays if explanation else replays
-    return TimelineResult(run, readout, opening, cells, episodes, change, explanation, shown)
+        asked = f"The change that was asked for is from {before} to {after}."
+        said.append(_change(cells["mean"], change, explanation, trial) if at is None else asked)
+        replays = explanation.replays
+    else:
+        ends = sorted({places[0], places[-1]})
+        both, names = [policies[n] for n in ends], [run.names[n] for n in ends]
+        players = each_alone(both, names, trial.seeds, [played[n][readout] for n in ends])
+        replays = typical_replays(trial, players)
+        if change:
+            said.append("The change that was asked for cannot be run, since one side diverged.")
+        elif len(places) > 1:
+            said.append(_no_change(scores, trial))
+    if faults and len(said) > 1 and at is None:
+        said[1] = f"Among the other {len(places)}, {said[1][0].lower()}{said[1][1:]}"
+    described = describe_run(ready, trial, run.notes, at=at)
+    return TimelineResult(
+        described, readout, " ".join(said), cells, episodes, change, explanation, replays
+    )
