@@ -73,7 +73,7 @@ def test_a_checkpoint_that_diverged_is_named_and_the_others_are_compared():
         weights = torch.nn.Sequential(torch.nn.Linear(3, 1)).state_dict()
         weights["0.bias"] += torch.nan if name == "net_3" else 0
         torch.save(weights, f"run/{name}.pt")
-    options = "--env Pendulum-v1 --max-steps 3 --head identity --seeds 4 --budget 200"
+    options = "--env Pendulum-v1 --max-steps 3 --activation relu --head identity --seeds 4"
     found = cli_json("timeline", "run", *options.split())
     assert found["sentence"].startswith("The run diverged at checkpoint 3, after checkpoint 2")
     assert "Among the other 2" in found["sentence"]
