@@ -14,11 +14,11 @@ from .analyses.subspace.run import subspace as subspace
 from .analyses.timeline.run import timeline as timeline
 from .analyses.trace.run import trace as trace
 from .directions.basis import Basis as Basis
-from .directions.basis_files import load_basis as load_basis
-from .directions.basis_files import save_basis as save_basis
+from .directions.basis import load_basis as load_basis
+from .directions.basis import save_basis as save_basis
 from .directions.dictionary import Dictionary as Dictionary
-from .directions.dictionary_files import load_dictionary as load_dictionary
-from .directions.dictionary_files import save_dictionary as save_dictionary
+from .directions.dictionary import load_dictionary as load_dictionary
+from .directions.dictionary import save_dictionary as save_dictionary
 from .envs.gym_adapter import GymEnvironment as GymEnvironment
 from .envs.gym_batch import Trajectory as Trajectory
 from .envs.record import Episodes as Episodes

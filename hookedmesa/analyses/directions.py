@@ -1,18 +1,22 @@
 """Directions in a layer, by name: a probe, a component, a feature, a mean difference or a file."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from hookedmesa.analyses.features.fitting import dictionary_trial, fitting_rows
-from hookedmesa.directions.basis import Basis, Spread
-from hookedmesa.directions.basis_files import load_basis
-from hookedmesa.directions.dictionary import Dictionary
-from hookedmesa.directions.dictionary_files import holds_dictionary, load_dictionary
-from hookedmesa.directions.dictionary_fit import FitSettings, fit_dictionary
+from hookedmesa.directions.basis import Basis, Spread, load_basis
+from hookedmesa.directions.dictionary import (
+    Dictionary,
+    FitSettings,
+    fit_dictionary,
+    holds_dictionary,
+    load_dictionary,
+)
 from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.episodes.trial import Trial, private_copy
 from hookedmesa.errors import InputError, check_count, option
@@ -24,6 +28,7 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import Site
 
 DirectionSource = str | Path | Basis | Tensor | np.ndarray
+MOST_ROWS = 2**16
 _FORMS = "probe:TARGET[:N], component:N, feature:N, mean-difference, or a saved FILE[:N]"
 
 
@@ -115,7 +120,7 @@ class Directions:
         file, _, column = text.rpartition(":")
         if kind == "probe":
             # scikit-learn takes a second to import, and other directions do not need it.
-            from hookedmesa.analyses.probe.direction import probe_direction
+            from hookedmesa.analyses.probe.concepts import probe_direction
 
             return probe_direction(self.policy, self.site, self.trial, rest)
         if kind == "feature" and rest:
@@ -149,3 +154,27 @@ class Directions:
                 f"{option('layer', basis.layer or '')}."
             )
         return name, basis.to(self.trial.device)
+
+
+def dictionary_trial(trial: Trial) -> Trial:
+    """The default fitting episodes, whichever are scored and whether or not those are sampled.
+
+    Another fit would number its features differently, and `feature:N` must keep its meaning.
+    """
+    return replace(trial, sample=False).on(trial.env.seeds()).held_out()[1]
+
+
+def fitting_rows(
+    policy: HookedMesaPolicy, site: Site, trial: Trial
+) -> tuple[States, Float[Tensor, "row unit"]]:
+    """Some of the trial's states, and the site's units at each of their places."""
+    states = visited_states([policy], trial, sites=[site.name])
+    values = activations(policy, states, site.name, site.by_unit).flatten(0, 1)
+    if not values.is_floating_point():
+        raise InputError(f"{site.name} holds whole numbers, which have no directions.")
+    if len(values) > MOST_ROWS:
+        order = torch.randperm(len(values), generator=torch.Generator().manual_seed(0))
+        values = values[order[:MOST_ROWS]]
+    if (values == values[0]).all():
+        raise InputError(f"{site.name} never varies in these episodes, so it has no features.")
+    return states, values

@@ -1,13 +1,17 @@
-"""Orthonormal bases within a layer."""
+"""Orthonormal bases within a layer: their coordinates, their files, and fitting one."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from hookedmesa.errors import InputError
+from hookedmesa.errors import InputError, reading
+from hookedmesa.formats import container
 
 
 @dataclass(frozen=True)
@@ -112,3 +116,100 @@ class Spread:
         """The share of the variance along each direction; NaN if there is none to share."""
         columns = basis.directions.double()
         return (columns * (self.covariance @ columns)).sum(dim=0) / self.covariance.trace()
+
+
+Units = Float[Tensor, "*place unit"]
+Codes = Float[Tensor, "*place feature"]
+
+
+class Features(Protocol):
+    """A `Basis`, a `Dictionary`, or anything else with these two methods. `decode` is affine."""
+
+    def encode(self, values: Units) -> Codes: ...
+
+    def decode(self, codes: Codes) -> Units: ...
+
+
+@dataclass(frozen=True)
+class Components:
+    """Principal components, measured from the mean."""
+
+    basis: Basis
+    mean: Float[Tensor, " unit"]
+
+    @staticmethod
+    def of(rows: Float[Tensor, "row unit"], rank: int) -> "Components":
+        spread = Spread.of(rows)
+        return Components(Basis(spread.principal_directions()[:, :rank]), spread.mean)
+
+    def encode(self, values: Units) -> Codes:
+        return self.basis.encode(values - self.mean.to(values))
+
+    def decode(self, codes: Codes) -> Units:
+        return self.basis.decode(codes) + self.mean.to(codes)
+
+
+FORMAT_VERSION = 1
+
+
+def basis_to_bytes(basis: Basis) -> bytes:
+    fields = {"layer": basis.layer, "protocol": basis.protocol}
+    return container.encode("basis", FORMAT_VERSION, {"directions": basis.directions}, fields)
+
+
+def save_basis(basis: Basis, path: str | Path, overwrite: bool = False) -> None:
+    """Write a basis as safetensors.
+
+    Args:
+        basis: The directions, with the layer that they belong to.
+        path: A new file.
+        overwrite: Whether it may replace one.
+    """
+    container.write(Path(path), basis_to_bytes(basis), overwrite)
+
+
+def load_basis(path: str | Path) -> Basis:
+    """Read a basis.
+
+    Args:
+        path: A file from `save_basis`, or from a `subspace` run.
+    """
+    with reading(Path(path), "a saved basis"):
+        tensors, fields = container.decode("basis", FORMAT_VERSION, Path(path).read_bytes())
+        return Basis(tensors["directions"], fields["layer"], fields["protocol"])
+
+
+STEPS = 200
+# Over the square root of the width, which is the scale of a direction's entries.
+LEARNING_RATE = 0.2
+# Of the directions, on the batch that a step's number picks.
+_Objective = Callable[[Tensor, int], Tensor]
+
+
+class _Descent:
+    def __init__(self, loss: _Objective, start: Basis) -> None:
+        self.loss, self.losses = loss, list[float]()
+        self.free: Float[Tensor, "unit rank"] = start.directions.clone().requires_grad_()
+        # The loss may be tiny in its own units, and Adam's steps should not shrink with it.
+        self.optimizer = torch.optim.Adam([self.free], LEARNING_RATE / start.width**0.5, eps=1e-20)
+        self.schedule = torch.optim.lr_scheduler.LinearLR(self.optimizer, 1.0, 0.02, STEPS)
+
+    def until(self, end: int) -> float:
+        """The summed loss over the later half of all its steps."""
+        for step in range(len(self.losses), end):
+            value = self.loss(torch.linalg.qr(self.free).Q, step)
+            [self.free.grad] = torch.autograd.grad(value, [self.free], materialize_grads=True)
+            self.optimizer.step()
+            self.schedule.step()
+            self.losses.append(value.item())
+        return sum(self.losses[end // 2 :])
+
+
+@torch.enable_grad()
+def learn_basis(loss: _Objective, starts: Sequence[Basis]) -> Basis:
+    """Every start takes a quarter of the steps, and the best one goes on."""
+    if starts[0].rank in (0, starts[0].width):
+        return starts[0]
+    best = min((_Descent(loss, start) for start in starts), key=lambda d: d.until(STEPS // 4))
+    best.until(STEPS)
+    return Basis.spanning(best.free.detach())

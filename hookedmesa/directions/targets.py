@@ -9,7 +9,6 @@ from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from hookedmesa.directions.ridge import Split
 from hookedmesa.envs.protocol import Environment
 from hookedmesa.envs.record import Episodes
 from hookedmesa.errors import InputError, unknown_name
@@ -19,6 +18,8 @@ Kind = Literal["number", "class"]
 MOST_CLASSES = 64
 MOST_REAL_CLASSES = 16
 MOST_COMPONENTS = 1024
+TRAIN_SHARE = 0.8
+FEWEST_EPISODES = 6
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,47 @@ def is_value(
     if label not in labels:
         raise unknown_name(f"value of {name}", label, labels[:MOST_CLASSES])
     return np.asarray(index.reshape(-1, 1) == labels.index(label))
+
+
+@dataclass(frozen=True)
+class Split:
+    """Which rows train and which test, and for each test row, its test episode's number."""
+
+    train: Bool[np.ndarray, " row"]
+    test: Bool[np.ndarray, " row"]
+    test_episode: Int[np.ndarray, " test_row"]
+    test_episodes: int
+
+    @staticmethod
+    def by_episode(row_seeds: Int[np.ndarray, " row"]) -> "Split":
+        seeds = np.unique(row_seeds)
+        if len(seeds) < FEWEST_EPISODES:
+            raise InputError(
+                f"Probes are split by episode, and {len(seeds)} episodes are too few to leave two "
+                f"for testing. Use at least {FEWEST_EPISODES} seeds."
+            )
+        np.random.default_rng(0).shuffle(seeds)
+        train = np.isin(row_seeds, seeds[: int(TRAIN_SHARE * len(seeds))])
+        return Split.of(row_seeds, train, ~train)
+
+    @staticmethod
+    def of(
+        row_seeds: Int[np.ndarray, " row"],
+        train: Bool[np.ndarray, " row"],
+        test: Bool[np.ndarray, " row"],
+    ) -> "Split":
+        tested, test_episode = np.unique(row_seeds[test], return_inverse=True)
+        return Split(train, test, test_episode, len(tested))
+
+    def only(self, rows: Bool[np.ndarray, " row"]) -> "Split":
+        """The same split of some of the rows."""
+        episodes = np.zeros(len(rows), dtype=int)
+        episodes[self.test] = self.test_episode
+        return Split.of(episodes[rows], self.train[rows], self.test[rows])
+
+    def is_constant(self, target: Float[np.ndarray, "row component"]) -> bool:
+        parts = (target[self.train], target[self.test])
+        return any(not len(part) or not np.ptp(part, axis=0).any() for part in parts)
 
 
 def split_of(episodes: Episodes, env: Environment) -> Split:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hookedmesa.directions.coordinates import Features
+from hookedmesa.directions.basis import Features
 from hookedmesa.interventions.edits import Edit, UnitEdit, Values
 
 

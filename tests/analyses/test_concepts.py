@@ -9,12 +9,10 @@ from gymnasium import spaces
 from torch import nn
 
 from hookedmesa import HookedMesaPolicy, InputError, ablate, probe, rollout, save_policy, steer
-from hookedmesa.analyses.probe.direction import probe_direction
+from hookedmesa.analyses.probe.concepts import probe_direction
 from hookedmesa.analyses.probe.run import concept_direction
-from hookedmesa.directions.classifier import whitened
-from hookedmesa.directions.nonlinear import control_task, fit_nonlinear
-from hookedmesa.directions.ridge import Split
-from hookedmesa.directions.targets import Target
+from hookedmesa.directions.probes import control_task, fit_nonlinear, whitened
+from hookedmesa.directions.targets import Split, Target
 from hookedmesa.episodes.trial import prepare
 from tests.helpers import cli, cli_json, normal
 from tests.networks import KINDS, policy_of, walk

@@ -17,9 +17,8 @@ from hookedmesa import (
 )
 from hookedmesa.analyses.directions import Directions
 from hookedmesa.analyses.features.run import features
-from hookedmesa.directions import dictionary_fit
-from hookedmesa.directions.dictionary import Dictionary
-from hookedmesa.directions.dictionary_files import load_dictionary, save_dictionary
+from hookedmesa.directions import dictionary as dictionary_fit
+from hookedmesa.directions.dictionary import Dictionary, load_dictionary, save_dictionary
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.formats import container
 from hookedmesa.interventions.feature_edits import InFeatures, Reconstruct

@@ -16,7 +16,7 @@ from hookedmesa import (
     Trial,
     sweep,
 )
-from hookedmesa.analyses.trace.bench import Restoration
+from hookedmesa.analyses.trace.restoring import Restoration
 
 
 class Counted(gymnasium.Wrapper):

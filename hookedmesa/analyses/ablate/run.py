@@ -4,34 +4,51 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Unpack
 
+import numpy as np
 import pandas as pd
 import torch
 
-from hookedmesa.analyses.ablate.attribution import attributions, rows_to_use
-from hookedmesa.analyses.ablate.controls import (
+from hookedmesa.analyses.ablate.result import AblationResult, Ablations
+from hookedmesa.analyses.ablate.targets import (
     DEFAULT_CONTROLS,
     MAX_CONTROLS,
+    attributions,
+    constant_donor,
     control_columns,
     random_edits,
+    rows_to_use,
+    sites_to_ablate,
+    unit_edit,
 )
-from hookedmesa.analyses.ablate.result import AblationResult, Ablations
-from hookedmesa.analyses.ablate.targets import constant_donor, sites_to_ablate, unit_edit
-from hookedmesa.analyses.ablate.viewing import replays_of
 from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import effect_columns
 from hookedmesa.analyses.several import joined_runs
-from hookedmesa.analyses.watch.casting import FEW_SEEDS
+from hookedmesa.analyses.watch.casting import FEW_SEEDS, Scores, by_seed, each_alone, edited_replays
+from hookedmesa.analyses.watch.replays import Replays
+from hookedmesa.analyses.watch.take import Player
 from hookedmesa.episodes.sweep import baseline, sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.donors import Donor, Resample
-from hookedmesa.interventions.edits import Edit, ReplaceSubspace
+from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervened, Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import OBSERVATION, Site
+
+
+def replays_of(ablated: Intervened, trial: Trial, before: Scores, after: Scores) -> list[Replays]:
+    """`ablated` has the name of its target."""
+    [each], change = ablated.interventions, after - before
+    players = each_alone([ablated.policy], ["unedited"], trial.seeds, [before])
+    role = f"The ablation with the largest effect, at {each.site}."
+    players.append(Player(ablated, role, by_seed(trial.seeds, after), 0))
+    units = {each.site: each.edit.units or ()} if isinstance(each.edit, Replace) else {}
+    clarity = change * np.sign(change.mean())
+    return edited_replays(trial, players, clarity, "this ablation changes most", units)
+
 
 METHODS = ("zero", "mean", "resample")
 DEFAULT_TOP = 256

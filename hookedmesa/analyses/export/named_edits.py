@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hookedmesa.analyses.ablate.targets import constant_donor, sites_to_ablate, unit_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
-from hookedmesa.analyses.steer.doses import check_strengths, dose, single_direction, unit_length
+from hookedmesa.analyses.steer.run import check_strengths, dose, single_direction, unit_length
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.sources import PolicySource

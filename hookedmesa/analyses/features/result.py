@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from hookedmesa.analyses.features.examples import SHOWN, Gallery
-from hookedmesa.directions.dictionary import Dictionary
-from hookedmesa.directions.dictionary_files import dictionary_to_bytes
+from hookedmesa.directions.dictionary import Dictionary, dictionary_to_bytes
 from hookedmesa.reports.canvas import GREY, Figures, bars, panels, span_at_least
 from hookedmesa.reports.document import (
     Block,

@@ -6,13 +6,13 @@ from typing import Unpack
 import pandas as pd
 
 from hookedmesa.analyses.common import describe_run, site_to_edit
+from hookedmesa.analyses.directions import dictionary_trial, fitting_rows
 from hookedmesa.analyses.effects import effect_columns
 from hookedmesa.analyses.features.examples import Gallery
-from hookedmesa.analyses.features.fitting import dictionary_trial, fitting_rows
 from hookedmesa.analyses.features.result import COMPONENTS, DICTIONARY, MEAN, RANDOM, FeaturesResult
-from hookedmesa.analyses.features.watching import Excitement, Fidelity
-from hookedmesa.directions.coordinates import Components, Features
-from hookedmesa.directions.dictionary_fit import FitSettings, fit_with_control
+from hookedmesa.analyses.features.watching import Fidelity, TopStates
+from hookedmesa.directions.basis import Components, Features
+from hookedmesa.directions.dictionary import FitSettings, fit_dictionary
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, option
@@ -79,7 +79,7 @@ def features(
         _unseen(trial, fitting, notes),
     )
     states, rows = fitting_rows(ready, site, fitting)
-    dictionary, random = fit_with_control(rows, settings, site.name, trial.jobs)
+    dictionary, random = (fit_dictionary(rows, settings, site.name, r) for r in (False, True))
     coders: dict[str, Features] = {
         DICTIONARY: dictionary,
         COMPONENTS: Components.of(rows, settings.active),
@@ -87,8 +87,8 @@ def features(
         MEAN: Components.of(rows, 0),
     }
 
-    fidelity, excitement = Fidelity(site, coders, trial), Excitement(site, dictionary, trial)
-    [unedited] = sweep(ready, [[]], trial, watchers=[fidelity, excitement], label="Encoding")
+    fidelity, top_states = Fidelity(site, coders, trial), TopStates(site, dictionary, trial)
+    [unedited] = sweep(ready, [[]], trial, watchers=[fidelity, top_states], label="Encoding")
     arms = [[Intervention(site.name, Reconstruct(coder))] for coder in coders.values()]
     runs = dict(zip(coders, sweep(ready, arms, trial, label="Reconstructing"), strict=True))
     readout = trial.judged_on
@@ -106,7 +106,7 @@ def features(
         )
     else:
         notes.append("To steer, ablate or trace feature N, name the direction feature:N.")
-    gallery = Gallery.of(excitement.examples(), site, states.obs, trial.env.channel_names)
+    gallery = Gallery.of(top_states.examples(), site, states.obs, trial.env.channel_names)
     run = describe_run(
         [ready],
         trial,

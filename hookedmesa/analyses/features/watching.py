@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from hookedmesa.directions.coordinates import Features
+from hookedmesa.directions.basis import Features
 from hookedmesa.directions.dictionary import Dictionary
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.episodes.loop import Move, Watcher
@@ -86,7 +86,7 @@ class Example(NamedTuple):
     obs: Rows
 
 
-class Excitement(Watcher):
+class TopStates(Watcher):
     """For a single arm: the steps that excite each feature most, one to an episode."""
 
     def __init__(self, site: Site, dictionary: Dictionary, trial: Trial) -> None:

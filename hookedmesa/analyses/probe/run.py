@@ -7,13 +7,11 @@ from typing import Unpack
 import pandas as pd
 
 from hookedmesa.analyses.common import describe_run, listed, site_to_edit
-from hookedmesa.analyses.probe.concepts import Concepts, TargetSource
-from hookedmesa.analyses.probe.direction import pattern_of
+from hookedmesa.analyses.probe.concepts import Concepts, TargetSource, pattern_of
 from hookedmesa.analyses.probe.fitting import MOST_FEATURES, Prober, is_pooled
-from hookedmesa.analyses.probe.next_steps import NextStep, next_steps
-from hookedmesa.analyses.probe.result import ProbeResult
+from hookedmesa.analyses.probe.result import NextStep, ProbeResult, next_steps
 from hookedmesa.directions.basis import Basis
-from hookedmesa.directions.classifier import unshared
+from hookedmesa.directions.probes import unshared
 from hookedmesa.directions.targets import split_of
 from hookedmesa.envs.protocol import Controller
 from hookedmesa.episodes.rollout import record

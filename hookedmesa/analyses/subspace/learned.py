@@ -15,8 +15,7 @@ from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.controls import matched_to
 from hookedmesa.analyses.patch.protocols import roles
 from hookedmesa.analyses.subspace.gradients import output_from
-from hookedmesa.directions.basis import Basis, Spread
-from hookedmesa.directions.basis_fit import learn_basis
+from hookedmesa.directions.basis import Basis, Spread, learn_basis
 from hookedmesa.episodes.states import activations, visited_states
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.heads import ActionHead

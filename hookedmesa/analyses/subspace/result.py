@@ -6,8 +6,7 @@ import pandas as pd
 
 from hookedmesa.analyses.subspace import pictures, view
 from hookedmesa.analyses.subspace.shape import Shape
-from hookedmesa.directions.basis import Basis
-from hookedmesa.directions.basis_files import basis_to_bytes
+from hookedmesa.directions.basis import Basis, basis_to_bytes
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import Block
 from hookedmesa.reports.notes import provenance

@@ -27,8 +27,7 @@ from hookedmesa.analyses.subspace.learned import Learner, Sources
 from hookedmesa.analyses.subspace.measure import measure, replayed_difference
 from hookedmesa.analyses.subspace.result import SubspaceResult
 from hookedmesa.analyses.subspace.shape import judge
-from hookedmesa.directions.basis import Basis
-from hookedmesa.directions.basis_files import load_basis
+from hookedmesa.directions.basis import Basis, load_basis
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.matching.weights import match

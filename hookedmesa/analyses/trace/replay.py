@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from hookedmesa.analyses.trace.bench import Bench, Units, by_site
 from hookedmesa.analyses.trace.corruption import Corruption
+from hookedmesa.analyses.trace.restoring import Restorer, Units, by_site
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.episodes.loop import Move, Watcher
 from hookedmesa.episodes.sweep import sweep
@@ -50,7 +50,7 @@ def tiled(values: Shaped[Tensor, "row ..."], copies: int) -> Shaped[Tensor, "all
     return values.repeat(copies, *[1] * (values.ndim - 1))
 
 
-class Replay:
+class StateSample:
     """Half comes from clean episodes and half from corrupted ones. A policy with memory gets
     whole episodes, one to a row. Any other gets single states, as rows of one step.
 
@@ -59,20 +59,20 @@ class Replay:
         gap: The clean output less the corrupted one.
     """
 
-    def __init__(self, bench: Bench, sites: Sequence[Site]) -> None:
+    def __init__(self, restorer: Restorer, sites: Sequence[Site]) -> None:
         # An epsilon-greedy policy's logits have no gradient, where its action values do.
-        self.policy, self.sites = bench.policy.variant(distribution=None), sites
-        widest = max(site.size for site in bench.policy.sites.values())
-        trial, steps, share = bench.trial, bench.trial.env.max_steps, 1.0
+        self.policy, self.sites = restorer.policy.variant(distribution=None), sites
+        widest = max(site.size for site in restorer.policy.sites.values())
+        trial, steps, share = restorer.trial, restorer.trial.env.max_steps, 1.0
         if self.policy.has_memory:
             room = 8 * SAMPLE_VALUES // widest
-            steps = max(2, min(int(bench.lengths.max()), MOST_STEPS, room // EPISODES[0]))
+            steps = max(2, min(int(restorer.lengths.max()), MOST_STEPS, room // EPISODES[0]))
             trial = trial.on(trial.seeds[: max(EPISODES[0], min(room // steps, EPISODES[1])) // 2])
         else:
-            share = max(STATES[0], min(SAMPLE_VALUES // widest, STATES[1])) / bench.lengths.sum()
-        collector = _Collector(bench.corruption, share, steps, self.policy.head.masked)
-        arms = [[], bench.corrupting]
-        sweep(bench.policy, arms, trial, watchers=[collector], label="Collecting states")
+            share = max(STATES[0], min(SAMPLE_VALUES // widest, STATES[1])) / restorer.lengths.sum()
+        collector = _Collector(restorer.corruption, share, steps, self.policy.head.masked)
+        arms = [[], restorer.corrupting]
+        sweep(restorer.policy, arms, trial, watchers=[collector], label="Collecting states")
         numbers, rows, clean_obs, self._corrupted_obs, self._masks = collector.joined()
         entries = torch.arange(len(rows), device=rows.device)
         if not self.policy.has_memory:

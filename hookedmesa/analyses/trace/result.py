@@ -1,23 +1,200 @@
-"""A map of site by time, and the circuit."""
+"""A map of site by time, and the circuit, in sentences, tables and figures."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.trace import pictures, wording
-from hookedmesa.analyses.trace.bench import Loss
-from hookedmesa.analyses.trace.scoring import CIRCUIT, UNKNOWN
-from hookedmesa.analyses.trace.timing import MemoryEntry
-from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, Suggestion, meanings
+from hookedmesa.analyses.trace.restoring import Loss, MemoryEntry
+from hookedmesa.analyses.trace.scoring import CIRCUIT, UNKNOWN, WHOLE
+from hookedmesa.analyses.trace.search import ENOUGH, OVERSHOOT
+from hookedmesa.reports.canvas import GREY, ORANGE, Figures, in_percent, legend_below, panels
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    as_detail,
+    meanings,
+    number,
+    share_with_interval,
+    table,
+    with_interval,
+)
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.scenes import Screening
 from hookedmesa.stats.ratios import Estimate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_NAMED, MOST_COLUMNS = 24, 8
+
+
+def _change(estimate: Estimate) -> str:
+    return with_interval(estimate.columns("change"), "change", 3)
+
+
+def _said(estimate: Estimate) -> str:
+    return share_with_interval(estimate.columns("share"), "share")
+
+
+def _loss_text(found: Loss, corruption: str, readout: str) -> str:
+    change = _change(found.change)
+    if found.is_clear:
+        return (
+            f"With {corruption}, {readout} goes from {number(found.clean, 3)} to "
+            f"{number(found.corrupted, 3)}, a change of {change}."
+        )
+    return (
+        f"With {corruption}, there is no clear loss to trace: {readout} changes by {change} from "
+        f"{number(found.clean, 3)}, and by {_change(found.fitting_change)} on the seeds of the "
+        "search. More seeds, another readout or a stronger corruption may show one."
+    )
+
+
+def _circuit_text(
+    units: Mapping[str, Sequence[int]], restored: Estimate, control: Estimate, sites: Sequence[str]
+) -> str:
+    if not units:
+        return f"No set of units at {', '.join(sites)} was found to restore {ENOUGH:.0%} of that."
+    named = " and ".join(
+        f"unit{'s' * (len(members) > 1)} {', '.join(map(str, members))} of {site}"
+        if len(members) <= MOST_NAMED
+        else f"{len(members)} units of {site}"
+        for site, members in units.items()
+    )
+    said = (
+        f"Restoring {named} undoes {_said(restored)} of that, against {_said(control)} for the "
+        "median random set of the same size."
+    )
+    if not ENOUGH <= restored.value <= OVERSHOOT:
+        miss = f"falls short of {ENOUGH:.0%}" if restored.value < ENOUGH else "overshoots"
+        said += f" The set passed on the seeds that chose it, but {miss} on these."
+    if not control.high < restored.low:
+        said += " It is not clearly better than they are, so these units are not singled out."
+    return said
+
+
+def _entry_text(found: MemoryEntry) -> str:
+    return (
+        f"The input enters memory at step {found.step}: restoring the memory that enters each step "
+        f"up to {found.step} undoes {_said(found.before)}, and up to {found.step + 1}, "
+        f"{_said(found.after)}."
+    )
+
+
+def by_window(cells: pd.DataFrame) -> pd.DataFrame:
+    """The map: a row for each target that has windows, and a column for each span of steps."""
+    labelled = cells.assign(label=cells["site"] + ", " + cells["target"])
+    grid = labelled.pivot(index="label", columns="steps", values="restored")
+    return grid.reindex(labelled["label"].unique(), columns=labelled["steps"].unique()).dropna()
+
+
+def _unit_tables(units: pd.DataFrame, agreement: float) -> list[Block]:
+    tried = units.dropna(subset="alone")
+    tried = tried.sort_values(["in_circuit", "attribution"], ascending=False, kind="stable")
+    rows = [
+        (
+            f"{row['site']} unit {row['unit']}",
+            "yes" if row["in_circuit"] else "",
+            number(row["attribution"]),
+            with_interval(row, "alone"),
+            with_interval(row, "without"),
+        )
+        for row in tried.to_dict("records")
+    ]
+    header = ("unit", "in circuit", "attribution", "restored alone", "circuit without it")
+    verdict = "undefined" if math.isnan(agreement) else number(agreement)
+    note = (
+        f"The rank correlation of attribution with what these {len(rows)} units restore alone is "
+        f"{verdict}. Units that act only together have attribution, but restore little alone."
+    )
+    terms = {"attribution": "a quick guess, from gradients, of the share that the unit restores"}
+    return [table("Single units", header, rows, terms), Block("text", note)]
+
+
+def _tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float) -> list[Block]:
+    whole = cells[cells["steps"] == "all"].to_dict("records")
+    # The circuit is usually one site's smallest set, which then needs no row of its own.
+    same = {(c["site"], c["size"], c["restored"]) for c in whole if c["target"] == CIRCUIT}
+    rows = [
+        (
+            c["site"],
+            c["target"],
+            c["size"],
+            *(share_with_interval(c, k) for k in ("restored", "control")),
+        )
+        for c in whole
+        if c["target"] in (CIRCUIT, WHOLE) or (c["site"], c["size"], c["restored"]) not in same
+    ]
+    header = ("layer", "restored", "units", "loss undone [95%]", "random units [95%]")
+    terms = {
+        "restored": "given the values that they would have on the uncorrupted input",
+        CIRCUIT: f"the fewest units found that undo {ENOUGH:.0%} of the loss",
+        WHOLE: "always 100% for a layer that everything passes through",
+    }
+    evidence = table("Tested on seeds that did not choose the units", header, rows, terms)
+    blocks = []
+    grid = by_window(cells).drop(columns="all")
+    for first in range(0, grid.shape[1], MOST_COLUMNS):
+        part = grid.iloc[:, first : first + MOST_COLUMNS]
+        lines = [(label, *map(number, values)) for label, *values in part.itertuples()]
+        blocks.append(table("Restored in these steps only", ("", *part.columns), lines))
+    return [evidence, *as_detail([*blocks, *_unit_tables(units, agreement)])]
+
+
+MOST_LABELLED = 10
+
+
+def _draw_map(cells: pd.DataFrame) -> "Figure":
+    grid = by_window(cells)
+    (rows, columns), shares = grid.shape, grid.to_numpy(float)
+    figure, [axes] = panels(
+        height=2 + 0.35 * rows, title="Where and when restoring units undoes the loss"
+    )
+    image = axes.imshow(shares, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
+    every = -(-columns // MOST_LABELLED)
+    axes.set_xticks(range(0, columns, every), grid.columns[::every], rotation=45, ha="right")
+    axes.set_yticks(range(rows), grid.index)
+    axes.axvline(0.5, color="white", linewidth=3)
+    axes.set(xlabel="steps at which it is restored")
+    for (row, column), share in np.ndenumerate(shares) if every == 1 else ():
+        colour = "white" if abs(share) > 0.6 else "black"
+        axes.text(
+            column,
+            row,
+            f"{number(100 * share, 0)}%",
+            ha="center",
+            va="center",
+            color=colour,
+            size=9,
+        )
+    scale = figure.colorbar(
+        image, ax=axes, label="share of the loss undone", location="bottom", shrink=0.6
+    )
+    in_percent(scale.ax.xaxis)
+    return figure
+
+
+def _draw_units(units: pd.DataFrame) -> "Figure":
+    figure, [axes] = panels(title="What each unit undoes alone")
+    tried = units.dropna(subset="alone")
+    for inside, colour, label in ((False, GREY, "other units"), (True, ORANGE, "in the circuit")):
+        own = tried[tried["in_circuit"] == inside]
+        axes.vlines(own["attribution"], own["alone_low"], own["alone_high"], colour, linewidth=1)
+        axes.scatter(own["attribution"], own["alone"], 18, colour, label=label)
+    axes.set(xlabel="guess from gradients (attribution)", ylabel="loss undone, in real episodes")
+    # The whole loss stays in view, so that a trifle does not look like a finding.
+    for level in (0, 1):
+        axes.axhline(level, color=GREY, linewidth=0.6)
+    in_percent(axes.yaxis)
+    legend_below(figure)
+    return figure
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,11 +249,11 @@ class TraceResult(Result):
 
     def _summary(self) -> list[str]:
         settings = self.run.settings
-        said = [wording.loss(self.loss, str(settings["corruption"]), str(settings["readout"]))]
+        said = [_loss_text(self.loss, str(settings["corruption"]), str(settings["readout"]))]
         if self.loss.is_clear:
             shares = self._of_circuit("restored"), self._of_circuit("control")
-            said.append(wording.circuit(self.circuit, *shares, list(self.smallest_sets)))
-        return said + ([] if self.memory_entry is None else [wording.entry(self.memory_entry)])
+            said.append(_circuit_text(self.circuit, *shares, list(self.smallest_sets)))
+        return said + ([] if self.memory_entry is None else [_entry_text(self.memory_entry)])
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"trace.csv": self.cells, "units.csv": self.units}
@@ -104,7 +281,7 @@ class TraceResult(Result):
             Block("lead", " ".join(self._summary()), terms=meanings(self.run.settings["readout"]))
         ]
         if self.loss.is_clear:
-            blocks += wording.tables(self.cells, self.units, self.attribution_agreement)
+            blocks += _tables(self.cells, self.units, self.attribution_agreement)
         return [*blocks, *provenance(self.run)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
@@ -115,7 +292,7 @@ class TraceResult(Result):
                 options=("--layer", site, "--units", "+".join(map(str, units))),
             )
             for site, units in self.circuit.items()
-            if len(units) <= wording.MOST_NAMED
+            if len(units) <= MOST_NAMED
         ][:1]
 
     def screenings(self) -> Sequence[Screening]:
@@ -125,6 +302,6 @@ class TraceResult(Result):
         if not self.loss.is_clear:
             return {}
         return {
-            "trace": lambda: pictures.site_by_time(self.cells),
-            "attribution": lambda: pictures.attribution(self.units),
+            "trace": lambda: _draw_map(self.cells),
+            "attribution": lambda: _draw_units(self.units),
         }

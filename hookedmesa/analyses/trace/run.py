@@ -1,32 +1,69 @@
 """Running a trace."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count, islice
 from typing import Unpack
 
+import numpy as np
 import pandas as pd
 import torch
 
 from hookedmesa.analyses.common import describe_run, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
-from hookedmesa.analyses.trace import scoring
-from hookedmesa.analyses.trace.bench import Bench, Loss, by_site
 from hookedmesa.analyses.trace.corruption import METHODS, Corrupt, corruption_of
-from hookedmesa.analyses.trace.ranking import rank_units
-from hookedmesa.analyses.trace.replay import Replay
+from hookedmesa.analyses.trace.replay import StateSample
+from hookedmesa.analyses.trace.restoring import (
+    Loss,
+    Restoration,
+    Restorer,
+    by_site,
+    memory_entry,
+    split_around,
+    windows_of,
+)
 from hookedmesa.analyses.trace.result import TraceResult
-from hookedmesa.analyses.trace.search import smallest_sets
-from hookedmesa.analyses.trace.timing import memory_entry, split_around, windows_of
-from hookedmesa.analyses.trace.viewing import replays_of
-from hookedmesa.analyses.watch.casting import FEW_SEEDS
+from hookedmesa.analyses.trace.scoring import (
+    CELL_COLUMNS,
+    UNIT_COLUMNS,
+    direction_row,
+    map_cells,
+    unit_sets,
+    unit_table,
+    whole_sites,
+)
+from hookedmesa.analyses.trace.search import rank_units, smallest_sets
+from hookedmesa.analyses.watch.casting import FEW_SEEDS, by_seed, each_alone, edited_replays
+from hookedmesa.analyses.watch.replays import Replays
+from hookedmesa.analyses.watch.take import Player
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
+from hookedmesa.interventions.donors import Live
+from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import ACTION, LOGITS, MEAN, MEMORY, STD, Site
+
+
+def replays_of(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[Replays]:
+    policy, trial, loss = scored.policy, scored.trial, scored.clean - scored.corrupted
+    players = each_alone([policy], ["clean"], trial.seeds, [scored.clean])
+    role = f"With {scored.corruption.description}. The channels below are the true ones."
+    corrupted = Intervened(policy, scored.corrupting, "corrupted")
+    players.append(Player(corrupted, role, by_seed(trial.seeds, scored.corrupted), 0))
+    sign, shows = np.sign(loss.mean()), "the corruption changes most"
+    clarity = sign * loss
+    if circuit:
+        restoration = Restoration.of((site, unit) for site in circuit for unit in circuit[site])
+        [scores], arm = scored.scores([restoration]), restoration.interventions(Live(policy))
+        restored = Intervened(policy, [*scored.corrupting, *arm], "restored")
+        role = "Corrupted too, with the circuit's units given their clean values at every step."
+        players.append(Player(restored, role, by_seed(trial.seeds, scores), 0))
+        clarity = np.minimum(clarity, sign * (scores - scored.corrupted))
+        shows = "the circuit undoes the largest loss"
+    return edited_replays(trial, players, clarity, shows, circuit)
 
 
 def _sites(policy: HookedMesaPolicy, layer: str | Sequence[str] | None) -> list[Site]:
@@ -44,13 +81,13 @@ def _sites(policy: HookedMesaPolicy, layer: str | Sequence[str] | None) -> list[
     return [site for name, site in policy.sites.items() if name in chosen]
 
 
-def _confirming(fitting: Bench, scored: Trial) -> Bench:
+def _confirming(fitting: Restorer, scored: Trial) -> Restorer:
     """On twice as many seeds, that follow the fitting ones. A recording has no more to give."""
     if isinstance(scored.env, RecordedObservations):
         return fitting
     seeds, taken = fitting.trial.seeds, set(scored.seeds)
     unused = (seed for seed in count(seeds[-1] + 1) if seed not in taken)
-    return Bench(fitting.policy, fitting.corruption, scored.on(islice(unused, 2 * len(seeds))))
+    return Restorer(fitting.policy, fitting.corruption, scored.on(islice(unused, 2 * len(seeds))))
 
 
 def trace(
@@ -97,32 +134,32 @@ def trace(
     found = [finder.find(source) for source in directions]
 
     circuit, within, entry = dict[str, list[int]](), dict[str, list[int] | None](), None
-    cells = pd.DataFrame(columns=scoring.CELL_COLUMNS)
-    units = pd.DataFrame(columns=scoring.UNIT_COLUMNS)
+    cells = pd.DataFrame(columns=CELL_COLUMNS)
+    units = pd.DataFrame(columns=UNIT_COLUMNS)
     # A user's corruption may draw noise, and the same call should give the same result.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        scored = Bench(ready, corruption, trial.taped(FEW_SEEDS))
-        searched = Bench(ready, corruption, fitting)
+        scored = Restorer(ready, corruption, trial.taped(FEW_SEEDS))
+        searched = Restorer(ready, corruption, fitting)
         windows = windows_of(scored, window)
         loss = Loss.of(scored, searched)
         if loss.is_clear:
-            replay = Replay(searched, sites)
-            rankings = [rank_units(replay, site) for site in sites]
-            smallest, own = smallest_sets(searched, _confirming(searched, trial), replay, rankings)
+            sample = StateSample(searched, sites)
+            rankings = [rank_units(sample, site) for site in sites]
+            smallest, own = smallest_sets(searched, _confirming(searched, trial), sample, rankings)
             circuit = {site: by_site(smallest)[site] for site in own if site in by_site(smallest)}
             within = {site: by_site(u)[site] if u else None for site, u in own.items()}
             entry = memory_entry(searched, scored) if ready.has_memory else None
             if entry is not None and window is None:
                 windows = split_around(windows, entry.step)
             targets = [
-                *scoring.whole_sites(scored, sites),
-                *scoring.unit_sets(scored, smallest, own),
+                *whole_sites(scored, sites),
+                *unit_sets(scored, smallest, own),
             ]
             for name, (_, basis) in zip(distinct([n for n, _ in found]), found, strict=True):
-                targets.append(scoring.direction(scored, sites[-1], name, basis))
-            cells = scoring.map_cells(scored, targets, windows)
-            units = scoring.unit_table(scored, smallest, rankings)
+                targets.append(direction_row(scored, sites[-1], name, basis))
+            cells = map_cells(scored, targets, windows)
+            units = unit_table(scored, smallest, rankings)
         replays = replays_of(scored, circuit)
     run = describe_run(
         [ready],

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.trace.bench import Bench, Restoration, Unit, Units, by_site
-from hookedmesa.analyses.trace.ranking import Ranking
+from hookedmesa.analyses.trace.restoring import Restoration, Restorer, Unit, Units, by_site
+from hookedmesa.analyses.trace.search import Ranking
 from hookedmesa.directions.basis import Basis
 from hookedmesa.interventions.edits import ReplaceSubspace
 from hookedmesa.policy.sites import Site
@@ -31,7 +31,7 @@ UNIT_COLUMNS = [
 
 
 @dataclass(frozen=True)
-class Target:
+class MapRow:
     """A row of the map.
 
     Attributes:
@@ -48,62 +48,68 @@ class Target:
     by_window: bool = True
 
 
-def whole_sites(bench: Bench, sites: Sequence[Site]) -> list[Target]:
+def whole_sites(restorer: Restorer, sites: Sequence[Site]) -> list[MapRow]:
     """Without memory, every site that cuts the network gives the clean action, so the episodes of
     the first stand for them all. A sampled action may take its deviation from any site."""
-    alike = not (bench.policy.has_memory or bench.trial.sample)
+    alike = not (restorer.policy.has_memory or restorer.trial.sample)
     cuts = [site for site in sites if site.cuts and alike]
     return [
-        Target(s.name, WHOLE, s.units, Restoration.whole((cuts[0] if s in cuts else s).name))
+        MapRow(s.name, WHOLE, s.units, Restoration.whole((cuts[0] if s in cuts else s).name))
         for s in sites
     ]
 
 
-def _random_like(bench: Bench, units: Units, seed: int) -> Restoration:
+def _random_like(restorer: Restorer, units: Units, seed: int) -> Restoration:
     """As many at each site, from among its other units as far as there are enough."""
     random, drawn = np.random.default_rng(seed), list[Unit]()
     for site, members in by_site(units).items():
-        shuffled = random.permutation(bench.policy.width(site))
+        shuffled = random.permutation(restorer.policy.width(site))
         others_first = shuffled[np.isin(shuffled, members).argsort(kind="stable")]
         drawn += [(site, int(unit)) for unit in others_first[: len(members)]]
     return Restoration.of(drawn)
 
 
-def unit_sets(bench: Bench, circuit: Units, within: Mapping[str, Units | None]) -> list[Target]:
-    def target(name: str, units: Units) -> Target:
+def unit_sets(
+    restorer: Restorer, circuit: Units, within: Mapping[str, Units | None]
+) -> list[MapRow]:
+    def target(name: str, units: Units) -> MapRow:
         draws = CONTROL_DRAWS if units == circuit else OTHER_CONTROL_DRAWS
-        controls = [_random_like(bench, units, seed) for seed in range(draws)]
+        controls = [_random_like(restorer, units, seed) for seed in range(draws)]
         sites = " + ".join(site for site in within if site in by_site(units))
-        return Target(sites, name, len(units), Restoration.of(units), controls, name == CIRCUIT)
+        return MapRow(sites, name, len(units), Restoration.of(units), controls, name == CIRCUIT)
 
     named = [*((SMALLEST, units) for units in within.values()), (CIRCUIT, circuit)]
     return [target(name, units) for name, units in named if units]
 
 
-def direction(bench: Bench, site: Site, name: str, basis: Basis) -> Target:
+def direction_row(restorer: Restorer, site: Site, name: str, basis: Basis) -> MapRow:
     def restoring(span: Basis) -> Restoration:
-        return Restoration(((site.name, ReplaceSubspace(span.to(bench.trial.device))),))
+        return Restoration(((site.name, ReplaceSubspace(span.to(restorer.trial.device))),))
 
     randoms = [Basis.random(site.units, basis.rank, seed) for seed in range(CONTROL_DRAWS)]
-    return Target(site.name, name, basis.rank, restoring(basis), list(map(restoring, randoms)))
+    return MapRow(site.name, name, basis.rank, restoring(basis), list(map(restoring, randoms)))
 
 
-def map_cells(bench: Bench, targets: Sequence[Target], windows: Sequence[range]) -> pd.DataFrame:
+def map_cells(
+    restorer: Restorer, targets: Sequence[MapRow], windows: Sequence[range]
+) -> pd.DataFrame:
     """Each target over whole episodes, and then in each window."""
     spans: list[range | None] = [None, *(windows if len(windows) > 1 else ())]
     cells = [(t, steps) for t in targets for steps in (spans if t.by_window else spans[:1])]
     wanted = [target.restoration.during(steps) for target, steps in cells]
-    shares = bench.shares([*wanted, *(each for t in targets for each in t.controls)])
+    shares = restorer.shares([*wanted, *(each for t in targets for each in t.controls)])
     rows = []
     for (target, steps), share in zip(cells, shares, strict=False):
         first, last = (0, windows[-1][-1]) if steps is None else (steps[0], steps[-1])
         label = "all" if steps is None else str(first) + f"-{last}" * (last > first)
-        control = bench.median_share(target.controls) if target.controls and not steps else UNKNOWN
+        control = (
+            restorer.median_share(target.controls) if target.controls and not steps else UNKNOWN
+        )
         rows.append((target.site, target.name, target.size, label, first, last, *share, *control))
     return pd.DataFrame(rows, columns=CELL_COLUMNS)
 
 
-def unit_table(bench: Bench, circuit: Units, rankings: Sequence[Ranking]) -> pd.DataFrame:
+def unit_table(restorer: Restorer, circuit: Units, rankings: Sequence[Ranking]) -> pd.DataFrame:
     """Every unit's attribution. Some are restored alone, to check it: those of a small circuit,
     the most attributed at its sites, and a few from the rest."""
     attribution = {(r.site.name, u): a for r in rankings for u, a in enumerate(r.attributions)}
@@ -113,7 +119,7 @@ def unit_table(bench: Bench, circuit: Units, rankings: Sequence[Ranking]) -> pd.
     members = sorted(circuit) if 1 < len(circuit) <= MOST_LEFT_OUT else []
     tried = [*members, *ranked[:MOST_ATTRIBUTED], *rest[:: max(1, -(-len(rest) // SPREAD_OUT))]]
     sets = [*({unit} for unit in tried), *(circuit - {unit} for unit in members)]
-    shares = bench.shares([Restoration.of(units) for units in sets])
+    shares = restorer.shares([Restoration.of(units) for units in sets])
     alone = dict(zip(tried, shares, strict=False))
     without = dict(zip(members, shares[len(tried) :], strict=True))
     rows = [

@@ -10,7 +10,7 @@ import pandas as pd
 from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.pairs import Pair, load_pair
 from hookedmesa.analyses.probe.run import MAX_PROBE_SEEDS
-from hookedmesa.directions.ridge import FEWEST_EPISODES
+from hookedmesa.directions.targets import FEWEST_EPISODES
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import check_count
 from hookedmesa.mesa.field.environment import CONTROLLERS

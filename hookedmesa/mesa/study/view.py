@@ -10,7 +10,7 @@ from hookedmesa.analyses.patch.pooled_view import figures as pair_figures
 from hookedmesa.analyses.patch.result import PatchResult
 from hookedmesa.analyses.patch.view import notes
 from hookedmesa.analyses.patch.wording import REGISTERED_CALLS, WAYS
-from hookedmesa.analyses.probe.view import draw_heatmap
+from hookedmesa.analyses.probe.result import draw_heatmap
 from hookedmesa.analyses.subspace.result import SubspaceResult
 from hookedmesa.analyses.subspace.view import SHAPES
 from hookedmesa.mesa.study.claims import PUBLISHED_RATIOS, PUBLISHED_SUBSPACES

@@ -6,10 +6,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from hookedmesa.analyses.pairs import Pair
-from hookedmesa.directions.basis import Basis
-from hookedmesa.directions.coordinates import Components, Features
-from hookedmesa.directions.dictionary import Dictionary
-from hookedmesa.directions.dictionary_fit import FitSettings, fit_dictionary
+from hookedmesa.directions.basis import Basis, Components, Features
+from hookedmesa.directions.dictionary import Dictionary, FitSettings, fit_dictionary
 from hookedmesa.mesa.study.follow_ons.bench import DRAWS, Bench, Benches
 from hookedmesa.mesa.study.follow_ons.sheet import Sheet, typical
 

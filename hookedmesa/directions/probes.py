@@ -1,0 +1,240 @@
+"""Ridge probes, classifiers and a small nonlinear probe, each scored on held-out episodes."""
+
+import warnings
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import pairwise_distances_argmin
+from threadpoolctl import threadpool_limits
+from torch import Tensor, nn
+
+from hookedmesa.directions.targets import Split, Target
+from hookedmesa.stats.bootstrap import allowing_undefined, resample_rows
+
+Targets = dict[str, Float[np.ndarray, "row component"]]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`r2_test[0]` is the estimate, and the rest are over resampled test episodes."""
+
+    r2_train: float
+    r2_test: Float[np.ndarray, " draw"]
+    r2_shuffled: float
+    weights: Float[np.ndarray, "component unit"]
+
+
+def r2_draws(
+    target: Float[np.ndarray, "row component"],
+    predicted: Float[np.ndarray, "row component"],
+    episode: Int[np.ndarray, " row"],
+) -> Float[np.ndarray, " draw"]:
+    """R², averaged over the components that vary."""
+    varies = np.ptp(target, axis=0) > 0
+    rows = resample_rows(int(episode.max()) + 1)
+    if not varies.any():
+        return np.full(len(rows), np.nan)
+    centred = (target - target.mean(axis=0))[:, varies]
+    terms = ((target - predicted)[:, varies] ** 2, centred**2, centred, np.ones_like(centred))
+    error, squares, total, count = (
+        np.stack([np.bincount(episode, column) for column in term.T], axis=1)[rows].sum(axis=1)
+        for term in terms
+    )
+    spread = squares - total**2 / count
+    # A resample can hold only episodes in which the target never moves, and then has no R².
+    with allowing_undefined():
+        return np.asarray(
+            (1 - error / np.where(spread > 1e-12 * squares, spread, np.nan)).mean(axis=1)
+        )
+
+
+def fit_probes(
+    features: Float[np.ndarray, "row unit"], targets: Targets, split: Split
+) -> dict[str, Probe]:
+    """Every target, and a shuffled copy of each, from one factorisation."""
+    real = np.hstack(list(targets.values()))
+    both = np.hstack([real, np.random.default_rng(0).permutation(real)])
+    features = features.astype(np.float64)
+    model = Ridge(alpha=1.0, solver="cholesky", copy_X=False)
+    # On narrow layers, BLAS's threads lose more to torch's than they gain.
+    with threadpool_limits(1 if features.shape[1] <= 256 else None, "blas"):
+        model.fit(features[split.train], both[split.train])
+        predicted = features @ model.coef_.T + model.intercept_
+    train, test = split.train, split.test
+
+    def r2(rows: np.ndarray, columns: slice, episode: np.ndarray | None = None) -> np.ndarray:
+        episode = np.zeros(rows.sum(), dtype=int) if episode is None else episode
+        return r2_draws(both[rows, columns], predicted[rows, columns], episode)
+
+    probes, start = {}, 0
+    for name, target in targets.items():
+        columns = slice(start, start := start + target.shape[1])
+        shuffled = slice(columns.start + real.shape[1], columns.stop + real.shape[1])
+        probes[name] = Probe(
+            r2_train=float(r2(train, columns)[0]),
+            r2_test=r2(test, columns, split.test_episode),
+            r2_shuffled=float(r2(test, shuffled)[0]),
+            weights=model.coef_[columns],
+        )
+    return probes
+
+
+MOST_ROWS = 4096
+MOST_ITERATIONS = 60
+# Whitening leaves directions with less variance than this small, since they are mostly noise.
+SHRINKAGE = 0.01
+Labels = Int[np.ndarray, " row"]
+
+
+def standardised(
+    features: Float[np.ndarray, "row unit"], rows: Bool[np.ndarray, " row"]
+) -> Float[np.ndarray, "row unit"]:
+    """By the mean and deviation of `rows`. A unit that moves only by rounding becomes 0."""
+    mean, std = (f(features[rows], axis=0, dtype=np.float64) for f in (np.mean, np.std))
+    scale = 1 / np.where(std > 1e-6 * np.abs(mean), std, np.inf)
+    return np.asarray((features - mean.astype(features.dtype)) * scale.astype(features.dtype))
+
+
+def whitened(
+    features: Float[np.ndarray, "row unit"], split: Split
+) -> Float[np.ndarray, "row axis"]:
+    """Uncorrelated over the training rows, so that a fit needs few steps."""
+    scaled = standardised(features, split.train).astype(np.float32, copy=False)
+    train = scaled[split.train]
+    train = train[:: -(-len(train) // (2 * MOST_ROWS))].astype(np.float64)
+    variances, axes = np.linalg.eigh(train.T @ train / len(train))
+    return np.asarray(scaled @ (axes / np.sqrt(variances + SHRINKAGE)).astype(np.float32))
+
+
+def chance(labels: Int[np.ndarray, "row choice"], split: Split) -> float:
+    """The balanced accuracy of a guess."""
+    counts = [len(np.unique(column[split.train])) for column in labels.T]
+    return float(np.mean([1 / count for count in counts if count > 1] or [np.nan]))
+
+
+def unshared(labels: Int[np.ndarray, "row choice"], split: Split) -> int:
+    """How many classes occur only in the training rows, or only in the test rows."""
+    return sum(len(np.setxor1d(column[split.train], column[split.test])) for column in labels.T)
+
+
+def accuracy_draws(
+    labels: Int[np.ndarray, "row choice"], predicted: Int[np.ndarray, "test choice"], split: Split
+) -> Float[np.ndarray, " draw"]:
+    """The mean recall of the classes that both parts hold, over resampled test episodes."""
+    rows = resample_rows(split.test_episodes)
+    scores = [np.full(len(rows), np.nan)]
+    with allowing_undefined():
+        for column, guesses in zip(labels.T, predicted.T, strict=True):
+            truth = column[split.test]
+            members = [truth == label for label in np.intersect1d(column[split.train], truth)]
+            if len(members) < 2:
+                continue
+            hits, totals = (
+                np.stack([np.bincount(split.test_episode, own & kept) for own in members], axis=1)
+                for kept in (guesses == truth, True)
+            )
+            recalls = hits[rows].sum(axis=1) / totals[rows].sum(axis=1)
+            # A resample with one class left says nothing about telling classes apart.
+            told_apart = np.isfinite(recalls).sum(axis=1) > 1
+            scores.append(np.where(told_apart, np.nanmean(recalls, axis=1), np.nan))
+        return np.asarray(np.nanmean(scores, axis=0))
+
+
+def _predicted(
+    features: Float[np.ndarray, "row axis"], labels: Labels, split: Split
+) -> Int[np.ndarray, " test"]:
+    classes, random = np.unique(labels[split.train]), np.random.default_rng(0)
+    if len(classes) == 1:
+        return np.full(split.test.sum(), classes[0])
+    each = (np.flatnonzero(split.train & (labels == label)) for label in classes)
+    rows = np.concatenate([random.permutation(own)[: MOST_ROWS // len(classes)] for own in each])
+    model = LogisticRegression(class_weight="balanced", max_iter=MOST_ITERATIONS)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        model.fit(features[rows], labels[rows])
+    return np.asarray(model.predict(features[split.test]))
+
+
+def classify(
+    features: Float[np.ndarray, "row axis"], labels: Int[np.ndarray, "row choice"], split: Split
+) -> Float[np.ndarray, " draw"]:
+    """The held-out balanced accuracy of logistic regression on `whitened` features."""
+    predicted = np.stack([_predicted(features, column, split) for column in labels.T], axis=1)
+    return accuracy_draws(labels, predicted, split)
+
+
+HIDDEN_UNITS = 32
+STEPS = 400
+BATCH = 256
+REGIONS = 256
+
+
+def _drawn_rows(
+    labels: Int[np.ndarray, "row choice"] | None, split: Split, count: int, seed: int
+) -> Int[np.ndarray, " drawn"]:
+    """Training rows, in which each class is as likely as any other."""
+    rows, chances = np.flatnonzero(split.train), None
+    if labels is not None:
+        weights = sum(1 / np.bincount(column)[column] for column in labels[rows].T)
+        chances = weights / np.sum(weights)
+    return np.random.default_rng(seed).choice(rows, count, p=chances)
+
+
+def control_task(inputs: Float[np.ndarray, "row input"], target: Target, split: Split) -> Target:
+    """A target of the same kind that means nothing: each region of inputs gets a random step's."""
+    scaled = standardised(inputs, split.train)
+    anchors = scaled[_drawn_rows(None, split, REGIONS, seed=1)]
+    rows = _drawn_rows(target.labels, split, REGIONS, seed=2)
+    rows = rows[pairwise_distances_argmin(scaled, anchors)]
+    labels = None if target.labels is None else target.labels[rows]
+    return replace(target, values=target.values[rows], labels=labels)
+
+
+class _Probe(nn.Module):
+    """A hidden layer beside a linear map, so that what is linear needs no hidden unit."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(inputs, HIDDEN_UNITS), nn.Linear(HIDDEN_UNITS, outputs)
+        self.linear = nn.Linear(inputs, outputs)
+
+    def forward(self, rows: Float[Tensor, "row axis"]) -> Float[Tensor, "row output"]:
+        output: Tensor = self.linear(rows) + self.second(self.first(rows).relu())
+        return output
+
+
+@torch.enable_grad()
+def fit_nonlinear(
+    features: Float[np.ndarray, "row axis"], target: Target, split: Split
+) -> Float[np.ndarray, " draw"]:
+    """The held-out R², or for classes the balanced accuracy, on `whitened` features."""
+    inputs, labels = torch.from_numpy(features), target.labels
+    mean, std = (f(target.values[split.train], axis=0) for f in (np.mean, np.std))
+    scaled = torch.from_numpy((target.values - mean) / np.where(std > 0, std, 1)).float()
+    sizes = [scaled.shape[1]] if labels is None else (labels.max(axis=0) + 1).tolist()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = _Probe(inputs.shape[1], sum(sizes))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02, weight_decay=0.1, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.01, STEPS)
+    for rows in _drawn_rows(labels, split, STEPS * BATCH, seed=0).reshape(STEPS, BATCH):
+        outputs = model(inputs[rows])
+        if labels is None:
+            losses = [nn.functional.mse_loss(outputs, scaled[rows])]
+        else:
+            wanted = torch.from_numpy(labels[rows]).unbind(1)
+            losses = list(map(nn.functional.cross_entropy, outputs.split(sizes, 1), wanted))
+        torch.autograd.backward(losses)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    outputs = model(inputs[split.test]).detach()
+    if labels is None:
+        predicted = outputs.numpy() * std + mean
+        return r2_draws(target.values[split.test], predicted, split.test_episode)
+    chosen = torch.stack([group.argmax(dim=1) for group in outputs.split(sizes, 1)], dim=1)
+    return accuracy_draws(labels, chosen.numpy(), split)
