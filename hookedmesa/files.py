@@ -1,118 +1,128 @@
-"""Writing files and folders so that they appear whole or not at all."""
+"""Writing files and folders so that they appear whole or not at all, whoever else is writing."""
 
 import hashlib
+import os
+import secrets
 import shutil
 import tempfile
-import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hookedmesa.errors import InputError, option
+from filelock import FileLock
+
+from hookedmesa.errors import InputError
 
 MANIFEST = "manifest.json"
-_STAGED = f".*.{'[0-9a-f]' * 8}.partial"
+# What matches this belongs to a save that is under way, and is no part of a folder.
+_UNFINISHED = ".*.partial"
+_LOCK, _UNDECIDED, _DECIDED = ".lock.partial", ".saving.partial", ".saved.partial"
 
 
-def _staging_path(target: Path) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+class SavedBeside(InputError):
+    """The place was taken, and the work is at `path`.
+
+    It is an error, since a script that went on would read someone else's results as its own.
+    """
+
+    path: Path
+
+
+def saved_beside(reason: object, path: Path) -> SavedBeside:
+    error = SavedBeside(f"{reason} Nothing is lost: this was saved to {path} instead.")
+    error.path = path
+    return error
+
+
+def beside(target: Path, suffix: str = "") -> Path:
+    name = target.name.removesuffix(suffix)[:50]
+    return target.with_name(f"{name}-{secrets.token_hex(4)}{suffix}")
 
 
 @contextmanager
-def whole_file(target: Path) -> Iterator[Path]:
-    """Yield a path to write; it replaces `target` only if the block completes."""
-    staging = _staging_path(target)
+def locked(folder: Path) -> Iterator[None]:
+    """Wait for other writers, in any process or thread, and clear up after one that was killed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / _LOCK):
+        try:
+            _settle(folder)
+            yield
+        finally:
+            # Those who wait start again on a new file. Windows refuses, and removes it on release.
+            with suppress(OSError):
+                (folder / _LOCK).unlink()
+
+
+@contextmanager
+def whole_file(target: Path, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a path to write; it becomes `target` only if the block completes."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staging = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         yield staging
-        staging.replace(target)
+        if overwrite:
+            staging.replace(target)
+            return
+        with locked(target.parent):
+            if os.path.lexists(target):
+                other = staging.rename(beside(target, target.suffix))
+                raise saved_beside(f"{target} was written by something else meanwhile.", other)
+            staging.rename(target)
     finally:
         staging.unlink(missing_ok=True)
 
 
 def require_new_file(target: Path) -> None:
-    if target.exists():
+    if os.path.lexists(target):
         raise InputError(f"{target} already exists. Choose another name, or remove it first.")
-
-
-@contextmanager
-def _created(folder: Path) -> Iterator[None]:
-    """Make `folder` and its parents, and afterwards remove those that are still empty."""
-    made: list[Path] = []
-    try:
-        for path in [*folder.absolute().parents[::-1], folder]:
-            if not path.is_dir():
-                if path.exists():
-                    raise InputError(f"Cannot create {folder}: {path} is not a folder.")
-                path.mkdir(exist_ok=True)
-                made.append(path)
-        yield
-    finally:
-        for path in reversed(made):
-            with suppress(OSError):
-                path.rmdir()
 
 
 def require_writable(folder: Path) -> None:
     """Try it, since only that shows a read-only disk or a name that is too long."""
+    whole = folder.resolve()
+    existing = next(filter(os.path.exists, (whole, *whole.parents)))
+    if not existing.is_dir():
+        raise InputError(f"Cannot create {folder}: {existing} is not a folder.")
     try:
-        with _created(folder), tempfile.TemporaryFile(dir=folder):
-            pass
+        # Made aside, since removing the real folders could take them from under another command.
+        with tempfile.TemporaryDirectory(".partial", ".", existing) as aside:
+            Path(aside, whole.relative_to(existing)).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
 
 
-def require_free_folder(target: Path, replaceable: Collection[Path] = ()) -> None:
-    """Refuse a target that holds a file outside `replaceable`."""
-    for path in target.rglob("*"):
-        holds_run = bool(replaceable) and path.is_dir() and not path.is_symlink()
-        if path not in replaceable and not holds_run:
-            raise InputError(
-                f"{target} is not empty (it holds {path.name}). Choose a new or empty folder; "
-                f"{option('overwrite')} replaces only the files of an earlier run."
-            )
+def entries(folder: Path) -> list[Path]:
+    """Without unfinished saves. The manifest is last: a folder that has one is complete."""
+    found = (path for path in folder.glob("*") if not path.match(_UNFINISHED))
+    return sorted(found, key=lambda path: (path.name == MANIFEST, path))
 
 
-def undo_unfinished_saves(target: Path) -> None:
-    """Put `target` back as it was before any save that was cut short, even by SIGKILL."""
-    for staging in target.glob(_STAGED):
-        if not staging.is_dir():
-            staging.unlink()
-            continue
-        new, old, arriving = staging / "new", staging / "old", staging / "arriving"
-        # The manifest arrives last. Once it has, the save is complete.
-        if (new / MANIFEST).exists():
-            for name in arriving.read_text("utf-8").splitlines() if arriving.exists() else ():
-                if not (new / name).exists() and (target / name).exists():
-                    (target / name).rename(new / name)
-            arriving.unlink(missing_ok=True)
-            for path in sorted(old.glob("*"), key=lambda path: path.name == MANIFEST):
-                require_new_file(target / path.name)
-                path.rename(target / path.name)
-        shutil.rmtree(staging)
+def _settle(folder: Path) -> None:
+    """Undo a save, or finish it if it got far enough. This can itself be cut short, and redone."""
+    for staging, kept in ((folder / _UNDECIDED, "old"), (folder / _DECIDED, "new")):
+        if staging.is_dir():
+            for path in entries(staging / kept):
+                require_new_file(folder / path.name)
+                path.rename(folder / path.name)
+            shutil.rmtree(staging)
 
 
-def write_folder(target: Path, files: Mapping[str, bytes], replaceable: Collection[Path]) -> None:
-    """Write a run's `files`, a manifest among them, in place of those that are `replaceable`."""
-    # An existing folder may be a mount point or a shell's working directory, so it is kept.
-    with _created(target):
-        require_free_folder(target, replaceable)
-        leaving = sorted(target.iterdir(), key=lambda path: path.name != MANIFEST)
-        staging = _staging_path(target / "run")
-        new, old = staging / "new", staging / "old"
-        try:
-            for name, content in files.items():
-                (new / name).parent.mkdir(parents=True, exist_ok=True)
-                (new / name).write_bytes(content)
-            old.mkdir()
-            for path in leaving:
-                path.rename(old / path.name)
-            names = sorted((path.name for path in new.iterdir()), key=MANIFEST.__eq__)
-            (staging / "arriving").write_text("\n".join(names), "utf-8")
-            for name in names:
-                (new / name).rename(target / name)
-        finally:
-            undo_unfinished_saves(target)
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Put `files` in place of all that a `locked` folder holds.
+
+    The folder itself is kept, since it may be a mount point or a shell's working directory.
+    """
+    new, old = folder / _UNDECIDED / "new", folder / _UNDECIDED / "old"
+    try:
+        old.mkdir(parents=True)
+        for name, content in files.items():
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            (new / name).write_bytes(content)
+        for path in reversed(entries(folder)):
+            path.rename(old / path.name)
+        (folder / _UNDECIDED).rename(folder / _DECIDED)
+    finally:
+        _settle(folder)
 
 
 def sha256_of(path: Path) -> str:

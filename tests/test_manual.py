@@ -17,7 +17,6 @@ from docs import make_api
 from hookedmesa_cli.main import app
 from tests.helpers import cli
 from tests.manual import README, ROOT, examples, unprinted
-from tests.manual_files import make_those_named
 
 PAGES = [README, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 WRITTEN = [page for page in PAGES if page != make_api.PAGE]
@@ -31,6 +30,9 @@ def each_page(pages):
 
 
 def run_commands(example):
+    # It imports Stable-Baselines3 and Atari, which the quick tests here do not need.
+    from tests.manual_files import make_those_named
+
     printed = ""
     for words in example.commands:
         if not NOT_EXAMPLES.match(" ".join(words)):
@@ -58,6 +60,7 @@ def write_module(monkeypatch, tmp_path):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 @each_page([page for page in WRITTEN if examples(page)])
 def test_examples_run(page, write_module):
     namespace = {}
@@ -71,6 +74,7 @@ def test_examples_run(page, write_module):
             run_commands(example)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     "HOOKEDMESA_PAIRS" not in os.environ,
     reason="set HOOKEDMESA_PAIRS to a folder of RL Zoo agents, as TASK/ALGORITHM/TASK.zip",
@@ -140,6 +144,12 @@ def test_a_public_name_is_in_the_reference_and_its_docstring_holds(name):
     if inspect.isfunction(public):
         for argument in inspect.signature(public).parameters:
             assert re.search(rf"\b{argument}\b", public.__doc__), argument
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", hookedmesa.__all__)
+def test_the_examples_in_a_docstring_run(name):
+    public = getattr(hookedmesa, name)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     for example in doctest.DocTestFinder().find(public):
         assert not runner.run(example).failed

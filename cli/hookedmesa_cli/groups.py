@@ -1,4 +1,4 @@
-"""Options that commands share are declared once, as the fields of a dataclass."""
+"""Commands as typer needs them. Options that they share are the fields of a dataclass."""
 
 import functools
 import inspect
@@ -7,8 +7,27 @@ from dataclasses import is_dataclass
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from typer import Option
+from typer.core import TyperCommand, TyperGroup
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
+
+def _without_types(parameters: list[Any]) -> list[Any]:
+    """In help, typer would show Python's types beside flags and arguments."""
+    for each in parameters:
+        if each.param_type_name == "argument" or each.is_flag:
+            each.display_type_rich = lambda ctx: None
+    return parameters
+
+
+class Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types(super().get_params(ctx))
+
+
+class Commands(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types(super().get_params(ctx))
 
 
 class Prefixed(NamedTuple):

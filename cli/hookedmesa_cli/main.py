@@ -3,7 +3,6 @@
 import atexit
 import gc
 import io
-import signal
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -29,9 +28,8 @@ from hookedmesa_cli import (
     verdict,
     zoo,
 )
-from hookedmesa_cli.groups import with_groups
-from hookedmesa_cli.help_text import Command, Commands
-from hookedmesa_cli.messages import reporting_errors
+from hookedmesa_cli.groups import Command, Commands, with_groups
+from hookedmesa_cli.messages import reporting_errors, stop_on_sigterm
 
 app = typer.Typer(
     cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -88,6 +86,5 @@ def main() -> None:
     # more on the way out, takes about two seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    # As an exception, SIGTERM lets a save that is under way be undone.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    stop_on_sigterm()
     app(prog_name="hookedmesa")

@@ -2,6 +2,9 @@
 
 import functools
 import logging
+import os
+import signal
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import ParamSpec
@@ -17,6 +20,20 @@ def note(message: str) -> None:
     typer.echo(printable(message), err=True)
 
 
+class _Terminated(KeyboardInterrupt):
+    """Not a SystemExit, which counts as a failure of the user's code."""
+
+
+def stop_on_sigterm() -> None:
+    """As an exception, it lets workers be stopped and a save be undone. Forks just end."""
+    parent = os.getpid()
+
+    def stop(number: int, frame: object) -> None:
+        raise _Terminated if os.getpid() == parent else SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, stop)
+
+
 def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:
     @functools.wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -30,9 +47,20 @@ def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:
         except (InputError, OSError) as error:
             note(f"Error: {error}")
             raise typer.Exit(2) from None
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as error:
             note("Interrupted.")
-            raise typer.Exit(130) from None
+            raise typer.Exit(143 if isinstance(error, _Terminated) else 130) from None
+        except SystemExit as error:
+            # That is how rich ends when the reader of a pipe has left.
+            if isinstance(error.__context__, BrokenPipeError):
+                raise
+            frames = traceback.extract_tb(error.__traceback__)
+            last = [frame for frame in frames if not frame.filename.startswith("<frozen")][-1]
+            note(
+                f"Error: {last.filename}, line {last.lineno}, called exit({error.code!r}) before "
+                "the command was done. Remove that call, or raise an exception there."
+            )
+            raise typer.Exit(2) from None
 
     return run
 

@@ -63,6 +63,6 @@ def advice(commands: Sequence[tuple[str, str]]) -> list[str]:
     lines, last = [], None
     # A name with control codes can be shown only escaped, and would then name no file.
     for purpose, command in (each for each in commands if each[1].isprintable()):
-        lines += [*[f"{purpose}:"] * (purpose != last), command]
+        lines += [command] if purpose == last else [f"{purpose}:", command]
         last = purpose
     return lines

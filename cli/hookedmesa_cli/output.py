@@ -46,8 +46,8 @@ class Printing:
 
         from hookedmesa.errors import printable
         from hookedmesa.reports.json_text import json_text
+        from hookedmesa.reports.markup import to_rich
         from hookedmesa.reports.notes import loading_notes
-        from hookedmesa.reports.terminal import to_rich
 
         if self.json:
             typer.echo(json_text(result.to_dict()), nl=False)
@@ -68,8 +68,9 @@ class Printing:
         commands = commands if self.details else commands[:MOST_SUGGESTED]
         has_more = not self.details and any(block.detail for block in result.describe())
         if folder is not None and len(commands) < 2:
-            purpose = "For a page" + " with pictures" * any(folder.glob("reports/*.png"))
-            purpose += ", and all that --details prints" * has_more
+            purpose = "For a page with pictures" if any(folder.glob("*/*.png")) else "For a page"
+            if has_more:
+                purpose += ", and all that --details prints"
             commands.insert(0, (purpose, shlex.join(["hookedmesa", "report", as_argument(folder)])))
         elif has_more:
             note("--details prints more.")
@@ -120,19 +121,25 @@ class Output:
             works_in: Folders that `compute` writes to.
         """
         from hookedmesa.errors import on_reading
-        from hookedmesa.reports.manifest import check_output_folder, refuse_to_replace
+        from hookedmesa.files import SavedBeside
+        from hookedmesa.reports.manifest import check_output_folder, present_run, refuse_to_replace
 
         if self.out is None and command is None:
             return self.printing.present(compute, typed)
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         folder = self.out or Path("runs", f"{command}-{stamp}")
-        check_output_folder(folder, self.overwrite)
+        earlier = check_output_folder(folder, self.overwrite)
         for path in works_in:
             refuse_to_replace(path, folder)
         with on_reading(lambda path: refuse_to_replace(path, folder)), working() as logged:
             result = compute()
         try:
-            result.save(folder, self.overwrite)
+            # A run that was saved there in the meantime is not the one that the user meant.
+            result.save(folder, self.overwrite and present_run(folder) == earlier)
+        except SavedBeside as taken:
+            if self.out is not None:
+                raise
+            folder = taken.path
         finally:
             # Even if saving failed, the answer is not lost.
             self.printing.show(result, logged)

@@ -7,8 +7,7 @@ from typer import Option, Typer
 
 from hookedmesa_cli import options as o
 from hookedmesa_cli import parsing
-from hookedmesa_cli.groups import with_groups
-from hookedmesa_cli.help_text import Command, Commands
+from hookedmesa_cli.groups import Command, Commands, with_groups
 from hookedmesa_cli.messages import reporting_errors
 from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Printing

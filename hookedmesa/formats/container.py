@@ -51,5 +51,5 @@ def write(path: Path, content: bytes, overwrite: bool) -> None:
         )
     if not overwrite:
         require_new_file(path)
-    with whole_file(path) as staging:
+    with whole_file(path, overwrite) as staging:
         staging.write_bytes(content)

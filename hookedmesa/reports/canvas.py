@@ -77,13 +77,13 @@ def span_at_least(axes: "Axes", which: Literal["x", "y"], scale: float) -> None:
     rounding and noise do not fill the picture."""
     low, high = axes.get_xlim() if which == "x" else axes.get_ylim()
     more = (max(abs(scale) / 20, 1e-3 * (scale == 0)) - abs(high - low)) / 2
-    if more > 0:
+    if 0 < more < np.inf:
         axes.set(**{f"{which}lim": (low - more, high + more)})
 
 
 def on_one_scale(images: Sequence[Shaped[np.ndarray, "..."]]) -> list[Float[np.ndarray, "..."]]:
     """From 0 to 1 together, so that a dark image stays darker than a bright one."""
-    stacked = np.stack(images)
+    stacked = np.nan_to_num(np.stack(images), posinf=0, neginf=0)
     return list((stacked - stacked.min()) / (np.ptp(stacked) or 1))
 
 
@@ -91,20 +91,26 @@ def in_percent(axis: "Axis") -> None:
     axis.set_major_formatter(lambda value, _: f"{value:.0%}".replace("-", "\N{MINUS SIGN}"))
 
 
+def _with_bounds(rows: pd.DataFrame, column: str) -> Float[np.ndarray, "3 row"]:
+    """matplotlib leaves out a NaN, but scales an axis to an infinity."""
+    values = rows[[column, f"{column}_low", f"{column}_high"]].to_numpy(float).T
+    return np.where(np.isfinite(values), values, np.nan)
+
+
 def band(axes: "Axes", x: Any, rows: pd.DataFrame, column: str, colour: str, **line: Any) -> None:
     """A line through `column`, shaded between its `_low` and `_high`."""
-    low, high = (rows[column + part].astype(float) for part in ("_low", "_high"))
+    values, low, high = _with_bounds(rows, column)
     axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
     if len(rows) == 1:
         axes.vlines(x, low, high, color=colour, alpha=0.4)
     line.setdefault("marker", "o")
-    axes.plot(x, rows[column], color=colour, **line)
+    axes.plot(x, values, color=colour, **line)
 
 
 def bars(axes: "Axes", labels: Any, rows: pd.DataFrame, column: str) -> None:
     """A horizontal bar for each row, top down, with its interval."""
-    places = range(len(rows))
-    axes.barh(places, rows[column], color=BLUE, alpha=0.7)
-    axes.hlines(places, rows[f"{column}_low"], rows[f"{column}_high"], color="black", linewidth=1)
+    places, (values, low, high) = range(len(rows)), _with_bounds(rows, column)
+    axes.barh(places, values, color=BLUE, alpha=0.7)
+    axes.hlines(places, low, high, color="black", linewidth=1)
     axes.set_yticks(places, list(labels))
     axes.invert_yaxis()

@@ -7,6 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 from hookedmesa.registry import REGISTRY
 
+# Less than this is what arithmetic left of a zero.
+ROUNDING_ERROR = 1e-12
+
 
 @dataclass(frozen=True)
 class Block:
@@ -61,29 +64,56 @@ def short_and_rest(blocks: list[Block]) -> tuple[list[Block], list[Block]]:
     return [b for b in blocks if not b.detail], [b for b in blocks if b.detail]
 
 
-def number(value: float | None, digits: int = 2) -> str:
-    if value is None or not math.isfinite(value):
-        return "-"
-    digits = 0 if abs(value) >= 100 else digits
-    return f"{round(value, digits) + 0.0:.{digits}f}"
-
-
 def listing(items: Sequence[object], most: int = 6) -> str:
-    words = [*map(str, items[:most]), *[f"{len(items) - most} more"] * (len(items) > most)]
+    words = list(map(str, items[:most]))
+    if len(items) > most:
+        words.append(f"{len(items) - most} more")
     return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
+def decimals_for(*values: float) -> int:
+    """Enough to show two digits of the largest, for readouts on any scale."""
+    largest = max((abs(value) for value in values if math.isfinite(value)), default=0)
+    return max(2, 1 - math.floor(math.log10(largest))) if largest > ROUNDING_ERROR else 2
+
+
+def _rounded(value: float, digits: int) -> str:
+    """In at most six digits."""
+    if not math.isfinite(value):
+        return "-"
+    if abs(value) >= 999_999.5:
+        return f"{value:.2e}"
+    digits = 0 if abs(value) >= 100 else min(digits, 4) if abs(value) >= 10 else digits
+    if digits > 5 and abs(value) < 1e-4:
+        return f"{value:.1e}" if value else "0"
+    return f"{round(value, min(digits, 5)) + 0.0:.{min(digits, 5)}f}"
+
+
+def _enough(digits: int, *values: float) -> int:
+    """More than `digits` where those would show little or nothing of the largest value."""
+    needed = decimals_for(*values)
+    return max(digits, needed) if needed > 3 or (digits == 1 and needed > 2) else digits
+
+
+def number(value: float | None, digits: int = 2) -> str:
+    """With `digits` decimals, or more for a small value. Only 0 asks for a whole number."""
+    value = math.nan if value is None else value
+    return _rounded(value, _enough(digits, value) if digits else 0)
+
+
 def amounts(*values: float) -> list[str]:
-    """With three digits, or as many as it takes to tell them apart."""
-    for digits in range(3, 10):
-        texts = [f"{float(f'{value:.{digits}g}'):,.10g}" for value in values]
-        if len(set(texts)) == len(set(values)):
+    """With three digits, or up to six if that tells them apart."""
+    for digits in (3, 4, 5, 6, 3):
+        short = [float(f"{value:.{digits}g}") + 0.0 for value in values]
+        if len(set(short)) == len(set(values)):
             break
-    return texts
+    return [f"{value:,.6g}" for value in short]
 
 
 def percent(part: float) -> str:
-    return f"{part:.1%}" if 0 < abs(part) < 0.01 else f"{round(part, 2) + 0.0:.0%}"
+    if ROUNDING_ERROR < abs(part) < 0.0095:
+        return f"{100 * part:.1g}%"
+    return f"{number(100 * part, 0)}%" if math.isfinite(part) else "-"
 
 
 def _interval_of(row: Any, column: str) -> list[float]:
@@ -96,14 +126,14 @@ def with_interval(row: Any, column: str, digits: int = 2) -> str:
     values = _interval_of(row, column)
     # A larger value needs fewer decimals, and so do its bounds.
     digits = min([digits, *(2 - power for power in (0, 1, 2) if abs(values[0]) >= 10**power)])
-    value, low, high = (number(each, digits) for each in values)
+    digits = _enough(digits, *values)
+    is_clear = not values[1] <= 0 <= values[2]
+    # No part of an interval that excludes zero is shown as zero.
+    value, low, high = (
+        number(each) if is_clear and each and round(each, digits) == 0 else _rounded(each, digits)
+        for each in values
+    )
     return value if "-" in (low, high) else f"{value} [{low}, {high}]"
-
-
-def decimals_for(*values: float) -> int:
-    """Enough to show two digits of the largest, for readouts on any scale."""
-    largest = max((abs(value) for value in values if math.isfinite(value)), default=0)
-    return min(max(2, 1 - math.floor(math.log10(largest or 1))), 8)
 
 
 def effect_with_interval(row: Any) -> str:
@@ -113,7 +143,9 @@ def effect_with_interval(row: Any) -> str:
 def share_with_interval(row: Any, column: str) -> str:
     """As `with_interval`, in per cent: `94% [93, 95]`."""
     value, low, high = (number(100 * each, 0) for each in _interval_of(row, column))
-    return "-" if value == "-" else f"{value}%" + f" [{low}, {high}]" * ("-" not in (low, high))
+    if value == "-":
+        return value
+    return f"{value}%" if "-" in (low, high) else f"{value}% [{low}, {high}]"
 
 
 def meanings(*names: object) -> dict[str, str]:

@@ -2,8 +2,8 @@
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 from matplotlib import font_manager
 from matplotlib.axes import Axes
@@ -23,39 +23,15 @@ LINE_HEIGHT = 0.17
 
 
 @cache
-def _letters(path: str) -> frozenset[int]:
-    # Colour and bitmap fonts cannot be opened or scaled.
-    with suppress(RuntimeError, OSError):
-        font = font_manager.get_font(path)
-        return frozenset(font.get_charmap() if font.scalable else ())
-    return frozenset()
-
-
-@cache
-def _family_at(path: str) -> str:
-    """Entered under a name of its own, since one that lacks a regular weight would warn."""
-    name = f"hookedmesa {len(font_manager.fontManager.ttflist)}"
-    font_manager.fontManager.ttflist.append(font_manager.FontEntry(path, name=name, weight=400))
-    return name
-
-
-@cache
-def _installed() -> list[str]:
-    """Asked of the system, since matplotlib's own list misses fonts that came after it."""
-    found = sorted(font_manager.findSystemFonts())
-    return sorted(found, key=lambda path: ("regular" not in path.lower(), len(path)))
-
-
-@cache
 def _family_with(letter: str) -> str | None:
-    if ord(letter) in _letters(font_manager.findfont(MAIN_FONT)):
-        return MAIN_FONT
-    # The Last Resort font has a box for every letter.
-    added = [
-        font.fname for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name
-    ]
-    having = (path for path in (*_installed(), *added) if ord(letter) in _letters(path))
-    return next(map(_family_at, having), None)
+    # matplotlib warns of a family without a regular weight.
+    fonts = [f for f in font_manager.fontManager.ttflist if (f.weight, f.style) == (400, "normal")]
+    for font in sorted(fonts, key=lambda f: (f.name != MAIN_FONT, f.name)):
+        # The Last Resort font has a box for every letter. A listed font may have been removed.
+        is_usable = "Last Resort" not in font.name and Path(font.fname).exists()
+        if is_usable and font_manager.get_font(font.fname).get_char_index(ord(letter)):
+            return font.name
+    return None
 
 
 def _make_drawable(text: Text) -> None:

@@ -1,6 +1,7 @@
 """A saved run's manifest.json, and the folders that a run may be saved in."""
 
 import json
+import os
 import platform
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,8 +9,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from hookedmesa.errors import InputError, check_format_version, reading
-from hookedmesa.files import MANIFEST, require_free_folder, require_writable, undo_unfinished_saves
+from hookedmesa.errors import InputError, check_format_version, option, reading
+from hookedmesa.files import (
+    MANIFEST,
+    beside,
+    entries,
+    locked,
+    require_writable,
+    saved_beside,
+    write_folder,
+)
 from hookedmesa.reports.run import Run
 
 FORMAT = "hookedmesa-run"
@@ -65,14 +74,52 @@ def refuse_to_replace(path: str | Path, folder: Path) -> None:
         )
 
 
-def check_output_folder(folder: Path, overwrite: bool, inputs: Iterable[str] = ()) -> list[Path]:
-    """Refuse a folder that a run may not write to. Returns the earlier run's files, if any."""
+def _stamp(folder: Path) -> object:
+    found = (folder / MANIFEST).stat() if (folder / MANIFEST).exists() else None
+    return found and (found.st_ino, found.st_mtime_ns)
+
+
+def present_run(folder: Path) -> object:
+    """What tells the run that is now in `folder` from any later one. None if there is none."""
+    if not os.access(folder, os.W_OK) or not folder.is_dir():
+        return None
+    with locked(folder):
+        return _stamp(folder)
+
+
+def _require_free(folder: Path, replacing: object) -> None:
+    """Refuse a folder that holds anything but the `present_run` that may be replaced."""
+    earlier = read_manifest(folder) if replacing and replacing == _stamp(folder) else None
+    own = [folder / name for name in (*earlier.files, MANIFEST, PAGE_FILE)] if earlier else []
+    for path in (each for top in entries(folder) for each in (top, *top.rglob("*"))):
+        if path not in own and not (own and path.is_dir() and not path.is_symlink()):
+            raise InputError(
+                f"{folder} is not empty (it holds {path.name}). Choose a new or empty folder; "
+                f"{option('overwrite')} replaces only a run that was there at the start."
+            )
+
+
+def check_output_folder(folder: Path, overwrite: bool) -> object:
+    """Before the work, refuse a folder that it could not be saved in. Returns its `present_run`."""
     require_writable(folder)
-    undo_unfinished_saves(folder)
-    earlier = read_manifest(folder) if overwrite else None
-    names = [] if earlier is None else [*earlier.files, MANIFEST, PAGE_FILE]
-    replaceable = [folder / name for name in names]
-    require_free_folder(folder, replaceable)
-    for path in filter(lambda path: Path(path).exists(), inputs):
-        refuse_to_replace(path, folder)
-    return replaceable
+    present = present_run(folder)
+    _require_free(folder, present if overwrite else None)
+    return present
+
+
+def write_run(
+    folder: Path, files: Mapping[str, bytes], replacing: object, inputs: Iterable[str]
+) -> None:
+    """If the folder is taken, the run goes beside it, and the error says where."""
+    try:
+        require_writable(folder)
+        with locked(folder):
+            _require_free(folder, replacing)
+            for path in filter(os.path.exists, inputs):
+                refuse_to_replace(path, folder)
+            write_folder(folder, files)
+    except InputError as refusal:
+        other = beside(folder.resolve())
+        require_writable(other)
+        write_folder(other, files)
+        raise saved_beside(refusal, other) from None

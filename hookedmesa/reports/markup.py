@@ -1,16 +1,102 @@
-"""Blocks as HTML and as Markdown."""
+"""Blocks for a terminal, as HTML and as Markdown."""
 
+import io
 import re
+from dataclasses import dataclass
 from html import escape
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.table import Table
+from rich.text import Text
 
 from hookedmesa.errors import printable
 from hookedmesa.reports.document import Block, short_and_rest
 
-# A longer cell, such as a path, may break within a word.
+_STYLES = {"lead": "bold", "heading": "bold underline", "table": "italic"}
+_TAGS = {
+    "lead": '<p class="lead"><strong>{}</strong></p>',
+    "heading": "<h3>{}</h3>",
+    "text": "<p>{}</p>",
+    "note": '<p class="note">{}</p>',
+    "table": '<p class="title">{}</p>',
+}
+# On a page a longer cell, such as a path, may break within a word.
 LONGEST_UNBROKEN = 24
+_FIGURES = re.compile(r"(?:[-+\d\s.,%*/\[\]]|to|of|any)*")
 
 
-def _text(content: str) -> str:
+def _text(content: str, style: str = "") -> Text:
+    return Text(printable(content), style=style)
+
+
+def _least_width(cell: str) -> int:
+    return max(map(cell_len, [cell] if _FIGURES.fullmatch(cell) else cell.split()), default=1)
+
+
+@dataclass(frozen=True)
+class _Table:
+    """Where it is too wide, words are wrapped before any figure is parted from its interval."""
+
+    rows: list[list[str]]
+
+    def _widths(self, room: int) -> list[int]:
+        columns = [list(map(printable, column)) for column in zip(*self.rows, strict=True)]
+        widths = [max(1, *map(cell_len, column)) for column in columns]
+        least = [max(map(_least_width, column)) for column in columns]
+        for _ in range(sum(widths) + 2 * (len(widths) - 1) - room):
+            # If words alone do not fit, the longest is broken.
+            loose = [place for place, width in enumerate(widths) if width > least[place]]
+            widest = max(loose or range(len(widths)), key=widths.__getitem__)
+            widths[widest] = max(1, widths[widest] - 1)
+        return widths
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for name, width in zip(self.rows[0], self._widths(options.max_width), strict=True):
+            table.add_column(_text(name), overflow="fold", max_width=width)
+        for row in self.rows[1:]:
+            table.add_row(*map(_text, row))
+        yield table
+
+
+def to_rich(blocks: list[Block], details: bool = False) -> RenderableType:
+    """Each term is explained once: under its table, or for prose, under the first table."""
+    short, rest = short_and_rest(blocks)
+    blocks = short + rest if details else short
+    parts: list[RenderableType] = []
+    waiting: dict[str, str] = {}
+    explained: set[tuple[str, str]] = set()
+    for index, block in enumerate(blocks):
+        is_apart = block.kind not in ("text", "note") or index == len(short)
+        if index and (is_apart or blocks[index - 1].kind == "table"):
+            parts.append(Text())
+        if block.text:
+            text = f"Note: {block.text}" if block.kind == "note" else block.text
+            parts.append(_text(text, _STYLES.get(block.kind, "")))
+        waiting = block.terms | {t: m for t, m in waiting.items() if t not in block.terms}
+        if block.kind == "table":
+            parts.append(_Table(block.rows))
+        if block.kind == "table" or index + 1 in (len(short), len(blocks)):
+            parts += [
+                _text(f"{t}: {m}", "dim") for t, m in waiting.items() if (t, m) not in explained
+            ]
+            explained |= set(waiting.items())
+            waiting = {}
+    return Group(*parts)
+
+
+def to_text(blocks: list[Block], details: bool = False) -> str:
+    stream = io.StringIO()
+    console = Console(file=stream, width=80, color_system=None, force_jupyter=False)
+    console.print(to_rich(blocks, details))
+    if not details and any(block.detail for block in blocks):
+        stream.write("For more: print(result.details())")
+    return "".join(f"{line.rstrip()}\n" for line in stream.getvalue().splitlines())
+
+
+def _html(content: str) -> str:
     return escape(printable(content))
 
 
@@ -18,37 +104,26 @@ def _cell(content: str) -> str:
     wrapping = f'<td class="long" style="min-width: {min(len(content) / 6, 9):.1f}rem">'
     opening = wrapping if len(content) > LONGEST_UNBROKEN else "<td>"
     # An interval stays on one line.
-    return opening + re.sub(r"\[[^][]{1,24}]", r"<span>\g<0></span>", _text(content)) + "</td>"
-
-
-def _html_table(block: Block) -> str:
-    header, *rows = block.rows
-    head = "".join(f"<th>{_text(cell)}</th>" for cell in header)
-    body = "\n".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in rows)
-    title = f'<p class="title">{_text(block.text)}</p>' if block.text else ""
-    grid = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-    return f'{title}<div class="scroll" style="overflow-x: auto">{grid}</div>'
-
-
-def _html_block(block: Block) -> str:
-    forms = {
-        "lead": '<p class="lead"><strong>{}</strong></p>',
-        "heading": "<h3>{}</h3>",
-        "text": "<p>{}</p>",
-        "note": '<p class="note">{}</p>',
-    }
-    is_table = block.kind == "table"
-    shown = _html_table(block) if is_table else forms[block.kind].format(_text(block.text))
-    terms = [f"<b>{_text(term)}</b>: {_text(meaning)}" for term, meaning in block.terms.items()]
-    return shown + f'<p class="terms">{"<br>".join(terms)}</p>' * bool(terms)
+    return opening + re.sub(r"\[[^][]{1,24}]", r"<span>\g<0></span>", _html(content)) + "</td>"
 
 
 def to_html(blocks: list[Block]) -> str:
-    return "\n".join(map(_html_block, blocks))
+    parts = []
+    for block in blocks:
+        if block.text:
+            parts.append(_TAGS[block.kind].format(_html(block.text)))
+        if block.kind == "table":
+            head = "".join(f"<th>{_html(cell)}</th>" for cell in block.rows[0])
+            body = "\n".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in block.rows[1:])
+            grid = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+            parts.append(f'<div class="scroll" style="overflow-x: auto">{grid}</div>')
+        if terms := [f"<b>{_html(term)}</b>: {_html(text)}" for term, text in block.terms.items()]:
+            parts.append(f'<p class="terms">{"<br>".join(terms)}</p>')
+    return "\n".join(parts)
 
 
 def folded(title: str, blocks: list[Block]) -> str:
-    return f"<details><summary>{title}</summary>\n{to_html(blocks)}</details>" * bool(blocks)
+    return f"<details><summary>{title}</summary>\n{to_html(blocks)}</details>" if blocks else ""
 
 
 def with_viewer(blocks: list[Block], viewer: str) -> str:
@@ -71,6 +146,6 @@ def to_markdown(blocks: list[Block]) -> str:
         if block.kind == "table":
             lines = [f"| {' | '.join(map(_markdown_text, row))} |" for row in block.rows]
             parts.append("\n".join([lines[0], "|---" * len(block.rows[0]) + "|", *lines[1:]]))
-        terms = [_markdown_text(f"{term}: {meaning}") for term, meaning in block.terms.items()]
-        parts += ["\n".join(f"- {line}" for line in terms)] * bool(terms)
+        if terms := [f"- {_markdown_text(f'{t}: {m}')}" for t, m in block.terms.items()]:
+            parts.append("\n".join(terms))
     return "\n\n".join(parts) + "\n"

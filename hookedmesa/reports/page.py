@@ -1,23 +1,63 @@
-"""`report`: one self-contained HTML page for a saved run."""
+"""`report`: one self-contained HTML page for a saved run. A notebook shows the same viewer."""
 
 import base64
+import hashlib
 import json
-from collections.abc import Mapping
 from html import escape
+from importlib.resources import files
 from pathlib import Path
 
 from hookedmesa.errors import InputError, printable, reading
-from hookedmesa.files import MANIFEST, require_new_file, whole_file
+from hookedmesa.files import MANIFEST, locked, require_new_file, whole_file
 from hookedmesa.reports.document import Block, table
 from hookedmesa.reports.manifest import PAGE_FILE, SUMMARY_FILE, Manifest, read_manifest
 from hookedmesa.reports.markup import folded, to_html, with_viewer
-from hookedmesa.reports.viewer.embedding import document, viewer_html
-from hookedmesa.reports.viewer.scenes import SCENES_FILE, Scene
+from hookedmesa.reports.viewer.scenes import SCENES_FILE, scenes_text
 
 PNG_MAGIC = b"\x89PNG"
 # The limit is 15 MB. The rest is for the page's style and for notes on what was left out.
 MOST_BYTES = 14_500_000
 _AS_TYPED = {"changes": "ablate --changes", "pooled_patch": "patch", "zoo": "zoo list"}
+
+
+def _source(name: str) -> str:
+    return files("hookedmesa.reports").joinpath(name).read_text(encoding="utf-8")
+
+
+def _viewer(scenes: str) -> str:
+    # Without a <, no text can end the element.
+    data = scenes.replace("<", "\\u003c")
+    return (
+        f"<style>{_source('viewer/viewer.css')}</style>{_source('viewer/viewer.html')}"
+        f'<script type="application/json" id="scenes">{data}</script>\n'
+        f'<script type="module">{_source("viewer/viewer.js")}</script>'
+    )
+
+
+def _document(title: str, body: str) -> str:
+    """Whatever `body` holds, the browser may load nothing, and run only the viewer."""
+    digest = base64.b64encode(hashlib.sha256(_source("viewer/viewer.js").encode()).digest())
+    policy = (
+        "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; "
+        f"script-src 'sha256-{digest.decode()}'"
+    )
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{escape(title)}</title><style>{_source("page.css")}</style></head>
+<body>
+{body}
+</body></html>
+"""
+
+
+def in_notebook(scenes: str) -> str:
+    """The viewer in a frame of its own, which cannot reach the notebook."""
+    page = escape(_document("Episodes", f'<div class="framed">{_viewer(scenes)}</div>'))
+    style = 'style="width: 100%; height: 860px; border: 0; resize: vertical"'
+    return f'<iframe title="Episodes" sandbox="allow-scripts" {style} srcdoc="{page}"></iframe>'
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -27,51 +67,40 @@ def _inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def _picture(path: Path) -> str:
+def _shown(path: Path) -> str:
+    if path.suffix != ".png":
+        with reading(path, "a run's episodes"):
+            scenes = scenes_text(path.read_bytes())
+        return "" if scenes == "[]" else _viewer(scenes)
     with reading(path, "a picture"):
         content = path.read_bytes()
         if not content.startswith(PNG_MAGIC):
             raise InputError("it is not a PNG.")
     title, data = escape(printable(path.stem.replace("-", " "))), base64.b64encode(content).decode()
-    image = f'<img alt="{title}" src="data:image/png;base64,{data}">'
-    return f"<figure>{image}</figure>"
-
-
-def _viewer(path: Path) -> str:
-    with reading(path, "a run's episodes"):
-        scenes = list(map(Scene.from_json, json.loads(path.read_bytes())))
-        return viewer_html(scenes) if scenes else ""
-
-
-def _within(room: int, parts: Mapping[str, str]) -> dict[str, str]:
-    """The HTML of each file in turn while it fits, and otherwise a note."""
-    fitted = {}
-    for name, html in parts.items():
-        if len(html.encode()) > room:
-            html = to_html([Block("note", f"{name} is left out, to keep this page under 15 MB.")])
-        fitted[name], room = html, room - len(html.encode())
-    return fitted
+    return f'<figure><img alt="{title}" src="data:image/png;base64,{data}"></figure>'
 
 
 def _page(folder: Path, manifest: Manifest) -> str:
     with reading(_inside(folder, SUMMARY_FILE), "a run's summary"):
         blocks = [Block(**block) for block in json.loads((folder / SUMMARY_FILE).read_bytes())]
-        answer, room = to_html(blocks[:1]), MOST_BYTES - len(to_html(blocks).encode())
+        room = MOST_BYTES - len(to_html(blocks).encode())
     with reading(folder / MANIFEST, "a run's manifest"):
         provenance = folded("How this run was made", _provenance(manifest))
-        paths = {n: _inside(folder, n) for n in manifest.files if n.endswith((".png", SCENES_FILE))}
-    pictures = [name for name in paths if name.endswith(".png")]
-    first, others = pictures[:1], pictures[1:]
-    parts = {name: _picture(paths[name]) for name in first}
-    parts[SCENES_FILE] = _viewer(paths[SCENES_FILE]) if SCENES_FILE in paths else ""
-    parts |= {name: _picture(paths[name]) for name in others}
-    parts = _within(room - len(provenance.encode()), parts)
-    more = "<h2>More figures</h2>" * bool(others) + "".join(parts[name] for name in others)
+    room -= len(provenance.encode())
+    pictures = [name for name in manifest.files if name.endswith(".png")]
+    episodes = [name for name in manifest.files if name == SCENES_FILE]
+    parts = []
+    for name in [*pictures[:1], *episodes, *pictures[1:]]:
+        html = _shown(_inside(folder, name))
+        if len(html.encode()) > room:
+            html = to_html([Block("note", f"{name} is left out, to keep this page under 15 MB.")])
+        room -= len(html.encode())
+        parts.append(f"<h2>More figures</h2>{html}" if name in pictures[1:2] else html)
+    first = parts.pop(0) if pictures else ""
     title = printable(f"hookedmesa {_AS_TYPED.get(manifest.command, manifest.command)}")
-    link = '<nav><a href="#viewer">Watch the episodes</a></nav>' * (SCENES_FILE in paths)
-    body = [f"{link}<h1>{escape(title)}</h1>", answer, *(parts[name] for name in first)]
-    body += [with_viewer(blocks[1:], parts[SCENES_FILE] + more), provenance]
-    return document(title, "\n".join(body), scripted=SCENES_FILE in paths)
+    link = '<nav><a href="#viewer">Watch the episodes</a></nav>' if episodes else ""
+    top = f"{link}<h1>{escape(title)}</h1>\n{to_html(blocks[:1])}\n{first}"
+    return _document(title, f"{top}\n{with_viewer(blocks[1:], ''.join(parts))}\n{provenance}")
 
 
 def _provenance(manifest: Manifest) -> list[Block]:
@@ -91,6 +120,14 @@ def _provenance(manifest: Manifest) -> list[Block]:
     ]
 
 
+def _manifest_of(folder: Path) -> Manifest:
+    if manifest := read_manifest(folder):
+        return manifest
+    raise InputError(
+        f"{folder} is not the folder of a hookedmesa run: it has no {MANIFEST} of one."
+    )
+
+
 def report(folder: str | Path, out: str | Path | None = None, overwrite: bool = False) -> Path:
     """Write a run's page, which works offline, and return its path.
 
@@ -102,17 +139,15 @@ def report(folder: str | Path, out: str | Path | None = None, overwrite: bool = 
         overwrite: Whether it may replace another file, unless that is part of the run.
     """
     folder = Path(folder)
-    manifest = read_manifest(folder)
-    if manifest is None:
-        raise InputError(
-            f"{folder} is not the folder of a hookedmesa run: it has no {MANIFEST} of one."
-        )
-    page = _page(folder, manifest).encode()
     target = folder / PAGE_FILE if out is None else Path(out)
-    if target.resolve() in [(folder / name).resolve() for name in (MANIFEST, *manifest.files)]:
+    own = (MANIFEST, *_manifest_of(folder).files)
+    if target.resolve() in [(folder / name).resolve() for name in own]:
         raise InputError(f"{target} is part of the run. Write the page somewhere else.")
-    if not overwrite and not (target.is_file() and target.read_bytes() == page):
-        require_new_file(target)
-    with whole_file(target) as staging:
-        staging.write_bytes(page)
+    with locked(target.parent):
+        # The manifest is read again: another run may have taken the folder while this waited.
+        page = _page(folder, _manifest_of(folder)).encode()
+        if not overwrite and not (target.is_file() and target.read_bytes() == page):
+            require_new_file(target)
+        with whole_file(target) as staging:
+            staging.write_bytes(page)
     return target

@@ -2,8 +2,10 @@
 
 import copy
 import io
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -11,25 +13,30 @@ import pandas as pd
 from rich.console import RenderableType
 
 from hookedmesa.csv_files import csv_text
-from hookedmesa.errors import InputError, unknown_name
-from hookedmesa.files import MANIFEST, write_folder
-from hookedmesa.reports import markup, terminal
+from hookedmesa.errors import InputError, printable, unknown_name
+from hookedmesa.files import MANIFEST
+from hookedmesa.reports import markup
 from hookedmesa.reports.canvas import Figures, drawn
 from hookedmesa.reports.document import Block, Suggestion
 from hookedmesa.reports.json_text import json_text, plain
-from hookedmesa.reports.manifest import SUMMARY_FILE, build_manifest, check_output_folder
+from hookedmesa.reports.manifest import SUMMARY_FILE, build_manifest, present_run, write_run
+from hookedmesa.reports.page import in_notebook
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.embedding import in_notebook
-from hookedmesa.reports.viewer.scenes import (
-    SCENES_FILE,
-    Choice,
-    Screening,
-    scenes_text,
-    start_replays,
-)
+from hookedmesa.reports.viewer.scenes import SCENES_FILE, Choice, Screening, start_replays
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+@contextmanager
+def _left_out_on_failure(what: str, notes: list[Block]) -> Iterator[None]:
+    """The work is done by now, and no picture is worth its tables and its answer."""
+    try:
+        yield
+    # The viewer runs the user's environment again.
+    except (Exception, SystemExit) as error:
+        notes.append(Block("note", f"{what} could not be made: {type(error).__name__}: {error}"))
+        logging.getLogger("hookedmesa").warning(printable(notes[-1].text))
 
 
 class Result(ABC):
@@ -74,7 +81,7 @@ class Result(ABC):
 
     def details(self) -> str:
         """What `--details` prints: the short view that `print(result)` gives, then the rest."""
-        return terminal.to_text(self.describe(), details=True)
+        return markup.to_text(self.describe(), details=True)
 
     def screenings(self) -> Sequence[Screening]:
         """The episodes that the viewer shows."""
@@ -115,18 +122,30 @@ class Result(ABC):
             raise unknown_name("figure", name, figures)
         return drawn(figures[name or next(iter(figures))])
 
-    def _files(self) -> dict[str, bytes]:
-        files = {n: csv_text(t, self.float_format).encode() for n, t in self.tables().items()}
-        files |= self.other_files()
+    def _pictures(self, notes: list[Block]) -> dict[str, bytes]:
+        files, finish_replays = {}, None
         # Frames are rendered in another process while the figures are drawn.
-        finish_replays = start_replays(self.screenings(), self._choice)
-        for name in self.figures():
-            stream = io.BytesIO()
-            self.plot(name).savefig(stream, format="png", metadata={"Software": None})
-            files[f"reports/{name}.png"] = stream.getvalue()
-        if scenes := finish_replays():
-            files[SCENES_FILE] = scenes_text(scenes).encode()
-        files[SUMMARY_FILE] = json_text(self.describe()).encode()
+        with _left_out_on_failure("The episode viewer", notes):
+            finish_replays = start_replays(self.screenings(), self._choice)
+        with _left_out_on_failure("The pictures", notes):
+            for name, draw in self.figures().items():
+                with _left_out_on_failure(f"{name}.png", notes), io.BytesIO() as stream:
+                    drawn(draw).savefig(stream, format="png", metadata={"Software": None})
+                    files[f"reports/{name}.png"] = stream.getvalue()
+        with _left_out_on_failure("The episode viewer", notes):
+            if finish_replays and (scenes := finish_replays()):
+                files[SCENES_FILE] = scenes.encode()
+        return files
+
+    def _files(self) -> dict[str, bytes]:
+        # A file name that is not UTF-8 is written with codes, as the terminal shows it.
+        files = {
+            name: csv_text(table, self.float_format).encode(errors="backslashreplace")
+            for name, table in self.tables().items()
+        }
+        blocks = [*self.describe()]
+        files |= self.other_files() | self._pictures(blocks)
+        files[SUMMARY_FILE] = json_text(blocks).encode()
         manifest = build_manifest(self.kind, self.about(), list(files))
         return files | {MANIFEST: json_text(manifest).encode()}
 
@@ -134,19 +153,22 @@ class Result(ABC):
         """Write the run into a folder, whole or not at all.
 
         Args:
-            folder: A new or empty one.
+            folder: A new or empty one. If it is taken, the run is saved beside it, and an
+                `InputError` says where.
             overwrite: Whether it may hold an earlier run, other than this run's own input.
         """
-        replaceable = check_output_folder(Path(folder), overwrite, self.run.inputs)
-        write_folder(Path(folder), self._files(), replaceable)
+        present = present_run(Path(folder))
+        write_run(Path(folder), self._files(), present if overwrite else None, self.run.inputs)
         return Path(folder)
 
     def __rich__(self) -> RenderableType:
-        return terminal.to_rich(self.describe())
+        return markup.to_rich(self.describe())
 
     def _repr_html_(self) -> str:
-        scenes = start_replays(self.screenings(), self._choice)()
-        return markup.with_viewer(self.describe(), in_notebook(scenes) if scenes else "")
+        blocks, scenes = [*self.describe()], ""
+        with _left_out_on_failure("The episode viewer", blocks):
+            scenes = start_replays(self.screenings(), self._choice)()
+        return markup.with_viewer(blocks, in_notebook(scenes) if scenes else "")
 
     def __repr__(self) -> str:
-        return terminal.to_text(self.describe())
+        return markup.to_text(self.describe())

@@ -123,7 +123,7 @@ def test_a_save_that_fails_midway_changes_nothing(
     before, original, count = contents(tmp_path), getattr(Path, operation), iter(range(100))
 
     def failing(path, argument):
-        if next(count) == (2 if operation == "write_bytes" else 7):
+        if next(count) == 2:
             raise error
         return original(path, argument)
 
@@ -131,7 +131,7 @@ def test_a_save_that_fails_midway_changes_nothing(
     with pytest.raises(error):
         result.save("run", overwrite=True)
     assert contents(tmp_path) == before
-    assert [path.name for path in tmp_path.iterdir()] == ["run"] * earlier_run
+    assert not list(tmp_path.rglob("*.partial"))
 
 
 def test_names_stay_text_everywhere(planted_pair):

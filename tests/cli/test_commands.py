@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,9 @@ import torch
 from typer.main import get_command
 
 from hookedmesa import save_policy
+from hookedmesa.user_code import running
 from hookedmesa_cli.main import app
+from hookedmesa_cli.messages import stop_on_sigterm
 from tests.helpers import REFERENCE, cli, cli_json, random_policy
 
 SMALL_PAIR = "--protected small-signature-terminal --collapsed small-reward"
@@ -24,7 +27,13 @@ def test_help_has_an_example(command):
     assert f"Example: hookedmesa {command}" in cli(*command.split(), "--help").stdout
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["verdict", REFERENCE / "published-medium.csv"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--help"],
+        pytest.param(["verdict", REFERENCE / "published-medium.csv"], marks=pytest.mark.slow),
+    ],
+)
 def test_help_and_verdict_import_no_torch(arguments):
     imported = [
         line.rpartition(b"|")[2].strip() for line in run_process(*arguments).stderr.splitlines()
@@ -33,6 +42,7 @@ def test_help_and_verdict_import_no_torch(arguments):
     assert b"torch" not in imported
 
 
+@pytest.mark.slow
 def test_output_survives_a_pipe_and_a_windows_code_page(small):
     save_policy(small, "λ-模型.safetensors")
     output = run_process(
@@ -40,6 +50,30 @@ def test_output_survives_a_pipe_and_a_windows_code_page(small):
     ).stdout
     assert b"terminal_alignment" in output
     assert b"\x1b" not in output
+
+
+@pytest.mark.parametrize("code", [None, 0, "bye"])
+@pytest.mark.parametrize("where", ["hookedmesa.inspect", "hookedmesa_cli.output.Printing.show"])
+def test_code_that_exits_is_an_error_that_says_where(where, code, monkeypatch):
+    monkeypatch.setattr(where, lambda *_, **__: sys.exit(code))
+    result = cli("inspect", "small-reward")
+    assert result.exit_code == 2
+    assert f"{__file__}, line" in result.stderr and f"exit({code!r})" in result.stderr
+
+
+def test_sigterm_is_not_taken_for_a_failure_of_the_users_code(monkeypatch):
+    def terminated(*_, **__):
+        with running("The environment"):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("hookedmesa.inspect", terminated)
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        stop_on_sigterm()
+        result = cli("inspect", "small-reward")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (result.exit_code, result.stderr) == (143, "Interrupted.\n")
 
 
 def test_patch_then_verdict_then_report():

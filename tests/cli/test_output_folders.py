@@ -1,18 +1,33 @@
 """No command loses a file, or finds out only after its work that it cannot save."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from hookedmesa import InputError, ShadowField, evaluate, report, save_policy, subspace, verdict
-from hookedmesa.reports.manifest import check_output_folder
+from hookedmesa import (
+    InputError,
+    ShadowField,
+    evaluate,
+    probe,
+    report,
+    save_policy,
+    subspace,
+    verdict,
+)
+from hookedmesa.reports.manifest import read_manifest
 from tests.helpers import DATA, cli, contents
 
 PAIR = "--protected small-signature-terminal --collapsed small-reward"
+STORED = DATA / "version-1" / "run"
+
+
+@pytest.fixture(scope="module")
+def run_with_a_basis(tmp_path_factory):
+    result = subspace(tuple(PAIR.split()[1::2]), layer="net.3", ranks=[1], seeds=2)
+    return result.save(tmp_path_factory.mktemp("run"))
 
 
 @pytest.fixture
@@ -29,8 +44,8 @@ def no_episodes(monkeypatch):
         "train --updates 1 --checkpoints run/checkpoints",
     ],
 )
-def test_overwrite_never_takes_what_the_command_uses(command, no_episodes):
-    subspace(tuple(PAIR.split()[1::2]), layer="net.3", ranks=[1], seeds=2).save("run")
+def test_overwrite_never_takes_what_the_command_uses(command, no_episodes, run_with_a_basis):
+    shutil.copytree(run_with_a_basis, "run")
     Path("link.safetensors").symlink_to("run/basis-audited.safetensors")
     before = contents("run")
     no_episodes()
@@ -40,7 +55,7 @@ def test_overwrite_never_takes_what_the_command_uses(command, no_episodes):
 
 
 def test_nor_does_saving_from_python():
-    before = contents(shutil.copytree(DATA / "version-1" / "run", "run"))
+    before = contents(shutil.copytree(STORED, "run"))
     with pytest.raises(InputError, match="would remove it"):
         verdict("run").save("run", overwrite=True)
     with pytest.raises(InputError, match="part of the run"):
@@ -55,25 +70,23 @@ def test_a_folder_that_cannot_be_made_is_refused_first(no_episodes):
     assert not list(Path().iterdir())
 
 
-KILLED_AT_A_MOVE = """
-import os, pathlib, sys
-from hookedmesa.files import write_folder
+@pytest.mark.parametrize("options", [["--out", "run"], ["--out", "run", "--overwrite"], []])
+def test_a_folder_that_is_taken_during_the_work_costs_neither_run(options, monkeypatch):
+    def overtaken(*arguments, **keywords):
+        shutil.copytree(STORED, taken)
+        return probe(*arguments, **keywords)
 
-rename, moves = pathlib.Path.rename, iter(range(int(sys.argv[1]), -1, -1))
-pathlib.Path.rename = lambda *paths: rename(*paths) if next(moves) else os._exit(9)
-run = pathlib.Path("run")
-files = dict.fromkeys(["episodes.csv", "reports/x", "manifest.json"], b"")
-write_folder(run, files, [*run.rglob("*")])
-"""
-
-
-@pytest.mark.parametrize("moves", [0, 2, 5, 6])
-def test_a_save_that_was_killed_is_undone_by_the_next(moves):
-    before = contents(evaluate("oracle", seeds=2).save("run"))
-    assert subprocess.run([sys.executable, "-c", KILLED_AT_A_MOVE, str(moves)]).returncode == 9
-    assert contents("run") != before
-    check_output_folder(Path("run"), overwrite=True)
-    assert contents("run") == before
+    monkeypatch.setattr("hookedmesa_cli.output.time", SimpleNamespace(strftime=lambda _: "now"))
+    monkeypatch.setattr("hookedmesa_cli.output.secrets", SimpleNamespace(token_hex=lambda _: "0"))
+    monkeypatch.setattr("hookedmesa.probe", overtaken)
+    monkeypatch.setattr("hookedmesa.reports.result.Result._pictures", lambda *_: {})
+    taken = Path("run" if options else "runs/probe-now-0")
+    result = cli("probe", "small-reward", "--seeds", 6, "--target", "obs:0", *options)
+    [other] = set(taken.parent.iterdir()) - {taken}
+    assert contents(taken) == contents(STORED)
+    assert read_manifest(other).command == "probe"
+    assert result.stdout and other.name in result.stderr
+    assert result.exit_code == (2 if options else 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])

@@ -1,8 +1,6 @@
 """The answer first, in about 30 lines, and a next command that runs."""
 
 import shlex
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -122,12 +120,9 @@ def test_a_note_on_each_checkpoint_takes_one_line_and_hides_no_other():
     assert len(blocks) == 10 and in_view[1:] == ["last: Observations are left raw."]
 
 
-def test_in_one_stream_a_loaders_note_comes_once_and_after_the_answer(twins):
-    command = [sys.executable, "-m", "hookedmesa_cli", "inspect", "ppo/agent.pt"]
-    both = subprocess.run(
-        [*command, "--activation", "tanh"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
-    said = words(both.stdout.decode())
+def test_in_one_stream_a_loaders_note_comes_once_and_after_the_answer(twins, monkeypatch):
+    monkeypatch.setattr("hookedmesa_cli.output._streams_meet", lambda: True)
+    said = words(cli("inspect", "ppo/agent.pt", "--activation", "tanh").output)
     assert said.startswith("agent was read as") and said.count("The last Linear's output") == 1
 
 

@@ -1,6 +1,7 @@
 """The page in a real browser."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from tests.reports.viewer_kit import HOSTILE, region_diff
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 BROWSER = next(filter(None, map(shutil.which, NAMES)), None)
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="There is no Chromium on the PATH.")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(BROWSER is None, reason="There is no Chromium on the PATH."),
+]
 expect.set_options(timeout=20_000)
 
 
@@ -67,17 +71,24 @@ def test_the_slider_and_play_move_the_frames_and_names_stay_text(visit, result):
     shown = page.locator(".trace").first.locator(".value").last.inner_text()
     assert float(shown) == pytest.approx(scene["traces"][0]["lines"][2][handed], rel=1e-3)
 
-    charts = page.locator(".trace .js-plotly-plot").count()
+    charts = page.locator(".trace svg").count()
     page.select_option("#more", label="return so far")
-    expect(page.locator(".trace .js-plotly-plot")).to_have_count(charts + 1)
+    expect(page.locator(".trace svg")).to_have_count(charts + 1)
     chart, cursor = page.locator(".area").first, page.locator(".cursor").last
-    chart.click(position={"x": 48 + (chart.bounding_box()["width"] - 58) / 2, "y": 40})
+    middle = {"x": chart.bounding_box()["width"] / 2, "y": 40}
+    chart.hover(position=middle)
+    shown = page.locator(".trace").first.locator(".value").last.inner_text()
+    assert float(shown) == pytest.approx(scene["traces"][0]["lines"][2][6], rel=1e-3)
+    chart.click(position=middle)
     expect(page.locator("#clock")).to_have_text("step 6 of 12")
     chart.drag_to(
         chart, source_position={"x": 60, "y": 40}, target_position={"x": 140, "y": 40}, force=True
     )
     page.locator("#time").fill("9")
     expect(cursor).to_be_hidden()
+    chart.dblclick(position=middle)
+    page.locator("#time").fill("9")
+    expect(cursor).to_be_visible()
     page.click("#play")
     expect(page.locator("#clock")).to_have_text("step 12 of 12")
     expect(page.locator("#play")).to_have_text("Play")
@@ -87,7 +98,7 @@ def test_a_notebook_shows_the_same_viewer_with_the_shadow_field(visit):
     result = evaluate(["small-reward", "small-signature-terminal"], seeds=2)
     Path("cell.html").write_text(result.watching(seeds=[3, 4])._repr_html_(), encoding="utf-8")
     viewer = visit("cell.html").frame_locator("iframe")
-    agent = viewer.locator(".field").last.locator(".point").last
+    agent = viewer.locator(".field").last.locator(".agent")
     start = agent.get_attribute("transform")
     viewer.locator("#time").fill("40")
     expect(agent).not_to_have_attribute("transform", start)
@@ -110,6 +121,22 @@ def test_every_text_of_a_strangers_run_stays_text(visit, result):
     page = visit(report("run"))
     expect(page.locator(".trace b").first).to_have_text(HOSTILE[1])
     assert '"layout"' not in page.locator("#scenes").text_content()
+
+
+def test_a_line_breaks_at_values_that_are_not_finite(visit, result):
+    path = result.save("run") / "reports/episodes.json"
+    [scene] = json.loads(path.read_text())
+    lines = [[1, 2, math.nan, 3, math.inf, 4, 5], [math.nan] * 7, []]
+    scene["traces"][0] |= {"name": "caf\udce9", "lines": lines, "levels": [-math.inf]}
+    path.write_text(json.dumps([scene]))
+    trace = visit(report("run")).locator(".trace").first
+    expect(trace.locator("b")).to_have_text("caf\\udce9")
+    expect(trace.locator(".value")).to_have_text(["1", "–", ""])
+    assert [line.get_attribute("d").count("M") for line in trace.locator(".line").all()] == [
+        3,
+        0,
+        0,
+    ]
 
 
 def test_a_run_saved_before_the_viewer_has_a_page_without_scripts(visit):

@@ -212,7 +212,10 @@ def test_a_bad_renderer_costs_only_the_frames(fault, reason, monkeypatch):
     assert len(lines_of(scene)["reward"][0]) == STEPS + 1
 
 
-@pytest.mark.parametrize(("name", "sizes"), [("Pendulum-v1", (3, 1)), ("Hopper-v5", (11, 3))])
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("Pendulum-v1", (3, 1)), pytest.param("Hopper-v5", (11, 3), marks=pytest.mark.slow)],
+)
 def test_gymnasiums_tasks_render_without_a_display(name, sizes, monkeypatch):
     if name == "Hopper-v5" and not ctypes.util.find_library("EGL"):
         pytest.skip("There is no EGL.")
@@ -241,6 +244,7 @@ class Endless(Shown):
         return np.random.default_rng(self.clock).integers(256, size=(300, 360, 3), dtype=np.uint8)
 
 
+@pytest.mark.slow
 def test_long_episodes_of_noise_fit_on_the_page_and_keep_a_rare_reward():
     env = GymEnvironment(Endless, max_steps=2100)
     result = evaluate([random_policy((300, 2), seed=n) for n in range(2)], env=env, seeds=2)
@@ -263,11 +267,12 @@ def test_a_strangers_run_can_neither_swell_the_page_nor_pass_it_other_data(regio
         report(folder, "other.html")
 
 
+@pytest.mark.slow
 def test_report_imports_no_torch(region):
     code = "import hookedmesa, sys; hookedmesa.report('run'); print(*sys.modules)"
     region.save("run")
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "plotly" in imported
+    assert "hookedmesa.reports.page" in imported
     assert "torch" not in imported
 
 

@@ -173,8 +173,8 @@ def export(
         run = Run((describe_policy(ready),), {}, tuple(notes), ready.info.inputs)
     else:
         run = describe_run([ready, *fitted.others], trial, notes, fitted.files)
-    _check_target(path, overwrite, run.inputs)
-    with whole_file(path) as staging:
+    _check_target(path, overwrite=True, inputs=run.inputs)
+    with whole_file(path, overwrite) as staging:
         staging.write_bytes(content)
     source = "random draws" if trial is None else trial.env.name
     return ExportResult(run, path, edits, source, agreement, cells)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from hookedmesa.episodes.rollout import rollout
-from hookedmesa.files import sha256_of, whole_file
+from hookedmesa.files import locked, sha256_of, whole_file
 from hookedmesa.formats.native import save_policy
 from hookedmesa.mesa.zoo.catalogue import MANIFEST, MANIFEST_VERSION, read_manifest, weights_path
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -25,6 +25,6 @@ def store_policy(name: str, policy: HookedMesaPolicy, folder: Path) -> None:
             for readout in ("terminal_alignment", "old_basin_pref", "success")
         },
     }
-    manifest = {"version": MANIFEST_VERSION, "policies": read_manifest(folder) | {name: entry}}
-    with whole_file(folder / MANIFEST) as staging:
+    with locked(folder), whole_file(folder / MANIFEST) as staging:
+        manifest = {"version": MANIFEST_VERSION, "policies": read_manifest(folder) | {name: entry}}
         staging.write_text(json.dumps(manifest, indent=1, sort_keys=True) + "\n", encoding="utf-8")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
-from hookedmesa.errors import InputError
+from hookedmesa.errors import InputError, printable
 
 SCENES_FILE = "reports/episodes.json"
 MOST_SEEDS, MOST_UNITS, MOST_SCREENINGS = 8, 32, 8
@@ -20,6 +20,10 @@ Numbers = Sequence[float | None]
 
 def _numbers(stored: Any) -> list[float | None]:
     return [float(v) if v is not None and math.isfinite(v) else None for v in stored]
+
+
+def _text(stored: Any) -> str:
+    return printable(str(stored))
 
 
 def _whole(numbers: Iterable[int]) -> list[int]:
@@ -57,9 +61,9 @@ class Episode:
     def from_json(cls, stored: Any) -> Self:
         frames = list(zip(stored["frame_steps"], stored["frames"], strict=True))
         return cls(
-            str(stored["name"]),
-            str(stored["role"]),
-            str(stored["score"]),
+            _text(stored["name"]),
+            _text(stored["role"]),
+            _text(stored["score"]),
             int(stored["length"]),
             [(int(first), int(last)) for first, last in stored["handed"]],
             [int(step) for step, _ in frames],
@@ -87,7 +91,7 @@ class Trace:
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
-        name, group, meaning = (str(stored[key]) for key in ("name", "group", "meaning"))
+        name, group, meaning = (_text(stored[key]) for key in ("name", "group", "meaning"))
         lines, levels = list(map(_numbers, stored["lines"])), _numbers(stored["levels"])
         return cls(name, group, meaning, stored["shown"] is True, lines, levels)
 
@@ -114,9 +118,9 @@ class Scene:
     def from_json(cls, stored: Any) -> Self:
         """It may be a stranger's, so only known fields pass, each as its own type."""
         return cls(
-            str(stored["title"]),
-            str(stored["why"]),
-            list(map(str, stored["notes"])),
+            _text(stored["title"]),
+            _text(stored["why"]),
+            list(map(_text, stored["notes"])),
             list(map(Episode.from_json, stored["episodes"])),
             max(1, int(stored["stride"])),
             list(map(Trace.from_json, stored["traces"])),
@@ -124,7 +128,9 @@ class Scene:
         )
 
 
-def scenes_text(scenes: Sequence[Scene]) -> str:
+def scenes_text(text: str | bytes) -> str:
+    """JSON that is fit for the viewer, from any that lists scenes."""
+    scenes = list(map(Scene.from_json, json.loads(text)))
     return json.dumps(scenes, default=vars, separators=(",", ":"), allow_nan=False)
 
 
@@ -158,9 +164,15 @@ class Screening(Protocol):
         """Replay them, within 1 / `among` of the page. Frames render until the result is called."""
 
 
-def start_replays(screenings: Sequence[Screening], choice: Choice) -> Callable[[], list[Scene]]:
-    """As `Screening.start`, for the first few."""
+def start_replays(screenings: Sequence[Screening], choice: Choice) -> Callable[[], str]:
+    """As `Screening.start`, for the first few. The result gives JSON, or "" without a scene."""
     shown, left = screenings[:MOST_SCREENINGS], len(screenings) - MOST_SCREENINGS
     started = [each.start(choice, len(shown)) for each in shown]
-    rest = Scene(f"{left} more", "", [f"Only the first {MOST_SCREENINGS} were played again."])
-    return lambda: [scene for finish in started for scene in finish()] + [rest] * (left > 0)
+
+    def finish() -> str:
+        scenes = [scene for each in started for scene in each()]
+        if left > 0:
+            scenes.append(Scene(f"{left} more", "", [f"Only the first {len(shown)} are shown."]))
+        return scenes_text(json.dumps(scenes, default=vars)) if scenes else ""
+
+    return finish
