@@ -133,7 +133,7 @@ class Result(ABC):
                     drawn(draw).savefig(stream, format="png", metadata={"Software": None})
                     files[f"reports/{name}.png"] = stream.getvalue()
         with _left_out_on_failure("The episode viewer", notes):
-            if finish_replays and (scenes := finish_replays()):
+            if finish_replays is not None and (scenes := finish_replays()):
                 files[SCENES_FILE] = scenes.encode()
         return files
 

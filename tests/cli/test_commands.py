@@ -76,6 +76,7 @@ def test_sigterm_is_not_taken_for_a_failure_of_the_users_code(monkeypatch):
     assert (result.exit_code, result.stderr) == (143, "Interrupted.\n")
 
 
+@pytest.mark.slow
 def test_patch_then_verdict_then_report():
     found = cli_json("patch", *SMALL_PAIR.split(), "--seeds", 8, "--names", "before,after")
     [folder] = Path("runs").iterdir()

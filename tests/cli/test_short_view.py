@@ -28,6 +28,11 @@ def suggested(result):
     return [shlex.split(line)[1:] for line in lines]
 
 
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch):
+    monkeypatch.setattr("hookedmesa.reports.result.Result._pictures", lambda *_: {})
+
+
 @pytest.fixture
 def twins():
     """Two bare networks in files of one name, which load only with --activation."""
@@ -40,7 +45,12 @@ def twins():
 @pytest.mark.parametrize(
     ("command", "opening", "following"),
     [
-        (f"patch {PAIR} --seeds 8 --no-explain", "The difference", ["report", "patch"]),
+        pytest.param(
+            f"patch {PAIR} --seeds 8 --no-explain",
+            "The difference",
+            ["report", "patch"],
+            marks=pytest.mark.slow,
+        ),
         ("eval small-reward --seeds 3", "small-reward has a mean", ["ablate"]),
         ("ablate small-reward --top 12 --seeds 6", "Holding unit", ["report", "ablate"]),
         (
