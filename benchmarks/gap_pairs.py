@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from benchmarks.gap_worlds import WORLDS, World
 from hookedmesa import HookedMesaPolicy, evaluate, rollout
 from hookedmesa.stats.bootstrap import has_gap
-from hookedmesa.stats.ratios import t_statistic
+from hookedmesa.stats.ratios import differs, t_statistic
 
 Rule = tuple[tuple[int, str, float], ...]
 SHAPES = (((48, 48), nn.Tanh), ((64, 32, 32), nn.ReLU), ((96, 24), nn.ELU), ((40, 40, 40), nn.GELU))
@@ -243,7 +243,7 @@ def build(name: str, kind: str, number: int, first_seed: int) -> Case | None:
             # Two recurrent students are never quite as good as each other.
             nets[1] = nets[not (world.memory and kind == "none")]
             own, flawed = _scores(as_policy(nets[1], world), world), as_policy(nets[1], world, flaw)
-        if kind == "none" and not has_gap(top, own):
+        if kind == "none" and not differs(top, own):
             return Case(name, flaw, (sound, flawed))
         scores = _scores(flawed, world)
         clear = t_statistic(top - scores) > 6 and has_gap(top, scores)
@@ -265,8 +265,8 @@ def planted(first_seed: int, nulls: int) -> Iterator[tuple[str, Callable[[], Cas
     kinds = [(name, kind) for name, listed in FLAWS.items() for kind in listed.split()]
     kinds += [(list(WORLDS)[index % len(WORLDS)], "none") for index in range(nulls)]
     for number, (name, kind) in enumerate(kinds):
-        # No two of the field's students are equally good.
-        if (name, kind) == ("field", "none"):
+        # In these, two students always differ by a little that is real, and so make no null.
+        if kind == "none" and name in ("chase", "chase-discrete", "field"):
             yield f"{number} mirrored", partial(mirrored, number, first_seed)
         else:
             yield f"{number} {name} {kind}", partial(build, name, kind, number, first_seed)

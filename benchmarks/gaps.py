@@ -10,7 +10,7 @@ import argparse
 import json
 import logging
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,6 @@ from benchmarks import gap_pairs, gap_runs
 from benchmarks.gap_pairs import Case
 from benchmarks.gap_worlds import WORLDS
 from hookedmesa import Pair, diff
-from hookedmesa.analyses.diff.budget import Budget
 from hookedmesa.analyses.diff.candidates import (
     Candidate,
     Choices,
@@ -33,8 +32,9 @@ from hookedmesa.analyses.diff.candidates import (
     Rule,
 )
 from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, comparing
-from hookedmesa.analyses.diff.confirm import Jury
+from hookedmesa.analyses.diff.confirm import CARRIES, confirm
 from hookedmesa.analyses.diff.proposals import Proposer
+from hookedmesa.analyses.diff.wording import Wording
 from hookedmesa.analyses.pairs import prepare_pair
 from hookedmesa.episodes.rollout import record
 from hookedmesa.policy.variants import weighted_layers
@@ -73,9 +73,8 @@ def candidate_of(finding: dict, compared: Comparison) -> Candidate:
 
 def tested(candidate: Candidate, compared: Comparison) -> dict:
     """The test of a finding, by itself, on the third set of seeds and within half the budget."""
-    bench = replace(compared.bench, budget=Budget(compared.bench.budget.total // 2))
-    [scored] = Jury(bench, compared.baselines, compared.better).score([candidate])
-    return plain(compared.words.finding(scored).to_json())
+    [scored] = confirm(compared, [candidate], compared.bench.budget.total // 2)
+    return plain(Wording.of(compared).finding(scored).to_json())
 
 
 def value_gap(compared: Comparison) -> np.ndarray:
@@ -171,10 +170,10 @@ def summary(rows: list[dict]) -> str:
     gapped = [row for row in rows if row["call"] != "no-gap" and row not in nulls]
     confirmed = [[f for f in row["findings"] if f["confirmed"]] for row in gapped]
     hand_overs = [next((f for f in own if f["kind"] != "input"), None) for own in confirmed]
-    doubtful = sum(all(f.get("had_more_to_lose") for f in own) for own in confirmed if own)
+    explained = sum(any(_carried(f) >= CARRIES for f in own) for own in confirmed)
     lines.append(
-        f"{len(gapped)} pairs with a gap: {sum(map(bool, confirmed))} with a finding, of which "
-        f"{doubtful} only that the better policy, with more to lose, relies more on an input"
+        f"{len(gapped)} pairs with a gap: {explained} explained, by a confirmed hand-over that "
+        f"carries {CARRIES} in both directions; {sum(map(bool, confirmed))} with any finding"
     )
     for name, best in {
         "diff": hand_overs,
@@ -182,8 +181,8 @@ def summary(rows: list[dict]) -> str:
     }.items():
         carried = np.array(list(map(_carried, best)))
         lines.append(
-            f"  {name}: {(carried > 0).sum()} hand-overs confirmed, {(carried >= 0.7).sum()} carry "
-            f"0.7, and {carried.mean():.2f} of a gap is carried on average"
+            f"  {name}: {(carried > 0).sum()} hand-overs confirmed, {(carried >= CARRIES).sum()} "
+            f"explain their gap, and {carried.mean():.2f} of a gap is carried on average"
         )
     again = [finding["again"] for own in confirmed for finding in own]
     first = [own[0]["again"] for own in confirmed if own]

@@ -35,7 +35,7 @@ OPTIONS = (
 )
 RESULTS = (
     "reports.result.Result",
-    "analyses.diff.finding.Finding",
+    "analyses.diff.result.Finding",
     "stats.ratios.Estimate",
     "stats.audited.AuditedVerdict",
     "stats.registered.RegisteredVerdict",

@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special
 
+from hookedmesa.stats.bootstrap import ROUNDING
+
 Sample = Float[np.ndarray, " episode"]
 ALPHA = 0.05
 
@@ -32,6 +34,13 @@ def critical_t(count: int, alpha: float) -> float:
 def t_statistic(values: Sample) -> float:
     error = values.std(ddof=1) / math.sqrt(len(values))
     return float(values.mean() / max(error, 1e-300 + 1e-9 * abs(values.mean())))
+
+
+def differs(first: Sample, second: Sample, alpha: float = ALPHA) -> bool:
+    """By a paired t test, and by more than rounding, however widely the seeds themselves vary."""
+    apart = first - second
+    is_clear = abs(t_statistic(apart)) > critical_t(len(apart), alpha)
+    return is_clear and bool(abs(apart.mean()) > ROUNDING * np.abs(first).mean())
 
 
 def mean_estimate(values: Sample, alpha: float = ALPHA) -> Estimate:

@@ -9,9 +9,9 @@ from torch import nn
 from hookedmesa import Gaussian, HookedMesaPolicy, InputError, Pair, diff, evaluate, rollout
 from hookedmesa.analyses.diff.candidates import Clause, Inputs, Rule, Schedule
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
-from hookedmesa.analyses.diff.confirm import Jury
-from hookedmesa.analyses.diff.ledger import Ledger
+from hookedmesa.analyses.diff.confirm import confirm
 from hookedmesa.analyses.diff.result import DiffResult
+from hookedmesa.analyses.diff.search import Search
 from hookedmesa.analyses.pairs import prepare_pair
 from hookedmesa.policy.info import PolicyInfo
 from tests.analyses.gap_kit import QUICK, STEPS, Echo, Lit, Pick, chain, task, written, wrong_where
@@ -117,7 +117,7 @@ def test_a_gap_that_is_everywhere_is_placed_nowhere(timid):
     assert not any(finding.confirmed and finding.carries > 0.7 for finding in result.found)
     with compare(timid) as compared:
         idle = [Rule.of(Clause(column, True, edge)) for column in (2, 3) for edge in (-0.5, 0.3)]
-        scored = Jury(compared.bench, compared.baselines, 0).score([*idle, Inputs((0, 1))])
+        scored = confirm(compared, [*idle, Inputs((0, 1))], 1500)
     assert [each.confirmed for each in scored[:4]] == [False] * 4
     assert scored[4].had_more_to_lose
     assert all(each.estimates()["rescue"].low > 0 for each in scored[:4])
@@ -163,9 +163,9 @@ def test_a_rules_share_of_all_seeds_is_told_from_a_few():
     trial, ready = prepare_pair(pair, {"env": task(Steady), "seeds": 8})
     rule = Rule.of(Clause(3, False, 0))
     with comparing(ready, trial, DiffPlan(5120)) as compared:
-        ledger = Ledger(compared.bench, compared.searched)
-        ledger.extend({rule: 6})
-    assert ledger.guesses[rule].share == pytest.approx(0.5, abs=0.04)
+        search = Search(compared.bench, compared.searched, 100)
+        search.race.finish(search.race.heat([rule], 6, 1))
+    assert search.ranking.guesses[rule].share == pytest.approx(0.5, abs=0.04)
 
 
 def test_no_seed_is_both_searched_and_scored(timid):

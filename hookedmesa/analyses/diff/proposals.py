@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from scipy.sparse.csgraph import connected_components
 
 from hookedmesa.analyses.diff.candidates import Choices, Clause, Inputs, Parts, Rule
+from hookedmesa.analyses.diff.signals import Table
 from hookedmesa.analyses.diff.visits import Visits
 
 Values = Float[np.ndarray, " row"]
@@ -33,11 +34,25 @@ def in_turn(*lists: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(x for row in zip_longest(*lists) for x in row if x is not None))
 
 
-def _between(low: float, high: float) -> float:
-    """The shortest decimal above `low` and up to `high`, so that a printed rule is the rule."""
+def _between(ordered: Values, below: int, above: int) -> float:
+    """A short decimal between two of the `ordered` values, so that a printed rule is the rule.
+
+    It has three digits, or as many more as a hundredth of the values' range takes.
+    """
+    low, high = ordered[[below, above]].tolist()
     middle = (low + high) / 2
     digits = range(-int(math.log10(abs(middle) + 1)) - 1, 17)
-    return next((r + 0.0 for n in digits if low < (r := round(middle, n)) <= high), high)
+    exact = next((r + 0.0 for n in digits if low < (r := round(middle, n)) <= high), high)
+    scale = min(abs(exact) or 1.0, ordered[-1] - ordered[0])
+    short = round(exact, max(0, 2 - math.floor(math.log10(scale))))
+    return float(short if ordered[0] < short <= ordered[-1] else exact)
+
+
+def _finite(table: Table) -> Table:
+    """With infinite readings put just beyond the others, and NaN above: no threshold is over it."""
+    finite = np.isfinite(table)
+    beyond = 2 * np.abs(np.where(finite, table, 0)).max(axis=0) + 1
+    return np.where(finite, table, np.where(table < 0, -beyond, beyond))
 
 
 def _fit(inside: np.ndarray, total: np.ndarray, target: Values) -> np.ndarray:
@@ -49,11 +64,12 @@ def _fit(inside: np.ndarray, total: np.ndarray, target: Values) -> np.ndarray:
 
 class Proposer:
     def __init__(self, visits: Visits) -> None:
-        self.visits, self.table, self.time = visits, visits.table, visits.signals.step_column
+        self.visits, self.time = visits, visits.signals.step_column
+        self.table = _finite(visits.table)
         self._orders = np.argsort(self.table, axis=0, kind="stable").T
-        varied = [c for c in range(self.table.shape[1]) if np.ptp(self.table[:, c]) > 0]
+        self.varied: list[int] = np.flatnonzero(np.ptp(self.table, axis=0)).tolist()
         self.everywhere = np.ones(len(self.table), dtype=bool)
-        splits = self.splits(visits.disagreement, [c for c in varied if c != self.time])
+        splits = self.splits(visits.disagreement, [c for c in self.varied if c != self.time])
         # Those on which the disagreement depends most come first.
         self.columns = [split.clause.column for split in splits[:MOST_SIGNALS]]
 
@@ -76,7 +92,7 @@ class Proposer:
                 below = _fit(cuts + 1, sums[cuts], target)
                 above = _fit(len(rows) - cuts - 1, sums[-1] - sums[cuts], target)
                 side, best = divmod(int(np.append(below, above).argmax()), len(cuts))
-                threshold = _between(*values[cuts[best] : cuts[best] + 2].tolist())
+                threshold = _between(values, int(cuts[best]), int(cuts[best]) + 1)
                 found.append(Split((below, above)[side][best], Clause(column, not side, threshold)))
         return sorted(found, reverse=True)
 
@@ -86,9 +102,8 @@ class Proposer:
         for fit, clause in self.splits(target, columns)[:3]:
             fits[Rule.of(clause)], pair = fit, [clause]
             for _ in range(3):
-                pair = [
-                    s.clause for s in self.splits(target, columns, pair[0].holds(self.table))[:1]
-                ] + pair[:1]
+                inner = self.splits(target, columns, pair[0].holds(self.table))
+                pair = [split.clause for split in inner[:1]] + pair[:1]
             if len({each[:2] for each in pair}) == 2:
                 fits[Rule.of(*pair)] = 0.9 * self.fit(Rule.of(*pair), target)
         return max(fits, key=fits.__getitem__, default=None)
@@ -112,16 +127,16 @@ class Proposer:
         if not len(cuts):
             return None
         place = (quantile if below else 1 - quantile) * len(values)
-        cut = cuts[np.abs(cuts - place).argmin()]
+        cut = int(cuts[np.abs(cuts - place).argmin()])
         # Any threshold within a hundredth of the rows will do, so a round one is taken.
         slack = int(0.02 * min(cut, len(values) - cut - 2))
-        return Clause(column, below, _between(*values[[cut - slack, cut + 1 + slack]].tolist()))
+        return Clause(column, below, _between(values, cut - slack, cut + 1 + slack))
 
     def grid(self, columns: list[int], quantiles: Iterable[float]) -> list[Rule]:
         clauses = (self.at_quantile(column, q) for q in quantiles for column in columns)
         return list(dict.fromkeys(Rule.of(clause) for clause in clauses if clause))
 
-    def _moved(self, rule: Rule, factors: Iterable[float]) -> Iterator[Rule]:
+    def moved(self, rule: Rule, factors: Iterable[float]) -> Iterator[Rule]:
         """With one threshold moved, so that the odds of its holding change by each factor."""
         for factor in factors:
             for clause in rule.clauses:
@@ -151,9 +166,7 @@ class Proposer:
     def neighbours(self, rule: Rule, factors: Iterable[float]) -> list[Rule]:
         """With a threshold moved, or with one more or one fewer."""
         fewer = [Rule.of(clause) for clause in rule.clauses]
-        return in_turn(
-            self._moved(rule, factors), fewer if len(fewer) > 1 else self._narrowed(rule)
-        )
+        return in_turn(self.moved(rule, factors), fewer if len(fewer) > 1 else self._narrowed(rule))
 
     def actions(self) -> list[Parts | Choices]:
         better, worse = self.visits.actions
@@ -167,10 +180,7 @@ class Proposer:
 
     def inputs(self) -> list[Inputs]:
         """Channels that move together or share a Dict key, and single ones or blocks of them."""
-        keys, varied = (
-            self.visits.signals.keys,
-            np.flatnonzero(np.ptp(self.table[:, : self.time], 0)),
-        )
+        keys, varied = self.visits.signals.keys, np.array([c for c in self.varied if c < self.time])
         if not len(varied):
             return []
         linked = np.abs(np.atleast_2d(np.corrcoef(self.table[:, varied].T))) >= CORRELATED_FROM

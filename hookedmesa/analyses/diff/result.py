@@ -1,5 +1,6 @@
-"""What `diff` found. It imports no torch, so saved runs open quickly."""
+"""What `diff` found, and how that is shown. It imports no torch, so saved runs open quickly."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,11 +8,20 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import pandas as pd
 
-from hookedmesa.analyses.diff import view
-from hookedmesa.analyses.diff.finding import Finding, stored_estimate
 from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, Suggestion, meanings
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    as_detail,
+    listing,
+    meanings,
+    number,
+    percent,
+    share_with_interval,
+    table,
+    with_interval,
+)
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -22,7 +32,169 @@ if TYPE_CHECKING:
     from hookedmesa.interventions.intervention import Intervened
 
 Call = Literal["no-gap", "localized", "partial", "spread", "actions-differ"]
-_COLUMNS = ["kind", "sentence", "confirmed", "condition", "seeds"]
+Kind = Literal["region", "time", "action", "input", "weights"]
+_CONTROLS = ("control_rescue", "control_break")
+_PLAIN = ("kind", "sentence", "confirmed", "condition", "seeds")
+
+
+def _stored_estimate(stored: Any, name: str) -> Estimate:
+    """The inverse of `Estimate.columns`, after JSON has made null of what was not finite."""
+    values = (stored[name + part] for part in ("", "_low", "_high"))
+    return Estimate(*(math.nan if value is None else float(value) for value in values))
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One tested answer to where a gap arises.
+
+    Attributes:
+        kind: `region`, `time`, `action`, `input` or `weights`.
+        sentence: The finding in words.
+        confirmed: Whether it held on seeds that the search never saw.
+        condition: What was handed over or resampled, in a few words.
+        seeds: How many it was scored on.
+        scores: `rescue`, `break`, `share`, `control`, `control_rescue`, `control_break`, and the
+            `margin` over the control. An `input` finding has `better_loss`, `worse_loss` and their
+            `difference`, in the readout's units.
+        where: The condition for programs: `rule`, `steps`, `actions`, `channels` or `layers`.
+    """
+
+    kind: Kind
+    sentence: str
+    confirmed: bool
+    condition: str
+    seeds: int
+    scores: Mapping[str, Estimate]
+    where: Mapping[str, object]
+
+    @property
+    def carries(self) -> float:
+        """The part of the gap that it carries in its weaker direction."""
+        both = [self.scores[name].value for name in ("rescue", "break") if name in self.scores]
+        return min(both, default=0.0)
+
+    def row(self) -> dict[str, object]:
+        numbers = {
+            k: v for name, score in self.scores.items() for k, v in score.columns(name).items()
+        }
+        return {name: getattr(self, name) for name in _PLAIN} | numbers
+
+    def to_json(self) -> dict[str, object]:
+        return self.row() | dict(self.where)
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Self:
+        scores = {
+            name: _stored_estimate(stored, name) for name in stored if f"{name}_low" in stored
+        }
+        taken = {*_PLAIN, *(k for name, score in scores.items() for k in score.columns(name))}
+        where = {key: value for key, value in stored.items() if key not in taken}
+        kind, sentence, confirmed, condition, seeds = (stored[name] for name in _PLAIN)
+        return cls(
+            kind, str(sentence), confirmed is True, str(condition), int(seeds), scores, where
+        )
+
+
+def _share(finding: Finding, name: str) -> str:
+    """A share has no bounds when the gap on its seeds could be 0."""
+    score = finding.scores[name]
+    text = share_with_interval(finding.row(), name)
+    return text if math.isfinite(score.high - score.low) else f"{text} [any]"
+
+
+def _hand_overs(found: Sequence[tuple[int, Finding]], better: str, worse: str) -> Block:
+    rows = [
+        (
+            f"{place}. {finding.condition}",
+            percent(finding.scores["share"].value),
+            *(_share(finding, name) for name in ("rescue", "break")),
+            "/".join(number(100 * finding.scores[name].value, 0) for name in _CONTROLS) + "%",
+            "yes" if finding.confirmed else "no",
+        )
+        for place, finding in found
+    ]
+    terms = {
+        "share": "how much was handed over, of the steps, actions or weights",
+        "rescue": f"the gap closed when {worse} plays and {better} takes over just that",
+        "break": f"the gap opened when {better} plays and {worse} takes over just that",
+        "random": "rescue/break when as much is handed over at random",
+        "confirmed": "it carries clearly more than its share, and than random",
+    }
+    if any(cell.endswith("[any]") for row in rows for cell in row[2:4]):
+        terms["[any]"] = "on these seeds the gap is too uncertain to put bounds on a share of it"
+    header = ("handed over", "share", "rescue", "break", "random", "confirmed")
+    return table("Tested on fresh seeds, with 95% intervals", header, rows, terms)
+
+
+def _reliance(found: Sequence[tuple[int, Finding]], better: str, worse: str, verb: str) -> Block:
+    rows = [
+        (
+            f"{place}. {finding.condition}",
+            *(with_interval(finding.row(), name) for name in ("better_loss", "worse_loss")),
+            "yes" if finding.confirmed else "no",
+        )
+        for place, finding in found
+    ]
+    header = ("scrambled input", f"{better} {verb}", f"{worse} {verb}", "confirmed")
+    return table("Tested on fresh seeds, with 95% intervals", header, rows)
+
+
+def _disagreements(found: Sequence[tuple[int, Finding]]) -> Block:
+    rows = [
+        (
+            f"{place}. {finding.condition}",
+            *(share_with_interval(finding.row(), name) for name in ("share", "disagreement")),
+        )
+        for place, finding in found
+    ]
+    return table("", ("where", "of the steps [95%]", "of the disagreement [95%]"), rows)
+
+
+def _tables(found: Sequence[Finding], better: str, worse: str, verb: str) -> list[Block]:
+    """The first finding's table is the evidence, and any others are details."""
+    groups: dict[str, list[tuple[int, Finding]]] = {}
+    for place, finding in enumerate(found, start=1):
+        score = next(n for n in ("rescue", "better_loss", "share") if n in finding.scores)
+        groups.setdefault(score, []).append((place, finding))
+    blocks = []
+    for score, own in groups.items():
+        if score == "rescue":
+            blocks.append(_hand_overs(own, better, worse))
+        elif score == "better_loss":
+            blocks.append(_reliance(own, better, worse, verb))
+        else:
+            blocks.append(_disagreements(own))
+    return [*blocks[:1], *as_detail(blocks[1:])]
+
+
+def _further_findings(found: Sequence[Finding], answer: str) -> list[Block]:
+    """In words. A confirmed one stays in view if the table of evidence has no row for it."""
+    blocks = []
+    for place, finding in enumerate(found, start=1):
+        is_tabled = (finding.kind == "input") == (found[0].kind == "input")
+        if finding.sentence not in answer and (finding.confirmed or "rescue" not in finding.scores):
+            detail = is_tabled or not finding.confirmed
+            blocks.append(Block("text", f"{place}. {finding.sentence}", detail=detail))
+    return blocks
+
+
+def _described(lines: Sequence[str]) -> list[Block]:
+    """In view stay a doubt about the findings, and the terms of the reward that differ."""
+    doubts = [line for line in lines if line.startswith("Every seed gives the same gap")]
+    terms = [line for line in lines if line.startswith("Reward terms")]
+    rest = [Block("text", line) for line in lines if line not in doubts + terms]
+    return [
+        *(Block("text", line) for line in terms),
+        *(Block("note", line) for line in doubts),
+        *as_detail([Block("heading", "Description, not tested"), *rest] if rest else []),
+    ]
+
+
+class Failure(NamedTuple):
+    """A `test` with an episode, on that `seed`, which the simulator could not finish."""
+
+    test: str
+    seed: int
 
 
 class Spent(NamedTuple):
@@ -38,11 +210,16 @@ class DiffResult(Result):
     Attributes:
         call: `no-gap`, `localized`, `partial`, `spread` or `actions-differ`.
         sentence: The answer in words.
-        better: The better policy's place in the pair. None on recorded observations.
+        better: The better policy's place in the pair. None on recorded observations, and where
+            no `direction` is known: rescue and break then count higher as better.
         means: Each policy's mean readout, in the pair's order.
-        gap: How far the better one is ahead.
+        gap: How far apart those are.
         found: Confirmed findings first, and then by how much each explains for how little.
         description: What the two policies do by themselves. None of it is tested.
+        direction: `higher` or `lower`: which way the readout is better, if that is known.
+        gap_seeds: How many seeds the means and the gap are from.
+        not_searched: The signals and actions that the search did not try.
+        failed: The tests in which the simulator failed. None of those episodes counts in favour.
         hybrids: By each finding's place, and by direction.
     """
 
@@ -57,6 +234,10 @@ class DiffResult(Result):
     gap: Estimate
     found: Sequence[Finding] = ()
     description: Sequence[str] = ()
+    direction: str | None = None
+    gap_seeds: int | None = None
+    not_searched: Sequence[str] = ()
+    failed: Sequence[Failure] = ()
     spent: Spent = field(default_factory=Spent)
     pictures: Figures = field(default_factory=dict)
     hybrids: "Mapping[int, Mapping[str, Intervened]]" = field(default_factory=dict)
@@ -78,11 +259,21 @@ class DiffResult(Result):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         rows = [finding.row() for finding in self.found]
-        return {"findings.csv": pd.DataFrame(rows, columns=None if rows else _COLUMNS)}
+        return {"findings.csv": pd.DataFrame(rows, columns=None if rows else _PLAIN)}
 
     def findings(self) -> dict[str, object]:
-        plain = ("call", "sentence", "names", "readout", "better", "means", "description")
+        plain: tuple[str, ...] = (
+            "call",
+            "sentence",
+            "names",
+            "readout",
+            "better",
+            "means",
+            "description",
+        )
+        plain += ("direction", "gap_seeds", "not_searched")
         found = {"findings": [finding.to_json() for finding in self.found]}
+        found["failed"] = [each._asdict() for each in self.failed]
         numbers = self.gap.columns("gap") | self.spent._asdict()
         return {name: getattr(self, name) for name in plain} | numbers | found
 
@@ -98,36 +289,67 @@ class DiffResult(Result):
             stored["readout"],
             stored["better"],
             (float(means[0]), float(means[1])),
-            stored_estimate(stored, "gap"),
+            _stored_estimate(stored, "gap"),
             [Finding.from_json(each) for each in stored["findings"]],
             list(map(str, stored["description"])),
+            stored.get("direction"),
+            stored.get("gap_seeds"),
+            list(map(str, stored.get("not_searched", ()))),
+            [Failure(str(each["test"]), int(each["seed"])) for each in stored.get("failed", ())],
             Spent(*(int(stored[name]) for name in Spent._fields)),
         )
 
     def lead(self) -> Block:
         return Block("lead", self.sentence, terms=meanings(self.readout))
 
+    @property
+    def _ahead(self) -> int:
+        """The place of the policy that a rescue hands over to."""
+        return int(self.means[1] > self.means[0]) if self.better is None else self.better
+
     def evidence(self) -> list[Block]:
         """What follows the lead."""
-        better, worse = self.names[:: -1 if self.better else 1]
-        episodes, budget, _ = self.spent
-        spent = (
-            f"The call is '{self.call}'. {episodes:,} episodes were run, of a budget of "
-            f"{budget:,}. Intervals are widened for the number of candidates."
-        )
-        return [
-            *view.tables(self.found, better, worse),
-            *view.further_findings(self.found, self.sentence),
-            *view.described(self.description),
-            *[Block("text", spent, detail=True)] * bool(budget),
-        ]
+        better, worse = self.names[self._ahead], self.names[1 - self._ahead]
+        blocks = _tables(self.found, better, worse, "falls by" if self.better is None else "loses")
+        blocks += _further_findings(self.found, self.sentence)
+        if self.failed:
+            tests = listing([f"{test} (seed {seed})" for test, seed in self.failed], 3)
+            rule = "Such a candidate is set aside, and such an episode of a control is a tie."
+            blocks.append(Block("note", f"The simulator failed in {tests}. {rule}"))
+        if self.not_searched:
+            text = (
+                f"The search began where the actions differ most, and did not try "
+                f"{listing(self.not_searched)}."
+            )
+            blocks.append(Block("text", text, detail=self.call == "localized"))
+        blocks += _described(self.description)
+        if self.spent.budget:
+            spent = (
+                f"The call is '{self.call}'. {self.spent.episodes:,} episodes were run, of a "
+                f"budget of {self.spent.budget:,}. Intervals are widened for the number of "
+                "candidates."
+            )
+            blocks.append(Block("text", spent, detail=True))
+        return blocks
 
     def describe(self) -> list[Block]:
         return [self.lead(), *self.evidence(), *provenance(self.run, self.names)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
-        traces = view.suggestions(self.found, self.better or 0, self.readout)
-        return [each for each in traces if self.run.policies[each.policies[0]].hidden_layers]
+        """For the first input on which one policy is confirmed to rely more."""
+        for finding in (each for each in self.found if each.kind == "input" and each.confirmed):
+            losses = [finding.scores[name].value for name in ("better_loss", "worse_loss")]
+            side = self._ahead if losses[0] > losses[1] else 1 - self._ahead
+            channels = finding.where["channels"]
+            # `trace` follows a loss, and numbers channels within each array of a Dict.
+            traceable = max(losses) > 0 and "[" not in finding.condition
+            if traceable and isinstance(channels, list) and self.run.policies[side].hidden_layers:
+                options = ("--corrupt", ",".join(map(str, channels)), "--with", "resample")
+                purpose = f"To find the units that carry {finding.condition}"
+                return [
+                    Suggestion(purpose, "trace", (side,), (*options, "--readout", self.readout))
+                ]
+        return []
 
     def screenings(self) -> Sequence[Screening]:
         return self.replays

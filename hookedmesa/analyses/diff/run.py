@@ -1,62 +1,179 @@
-"""Explaining the gap between any two policies."""
+"""`diff` from top to bottom: measure the gap, search, confirm, and tell what was found."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
-from hookedmesa.analyses.common import describe_run
-from hookedmesa.analyses.diff import description
+import numpy as np
+
+from hookedmesa.analyses.common import DRAWN_SEEDS, describe_run, pictures_of
 from hookedmesa.analyses.diff.budget import check_budget
+from hookedmesa.analyses.diff.candidates import Inputs, Rule
 from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, comparing
-from hookedmesa.analyses.diff.explain import with_findings
-from hookedmesa.analyses.diff.pictures import Painter
-from hookedmesa.analyses.diff.recorded import compare_actions
-from hookedmesa.analyses.diff.result import DiffResult, Spent
-from hookedmesa.analyses.diff.signals import UserSignal
-from hookedmesa.analyses.diff.viewing import both_alone
+from hookedmesa.analyses.diff.confirm import CARRIES, RUNS, Scored, confirm, telling_score
+from hookedmesa.analyses.diff.pictures import Painter, best_seeds, both_alone, with_finding
+from hookedmesa.analyses.diff.proposals import Proposer
+from hookedmesa.analyses.diff.ranking import hand_over_merit
+from hookedmesa.analyses.diff.result import DiffResult, Finding, Spent
+from hookedmesa.analyses.diff.search import Search
+from hookedmesa.analyses.diff.signals import Signals, UserSignal
+from hookedmesa.analyses.diff.swaps import hybrids, swappable_layers
+from hookedmesa.analyses.diff.visits import Survey, Visits
+from hookedmesa.analyses.diff.wording import Wording, description, last_takeover, likeness
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions
-from hookedmesa.reports.document import amounts
+from hookedmesa.interventions.intervention import Intervened
+from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.document import percent
+from hookedmesa.stats.ratios import mean_estimate, ratio_estimate
+
+# Of the episodes that are left once the gap is settled; less if the trial's seeds need the rest.
+SEARCH_PORTION, SMALLEST_PORTION = 0.55, 0.2
+MOST_RULES = 3
+NOT_BEHAVIOUR = (
+    "This is not behaviour: on a recording, actions change nothing, so it cannot show which policy "
+    "is better, or whether a disagreement matters."
+)
 
 
 def _gap_alone(pair: Pair, compared: Comparison) -> DiffResult:
     """The result before any search."""
-    bench, words, better, gap = compared.bench, compared.words, compared.better, compared.gap
-    scores = compared.readouts(words.readout)
-    means = [float(each.mean()) for each in scores]
-    ahead, behind = amounts(*means)
-    described = [
-        *description.endings(compared.readouts("steps"), words),
-        *description.reward_terms(compared.surveys[better], compared.surveys[1 - better], words),
-    ]
-    if compared.is_real:
-        readout = words.readout + " (less is better)" * (bench.sign < 0)
-        opening = f"{words.better} beats {words.worse} on {readout}, {ahead} against {behind}."
-        held = description.concentration(bench.sign * (scores[0] - scores[1]), words.worse)
-        described = [held] * bench.trial.env.repeats + described
-    else:
-        missed = f"A gap of up to {amounts(gap.high)[0]} could have been missed. " * (gap.high > 0)
-        opening = (
-            f"{words.better} and {words.worse} do not measurably differ on {words.readout} "
-            f"({ahead} and {behind}, over {len(scores[0]):,} seeds). {missed}"
-            f"{description.likeness(bench.visits)}"
-        )
+    bench, words, better = compared.bench, Wording.of(compared), compared.better
+    means = compared.readouts.mean(axis=1).tolist()
     settings = {"budget": bench.budget.total, "search_seed_start": compared.searched[0]}
     return DiffResult(
         describe_run(pair.sides, bench.trial, (), (), **settings),
         "no-gap",
-        opening,
+        words.gap(compared),
         pair.names,
         words.readout,
-        better,
+        better if words.direction else None,
         (means[better], means[1 - better]),
-        gap,
-        description=described,
-        pictures={"gap": partial(Painter(bench.visits, words, [], {}).gap, scores)},
+        compared.gap,
+        description=description(compared),
+        direction={1: "higher", -1: "lower", None: None}[words.direction],
+        gap_seeds=len(compared.gaps),
+        pictures={"gap": partial(Painter(words, [], {}).gap, compared.readouts)},
         replays=[both_alone(compared)],
+    )
+
+
+def _standing(
+    finding: Finding, rivals: Sequence[tuple[Finding, Scored]]
+) -> tuple[bool, bool, bool, float]:
+    """A few layers that carry the gap come first, since they name a cause inside the network."""
+    if finding.kind == "input":
+        return finding.confirmed, False, False, -math.inf
+    # All that is lost, which is more than the gap if the worse policy wins some back elsewhere.
+    proven = [each.scores for each, _ in rivals if each.confirmed and each.kind != "input"]
+    whole = max([1.0, *(min(each["rescue"].low, each["break"].low) for each in proven)])
+    rescue, breaking, share = (finding.scores[name].value for name in ("rescue", "break", "share"))
+    carries = finding.carries >= CARRIES
+    inside = carries and finding.kind == "weights" and share < 0.7
+    merit = hand_over_merit(rescue / whole, breaking / whole, share)
+    return finding.confirmed, carries, inside, merit
+
+
+def _with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> DiffResult:
+    """`result` states a gap, and gains what explains it."""
+    bench, words, names = compared.bench, Wording.of(compared), compared.names
+    spare = 1 - RUNS * len(bench.trial.seeds) / bench.budget.left
+    portion = min(max(spare, SMALLEST_PORTION), SEARCH_PORTION)
+    search = Search(bench, compared.searched, int(portion * bench.budget.left))
+    nominees = search.nominees(swappable_layers(bench.sides, plan.one_run), plan.only_weights)
+    scored = confirm(compared, nominees, bench.budget.left)
+    ranked = [(words.finding(each), each) for each in scored if each.failed_on is None]
+    ranked = sorted(ranked, key=lambda both: _standing(both[0], ranked), reverse=True)
+    found = [finding for finding, _ in ranked]
+    call, answer = words.call(found, search)
+
+    painter = Painter(words, search.proposer.columns, search.ranking.guesses)
+    pictures: Figures = {}
+    mixes = {}
+    for place, (finding, each) in enumerate(ranked):
+        name, candidate = f"finding-{place + 1}", each.candidate
+        pictures[name] = partial(painter.finding, finding, each)
+        if isinstance(candidate, Rule) and bench.visits.signals.components is not None:
+            pictures[f"{name}-frames"] = partial(painter.frames, candidate)
+        if not isinstance(candidate, Inputs):
+            mixes[place] = hybrids(candidate, bench.sides, names, bench.visits.signals)
+    if 0 in mixes and not plan.only_weights:
+        alone = [Intervened(side, [], name) for side, name in zip(bench.sides, names, strict=True)]
+        first = ranked[0][1]
+        best = bench.trial.on(first.seeds[i] for i in best_seeds(first)[:DRAWN_SEEDS])
+        drawn = pictures_of([*alone, mixes[0]["rescue"]], best)
+        pictures |= {f"finding-1-{name}": draw for name, draw in drawn.items()}
+    return replace(
+        result,
+        call=call,
+        sentence=f"{result.sentence} {answer}",
+        found=found,
+        description=[*result.description, *last_takeover(search, words)],
+        not_searched=[] if plan.only_weights else search.untried(),
+        failed=words.failures(search, scored),
+        # The first picture opens the page, where an unconfirmed finding would pass for the answer.
+        pictures=result.pictures | pictures if call == "spread" else pictures | result.pictures,
+        hybrids=mixes,
+        replays=[with_finding(compared, ranked[0][1])] if ranked else result.replays,
+    )
+
+
+def _disagreement(rule: Rule, words: Wording) -> Finding:
+    visits = words.visits
+    inside, differ = rule.holds(visits.table), visits.disagreement
+    by_episode = partial(np.bincount, np.unique(visits.episodes, return_inverse=True)[1])
+    scores = {
+        "share": ratio_estimate(by_episode(inside), by_episode(np.ones_like(differ))),
+        "disagreement": ratio_estimate(by_episode(inside * differ), by_episode(differ)),
+    }
+    kind, condition, place, _, where = words.phrase(rule)
+    share, held = (percent(np.nan_to_num(score.value)) for score in scores.values())
+    sentence = (
+        f"The actions disagree {place}: {share} of the steps hold {held} of the disagreement."
+    )
+    return Finding(kind, sentence, False, condition, len(set(visits.episodes)), scores, where)
+
+
+def _compare_actions(pair: Pair, trial: Trial, users: Mapping[str, UserSignal]) -> DiffResult:
+    """On a recording nothing can be handed over, so this says only where the actions disagree.
+    Rules are fitted on one half of it, and measured on the other."""
+    halves = trial.held_out() if len(trial.seeds) >= 4 else (trial, trial)
+    surveys = [[Survey(pair.sides, side, half) for side in (0, 1)] for half in halves]
+    signals = Signals.of(surveys[1][0].steps, trial.env.channel_names, users, pair.protected)
+    measured, fitted = (Visits.of(first, second, signals) for first, second in surveys)
+    proposer = Proposer(fitted)
+    words = Wording(*pair.names, trial.env.main_readout, None, measured, trial.env.max_steps)
+    rules = {}
+    for rule in proposer.peeled(fitted.disagreement, proposer.columns, MOST_RULES):
+        finding = _disagreement(rule, words)
+        if finding.scores["disagreement"].value > telling_score(finding.scores["share"].value):
+            rules[rule] = finding
+    found = list(rules.values())
+    whole = replace(measured, actions=np.hstack([measured.actions, fitted.actions]))
+    agreements = [
+        np.concatenate([s[side].totals[words.readout] for s in surveys]) for side in (0, 1)
+    ]
+    painter = Painter(words, proposer.columns, {})
+    sentences = [*(finding.sentence for finding in found[:1]), likeness(whole), NOT_BEHAVIOUR]
+    if found and halves[0] is halves[1]:
+        sentences.insert(
+            1, "That was fitted on the same steps: the recording is too short to split."
+        )
+    return DiffResult(
+        describe_run(pair.sides, trial),
+        "actions-differ" if whole.disagreement.any() else "no-gap",
+        " ".join(sentences),
+        pair.names,
+        words.readout,
+        None,
+        (float(agreements[0].mean()), float(agreements[1].mean())),
+        mean_estimate(agreements[0] - agreements[1]),
+        found,
+        pictures={f"finding-{n}": partial(painter.disagreement, r) for n, r in enumerate(rules, 1)},
     )
 
 
@@ -65,11 +182,11 @@ def diff_pair(
 ) -> DiffResult:
     """For a pair and a trial from `prepare_pair`. `known` are its readouts on those seeds."""
     if isinstance(trial.env, RecordedObservations):
-        return compare_actions(pair, trial, plan.signals)
+        return _compare_actions(pair, trial, plan.signals)
     with comparing(pair, trial.taped(), plan, known) as compared:
         result, budget = _gap_alone(pair, compared), compared.bench.budget
         if compared.is_real:
-            result = with_findings(result, compared, plan)
+            result = _with_findings(result, compared, plan)
     return replace(result, spent=Spent(budget.spent, budget.total, budget.steps))
 
 

@@ -1,5 +1,6 @@
 """The numbers that a condition may read at a step."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -31,7 +32,7 @@ def is_reward_term(key: object) -> bool:
 
 def info_numbers(info: Info) -> dict[str, float]:
     scalars = {k: v for k, v in info.items() if isinstance(v, int | float | np.number | np.bool_)}
-    return {key: float(v) for key, v in scalars.items() if isinstance(key, str) and np.isfinite(v)}
+    return {key: float(v) for key, v in scalars.items() if isinstance(key, str)}
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Signals:
     Attributes:
         channels: Each channel's place in the flattened observation.
         keys: The Dict key that each channel belongs to, or "".
+        unread: The `info` values for which there was no room.
     """
 
     channels: tuple[int, ...]
@@ -75,6 +77,7 @@ class Signals:
     keys: tuple[str, ...]
     info_keys: tuple[str, ...]
     users: Mapping[str, UserSignal]
+    unread: tuple[str, ...] = ()
     components: Components | None = None
 
     @classmethod
@@ -89,10 +92,11 @@ class Signals:
         channels = labelled_channels(steps[0].obs, names)
         infos = [info_numbers(i) for step in steps for i in (step.infos or ())[:2]]
         # A reward term tells which policy acted last, rather than where the agent is.
-        seen = dict.fromkeys(key for info in infos for key in info if not is_reward_term(key))
-        usual = [key for key in seen if np.mean([key in info for info in infos]) >= 0.5]
+        seen = Counter(key for info in infos for key in info if not is_reward_term(key))
+        usual = tuple(key for key, _ in seen.most_common())
         labels, keys = (tuple(entry[part] for entry in channels.values()) for part in (0, 1))
-        found = cls(tuple(channels), labels, keys, tuple(usual[:MOST_INFO_KEYS]), users)
+        read, unread = usual[:MOST_INFO_KEYS], usual[MOST_INFO_KEYS:]
+        found = cls(tuple(channels), labels, keys, read, users, unread)
         if any(map(is_image, leaves(steps[0].obs))) and policy.hidden_layers:
             return replace(found, components=Components.fit(policy, steps))
         return found
@@ -132,9 +136,9 @@ class Signals:
     def _users(self, name: str, step: Step) -> Float[np.ndarray, " row"]:
         with running(f"The signal {name!r}"):
             values = as_tensor(self.users[name](step)).cpu().double()
-        if values.shape not in ((), step.rows.shape) or not values.isfinite().all():
+        if values.shape not in ((), step.rows.shape):
             raise InputError(
-                f"The signal {name!r} must give a finite number for each of the step's "
+                f"The signal {name!r} must give a number for each of the step's "
                 f"{len(step.rows)} rows. It gave shape {tuple(values.shape)}."
             )
         return values.expand(step.rows.shape).numpy()

@@ -1,20 +1,29 @@
-"""Candidates and their scores, as findings in plain words."""
+"""Every sentence of `diff`: the gap, each finding, the answer, and the description."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import numpy as np
+
+from hookedmesa.analyses.diff.bench import Both
 from hookedmesa.analyses.diff.candidates import Candidate, Choices, Inputs, Layers, Parts, Rule
-from hookedmesa.analyses.diff.confirm import Scored
-from hookedmesa.analyses.diff.finding import Finding, Kind
-from hookedmesa.analyses.diff.merit import CARRIES
-from hookedmesa.analyses.diff.result import Call
-from hookedmesa.analyses.diff.signals import Signals
+from hookedmesa.analyses.diff.comparison import Comparison
+from hookedmesa.analyses.diff.confirm import CARRIES, SMALLEST_EFFECT, Scored
+from hookedmesa.analyses.diff.result import Call, Failure, Finding, Kind
+from hookedmesa.analyses.diff.search import Search
+from hookedmesa.analyses.diff.visits import Visits
+from hookedmesa.analyses.search import first_failure
 from hookedmesa.errors import option
 from hookedmesa.reports.document import amounts, listing, percent
-from hookedmesa.stats.ratios import Estimate
+from hookedmesa.stats.ratios import ALPHA, Estimate, Sample, differs, ratio_estimate, t_statistic
 
 MORE_TO_LOSE = "had_more_to_lose"
+# In units of the actions' spread.
+NEARLY_ALIKE = 0.05
+MOST_TERMS = 4
 
 
 class Phrase(NamedTuple):
@@ -29,96 +38,134 @@ class Phrase(NamedTuple):
 
 @dataclass(frozen=True)
 class Wording:
-    """`better` and `worse` are the two policies' names."""
+    """`better` and `worse` are the two policies' names. Without a `direction`, neither is called
+    so, and the first is the one with more of the readout."""
 
     better: str
     worse: str
     readout: str
-    signals: Signals
+    direction: int | None
+    visits: Visits
     max_steps: int
 
+    @classmethod
+    def of(cls, compared: Comparison) -> Self:
+        trial, visits = compared.bench.trial, compared.bench.visits
+        return cls(*compared.names, trial.judged_on, trial.direction(), visits, trial.env.max_steps)
+
+    def gap(self, compared: Comparison) -> str:
+        ahead, behind = amounts(*compared.readouts.mean(axis=1).tolist())
+        seeds = f"over {len(compared.gaps):,} seeds"
+        if not compared.is_real:
+            most = compared.gap.high
+            missed = f"A gap of up to {amounts(most)[0]} could have been missed. " if most else ""
+            return (
+                f"{self.better} and {self.worse} do not measurably differ on {self.readout} "
+                f"({ahead} and {behind}, {seeds}). {missed}{likeness(self.visits)}"
+            )
+        means = f"{ahead} against {behind} {seeds}"
+        if self.direction is None:
+            return (
+                f"{self.better} has more {self.readout} than {self.worse}, {means}. Rescue and "
+                f"break count higher as better; if lower is, pass {option('better', 'lower')}."
+            )
+        readout = f"{self.readout} (less is better)" if self.direction < 0 else self.readout
+        return f"{self.better} beats {self.worse} on {readout}, {means}."
+
     def _window(self, rule: Rule) -> Phrase:
-        first = max((-int(-c.threshold // 1) for c in rule.clauses if not c.below), default=0)
-        end = min(
-            (-int(-c.threshold // 1) for c in rule.clauses if c.below), default=self.max_steps
-        )
+        first = max((math.ceil(c.threshold) for c in rule.clauses if not c.below), default=0)
+        end = min((math.ceil(c.threshold) for c in rule.clauses if c.below), default=self.max_steps)
         span = f"steps {first} to {end - 1}" if end < self.max_steps else f"steps from {first} on"
         span = f"step {first}" if end == first + 1 else span
         deed = "letting {other} act just then"
         return Phrase("time", span, f"in {span}", deed, {"steps": [first, end - 1]})
 
     def _region(self, rule: Rule) -> Phrase:
-        labels, channels, clauses, texts = self.signals.labels, self.signals.channels, [], []
+        labels, channels = self.visits.signals.labels, self.visits.signals.channels
+        clauses, texts = [], []
         for column, below, threshold in rule.clauses:
             label, op = labels[column], "<" if below else ">="
             is_channel = column < len(channels)
             named = {"channel": channels[column], "label": label} if is_channel else {"name": label}
             clauses.append(named | {"op": op, "threshold": threshold})
             texts.append(f"{label} {op} {threshold:.10g}")
+            # NaN is below no threshold, so it falls on the other side.
+            if not below and np.isnan(self.visits.table[:, column]).any():
+                clauses[-1]["or_nan"] = True
+                texts[-1] += " (or NaN)"
         text, deed = " and ".join(texts), "letting {other} act just there"
         return Phrase("region", text, f"where {text}", deed, {"rule": clauses})
 
     def phrase(self, candidate: Candidate) -> Phrase:
         match candidate:
             case Rule():
-                is_time = candidate.columns == {self.signals.step_column}
+                is_time = candidate.columns == {self.visits.signals.step_column}
                 return self._window(candidate) if is_time else self._region(candidate)
             case Parts(chosen, total):
-                text = f"action{'s' * (len(chosen) > 1)} {listing(chosen)}"
+                text = f"{'actions' if len(chosen) > 1 else 'action'} {listing(chosen)}"
                 place, deed = f"in {text} (of 0 to {total - 1})", "letting {other} set just that"
                 return Phrase("action", text, place, deed, {"actions": list(chosen)})
             case Choices(worse, better):
                 place = f"where {self.worse} picks action {worse} and {self.better} picks {better}"
-                text, deed = (
-                    f"action {worse} in place of {better}",
-                    "letting {other} choose just there",
-                )
+                text = f"action {worse} in place of {better}"
+                deed = "letting {other} choose just there"
                 return Phrase("action", text, place, deed, {"actions": [worse, better]})
             case Layers(names, _, first):
-                shown = [name + " (with its normaliser)" * (name == first) for name in names]
+                shown = [f"{n} (with its normaliser)" if n == first else n for n in names]
                 text, deed = f"the weights of {listing(shown)}", "giving {own} those of {other}"
                 return Phrase("weights", text, f"in {text}", deed, {"layers": list(names)})
-        labels = [self.signals.channel_labels[column] for column in candidate.columns]
-        where = {
-            "channels": [self.signals.channels[c] for c in candidate.columns],
-            "labels": labels,
-        }
-        return Phrase("input", listing(labels), "", "", where)
+        signals = self.visits.signals
+        labels = [signals.channel_labels[column] for column in candidate.columns]
+        channels = [signals.channels[column] for column in candidate.columns]
+        return Phrase("input", listing(labels), "", "", {"channels": channels, "labels": labels})
 
     def _reliance(self, scored: Scored, condition: str, scores: Mapping[str, Estimate]) -> str:
-        losses = [
-            (scores[f"{side}_loss"].value, getattr(self, side)) for side in ("better", "worse")
-        ]
+        losses = [(scores["better_loss"], self.better), (scores["worse_loss"], self.worse)]
         # A policy that gains from losing a channel was misled by it, which is reliance too.
-        (larger, more), (smaller, less) = sorted(losses, key=lambda each: -abs(each[0]))
+        (larger, more), (smaller, less) = sorted(losses, key=lambda each: -abs(each[0].value))
         first, second = (
-            f"{'costs' if loss >= 0 else 'gains'} {name} {amounts(abs(loss))[0]}"
-            for loss, name in ((larger, more), (smaller, less))
+            f"{'lowers' if fall >= 0 else 'raises'} {name}'s {what}by {amounts(abs(fall))[0]}"
+            for fall, name, what in (
+                (larger.value * (self.direction or 1), more, f"{self.readout} "),
+                (smaller.value * (self.direction or 1), less, ""),
+            )
         )
-        test = f"scrambling that input {first} of {self.readout}, and {second}"
+        test = f"scrambling that input {first}, and {second}"
         if not scored.confirmed:
             return f"No difference in reliance on {condition} is confirmed: {test}."
-        caveat = " That may only be because it has more to lose." * scored.had_more_to_lose
+        if min(larger.high, smaller.high) < 0 < max(larger.low, smaller.low):
+            return f"{more} and {less} respond to {condition} in opposite ways: {test}."
+        caveat = " That may only be because it has more to lose." if scored.had_more_to_lose else ""
         return f"{more} relies more on {condition} than {less} does: {test}.{caveat}"
 
+    def _remark(self, rescue: Estimate, breaking: Estimate) -> str:
+        """What the intervals of a confirmed finding add to its estimates."""
+        least, whole = min(rescue.low, breaking.low), 1 + 10 * SMALLEST_EFFECT
+        if least > whole:
+            lead = "is the better policy" if self.direction else f"gets more {self.readout}"
+            return f" Over 100% means that in the rest, {self.worse} {lead}."
+        if max(rescue.low, breaking.low) > whole:
+            return " Over 100% means that the mix goes beyond both policies."
+        if least < 0.5 and min(rescue.value, breaking.value) >= CARRIES:
+            return f" These seeds would also allow as little as {percent(max(least, 0))}."
+        return ""
+
     def _hand_over(self, scored: Scored, phrase: Phrase, scores: Mapping[str, Estimate]) -> str:
-        rescue, breaking, share, control = (
-            scores[name].value for name in ("rescue", "break", "share", "control")
-        )
-        extent = f" ({percent(share)} of the steps)" * isinstance(scored.candidate, Rule | Choices)
-        opening = "The gap arises" if min(rescue, breaking) >= CARRIES else "Part of the gap arises"
-        opening = opening if scored.confirmed else "It is not confirmed that the gap arises"
+        said = {
+            name: percent(s.value) if np.isfinite(s.value) else "-" for name, s in scores.items()
+        }
+        place = phrase.place
+        if isinstance(scored.candidate, Rule | Choices):
+            place += f" ({said['share']} of the steps)"
         deed = phrase.deed.format(own=self.worse, other=self.better)
-        sentence = (
-            f"{opening} {phrase.place}{extent}: {deed} closes {percent(rescue)} of the gap, and "
-            f"the reverse opens {percent(breaking)} of it. Handing over at random gives "
-            f"{percent(control)}."
+        test = (
+            f"{deed} closes {said['rescue']} of the gap (at random, {said['control_rescue']}), and "
+            f"the reverse opens {said['break']} of it (at random, {said['control_break']})."
         )
-        if scored.confirmed and min(rescue, breaking) > 1.05:
-            sentence += f" Over 100% means that in the rest, {self.worse} is the better policy."
-        elif scored.confirmed and max(rescue, breaking) > 1.05:
-            sentence += " Over 100% means that the mix goes beyond both policies."
-        return sentence
+        if not scored.confirmed:
+            return f"It is not confirmed that the gap arises {place}: {test}"
+        opening = "The gap arises" if scored.is_answer else "Part of the gap arises"
+        return f"{opening} {place}: {test}{self._remark(scores['rescue'], scores['break'])}"
 
     def finding(self, scored: Scored) -> Finding:
         phrase, scores = self.phrase(scored.candidate), scored.estimates()
@@ -128,27 +175,122 @@ class Wording:
         else:
             sentence = self._hand_over(scored, phrase, scores)
         kind, condition, _, _, where = phrase
-        return Finding(kind, sentence, scored.confirmed, condition, scored.seeds, scores, where)
+        seeds = len(scored.seeds)
+        return Finding(kind, sentence, scored.confirmed, condition, seeds, scores, where)
 
-    def call(self, found: Sequence[Finding], tried: Mapping[str, int]) -> tuple[Call, str]:
-        """`tried` counts the search's candidates of each kind."""
-        confirmed = [finding for finding in found if finding.confirmed]
-        counts = listing([f"{count} {kind}" for kind, count in tried.items()] or ["no"])
-        nowhere = (
-            f"No one place was found to carry the gap: of {counts} candidates, none was confirmed "
-            "to do better than handing over at random. The gap may be spread over the whole "
-            f"behaviour, or take more episodes to place ({option('budget', 'N')})."
+    def failures(self, search: Search, scored: Sequence[Scored]) -> list[Failure]:
+        def test(candidate: Candidate) -> str:
+            deed = "scrambling" if isinstance(candidate, Inputs) else "handing over"
+            return f"{deed} {self.phrase(candidate).condition}"
+
+        found = []
+        for each in scored:
+            if each.failed_on is not None:
+                found.append(Failure(test(each.candidate), each.failed_on))
+            elif (seed := first_failure(each.outcome.control, each.seeds)) is not None:
+                found.append(Failure(f"the control for {test(each.candidate)}", seed))
+        return found + [Failure(test(each), seed) for each, seed in search.race.failed.items()]
+
+    def _nowhere(self, search: Search) -> str:
+        kinds = Counter(self.phrase(each).kind for each in search.race.scores)
+        tried = listing([f"{n} {kind}" for kind, n in kinds.items() if kind != "input"] or ["no"])
+        more = f"more episodes to place ({option('budget', 'N')})"
+        cause = f"The gap may be spread over the whole behaviour, or take {more}."
+        if t_statistic(search.ranking.gaps) <= 1:
+            seeds = len(search.ranking.seeds)
+            cause = f"The search's {seeds} seeds hardly show the gap, so it takes {more}."
+        return (
+            f"No one place was found to carry the gap: {tried} candidates were tried on a few "
+            "seeds, and the best were not confirmed to carry clearly more than their share, and "
+            f"than handing over at random. {cause}"
         )
-        if not confirmed:
-            return "spread", nowhere
-        most, first = max(finding.carries for finding in confirmed), confirmed[0]
+
+    def call(self, found: Sequence[Finding], search: Search) -> tuple[Call, str]:
+        """`found` has the findings in order, those that are confirmed first."""
+        if not found or not found[0].confirmed:
+            return "spread", self._nowhere(search)
+        first = found[0]
         if first.kind == "input":
-            both = [first.sentence, nowhere]
+            both = [first.sentence, self._nowhere(search)]
             return "partial", " ".join(both[::-1] if first.where[MORE_TO_LOSE] else both)
-        left = f" Up to {percent(1 - most)} of the gap is left." * (most < CARRIES)
         swaps = "".join(
             f" Within the network, {each.condition} carry {percent(each.carries)} of the gap."
-            for each in confirmed[1:]
-            if each.kind == "weights"
+            for each in found[1:]
+            if each.confirmed and each.kind == "weights"
         )
-        return "partial" if left else "localized", first.sentence + left + swaps
+        if first.carries >= CARRIES:
+            return "localized", first.sentence + swaps
+        left = f" That leaves about {percent(1 - first.carries)} of the gap."
+        return "partial", first.sentence + left + swaps
+
+
+def likeness(visits: Visits) -> str:
+    apart = float(visits.disagreement.mean())
+    if apart == 0:
+        return "They act alike in every state that was compared."
+    verb = "They act nearly alike" if apart < NEARLY_ALIKE else "They do not act alike"
+    if visits.discrete:
+        return f"{verb}: in the same states, {percent(apart)} of their choices differ."
+    return f"{verb}: in the same states, their actions are {percent(apart)} of their spread apart."
+
+
+def _concentration(gaps: Sample) -> str:
+    if np.ptp(gaps) == 0:
+        return "Every seed gives the same gap, so other seeds may be no fresh test of a finding."
+    holding = int(np.argmax(np.sort(gaps)[::-1].cumsum() >= 0.9 * gaps.sum())) + 1
+    ahead = int((gaps < -1e-5 * abs(gaps.mean())).sum())
+    return f"{holding} of {len(gaps)} seeds hold 90% of the gap, and {ahead} go the other way."
+
+
+def _endings(steps: Both, words: Wording) -> Iterator[str]:
+    if all((each == words.max_steps).all() for each in steps):
+        yield f"Every episode of both policies lasts the full {words.max_steps:,} steps."
+        return
+    for name, each in zip((words.better, words.worse), steps, strict=True):
+        early = each[each < words.max_steps]
+        when = f", typically at step {np.median(early):,.0f}" if len(early) else ""
+        part = percent(len(early) / len(each))
+        yield f"{name} ends {part} of its episodes before the limit of {words.max_steps:,}{when}."
+
+
+def _reward_terms(compared: Comparison) -> Iterator[str]:
+    (better, worse), count = (each.terms for each in compared.surveys), len(compared.searched)
+    # A term that one policy is never paid may be missing from its `info`.
+    both = {k: [t.get(k, np.zeros(count)) for t in (better, worse)] for k in {**better, **worse}}
+    means = {
+        key: (float(a.mean()), float(b.mean()))
+        for key, (a, b) in both.items()
+        if np.isfinite([a, b]).all() and differs(a, b, ALPHA / len(both))
+    }
+    largest = sorted(means, key=lambda key: -abs(means[key][0] - means[key][1]))
+    if terms := [f"{key} {' against '.join(amounts(*means[key]))}" for key in largest]:
+        names = " against ".join(compared.names)
+        yield (
+            f"Reward terms in info that differ, {names}, per episode on the search's {count} "
+            f"seeds: {listing(terms, MOST_TERMS)}."
+        )
+
+
+def description(compared: Comparison) -> list[str]:
+    """What the two policies do by themselves. None of it tests a cause."""
+    lines = [*_endings(compared.steps, Wording.of(compared)), *_reward_terms(compared)]
+    if compared.is_real and compared.bench.trial.env.repeats:
+        return [_concentration(compared.gaps), *lines]
+    return lines
+
+
+def last_takeover(search: Search, words: Wording) -> Iterator[str]:
+    """Only of those steps at which the interval is on one side of `CARRIES`."""
+    rescues = {}
+    for rule in search.takeovers():
+        if rule in search.race.scores:
+            both, gaps = search.ranking.effects(rule)
+            if gaps.sum() > 0:
+                rescues[math.ceil(rule.clauses[0].threshold)] = ratio_estimate(both[0], gaps)
+    late = min((step for step in rescues if rescues[step].high < CARRIES), default=math.inf)
+    in_time = [step for step in rescues if rescues[step].low >= CARRIES and step < late]
+    opening = f"On a few seeds, if {words.better} takes over from {words.worse} at step"
+    if in_time:
+        yield f"{opening} {max(in_time)}, it still closes over {percent(CARRIES)} of the gap."
+    if late < math.inf:
+        yield f"{opening} {late}, it closes under {percent(CARRIES)} of the gap."

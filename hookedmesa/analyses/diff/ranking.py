@@ -1,5 +1,6 @@
-"""What the search has run so far, and what that says of each candidate."""
+"""How much each candidate seems to explain, from a few seeds. It orders them, and confirms none."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -8,8 +9,9 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import optimize
 
-from hookedmesa.analyses.diff.bench import Bench, Runs, seed_effects
+from hookedmesa.analyses.diff.bench import Bench, Both, Runs, seed_effects
 from hookedmesa.analyses.diff.candidates import Candidate, Condition, Inputs, Rule
+from hookedmesa.analyses.search import Scores
 
 # Even a seed without a gap is drawn, with this part of the mean gap as its size.
 SMALLEST_SIZE = 0.25
@@ -17,6 +19,11 @@ SMALLEST_SIZE = 0.25
 # and how much of that is its own, which no overlapping rule shares.
 PRIOR_DEVIATION, OWN_DEVIATION = 0.4, 0.12
 COMPARED_STATES = 2048
+# To hand over more, in either direction, is to swap the two policies, which explains nothing.
+LARGEST_SHARE = 0.9
+# What a second threshold must add, and the most that a rule gains by following a sharp edge in
+# the disagreement, which places a threshold more finely than episodes can.
+CLAUSE_COST, EDGE_BONUS = 0.03, 0.15
 
 
 class Guess(NamedTuple):
@@ -25,6 +32,31 @@ class Guess(NamedTuple):
     first: float
     second: float
     share: float
+
+
+def _capped(score: float) -> float:
+    return min(score, 1.0) + 0.05 * min(max(score - 1, 0.0), 1.0)
+
+
+def hand_over_merit(rescue: float, breaking: float, share: float) -> float:
+    """The score's excess over the share, which is about what handing over at random scores.
+
+    The weaker direction counts most, since any disturbance can supply one of them.
+    """
+    weaker, stronger = sorted(map(_capped, (rescue, breaking)))
+    excess = (0.7 * weaker + 0.3 * stronger - share) / math.sqrt(max(1 - share, 0.15))
+    return min(excess, 1.5 * weaker)
+
+
+def reliance_merit(better_loss: float, worse_loss: float) -> float:
+    """Highest where one policy loses as much as the gap, and the other nothing."""
+    difference = abs(better_loss - worse_loss)
+    contrast = difference / (abs(better_loss) + abs(worse_loss) + 1e-9)
+    return min(difference, 1.0) * contrast**2
+
+
+def complement(candidate: Candidate) -> Candidate | None:
+    return candidate.complement() if isinstance(candidate, Condition) else None
 
 
 def spread_by_size(
@@ -42,8 +74,12 @@ def spread_by_size(
     return np.array(list(dict.fromkeys([*drawn, *by_gap])))
 
 
-class Ledger:
-    """Each candidate has been run on some first few of `seeds`."""
+class Ranking:
+    """Each candidate has been run on some first few of `seeds`.
+
+    Attributes:
+        edges: How well each rule fits the disagreement, if it was drawn from that.
+    """
 
     def __init__(self, bench: Bench, seeds: Sequence[int]) -> None:
         alone = bench.scores(bench.visits.totals)
@@ -53,12 +89,10 @@ class Ledger:
         sizes = np.abs(self.gaps) * np.where(self.gaps > 0, 1, 0.5)
         sizes += SMALLEST_SIZE * sizes.mean() + 1e-12
         order = spread_by_size(self.gaps, sizes)
-        self.seeds, self._alone, self._sizes = (
-            [seeds[i] for i in order],
-            alone[:, order],
-            sizes[order],
-        )
+        self.seeds = [seeds[i] for i in order]
+        self._alone, self._sizes = alone[:, order], sizes[order]
         self.runs: dict[Candidate, Runs] = {}
+        self.edges: dict[Rule, float] = {}
         self.guesses: dict[Candidate, Guess] = {}
         self._weights = cache(self._weights_at)
         # At random: the table goes step by step, so a stride would skip whole episodes.
@@ -76,24 +110,18 @@ class Ledger:
         return np.asarray(1 / np.minimum(1, scale * sizes[:depth]))
 
     def depth(self, candidate: Candidate) -> int:
-        return self.runs[candidate].steps.shape[1] if candidate in self.runs else 0
+        return len(self.runs[candidate].steps[0])
 
-    def cost(self, candidate: Candidate, depth: int) -> int:
-        return 2 * max(0, min(depth, len(self.seeds)) - self.depth(candidate))
+    def effects(self, candidate: Candidate, depth: int | None = None) -> tuple[Both, np.ndarray]:
+        """Its two directions on each of its seeds, and the gap there, weighted to stand for all."""
+        depth = depth or self.depth(candidate)
+        weights, alone = self._weights(depth), self._alone[:, :depth]
+        both = seed_effects(candidate, self.runs[candidate].scores[:, :depth], alone)
+        return weights * both, weights * (alone[0] - alone[1])
 
-    def extend(self, depths: Mapping[Candidate, int]) -> None:
-        """Run each candidate on those of its first seeds that it lacks."""
-        mirrors: dict[Candidate, Candidate | None] = {}
-        for each, depth in depths.items():
-            if self.cost(each, depth) and each not in mirrors.values():
-                mirrors[each] = each.complement() if isinstance(each, Condition) else None
-        jobs = [(each, self.seeds[self.depth(each) : depths[each]]) for each in mirrors]
-        for (each, mirror), runs in zip(mirrors.items(), self.bench.run(jobs), strict=True):
-            self.runs[each] = self.runs[each].then(runs) if each in self.runs else runs
-            if mirror is not None:
-                self.runs[mirror] = self.runs[each].mirrored()
-        if jobs:
-            self._update_guesses()
+    def carried(self, candidate: Candidate) -> float:
+        """The guess at its weaker direction."""
+        return min(self.guesses[candidate][:2]) if candidate in self.guesses else 0.0
 
     def shares(self, candidate: Candidate) -> Float[np.ndarray, "2"]:
         """For a rule, less how much more it holds on its few seeds' states than on all seeds'."""
@@ -108,13 +136,11 @@ class Ledger:
     def _measured(self, candidate: Candidate) -> tuple[float, float, float, float, float]:
         """The two directions, the share, and one seed's variance in their mean and half their
         difference."""
-        runs, depth = self.runs[candidate], self.depth(candidate)
-        weights, alone = self._weights(depth), self._alone[:, :depth]
-        gaps, both = alone[0] - alone[1], seed_effects(candidate, runs.scores, alone)
+        depth, (both, gaps) = self.depth(candidate), self.effects(candidate)
         # A few seeds may hold next to none of the gap.
-        total = max(weights @ gaps, np.abs(weights @ np.abs(gaps)) / 3, 1e-12)
-        first, second = both @ weights / total
-        errors = (both - np.outer((first, second), gaps)) * weights / total
+        total = max(gaps.sum(), np.abs(gaps).sum() / 3, 1e-12)
+        first, second = both.sum(axis=1) / total
+        errors = (both - np.outer((first, second), gaps)) / total
         sum_error, difference_error = errors[0] + errors[1], errors[0] - errors[1]
         spreads = [depth**2 / (depth - 1) * (e @ e) / 4 for e in (sum_error, difference_error)]
         return first, second, self.shares(candidate).mean(), spreads[0], spreads[1]
@@ -134,7 +160,7 @@ class Ledger:
             inside = [each.holds(self.states) for each in tried if isinstance(each, Rule)]
             overlap[np.ix_(rules, rules)] = 4 * np.cov(inside, bias=True)
         # A condition and its complement are one measurement, which must not count twice.
-        copies = [1 + (isinstance(e, Condition) and e.complement() in self.runs) for e in tried]
+        copies = [1 + (complement(each) in self.runs) for each in tried]
 
         def pooled(values: np.ndarray, prior: np.ndarray, spread: np.ndarray) -> np.ndarray:
             noise = (depths * spread + 2 * spread.mean()) / (depths + 2) / depths * copies
@@ -145,3 +171,22 @@ class Ledger:
         # Mixing may harm both directions' hybrids, which lowers rescue and raises break.
         tilt = pooled((first - second) / 2, np.abs(overlap) ** 2 / 4 + 0.25, spreads[1])
         self.guesses |= zip(tried, map(Guess, mean + tilt, mean - tilt, shares), strict=True)
+
+    def _merit(self, candidate: Candidate) -> float:
+        guess = self.guesses[candidate]
+        if isinstance(candidate, Inputs):
+            return reliance_merit(guess.first, guess.second)
+        if self.shares(candidate).max() > LARGEST_SHARE:
+            return -math.inf
+        merit = hand_over_merit(*guess)
+        if isinstance(candidate, Rule):
+            merit *= 1 + EDGE_BONUS * self.edges.get(candidate, 0.0)
+            # Of two rules that do as well, that on what the policies see is the better account.
+            derived = max(candidate.columns) > self.bench.visits.signals.step_column
+            merit -= CLAUSE_COST * (len(candidate.clauses) - 1 + derived)
+        return merit
+
+    def merits(self, scores: Mapping[Candidate, Scores]) -> dict[Candidate, float]:
+        self.runs = {each: Runs(*arrays) for each, arrays in scores.items()}
+        self._update_guesses()
+        return {each: self._merit(each) for each in scores}
