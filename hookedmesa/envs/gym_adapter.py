@@ -196,7 +196,7 @@ class GymEnvironment(Environment):
         return kind(self._simulators, seeds, self.readouts, self.max_steps)
 
     def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
-        policy = self._plan.admitted(policy, self.observation_space.shape)
+        policy = self._plan.admitted(policy, self.observation_space)
         explained = self._plan.explains_bounds(policy.info, self.name)
         explained = explained or has_older_bounds(self.name, policy.info.observation_space)
         if NO_CONTACT_FORCES in self.factory.wrappers:

@@ -1,12 +1,18 @@
 """The environment that a policy's side files record, with the user's options laid over it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import torch
+from gymnasium import Space
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor
+
+from hookedmesa.envs.hints import check_precision
 from hookedmesa.envs.ids import NO_VELOCITY, task_of, without_simulator
-from hookedmesa.envs.narrowing import columns_of, narrowed, widest
-from hookedmesa.envs.recipe import HIDE_VELOCITY, Recipe, Source, users_source
+from hookedmesa.envs.recipe import HIDE_VELOCITY, Recipe, Source, in_words, users_source
+from hookedmesa.envs.wrappers.observations import TimeFeature
 from hookedmesa.envs.wrappers.table import (
     Wrap,
     Wrapping,
@@ -15,8 +21,10 @@ from hookedmesa.envs.wrappers.table import (
     users_wrapping,
 )
 from hookedmesa.errors import InputError, option, printable
+from hookedmesa.policy.encoder import ObservationEncoder
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import EnvironmentRecord, PolicyInfo, WrapperRecord
+from hookedmesa.policy.sites import OBSERVATION
 
 _NO_WRAPPERS = "none"
 
@@ -129,11 +137,9 @@ def _remedies(first: Recipe, second: Recipe) -> str:
     return " and ".join(flag for flag, differs in differing.items() if differs)
 
 
-def _in_words(record: EnvironmentRecord) -> str:
-    parts = [f"{key}={value!r}" for key, value in record.kwargs.items()]
-    parts += [short_name(wrapper.name) for wrapper in record.wrappers]
-    parts += [f"a stack of {record.frame_stack} frames"] * (record.frame_stack != 1)
-    return ", ".join([record.id or "no id", *parts])
+def _recorded(record: EnvironmentRecord) -> str:
+    wrappers = [short_name(wrapper.name) for wrapper in record.wrappers]
+    return ", ".join([record.id or "no id", *in_words(record.kwargs, wrappers, record.frame_stack)])
 
 
 class Plan:
@@ -151,9 +157,9 @@ class Plan:
         self.request, self.fallback, self.infos = request, fallback, infos
         known = infos or [PolicyInfo("A trial made without policies")]
         self._wanted = [(_label(info), self._own(info)) for info in known]
-        self.recipe = widest([recipe for _, recipe in self._wanted])
+        self.recipe = _widest([recipe for _, recipe in self._wanted])
         for info, (_, own) in zip(known, self._wanted, strict=True):
-            if widest([own, self.recipe]) != self.recipe:
+            if _widest([own, self.recipe]) != self.recipe:
                 raise self._not_shared(info)
 
     def _own(self, info: PolicyInfo) -> Recipe:
@@ -169,7 +175,7 @@ class Plan:
             return ()
         if self.request == Request.of(None):
             return (printable(f"The environment is {self.recipe}, from the side files."),)
-        had = "; ".join(dict.fromkeys(map(_in_words, telling)))
+        had = "; ".join(dict.fromkeys(map(_recorded, telling)))
         return (printable(f"The environment is {self.recipe}. The side files record {had}."),)
 
     def _not_shared(self, info: PolicyInfo) -> InputError:
@@ -187,13 +193,14 @@ class Plan:
             return False
         return task_of(record.id or "") == task_of(name)
 
-    def admitted(self, policy: HookedMesaPolicy, shape: tuple[int, ...] | None) -> HookedMesaPolicy:
-        """`policy`, taking its own part of observations of this shape. Raises if it has none."""
-        own = self._own(policy.info)
+    def admitted(self, policy: HookedMesaPolicy, space: Space[Any]) -> HookedMesaPolicy:
+        """`policy`, taking its own part of these observations. Raises if it has none."""
+        own, shape = self._own(policy.info), space.shape
+        check_precision(policy, space)
         if own == self.recipe:
             return policy
-        columns = columns_of(own, self.recipe, shape)
-        part = narrowed(policy, columns, shape[0]) if columns and shape else None
+        columns = _columns_of(own, self.recipe, shape)
+        part = _narrowed(policy, columns, shape[0]) if columns and shape else None
         if part is None:
             raise self._not_shared(policy.info)
         return part
@@ -201,4 +208,70 @@ class Plan:
     def remarks(self, info: PolicyInfo) -> list[str]:
         own = self._own(info)
         part = f"{_label(info)} is shown only the values that it gets in {own}."
-        return [part] * (own != self.recipe)
+        return [] if own == self.recipe else [part]
+
+
+class PartEncoder(ObservationEncoder):
+    """Gives some of an observation's values to a policy's own encoder."""
+
+    columns: Int[Tensor, " column"]
+
+    def __init__(self, own: ObservationEncoder, columns: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.own, self.precise, self.shape = own, own.precise, (width,)
+        self.register_buffer("columns", torch.tensor(columns), persistent=False)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.own.input_shape
+
+    def forward(
+        self, obs: Shaped[Tensor, "row ..."], dtype: torch.dtype
+    ) -> Shaped[Tensor, "row part"]:
+        return self.own.forward(obs[..., self.columns], dtype)
+
+    def statistics(self) -> tuple[Float[Tensor, "..."], Float[Tensor, "..."]]:
+        return self.own.statistics()
+
+    def __str__(self) -> str:
+        return str(self.own)
+
+
+def _is_timed(recipe: Recipe) -> bool:
+    return bool(recipe.wrappers) and recipe.wrappers[-1].wrap is TimeFeature
+
+
+def _widest(recipes: Sequence[Recipe]) -> Recipe:
+    """The first, with the time feature and the deepest stack that any of them has.
+
+    Those only add values, so policies that differ in them can share episodes, each on its own part.
+    """
+    first = recipes[0]
+    timers = [recipe.wrappers[-1] for recipe in recipes if _is_timed(recipe)]
+    wrappers = first.wrappers if _is_timed(first) else (*first.wrappers, *timers[:1])
+    return replace(first, wrappers=wrappers, frame_stack=max(r.frame_stack for r in recipes))
+
+
+def _columns_of(own: Recipe, shared: Recipe, shape: tuple[int, ...] | None) -> list[int] | None:
+    """Where `own`'s observation lies in `shared`'s, which has this shape. None if it does not."""
+    if shape is None or len(shape) != 1 or _widest([own, shared]) != shared:
+        return None
+    frame = shape[0] // shared.frame_stack
+    kept = frame - (_is_timed(shared) and not _is_timed(own))
+    newest = range(shared.frame_stack - own.frame_stack, shared.frame_stack)
+    return [index * frame + column for index in newest for column in range(kept)]
+
+
+def _narrowed(policy: HookedMesaPolicy, columns: list[int], width: int) -> HookedMesaPolicy | None:
+    """`policy` as one that takes `width` values. None unless it takes as many as `columns`."""
+    own = policy.encoder
+    if isinstance(own, PartEncoder) and own.shape == (width,):
+        return policy
+    if not isinstance(own, ObservationEncoder) or own.shape != (len(columns),):
+        return None
+    site = replace(policy.site(OBSERVATION), shape=(width,))
+    return policy.variant(
+        encoder=PartEncoder(own, columns, width).to(policy.device),
+        info=replace(policy.info, observation_space=None),
+        _sites=policy.sites | {OBSERVATION: site},
+    )

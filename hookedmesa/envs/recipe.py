@@ -1,7 +1,7 @@
 """How to make an environment: an id or a function, its arguments, wrappers and a frame stack."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -18,6 +18,7 @@ from hookedmesa.envs.ids import (
     task_of,
 )
 from hookedmesa.envs.simulators import Env
+from hookedmesa.envs.wrappers.atari import as_whole_games
 from hookedmesa.envs.wrappers.observations import FrameStack, without_contact_forces
 from hookedmesa.envs.wrappers.table import Wrap, Wrapping, users_wrapping
 from hookedmesa.errors import InputError, option
@@ -90,7 +91,8 @@ class Recipe:
         if NO_VELOCITY.search(source) and source not in gymnasium.registry:
             source, acting = NO_VELOCITY.sub("", source), (users_wrapping(HIDE_VELOCITY), *acting)
         version = current_version(source)
-        acting = (NO_CONTACT_FORCES,) * version.hides_contact_forces + acting
+        if version.hides_contact_forces:
+            acting = (NO_CONTACT_FORCES, *acting)
         retired = None if version.id == source else source
         kwargs, spec = {**version.kwargs, **(kwargs or {})}, gymnasium.registry.get(version.id)
         return cls(version.id, kwargs, acting, frame_stack, retired, spec)
@@ -124,18 +126,57 @@ class Recipe:
                 with self.blamed(f"The wrapper {wrapper}"), needing_simulators(wrapper.name):
                     env = wrapper(env)
                 _check_made(env, f"The wrapper {wrapper.name}")
-            return env if self.frame_stack == 1 else FrameStack(env, self.frame_stack)
+            _refuse_running_statistics(env)
+            if self.frame_stack != 1:
+                env = FrameStack(env, self.frame_stack)
+            return as_whole_games(env)
 
     @property
     def changes(self) -> list[str]:
         """In words, what sets it apart from its source."""
-        stack = [f"a stack of {self.frame_stack} frames"] * (self.frame_stack != 1)
-        given = [f"{key}={value!r}" for key, value in self.kwargs.items()]
-        return [*given, *map(str, self.wrappers), *stack]
+        return in_words(self.kwargs, map(str, self.wrappers), self.frame_stack)
 
     def __str__(self) -> str:
         name = getattr(self.source, "text", getattr(self.source, "__name__", self.source))
         return f"{name} with {', '.join(self.changes)}" if self.changes else str(name)
+
+
+def in_words(kwargs: Mapping[str, Any], wrappers: Iterable[str], frame_stack: int) -> list[str]:
+    parts = [*(f"{key}={value!r}" for key, value in kwargs.items()), *wrappers]
+    return parts if frame_stack == 1 else [*parts, f"a stack of {frame_stack} frames"]
+
+
+def _keeps_learning(env: Env, wrapper: Env) -> bool:
+    if hasattr(wrapper, "update_running_mean"):
+        return bool(wrapper.update_running_mean)
+    # Anyone's copy of RunningMeanStd. Only a step shows whether its wrapper has frozen it.
+    held = vars(wrapper).values()
+    moments = [each for each in held if {"mean", "count"} <= set(getattr(each, "__dict__", ()))]
+    counts = [str(each.count) for each in moments]
+    if moments:
+        env.reset(seed=0)
+        env.step(env.action_space.sample())
+    return counts != [str(each.count) for each in moments]
+
+
+def _refuse_running_statistics(env: Env) -> None:
+    """Each episode has its own environment, so they would never be those of training."""
+    wrapper = env
+    while isinstance(wrapper, gymnasium.Wrapper):
+        if _keeps_learning(env, wrapper):
+            name = type(wrapper).__name__
+            remedy = (
+                "Leave it out, and pass the statistics of training as "
+                f"{option('normalizer', 'FILE')}; or give it those and stop its updates, as "
+                "update_running_mean = False does."
+            )
+            if "reward" in name.lower():
+                remedy = "Leave it out: only training needs it, and returns are the task's own."
+            raise InputError(
+                f"The environment's {name} keeps updating its statistics, so they are not those "
+                f"of training. {remedy}"
+            )
+        wrapper = wrapper.env
 
 
 def _check_made(env: object, maker: str) -> None:

@@ -34,6 +34,8 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
         root = names[0].partition("/")[0]
         if f"{root}/data.pkl" not in names:
             raise InputError(f"it is a zip archive, but not of a policy ({_FORMATS}).")
+        if sb3.is_saved_policy(archive.read(f"{root}/data.pkl")):
+            return sb3.from_saved_policy(content, path, options)
         return read_checkpoint(load_tensors(content), path, options)
     if content[4:9] == b"\0\0\0\0{":
         if container.metadata_of(content) is None:

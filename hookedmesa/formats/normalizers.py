@@ -105,11 +105,11 @@ class Statistics:
 
 
 def keyed_arrays(value: Any) -> Keyed:
-    """A batch of observations, pickled or not. Empty if there is none."""
+    """A batch of observations, pickled or not, in its own dtype. Empty if there is none."""
     parts = as_mapping(value)
     parts = {"": value} if parts is None else parts
-    arrays = {key: as_array(part) for key, part in parts.items() if part is not None}
-    return {key: array.astype(np.float64) for key, array in arrays.items() if array.size}
+    arrays = {k: v if isinstance(v, np.ndarray) else as_array(v) for k, v in parts.items()}
+    return {key: array for key, array in arrays.items() if parts[key] is not None and array.size}
 
 
 def _numbers(values: Mapping[str, Any]) -> Keyed:

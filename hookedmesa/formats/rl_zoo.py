@@ -33,11 +33,6 @@ class ZooRun:
     normalizes: bool
     environment: EnvironmentRecord
 
-    @property
-    def frame_stack(self) -> int:
-        """How many frames were joined after the normaliser. 1 if none were."""
-        return self.environment.frame_stack
-
 
 def _settings(path: Path) -> dict[str, Any] | None:
     """Empty if there is no such file, and None if it holds something other than settings."""
@@ -81,11 +76,15 @@ def _own_folder(model: Path) -> Path | None:
         folders = [f for f in folders if not (model.parent / f"{f.name}.zip").exists()]
     others = [path for path in model.parent.glob("*.zip") if path != model]
     owned = []
-    for folder in [model.parent] * (model.parent / "config.yml").is_file() + folders:
+    if (model.parent / "config.yml").is_file():
+        folders.insert(0, model.parent)
+    for folder in folders:
         args = _optional_settings(folder / "args.yml") or {}
         named = _is_named_for(model, folder, args)
-        if named or (named is None and not any(_is_named_for(o, folder, args) for o in others)):
-            owned += [folder] * bool(_CONFIG_KEYS & (_settings(folder / "config.yml") or {}).keys())
+        if named is None:
+            named = not any(_is_named_for(other, folder, args) for other in others)
+        if named and _CONFIG_KEYS & (_settings(folder / "config.yml") or {}).keys():
+            owned.append(folder)
     if len(owned) > 1:
         raise InputError(
             f"it is not clear which config.yml is its own ({', '.join(map(str, owned[:4]))}). "

@@ -42,6 +42,8 @@ class ObservationEncoder(nn.Module):
         raw_shape: Another shape in which observations may come, to be reshaped.
         channels_first: `shape` is (channel, height, width), and an image that comes as
             (height, width, channel) is transposed.
+        frames: How many were joined on the last axis after the normaliser, oldest first. The
+            frames that pad the start of an episode were never normalised, so they stay zero.
     """
 
     mean: Float[Tensor, "..."] | None
@@ -58,6 +60,7 @@ class ObservationEncoder(nn.Module):
         categories: Sequence[int] | None = None,
         raw_shape: Sequence[int] | None = None,
         channels_first: bool = False,
+        frames: int = 1,
     ) -> None:
         super().__init__()
         if clip is not None and not clip > 0:
@@ -72,7 +75,7 @@ class ObservationEncoder(nn.Module):
         for name, values in (("mean", centre), ("std", deviation)):
             self.register_buffer(name, values if values is None or self.precise else values.float())
         self.register_buffer("first", None, persistent=False)
-        self.clip, self.channels_first = clip, channels_first
+        self.clip, self.channels_first, self.frames = clip, channels_first, frames
         self.categories = None if categories is None else [int(n) for n in categories]
         self.raw_shape = None if raw_shape is None else tuple(raw_shape)
         # An embedding takes whole numbers as they are.
@@ -151,13 +154,15 @@ class ObservationEncoder(nn.Module):
             columns = (obs if self.first is None else obs - self.first).unbind(-1)
             obs = torch.cat(list(map(_one_hot, columns, self.categories)), dim=-1)
             obs = obs.to(dtype)
-        buffers = self._buffers
+        buffers, raw = self._buffers, obs
         if buffers["mean"] is not None:
             obs = obs - buffers["mean"]
         if buffers["std"] is not None:
             obs = obs / buffers["std"]
         if self.clip is not None:
             obs = obs.clamp(-self.clip, self.clip)
+        if self.frames > 1:
+            obs = _keeping_padding(raw, obs, self.frames)
         return obs if obs.dtype == dtype else obs.to(dtype)
 
     def statistics(self) -> tuple[Float[Tensor, "..."], Float[Tensor, "..."]]:
@@ -233,6 +238,17 @@ def _is_far_from_zero(mean: Float[Tensor, "..."], std: Float[Tensor, "..."] | No
     if spread.numel() != mean.numel():
         return bool(mean.abs().max() > 100 * spread.min())
     return bool((mean.flatten().abs() > 100 * spread.flatten()).any())
+
+
+def _keeping_padding(
+    raw: Float[Tensor, "row ..."], normalised: Float[Tensor, "row ..."], frames: int
+) -> Float[Tensor, "row ..."]:
+    """Padding is the leading frames of exact zeros: `FrameStack` never lets a real one be such."""
+    filled = (raw != 0).type_as(normalised).unflatten(-1, (frames, -1))
+    newest = torch.arange(frames, device=raw.device).unsqueeze(-1) == frames - 1
+    begun = (filled.sum([*range(1, raw.ndim - 1), raw.ndim], True).cumsum(-2) > 0) | newest
+    each: Tensor = normalised.unflatten(-1, (frames, -1))
+    return (each * begun.type_as(each)).flatten(-2)
 
 
 def _one_hot(column: Shaped[Tensor, " row"], count: int) -> Shaped[Tensor, "row count"]:

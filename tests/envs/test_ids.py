@@ -7,9 +7,11 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import wrappers
+from stable_baselines3 import PPO
 
 from hookedmesa import GymEnvironment, InputError, ShadowField, Trial, evaluate
 from hookedmesa.policy.info import PolicyInfo
+from tests.formats.sb3_kit import model_of
 from tests.helpers import random_policy
 
 
@@ -52,6 +54,16 @@ def test_retired_ant_has_no_contact_forces_unless_the_policy_saw_some():
     assert forces(GymEnvironment("Ant-v4", env_kwargs={"use_contact_forces": True}).factory()) > 0
     with pytest.raises(InputError, match=r"saw contact forces.*use_contact_forces"):
         evaluate(random_policy((111, 4, 8), obs_mean=np.full(111, 0.1)), env="Ant-v3")
+
+
+def test_a_models_last_observation_shows_its_contact_forces():
+    model = model_of(PPO, gymnasium.make("Ant-v4", use_contact_forces=True))
+    model._last_obs = np.zeros((1, 111))
+    assert evaluate(model, env="Ant-v3", seeds=1, max_steps=2).readouts["steps"][0] == 2
+    model._last_obs[0, 60] = 1
+    model.save("ant.zip")
+    with pytest.raises(InputError, match="saw contact forces"):
+        evaluate("ant.zip", env="Ant-v3")
 
 
 def test_lunar_landers_older_bounds_are_no_sign_of_a_wrapper():

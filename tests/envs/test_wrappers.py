@@ -5,9 +5,16 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.wrappers import TransformObservation
+from gymnasium.wrappers import (
+    AtariPreprocessing,
+    NormalizeObservation,
+    NormalizeReward,
+    TransformObservation,
+)
 from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from stable_baselines3.common.atari_wrappers import AtariWrapper
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from hookedmesa import GymEnvironment, InputError
 from hookedmesa.envs.repeatability import Rehearsal, Repeats
@@ -69,12 +76,68 @@ def test_atari_frames_are_sb3s(game, sticky):
     name = f"{game}NoFrameskip-v4"
     wrapper = f"AtariWrapper(action_repeat_probability={sticky})"
     env = GymEnvironment(name, wrappers=[wrapper], frame_stack=4)
-    scoring = {"terminal_on_life_loss": False, "clip_reward": False}
+    scoring = {"clip_reward": False}
     theirs = vectorised(
         lambda: AtariWrapper(gymnasium.make(name), action_repeat_probability=sticky, **scoring), 4
     )
     assert_plays_like(env.factory(), theirs, 60)
     assert (env.max_steps, env.notes) == (108_000 // 4, ())
+
+
+def whole_game(env, seed=2):
+    env.reset(seed=seed)
+    score, over = 0.0, False
+    while not over:
+        _, reward, over, _, _ = env.step(1)
+        score += reward
+    return score, env.unwrapped.ale.getEpisodeFrameNumber()
+
+
+@pytest.mark.parametrize("wrapper", ["AtariWrapper", AtariWrapper])
+def test_an_atari_episode_is_the_game_that_sb3s_monitor_scores(wrapper):
+    name = "SpaceInvadersNoFrameskip-v4"
+    ours = GymEnvironment(name, wrappers=[wrapper]).factory()
+    monitor = Monitor(gymnasium.make(name))
+    theirs = AtariWrapper(monitor)
+    theirs.reset(seed=2)
+    while not monitor.get_episode_rewards():
+        if theirs.step(1)[2] and not monitor.get_episode_rewards():
+            theirs.reset()
+    # An episode that was cut short must not leak into the next.
+    play(ours)
+    assert whole_game(ours) == (*monitor.get_episode_rewards(), *monitor.get_episode_lengths())
+
+
+def test_atari_preprocessing_goes_on_after_a_lost_life():
+    def own(env):
+        return AtariPreprocessing(env, terminal_on_life_loss=True)
+
+    env = GymEnvironment("BreakoutNoFrameskip-v4", wrappers=[own]).factory()
+    whole_game(env)
+    assert env.unwrapped.ale.lives() == 0
+
+
+class Whitening(gymnasium.ObservationWrapper):
+    def __init__(self, env, learns=True):
+        super().__init__(env)
+        self.moments, self.learns = RunningMeanStd(shape=(3,)), learns
+
+    def observation(self, obs):
+        if self.learns:
+            self.moments.update(obs[None])
+        return obs - self.moments.mean
+
+
+@pytest.mark.parametrize("wrapper", [NormalizeObservation, NormalizeReward, Whitening])
+def test_statistics_that_keep_learning_are_refused(wrapper):
+    def frozen(env):
+        env = wrapper(env)
+        setattr(env, "learns" if wrapper is Whitening else "update_running_mean", False)
+        return env
+
+    with pytest.raises(InputError, match=f"{wrapper.__name__} keeps updating"):
+        GymEnvironment(lambda: TransformObservation(wrapper(pendulum()), np.negative, None))
+    assert GymEnvironment("Pendulum-v1", wrappers=[frozen]).max_steps == 200
 
 
 def test_history_holds_observations_and_then_actions():

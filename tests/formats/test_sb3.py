@@ -172,3 +172,28 @@ def test_a_zip_under_any_name_loads_without_the_framework():
         "assert not {'stable_baselines3', 'sb3_contrib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "actions"),
+    [(PPO, BOUNDED), (SAC, BOUNDED), (TD3, BOUNDED), (TQC, BOUNDED)]
+    + [(algorithm, spaces.Discrete(3)) for algorithm in (DQN, QRDQN, MaskablePPO)],
+)
+def test_a_policy_that_was_saved_alone_is_that_of_its_zip(algorithm, actions):
+    model = model_of(algorithm, Anything(VECTOR, actions), activation_fn=nn.ELU)
+    model.policy.save("policy.pth")
+    alone, (zipped, _) = load("policy.pth"), zipped_and_live(model)
+    assert alone.fingerprint() == zipped.fingerprint()
+    assert "normalizer=FILE" in alone.info.notes[0]
+
+
+def test_a_policy_that_was_saved_alone_runs_nothing():
+    class Planted:
+        def __reduce__(self):
+            return open, ("ran", "w")
+
+    policy = model_of(PPO, Anything()).policy
+    arguments = policy._get_constructor_parameters() | {"optimizer_class": Planted()}
+    torch.save({"state_dict": policy.state_dict(), "data": arguments}, "policy.pth")
+    assert load("policy.pth").outputs == 2
+    assert not Path("ran").exists()

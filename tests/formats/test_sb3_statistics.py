@@ -13,7 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from hookedmesa import InputError
+from hookedmesa import InputError, evaluate, export
 from tests.formats.sb3_kit import (
     VECTOR,
     Anything,
@@ -27,16 +27,6 @@ from tests.formats.sb3_kit import (
 
 OBS = samples(spaces.Box(-1, 1, (3,)))
 BOTH = pytest.mark.parametrize("algorithm", [PPO, SAC])
-
-
-class Clock(Anything):
-    def reset(self, seed=None, options=None):
-        self.time = 0
-        return np.zeros(5, np.float32), {}
-
-    def step(self, action):
-        self.time += 1
-        return np.full(5, self.time / 2, np.float32), 0.0, self.time == 14, False, {}
 
 
 def pendulums(copies=1):
@@ -68,7 +58,7 @@ def test_each_checkpoint_gets_its_own_statistics(algorithm, caplog):
         name = f"rl_model_{steps}_steps.zip"
         own = VecNormalize.load(f"rl_model_vecnormalize_{steps}_steps.pkl", pendulums())
         assert_close(load(name)(OBS), predict(algorithm.load(name), own.normalize_obs(OBS)))
-    assert "not saved together" not in caplog.text
+    assert "steps after" not in caplog.text
     Path("rl_model_vecnormalize_16_steps.pkl").unlink()
     with pytest.raises(InputError, match="normalizer="):
         load("rl_model_16_steps.zip")
@@ -82,7 +72,7 @@ def test_an_earlier_checkpoint_takes_its_runs_last_statistics_and_says_so(algori
     env.save("vecnormalize.pkl")
     expected = predict(algorithm.load("best_model.zip"), env.normalize_obs(OBS))
     assert_close(load("best_model.zip")(OBS), expected)
-    assert "not saved together" in caplog.text
+    assert "steps after the model" in caplog.text
 
 
 @BOTH
@@ -121,7 +111,7 @@ def test_a_raw_model_beside_another_models_statistics_runs_raw(algorithm):
     owner, env, expected = run(algorithm, copies=4)
     owner.save("owner.zip")
     env.save("vecnormalize.pkl")
-    raw = model_of(algorithm, pendulums(), seed=1).learn(32)
+    raw = model_of(algorithm, pendulums(4), seed=1).learn(32)
     raw.save("raw.zip")
     assert_close(load("owner.zip")(OBS), expected)
     assert_close(load("raw.zip")(OBS), predict(raw, OBS))
@@ -146,17 +136,60 @@ def test_lost_statistics_stop_the_load(algorithm):
     assert_close(load(model)(OBS), predict(model, env.normalize_obs(OBS)))
 
 
-def test_a_sign_of_a_normaliser_that_proves_nothing_is_noted():
-    def shifted():
-        env = gymnasium.make("Pendulum-v1")
-        return TransformObservation(env, lambda obs: obs + 3, env.observation_space)
+def unbounded(dtype):
+    return Anything(spaces.Box(-np.inf, np.inf, (3,), dtype))
 
-    model_of(PPO, shifted()).learn(16).save("shifted.zip")
-    model_of(SAC, Clock()).learn(14).save("just_reset.zip")
-    model_of(SAC, Clock()).learn(20).save("plain.zip")
-    assert "outside its bounds" in load("shifted.zip").info.notes[0]
-    assert "far from the one before" in load("just_reset.zip").info.notes[0]
-    assert not load("plain.zip").info.notes
+
+@BOTH
+@pytest.mark.parametrize(("dtype", "copies"), [(np.float64, 1), (np.float32, 4)])
+def test_a_zip_that_settles_it_runs_quietly_or_stops(algorithm, dtype, copies):
+    def saved(wrap):
+        env = wrap(DummyVecEnv([lambda: unbounded(dtype)] * copies))
+        model_of(algorithm, env).learn(16).save("model.zip")
+        return "model.zip"
+
+    assert not load(saved(lambda env: env)).info.notes
+    with pytest.raises(InputError, match="trained under VecNormalize"):
+        load(saved(VecNormalize))
+
+
+def test_a_value_that_a_step_left_alone_shows_raw_observations():
+    def with_a_flag(obs):
+        return np.float32([*obs[:2], 1])
+
+    env = TransformObservation(unbounded(np.float32), with_a_flag, None)
+    model_of(SAC, env).learn(8).save("model.zip")
+    assert not load("model.zip").info.notes
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, VecNormalize])
+def test_a_zip_that_cannot_settle_it_says_so_until_it_is_told(wrap):
+    model_of(SAC, wrap(DummyVecEnv([lambda: unbounded(np.float32)]))).learn(8).save("model.zip")
+    [note] = load("model.zip").info.notes
+    assert "normalizer=FILE" in note
+    assert not load("model.zip", normalizer="none").info.notes
+    Path("config.yml").write_text("policy: MlpPolicy\n")
+    assert not load("model.zip").info.notes
+
+
+def test_an_unsettled_zip_asks_about_statistics_unless_they_are_named_for_another():
+    owner, env, _ = run(PPO)
+    owner.save("ppo.zip")
+    env.save("ppo_vecnormalize.pkl")
+    model = model_of(SAC, pendulums()).learn(20)
+    model.save("sac.zip")
+    assert_close(load("sac.zip")(OBS), predict(model, OBS))
+    env.save("vecnormalize.pkl")
+    with pytest.raises(InputError, match="not clear"):
+        load("sac.zip")
+
+
+def test_float32_on_a_float64_task_is_the_trace_of_normalize_observation():
+    model_of(PPO, NormalizeObservation(unbounded(np.float64))).learn(16).save("model.zip")
+    options = {"env": lambda: unbounded(np.float64), "seeds": 1, "max_steps": 2, "jobs": 1}
+    with pytest.raises(InputError, match="NormalizeObservation"):
+        evaluate("model.zip", **options)
+    assert evaluate(load("model.zip", normalizer="none"), **options).readouts["steps"][0] == 2
 
 
 def test_statistics_of_rewards_alone_leave_observations_raw():
@@ -197,6 +230,36 @@ def test_frames_are_normalised_one_by_one_and_padding_stays_zero(algorithm):
         expected = predict(model, np.hstack(blank + [inner.normalize_obs(f) for f in frames]))
         for policy in zipped_and_live(model):
             assert_close(policy(np.hstack(blank + frames)), expected)
+
+
+class Silent(gymnasium.Env):
+    """Only every fifth observation is not all zeros. The reward is the action."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (2,)), spaces.Box(-9, 9, (1,))
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        obs = np.float32([1, 3]) * (self.time % 5 == 0)
+        return obs, float(action[0]), self.time == 12, False, {}
+
+
+def test_real_frames_of_zeros_are_not_taken_for_padding():
+    inner = VecNormalize(DummyVecEnv([Silent]), norm_reward=False)
+    stacked = VecFrameStack(inner, 3)
+    model = model_of(PPO, stacked).learn(32)
+    model.save("model.zip")
+    inner.save("vecnormalize.pkl")
+    inner.training = False
+    [expected], _ = evaluate_policy(model, stacked, 1, return_episode_rewards=True, warn=False)
+    options = {"env": Silent, "frame_stack": 3, "seeds": 2, "jobs": 1}
+    for name in ("stored.safetensors", "stored.onnx"):
+        export("model.zip", name, **options)
+    for name in ("model.zip", "stored.safetensors", "stored.onnx"):
+        assert_close(evaluate(name, **options).readouts["return"][0], expected)
 
 
 def test_statistics_of_a_narrower_task_are_not_taken_for_a_stack():

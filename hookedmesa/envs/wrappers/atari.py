@@ -1,4 +1,4 @@
-"""Atari's usual preprocessing, giving the frames that Stable-Baselines3's wrappers give."""
+"""Atari's preprocessing as Stable-Baselines3 does it, in episodes that are whole games."""
 
 from typing import Any
 
@@ -60,6 +60,83 @@ class FireStart(_Opening):
         return [_FIRE, _FIRE + 1]
 
 
+class EndsAtLostLife(SameObservations):
+    """As EpisodicLifeEnv: after a lost life, a reset is only a step that does nothing."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.was_real_done = True
+
+    def step(self, action: Any) -> Stepped:
+        lives = _lives(self)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.was_real_done = terminated or truncated
+        # Some games go on for a few frames with no life left.
+        return obs, reward, terminated or 0 < _lives(self) < lives, truncated, info
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        if not self.was_real_done:
+            obs, _, terminated, truncated, info = self.env.step(_NOOP)
+            if not (terminated or truncated):
+                return obs, info
+        return self.env.reset(**kwargs)
+
+
+def _lives(env: Env) -> int:
+    return int(env.get_wrapper_attr("ale").lives())
+
+
+class _Score(SameObservations):
+    """Counts the points of a game, also those of the steps that a reset plays."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self.game_score, self.game_ended = 0.0, False
+
+    def step(self, action: Any) -> Stepped:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if not self.game_ended:
+            self.game_score += float(reward)
+            self.game_ended = terminated or truncated
+        return obs, reward, terminated, truncated, info
+
+
+class _WholeGame(SameObservations):
+    """Resets at a lost life, as training does, and goes on. That serves, and empties a stack."""
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self.set_wrapper_attr("was_real_done", True)
+        first = self.env.reset(**kwargs)
+        self.set_wrapper_attr("game_ended", False)
+        return first
+
+    def step(self, action: Any) -> Stepped:
+        lives, read = _lives(self), self.get_wrapper_attr
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated and not truncated and not read("game_ended") and _lives(self) < lives:
+            before = read("game_score")
+            obs, _ = self.env.reset()
+            reward, terminated = float(reward) + read("game_score") - before, read("game_ended")
+        return obs, reward, terminated, truncated, info
+
+
+def as_whole_games(env: Env) -> Env:
+    """An episode is a whole game and its return the score, whoever's wrappers `env` has."""
+    top = outer = gymnasium.Wrapper[Any, Any, Any, Any](env)
+    ends_early = False
+    while isinstance(wrapper := outer.env, gymnasium.Wrapper):
+        if type(wrapper).__name__ == "ClipRewardEnv":
+            outer.env = wrapper.env
+            continue
+        if isinstance(wrapper, gymnasium.wrappers.AtariPreprocessing):
+            wrapper.terminal_on_life_loss = False
+        # Each framework has its own copy of EpisodicLifeEnv, and all keep this attribute.
+        if "was_real_done" in vars(wrapper):
+            wrapper.env, ends_early = _Score(wrapper.env), True
+        outer = wrapper
+    return _WholeGame(top.env) if ends_early else top.env
+
+
 class MaxAndSkip(FrameSkip):
     """Sprites flicker, so the last two frames are merged."""
 
@@ -86,15 +163,16 @@ def atari(
     noop_max: int = 30,
     frame_skip: int = 4,
     screen_size: int = 84,
-    terminal_on_life_loss: bool = False,
+    terminal_on_life_loss: bool = True,
     clip_reward: bool = False,
     action_repeat_probability: float = 0.0,
 ) -> Env:
-    """An episode is a whole game and its return the score, whatever training did about those."""
+    """AtariWrapper, apart from `clip_reward`."""
     meanings = env.get_wrapper_attr("get_action_meanings")()
     if action_repeat_probability:
         env = StickyActions(env, action_repeat_probability)
     env = NoopStart(env, noop_max) if noop_max else env
     env = MaxAndSkip(env, frame_skip)
+    env = EndsAtLostLife(env) if terminal_on_life_loss else env
     env = FireStart(env) if "FIRE" in meanings else env
     return small_and_grey(env, screen_size, screen_size)

@@ -44,6 +44,10 @@ class FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
                 self._frames[key] = deque([np.zeros_like(frame)] * self._count, self._count)
             self._frames[key].append(frame)
             joined[key] = np.concatenate(self._frames[key], axis)
+            # Only padding may be an older frame of exact zeros, since a policy that normalises
+            # each frame must leave the padding alone. No network can feel this value.
+            if frame.dtype.kind == "f" and not frame.any():
+                frame.flat[0] = np.finfo(np.float32).tiny
         return joined.get("", joined)
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:

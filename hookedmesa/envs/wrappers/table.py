@@ -30,7 +30,7 @@ def _stacked_on_new_axis(env: Env, stack_size: int, padding_type: str = "reset")
 
 
 def _left_out(env: Env, **_: Any) -> Env:
-    """It only logs, or shapes what training sees of rewards and lives."""
+    """It only logs, or shapes what training sees of rewards."""
     return env
 
 
@@ -61,7 +61,8 @@ _BASELINES: dict[str, Wrap] = {
     "TruncatedOnSuccessWrapper": actions.EndOnSuccess,
     "DoneOnSuccessWrapper": actions.EndOnSuccess,
     "YAMLCompatResizeObservation": _resized,
-    **dict.fromkeys(("EpisodicLifeEnv", "ClipRewardEnv", "DelayedRewardWrapper"), _left_out),
+    "EpisodicLifeEnv": atari.EndsAtLostLife,
+    **dict.fromkeys(("ClipRewardEnv", "DelayedRewardWrapper"), _left_out),
     **dict.fromkeys(("Monitor", "VecMonitor", "VecCheckNan"), _left_out),
 }
 _GYMNASIUM_OWN = (
@@ -88,6 +89,10 @@ _BY_MODULE = {
     **dict.fromkeys(("gymnasium.wrappers", "gym.wrappers"), _GYMNASIUM),
     **dict.fromkeys(("minigrid.wrappers", "gym_minigrid.wrappers"), _MINIGRID),
 }
+_ONLY_IN_TRAINING = (
+    (atari.atari, "clip_reward"),
+    (wrappers.AtariPreprocessing, "terminal_on_life_loss"),
+)
 
 
 def _known(dotted: str) -> Wrap | None:
@@ -119,8 +124,8 @@ class Wrapping:
         with user_code.running(f"The wrapper {self}"):
             bound = inspect.signature(self.wrap).bind(None, *self.args, **self.kwargs)
         bound.apply_defaults()
-        ignored = ("terminal_on_life_loss", "clip_reward") * (self.wrap is atari.atari)
-        return repr([pair for pair in bound.arguments.items() if pair[0] not in ignored])
+        ignored = next((name for wrap, name in _ONLY_IN_TRAINING if wrap is self.wrap), None)
+        return repr([pair for pair in bound.arguments.items() if pair[0] != ignored])
 
     def __eq__(self, other: object) -> bool:
         same = isinstance(other, Wrapping) and self.wrap == other.wrap

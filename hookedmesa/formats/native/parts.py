@@ -17,7 +17,7 @@ from hookedmesa.policy.encoder import DictEncoder, Encoder, ObservationEncoder, 
 from hookedmesa.policy.memory import InitialState, Memory
 
 MOST_OBSERVED_VALUES = 2**22
-_ENCODER_SETTINGS = ("shape", "clip", "categories", "raw_shape", "channels_first")
+_ENCODER_SETTINGS = ("shape", "clip", "categories", "raw_shape", "channels_first", "frames")
 _SPACE_FIELDS = {
     "Box": ("low", "high"),
     "Discrete": ("n", "start"),
@@ -41,7 +41,7 @@ def build_encoder(described: Json, tensors: Mapping[str, Tensor]) -> Encoder:
         if size > MOST_OBSERVED_VALUES:
             raise InputError(f"its observations pass the limit of {MOST_OBSERVED_VALUES:,} values.")
         mean, std = (tensors.get(f"encoder.{index}.{name}") for name in ("mean", "std"))
-        chosen = {name: settings[name] for name in _ENCODER_SETTINGS}
+        chosen = {name: settings[name] for name in _ENCODER_SETTINGS if name in settings}
         parts[str(key)] = ObservationEncoder(mean=mean, std=std, **chosen)
     return parts[""] if "" in parts else DictEncoder(parts)
 

@@ -1,6 +1,5 @@
 """A model in memory, whose modules are used as they are."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -11,19 +10,25 @@ from gymnasium.wrappers import NormalizeObservation
 from torch import nn
 
 from hookedmesa.errors import InputError, option
-from hookedmesa.formats.normalizers import Statistics, read_statistics
+from hookedmesa.formats.normalizers import Statistics
 from hookedmesa.formats.options import NO_NORMALIZER, LoadOptions, missing_normalizer
-from hookedmesa.formats.sb3.assemble import assemble
-from hookedmesa.formats.sb3.classes import FRAMEWORKS, HARMLESS_METHODS
-from hookedmesa.formats.sb3.extractors import flattened, joined
-from hookedmesa.formats.sb3.history import History
-from hookedmesa.formats.sb3.model import Model
-from hookedmesa.formats.sb3.modules import Method
-from hookedmesa.formats.sb3.observations import telling_bounds
-from hookedmesa.formats.sb3.pairing import Choice, chosen, fit_of, without_statistics
-from hookedmesa.formats.sb3.weights import from_renorm
+from hookedmesa.formats.sb3.model import Method, Model
+from hookedmesa.formats.sb3.networks import assemble
+from hookedmesa.formats.sb3.rebuild import (
+    FRAMEWORKS,
+    HARMLESS_METHODS,
+    flattened,
+    from_renorm,
+    joined,
+)
+from hookedmesa.formats.sb3.vec_normalize import (
+    LastStep,
+    Pairing,
+    from_named_file,
+    paired,
+    without_statistics,
+)
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.layers import ACTIVATIONS, has_torch_hooks, is_chain
 
 # What these build is taken from the model itself.
@@ -99,7 +104,7 @@ def _layers(policy: Any, path: str, hidden: bool) -> list[nn.Module]:
         return [Method(policy.mlp_extractor, _SIDES[path])] if path in _SIDES else []
     module = _submodule(policy, path)
     layers = [] if module is None else _unrolled(module)
-    # The framework's own last step, which the head takes over or `networks_of` puts back.
+    # The framework's own last step, which the head takes over or `assemble` puts back.
     if not hidden and len(layers) > 1:
         clips = type(layers[-1]) is nn.Hardtanh and getattr(policy, "actor", policy).use_sde
         if clips or (type(layers[-1]) is nn.Tanh and policy.squash_output):
@@ -151,37 +156,35 @@ def _check_activation(policy: Any, options: LoadOptions) -> None:
             )
 
 
-def _statistics(model: Any, options: LoadOptions) -> Choice:
-    history, wrapper, env = History.of(vars(model)), model.get_vec_normalize_env(), model.get_env()
-    if options.normalizer == NO_NORMALIZER:
-        return Choice()
-    if options.normalizer is not None:
-        statistics = read_statistics(Path(options.normalizer))
-    elif env is not None and any(env.env_is_wrapped(NormalizeObservation)):
-        raise missing_normalizer("The model's environment has Gymnasium's NormalizeObservation")
-    elif wrapper is None:
-        return without_statistics(history, known_raw=env is not None and bool(history.last))
-    else:
-        _refuse_overrides([name for name in _overridden(wrapper) if "normalize_obs" in name])
-        statistics = Statistics.of_vec_normalize(wrapper, "the model's VecNormalize")
-        assert statistics.usage is not None
-        # `load(path, env)` forgets the last observation, so only the counts can be compared.
-        seen = statistics.usage.observations
-        if statistics.by_key and not history.last and seen < history.steps / 2:
-            raise InputError(
-                f"The model trained for {history.steps:,} steps, and its VecNormalize has seen "
-                f"{seen:,.0f} observations, so it seems to be a new one. Pass the statistics of "
-                f"its training as {option('normalizer', 'FILE')}."
-            )
+def _pairing(model: Any, options: LoadOptions) -> Pairing:
+    last, wrapper, env = LastStep(vars(model)), model.get_vec_normalize_env(), model.get_env()
     frames = getattr(getattr(env, "stacked_obs", None), "n_stack", 1)
-    return chosen(history, statistics, fit_of(history, statistics, frames), frames)
+    if options.normalizer == NO_NORMALIZER:
+        return Pairing()
+    if options.normalizer is not None:
+        return from_named_file(last, Path(options.normalizer), frames)
+    if env is not None and any(env.env_is_wrapped(NormalizeObservation)):
+        raise missing_normalizer("The model's environment has Gymnasium's NormalizeObservation")
+    if wrapper is None:
+        return without_statistics(last, known_raw=env is not None and bool(last.seen))
+    _refuse_overrides([name for name in _overridden(wrapper) if "normalize_obs" in name])
+    statistics = Statistics.of_vec_normalize(wrapper, "the model's VecNormalize")
+    assert statistics.usage is not None
+    # `load(path, env)` forgets the last observation, so only the counts can be compared.
+    seen = statistics.usage.observations
+    if statistics.by_key and not last.seen and seen < last.steps / 2:
+        raise InputError(
+            f"The model trained for {last.steps:,.0f} steps, and its VecNormalize has seen "
+            f"{seen:,.0f} observations, so it seems to be a new one. Pass the statistics of "
+            f"its training as {option('normalizer', 'FILE')}."
+        )
+    return paired(last, statistics, frames)
 
 
 def from_live_model(model: Any, options: LoadOptions) -> HookedMesaPolicy:
     options.refuse("head", "module")
     _refuse_overrides([name for name in _overridden(model) if name.endswith(".predict")])
     _check_activation(model.policy, options)
-    parts, choice = model_of(model.policy, vars(model)), _statistics(model, options)
-    bounds = telling_bounds(model.observation_space, True, bool(choice.statistics.by_key))
-    kept = None if options.normalizer is not None else copy.deepcopy(bounds)
-    return assemble(parts, choice, PolicyInfo(type(model).__name__, observation_space=kept))
+    parts, pairing = model_of(model.policy, vars(model)), _pairing(model, options)
+    current = True if options.normalizer is None else None
+    return assemble(parts, pairing, type(model).__name__, current)

@@ -1,27 +1,37 @@
-"""Each algorithm's actor, critic and distribution, from the parts of its policy."""
+"""Each algorithm's encoder, actor, critic and distribution, from the parts of its policy."""
 
+import copy
 import math
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, takewhile
+from typing import Any
 
+import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from hookedmesa.envs.spaces import category_counts
+from hookedmesa.envs.hints import SAW_CONTACT_FORCES, has_contact_forces
+from hookedmesa.envs.spaces import array_spaces, category_counts
 from hookedmesa.errors import InputError
-from hookedmesa.formats.networks import ExpectedValue, Recurrent, zero_state
-from hookedmesa.formats.sb3.model import Model
-from hookedmesa.formats.sb3.modules import QFunction, StateDependentLogStd
+from hookedmesa.formats.networks import ByKey, ExpectedValue, Recurrent, zero_state
+from hookedmesa.formats.normalizers import Normalizer, Statistics, keyed_arrays
+from hookedmesa.formats.sb3.model import Model, OneHot, QFunction, StateDependentLogStd
+from hookedmesa.formats.sb3.vec_normalize import Pairing, is_image, may_be_stacked
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution, Categorical, EpsilonGreedy, Gaussian
+from hookedmesa.policy.encoder import DictEncoder, Encoder, ObservationEncoder
 from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.memory import InitialState
 from hookedmesa.policy.sites import ACTION, NORMALIZED
 
 Layers = list[nn.Module]
+_TQC_ATTRIBUTE = "top_quantiles_to_drop_per_net"
+_LAST_OBSERVATIONS = ("_last_obs", "_last_original_obs")
 
 
 @dataclass(frozen=True)
@@ -143,7 +153,7 @@ def _q_function(model: Model, front: Layers, features: Layers) -> Branch:
         model, front, features, "actor.features_extractor", "critic.features_extractor"
     )
     assert isinstance(model.actions, spaces.Box)
-    of_quantiles = "top_quantiles_to_drop_per_net" in model.attributes
+    of_quantiles = "n_quantiles" in model.settings or _TQC_ATTRIBUTE in model.attributes
     return Branch(QFunction(own, critics, model.actions, of_quantiles), (site, ACTION))
 
 
@@ -168,11 +178,12 @@ def _q_learning(model: Model, front: Layers, path: str) -> Networks:
     layers = model.extractor(f"{path}.features_extractor") + model.layers(f"{path}.{path}", False)
     if path == "quantile_net":
         layers.append(ExpectedValue(None, True, sum(category_counts(model.actions) or ())))
-    exploration = EpsilonGreedy(float(model.attributes["exploration_rate"]))
+    rate = model.attributes.get("exploration_rate")
+    exploration = None if rate is None else EpsilonGreedy(float(rate))
     return Networks(nn.Sequential(*front, *layers), _head(model, False), None, exploration)
 
 
-def networks_of(model: Model, front: Layers) -> Networks:
+def _networks_of(model: Model, front: Layers) -> Networks:
     """`front` comes before everything else, for the actor and the critic alike."""
     if model.has("value_net"):
         return _actor_critic(model, front)
@@ -186,3 +197,91 @@ def networks_of(model: Model, front: Layers) -> Networks:
     # ARS has an actor alone.
     layers = front + model.extractor("features_extractor") + model.layers("action_net", False)
     return Networks(nn.Sequential(*layers), _head(model, model.settings["squash_output"]))
+
+
+def _way_in(
+    space: Space[Any], part: Normalizer, frames: int, scales_images: bool
+) -> tuple[ObservationEncoder, nn.Module]:
+    mean, std, clip, shape = part.mean, part.std, part.clip, space.shape or ()
+    counts = category_counts(space)
+    finish: nn.Module = nn.Identity()
+    if is_image(space) and scales_images:
+        std, clip = np.asarray(255.0 if std is None else 255 * std), clip and clip / 255
+    # Stable-Baselines3 ignores a discrete space's `start`, which an encoder would take off.
+    if counts is not None and np.any(getattr(space, "start", 0)):
+        finish, counts = OneHot(counts), None
+    elif mean is not None and std is not None and frames > 1:
+        mean, std = np.tile(mean, frames), np.tile(np.broadcast_to(std, mean.shape), frames)
+    transposed = is_image(space) and shape[0] == min(shape)
+    frames = 1 if mean is None else frames
+    return ObservationEncoder(shape, mean, std, clip, counts, None, transposed, frames), finish
+
+
+def _encoding(model: Model, statistics: Statistics, frames: int) -> tuple[Encoder, list[nn.Module]]:
+    """The encoder, and any layers that finish its work. `statistics` are of one of `frames`."""
+    parts = array_spaces(model.observations)
+    if not parts or len(parts) != len(getattr(model.observations, "spaces", parts)):
+        raise InputError(f"its observations ({model.observations}) are not arrays.")
+    scales, encoders, steps = bool(model.settings.get("normalize_images", True)), {}, {}
+    for key, space in parts.items():
+        own = statistics.by_key.get(key, Normalizer())
+        encoders[key], steps[key] = _way_in(space, own, frames, scales)
+    # `net.0` is the normalised stack.
+    needed = frames > 1 or any(type(step) is not nn.Identity for step in steps.values())
+    if "" in parts:
+        return encoders[""], [steps[""]] if needed else []
+    return DictEncoder(encoders), [ByKey(steps, join=False)] if needed else []
+
+
+def _telling_bounds(space: Space[Any], current: bool, normalised: bool) -> Space[Any] | None:
+    """The part of `space` whose bounds an environment must share, or else it lacks a wrapper.
+
+    Args:
+        space: As saved.
+        current: Whether Gymnasium 1.0 or later made it. Bounds changed before that, so of older
+            ones only those that are alike in every channel tell: wrappers that rescale set such.
+        normalised: Whether a VecNormalize was used, which gives an image other bounds.
+    """
+    kept = {
+        key: part
+        for key, part in array_spaces(space).items()
+        if isinstance(part, spaces.Box)
+        and not may_be_stacked(part)
+        and not (normalised and len(part.shape) == 3)
+        and (current or len(np.unique(part.low)) == len(np.unique(part.high)) == 1)
+    }
+    return kept.get("", spaces.Dict(list(kept.items())) if kept else None)
+
+
+def _actions_sent(space: Space[Any]) -> Space[Any]:
+    """Stable-Baselines3 numbers its choices from 0, whatever the space says."""
+    if isinstance(space, spaces.Discrete):
+        return spaces.Discrete(int(space.n))
+    return spaces.MultiDiscrete(space.nvec) if isinstance(space, spaces.MultiDiscrete) else space
+
+
+def assemble(model: Model, pairing: Pairing, name: str, current: bool | None) -> HookedMesaPolicy:
+    """`current` is as for `_telling_bounds`, or None if the observations' bounds tell nothing."""
+    encoder, front = _encoding(model, pairing.statistics, pairing.frames)
+    networks, bounds = _networks_of(model, front), None
+    if current is not None:
+        bounds = _telling_bounds(model.observations, current, bool(pairing.statistics.by_key))
+    last = [keyed_arrays(model.attributes.get(n)).get("") for n in _LAST_OBSERVATIONS]
+    forces = any(has_contact_forces(batch) for batch in last if batch is not None)
+    info = PolicyInfo(
+        name,
+        "Stable-Baselines3",
+        notes=pairing.notes,
+        training={SAW_CONTACT_FORCES: True} if forces else {},
+        observation_space=copy.deepcopy(bounds),
+        action_space=_actions_sent(model.actions),
+    )
+    return HookedMesaPolicy(
+        networks.actor,
+        head=networks.head,
+        initial_state=networks.initial_state,
+        critic=networks.critic,
+        distribution=networks.distribution,
+        encoder=encoder,
+        info=info,
+    )

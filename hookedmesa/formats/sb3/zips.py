@@ -1,41 +1,94 @@
-"""A model that `model.save` wrote."""
+"""The files that `model.save` and `model.policy.save` write."""
 
+import base64
+import io
+import json
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from gymnasium import Space, spaces
 from torch import nn
 
-from hookedmesa.errors import InputError, option
-from hookedmesa.formats.archives import check_size, load_tensors
+from hookedmesa.errors import InputError, option, reading
+from hookedmesa.formats.archives import check_size, load_tensors, open_zip
+from hookedmesa.formats.inert_pickle import Record, as_array, as_mapping, attributes, read_pickle
 from hookedmesa.formats.layers import State
-from hookedmesa.formats.options import LoadOptions, activation_class
+from hookedmesa.formats.options import NO_NORMALIZER, LoadOptions, activation_class
+from hookedmesa.formats.pickle_limits import check_pickles
 from hookedmesa.formats.rl_zoo import read_zoo_run
-from hookedmesa.formats.sb3 import classes, extractors
-from hookedmesa.formats.sb3.assemble import assemble
-from hookedmesa.formats.sb3.data import Data
-from hookedmesa.formats.sb3.history import History
+from hookedmesa.formats.sb3 import rebuild
 from hookedmesa.formats.sb3.live import model_of
 from hookedmesa.formats.sb3.model import Model
-from hookedmesa.formats.sb3.observations import telling_bounds
-from hookedmesa.formats.sb3.search import statistics_for
-from hookedmesa.formats.sb3.weights import Weights, built, with_weights
+from hookedmesa.formats.sb3.networks import assemble
+from hookedmesa.formats.sb3.rebuild import Weights, built, with_weights
+from hookedmesa.formats.sb3.vec_normalize import LastStep, Pairing, from_folder, from_named_file
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.info import PolicyInfo
+
+MAX_CATEGORIES = 2**20
+
+
+class Data(Mapping[str, Any]):
+    """A zip's JSON, which reads like `vars(model)`. A pickled attribute is read inertly."""
+
+    def __init__(self, written: dict[str, Any]) -> None:
+        self.written = written
+
+    def __getitem__(self, name: str) -> Any:
+        entry = self.written[name]
+        # The readable copy beside a pickle is rounded, and may be elided.
+        if isinstance(entry, dict) and ":serialized:" in entry:
+            pickled = read_pickle(base64.b64decode(entry[":serialized:"]))
+            return _space(pickled) if name.endswith("_space") else pickled
+        return entry
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.written
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.written)
+
+    def __len__(self) -> int:
+        return len(self.written)
+
+
+def _space(pickled: Any) -> Space[Any]:
+    """Today's Gymnasium space, from the record of any version's, or of gym's."""
+    kind, fields = pickled.class_name, attributes(pickled)
+    if kind == "Dict":
+        parts = as_mapping(fields["spaces"]) or {}
+        # A list keeps the saved order, in which features are joined.
+        return spaces.Dict([(key, _space(part)) for key, part in parts.items()])
+    if kind == "Box":
+        low, high = as_array(fields["low"]), as_array(fields["high"])
+        return spaces.Box(low, high, dtype=low.dtype.type)
+    if kind not in ("Discrete", "MultiDiscrete", "MultiBinary"):
+        raise InputError(f"it has a space of the kind {kind or 'custom'}, which is not supported.")
+    counts = as_array(fields["nvec" if kind == "MultiDiscrete" else "n"]).astype(int)
+    if (counts.prod if kind == "MultiBinary" else counts.sum)(dtype=float) > MAX_CATEGORIES:
+        raise InputError(f"its {kind} space is past the limit of {MAX_CATEGORIES:,} values.")
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(counts.tolist())
+    start = as_array(fields.get("start", 0)).astype(int)
+    if kind == "Discrete":
+        return spaces.Discrete(int(counts), start=int(start))
+    return spaces.MultiDiscrete(counts, start=start + 0 * counts)
+
 
 # The policies of `imitation` only set layer sizes.
-_KNOWN_POLICIES = (*classes.FRAMEWORKS, "imitation.policies.base.")
+_KNOWN_POLICIES = (*rebuild.FRAMEWORKS, "imitation.policies.base.")
 Extractor = Callable[[State], list[nn.Module]]
 
 
 def _with_users_class(data: Data, state: State, named: Callable[..., Any]) -> Model:
     """The policy, built by the user's own class as Stable-Baselines3 builds it."""
     saved = {k: v for k, v in data["policy_kwargs"].items() if not k.startswith("optimizer_")}
-    kwargs = {} if isinstance(named, nn.Module) else classes.plain_arguments(saved)
+    kwargs = {} if isinstance(named, nn.Module) else rebuild.plain_arguments(saved)
     args = [data["observation_space"], data["action_space"]]
     if "n_delta" not in data:
         args.append(lambda _: 0.0)  # The learning rate, which ARS does not take.
@@ -48,11 +101,10 @@ def _extractor(data: Data, options: LoadOptions) -> tuple[Extractor, LoadOptions
     """What builds the extractor, and the options that it leaves for the rest of the policy."""
     settings, space = data["policy_kwargs"], data["observation_space"]
     saved = settings.get("features_extractor_class")
-    if saved is None or classes.origin_of(saved) in extractors.STANDARD:
-        return partial(extractors.standard, space=space), options
-    name = re.sub(
-        r"<class '(.*)'>", r"\1", data.written["policy_kwargs"]["features_extractor_class"]
-    )
+    if saved is None or rebuild.origin_of(saved) in rebuild.STANDARD_EXTRACTORS:
+        return partial(rebuild.standard_extractor, space=space), options
+    written = data.written["policy_kwargs"]["features_extractor_class"]
+    name = rebuild.origin_of(saved) or re.sub(r"<class '(.*)'>", r"\1", str(written))
     named, activation = options.user_callable(), None
     if named is None and options.activation is not None:
         activation, options = (
@@ -60,17 +112,17 @@ def _extractor(data: Data, options: LoadOptions) -> tuple[Extractor, LoadOptions
             replace(options, activation=None),
         )
     kwargs = settings.get("features_extractor_kwargs") or {}
-    custom = extractors.CustomExtractor(name[:100], space, kwargs, named, activation)
+    custom = rebuild.CustomExtractor(name[:100], space, kwargs, named, activation)
     return custom, replace(options, module=None)
 
 
 def _activation(
     settings: Mapping[str, Any], default: str | None, options: LoadOptions
-) -> classes.Activation:
+) -> rebuild.Activation:
     saved, named = settings.get("activation_fn"), options.user_callable()
     if named is None:
-        return classes.activation_of(saved, default, options)
-    if saved is None or classes.torch_activation(saved) is not None:
+        return rebuild.activation_of(saved, default, options)
+    if saved is None or rebuild.torch_activation(saved) is not None:
         raise InputError(f"it names no custom class, so {option('module')} does not apply.")
     if options.activation is not None:
         raise InputError(f"give its activation as {option('module')} or by name, not both.")
@@ -78,14 +130,14 @@ def _activation(
 
 
 def _rebuilt(data: Data, state: State, options: LoadOptions, known: bool) -> tuple[Model, Weights]:
-    settings, origin = dict(data["policy_kwargs"]), classes.origin_of(data["policy_class"])
-    classes.check_settings(settings)
+    settings, origin = dict(data["policy_kwargs"]), rebuild.origin_of(data.get("policy_class"))
+    rebuild.check_settings(settings)
     is_ars = "n_delta" in data
     if not known:
         # Nothing shows which of ARS's two classes it extends, or which extractor it sets.
         plain = not is_ars and not any("features_extractor." in key for key in state)
         plain = plain and "features_extractor_class" not in settings
-        classes.check_custom_policy(data.written["policy_class"], options, plain)
+        rebuild.check_custom_policy(data.written["policy_class"], options, plain)
     if is_ars:
         settings.setdefault("squash_output", not origin.endswith("ARSLinearPolicy"))
     extractor, options = _extractor(data, options)
@@ -97,6 +149,9 @@ def _rebuilt(data: Data, state: State, options: LoadOptions, known: bool) -> tup
     weights = Weights(state, activation, float(settings.get("batch_norm_eps", 0.001)))
     buffer = data.written.get("rollout_buffer_class") or {}
     masked = "maskable" in origin or "maskable" in buffer.get("__module__", "")
+    if "policy_class" not in data:
+        # A policy that was saved alone lists all its arguments, and MaskablePPO's has no gSDE.
+        masked = on_policy and "use_sde" not in settings
     model = Model(
         data,
         state,
@@ -109,35 +164,68 @@ def _rebuilt(data: Data, state: State, options: LoadOptions, known: bool) -> tup
     return model, weights
 
 
-def _gymnasium_is_current(archive: zipfile.ZipFile) -> bool:
-    listed = archive.read("system_info.txt") if "system_info.txt" in archive.namelist() else b""
-    return bool(re.search(rb"Gymnasium: [1-9]", listed))
+def _last_step(path: Path) -> LastStep:
+    with reading(path, "a Stable-Baselines3 model"):
+        return LastStep(Data(json.loads(open_zip(path.read_bytes()).read("data"))))
 
 
-def from_zip(archive: zipfile.ZipFile, path: Path, options: LoadOptions) -> HookedMesaPolicy:
-    options.refuse("head")
-    data, saved = Data(archive), load_tensors(archive.read("policy.pth"))
+def _policy(
+    data: Data, saved: State, path: Path, options: LoadOptions, current: bool | None
+) -> HookedMesaPolicy:
+    options.refuse("head", "obs_shape")
     # `torch.compile` adds this to the keys of whatever it wraps.
     state = {key.replace("_orig_mod.", ""): tensor for key, tensor in saved.items()}
     check_size(list(state.values()))
-    known = classes.origin_of(data["policy_class"]).startswith(_KNOWN_POLICIES)
+    known = "policy_class" not in data
+    known = known or rebuild.origin_of(data["policy_class"]).startswith(_KNOWN_POLICIES)
     weights = None
     if not known and (named := options.user_callable()) is not None:
         model = _with_users_class(data, state, named)
     else:
         model, weights = _rebuilt(data, state, options, known)
 
-    zoo = read_zoo_run(path)
-    choice = statistics_for(path, History.of(data), zoo, options.normalizer)
-    info = PolicyInfo(path.stem, environment=None if zoo is None else zoo.environment)
-    # gym's bounds were often not those of the same task today, and its wrappers left them alone.
-    if options.normalizer is None and "gymnasium." in data.written["observation_space"][":type:"]:
-        current, normalised = _gymnasium_is_current(archive), bool(choice.statistics.by_key)
-        info = replace(
-            info, observation_space=telling_bounds(model.observations, current, normalised)
-        )
-    policy = assemble(model, choice, info)
+    zoo, last, given = read_zoo_run(path), LastStep(data), options.normalizer
+    if given is None:
+        pairing = from_folder(last, path, zoo, _last_step)
+    elif given == NO_NORMALIZER:
+        pairing = Pairing()
+    else:
+        pairing = from_named_file(last, Path(given), zoo.environment.frame_stack if zoo else 1)
+    policy = assemble(model, pairing, path.stem, current if given is None else None)
+    policy.info = replace(policy.info, environment=zoo.environment if zoo else None)
     if weights is not None:
         actors = "actor.features_extractor" if model.has("actor") else "features_extractor"
         weights.check_all_used(partial(model.same_weights, actors))
     return policy
+
+
+def from_zip(archive: zipfile.ZipFile, path: Path, options: LoadOptions) -> HookedMesaPolicy:
+    """What `model.save` wrote."""
+    data, current = Data(json.loads(archive.read("data"))), None
+    # gym's bounds were often not those of the same task today, and its wrappers left them alone.
+    if "gymnasium." in data.written["observation_space"][":type:"]:
+        listed = archive.read("system_info.txt") if "system_info.txt" in archive.namelist() else b""
+        current = bool(re.search(rb"Gymnasium: [1-9]", listed))
+    return _policy(data, load_tensors(archive.read("policy.pth")), path, options, current)
+
+
+def is_saved_policy(pickled: bytes) -> bool:
+    """Whether this is the `data.pkl` in a file that `model.policy.save` wrote."""
+    return b"_dummy_schedule" in pickled and b"observation_space" in pickled
+
+
+def from_saved_policy(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy:
+    """It holds the weights and the arguments of the policy, but nothing of its training."""
+    archive = open_zip(content)
+    pickled = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+    check_pickles(pickled)
+    # Its spaces and classes are read as records, and never imported.
+    named = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
+    stand_ins: list[Any] = [(type("Record", (Record,), {"origin": n}), n) for n in named]
+    with torch.serialization.safe_globals(stand_ins):
+        saved = load_tensors(content)
+    settings = {key: value for key, value in saved["data"].items() if key != "lr_schedule"}
+    current = False if settings["observation_space"].origin.startswith("gymnasium.") else None
+    both = {key: _space(settings.pop(key)) for key in ("observation_space", "action_space")}
+    data = Data({**both, "policy_kwargs": settings})
+    return _policy(data, saved["state_dict"], path, options, current)
