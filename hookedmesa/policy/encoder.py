@@ -247,8 +247,7 @@ def _keeping_padding(
     filled = (raw != 0).type_as(normalised).unflatten(-1, (frames, -1))
     newest = torch.arange(frames, device=raw.device).unsqueeze(-1) == frames - 1
     begun = (filled.sum([*range(1, raw.ndim - 1), raw.ndim], True).cumsum(-2) > 0) | newest
-    each: Tensor = normalised.unflatten(-1, (frames, -1))
-    return (each * begun.type_as(each)).flatten(-2)
+    return torch.flatten(normalised.unflatten(-1, (frames, -1)) * begun.type_as(filled), -2)
 
 
 def _one_hot(column: Shaped[Tensor, " row"], count: int) -> Shaped[Tensor, "row count"]:
