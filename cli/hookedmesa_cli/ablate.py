@@ -34,8 +34,8 @@ def ablate(
     ] = False,
     method: Annotated[str, Option(metavar="NAME", help="zero, mean or resample.")] = "mean",
     top: Annotated[
-        int, Option(metavar="N", help="Run only this many, chosen by gradient attribution.")
-    ] = 256,
+        int | None, Option(metavar="N", help="Run only the N that move the action most.")
+    ] = None,
     controls: Annotated[
         int,
         Option(

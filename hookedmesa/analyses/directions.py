@@ -32,8 +32,17 @@ MOST_ROWS = 2**16
 _FORMS = "probe:TARGET[:N], component:N, feature:N, mean-difference, or a saved FILE[:N]"
 
 
+def _check_finite(site: Site, values: Shaped[Tensor, "..."]) -> None:
+    if not values.isfinite().all():
+        raise InputError(
+            f"{site.name} holds NaN or infinite readings, so it has no directions. Choose a later "
+            f"site with {option('layer')}."
+        )
+
+
 def spread_of(site: Site, values: Shaped[Tensor, "row ..."]) -> Spread:
     """Of its units, with each place of an image or a sequence as one more row."""
+    _check_finite(site, values)
     return Spread.of(site.by_unit(values).flatten(0, 1))
 
 
@@ -142,6 +151,8 @@ class Directions:
 
     def find(self, source: DirectionSource) -> tuple[str, Basis]:
         """A name for the direction, and its basis, which may have several columns."""
+        if self.site.name.startswith("input"):
+            _check_finite(self.site, self.values)
         if isinstance(source, str | Path):
             name, basis = str(source), self._named(str(source))
         else:
@@ -172,6 +183,7 @@ def fitting_rows(
     values = activations(policy, states, site.name, site.by_unit).flatten(0, 1)
     if not values.is_floating_point():
         raise InputError(f"{site.name} holds whole numbers, which have no directions.")
+    _check_finite(site, values)
     if len(values) > MOST_ROWS:
         order = torch.randperm(len(values), generator=torch.Generator().manual_seed(0))
         values = values[order[:MOST_ROWS]]

@@ -47,8 +47,6 @@ class Target:
         known = np.ones(len(rows), dtype=bool) if known is None else known
         if rows.dtype.kind not in ("biuf" if kind == "number" else "biufU"):
             raise InputError(f"The target {name!r} holds something other than numbers.")
-        if rows.dtype.kind == "f" and not np.isfinite(rows).all():
-            raise InputError(f"The target {name!r} holds NaN or infinite values.")
         if not 1 <= rows.shape[1] <= MOST_COMPONENTS:
             raise InputError(
                 f"The target {name!r} has {rows.shape[1]:,} values at each step, and the limit is "

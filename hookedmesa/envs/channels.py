@@ -91,7 +91,7 @@ def _task_names(task: Any) -> Names | None:
     if kind in _WALKERS.split():
         positions, velocities = _joint_names(task.model)
         hidden = getattr(task, "_exclude_current_positions_from_observation", True)
-        skipped = hidden * (1 if kind in _WALKERS.split()[:3] else 2)
+        skipped = 0 if not hidden else 1 if kind in _WALKERS.split()[:3] else 2
         names = [*positions[skipped:], *velocities]
         rest = "contact force" if kind == "AntEnv" else "body dynamics"
         return (*names, *(f"{rest} {index}" for index in range(size - len(names))))

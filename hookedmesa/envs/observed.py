@@ -11,10 +11,13 @@ from hookedmesa.policy.trees import Rows, count, leaves
 
 # An array with several axes and more values than this is a picture, not a list of channels.
 MOST_GRID_VALUES = 128
+# Unless it is a matrix with no more rows or columns than this, as a stack of vectors is.
+MOST_STACKED = 10
 
 
 def is_image(part: Tensor) -> bool:
-    return part.ndim > 2 and part.shape[1:].numel() > MOST_GRID_VALUES
+    is_stack = part.ndim == 3 and min(part.shape[1:]) <= MOST_STACKED
+    return part.ndim > 2 and part.shape[1:].numel() > MOST_GRID_VALUES and not is_stack
 
 
 def vectors(obs: Rows) -> Float[np.ndarray, "row channel"]:
@@ -29,7 +32,8 @@ def labelled_channels(obs: Rows, names: Sequence[str] | None) -> dict[int, tuple
     for key, part in (obs if isinstance(obs, dict) else {"": obs}).items():
         size = part.shape[1:].numel()
         for index in () if is_image(part) else range(size):
-            plain = f"{key}[{index}]" if key else f"channel {index}"
+            # The channels of a grid are its planes, so one of its values goes by its place.
+            plain = f"{key or 'obs'}[{index}]" if key or part.ndim > 3 else f"channel {index}"
             channels[first + index] = names[first + index] if names else plain, key
         first += size
     return channels

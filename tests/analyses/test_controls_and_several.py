@@ -14,7 +14,7 @@ from hookedmesa import (
     ablate,
     evaluate,
 )
-from hookedmesa.analyses.ablate.targets import random_edits
+from hookedmesa.analyses.ablate.targets import random_sets
 from tests.helpers import cli, cli_json, normal
 from tests.networks import policy_of, walk
 
@@ -58,10 +58,9 @@ def test_a_direction_is_held_against_random_subspaces():
 
 
 def test_random_sets_are_as_large_as_the_target_and_avoid_it():
-    assert [edit.units for edit in random_edits(Replace([0, 1]), 4, 19).values()] == [[2, 3]]
-    most = [edit.units for edit in random_edits(Replace([0, 1, 2]), 4, 19).values()]
-    assert sorted(most) == [[0, 1, 3], [0, 2, 3], [1, 2, 3]]
-    assert not random_edits(Replace([0, 1]), 2, 19)
+    assert random_sets([0, 1], range(4), 19) == [[2, 3]]
+    assert sorted(random_sets([0, 1, 2], range(4), 19)) == [[0, 1, 3], [0, 2, 3], [1, 2, 3]]
+    assert not random_sets([0, 1], range(2), 19)
 
 
 @pytest.mark.parametrize("units", [[[]], [1.5], [[0, 6]]])

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from hookedmesa.analyses.effects import effect_text, estimate_text, excludes_zero, failure_text
 from hookedmesa.analyses.several import by_name, by_policy
 from hookedmesa.envs.recorded import NAME as RECORDING
-from hookedmesa.policy.sites import OBSERVATION
 from hookedmesa.reports.canvas import (
     GREY,
     ORANGE,
@@ -25,13 +25,11 @@ from hookedmesa.reports.canvas import (
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
+    amounts,
     as_detail,
-    decimals_for,
-    effect_with_interval,
     meanings,
     number,
     table,
-    with_interval,
 )
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
@@ -46,90 +44,97 @@ SHOWN, LISTED = 8, 15
 DEEDS = {"zero": "Zeroing {}", "mean": "Holding {} at its mean", "resample": "Scrambling {}"}
 
 
-def is_clear(row: Any) -> bool:
-    return not row["effect_low"] <= 0 <= row["effect_high"]
+def _has_controls(row: Any) -> bool:
+    return bool(row.get("controls", 0) > 0)
 
 
 def _chance_range(row: Any) -> str:
-    ends = row["control_lowest"], row["control_highest"]
-    return " to ".join(number(end, decimals_for(*ends)) for end in ends)
+    return " to ".join(amounts(row["control_lowest"], row["control_highest"]))
 
 
-def _sentence(run: pd.DataFrame, settings: Mapping[str, object], baseline: float) -> str:
-    first, *others = run.to_dict("records")
-    place = f" of {first['layer']}" * (not first["layer"].startswith("input"))
-    deed = DEEDS[str(settings["method"])].format(first["target"] + place)
-    change = f"by {effect_with_interval(first)}, from {number(baseline, 3)}"
-    most = f": the largest effect of {len(run)}" * bool(others)
-    said = f"{deed} changes {settings['readout']} {change}{most}."
-    said += " That cannot be told from no effect." * (not is_clear(first))
-    if first.get("controls", 0) > 0:
-        counts = f" Of {first['controls']:.0f} random controls of the same size"
-        said += f"{counts}, {first['controls_as_large']:.0f} did as much." * is_clear(first)
+def _as_large(row: Any) -> str:
+    return f"{row['controls_as_large']:.0f} of {row['controls']:.0f}" if _has_controls(row) else "-"
+
+
+def _sentence(run: pd.DataFrame, targets: int, settings: Mapping[str, Any], baseline: float) -> str:
+    """`run` holds those of the `targets` that were run, by falling effect."""
+
+    def deed(row: Any) -> str:
+        place = "" if row["layer"].startswith("input") else f" of {row['layer']}"
+        return DEEDS[settings["method"]].format(row["target"] + place)
+
+    rows, said = run.to_dict("records"), []
+    first, failing = rows[0], sorted((r for r in rows if r["failed"]), key=lambda r: -r["failed"])
+    if failing:
+        said.append(failure_text(deed(failing[0]), failing[0], settings["seeds"], len(failing) - 1))
+    if not np.isnan(first["effect"]):
+        change = f"by {estimate_text(first, 'effect')}, from {amounts(baseline)[0]}"
+        most = f": the largest effect of {len(rows):,}" if len(rows) > 1 else ""
+        said.append(f"{deed(first)} changes {settings['readout']} {change}{most}.")
+        if not first["is_clear"]:
+            among = f"Among {len(rows):,}, that" if most and excludes_zero(first) else "That"
+            said.append(f"{among} cannot be told from no effect.")
+    if _has_controls(first):
+        if first["is_clear"]:
+            counts = f"Of {first['controls']:.0f} random controls of the same size"
+            said.append(f"{counts}, {first['controls_as_large']:.0f} did as much.")
         kind = "sets" if first["target"].startswith(("unit", "channel")) else "directions"
-        said += f" Random {kind} give {_chance_range(first)}."
-    clear = next(filter(is_clear, [first, *others]), first)
-    if clear is not first:
-        said += (
-            f" The largest clear effect is {effect_with_interval(clear)}, for {clear['target']}."
+        said.append(f"Random {kind} give {_chance_range(first)}.")
+    if (clear := next((row for row in rows if row["is_clear"]), first)) is not first:
+        effect = estimate_text(clear, "effect")
+        said.append(f"The largest clear effect is {effect}, for {clear['target']}.")
+    if targets > len(rows):
+        said.append(
+            f"The other {targets - len(rows):,} of {targets:,} were not run: they move the action "
+            "less on sampled states, and may still matter."
         )
-    return said
+    return " ".join(said)
 
 
 def _evidence(runs: Mapping[str, pd.DataFrame], readout: str) -> list[Block]:
     """One table for any number of policies, by their names."""
-    each, rows = max(SHOWN // len(runs), 1), []
+    each, total = max(SHOWN // len(runs), 1), sum(map(len, runs.values()))
+    rows = [
+        (name, row["target"], effect_text(row), _as_large(row))
+        for name, run in runs.items()
+        for row in run.head(each).to_dict("records")
+    ]
+    header = ("policy", "ablated", f"change in {readout} [95%]", "controls as large")
     has_controls = any("controls" in run for run in runs.values())
-    for name, run in runs.items():
-        for row in run.head(each).to_dict("records"):
-            is_controlled = row.get("controls", 0) > 0
-            chance = (
-                f"{row['controls_as_large']:.0f} of {row['controls']:.0f}" if is_controlled else "-"
-            )
-            cells = row["target"], effect_with_interval(row)
-            rows.append((*[name] * (len(runs) > 1), *cells, *[chance] * has_controls))
-    header = [*["policy"] * (len(runs) > 1), "ablated", f"change in {readout} [95%]"]
-    header += ["controls as large"] * has_controls
+    kept = slice(0 if len(runs) > 1 else 1, 4 if has_controls else 3)
     terms = {"controls": "random ones of the same size, ablated in the same way"}
-    blocks = [table("", header, rows, (terms if has_controls else {}) | meanings(readout))]
+    terms = (terms if has_controls else {}) | meanings(readout)
+    title = f"The largest {len(rows)} of {total:,}" if total > len(rows) else ""
+    blocks = [table(title, header[kept], [row[kept] for row in rows], terms)]
     caution = "Each interval is for one ablation, so the largest of many tends to be overstated."
-    return blocks + [Block("note", caution)] * any(len(run) > 1 for run in runs.values())
+    return [*blocks, Block("note", caution)] if total > len(runs) else blocks
 
 
 def _full_tables(run: pd.DataFrame, targets: int, agreement: float) -> list[Block]:
     cells = run.head(LISTED).to_dict("records")
     rows = [
-        (
-            c["target"],
-            effect_with_interval(c),
-            number(c["attribution"], 4),
-            c["attribution_rank"],
-        )
+        (c["target"], effect_text(c), f"{c['attribution']:.3g}", c["attribution_rank"])
         for c in cells
     ]
     title = f"The top {len(cells)} of {len(run)} ablations, out of {targets} targets"
-    terms = {"attribution": "a quick guess from gradients, which chooses the targets to run"}
+    terms = {"attribution": "how far the ablation moves the action, on sampled states"}
     blocks = [table(title, ("target", "effect [95%]", "attribution", "its rank"), rows, terms)]
     controls = [
-        (
-            c["target"],
-            _chance_range(c),
-            f"{c['controls_as_large']:.0f} of {c['controls']:.0f}",
-            with_interval(c, "excess", 3),
-        )
-        for c in cells
-        if c.get("controls", 0) > 0
+        (c["target"], _chance_range(c), _as_large(c), estimate_text(c, "excess"))
+        for c in filter(_has_controls, cells)
     ]
     if controls:
         header = ("target", "their effects", "as large", "effect less their mean [95%]")
         blocks.append(table("Random sets or subspaces of the same size", header, controls))
-    check = f"Gradient attribution against the real effects: rank correlation {number(agreement)}."
-    return blocks + [Block("text", check)] * (len(run) > 1)
+    if not np.isnan(agreement):
+        check = f"Attribution against the real effects: rank correlation {number(agreement)}."
+        blocks.append(Block("text", check))
+    return blocks
 
 
 def _draw(run: pd.DataFrame, title: str, readout: str, baseline: float) -> "Figure":
     shown, has_scatter = run.head(LISTED), len(run) > 2
-    heights = [0.9 + 0.26 * len(shown), *[2.4] * has_scatter]
+    heights = [0.9 + 0.26 * len(shown), 2.4][: 2 if has_scatter else 1]
     figure = sheet(sum(heights) + 1)
     figure.suptitle(title)
     effects, *rest = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
@@ -139,11 +144,11 @@ def _draw(run: pd.DataFrame, title: str, readout: str, baseline: float) -> "Figu
         ends, places = (shown["control_lowest"], shown["control_highest"]), np.arange(len(shown))
         effects.hlines(places + 0.25, *ends, ORANGE, linewidth=4, label="range of random controls")
         legend_below(figure)
-    effects.set(xlabel=f"change in {readout}, from {number(baseline, 3)}")
+    effects.set(xlabel=f"change in {readout}, from {amounts(baseline)[0]}")
     span_at_least(effects, "x", baseline)
     for axes in rest:
         axes.scatter(run["attribution"], run["effect"].abs(), 12)
-        axes.set(xlabel="guess from gradients (attribution)", ylabel="size of the real effect")
+        axes.set(xlabel="change in the action (attribution)", ylabel="size of the real effect")
         axes.set_ylim(0, max(axes.get_ylim()[1], abs(baseline) / 20))
     return figure
 
@@ -153,7 +158,8 @@ MOST_TOLD = 3
 
 @dataclass(frozen=True, repr=False)
 class AblationResult(Result):
-    """Rows are ranked by the size of `effect`. A row without one was not among the `top` run."""
+    """Rows are ranked by the size of `effect`. A row without one was not among the `top` run, or
+    has `failed` in nearly all its episodes."""
 
     kind = "ablate"
     run: Run
@@ -173,7 +179,7 @@ class AblationResult(Result):
     @property
     def _labelled(self) -> pd.DataFrame:
         """The targets that were run, with each channel's name after its number."""
-        run = self.cells.dropna(subset="effect")
+        run = self.cells.dropna(subset="failed")
         if "name" not in run:
             return run
         return run.assign(
@@ -188,7 +194,7 @@ class AblationResult(Result):
 
     @property
     def sentence(self) -> str:
-        return _sentence(self._labelled, self.run.settings, self.baseline)
+        return _sentence(self._labelled, len(self.cells), self.run.settings, self.baseline)
 
     def full_tables(self) -> list[Block]:
         return _full_tables(self._labelled, len(self.cells), self.attribution_agreement)
@@ -201,18 +207,20 @@ class AblationResult(Result):
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         settings: Any = self.run.settings
         run = self.cells.dropna(subset="effect")
-        clear = next(filter(is_clear, run.to_dict("records")), None)
-        one = clear and re.fullmatch(r"(unit|channel) (\d+)", clear["target"])
-        if not (clear and one) or settings["env"]["name"] == RECORDING:
+        row = next(filter(excludes_zero, run.to_dict("records")), None)
+        one = row and re.fullmatch(r"(unit|channel) (\d+|.+:\d+)", row["target"])
+        if not (row and one) or settings["env"]["name"] == RECORDING:
             return []
-        method, layer = settings["method"], clear["layer"]
-        if one[1] == "channel" and layer == OBSERVATION and self.run.policies[0].hidden_layers:
+        method = settings["method"]
+        if one[1] == "channel" and self.run.policies[0].hidden_layers:
             purpose = f"To find the units that carry {one[0]}"
             return [Suggestion(purpose, "trace", options=("--corrupt", one[2], "--with", method))]
+        if len(run) == 1 or not one[2].isdecimal():
+            return []
         fresh = str(settings["seed_start"] + settings["seeds"])
-        options = ("--layer", layer, "--units", one[2], "--method", method, "--seed-start", fresh)
-        purpose = f"To test {one[0]} on fresh seeds, against random units"
-        return [Suggestion(purpose, "ablate", options=options)] * (len(run) > 1)
+        options = ("--layer", settings["layer"], "--units", one[2], "--method", method)
+        purpose = f"To test {one[0]} on fresh seeds, against random {one[1]}s"
+        return [Suggestion(purpose, "ablate", options=(*options, "--seed-start", fresh))]
 
     def draw(self, name: str) -> "Figure":
         settings = self.run.settings
@@ -252,10 +260,13 @@ class Ablations(Result):
         named, readout = self._named, str(self.each[0].run.settings["readout"])
         lead = " ".join(f"{name}: {own.sentence}" for name, own in named.items())
         if len(named) > MOST_TOLD:
-            clear = sum(is_clear(own.cells.iloc[0]) for own in self.each)
-            lead = (
-                f"In {clear} of {len(named)} policies, the top ablation clearly changes {readout}."
-            )
+            ran = [own._labelled for own in self.each]
+            clear, failing = (sum(run[c].any() for run in ran) for c in ("is_clear", "failed"))
+            lead = f"In {clear} of {len(named)} policies, an ablation clearly changes {readout}."
+            if failing:
+                lead += f" In {failing}, one makes episodes fail or reach NaN."
+            if unrun := len(self.cells) - sum(map(len, ran)):
+                lead += f" {unrun:,} of the {len(self.cells):,} targets were not run."
         evidence = _evidence({name: own._labelled for name, own in named.items()}, readout)
         note = "Units are numbered as each policy has them, and are not matched between policies."
         has_units = not self.cells["layer"].str.startswith("input").all()
@@ -264,8 +275,8 @@ class Ablations(Result):
             for name, own in named.items()
             for block in (Block("heading", name), Block("text", own.sentence), *own.full_tables())
         ]
-        notes = [*[Block("note", note)] * has_units, *provenance(self.run)]
-        return [Block("lead", lead), *evidence, *notes, *as_detail(rest)]
+        notes = [Block("note", note)] if has_units else []
+        return [Block("lead", lead), *evidence, *notes, *provenance(self.run), *as_detail(rest)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         each = (own.suggestions() for own in self.each)

@@ -1,170 +1,198 @@
 """What can be ablated, what takes its place, and random controls of the same size."""
 
+import math
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from hookedmesa.analyses.channels import Channels, stand_in
 from hookedmesa.analyses.common import site_to_edit
-from hookedmesa.analyses.directions import Directions
+from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.directions.basis import Basis
-from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.states import States
+from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, check_count, option
-from hookedmesa.interventions.donors import Constant
-from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
+from hookedmesa.formats.sources import PolicySource
+from hookedmesa.interventions.donors import Constant, Resample
+from hookedmesa.interventions.edits import Replace, ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervention
-from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.sites import NORMALIZED, OBSERVATION, Site
-from hookedmesa.stats.bootstrap import mean_with_interval
+from hookedmesa.policy.sites import OBSERVATION
+
+# Of the states on which targets are ranked.
+FEWEST_STATES, MOST_STATES = 128, 1024
 
 
-def _channel_sites(policy: HookedMesaPolicy) -> dict[str, Site]:
-    """A discrete observation's channels are those of its code."""
-    raw, coded = policy.input_sites(OBSERVATION), policy.input_sites(NORMALIZED)
-    return {
-        f"{key} channel".strip(): policy.site(
-            raw[index] if part.categories is None else coded[index]
+class Ablation(NamedTuple):
+    """It removes `members`, which are units or channels; or else a subspace of this `rank`."""
+
+    name: str
+    arm: list[Intervention]
+    members: Sequence[int | str] = ()
+    rank: int = 0
+
+
+def random_sets(own: Sequence[int], pool: Sequence[int], count: int) -> list[list[int]]:
+    """Up to `count` different ones as large as `own`, from the rest of `pool` as far as it goes."""
+    taken, random, found = set(own), np.random.default_rng(0), list[list[int]]()
+    # A narrow layer has fewer sets than are asked for, and a whole layer has none.
+    for _ in range(20 * count if len(own) < len(pool) else 0):
+        members = sorted(
+            sorted(random.permutation(pool).tolist(), key=taken.__contains__)[: len(own)]
         )
-        for index, (key, part) in enumerate(parts_of(policy.encoder).items())
-        if not part.keeps_integers
-    }
-
-
-def sites_to_ablate(
-    policy: HookedMesaPolicy, layer: str | None, channels: bool, only_one: bool
-) -> dict[str, Site]:
-    """By what their units are called. Only a Dict observation's channels lie in several."""
-    if not channels and layer != OBSERVATION:
-        return {"unit": site_to_edit(policy, layer)}
-    if layer not in (None, OBSERVATION):
-        raise InputError(f"Pass {option('channels')} or {option('layer')}, not both.")
-    sites = _channel_sites(policy)
-    if not sites:
-        raise InputError(f"{policy.info.name} embeds its observations, so it has no channels.")
-    if only_one and len(sites) > 1:
-        known = ", ".join(site.name for site in sites.values())
-        raise InputError(f"Name one key's site with {option('layer')}: {known}.")
-    return sites
-
-
-def unit_edit(units: int | Sequence[int], width: int, noun: str) -> tuple[str, Edit]:
-    """A name for one unit or a set, and the edit that replaces it."""
-    try:
-        members = sorted({*map(operator.index, units if isinstance(units, Iterable) else [units])})
-    except TypeError:
-        raise InputError(f"A {noun} is a whole number, and {units!r} holds others.") from None
-    if not members:
-        raise InputError(f"A set of {noun}s is empty.")
-    for unit in members:
-        check_count(f"The index of a {noun}", unit, 0, width - 1)
-    return f"{noun}{'s' * (len(members) > 1)} {'+'.join(map(str, members))}", Replace(members)
-
-
-def constant_donor(finder: Directions, method: str) -> Constant:
-    """For `zero` or `mean`."""
-    return Constant(finder.values.mean(dim=0) * (method == "mean"))
-
-
-DEFAULT_CONTROLS = 19
-MAX_CONTROLS = 199
-
-
-def random_edits(edit: Edit, width: int, count: int) -> dict[Hashable, Edit]:
-    """Up to `count` different ones. Targets of one size share most of theirs, under one key.
-
-    A set is drawn from the other units, as far as they go. A whole layer has no control.
-    """
-    if isinstance(edit, ReplaceSubspace):
-        rank = edit.basis.rank
-        draws = range(1, count + 1) if rank < width else ()
-        return {
-            f"random subspace {n} of rank {rank}": ReplaceSubspace(
-                Basis.spanning(np.random.default_rng(n).normal(size=(width, rank)))
-            )
-            for n in draws
-        }
-    assert isinstance(edit, Replace) and edit.units is not None
-    own, random, found = set(edit.units), np.random.default_rng(0), dict[Hashable, Edit]()
-    # A narrow layer has fewer sets than are asked for.
-    for _ in range(20 * count if len(own) < width else 0):
-        order = sorted(random.permutation(width).tolist(), key=own.__contains__)
-        members = sorted(order[: len(own)])
-        found["+".join(map(str, members))] = Replace(members)
+        if members not in found:
+            found.append(members)
         if len(found) == count:
             break
     return found
 
 
-def control_columns(
-    edited: Readouts, controls: Sequence[Readouts], baseline: Readouts, readout: str
-) -> dict[str, float]:
-    """`excess` is the effect less the controls' mean effect, with an interval over the seeds."""
-    changes = np.array([control[readout] - baseline[readout] for control in controls])
-    own, effects = edited[readout] - baseline[readout], changes.mean(axis=1)
-    excess, low, high = mean_with_interval(own - changes.mean(axis=0))
-    return {
-        "controls": len(controls),
-        "controls_as_large": int((np.abs(effects) >= abs(own.mean()) * (1 - 1e-6)).sum()),
-        "control_effect": float(effects.mean()),
-        "control_lowest": float(effects.min()),
-        "control_highest": float(effects.max()),
-        "excess": excess,
-        "excess_low": low,
-        "excess_high": high,
-    }
+class Targets:
+    """The units and directions of one site of a policy, or the channels of its observation.
 
+    What replaces them comes from its episodes on `fitting`.
+    """
 
-MOST_ROWS = 1024
-MOST_GRADIENTS = 2**24
+    def __init__(
+        self,
+        policy: HookedMesaPolicy,
+        layer: str | None,
+        channels: bool,
+        method: str,
+        fitting: Trial,
+        against: PolicySource = None,
+    ) -> None:
+        self.policy, self.method = policy, method
+        self.of_channels = channels or layer == OBSERVATION
+        if self.of_channels and layer not in (None, OBSERVATION):
+            raise InputError(f"Pass {option('channels')} or {option('layer')}, not both.")
+        inputs = [policy.site(name) for name in policy.input_sites(OBSERVATION)]
+        widest = max(inputs, key=lambda site: site.size)
+        self.site = widest if self.of_channels else site_to_edit(policy, layer)
+        self.finder = Directions(policy, self.site, fitting, against)
+        self._input_sites, self._donors = inputs, dict[str, Constant | Resample]()
 
+    @cached_property
+    def channels(self) -> Channels:
+        return Channels(self.finder.states.obs, self.policy, self.finder.trial.env.channel_names)
 
-def rows_to_use(policy: HookedMesaPolicy, site: Site) -> int:
-    return max(16, min(MOST_ROWS, MOST_GRADIENTS // (policy.outputs * site.size)))
+    @cached_property
+    def every(self) -> dict[int | str, str | None]:
+        """Each unit or channel, with its name if it has one."""
+        return self.channels.each() if self.of_channels else dict.fromkeys(range(self.site.units))
 
+    @cached_property
+    def _site_donor(self) -> Constant | Resample:
+        return stand_in(self.finder.values, self.method)
 
-@torch.enable_grad()
-def _gradients(
-    policy: HookedMesaPolicy, site: Site, states: States
-) -> tuple[Float[Tensor, "row ..."], Float[Tensor, "row output value"]]:
-    """The site, and the gradient of each action; or of each logit less their mean, since a
-    common shift chooses nothing."""
-    kept: list[Tensor] = []
+    def _channel_donor(self, key: str) -> Constant | Resample:
+        """One for each array, since arms that share a donor are run together."""
+        if key not in self._donors:
+            values = self.channels.as_site(key, self.channels.seen[key]).to(self.policy.device)
+            self._donors[key] = stand_in(values, self.method, self.channels.is_discrete(key))
+        return self._donors[key]
 
-    def track(value: Float[Tensor, "row ..."]) -> Float[Tensor, "row ..."]:
-        kept.append(value.detach().requires_grad_())
-        return kept[0]
+    def _of_members(self, members: Sequence[int | str]) -> Ablation:
+        noun = "channel" if self.of_channels else "unit"
+        name = f"{noun if len(members) == 1 else noun + 's'} {'+'.join(map(str, members))}"
+        if not self.of_channels:
+            edit = Replace(list(map(int, members)))
+            return Ablation(name, [Intervention(self.site.name, edit, self._site_donor)], members)
+        found = self.channels
+        arm = [
+            Intervention(found.site(key).name, found.edit(key, mask), self._channel_donor(key))
+            for key, mask in found.select(members)[1].items()
+        ]
+        return Ablation(name, arm, members)
 
-    obs, memory = states.inputs(policy)
-    # An epsilon-greedy policy's logits have no gradient, where its action values do.
-    scored = policy if site.name.startswith("distribution") else policy.variant(distribution=None)
-    outcome = scored.run(obs, {site.name: track}, memory)
-    scores = outcome.centre if policy.head.discrete else outcome.result
-    assert scores is not None
-    if not scores.requires_grad:
-        return kept[0].detach(), scores.new_zeros(*scores.shape, site.size)
-    each = [
-        torch.autograd.grad(column.sum(), kept, retain_graph=True, materialize_grads=True)[0]
-        for column in scores.unbind(1)
-    ]
-    stacked = torch.stack(each, dim=1).flatten(2)
-    centred = policy.head.kind == "argmax"
-    return kept[0].detach(), stacked - stacked.mean(dim=1, keepdim=True) if centred else stacked
+    def each(self) -> list[Ablation]:
+        return [self._of_members([member]) for member in self.every]
 
+    def units(self, units: int | Sequence[int]) -> Ablation:
+        """One unit or channel, or a set of them."""
+        noun, given = "channel" if self.of_channels else "unit", units
+        try:
+            members = sorted(
+                {*map(operator.index, given if isinstance(given, Iterable) else [given])}
+            )
+        except TypeError:
+            raise InputError(f"A {noun} is a whole number, and {units!r} holds others.") from None
+        if not members:
+            raise InputError(f"A set of {noun}s is empty.")
+        for unit in () if self.of_channels else members:
+            check_count("The index of a unit", unit, 0, self.site.units - 1)
+        return self._of_members(members)
 
-def attributions(
-    policy: HookedMesaPolicy,
-    interventions: Sequence[Intervention],
-    states: States,
-    donated: Float[Tensor, "row ..."],
-) -> list[float]:
-    """For interventions at one site, each given `donated`, on average over the states."""
-    site = policy.site(interventions[0].site)
-    value, gradients = _gradients(policy, site, states)
-    changes = ((each.apply(site, value, donated) - value).flatten(1) for each in interventions)
-    moves = ((gradients * change[:, None]).sum(dim=2) for change in changes)
-    return [float(move.norm(dim=1).mean()) for move in moves]
+    def find(self, source: DirectionSource) -> tuple[str, Basis]:
+        if self.of_channels and len(self._input_sites) > 1:
+            known = ", ".join(site.name for site in self._input_sites)
+            raise InputError(f"Name one key's site with {option('layer')}: {known}.")
+        return self.finder.find(source)
+
+    def subspace(self, name: str, basis: Basis) -> Ablation:
+        arm = [Intervention(self.site.name, ReplaceSubspace(basis), self._site_donor)]
+        return Ablation(name, arm, rank=basis.rank)
+
+    def controls(self, ablation: Ablation, count: int) -> list[Ablation]:
+        """Up to `count` different ones. Targets of one size share most of theirs, by name."""
+        width, rank = self.site.units, ablation.rank
+        if not rank:
+            pool = [member for member in self.every if isinstance(member, int)]
+            own = [member for member in ablation.members if isinstance(member, int)]
+            return list(map(self._of_members, random_sets(own, pool, count)))
+        draws = range(1, count + 1) if rank < width else ()
+        spans = (np.random.default_rng(n).normal(size=(width, rank)) for n in draws)
+        return [
+            self.subspace(f"random subspace {n} of rank {rank}", Basis.spanning(span))
+            for n, span in enumerate(spans)
+        ]
+
+    def _scores(self, states: States, chosen: Tensor, arm: Sequence[Intervention]) -> Tensor:
+        """The actions; or the logits less their mean, since a common shift chooses nothing."""
+
+        def tap(each: Intervention, value: Float[Tensor, "row ..."]) -> Float[Tensor, "row ..."]:
+            donor = each.donor
+            assert isinstance(donor, Constant | Resample)
+            new = donor.bank[chosen.roll(1)] if isinstance(donor, Resample) else donor.value
+            donated = torch.as_tensor(new).to(value).expand_as(value)
+            return each.apply(self.policy.site(each.site), value, donated)
+
+        obs, memory = states.inputs(self.policy)
+        outcome = self._scored.run(obs, {each.site: partial(tap, each) for each in arm}, memory)
+        scores = outcome.centre if self.policy.head.discrete else outcome.result
+        assert isinstance(scores, Tensor)
+        scores = scores.flatten(1).nan_to_num(0, 0, 0)
+        return (
+            scores - scores.mean(1, keepdim=True) if self.policy.head.kind == "argmax" else scores
+        )
+
+    @cached_property
+    def _scored(self) -> HookedMesaPolicy:
+        # An epsilon-greedy policy's logits hide most changes of its action values.
+        if self.site.name.startswith("distribution"):
+            return self.policy
+        return self.policy.variant(distribution=None)
+
+    @torch.no_grad()
+    def attributions(self, ablations: Sequence[Ablation], top: int) -> list[float]:
+        """How far each moves the action, on average over some states. Where that chooses the
+        `top`, there are as many states as cost no more than running those does."""
+        states = self.finder.states
+        count = len(states) * top // len(ablations) if top < len(ablations) else 0
+        order = torch.randperm(len(states), generator=torch.Generator().manual_seed(0))
+        chosen = order[: min(max(count, FEWEST_STATES), MOST_STATES)]
+        scores = partial(self._scores, states[chosen], chosen)
+        unedited, moves = scores([]), []
+        for each in ablations:
+            try:
+                moves.append(float((scores(each.arm) - unedited).norm(dim=1).mean()))
+            # The head refuses an output that is NaN.
+            except InputError:
+                moves.append(math.inf)
+        return moves

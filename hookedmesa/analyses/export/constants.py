@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from hookedmesa.analyses.channels import ReplaceValues
 from hookedmesa.errors import InputError
 from hookedmesa.interventions.donors import Constant
 from hookedmesa.interventions.edits import Add, Replace, ReplaceSubspace, UnitEdit, Values
@@ -22,7 +23,7 @@ from hookedmesa.policy.wiring import Tap
 class _Masked(UnitEdit):
     """`Replace` as arithmetic, which every runtime has. `taken` is 1 for the donor's units."""
 
-    taken: Float[Tensor, " unit"]
+    taken: Float[Tensor, "*place unit"]
 
     def __call__(self, value: Values, donated: Values) -> Values:
         return value * (1 - self.taken) + donated * self.taken
@@ -33,7 +34,7 @@ def check_constant(intervention: Intervention) -> None:
         raise InputError(f"A {type(intervention).__name__} is not an Intervention.")
     if intervention.when is not None:
         problem = "acts only at some steps"
-    elif type(intervention.edit) not in (Replace, ReplaceSubspace, Add):
+    elif type(intervention.edit) not in (Replace, ReplaceSubspace, Add, ReplaceValues):
         problem = "has an edit other than Replace, ReplaceSubspace and Add"
     elif type(intervention.donor) is not Constant:
         problem = "has a donor other than Constant"
@@ -60,6 +61,8 @@ def _as_stored(each: Intervention, site: Site, like: Tensor) -> Tap:
     donated, edit = _donated(each, site, like).contiguous(), each.edit
     if isinstance(edit, Replace):
         edit = _Masked(edit(like.new_zeros(site.units), like.new_ones(site.units)))
+    elif isinstance(edit, ReplaceValues):
+        edit = _Masked(edit.mask.to(like))
     stored = replace(each, edit=edit)
     return lambda value: stored.apply(site, value, donated.expand_as(value))
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from hookedmesa.analyses.ablate.targets import constant_donor, sites_to_ablate, unit_edit
-from hookedmesa.analyses.directions import Directions, DirectionSource
+from hookedmesa.analyses.ablate.targets import Targets
+from hookedmesa.analyses.directions import DirectionSource
 from hookedmesa.analyses.steer.run import check_strengths, dose, single_direction, unit_length
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.edits import Edit, ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
@@ -64,19 +63,15 @@ class NamedEdits:
 
     def fit(self, policy: HookedMesaPolicy, fitting: Trial) -> FittedEdits:
         """Ablations come first, then steering."""
-        [(noun, site)] = sites_to_ablate(policy, self.layer, self.channels, only_one=True).items()
-        finder, method = Directions(policy, site, fitting, self.against), self.method or "mean"
-        ablated, edits = dict[str, Edit](), dict[str, Intervention]()
-        if self.units is not None:
-            ablated |= dict([unit_edit(self.units, site.units, noun)])
+        method = self.method or "mean"
+        targets = Targets(policy, self.layer, self.channels, method, fitting, self.against)
+        finder, site = targets.finder, targets.site
+        ablated = [] if self.units is None else [targets.units(self.units)]
         if self.direction is not None and self.strength is None:
-            name, basis = finder.find(self.direction)
-            ablated[name] = ReplaceSubspace(basis)
-        for name, edit in ablated.items():
-            words = f"{method} ablation of {name} at {site.name}"
-            edits[words] = Intervention(site.name, edit, constant_donor(finder, method))
+            ablated.append(targets.subspace(*targets.find(self.direction)))
+        edits = {f"{method} ablation of {a.name} at {e.site}": e for a in ablated for e in a.arm}
         if self.direction is not None and self.strength is not None:
-            name, basis = single_direction(finder, self.direction)
+            name, basis = single_direction(*targets.find(self.direction))
             words = f"{name} added to {site.name} at strength {self.strength:g}"
             edits[words] = dose(site, basis, self.strength * unit_length(finder))
         return FittedEdits(edits, finder.policies[1:], finder.files)

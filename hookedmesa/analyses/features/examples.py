@@ -1,4 +1,4 @@
-"""The observations that excite each feature, as a table and as pictures."""
+"""The observations at which each feature is strongest, as a table and as pictures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from hookedmesa.analyses.features.watching import EXAMPLES, Example
-from hookedmesa.envs.observed import is_image, vectors
+from hookedmesa.envs.observed import is_image, labelled_channels, vectors
 from hookedmesa.policy.sites import Site, image_unit_axis
 from hookedmesa.policy.trees import Rows, leaves
 from hookedmesa.reports.canvas import PINK, Figures, on_one_scale, panels, sheet
@@ -24,17 +24,6 @@ SHOWN, DRAWN_CHANNELS = 8, 24
 # How many deviations from its usual value make a channel worth naming.
 UNUSUAL = 1.0
 _COLUMNS = Example._fields[:-1]
-
-
-def _labels(obs: Rows, names: Sequence[str] | None) -> list[str]:
-    """For the columns of `vectors`."""
-    labels, first = [], 0
-    for key, part in (obs if isinstance(obs, dict) else {"": obs}).items():
-        size = part.shape[1:].numel()
-        for index in () if is_image(part) else range(size):
-            labels.append(names[first + index] if names else f"{key or 'channel'} {index}")
-        first += size
-    return labels
 
 
 def _as_picture(frame: Shaped[Tensor, "..."]) -> Float[np.ndarray, "height width *colour"]:
@@ -61,11 +50,12 @@ class Gallery:
     def of(
         examples: list[Example], site: Site, visited: Rows, names: Sequence[str] | None
     ) -> "Gallery":
-        values = vectors(visited)
-        deviation = values.std(axis=0)
+        values = np.ma.masked_invalid(vectors(visited))
+        usual, deviation = values.mean(axis=0).filled(np.nan), values.std(axis=0).filled(0)
         scale = np.where(deviation > 0, deviation, 1)
+        labels = [label for label, _ in labelled_channels(visited, names).values()]
         places = tuple(np.delete(site.shape, site.unit_axis).tolist()) if site.shape else ()
-        return Gallery(examples, _labels(visited, names), values.mean(axis=0), scale, places)
+        return Gallery(examples, labels, usual, scale, places)
 
     def by_feature(self) -> dict[int, list[Example]]:
         return {key: list(own) for key, own in groupby(self.examples, lambda each: each.feature)}
@@ -76,7 +66,8 @@ class Gallery:
 
     def _scores(self, examples: list[Example]) -> Float[np.ndarray, "example channel"]:
         values = np.vstack([vectors(each.obs) for each in examples])
-        return np.asarray((values - self.usual) / self.deviation)
+        scores = (values - self.usual) / self.deviation
+        return np.asarray(np.nan_to_num(scores, posinf=1e6, neginf=-1e6))
 
     def traits(self, examples: list[Example]) -> str:
         """Up to two channels that are unusual, on the same side, in every one of `examples`."""
@@ -97,7 +88,7 @@ class Gallery:
         axes.vlines(sizes.cumsum()[:-1] - 0.5, -0.5, len(drawn) - 0.5, color="black")
         axes.set_xticks(sizes.cumsum() - sizes / 2 - 0.5, [str(number) for number in shown])
         axes.set_yticks(range(len(drawn)), [self.channels[channel] for channel in drawn])
-        axes.set(xlabel="feature", title="The states that excite each feature most")
+        axes.set(xlabel="feature", title="The states at which each feature is strongest")
         figure.colorbar(image, label="standard deviations\nfrom the usual value")
         return figure
 

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from hookedmesa.analyses.effects import estimate_text
 from hookedmesa.analyses.features.examples import SHOWN, Gallery
 from hookedmesa.directions.dictionary import Dictionary, dictionary_to_bytes
 from hookedmesa.reports.canvas import GREY, Figures, bars, panels, span_at_least
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
+    amounts,
     as_detail,
     meanings,
     number,
@@ -79,7 +81,7 @@ class FeaturesResult(Result):
         lead = (
             f"{active} features at a time, of {used:.0f} in use, explain {explained[DICTIONARY]} "
             f"of the variance of {layer}. With them in the layer's place, {readout} changes by "
-            f"{with_interval(own, 'effect', 3)}, from {number(self.baseline, 3)}."
+            f"{estimate_text(own, 'effect')}, from {amounts(self.baseline)[0]}."
         )
         rivals = (
             f"{active} principal components explain {explained[COMPONENTS]}, and a random "
@@ -119,7 +121,8 @@ class FeaturesResult(Result):
             "active": "the share of steps at which it is on",
             "energy": "its share of all the features' squared activity",
         }
-        return table("The leading features", header, rows[:SHOWN], terms)
+        title = f"The leading {min(SHOWN, len(rows))} of {len(rows)} features"
+        return table(title, header, rows[:SHOWN], terms)
 
     def describe(self) -> list[Block]:
         settings = self.run.settings
@@ -129,8 +132,8 @@ class FeaturesResult(Result):
                 {COMPONENTS: "components", RANDOM: "random"}.get(name, name),
                 with_interval(row, "variance_explained", 3),
                 number(row["dead"], 0),
-                number(row["mean_return"], 1),
-                with_interval(row, "effect", 3),
+                amounts(row["mean_return"])[0],
+                estimate_text(row, "effect"),
             )
             for name, row in rows.items()
         ]
@@ -138,7 +141,7 @@ class FeaturesResult(Result):
         note = (
             f"Fitted on {settings['fit_seeds']} episodes from seed {settings['fit_seed_start']}, "
             f"and scored on {settings['seeds']} others, whose return is "
-            f"{number(self.unedited_return, 1)} without an edit. The change is "
+            f"{amounts(self.unedited_return)[0]} without an edit. The change is "
             f"in {settings['readout']}. There are {self.dictionary.active} principal components. "
             "The random dictionary has a fitted encoder. A dead feature is never active."
         )

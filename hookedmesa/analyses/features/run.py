@@ -10,7 +10,7 @@ from hookedmesa.analyses.directions import dictionary_trial, fitting_rows
 from hookedmesa.analyses.effects import effect_columns
 from hookedmesa.analyses.features.examples import Gallery
 from hookedmesa.analyses.features.result import COMPONENTS, DICTIONARY, MEAN, RANDOM, FeaturesResult
-from hookedmesa.analyses.features.watching import Fidelity, TopStates
+from hookedmesa.analyses.features.watching import EXAMPLE_EPISODES, Fidelity, TopStates
 from hookedmesa.directions.basis import Components, Features
 from hookedmesa.directions.dictionary import FitSettings, fit_dictionary
 from hookedmesa.episodes.sweep import sweep
@@ -74,10 +74,8 @@ def features(
     """
     trial, [ready] = prepare([policy], options)
     site, fitting, notes = site_to_edit(ready, layer), dictionary_trial(trial), list[str]()
-    settings, trial = (
-        FitSettings.at(site.units, size, active, steps),
-        _unseen(trial, fitting, notes),
-    )
+    settings = FitSettings.at(site.units, size, active, steps)
+    trial = _unseen(trial, fitting, notes)
     states, rows = fitting_rows(ready, site, fitting)
     dictionary, random = (fit_dictionary(rows, settings, site.name, r) for r in (False, True))
     coders: dict[str, Features] = {
@@ -106,6 +104,8 @@ def features(
         )
     else:
         notes.append("To steer, ablate or trace feature N, name the direction feature:N.")
+    if len(trial.seeds) > EXAMPLE_EPISODES:
+        notes.append(f"Examples come from the first {EXAMPLE_EPISODES} episodes.")
     gallery = Gallery.of(top_states.examples(), site, states.obs, trial.env.channel_names)
     run = describe_run(
         [ready],

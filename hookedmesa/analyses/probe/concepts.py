@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from hookedmesa import user_code
+from hookedmesa.analyses.channels import Channels
 from hookedmesa.directions.basis import Basis
 from hookedmesa.directions.probes import fit_probes
 from hookedmesa.directions.targets import (
@@ -29,12 +30,14 @@ from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.states import activations, states_along
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, unknown_name
-from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import VALUE, Site
+from hookedmesa.policy.trees import take
 
 TargetSource = str | TargetFunction
 Rows = Shaped[np.ndarray, "row column"]
+# The steps that have a value, if some may not.
+Known = Bool[np.ndarray, " step"] | None
 _FORMS = ("info:KEY", "obs:CHANNEL", VALUE, "module:callable")
 _KINDS: dict[str, Kind] = {"number": "number", "class": "class"}
 
@@ -61,7 +64,8 @@ class Concepts:
     def target(self, source: TargetSource, name: str) -> Target:
         """`name` is what messages call it."""
         if callable(source):
-            return self._inferred(name, steps_of(name, source(self.episodes), self.episodes))
+            rows = steps_of(name, source(self.episodes), self.episodes)
+            return self._inferred(name, *self._finite(name, rows, None))
         if not isinstance(source, str):
             raise InputError(f"The target {name!r} must be a name, or a function of the episodes.")
         text, endings = self.without_endings(source)
@@ -71,30 +75,42 @@ class Concepts:
         kind = _KINDS[endings[0]] if endings else None
         if text in self.defaults and not (has_label or kind):
             return self._default(text)
-        rows, known = self._rows(text)
+        rows, known = self._finite(text, *self._rows(text))
         if has_label:
             rows = is_value(text, rows, label)
         kind = kind or ("class" if has_few_whole_values(rows) else likely_kind(rows))
         return Target.of(text, rows, kind, known)
 
-    def _inferred(self, name: str, rows: Rows) -> Target:
+    def _finite(self, name: str, rows: Rows, known: Known) -> tuple[Rows, Known]:
+        """Less the steps at which the target is NaN or infinite."""
+        if rows.dtype.kind != "f" or (finite := np.isfinite(rows).all(axis=1)).all():
+            return rows, known
+        if not finite.any():
+            raise InputError(f"The target {name!r} holds NaN or infinite values at every step.")
+        lost = f"{(~finite).sum():,} of {len(finite):,} steps"
+        self.notes.append(f"{name} is NaN or infinite at {lost}, which are left out.")
+        known = np.ones(len(rows), dtype=bool) if known is None else known.copy()
+        known[known] = finite
+        return rows[finite], known
+
+    def _inferred(self, name: str, rows: Rows, known: Known) -> Target:
         kind = likely_kind(rows)
         if rows.dtype.kind in "iu" and (count := class_count(rows)) > MOST_CLASSES:
             self.notes.append(f"{name} takes {count:,} whole values, so it is read as a quantity.")
             kind = "number"
         elif kind == "number" and has_few_whole_values(rows):
             self.notes.append(f"{name} is read as a quantity. If it is a class, return integers.")
-        return Target.of(name, rows, kind)
+        return Target.of(name, rows, kind, known)
 
     def _default(self, name: str) -> Target:
-        coded = Target.of(name, steps_of(name, self.defaults[name], self.episodes), "number")
+        given, known = self._finite(name, steps_of(name, self.defaults[name], self.episodes), None)
+        coded = Target.of(name, given, "number", known)
         rows = self._rows(name)[0]
         if rows.dtype.kind not in "biu" or class_count(rows) > MOST_CLASSES:
             return coded
         return replace(Target.of(name, rows, "class"), values=coded.values)
 
-    def _rows(self, text: str) -> tuple[Rows, Bool[np.ndarray, " step"] | None]:
-        """The values, and the steps that have one if some may not."""
+    def _rows(self, text: str) -> tuple[Rows, Known]:
         source, colon, key = text.partition(":")
         if colon and source == "info":
             return self._info(key)
@@ -144,30 +160,16 @@ class Concepts:
         return rows, known
 
     def _observed(self, channel: str) -> Rows:
-        """Channels are counted through the flattened observation, a Dict's key after key."""
-        recorded = self.episodes.observations
-        parts = recorded if isinstance(recorded, dict) else {"": recorded}
-        names = list(self.env.channel_names or ())
-        if channel and channel in parts:
-            key, columns = channel, slice(None)
-        else:
-            if channel not in names and not channel.isdecimal():
-                raise unknown_name("channel", channel, [*filter(None, parts), *names, "a number"])
-            index = names.index(channel) if channel in names else int(channel[:18])
-            starts = np.cumsum([0, *(part[0, 0].numel() for part in parts.values())])
-            if index >= starts[-1]:
-                raise InputError(f"The channels are 0 to {starts[-1] - 1:,}, not {channel}.")
-            place = int(np.searchsorted(starts, index, side="right")) - 1
-            key, first = list(parts)[place], index - starts[place]
-            columns = slice(first, first + 1)
-        table = parts[key].reshape(*self.episodes.alive.shape, -1)[..., columns]
-        rows = steps_of(f"obs:{channel}", table, self.episodes)
-        return rows.astype(np.int64 if self._is_discrete(key, rows) else np.float64)
+        seen = take(self.episodes.observations, self.episodes.alive)
+        channels = Channels(seen, self.policy, self.env.channel_names)
+        [(key, mask), *others] = channels.select([channel])[1].items()
+        if others:
+            raise InputError(f"obs:{channel} spans several keys. Probe them one at a time.")
+        rows = channels.seen[key].reshape(-1, mask.numel())[:, mask.flatten()].double().numpy()
+        is_whole = channels.is_discrete(key) or self._has_few_integers(key, rows)
+        return rows.astype(np.int64) if is_whole else rows
 
-    def _is_discrete(self, key: str, rows: Rows) -> bool:
-        encoder = None if self.policy is None else parts_of(self.policy.encoder).get(key)
-        if encoder is not None and (encoder.categories or encoder.keeps_integers):
-            return True
+    def _has_few_integers(self, key: str, rows: Rows) -> bool:
         space = getattr(self.env, "observation_space", None)
         if space is None:
             return False
@@ -197,6 +199,8 @@ def _vectors(
         raise InputError(f"The target {name!r} is constant, so it has no direction.")
     states = states_along(episodes, [policy])
     units = activations(policy, states, site.name, site.unit_means).cpu().numpy()[target.known]
+    if not np.isfinite(units).all():
+        raise InputError(f"{site.name} holds NaN or infinite readings, so it has no direction.")
     if not np.ptp(units, axis=0).any():
         raise InputError(f"{site.name} never varies in these episodes, so it has no direction.")
     if split is None:
@@ -212,8 +216,8 @@ def probe_direction(policy: HookedMesaPolicy, site: Site, trial: Trial, spec: st
         site: Where to fit it. A convolution's channels are averaged over positions.
         trial: The seeds to fit on.
         spec: A target as `probe` names it. `:N` picks one of its components, counted from 1.
-            `:pattern` is how the layer moves with the target, and `:weights` is what a ridge
-            probe reads. The environment's own targets default to `:weights`, others to `:pattern`.
+            `:pattern`, the default, is how the layer moves with the target, and `:weights` is what
+            a ridge probe reads.
     """
     concepts = Concepts(record(policy, trial), trial.env, policy)
     name, endings = concepts.without_endings(spec)
@@ -222,8 +226,7 @@ def probe_direction(policy: HookedMesaPolicy, site: Site, trial: Trial, spec: st
     numbers = [word for word in endings if word not in (*kinds, *forms)]
     if len(set(forms)) > 1:
         raise InputError(f"{spec} asks for both :{PATTERN} and :{WEIGHTS}.")
-    pattern = PATTERN in forms if forms else name not in concepts.defaults
-    vectors = _vectors(concepts, site, ":".join([name, *kinds]), name, pattern)
+    vectors = _vectors(concepts, site, ":".join([name, *kinds]), name, WEIGHTS not in forms)
     if not numbers:
         return Basis.spanning(_independent(vectors).T)
     number = ":".join(numbers)

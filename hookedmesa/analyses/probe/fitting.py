@@ -142,6 +142,15 @@ def features_of(site: Site, values: Shaped[Tensor, "row ..."]) -> Float[Tensor, 
     return adaptive_avg_pool1d(units_first.flatten(2), places).flatten(1).cpu()
 
 
+def _finite(features: Float[Tensor, "row feature"]) -> Float[Tensor, "row more"]:
+    """A reading that is NaN or infinite becomes the mean, and is flagged in a column of its own."""
+    if (finite := features.isfinite()).all():
+        return features
+    mean = features.where(finite, torch.nan).nanmean(dim=0).nan_to_num()
+    flags = torch.cat([features.isnan(), features.isposinf(), features.isneginf()], dim=1)
+    return torch.cat([features.where(finite, mean), flags[:, flags.any(dim=0)]], dim=1)
+
+
 def _each_site(
     policy: HookedMesaPolicy, states: States, sites: Sequence[Site]
 ) -> Iterator[Float[Tensor, "row feature"]]:
@@ -151,7 +160,7 @@ def _each_site(
     for first in range(0, len(sites), at_once):
         group = {site.name: partial(features_of, site) for site in sites[first : first + at_once]}
         found = activations_at(policy, states, group)
-        yield from map(found.pop, group)
+        yield from (_finite(found.pop(name)) for name in group)
 
 
 @dataclass(frozen=True)

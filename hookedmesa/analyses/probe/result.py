@@ -79,6 +79,8 @@ def next_steps(
 
 
 MOST_ROWS = 12
+# An untrained network that is surely within this of the score does about as well.
+ABOUT_AS_WELL = 0.05
 INPUT, GUESS, NEITHER = "the input", "a guess", "neither"
 _READS = {
     INPUT: "{} better than from its input",
@@ -113,20 +115,40 @@ def _beats(row: Any) -> str:
     return INPUT if row[gain] > 0 else GUESS
 
 
+def _against_untrained(row: Any) -> str | None:
+    """What can be said, unless training clearly helps."""
+    gain = f"delta_{'accuracy' if row['is_class'] else 'r2'}_vs_untrained"
+    if _beats(row) == NEITHER or np.isnan(row[gain]):
+        return None
+    if row[gain] <= 0 or row[f"{gain}_high"] <= ABOUT_AS_WELL:
+        return "does about as well"
+    return None if row[f"{gain}_low"] > 0 else "is not clearly worse"
+
+
 def _sentence(best: list[Any]) -> str:
     found = {how: [row["feature"] for row in best if _beats(row) == how] for how in _READS}
+    untrained: dict[str, list[str]] = {}
+    for row in best:
+        if how := _against_untrained(row):
+            untrained.setdefault(how, []).append(row["feature"])
     if len({row["policy"] for row in best}) > 1:
-        return (
+        said = (
             f"A linear probe reads the target from a layer in {len(best) - len(found[NEITHER])} of "
             f"{len(best)} cases, and in {len(found[INPUT])} better than from the policy's input."
         )
-    parts = [_READS[how].format(listing(targets)) for how, targets in found.items() if targets]
-    return f"From the layers of {best[0]['policy']}, a probe reads {'. It reads '.join(parts)}."
+        cases = [f"{how} in {len(targets)}" for how, targets in untrained.items()]
+    else:
+        parts = [_READS[how].format(listing(targets)) for how, targets in found.items() if targets]
+        said = f"From the layers of {best[0]['policy']}, a probe reads {'. It reads '.join(parts)}."
+        cases = [f"{how} on {listing(targets)}" for how, targets in untrained.items()]
+    return f"{said} An untrained network {', and '.join(cases)}." if cases else said
 
 
 def _short_view(cells: pd.DataFrame) -> list[Block]:
     """`cells` come from `with_scores`."""
     best = _best_layers(cells)
+    if all(row["layer"].startswith("input") for row in best):
+        return [Block("lead", "No layer of a network was probed, only what goes into it.")]
     shown, several = best[:MOST_ROWS], len({row["policy"] for row in best}) > 1
     scales = sorted({"balanced accuracy" if row["is_class"] else "R²" for row in shown})
     terms = {
@@ -139,20 +161,16 @@ def _short_view(cells: pd.DataFrame) -> list[Block]:
         flags = dict(mark for name, mark in _FLAGS.items() if row[name] is True)
         terms |= flags
         untrained = row["accuracy_untrained" if row["is_class"] else "r2_untrained"]
-        rows.append(
-            (
-                *[row["policy"]] * several,
-                *(row["feature"], row["layer"], " ".join([number(row["score"]), *flags])),
-                *(number(untrained), _beats(row)),
-                *([number(row["nonlinear"])] if "nonlinear" in row else []),
-            )
-        )
-    header = [*["policy"] * several, "target", "layer", "score", "untrained", "beats"]
-    title = f"The first {len(shown)} of {len(best)}" * (len(best) > len(shown))
+        score, nonlinear = " ".join([number(row["score"]), *flags]), number(row.get("nonlinear"))
+        cell = row["policy"], row["feature"], row["layer"]
+        rows.append((*cell, score, number(untrained), _beats(row), nonlinear))
+    header = ("policy", "target", "layer", "score", "untrained", "beats", "nonlinear")
+    kept = slice(0 if several else 1, None if "nonlinear" in cells else -1)
+    title = f"The first {len(shown)} of {len(best)}" if len(best) > len(shown) else ""
     terms |= meanings(*(row["feature"] for row in shown))
     return [
         Block("lead", f"{_sentence(best)} That does not show that a policy uses it."),
-        table(title, header + ["nonlinear"] * ("nonlinear" in cells), rows, terms),
+        table(title, header[kept], [row[kept] for row in rows], terms),
     ]
 
 
@@ -166,7 +184,7 @@ def _linear_rows(cells: pd.DataFrame, own: str, gain: str, untrained: str) -> li
             number(row[untrained], 3),
             number(row["chance"])
             if row["is_class"]
-            else "O" * row["overfit"] + "S" * row["shuffled_flag"],
+            else "".join(mark for name, (mark, _) in _FLAGS.items() if row[name]),
         ]
         for target, group in cells.groupby("feature", sort=False)
         for row in group.to_dict("records")
@@ -219,11 +237,11 @@ def _every_layer(all_cells: pd.DataFrame) -> list[Block]:
 
 def _python_calls(steps: Sequence[NextStep], run: Run) -> list[Block]:
     """The Python that tests whether the policy uses what was decoded."""
-    lines = ["To see whether the policy uses it, with the same environment and options:"] * bool(
-        steps
-    )
+    if not steps:
+        return []
+    lines = ["To see whether the policy uses it, with the same environment and options:"]
     for step in steps:
-        whose = f"  # {run.names[step.policy]}" * (len({s.policy for s in steps}) > 1)
+        whose = f"  # {run.names[step.policy]}" if len({s.policy for s in steps}) > 1 else ""
         lines.append(f"steer(policy, {step.steer!r}, layer={step.layer!r}){whose}")
         lines.append(f"ablate(policy, directions=[{step.ablate!r}], layer={step.layer!r}){whose}")
     return [Block("text", line) for line in lines]
@@ -248,19 +266,12 @@ def draw_heatmap(cells: pd.DataFrame) -> "Figure":
         image = axes.imshow(values, "viridis", vmin=0, vmax=1, aspect="auto")
         for y, x in np.argwhere(np.isfinite(values)):
             colour = "black" if values[y, x] > 0.6 else "white"
-            axes.text(
-                x,
-                y,
-                number(values[y, x]),
-                ha="center",
-                va="center",
-                size=9 if len(layers) < 9 else 6,
-                color=colour,
-            )
+            text, size = number(values[y, x]), 9 if len(layers) < 9 else 6
+            axes.text(x, y, text, ha="center", va="center", size=size, color=colour)
         axes.set_xticks(range(len(layers)), layers, rotation=30, ha="right")
         axes.set_yticks(range(len(policies)), policies)
         is_class = cells.loc[cells["feature"] == target, "is_class"].any()
-        axes.set_title(target + " (accuracy)" * bool(is_class))
+        axes.set_title(f"{target} (accuracy)" if is_class else target)
     label = "test score" if cells["is_class"].any() else "test R²"
     figure.colorbar(
         image, ax=all_axes, label=label, location="bottom", shrink=0.6, aspect=30, pad=0.01
@@ -292,17 +303,14 @@ class ProbeResult(Result):
     def describe(self) -> list[Block]:
         calls = _python_calls(self.next_steps, self.run) if self.commands is None else []
         cells = with_scores(self.cells)
-        rest = as_detail([*_every_layer(cells), *calls])
-        return [*_short_view(cells), *provenance(self.run), *rest]
+        short, rest = _short_view(cells), [*_every_layer(cells), *calls]
+        return [*short, *provenance(self.run), *(as_detail(rest) if len(short) > 1 else rest)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         purpose = "To see whether the policy uses it"
         return [
             Suggestion(
-                purpose,
-                command,
-                (step.policy,),
-                ("--layer", step.layer, "--direction", name),
+                purpose, command, (step.policy,), ("--layer", step.layer, "--direction", name)
             )
             for step in self.next_steps
             for command, name in (("steer", step.steer), ("ablate", step.ablate))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Unpack
 
 import pandas as pd
+from torch import Tensor
 
 from hookedmesa.analyses.common import describe_run, listed, site_to_edit
 from hookedmesa.analyses.probe.concepts import Concepts, TargetSource, pattern_of
@@ -21,6 +22,7 @@ from hookedmesa.formats.sources import PolicySource, load_agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import MEMORY, Site
+from hookedmesa.policy.trees import leaves
 
 MAX_PROBE_SEEDS = 1024
 MAX_TARGETS = 256
@@ -54,7 +56,8 @@ def _prober(
         problem = f"The target {constant[0]!r} is constant over the training or the test episodes"
         if wanted is not None or len(constant) == len(targets):
             raise InputError(f"{problem}, so it has no score. If it is rare, use more seeds.")
-        notes.append(f"{problem}, and is left out.")
+        where = "Constant over the training or the test episodes"
+        notes.append(f"{where}, and so left out: {', '.join(constant)}.")
     kept = {name: target for name, target in targets.items() if name not in constant}
     for name, target in kept.items():
         if target.labels is not None and (
@@ -71,7 +74,7 @@ def _prober(
 def _sites(policy: HookedMesaPolicy, layers: Sequence[str] | None) -> list[Site]:
     if layers is None:
         critic = [] if policy.critic_wiring is None else policy.critic_wiring.hidden
-        layers = [*[MEMORY] * policy.has_memory, *policy.hidden_layers, *critic]
+        layers = [*([MEMORY] if policy.has_memory else []), *policy.hidden_layers, *critic]
     return [
         policy.site(name) for name in dict.fromkeys([layers] if isinstance(layers, str) else layers)
     ]
@@ -116,14 +119,18 @@ def probe(
     if oracle and targets is None and agents == networks and not trial.sample:
         agents += filter(None, [env.ceiling()])
     sites = {network: _sites(network, layers) for network in networks}
-    notes = [
-        f"Sites of more than {MOST_FEATURES:,} values were averaged over neighbouring positions."
-    ] * any(is_pooled(site) for own in sites.values() for site in own)
+    notes = []
+    if any(is_pooled(site) for own in sites.values() for site in own):
+        pooled = f"Sites of more than {MOST_FEATURES:,} values"
+        notes.append(f"{pooled} were averaged over neighbouring positions.")
     rows, steps = [], list[NextStep]()
     names = distinct([agent.info.name for agent in agents])
     for position, agent in enumerate(agents):
         policy = None if isinstance(agent, Controller) else agent
         concepts = Concepts(record(agent, trial), env, policy, notes)
+        readings = filter(Tensor.is_floating_point, leaves(concepts.episodes.observations))
+        if not all(part.isfinite().all() for part in readings):
+            notes.append("Probes see a NaN or infinite reading as its mean, with a flag beside it.")
         prober = _prober(concepts, wanted, include_behavior_target, nonlinear)
         if isinstance(agent, Controller):
             own = prober.ceiling_rows(agent)

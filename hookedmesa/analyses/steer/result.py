@@ -1,19 +1,19 @@
 """A dose-response curve."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from hookedmesa.analyses.effects import effect_text, estimate_text, failure_text
 from hookedmesa.reports.canvas import BLUE, GREY, Figures, band, legend_below, panels, span_at_least
 from hookedmesa.reports.document import (
     Block,
-    effect_with_interval,
+    amounts,
     meanings,
-    number,
     table,
-    with_interval,
 )
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
@@ -31,54 +31,52 @@ class SteeringResult(Result):
     kind = "steer"
     run: Run
     cells: pd.DataFrame
+    baseline: float
     pictures: Figures
     replays: Sequence[Screening] = ()
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"steering.csv": self.cells}
 
-    @property
-    def _baseline(self) -> float:
-        first = self.cells.iloc[0]
-        return float(first[f"mean_{self.run.settings['readout']}"] - first["effect"])
-
     def _sentence(self) -> str:
         """Of the strength with the largest effect that can be told from none."""
         settings, cells = self.run.settings, self.cells
-        deed = f"Adding {settings['direction']} to {settings['layer']}"
-        clear = cells[
-            ~cells["is_random"] & ((cells["effect_low"] > 0) | (cells["effect_high"] < 0))
-        ]
-        if clear.empty:
-            return f"{deed} does not measurably change {settings['readout']} at these strengths."
-        row = clear.iloc[int(clear["effect"].abs().argmax())]
-        random = cells[cells["is_random"] & (cells["strength"] == row["strength"])]["effect"]
-        as_large = (random.abs() >= abs(row["effect"])).sum()
-        return (
-            f"{deed} at strength {row['strength']:g} changes {settings['readout']} by "
-            f"{effect_with_interval(row)}, from {number(self._baseline, 3)}: its largest clear "
-            f"effect. Of {len(random)} random directions, {as_large} did as much at that strength."
+        deed, readout = (
+            f"Adding {settings['direction']} to {settings['layer']}",
+            settings["readout"],
         )
+        own, said = cells[~cells["is_random"]].to_dict("records"), []
+        if failing := sorted((r for r in own if r["failed"]), key=lambda r: abs(r["strength"])):
+            at = f"{deed} at strength {failing[0]['strength']:g}"
+            said.append(failure_text(at, failing[0], settings["seeds"], len(failing) - 1))
+        measured = [f"{row['strength']:g}" for row in own if not math.isnan(row["effect"])]
+        if clear := [row for row in own if row["is_clear"]]:
+            row = max(clear, key=lambda row: abs(row["effect"]))
+            random = cells[cells["is_random"] & (cells["strength"] == row["strength"])]
+            smaller = (random["effect"].abs() < abs(row["effect"])) & (random["failed"] == 0)
+            said.append(
+                f"{deed} at strength {row['strength']:g} changes {readout} by "
+                f"{estimate_text(row, 'effect')}, from {amounts(self.baseline)[0]}: its largest "
+                f"clear effect. Of {len(random)} random directions, {(~smaller).sum()} did as much "
+                "at that strength."
+            )
+        elif len(measured) > 1:
+            said.append(
+                f"{deed} does not measurably change {readout}, allowing for the {len(measured)} "
+                f"strengths that were tried, from {measured[0]} to {measured[-1]}."
+            )
+        elif measured:
+            said.append(f"{deed} does not measurably change {readout} at strength {measured[0]}.")
+        return " ".join(said)
 
     def describe(self) -> list[Block]:
         settings, cells = self.run.settings, self.cells
-        readout, random = (
-            str(settings["readout"]),
-            cells[cells["is_random"]].groupby("strength")["effect"],
-        )
+        readout, own = str(settings["readout"]), cells[~cells["is_random"]].to_dict("records")
+        random = cells[cells["is_random"]].groupby("strength")["effect"]
+        means = amounts(*(row[f"mean_{readout}"] for row in own))
         rows = [
-            (
-                f"{row['strength']:g}",
-                number(row[f"mean_{readout}"], 3),
-                with_interval(row, "effect", 3),
-                f"{number(low, 3)} to {number(high, 3)}",
-            )
-            for row, low, high in zip(
-                cells[~cells["is_random"]].to_dict("records"),
-                random.min(),
-                random.max(),
-                strict=True,
-            )
+            (f"{row['strength']:g}", mean, effect_text(row), " to ".join(amounts(low, high)))
+            for row, mean, low, high in zip(own, means, random.min(), random.max(), strict=True)
         ]
         length = f"{settings['unit_length']:.3g}, the layer's typical distance from its mean"
         terms = {"strength": f"1 adds a vector of length {length}"} | meanings(readout)
@@ -95,20 +93,15 @@ class SteeringResult(Result):
             title = f"{self.run.names[0]}, with a direction added to {settings['layer']}"
             figure, (axes,) = panels(height=3.9, title=title)
             for (is_random, name), rows in self.cells.groupby(["is_random", "direction"]):
-                style = {"marker": ".", "linestyle": ":"} if is_random else {}
-                band(
-                    axes,
-                    rows["strength"],
-                    rows,
-                    "effect",
-                    GREY if is_random else BLUE,
-                    label="random directions" if is_random else f" {name}",
-                    **style,
-                )
+                colour, style = BLUE, {"label": f" {name}"}
+                if is_random:
+                    colour = GREY
+                    style = {"label": "random directions", "marker": ".", "linestyle": ":"}
+                band(axes, rows["strength"], rows, "effect", colour, **style)
             axes.set(xlabel="strength", ylabel=f"change in {settings['readout']}")
             axes.axhline(0, color=GREY, linewidth=0.6)
             axes.axvline(0, color=GREY, linewidth=0.6)
-            span_at_least(axes, "y", self._baseline)
+            span_at_least(axes, "y", self.baseline)
             legend_below(figure)
             return figure
 

@@ -4,16 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import Unpack
 
+import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.common import describe_run, pictures_of, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
-from hookedmesa.analyses.effects import effect_columns
+from hookedmesa.analyses.effects import tested_columns
 from hookedmesa.analyses.steer.result import SteeringResult
 from hookedmesa.analyses.watch.casting import FEW_SEEDS, by_seed, each_alone, typical_replays
 from hookedmesa.analyses.watch.take import Player
 from hookedmesa.directions.basis import Basis
-from hookedmesa.episodes.sweep import baseline, sweep
+from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.formats.sources import PolicySource
@@ -34,8 +35,7 @@ def check_strengths(strengths: Sequence[float]) -> None:
         raise InputError(f"Strengths must be between -{MAX_STRENGTH} and {MAX_STRENGTH}.")
 
 
-def single_direction(finder: Directions, direction: DirectionSource) -> tuple[str, Basis]:
-    name, basis = finder.find(direction)
+def single_direction(name: str, basis: Basis) -> tuple[str, Basis]:
     if basis.rank != 1:
         raise InputError(f"{name} has {basis.rank} directions. Pick one, as in {name}:1.")
     return name, basis
@@ -90,27 +90,34 @@ def steer(
     trial.require_interval()
     site = site_to_edit(ready, layer)
     finder = Directions(ready, site, fitting, against)
-    (name, basis), length = single_direction(finder, direction), unit_length(finder)
+    (name, basis), length = single_direction(*finder.find(direction)), unit_length(finder)
     randoms = [
         (f"random {n}", Basis.random(basis.width, 1, n)) for n in range(1, RANDOM_DIRECTIONS + 1)
     ]
     doses = [(label, each, s) for label, each in [(name, basis), *randoms] for s in strengths]
     arms = [[dose(site, each, strength * length)] for _, each, strength in doses]
     trial = trial.taped(FEW_SEEDS)
-    unedited, runs = baseline(ready, trial), sweep(ready, arms, trial, label="Steering")
+    [unedited] = sweep(ready, [[]], trial, label=f"Running {ready.info.name}")
+    runs, among = sweep(ready, arms, trial, label="Steering"), sum(s != 0 for s in strengths)
     rows = [
         {"layer": site.name, "direction": label, "is_random": each is not basis}
         | {"strength": strength, "readout": trial.judged_on}
-        | effect_columns(run, unedited, trial)
+        | tested_columns(run, unedited, trial, among)
         for (label, each, strength), run in zip(doses, runs, strict=True)
     ]
-    ends = dict.fromkeys((0, len(strengths) - 1))
-    drawn = [Intervened(ready, arms[end], f"strength {strengths[end]:g}") for end in ends]
-    pictures = pictures_of([Intervened(ready, [], "unsteered"), *drawn], trial)
-    players = each_alone([ready], ["unsteered"], trial.seeds, [unedited[trial.judged_on]])
-    for agent, end in zip(drawn, ends, strict=True):
-        scores = by_seed(trial.seeds, runs[end][trial.judged_on])
-        players.append(Player(agent, f"With {name} added to {site.name} at every step.", scores, 0))
+    # Episodes that failed cannot be shown.
+    before, pictures, replays = unedited[trial.judged_on], {}, []
+    whole = [
+        n for n in range(len(strengths)) if np.isfinite(runs[n][trial.judged_on] - before).all()
+    ]
+    if whole:
+        players = each_alone([ready], ["unsteered"], trial.seeds, [before])
+        role = f"With {name} added to {site.name} at every step."
+        for end in dict.fromkeys((whole[0], whole[-1])):
+            agent = Intervened(ready, arms[end], f"strength {strengths[end]:g}")
+            players.append(Player(agent, role, by_seed(trial.seeds, runs[end][trial.judged_on]), 0))
+        pictures = pictures_of([player.agent for player in players], trial)
+        replays = typical_replays(trial, players)
     run = describe_run(
         finder.policies,
         trial,
@@ -121,4 +128,4 @@ def steer(
         readout=trial.judged_on,
         unit_length=length,
     )
-    return SteeringResult(run, pd.DataFrame(rows), pictures, typical_replays(trial, players))
+    return SteeringResult(run, pd.DataFrame(rows), float(np.nanmean(before)), pictures, replays)

@@ -1,6 +1,6 @@
 """What the policy is shown in place of its observation."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,11 +9,10 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor
 
-from hookedmesa.analyses.trace.inputs import Selection
+from hookedmesa.analyses.channels import ByKey, Channels, by_key, stand_in
 from hookedmesa.episodes.states import visited_states
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, option
-from hookedmesa.interventions.donors import Constant, Donor, Resample
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.encoder import as_tensor, parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -23,13 +22,8 @@ from hookedmesa.policy.trees import Rows, mapped
 from hookedmesa.user_code import running
 
 # How a sentence says each method.
-METHODS = {"mean": "set to the mean", "zero": "set to zero", "resample": "resampled"}
+_SAID = {"mean": "set to the mean", "zero": "set to zero", "resample": "resampled"}
 Corrupt = int | str | Iterable[int | str] | Callable[[Any], Any]
-ByKey = dict[str, Tensor]
-
-
-def _by_key(obs: Any) -> Any:
-    return dict(obs) if isinstance(obs, Mapping) else {"": obs}
 
 
 @dataclass(frozen=True)
@@ -39,15 +33,17 @@ class Corruption:
         description: What is corrupted, and how.
         changed: From a step to those arrays of its observation that are corrupted, by key.
         keys: Theirs.
+        notes: For the run.
     """
 
     description: str
     changed: Callable[[Step], ByKey]
     keys: tuple[str, ...]
+    notes: Sequence[str] = ()
 
     def __call__(self, step: Step) -> Rows:
         """The whole observation, laid out as the environment gives it."""
-        parts: ByKey = _by_key(step.obs) | self.changed(step)
+        parts: ByKey = by_key(step.obs) | self.changed(step)
         return parts.get("", parts)
 
     def interventions(self, policy: HookedMesaPolicy) -> list[Intervention]:
@@ -66,11 +62,17 @@ def _by_function(function: Callable[[Any], Any], policy: HookedMesaPolicy) -> Co
 
     def changed(step: Step) -> ByKey:
         with running(f"The corruption {name}"):
-            given = _by_key(function(mapped(Tensor.clone, step.obs)))
-        clean, parts = _by_key(step.obs), {}
+            given = by_key(function(mapped(Tensor.clone, step.obs)))
+        clean, parts = by_key(step.obs), {}
         for key in keys:
             part = None if given.get(key) is None else as_tensor(given[key])
-            if part is None or part.shape != clean[key].shape or not part.isfinite().all():
+            fits = part is not None and part.shape == clean[key].shape
+            # A reading that is not finite may be passed on.
+            if (
+                part is None
+                or not fits
+                or (clean[key].isfinite().cpu() > part.isfinite().cpu()).any()
+            ):
                 raise InputError(
                     f"The corruption {name} must return finite observations like those that it "
                     f"is given, with {key or 'the batch'} of shape {tuple(clean[key].shape)}."
@@ -79,19 +81,6 @@ def _by_function(function: Callable[[Any], Any], policy: HookedMesaPolicy) -> Co
         return parts
 
     return Corruption(f"the observation passed through {name}", changed, tuple(keys))
-
-
-def _filler(values: Shaped[Tensor, "state ..."], method: str, is_discrete: bool) -> Donor:
-    if method == "resample":
-        return Resample(values)
-    if method == "zero":
-        return Constant(values.new_zeros(()))
-    if is_discrete:
-        # A mean of categories is no category.
-        return Constant(values.mode(dim=0).values)
-    total = torch.stack([block.sum(dim=0, dtype=torch.float64) for block in values.split(256)])
-    mean = total.sum(dim=0) / len(values)
-    return Constant(mean if values.dtype == torch.float64 else mean.float())
 
 
 def corruption_of(
@@ -106,20 +95,20 @@ def corruption_of(
     entries: list[Any] = list(corrupt) if several else [corrupt]  # type: ignore[arg-type]
     if not entries:
         raise InputError(f"{option('corrupt')} must name at least one input.")
-    seen: ByKey = _by_key(visited_states([policy], fitting).obs)
-    shapes = {key: tuple(values.shape[1:]) for key, values in seen.items()}
-    selection = Selection(policy, shapes, fitting.env.channel_names)
-    labels = list(dict.fromkeys(map(selection.add, entries)))
-    masks = {key: mask.to(fitting.device) for key, mask in selection.masks.items()}
-    method, encoders = method or "mean", parts_of(policy.encoder)
-    discrete = {k for k in masks if encoders[k].categories or encoders[k].keeps_integers}
-    fillers = {k: _filler(seen[k].to(fitting.device), method, k in discrete) for k in masks}
+    channels = Channels(visited_states([policy], fitting).obs, policy, fitting.env.channel_names)
+    method, (labels, masks) = method or "mean", channels.select(entries)
+    notes = channels.unusual_readings(masks) if method == "mean" else []
+    masks = {key: mask.to(fitting.device) for key, mask in masks.items() if channels.site(key)}
+    discrete = set(filter(channels.is_discrete, masks))
+    fillers = {
+        k: stand_in(channels.seen[k].to(fitting.device), method, k in discrete) for k in masks
+    }
 
     def changed(step: Step) -> ByKey:
-        clean = _by_key(step.obs)
+        clean = by_key(step.obs)
         return {k: torch.where(mask, fillers[k](k, step), clean[k]) for k, mask in masks.items()}
 
-    how = METHODS[method]
+    how = _SAID[method]
     if method == "mean" and discrete:
         how = "set to the most common value" if discrete == set(masks) else "set to mean or mode"
-    return Corruption(f"{', '.join(labels)} {how}", changed, tuple(masks))
+    return Corruption(f"{', '.join(labels)} {how}", changed, tuple(masks), notes)

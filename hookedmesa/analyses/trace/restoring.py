@@ -65,6 +65,7 @@ class Loss:
         clean: The mean readout, and `corrupted` that under the corruption.
         change: From one to the other. `fitting_change` is that on the seeds of the search.
         is_clear: Whether both sets of seeds show it.
+        word: `loss`, unless it is a gain or the readout has no better way; and then `change`.
     """
 
     clean: float
@@ -72,6 +73,7 @@ class Loss:
     change: Estimate
     fitting_change: Estimate
     is_clear: bool
+    word: str = "change"
 
     @staticmethod
     def of(scored: "Restorer", fitting: "Restorer") -> "Loss":
@@ -79,7 +81,9 @@ class Loss:
         here, there = (mean_estimate(each.corrupted - each.clean) for each in both)
         shown = all(has_gap(each.clean, each.corrupted) for each in both)
         means = float(scored.clean.mean()), float(scored.corrupted.mean())
-        return Loss(*means, here, there, shown and here.value * there.value > 0)
+        is_clear, direction = shown and here.value * there.value > 0, scored.trial.direction()
+        is_loss = direction is not None and not (is_clear and direction * here.value > 0)
+        return Loss(*means, here, there, is_clear, "loss" if is_loss else "change")
 
 
 class Restorer:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from hookedmesa.analyses.effects import estimate_text
 from hookedmesa.analyses.trace.restoring import Loss, MemoryEntry
 from hookedmesa.analyses.trace.scoring import CIRCUIT, UNKNOWN, WHOLE
 from hookedmesa.analyses.trace.search import ENOUGH, OVERSHOOT
@@ -16,6 +17,7 @@ from hookedmesa.reports.canvas import GREY, ORANGE, Figures, in_percent, legend_
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
+    amounts,
     as_detail,
     meanings,
     number,
@@ -36,7 +38,7 @@ MOST_NAMED, MOST_COLUMNS = 24, 8
 
 
 def _change(estimate: Estimate) -> str:
-    return with_interval(estimate.columns("change"), "change", 3)
+    return estimate_text(estimate.columns("change"), "change")
 
 
 def _said(estimate: Estimate) -> str:
@@ -44,16 +46,22 @@ def _said(estimate: Estimate) -> str:
 
 
 def _loss_text(found: Loss, corruption: str, readout: str) -> str:
-    change = _change(found.change)
+    change, (clean, corrupted) = _change(found.change), amounts(found.clean, found.corrupted)
     if found.is_clear:
         return (
-            f"With {corruption}, {readout} goes from {number(found.clean, 3)} to "
-            f"{number(found.corrupted, 3)}, a change of {change}."
+            f"With {corruption}, {readout} goes from {clean} to {corrupted}, a change of {change}."
         )
+    here, there = found.change, found.fitting_change
+    is_slight = min(here.low, there.low) > 0 or max(here.high, there.high) < 0
     return (
-        f"With {corruption}, there is no clear loss to trace: {readout} changes by {change} from "
-        f"{number(found.clean, 3)}, and by {_change(found.fitting_change)} on the seeds of the "
-        "search. More seeds, another readout or a stronger corruption may show one."
+        f"With {corruption}, there is no clear {found.word} to trace: {readout} changes by "
+        f"{change} from {clean}, and by {_change(there)} on the seeds of the search. "
+        + (
+            "That is slight beside the readout and its spread. Another readout"
+            if is_slight
+            else "More seeds, another readout"
+        )
+        + " or a stronger corruption may show one."
     )
 
 
@@ -63,7 +71,7 @@ def _circuit_text(
     if not units:
         return f"No set of units at {', '.join(sites)} was found to restore {ENOUGH:.0%} of that."
     named = " and ".join(
-        f"unit{'s' * (len(members) > 1)} {', '.join(map(str, members))} of {site}"
+        f"{'units' if len(members) > 1 else 'unit'} {', '.join(map(str, members))} of {site}"
         if len(members) <= MOST_NAMED
         else f"{len(members)} units of {site}"
         for site, members in units.items()
@@ -115,10 +123,13 @@ def _unit_tables(units: pd.DataFrame, agreement: float) -> list[Block]:
         f"{verdict}. Units that act only together have attribution, but restore little alone."
     )
     terms = {"attribution": "a quick guess, from gradients, of the share that the unit restores"}
-    return [table("Single units", header, rows, terms), Block("text", note)]
+    return [
+        table(f"{len(rows)} of {len(units)} units, each restored alone", header, rows, terms),
+        Block("text", note),
+    ]
 
 
-def _tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float) -> list[Block]:
+def _tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float, word: str) -> list[Block]:
     whole = cells[cells["steps"] == "all"].to_dict("records")
     # The circuit is usually one site's smallest set, which then needs no row of its own.
     same = {(c["site"], c["size"], c["restored"]) for c in whole if c["target"] == CIRCUIT}
@@ -132,10 +143,10 @@ def _tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float) -> list[
         for c in whole
         if c["target"] in (CIRCUIT, WHOLE) or (c["site"], c["size"], c["restored"]) not in same
     ]
-    header = ("layer", "restored", "units", "loss undone [95%]", "random units [95%]")
+    header = ("layer", "restored", "units", f"{word} undone [95%]", "random units [95%]")
     terms = {
         "restored": "given the values that they would have on the uncorrupted input",
-        CIRCUIT: f"the fewest units found that undo {ENOUGH:.0%} of the loss",
+        CIRCUIT: f"the fewest units found that undo {ENOUGH:.0%} of the {word}",
         WHOLE: "always 100% for a layer that everything passes through",
     }
     evidence = table("Tested on seeds that did not choose the units", header, rows, terms)
@@ -155,7 +166,7 @@ def _draw_map(cells: pd.DataFrame) -> "Figure":
     grid = by_window(cells)
     (rows, columns), shares = grid.shape, grid.to_numpy(float)
     figure, [axes] = panels(
-        height=2 + 0.35 * rows, title="Where and when restoring units undoes the loss"
+        height=2 + 0.35 * rows, title="Where and when restoring units undoes the corruption"
     )
     image = axes.imshow(shares, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
     every = -(-columns // MOST_LABELLED)
@@ -165,18 +176,9 @@ def _draw_map(cells: pd.DataFrame) -> "Figure":
     axes.set(xlabel="steps at which it is restored")
     for (row, column), share in np.ndenumerate(shares) if every == 1 else ():
         colour = "white" if abs(share) > 0.6 else "black"
-        axes.text(
-            column,
-            row,
-            f"{number(100 * share, 0)}%",
-            ha="center",
-            va="center",
-            color=colour,
-            size=9,
-        )
-    scale = figure.colorbar(
-        image, ax=axes, label="share of the loss undone", location="bottom", shrink=0.6
-    )
+        text = f"{number(100 * share, 0)}%"
+        axes.text(column, row, text, ha="center", va="center", color=colour, size=9)
+    scale = figure.colorbar(image, ax=axes, label="share undone", location="bottom", shrink=0.6)
     in_percent(scale.ax.xaxis)
     return figure
 
@@ -188,7 +190,7 @@ def _draw_units(units: pd.DataFrame) -> "Figure":
         own = tried[tried["in_circuit"] == inside]
         axes.vlines(own["attribution"], own["alone_low"], own["alone_high"], colour, linewidth=1)
         axes.scatter(own["attribution"], own["alone"], 18, colour, label=label)
-    axes.set(xlabel="guess from gradients (attribution)", ylabel="loss undone, in real episodes")
+    axes.set(xlabel="guess from gradients (attribution)", ylabel="share undone, in real episodes")
     # The whole loss stays in view, so that a trifle does not look like a finding.
     for level in (0, 1):
         axes.axhline(level, color=GREY, linewidth=0.6)
@@ -281,7 +283,7 @@ class TraceResult(Result):
             Block("lead", " ".join(self._summary()), terms=meanings(self.run.settings["readout"]))
         ]
         if self.loss.is_clear:
-            blocks += _tables(self.cells, self.units, self.attribution_agreement)
+            blocks += _tables(self.cells, self.units, self.attribution_agreement, self.loss.word)
         return [*blocks, *provenance(self.run)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from hookedmesa.analyses.channels import METHODS
 from hookedmesa.analyses.common import describe_run, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
-from hookedmesa.analyses.trace.corruption import METHODS, Corrupt, corruption_of
+from hookedmesa.analyses.trace.corruption import Corrupt, corruption_of
 from hookedmesa.analyses.trace.replay import StateSample
 from hookedmesa.analyses.trace.restoring import (
     Loss,
@@ -62,14 +63,15 @@ def replays_of(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[R
         role = "Corrupted too, with the circuit's units given their clean values at every step."
         players.append(Player(restored, role, by_seed(trial.seeds, scores), 0))
         clarity = np.minimum(clarity, sign * (scores - scored.corrupted))
-        shows = "the circuit undoes the largest loss"
+        shows = "the circuit undoes the largest change"
     return edited_replays(trial, players, clarity, shows, circuit)
 
 
 def _sites(policy: HookedMesaPolicy, layer: str | Sequence[str] | None) -> list[Site]:
     """In the order of the forward pass."""
     names = [layer] if isinstance(layer, str) else list(layer or ())
-    names = names or [*[MEMORY] * policy.has_memory, *policy.hidden_layers]
+    if not names:
+        names = [MEMORY, *policy.hidden_layers] if policy.has_memory else [*policy.hidden_layers]
     if not names:
         raise InputError(
             f"{policy.info.name} has no hidden layer to trace. ablate with {option('channels')} "
@@ -164,7 +166,8 @@ def trace(
     run = describe_run(
         [ready],
         trial,
-        inputs=finder.files,
+        corruption.notes,
+        finder.files,
         corruption=corruption.description,
         layers=[site.name for site in sites],
         readout=trial.judged_on,

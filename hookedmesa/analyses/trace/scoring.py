@@ -101,7 +101,7 @@ def map_cells(
     rows = []
     for (target, steps), share in zip(cells, shares, strict=False):
         first, last = (0, windows[-1][-1]) if steps is None else (steps[0], steps[-1])
-        label = "all" if steps is None else str(first) + f"-{last}" * (last > first)
+        label = "all" if steps is None else f"{first}-{last}" if last > first else str(first)
         control = (
             restorer.median_share(target.controls) if target.controls and not steps else UNKNOWN
         )

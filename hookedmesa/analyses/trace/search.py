@@ -110,7 +110,7 @@ def rank_units(sample: StateSample, site: Site) -> Ranking:
     clean, corrupted = (torch.cat(side[site.name]) for side in (sample.clean, sample.corrupted))
     if not clean.is_floating_point():
         raise InputError(f"{site.name} holds whole numbers. Trace a later site.")
-    changes = site.by_unit((clean - corrupted).abs()).mean(dim=(0, 1)).cpu()
+    changes = site.by_unit((clean - corrupted).abs().nan_to_num(0, 1e30)).mean(dim=(0, 1)).cpu()
     # One probe lies along the change in the output. A random one shows what else a unit moves.
     noise = torch.randn(sample.gap.shape, generator=torch.Generator().manual_seed(1))
     probes = torch.nn.functional.normalize(torch.stack([sample.gap, noise.to(sample.gap)]), dim=3)
@@ -240,7 +240,8 @@ def _onward(units: Units | None, ladder: Ladder) -> Ladder:
         return []
     grown = [units]
     for rung in ladder:
-        grown += [units | rung] * (len(units | rung) > len(grown[-1]))
+        if len(units | rung) > len(grown[-1]):
+            grown.append(units | rung)
     return grown
 
 
