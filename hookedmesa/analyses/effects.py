@@ -13,13 +13,6 @@ from hookedmesa.stats.bootstrap import ROUNDING, allowing_undefined, mean_with_i
 from hookedmesa.stats.ratios import ALPHA, Estimate, critical_t, t_statistic
 
 
-def estimate_text(row: Any, column: str) -> str:
-    """A row's `column` and its interval, to three digits on any scale."""
-    sizes = [abs(row[column + part]) for part in ("", "_low", "_high")]
-    largest = max((size for size in sizes if math.isfinite(size)), default=0)
-    return with_interval(row, column, min(max(2, 2 - math.floor(math.log10(largest or 1))), 12))
-
-
 def _changes(edited: Readouts, baseline: Readouts, name: str) -> Float[np.ndarray, " episode"]:
     """Less the episodes that failed, whose readouts are NaN."""
     changes = edited[name] - baseline[name]
@@ -59,7 +52,7 @@ def excludes_zero(row: Any) -> bool:
 def effect_text(row: Any) -> str:
     """For a table, from a row of `tested_columns`."""
     failed = f" ({row['failed']:.0f} failed)" if row["failed"] else ""
-    return estimate_text(row, "effect") + failed
+    return with_interval(row, "effect", 3) + failed
 
 
 def failure_text(deed: str, row: Any, seeds: object, others: int) -> str:

@@ -133,9 +133,7 @@ def test_readings_that_are_not_finite(spoil):
 def test_a_small_effect_is_not_printed_as_zero():
     options = world(box(2), pay=1e-6) | {"layer": "net.act"}
     shown = str(steer(reader(box(2), 0), torch.eye(3)[0], strengths=[1], **options))
-    assert (
-        "0.00000" in shown and "0.000 " not in shown and "largest clear" in " ".join(shown.split())
-    )
+    assert "changes return by 9.9e-07" in shown and "0.00" not in shown
 
 
 def test_a_gain_is_not_called_a_loss():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.effects import effect_text, estimate_text, excludes_zero, failure_text
+from hookedmesa.analyses.effects import effect_text, excludes_zero, failure_text
 from hookedmesa.analyses.several import by_name, by_policy
 from hookedmesa.envs.recorded import NAME as RECORDING
 from hookedmesa.reports.canvas import (
@@ -30,6 +30,7 @@ from hookedmesa.reports.document import (
     meanings,
     number,
     table,
+    with_interval,
 )
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
@@ -68,7 +69,7 @@ def _sentence(run: pd.DataFrame, targets: int, settings: Mapping[str, Any], base
     if failing:
         said.append(failure_text(deed(failing[0]), failing[0], settings["seeds"], len(failing) - 1))
     if not np.isnan(first["effect"]):
-        change = f"by {estimate_text(first, 'effect')}, from {amounts(baseline)[0]}"
+        change = f"by {with_interval(first, 'effect', 3)}, from {amounts(baseline)[0]}"
         most = f": the largest effect of {len(rows):,}" if len(rows) > 1 else ""
         said.append(f"{deed(first)} changes {settings['readout']} {change}{most}.")
         if not first["is_clear"]:
@@ -81,7 +82,7 @@ def _sentence(run: pd.DataFrame, targets: int, settings: Mapping[str, Any], base
         kind = "sets" if first["target"].startswith(("unit", "channel")) else "directions"
         said.append(f"Random {kind} give {_chance_range(first)}.")
     if (clear := next((row for row in rows if row["is_clear"]), first)) is not first:
-        effect = estimate_text(clear, "effect")
+        effect = with_interval(clear, "effect", 3)
         said.append(f"The largest clear effect is {effect}, for {clear['target']}.")
     if targets > len(rows):
         said.append(
@@ -120,7 +121,7 @@ def _full_tables(run: pd.DataFrame, targets: int, agreement: float) -> list[Bloc
     terms = {"attribution": "how far the ablation moves the action, on sampled states"}
     blocks = [table(title, ("target", "effect [95%]", "attribution", "its rank"), rows, terms)]
     controls = [
-        (c["target"], _chance_range(c), _as_large(c), estimate_text(c, "excess"))
+        (c["target"], _chance_range(c), _as_large(c), with_interval(c, "excess", 3))
         for c in filter(_has_controls, cells)
     ]
     if controls:

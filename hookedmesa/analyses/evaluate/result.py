@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.effects import estimate_text
 from hookedmesa.analyses.several import by_name, by_policy
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import NAME as RECORDING
@@ -26,6 +25,7 @@ from hookedmesa.reports.document import (
     listing,
     meanings,
     table,
+    with_interval,
 )
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
@@ -68,12 +68,12 @@ class Evaluation(Result):
 
     def describe(self) -> list[Block]:
         rows = [
-            (row["readout"], estimate_text(row, "mean"), *amounts(values.min(), values.max()))
+            (row["readout"], with_interval(row, "mean", 3), *amounts(values.min(), values.max()))
             for row, values in zip(
                 self.means.to_dict("records"), self.readouts.values(), strict=True
             )
         ]
-        mean = estimate_text(self.means.set_index("readout").loc[self.judged_on], "mean")
+        mean = with_interval(self.means.set_index("readout").loc[self.judged_on], "mean", 3)
         lead = f"{self._name} has a mean {self.judged_on} of {mean} {self.scope}."
         header = ("readout", "mean [95%]", "lowest", "highest")
         means = table("", header, rows, meanings(*self.readouts))
@@ -193,7 +193,7 @@ class Evaluations(Result):
         readout, name, last = one.judged_on, first["policy"], others[-1]
         if one.env_name == RECORDING:
             least = min(self._ranking, key=lambda row: row["mean"])
-            mean = estimate_text(least, "mean")
+            mean = with_interval(least, "mean", 3)
             return f"{least['policy']} has the least mean {readout}, {mean}, {one.scope}."
         behind = [row["policy"] for row in others if self._trails(row)]
         level = [row["policy"] for row in others if row["policy"] not in behind]
@@ -222,7 +222,11 @@ class Evaluations(Result):
         one, shown = self.each[0], self._ranking[:MOST_RANKED]
         readout = one.judged_on
         rows = [
-            (row["policy"], estimate_text(row, "mean"), estimate_text(row, "behind") if n else "")
+            (
+                row["policy"],
+                with_interval(row, "mean", 3),
+                with_interval(row, "behind", 3) if n else "",
+            )
             for n, row in enumerate(shown)
         ]
         top = "best" if one.direction else "highest"
@@ -249,12 +253,12 @@ class Evaluations(Result):
         if len(names) > MOST_FOR_ALL_PAIRS:
             shown = shown[shown["against"] == names[0]]
         means = [
-            (readout, row["policy"], estimate_text(row, "mean"))
+            (readout, row["policy"], with_interval(row, "mean", 3))
             for readout, rows in self.means.groupby("readout", sort=False)
             for row in rows.to_dict("records")
         ]
         differences = [
-            (readout, row["policy"], row["against"], estimate_text(row, "difference"))
+            (readout, row["policy"], row["against"], with_interval(row, "difference", 3))
             for readout, rows in shown.groupby("readout", sort=False)
             for row in rows.to_dict("records")
         ]

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from hookedmesa.analyses.effects import estimate_text
 from hookedmesa.analyses.features.examples import SHOWN, Gallery
 from hookedmesa.directions.dictionary import Dictionary, dictionary_to_bytes
 from hookedmesa.reports.canvas import GREY, Figures, bars, panels, span_at_least
@@ -81,7 +80,7 @@ class FeaturesResult(Result):
         lead = (
             f"{active} features at a time, of {used:.0f} in use, explain {explained[DICTIONARY]} "
             f"of the variance of {layer}. With them in the layer's place, {readout} changes by "
-            f"{estimate_text(own, 'effect')}, from {amounts(self.baseline)[0]}."
+            f"{with_interval(own, 'effect', 3)}, from {amounts(self.baseline)[0]}."
         )
         rivals = (
             f"{active} principal components explain {explained[COMPONENTS]}, and a random "
@@ -133,7 +132,7 @@ class FeaturesResult(Result):
                 with_interval(row, "variance_explained", 3),
                 number(row["dead"], 0),
                 amounts(row["mean_return"])[0],
-                estimate_text(row, "effect"),
+                with_interval(row, "effect", 3),
             )
             for name, row in rows.items()
         ]

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from hookedmesa.analyses.effects import effect_text, estimate_text, failure_text
+from hookedmesa.analyses.effects import effect_text, failure_text
 from hookedmesa.reports.canvas import BLUE, GREY, Figures, band, legend_below, panels, span_at_least
 from hookedmesa.reports.document import (
     Block,
     amounts,
     meanings,
     table,
+    with_interval,
 )
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
@@ -56,7 +57,7 @@ class SteeringResult(Result):
             smaller = (random["effect"].abs() < abs(row["effect"])) & (random["failed"] == 0)
             said.append(
                 f"{deed} at strength {row['strength']:g} changes {readout} by "
-                f"{estimate_text(row, 'effect')}, from {amounts(self.baseline)[0]}: its largest "
+                f"{with_interval(row, 'effect', 3)}, from {amounts(self.baseline)[0]}: its largest "
                 f"clear effect. Of {len(random)} random directions, {(~smaller).sum()} did as much "
                 "at that strength."
             )

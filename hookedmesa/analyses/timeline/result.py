@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.diff.result import DiffResult
-from hookedmesa.analyses.effects import estimate_text
 from hookedmesa.reports.canvas import (
     BLUE,
     ORANGE,
@@ -18,7 +17,7 @@ from hookedmesa.reports.canvas import (
     panels,
     span_at_least,
 )
-from hookedmesa.reports.document import Block, as_detail, meanings, table
+from hookedmesa.reports.document import Block, as_detail, meanings, table, with_interval
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -72,7 +71,7 @@ class TimelineResult(Result):
             (
                 row["checkpoint"],
                 "-" if pd.isna(row["step"]) else f"{row['step']:,}",
-                "diverged" if row["diverged"] else estimate_text(row, "mean"),
+                "diverged" if row["diverged"] else with_interval(row, "mean", 3),
                 marks.get(row["position"], ""),
             )
             for row in cells.to_dict("records")

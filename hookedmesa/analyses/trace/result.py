@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.effects import estimate_text
 from hookedmesa.analyses.trace.restoring import Loss, MemoryEntry
 from hookedmesa.analyses.trace.scoring import CIRCUIT, UNKNOWN, WHOLE
 from hookedmesa.analyses.trace.search import ENOUGH, OVERSHOOT
@@ -38,7 +37,7 @@ MOST_NAMED, MOST_COLUMNS = 24, 8
 
 
 def _change(estimate: Estimate) -> str:
-    return estimate_text(estimate.columns("change"), "change")
+    return with_interval(estimate.columns("change"), "change", 3)
 
 
 def _said(estimate: Estimate) -> str:
