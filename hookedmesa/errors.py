@@ -102,6 +102,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise kept(f"{path}: {error}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except PermissionError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
     # Parsers raise almost any exception on a damaged file.
     except Exception as error:
         detail = f"no entry {error}" if isinstance(error, KeyError) else str(error)

@@ -1,6 +1,7 @@
 """Holding a policy against an environment's spaces, before the first step."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from hookedmesa.policy.discovery import Shapes
 from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder, parts_of
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.info import DIVIDES_BYTES
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -55,24 +57,56 @@ def _fitted_encoder(part: ObservationEncoder, space: Space[Any]) -> ObservationE
     return part.starting_at(_first_values(space)) if _first_values(space).any() else part
 
 
+def _dividing_bytes(policy: HookedMesaPolicy) -> HookedMesaPolicy:
+    """The same policy, with its framework's division by 255 made a part of its normaliser."""
+    part = parts_of(policy.encoder)[""]
+    mean, std = (255 * each for each in part.statistics())
+    encoder = ObservationEncoder(part.shape, mean, std, part.clip)
+    divided = policy.variant(encoder=encoder.to(policy.device))
+    divided.info = replace(policy.info, training={**policy.info.training, DIVIDES_BYTES: False})
+    return divided
+
+
 def _is_unit_box(space: spaces.Box) -> bool:
     return bool((space.low == -1).all() and (space.high == 1).all())
 
 
-def _fitted_head(head: ActionHead, outputs: int, space: Space[Any]) -> ActionHead:
+def _has_a_bound(space: Space[Any]) -> bool:
+    return isinstance(space, spaces.Box) and bool(np.isfinite([space.low, space.high]).any())
+
+
+def _check_outputs(policy: HookedMesaPolicy, space: Space[Any]) -> None:
+    head, outputs, size = policy.head, policy.outputs, math.prod(space.shape or ())
     if (counts := category_counts(space)) is not None:
         fits = head.kind == "argmax" and (head.sizes or [outputs]) == counts
     elif isinstance(space, spaces.MultiBinary):
-        bits = math.prod(space.shape)
         # MaskablePPO gives each bit two logits.
-        fits = (head.kind, outputs) == ("binary", bits) or head.sizes == [2] * bits
+        fits = (head.kind, outputs) == ("binary", size) or head.sizes == [2] * size
     else:
-        fits = not head.discrete and outputs == math.prod(space.shape or ())
-    if not fits:
-        raise InputError(
-            f"it has {outputs} outputs and the head '{head}', and the actions are {space}. "
-            f"If its file records no head, pass {option('head', 'NAME')}."
+        fits = not head.discrete and outputs == size
+    if fits:
+        return
+    advice = ""
+    if counts is not None and sum(counts) == outputs:
+        name = "argmax" if len(counts) == 1 else f"argmax:{','.join(map(str, counts))}"
+        advice = f" If its outputs score these choices, pass {option('head', name)}."
+    elif isinstance(space, spaces.MultiBinary) and outputs == size:
+        advice = f" If each output decides one bit, pass {option('head', 'binary')}."
+    elif isinstance(space, spaces.Box) and outputs == 2 * size and not head.discrete:
+        advice = (
+            " If its last layer gives means and then deviations, load the weights into a class "
+            f"that returns only the means, with {option('module', 'MODULE:CALLABLE')}."
         )
+    raise InputError(
+        f"it has {outputs} outputs and the head '{head}', and the actions are {space}.{advice}"
+    )
+
+
+def _fitted_head(policy: HookedMesaPolicy, space: Space[Any]) -> ActionHead:
+    _check_outputs(policy, space)
+    head = policy.head
+    if policy.info.head_unstated and head.kind == "identity" and _has_a_bound(space):
+        head = ActionHead("clip").to(head.low)
     if _first_values(space).any():
         head = ActionHead(**head.settings()).to(head.low)
         first = torch.tensor(_first_values(space), dtype=torch.int64, device=head.low.device)
@@ -124,10 +158,9 @@ def _check_recorded_observations(trained: Space[Any] | None, given: Space[Any]) 
         if boxes and not _same_ranges(space, other):  # type: ignore[arg-type]
             raise InputError(
                 f"it was trained on {key or 'observations'} in {space}, and these are in {other}. "
-                "If it was trained behind a wrapper such as NormalizeObservation, give the "
-                f"environment that wrapper, or pass its statistics as "
-                f"{option('normalizer', 'FILE')}. Pass {option('normalizer', 'none')} if it takes "
-                "these observations as they are."
+                "If it was trained behind a wrapper, give the environment that wrapper, or for "
+                f"NormalizeObservation pass its statistics as {option('normalizer', 'FILE')}. "
+                f"Pass {option('normalizer', 'none')} if it takes these observations as they are."
             )
 
 
@@ -142,7 +175,9 @@ def fitted_to_spaces(
     check_shapes(policy, {key: tuple(space.shape or ()) for key, space in given.items()})
     if not any_bounds:
         _check_recorded_observations(policy.info.observation_space, observations)
-    head = _fitted_head(policy.head, policy.outputs, actions)
+    if policy.info.training.get(DIVIDES_BYTES) and observations.dtype == np.uint8:
+        policy = _dividing_bytes(policy)
+    head = _fitted_head(policy, actions)
     _check_recorded_actions(policy.info.action_space, actions)
     before = parts_of(policy.encoder)
     parts = {key: _fitted_encoder(part, given[key]) for key, part in before.items()}
@@ -153,8 +188,14 @@ def fitted_to_spaces(
 
 
 def unused_range(policy: HookedMesaPolicy, actions: Space[Any]) -> list[str]:
-    """A note if the policy's own bounds are not the environment's."""
+    """A note if the policy's own bounds are not the environment's, or if it has none."""
     head = policy.head
+    if policy.info.head_unstated and _has_a_bound(actions):
+        return [
+            f"The file of {policy.info.name} has no head, so its actions were clipped to the "
+            f"environment's bounds. Pass {option('head', 'identity')} to send them as they are, "
+            f"or {option('head', 'tanh')} if they were squashed."
+        ]
     if head.kind not in ("tanh", "clip") or not isinstance(actions, spaces.Box):
         return []
     low, high = (

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from hookedmesa.errors import MAX_FILE_BYTES, InputError
-from hookedmesa.formats.inert_pickle import Record
-from hookedmesa.formats.pickle_limits import check_pickles
+from hookedmesa.formats.inert_pickle import Record, check_pickles
 
 MAX_MEMBERS = 10_000
 ZIP_MAGIC = b"PK\x03\x04"
+_OLD_TORCH_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 # What training scripts keep beside their weights. Each is read as a Record, and never imported.
 _PLAIN_DATA = (
     *(
@@ -54,22 +54,29 @@ def load_tensors(content: bytes) -> Any:
         for member in archive.infolist():
             if member.filename.lower().endswith("data.pkl"):
                 check_pickles(archive.read(member))
-    else:
+    elif _OLD_TORCH_MAGIC in content[:32]:
         check_pickles(content, 5)
+    else:
+        raise InputError(
+            "torch.save did not write it, and no other pickle is loaded, since one can run code. "
+            "Save the weights with torch.save(network.state_dict(), FILE)."
+        )
     try:
-        # A pickle that torch did not write draws a warning, and then the error below.
+        # A newer pickle protocol draws a warning, and then the error below.
         with (
             warnings.catch_warnings(action="ignore", category=UserWarning),
             torch.serialization.safe_globals(_STAND_INS),
         ):
             return torch.load(io.BytesIO(content), weights_only=True, map_location="cpu")
     except pickle.UnpicklingError as error:
-        wanted = re.search(r"GLOBAL ([\w.]+)", str(error))
-        if wanted is None:
-            raise ValueError("it is not a pickle of tensors") from error
+        if wanted := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise InputError(
+                f"loading it would run code ({wanted[1]}), so it is refused. Save only "
+                "state_dict()s, arrays and plain values, and no module or other object."
+            ) from error
         raise InputError(
-            f"loading it would run code ({wanted[1]}), so it is refused. A policy file holds "
-            "only tensors and plain values: save the state_dict(), not the module."
+            "torch's safe loader cannot read it. That takes only state_dict()s, arrays and plain "
+            "values, saved with torch.save's default pickle_protocol."
         ) from error
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import safetensors.torch
+import torch
 
 from hookedmesa.errors import InputError, reading
 from hookedmesa.formats import container, native, sb3
@@ -24,6 +25,8 @@ _FORMATS = (
 def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy:
     if (graph := read_graph(content, path, options)) is not None:
         options.refuse("module")
+        unstated = options.head is None and graph.head.kind == "identity"
+        graph.info = replace(graph.info, head_unstated=unstated)
         return graph
     if content.startswith(ZIP_MAGIC):
         archive = open_zip(content)
@@ -46,13 +49,15 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
         return read_checkpoint(load_tensors(content), path, options)
     if content.startswith(b"version https://git-lfs"):
         raise InputError("it is a Git LFS pointer, not the policy itself. Run `git lfs pull`.")
-    if b"{" in content[:64]:
+    # JSON may have a byte order mark, and be UTF-16.
+    if content.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{"):
         return mesa.from_json(json.loads(content), options)
     raise InputError(f"it is not a policy in a known format ({_FORMATS}).")
 
 
 def read_policy(path: Path, options: LoadOptions) -> HookedMesaPolicy:
-    with reading(path, "a policy"):
+    # Tensors that are made in inference mode could never take part in a gradient.
+    with reading(path, "a policy"), torch.inference_mode(False):
         content = path.read_bytes()
         policy = _parse(content, path, options)
     sha256 = hashlib.sha256(content).hexdigest()

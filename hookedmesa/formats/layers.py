@@ -1,8 +1,7 @@
 """Rebuilding layers from the tensors of a state dict."""
 
 import re
-from collections.abc import Iterable, Mapping
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -12,8 +11,10 @@ from torch import Tensor, nn
 from hookedmesa.errors import InputError
 
 State = Mapping[str, Any]
-Activation = type[nn.Module]
+Activation = Callable[[], nn.Module]
 Layer = TypeVar("Layer", bound=nn.Module)
+# A module without weights has a key with this ending, whose value is its name in the file.
+WEIGHTLESS = "weightless"
 _NUMBERED = r"\d{1,4}\.(weight|bias|running_mean|running_var|num_batches_tracked)"
 
 
@@ -120,44 +121,44 @@ def _numbered_layer(state: State, activation: Activation) -> nn.Module:
     raise UnknownLayoutError(f"a weight of shape {tuple(weight.shape)} belongs to {kind}.")
 
 
-def numbered_layers(state: State, activation: Activation) -> list[nn.Module]:
+def take_layers(state: dict[str, Any], prefix: str, activation: Activation) -> list[nn.Module]:
     """A Sequential's modules from keys like `0.weight`, with `activation` in each empty position.
 
-    Any other pattern of keys would need a guess, and is refused.
+    Modules after the last one with weights stay in `state`. Any other pattern of keys would need
+    a guess, and is refused.
     """
     positions: dict[int, dict[str, Any]] = {}
-    for key, tensor in state.items():
-        if not re.fullmatch(_NUMBERED, key):
-            raise UnknownLayoutError(f"the tensor {key!r} belongs to no layer of a Sequential.")
-        number, _, name = key.partition(".")
-        positions.setdefault(int(number), {})[name] = tensor
+    for key in under(state, prefix):
+        if re.fullmatch(_NUMBERED, key):
+            number, _, name = key.partition(".")
+            positions.setdefault(int(number), {})[name] = state.pop(prefix + key)
+        elif not re.fullmatch(rf"\d+\.{WEIGHTLESS}", key):
+            raise UnknownLayoutError(f"{prefix}{key} belongs to no layer of a plain Sequential.")
     modules: list[nn.Module] = []
-    activations_since_linear = 0
     for index in sorted(positions):
         empty, layer = index - len(modules), _numbered_layer(positions[index], activation)
-        activations_since_linear += empty + isinstance(layer, nn.PReLU)
-        if activations_since_linear > (1 if modules else 0):
+        if empty + isinstance(layer, nn.PReLU) > awaits_activation(modules):
             raise UnknownLayoutError(
-                f"the modules before position {index} have no weights, so the file does not say "
+                f"the modules before {prefix}{index} have no weights, so the file does not say "
                 "what they are."
             )
-        modules += [*(activation() for _ in range(empty)), layer]
-        if isinstance(layer, nn.Linear):
-            activations_since_linear = 0
+        if empty:
+            state.pop(f"{prefix}{len(modules)}.{WEIGHTLESS}", None)
+            modules.append(weightless(activation))
+        modules.append(layer)
     return modules
 
 
-def activated(modules: list[nn.Module], activation: Activation) -> list[nn.Module]:
-    """With the activation that follows the last Linear layer, which no later key reveals."""
-    since_linear = takewhile(lambda module: not isinstance(module, nn.Linear), reversed(modules))
-    if not modules or any(isinstance(module, activation) for module in since_linear):
-        return modules
-    return [*modules, activation()]
+def weightless(activation: Activation) -> nn.Module:
+    if activation is nn.PReLU:
+        raise InputError("it has an activation without weights, so that is not a prelu.")
+    return activation()
 
 
-def hidden_layers(state: State, activation: Activation) -> list[nn.Module]:
-    """A Sequential in which every Linear layer has an activation, the last too."""
-    return activated(numbered_layers(state, activation), activation)
+def awaits_activation(modules: list[nn.Module]) -> bool:
+    """Whether they end in a Linear layer, but for any norms after it."""
+    rest = [module for module in modules if not isinstance(module, nn.LayerNorm | nn.BatchNorm1d)]
+    return bool(rest) and isinstance(rest[-1], nn.Linear)
 
 
 def linear_layers(modules: Iterable[nn.Module]) -> list[nn.Linear]:

@@ -4,9 +4,12 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
+import torch
 from numpy.typing import ArrayLike
 from torch import nn
 
@@ -38,13 +41,35 @@ def activation_class(name: str) -> type[nn.Module]:
     return ACTIVATIONS[key]
 
 
+def activation_parameters(kind: type[nn.Module]) -> dict[str, float | str]:
+    """Those that change what it computes and that no state dict holds, with torch's defaults."""
+    defaults = {name: each.default for name, each in signature(kind).parameters.items()}
+    return {k: v for k, v in defaults.items() if isinstance(v, float | str) and k != "init"}
+
+
+def activation_named(name: str) -> Callable[[], nn.Module]:
+    """Such as `tanh`, or with its parameters, `leakyrelu:0.2` or `hardtanh:-2:2`."""
+    word, *given = name.split(":")
+    kind = activation_class(word)
+    known = activation_parameters(kind)
+    try:
+        pairs = zip(list(known)[: len(given)], given, strict=True)
+        made = partial(kind, **{key: type(known[key])(value) for key, value in pairs})
+        made()(torch.zeros(1))
+    except (ValueError, AssertionError, RuntimeError) as error:
+        form = ":".join([word, *map(str.upper, known)])
+        raise InputError(f"The activation {name} is not understood. Write it as {form}.") from error
+    return made if given else kind
+
+
 @dataclass(frozen=True)
 class LoadOptions:
     """The keywords of `from_pretrained`, for what a file does not record.
 
     Attributes:
         normalizer: A file of observation statistics, or "none" to say that there is none.
-        activation: Such as `tanh` or `relu`.
+        activation: Such as `tanh`, or `leakyrelu:0.2` with its slope. A second name, as in
+            `relu,sigmoid`, is that of a module without weights after a state dict's last layer.
         head: What follows the network: `identity`, `tanh`, `clip` or `argmax`.
         action_bounds: Those of a `tanh` or `clip` head: "env", "LOW,HIGH" or a pair. They are
             applied after a format has loaded, so no format sees them.

@@ -6,6 +6,9 @@ from typing import Any, Self
 
 from gymnasium import Space
 
+# A key of `PolicyInfo.training`: its framework divided any uint8 observation by 255.
+DIVIDES_BYTES = "divides_bytes"
+
 
 @dataclass(frozen=True)
 class WrapperRecord:
@@ -58,6 +61,8 @@ class PolicyInfo:
         observation_space: With `action_space`, what its file says that it was trained on. An
             environment is held against them before its first step.
         environment: The one that its side files record, which is used when none is given.
+        head_unstated: Neither its file nor its user said what follows the network, so its actions
+            are clipped to an environment's bounds.
     """
 
     name: str = "policy"
@@ -72,3 +77,4 @@ class PolicyInfo:
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
     environment: EnvironmentRecord | None = None
+    head_unstated: bool = False

@@ -47,6 +47,23 @@ def keyed(parts, prefix=""):
     return state
 
 
+def listed(parts):
+    """As `keyed`, but with torch's list of modules, which has those without weights too."""
+    root = nn.Module()
+    for name, part in parts.items():
+        *parents, last = name.split(".")
+        owner = root
+        for parent in parents:
+            if not hasattr(owner, parent):
+                owner.add_module(parent, nn.Module())
+            owner = getattr(owner, parent)
+        if isinstance(part, torch.Tensor):
+            owner.register_buffer(last, part)
+        else:
+            owner.add_module(last, part)
+    return root.state_dict()
+
+
 def write_yaml(path, content):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(yaml.safe_dump(content))

@@ -11,6 +11,7 @@ from tests.formats.checkpoints import (
     keyed,
     last_step,
     layer,
+    listed,
     load,
     mlp,
     remembered,
@@ -33,7 +34,7 @@ def test_discrete_ppo_is_told_from_other_actor_critics():
     step = load("ppo.cleanrl_model", activation="elu").step(OBS, None)
     close(step.distribution.logits, ACTOR(OBS).log_softmax(1))
     close(step.value, CRITIC(OBS))
-    torch.save(keyed({"actor": ACTOR, "critic": CRITIC}), "ppo.pth")
+    torch.save(keyed({"critic": CRITIC, "actor": ACTOR}), "ppo.pth")
     with pytest.raises(InputError, match="head="):
         load("ppo.pth", activation="elu")
 
@@ -74,7 +75,7 @@ def test_sacs_deviation():
 
 def test_c51_on_atari_takes_frames_with_channels_at_either_end():
     network, atoms = nature_cnn().append(layer(8, 15)), torch.linspace(-10, 10, 5)
-    torch.save({"model_weights": keyed({"atoms": atoms, "network": network}), "args": {}}, "c51")
+    torch.save({"model_weights": listed({"atoms": atoms, "network": network}), "args": {}}, "c51")
     policy = load("c51", activation="relu")
     for frames in (FRAMES[0], FRAMES[0].permute(0, 2, 3, 1)):
         values = policy.run_with_cache(frames)[1]["net.10"]
@@ -83,7 +84,7 @@ def test_c51_on_atari_takes_frames_with_channels_at_either_end():
 
 def test_ppo_with_an_lstm_on_atari():
     network, lstm, actor, critic = nature_cnn(1), seeded(nn.LSTM, 8, 5), layer(5, 3), layer(5, 1)
-    torch.save(keyed({"network": network, "lstm": lstm, "actor": actor, "critic": critic}), "ppo")
+    torch.save(listed({"network": network, "lstm": lstm, "actor": actor, "critic": critic}), "ppo")
     frames = [each[:, :1] for each in FRAMES]
     features = remembered(lstm, lambda obs: network(obs / 255), frames)
     step = last_step(load("ppo", activation="relu"), frames)
@@ -91,9 +92,9 @@ def test_ppo_with_an_lstm_on_atari():
     close(step.value, critic(features))
 
 
-def test_a_network_of_another_shape_is_not_taken_for_a_q_network():
-    torch.save(keyed({"network": mlp(6, 120, 84, 3)}), "dqn.pt")
-    close(load("dqn.pt", activation="elu")(OBS), mlp(6, 120, 84, 3)(OBS).argmax(1))
-    torch.save(keyed({"network": ACTOR}), "other.pt")
+def test_only_cleanrls_suffix_shows_a_q_network():
+    for name in ("dqn.cleanrl_model", "other.pt"):
+        torch.save(keyed({"network": ACTOR}), name)
+    close(load("dqn.cleanrl_model", activation="elu")(OBS), ACTOR(OBS).argmax(1))
     with pytest.raises(InputError, match="head="):
         load("other.pt", activation="elu")

@@ -4,11 +4,13 @@ import sys
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, MultiDiscrete
 
 from hookedmesa import HookedMesaPolicy, InputError, evaluate
-from hookedmesa.envs.spaces import fitted_to_spaces
+from hookedmesa.envs.spaces import fitted_to_spaces, unused_range
 from hookedmesa.user_code import resolve
 from tests.helpers import cli_json, normal, random_policy
 
@@ -46,6 +48,40 @@ def test_action_bounds_that_cannot_apply(head, bounds, message):
     torch.save(NET.state_dict(), "actor.pt")
     with pytest.raises(InputError, match=message):
         load("actor.pt", activation="tanh", head=head, action_bounds=bounds)
+
+
+@pytest.mark.parametrize("file", ["actor.pt", "actor.pt2"])
+def test_without_a_stated_head_actions_keep_to_the_bounds(file):
+    torch.save(NET.state_dict(), "actor.pt")
+    torch.export.save(torch.export.export(NET, (OBS[:1],)), "actor.pt2")
+    given = {"activation": "tanh"} if file == "actor.pt" else {}
+    observed, narrow = Box(-9, 9, (3,)), Box(0.0, 0.01, (1,))
+    fitted = fitted_to_spaces(load(file, **given), observed, narrow)
+    torch.testing.assert_close(fitted(OBS), NET(OBS).clamp(0, 0.01))
+    assert "clipped" in unused_range(fitted, narrow)[0]
+    stated = fitted_to_spaces(load(file, head="identity", **given), observed, narrow)
+    torch.testing.assert_close(stated(OBS), NET(OBS))
+    assert not unused_range(stated, narrow)
+
+
+def test_a_box_of_whole_numbers_takes_real_actions():
+    torch.save(NET.state_dict(), "actor.pt")
+    policy = load("actor.pt", activation="tanh", head="tanh", action_bounds="env")
+    fitted = fitted_to_spaces(policy, Box(-9, 9, (3,)), Box(-3, 3, (1,), np.int64))
+    torch.testing.assert_close(fitted(OBS), 3 * NET(OBS).tanh())
+
+
+@pytest.mark.parametrize(
+    ("actions", "advice"),
+    [
+        (Box(-1, 1, (2,)), "only the means"),
+        (MultiDiscrete([2, 2]), "argmax:2,2"),
+        (Box(-1, 1, (3,)), r"\)\.$"),
+    ],
+)
+def test_a_misfit_gets_only_advice_that_would_help(actions, advice):
+    with pytest.raises(InputError, match=advice):
+        fitted_to_spaces(random_policy((3, 8, 4)), Box(-9, 9, (3,)), actions)
 
 
 def test_recorded_bounds_are_not_replaced():

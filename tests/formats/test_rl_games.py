@@ -3,9 +3,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from torch import nn
 
-from hookedmesa import InputError
+from hookedmesa import InputError, save_policy
+from hookedmesa.envs.spaces import fitted_to_spaces
 from tests.formats.checkpoints import (
     MEAN,
     OBS,
@@ -64,8 +66,10 @@ def test_an_rnn_after_the_mlp_that_joins_the_input(has_config):
     save(parts | HEADS, {"rnn": {"concat_input": True}})
     if not has_config:
         Path("run/params/agent.yaml").unlink()
+        with pytest.raises(InputError, match=r"head=.*clip_actions"):
+            load("run", activation="elu")
     features = norm(remembered(rnn, lambda o: torch.cat([TRUNK(normalised(o)), normalised(o)], 1)))
-    step = last_step(load("run", activation="elu"))
+    step = last_step(load("run", activation="elu", head="clip"))
     close(step.action, MU(features).clamp(-1, 1))
     close(step.value, 3 + 2 * VALUE(features))
 
@@ -94,6 +98,22 @@ def test_sac():
     saved = {"actor": actor, "critic_target": actor, "running_mean_std": MOMENTS, "frame": 1}
     torch.save(saved, "sac.pth")
     close(load("sac.pth", activation="elu")(OBS), trunk(normalised(OBS))[:, :2].tanh())
+    wide = Box(-2, 2, (2,))
+    with pytest.raises(InputError, match="action_bounds="):
+        fitted_to_spaces(load("sac.pth", activation="elu"), Box(-9, 9, (6,)), wide)
+    policy = load("sac.pth", activation="elu", action_bounds="env")
+    scaled = fitted_to_spaces(policy, Box(-9, 9, (6,)), wide)
+    close(scaled(OBS), 2 * trunk(normalised(OBS))[:, :2].tanh())
+
+
+def test_bytes_are_divided_once_and_before_the_statistics():
+    save({"actor_mlp": TRUNK} | HEADS)
+    save_policy(load("run"), "saved.safetensors")
+    ram, spaces = (255 * OBS.sigmoid()).byte(), (Box(0, 255, (6,), np.uint8), Box(-1, 1, (2,)))
+    close(load("run")(ram), MU(TRUNK(normalised(ram / 255))).clamp(-1, 1))
+    for source in ("run", "saved.safetensors"):
+        policy = fitted_to_spaces(fitted_to_spaces(load(source), *spaces), *spaces)
+        close(policy(ram), MU(TRUNK(normalised(ram / 255))).clamp(-1, 1))
 
 
 @pytest.mark.parametrize(

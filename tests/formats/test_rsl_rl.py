@@ -113,6 +113,7 @@ def test_actions_are_clipped_as_isaac_labs_wrapper_does():
         ({"actor_obs_normalization": True}, {}, "normalizer="),
         ({"actor_hidden_dims": [16]}, {}, "another run"),
         ({"class_name": "ActorCriticSquashed"}, {}, "ActorCriticSquashed.*module="),
+        ({"distribution_cfg": {"class_name": "mine:GaussianDistribution"}}, {}, "mine:Gaussian"),
         ({"clip_actions": "yes please"}, {}, "clip_actions"),
         ({}, {"estimator_state_dict": CRITIC.state_dict()}, "estimator_state_dict"),
         ({}, {"model_state_dict": OLD | keyed({"adaptation": CRITIC})}, "adaptation"),

@@ -27,58 +27,35 @@ STATISTICS = "obs_normalizer.running_mean_std.running_mean_std.obs"
 RECURRENT = {"encoder.encoders.obs.mlp_head": ENCODER, "core.core": CORE, "critic_linear": VALUE}
 
 
-def trained_for_a_step(outputs, log_probability):
-    """An output layer, and the state of its optimizer."""
-    last = layer(5, outputs).requires_grad_()
-    optimizer = torch.optim.Adam(last.parameters())
-    (log_probability(last(normal(9, 5))) * normal(9, seed=1)).sum().backward()
-    optimizer.step()
-    return last.requires_grad_(False), optimizer.state_dict()
-
-
-def save(parts, last, optimizer=None, **config):
+def save(parts, last, **config):
     Path("run/checkpoint_p0").mkdir(parents=True)
     model = keyed(parts | {"action_parameterization.distribution_linear": last})
-    saved = {"model": model, "optimizer": optimizer, "best_performance": np.float32(1)}
+    saved = {"model": model, "best_performance": np.float32(1)}
     torch.save(saved, "run/checkpoint_p0/checkpoint_000000001_20.pth")
     Path("run/config.json").write_text(json.dumps({"nonlinearity": "elu"} | config))
 
 
-def test_a_gaussian_is_told_from_the_optimizers_state():
-    last, optimizer = trained_for_a_step(
-        4,
-        lambda out: (
-            torch.distributions.Normal(out[:, :2], out[:, 2:].exp()).log_prob(OBS[:, :2]).sum(1)
-        ),
-    )
+def test_a_gaussian_with_statistics():
+    last = layer(5, 4)
     moments = {"running_mean": MEAN, "running_var": STD**2}
-    save(RECURRENT | {STATISTICS: moments}, last, optimizer, obs_scale=2, obs_subtract_mean=1)
+    save(RECURRENT | {STATISTICS: moments}, last, obs_scale=2, obs_subtract_mean=1)
     features = remembered(
         CORE, lambda obs: ENCODER((((obs - 1) / 2 - MEAN) / (STD**2 + 1e-5).sqrt()).clamp(-5, 5))
     )
-    step = last_step(load("run"))
+    step = last_step(load("run", head="identity"))
     close(step.action, last(features)[:, :2])
     close(step.distribution.stddev, last(features)[:, 2:].exp())
     close(step.value, VALUE(features))
 
 
-@pytest.mark.parametrize("sizes", [[4], [2, 2], [3, 2, 3]])
-def test_so_are_discrete_actions_and_their_sizes(sizes):
-    last, optimizer = trained_for_a_step(
-        sum(sizes), lambda out: sum(part.log_softmax(1)[:, 0] for part in out.split(sizes, 1))
-    )
-    save(RECURRENT, last, optimizer)
-    groups = last(remembered(CORE, ENCODER)).split(sizes, 1)
-    close(last_step(load("run")).action, torch.stack([g.argmax(1) for g in groups], 1))
-
-
-def test_without_that_state_the_head_is_asked_for():
+def test_the_action_space_is_asked_for():
     save(RECURRENT, layer(5, 4))
     with pytest.raises(InputError, match="head="):
         load("run")
     outputs = layer(5, 4)(remembered(CORE, ENCODER))
     close(last_step(load("run", head="identity")).action, outputs[:, :2])
     close(last_step(load("run", head="argmax")).action, outputs.argmax(1))
+    close(last_step(load("run", head="argmax:2,2")).action, outputs.view(9, 2, 2).argmax(2))
 
 
 def test_an_image_and_a_vector_with_a_bounded_mean():

@@ -100,3 +100,11 @@ def test_a_config_that_computes_on_the_input_is_not_skipped():
     saved_agent(settings, "Pendulum-v1")
     with pytest.raises(InputError, match=r"2 \* OBSERVATIONS"):
         load("run")
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_an_activation_that_skrl_does_not_build(separate):
+    settings = config(separate, {})
+    settings["models"]["policy"]["network"][0]["activations"] = "swish"
+    obs, outputs, _ = saved_agent(settings, "Pendulum-v1")
+    close(load("run")(obs), outputs["mean_actions"])

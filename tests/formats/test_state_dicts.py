@@ -1,4 +1,5 @@
 import argparse
+import pickle
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from hookedmesa import InputError
+from hookedmesa.errors import NotFiniteError
 from tests.formats.checkpoints import (
     MEAN,
     OBS,
@@ -118,12 +120,86 @@ def test_any_other_layout_shows_how_to_give_the_class(saved):
 
 @pytest.mark.parametrize(
     "entry",
-    [{"obs_mean": MEAN.numpy()}, {"config": {"normalize_obs": True}}, {"obs_rms": [MEAN, STD]}],
+    [
+        {"obs_mean": MEAN.numpy()},
+        {"config": {"normalize_obs": True}},
+        {"obs_rms": [MEAN, STD]},
+        {"centre": MEAN},
+        {"extras": {"a": {"m": MEAN.tolist()}}},
+        {"pair": (MEAN.numpy(), STD.numpy())},
+        {"obs_scale": 255},
+    ],
 )
 def test_statistics_beside_the_weights_are_not_skipped(entry):
     torch.save({"model": NET.state_dict()} | entry, "weights.pt")
     with pytest.raises(InputError, match="normalizer="):
         load("weights.pt", activation="elu", head="identity")
+
+
+@pytest.mark.parametrize("name", ["obs_rms.pkl", "weights_norm.npz", "state_mean.npy", "scaler.pt"])
+def test_statistics_in_the_same_folder_are_not_skipped(name):
+    torch.save({"model": NET.state_dict(), "scores": MEAN, "sizes": [8] * 6}, "weights.pt")
+    given = {"activation": "elu", "head": "identity"}
+    for other in ("reward_rms.pkl", "statistics.json"):
+        Path(other).touch()
+    close(load("weights.pt", **given)(OBS), NET(OBS))
+    Path(name).touch()
+    with pytest.raises(InputError, match=f"normalizer=.*{name}"):
+        load("weights.pt", **given)
+    close(load("weights.pt", normalizer="none", **given)(OBS), NET(OBS))
+
+
+def test_an_activations_parameters():
+    net = mlp(6, 8, 2, activation=lambda: nn.LeakyReLU(0.3))
+    torch.save(net.state_dict(), "weights.pt")
+    with pytest.raises(InputError, match="leakyrelu:SLOPE"):
+        load("weights.pt", activation="leakyrelu", head="identity")
+    close(load("weights.pt", activation="leakyrelu:0.3", head="identity")(OBS), net(OBS))
+    assert "alpha" in load("weights.pt", activation="elu", head="identity").info.notes[0]
+    assert not load("weights.pt", activation="elu:0.5", head="identity").info.notes
+    for wrong in ("relu:2", "elu:steep", "hardtanh:2:1", "prelu", "relu,tanh"):
+        with pytest.raises(InputError, match=r"Write it as|not a prelu|leave out"):
+            load("weights.pt", activation=wrong, head="identity")
+
+
+def save_parametrised(path):
+    net = mlp(6, 8, 2)
+    nn.utils.parametrizations.weight_norm(net[2])
+    torch.save(net.state_dict(), path)
+
+
+@pytest.mark.parametrize(
+    ("save", "remedy"),
+    [
+        (lambda path: torch.save((NET.state_dict(), MEAN.numpy()), path), "normalizer="),
+        (lambda path: torch.save(NET.state_dict(), path, pickle_protocol=5), "pickle_protocol"),
+        (lambda path: Path(path).write_bytes(pickle.dumps([MEAN.numpy()])), "torch.save"),
+        (lambda path: torch.save([MEAN.numpy()], path), "state_dict"),
+        (lambda path: torch.save({"0.weight": A.weight, "1.bias": A.bias}, path), "module="),
+        (lambda path: torch.save(keyed({"a2c_network.mu": D}), path), "rl_games.*module="),
+        (save_parametrised, "module="),
+    ],
+)
+def test_a_sound_file_is_refused_with_its_remedy(save, remedy):
+    save("weights.pt")
+    with pytest.raises(InputError, match=remedy) as refusal:
+        load("weights.pt", activation="elu", head="identity")
+    assert "damaged" not in str(refusal.value)
+
+
+def test_a_run_that_diverged_with_its_statistics_is_told_apart():
+    state = {"actor": NET, "std": STD[:2], "actor_obs_normalizer": {"_mean": MEAN, "_std": STD}}
+    torch.save({key: torch.nan * value for key, value in keyed(state).items()}, "weights.pt")
+    with pytest.raises(NotFiniteError):
+        load("weights.pt", activation="elu")
+
+
+def test_a_policy_loaded_in_inference_mode_still_has_gradients():
+    torch.save(NET.state_dict(), "weights.pt")
+    with torch.inference_mode():
+        policy = load("weights.pt", activation="elu", head="identity")
+    obs = OBS.clone().requires_grad_()
+    close(*(torch.autograd.grad(each(obs).sum(), obs)[0] for each in (policy, NET)))
 
 
 def test_an_array_of_objects_stays_inert():

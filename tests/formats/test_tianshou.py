@@ -1,4 +1,6 @@
+import pickle
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,7 +59,8 @@ def test_a_discrete_actor_whose_critic_shares_its_trunk():
     close(silenced.value, VALUE(torch.zeros(9, 7)))
 
 
-def test_statistics_beside_the_weights(monkeypatch):
+@pytest.mark.parametrize("apart", [False, True])
+def test_statistics_beside_the_weights(apart, monkeypatch):
     module = type(sys)("tianshou.utils.statistics")
     module.RunningMeanStd = type("RunningMeanStd", (), {"__module__": module.__name__})
     moments = module.RunningMeanStd()
@@ -65,7 +68,9 @@ def test_statistics_beside_the_weights(monkeypatch):
     with monkeypatch.context() as patched:
         for name in ("tianshou", module.__name__):
             patched.setitem(sys.modules, name, module)
-        torch.save({"model": keyed(PPO), "obs_rms": moments}, "policy.pth")
+        torch.save({"model": keyed(PPO), "obs_rms": None if apart else moments}, "policy.pth")
+        if apart:
+            Path("env_obs_rms.pkl").write_bytes(pickle.dumps(moments))
     policy = load("policy.pth", activation="tanh", head="identity")
     close(policy(OBS), MU(TRUNK(((OBS - MEAN) / STD).clamp(-2, 2))))
 

@@ -2,27 +2,36 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium import Space
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.formats.frameworks.contents import (
-    is_bystander,
-    is_network,
-    main_entry,
-    shows_normalizer,
-    tensors_of,
-)
+from hookedmesa.errors import InputError, NotFiniteError, option, unknown_name
+from hookedmesa.formats.frameworks import contents
+from hookedmesa.formats.frameworks.contents import is_bystander, is_network, parts_in
 from hookedmesa.formats.frameworks.networks import Layers, Trunk
 from hookedmesa.formats.frameworks.settings import Settings
-from hookedmesa.formats.layers import Activation, State, UnknownLayoutError
+from hookedmesa.formats.layers import (
+    WEIGHTLESS,
+    Activation,
+    State,
+    UnknownLayoutError,
+    awaits_activation,
+    linear_layers,
+    take_layers,
+    weightless,
+)
 from hookedmesa.formats.normalizers import Normalizer, given_normalizer
-from hookedmesa.formats.options import LoadOptions, checked_shape
+from hookedmesa.formats.options import (
+    LoadOptions,
+    activation_named,
+    activation_parameters,
+    checked_shape,
+)
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution
 from hookedmesa.policy.encoder import Encoder, ObservationEncoder
@@ -32,31 +41,44 @@ from hookedmesa.policy.info import PolicyInfo
 
 Distribution = ActionDistribution | Literal["default"] | None
 OWN_STATISTICS = "Observations are normalised with the checkpoint's statistics."
+PLAIN = "state dict"
+# Names that tell what a class's module without weights is.
+_INERT = re.compile(r"drop|flatten|identity|loss|criterion|mse", re.IGNORECASE)
+_ACTIVATION = r"(hidden)?(act(ivation|iv)?|nonlin(earity)?)(f|fn|func|function|layer)?"
+_LAST = rf"tanh|(log)?softmax|sigmoid|squash|(out(put)?|last|final|action)({_ACTIVATION})"
 
 
 class Checkpoint:
     """A reader takes what it understands out of `state` and `saved`, and then calls `policy`.
 
     Attributes:
-        state: The policy's tensors. They are the whole file, or its entry named `entry`.
+        state: The policy's tensors, and its modules that have none. They are the whole file, or
+            its entry named `entry`.
         saved: The file's other entries.
+        lists_modules: Whether the file lists every module, those without weights too.
+        activation: That of the hidden layers, after `choose_activation`.
         notes: What the user should know.
     """
 
     def __init__(self, saved: Mapping[Any, Any], path: Path, options: LoadOptions) -> None:
-        self.path, self.options, self.format = path, options, "state dict"
+        self.path, self.options, self.format = path, options, PLAIN
         self.saved = {str(name): value for name, value in saved.items()}
-        self.entry = main_entry(self.saved)
-        self.state: dict[str, Any] = {}
-        if self.entry:
-            inside = self.saved[self.entry].items()
-            self.state = self.take_entry(self.entry)
-            self.saved |= {str(k): v for k, v in inside if not isinstance(v, Tensor)}
-        elif is_network(self.saved):
-            self.state = tensors_of(self.saved)
-            self.saved = {k: v for k, v in self.saved.items() if not isinstance(v, Tensor)}
+        self.entry = contents.main_entry(self.saved)
+        own = self.saved.pop(self.entry) if self.entry else saved if is_network(saved) else {}
+        self.state, self.lists_modules = parts_in(own), bool(contents.listed_modules(own))
+        rest = {str(key): value for key, value in own.items() if not isinstance(value, Tensor)}
+        self.saved = rest if own is saved else self.saved | rest
+        self.activation: Activation = nn.ReLU
         self.notes: list[str] = []
+        self._widths = contents.input_widths(self.state)
         self._missing: list[str] = []
+        self._ending = ""
+
+    def check_not_diverged(self) -> None:
+        """Before the statistics and bounds that diverge with the weights are found unusable."""
+        for key, tensor in self.state.items():
+            if isinstance(tensor, Tensor) and not is_bystander(key) and tensor.isnan().any():
+                raise NotFiniteError(f"The weights {key} hold NaN values.")
 
     def has(self, pattern: str) -> bool:
         """Whether a key of `state` begins with this regular expression."""
@@ -67,9 +89,37 @@ class Checkpoint:
         for key in [key for key in self.state if re.match(pattern, key)]:
             del self.state[key]
 
+    def expect(self, *names: str, state: dict[str, Any] | None = None) -> None:
+        """The framework has modules without weights at these places, and the reader builds them."""
+        for name in names:
+            found = (self.state if state is None else state).pop(f"{name}.{WEIGHTLESS}", None)
+            if found is None and self.lists_modules:
+                raise UnknownLayoutError(
+                    f"it resembles a file of {self.format}, but has no {name}."
+                )
+
+    def hidden_layers(self, prefix: str, state: dict[str, Any] | None = None) -> list[nn.Module]:
+        """A Sequential that ends in its activation, unless the file shows that it does not."""
+        state = self.state if state is None else state
+        layers = take_layers(state, prefix, self.activation)
+        last = f"{prefix}{len(layers)}.{WEIGHTLESS}"
+        if awaits_activation(layers) and (state.pop(last, None) or not self.lists_modules):
+            layers.append(weightless(self.activation))
+        return layers
+
+    def output_layers(self, prefix: str) -> list[nn.Module]:
+        """The Sequential that ends the actor, up to its last layer with weights."""
+        layers = take_layers(self.state, prefix, self.activation)
+        self.ends_before(f"{prefix}{len(layers)}")
+        return layers
+
+    def ends_before(self, name: str) -> None:
+        """If the file has a module of this name, the head or the user must say what it is."""
+        self._ending = f"{name}.{WEIGHTLESS}"
+
     def take_entry(self, name: str) -> dict[str, Any]:
         """The tensors of another entry of the file, if it has that."""
-        return tensors_of(self.saved.pop(name, None) or {})
+        return parts_in(self.saved.pop(name, None) or {})
 
     def uses(self, settings: Settings) -> None:
         if settings:
@@ -79,11 +129,25 @@ class Checkpoint:
         """Loading stops in `policy`, with every such request in one message."""
         self._missing.append(request)
 
-    def activation(self, recorded: str | None = None, usual: str = "") -> Activation:
-        if recorded or self.options.activation:
-            return self.options.choose_activation(recorded)
-        self.needs(option("activation", "NAME") + (usual and f" ({usual})"))
-        return nn.ReLU
+    def choose_activation(self, recorded: str | None = None, usual: str = "") -> Activation:
+        given = (self.options.activation or "").partition(",")[0]
+        if not (name := given or recorded):
+            self.needs(option("activation", "NAME") + (usual and f" ({usual})"))
+            return self.activation
+        named = replace(self.options, activation=given.partition(":")[0])
+        kind = named.choose_activation(recorded)
+        # A framework builds the activation that its config names with torch's defaults.
+        unsaid = activation_parameters(kind) if ":" not in name else {}
+        if unsaid and kind is nn.LeakyReLU and (self.format == PLAIN or not recorded):
+            self.needs(f"{option('activation', f'{name}:SLOPE')} (torch's default slope is 0.01)")
+        elif unsaid and self.format == PLAIN:
+            parameter, default = next(iter(unsaid.items()))
+            self.notes.append(
+                f"Its {name} has torch's default {parameter}, {default}. For another, pass "
+                f"{option('activation', f'{name}:VALUE')}."
+            )
+        self.activation = activation_named(name)
+        return self.activation
 
     def head_name(self, choices: str, known: Sequence[str] = HEAD_KINDS) -> str:
         """What the user says follows the network. `choices` explains `known` to them."""
@@ -122,7 +186,9 @@ class Checkpoint:
         if own is not None:
             self.options.refuse("normalizer")
         chosen = own or given_normalizer(self.options)
-        evidence = evidence or (None if own else shows_normalizer(self.saved))
+        if chosen is None and not evidence:
+            evidence = contents.statistics_in(self.saved, self._widths)
+            evidence = evidence or contents.statistics_beside(self.path)
         if chosen is None and evidence:
             self.needs(
                 f"{option('normalizer', 'FILE')} ({evidence}; {option('normalizer', 'none')} if "
@@ -132,10 +198,48 @@ class Checkpoint:
         self.notes += chosen.notes
         return chosen
 
+    def _take_named_modules(self, depth: int) -> None:
+        """Those whose names show that they are inert, or one of the actor's `depth` activations."""
+        own = type(self.activation()).__name__.lower().replace("leaky", "l(eaky)?")
+        for key in [key for key in self.state if key.endswith(WEIGHTLESS)]:
+            name = re.sub(r"[\d_]", "", key.split(".")[-2].lower())
+            is_activation = re.fullmatch(f"{_ACTIVATION}|{own}", name)
+            if _INERT.search(name):
+                del self.state[key]
+            elif depth and is_activation:
+                del self.state[key]
+                depth -= 1
+            elif self._ending not in self.state and (is_activation or re.fullmatch(_LAST, name)):
+                self._ending = key
+
+    def _last_module(self, head: ActionHead) -> list[nn.Module] | None:
+        """What follows the actor's last layer. None if the head is that module."""
+        given, _, last = (self.options.activation or "").partition(",")
+        name = self.state.pop(self._ending, None)
+        if last and name is None and self.lists_modules:
+            raise InputError(f"no module follows its last layer, so leave out ',{last}'.")
+        if last or name is None:
+            return [weightless(activation_named(last))] if last else []
+        if head.discrete:
+            is_head = "tanh" not in name
+        else:
+            is_head = self.options.head == "tanh" and not re.search("sigmoid|softmax", name)
+        if not is_head:
+            self.needs(
+                f"{option('activation', (given or 'NAME') + ',LAST')} (its last layer is followed "
+                f"by {name}, which has no weights: LAST says what that is, such as tanh, sigmoid "
+                "or identity)"
+            )
+        return None
+
     def check_complete(self) -> None:
         """Stop if a part of the file was not understood, or something is still to be said."""
-        others = [n for n, v in self.saved.items() if is_network(v) and not is_bystander(n)]
-        if left := [*self.state, *others]:
+        left = [
+            f"{part}, a module without weights" if isinstance(part, str) else key
+            for key, part in self.state.items()
+        ]
+        left += [n for n, v in self.saved.items() if is_network(v) and not is_bystander(n)]
+        if left:
             raise UnknownLayoutError(
                 f"it has a part that is not understood ({left[0]}), and may act on it."
             )
@@ -153,9 +257,23 @@ class Checkpoint:
         encoder: Encoder | Normalizer,
         critic: Branch | None = None,
         distribution: Distribution = "default",
-        action_space: Space[Any] | None = None,
+        **about: Any,
     ) -> HookedMesaPolicy:
+        """`about` holds further fields of its `PolicyInfo`."""
+        others = [key for key in self.state if key.endswith(WEIGHTLESS) and key != self._ending]
+        for key in filter(is_bystander, others):
+            del self.state[key]
+            # A value that may pass through an unknown module is left out.
+            critic = None if key.split(".")[-2].isdigit() else critic
+        self._take_named_modules(len(linear_layers([*trunk.layers, *trunk.after, *output])) - 1)
+        ending = self._last_module(head)
+        if ending is None and not head.discrete:
+            # Its noise came after that tanh, and here it would come before.
+            distribution = None
         self.check_complete()
+        if ending:
+            at = max((n for n, m in enumerate(output, 1) if isinstance(m, nn.Linear)), default=0)
+            output = [*output[:at], *ending, *output[at:]]
         return HookedMesaPolicy(
             trunk.network(output),
             head=head,
@@ -163,7 +281,7 @@ class Checkpoint:
             initial_state=trunk.initial_state,
             critic=critic,
             distribution=distribution,
-            info=PolicyInfo(format=self.format, notes=tuple(self.notes), action_space=action_space),
+            info=PolicyInfo(format=self.format, notes=tuple(self.notes), **about),
         )
 
 

@@ -5,18 +5,15 @@ from dataclasses import replace
 from gymnasium import spaces
 from torch import nn
 
-from hookedmesa.errors import option
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint, encoder_of, head_named
-from hookedmesa.formats.frameworks.images import pixel_encoder, procgen_trunk, strided
+from hookedmesa.formats.frameworks.images import NATURE_CNN, pixel_encoder, procgen_trunk, strided
 from hookedmesa.formats.frameworks.networks import OfBoth, Trunk, squashed_between
 from hookedmesa.formats.layers import (
-    Activation,
     UnknownLayoutError,
-    activated,
     linear_layers,
-    numbered_layers,
     recurrent_layer,
     take,
+    take_layers,
     take_linear,
 )
 from hookedmesa.formats.networks import ExpectedValue
@@ -29,74 +26,62 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION, NORMALIZED
 
 SUFFIX = ".cleanrl_model"
-_NATURE_KERNELS, _NATURE_FEATURES = ((8, 4), (4, 2), (3, 1)), 64 * 7 * 7
-_DQN_WIDTHS = [120, 84]
+_NATURE_FEATURES = 64 * 7 * 7
 _OBSERVATION_CLIP = 10.0
 _RELU, _TANH = "CleanRL's default here is relu", "CleanRL's default here is tanh"
 
 
-def _is_discrete_ppo(file: Checkpoint) -> bool:
-    """Others use these keys for continuous actions too, but CleanRL builds its critic first."""
-    names = list(dict.fromkeys(key.partition(".")[0] for key in file.state))
-    named = file.path.suffix == SUFFIX and set(names) == {"critic", "actor"}
-    return "actor.0.weight" in file.state and (named or names == ["critic", "actor"])
-
-
-def _has_usual_trunk(file: Checkpoint) -> bool:
-    """`network` is a common name, so a file without CleanRL's suffix must show more."""
-    weights = [file.state.get(f"network.{index}.weight") for index in (0, 2)]
-    if weights[0] is None or weights[1] is None:
-        return file.has(r"network\.2\.res_block1\.")
-    usual = (
-        weights[0].ndim == 4
-        or [len(weight) for weight in weights if weight is not None] == _DQN_WIDTHS
-    )
-    return usual or "atoms" in file.state or file.path.suffix == SUFFIX
-
-
 def wrote(file: Checkpoint) -> bool:
+    """`actor` and `network` are common names, so a plain MLP needs CleanRL's suffix too."""
     keys = set(file.state)
-    marks = (
+    marks = [
         {"action_scale", "fc1.weight"},
         {"actor_mean.0.weight", "actor_logstd"},
         {"conv.4.weight", "fc_logits.weight"},
-    )
-    return any(mark <= keys for mark in marks) or _is_discrete_ppo(file) or _has_usual_trunk(file)
+        {"network.0.weight", "atoms"},
+        {"network.2.res_block1.conv0.weight"},
+    ]
+    if file.path.suffix == SUFFIX:
+        marks += [{"network.0.weight"}, {"actor.0.weight", "critic.0.weight"}]
+    return any(mark <= keys for mark in marks) or _looks_at_frames(file)
 
 
-def _two_layers(state: dict[str, object], activation: Activation) -> list[nn.Module]:
-    return [take_linear(state, "fc1"), activation(), take_linear(state, "fc2"), activation()]
+def _looks_at_frames(file: Checkpoint) -> bool:
+    return "network.0.weight" in file.state and file.state["network.0.weight"].ndim == 4
+
+
+def _two_layers(file: Checkpoint, state: dict[str, object]) -> list[nn.Module]:
+    return [each for n in ("fc1", "fc2") for each in (take_linear(state, n), file.activation())]
 
 
 def _off_policy(file: Checkpoint) -> HookedMesaPolicy:
     """DDPG, TD3 and SAC."""
-    state, activation = file.state, file.activation(usual=_RELU)
-    trunk, noise, critic = Trunk(_two_layers(state, activation)), None, None
+    file.choose_activation(usual=_RELU)
+    state, trunk, noise, critic = file.state, Trunk(_two_layers(file, file.state)), None, None
     mean = take_linear(state, "fc_mu" if "fc_mu.weight" in state else "fc_mean")
     if "fc_logstd.weight" in state:
         noise = Gaussian(trunk.shared_by(take_linear(state, "fc_logstd"), *squashed_between(-5, 2)))
-    if set(q := file.take_entry("qf1")) == {
-        f"fc{n}.{p}" for n in "123" for p in ("weight", "bias")
-    }:
-        layers = [*_two_layers(q, activation), take_linear(q, "fc3")]
+    q = file.take_entry("qf1")
+    if set(q) == {f"fc{n}.{p}" for n in "123" for p in ("weight", "bias")}:
+        layers = [*_two_layers(file, q), take_linear(q, "fc3")]
         critic = Branch(OfBoth(*layers), (NORMALIZED, ACTION))
     scale, centre = (state.pop(name).float().flatten() for name in ("action_scale", "action_bias"))
     low, high = ((centre + sign * scale).expand(mean.out_features).numpy() for sign in (-1, 1))
     head = file.recorded_head(ActionHead("tanh", low, high))
-    return file.policy(trunk, [mean], head, file.normalizer(), critic, noise, spaces.Box(low, high))
+    statistics, space = file.normalizer(), spaces.Box(low, high)
+    return file.policy(trunk, [mean], head, statistics, critic, noise, action_space=space)
 
 
-def _ppo(
-    file: Checkpoint, name: str, activation: Activation
-) -> tuple[list[nn.Module], Branch | None]:
-    actor, critic = (numbered_layers(take(file.state, n), activation) for n in (name, "critic."))
+def _ppo(file: Checkpoint, name: str) -> tuple[list[nn.Module], Branch | None]:
+    critic = take_layers(file.state, "critic.", file.choose_activation(usual=_TANH))
+    actor = file.output_layers(name)
     ours, theirs = linear_layers(actor), linear_layers(critic)
     fits = theirs and (theirs[0].in_features, theirs[-1].out_features) == (ours[0].in_features, 1)
     return actor, Trunk().critic(*critic) if fits else None
 
 
 def _continuous_ppo(file: Checkpoint) -> HookedMesaPolicy:
-    actor, critic = _ppo(file, "actor_mean.", file.activation(usual=_TANH))
+    actor, critic = _ppo(file, "actor_mean.")
     beside = file.path.with_name(f"{file.path.name}.norm_stats.npz")
     own = read_normalizer(beside) if file.options.normalizer is None and beside.is_file() else None
     statistics = file.normalizer(own, "CleanRL's continuous PPO trains on normalised observations")
@@ -107,60 +92,56 @@ def _continuous_ppo(file: Checkpoint) -> HookedMesaPolicy:
 
 
 def _discrete_ppo(file: Checkpoint) -> HookedMesaPolicy:
-    actor, critic = _ppo(file, "actor.", file.activation(usual=_TANH))
+    actor, critic = _ppo(file, "actor.")
     single = linear_layers(actor)[-1].out_features == 1
     head = file.any_head() if single or file.options.head else ActionHead("argmax")
-    if file.options.head is None and file.path.suffix != SUFFIX:
-        file.notes.append(
-            "It has the layout of CleanRL's discrete PPO, so the action is the argmax. If its "
-            f"actions are continuous, pass {option('head', 'NAME')}."
-        )
     return file.policy(Trunk(), actor, head, file.normalizer(), critic)
 
 
 def _atari(
-    file: Checkpoint, convolutions: str, hidden: str, activation: Activation
+    file: Checkpoint, convolutions: str, hidden: str
 ) -> tuple[list[nn.Module], ObservationEncoder]:
     frames, layer = file.state[f"{convolutions}.0.weight"].shape[1], take_linear(file.state, hidden)
     # The multi-agent script has six channels, and scales only four of them.
     if layer.in_features != _NATURE_FEATURES or frames > 4:
         raise UnknownLayoutError("its convolutions are not those of CleanRL's Atari agents.")
-    layers = [*strided(file.state, convolutions, _NATURE_KERNELS, activation), layer, activation()]
+    layers = [*strided(file, file.state, convolutions, NATURE_CNN), layer, file.activation()]
     return layers, pixel_encoder(file, (frames, 84, 84))
 
 
 def _with_trunk(file: Checkpoint) -> HookedMesaPolicy:
     """DQN, C51, and the PPO and SAC agents that look at images."""
-    state, activation = file.state, file.activation(usual=_RELU)
+    state, activation = file.state, file.choose_activation(usual=_RELU)
     if "fc_logits.weight" in state:
-        layers, encoder = _atari(file, "conv", "fc1", activation)
+        layers, encoder = _atari(file, "conv", "fc1")
         return file.policy(Trunk(layers), [take_linear(state, "fc_logits")], file.argmax(), encoder)
     if file.has(r"network\.0\.conv\."):
-        layers, image = procgen_trunk(state, "network", take_linear(state, "network.5"), activation)
-        encoder = pixel_encoder(file, image)
-    elif state["network.0.weight"].ndim == 4 and "network.7.weight" in state:
-        layers, encoder = _atari(file, "network", "network.7", activation)
+        layers, encoder = procgen_trunk(file, "network", "network.5")
+        file.expect("network.3", "network.4", "network.6")
+    elif _looks_at_frames(file) and "network.7.weight" in state:
+        layers, encoder = _atari(file, "network", "network.7")
+        file.expect("network.6", "network.8")
+    elif "actor.weight" in state:
+        layers, encoder = file.hidden_layers("network."), encoder_of(file.normalizer())
     else:
-        layers = numbered_layers(take(state, "network."), activation)
-        layers = activated(layers, activation) if "actor.weight" in state else layers
-        encoder = encoder_of(file.normalizer())
+        layers, encoder = take_layers(state, "network.", activation), encoder_of(file.normalizer())
     if "actor.weight" in state:
         trunk = Trunk(layers, recurrent_layer(take(state, "lstm.")))
         critic = trunk.shared_by(take_linear(state, "critic"))
         # PPG's second value head only trains the trunk.
         file.drop(r"aux_critic\.")
         return file.policy(trunk, [take_linear(state, "actor")], file.argmax(), encoder, critic)
-    output: list[nn.Module] = (
-        [take_linear(state, "network.9")] if "network.9.weight" in state else []
-    )
-    output += [ExpectedValue(state.pop("atoms"))] if "atoms" in state else []
+    if "network.9.weight" in state:
+        layers.append(take_linear(state, "network.9"))
+    if "atoms" in state:
+        layers.append(ExpectedValue(state.pop("atoms")))
     head = head_named(file.options.head or "argmax")
-    return file.policy(Trunk(layers), output, head, encoder, distribution=None)
+    return file.policy(Trunk(), layers, head, encoder, distribution=None)
 
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
     if "action_scale" in file.state:
         return _off_policy(file)
-    if "actor_logstd" in file.state and "actor_mean.0.weight" in file.state:
+    if "actor_mean.0.weight" in file.state:
         return _continuous_ppo(file)
-    return _discrete_ppo(file) if _is_discrete_ppo(file) else _with_trunk(file)
+    return _with_trunk(file) if file.has(r"(network|conv)\.") else _discrete_ppo(file)

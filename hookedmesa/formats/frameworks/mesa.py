@@ -9,7 +9,7 @@ from torch import nn
 from hookedmesa.errors import InputError
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.inert_pickle import as_array
-from hookedmesa.formats.layers import State, linear, linear_layers, numbered_layers, take
+from hookedmesa.formats.layers import State, linear, linear_layers, take_layers
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
@@ -61,17 +61,16 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     file.options.refuse("normalizer", "head")
     config, state = file.saved["policy_config"], file.state
     _refuse_unknown(config, _CONFIG, "policy_config")
-    weights = take(state, "net.") or take(state, "actor.net.")
-    if not weights:
+    activation = file.choose_activation(config.get("activation", "tanh"))
+    layers = take_layers(state, "net." if file.has(r"net\.") else "actor.net.", activation)
+    if not layers:
         raise InputError("its model_state_dict has no net.* or actor.net.* weights.")
-    activation = file.activation(config.get("activation", "tanh"))
-    values = take(state, "critic.net.") or take(file.take_entry("critic_state_dict"), "net.")
+    values = take_layers(state, "critic.net.", activation)
+    values = values or take_layers(file.take_entry("critic_state_dict"), "net.", activation)
     file.drop(r"critic\.|log_std$")
     file.check_complete()
-    critic = nn.Sequential(*numbered_layers(values, activation)) if values else None
-    return _policy(
-        numbered_layers(weights, activation), config, file.saved, "Mesa checkpoint", critic
-    )
+    critic = nn.Sequential(*values) if values else None
+    return _policy(layers, config, file.saved, "Mesa checkpoint", critic)
 
 
 def from_json(saved: Any, options: LoadOptions) -> HookedMesaPolicy:

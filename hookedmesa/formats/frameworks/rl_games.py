@@ -3,10 +3,12 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from jaxtyping import Float, Shaped
+from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.frameworks.checkpoint import (
@@ -16,27 +18,32 @@ from hookedmesa.formats.frameworks.checkpoint import (
     running_statistics,
 )
 from hookedmesa.formats.frameworks.networks import (
+    Clamp,
     Log,
     Trunk,
     denormalising,
     squashed_between,
 )
-from hookedmesa.formats.frameworks.rl_games_trunk import raw_clip, trunk_of
 from hookedmesa.formats.frameworks.settings import Settings, read_settings, run_folders
 from hookedmesa.formats.layers import (
-    Activation,
+    WEIGHTLESS,
     UnknownLayoutError,
     halves,
+    layer_norm,
     linear,
-    numbered_layers,
+    linear_layers,
+    recurrent_layer,
     take,
+    take_layers,
     take_linear,
 )
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import activation_class
 from hookedmesa.policy.distributions import Gaussian
+from hookedmesa.policy.encoder import ObservationEncoder
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.info import DIVIDES_BYTES
 
 _USUAL_NAMES = ("agent.yaml", "config.yaml")
 _NETWORKS = ("actor_critic", "soft_actor_critic", "amp")
@@ -46,6 +53,13 @@ _MODELS = (
     *("discrete_a2c", "multi_discrete_a2c", "soft_actor_critic"),
 )
 MAX_CONFIGS = 20
+
+
+class _ByteEncoder(ObservationEncoder):
+    """Its PPO divides any uint8 observation by 255, and no file says whether there was one."""
+
+    def raw(self, obs: Shaped[Tensor, "row ..."], dtype: torch.dtype) -> Float[Tensor, "row ..."]:
+        return super().raw(obs / 255 if obs.dtype == torch.uint8 else obs, dtype)
 
 
 def wrote(file: Checkpoint) -> bool:
@@ -66,6 +80,63 @@ def _find_config(file: Checkpoint) -> Settings:
     return Settings()
 
 
+class _Order(NamedTuple):
+    """Where the RNN goes, in the words of the config."""
+
+    before_mlp: bool
+    concat_input: bool
+    concat_output: bool
+
+
+_ORDERS = [_Order(*flags) for flags in product((False, True), repeat=3)]
+
+
+def _fits(order: _Order, mlp: list[nn.Linear], rnn: nn.RNNBase, outputs_read: int) -> bool:
+    if order.before_mlp:
+        gives = rnn.hidden_size + order.concat_output * rnn.input_size
+        ends = (mlp[0].in_features, mlp[-1].out_features) if mlp else None
+        return not order.concat_input and ends == (gives, outputs_read)
+    inputs = mlp[0].in_features if mlp else rnn.input_size // (1 + order.concat_input)
+    reads = (mlp[-1].out_features if mlp else inputs) + order.concat_input * inputs
+    gives = rnn.hidden_size + order.concat_output * inputs
+    return (rnn.input_size, outputs_read) == (reads, gives)
+
+
+def _trunk(file: Checkpoint, role: str, outputs_read: int, network: Settings) -> Trunk:
+    """`outputs_read` is the width that the output layer takes."""
+    state, mlp = file.state, file.hidden_layers(f"{role}_mlp.")
+    network["mlp"].check_widths("units", mlp)
+    own = f"{role[0]}_" if file.has(r"a_rnn\.") else ""
+    rnn = recurrent_layer(take(state, f"{own}rnn.rnn.") or take(state, f"{own}rnn."))
+    if rnn is None:
+        return Trunk(mlp)
+    scales = take(state, f"{own}layer_norm.")
+    norm = layer_norm(rnn.hidden_size, scales["weight"], scales["bias"], 1e-5) if scales else None
+    layers = linear_layers(mlp)
+    fitting = [order for order in _ORDERS if _fits(order, layers, rnn, outputs_read)]
+    if network:
+        before, joins_input, joins_output = map(network["rnn"].flag, _Order._fields)
+        # Without an MLP there is no order, and before it there is nothing to join.
+        said = _Order(before and bool(layers), joins_input and not before, joins_output)
+        fitting = [order for order in fitting if order == said]
+    if len(fitting) != 1:
+        raise InputError("its shapes do not show where its RNN goes. Put its own config beside it.")
+    [order] = fitting
+    first, last = ([], mlp) if order.before_mlp else (mlp, [])
+    return Trunk(first, rnn, last, norm, order.concat_input, order.concat_output)
+
+
+def _raw_clip(params: Settings, statistics: Normalizer) -> list[nn.Module]:
+    """Isaac Lab's wrapper clips observations before they are normalised."""
+    limit = params["env"].number("clip_observations", math.inf)
+    mean, std = (0.0, 1.0) if statistics.mean is None else (statistics.mean, statistics.std)
+    low, high = (torch.as_tensor((end - mean) / std) for end in (-limit, limit))  # type: ignore[operator]
+    bound = statistics.clip or math.inf
+    if (low <= -bound).all() and (high >= bound).all():
+        return []
+    return [Clamp(low.clamp(-bound, bound), high.clamp(-bound, bound))]
+
+
 def _activation_layer(settings: Settings, name: str) -> list[nn.Module]:
     kind = activation_class(settings.text(name) or "none")
     return [] if kind is nn.Identity else [kind()]
@@ -74,7 +145,8 @@ def _activation_layer(settings: Settings, name: str) -> list[nn.Module]:
 def _noise(state: dict[str, Any], trunk: Trunk, params: Settings) -> Gaussian | None:
     model = params["model"].text("name") or _LOG_STD_MODELS[0]
     layers = _activation_layer(params["network"]["space"]["continuous"], "sigma_activation")
-    layers += [Log()] * (model == "continuous_a2c")
+    if model == "continuous_a2c":
+        layers.append(Log())
     if "sigma" in state:
         noise = Gaussian(nn.Sequential(*layers)(state.pop("sigma").float()[None]))
     else:
@@ -94,10 +166,7 @@ def _continuous_head(file: Checkpoint, params: Settings, custom: bool) -> Action
     if params and not custom:
         return file.recorded_head(head)
     if not params and file.options.head is None:
-        file.notes.append(
-            "No config was found, so actions are clipped to ±1 and rescaled, as rl_games does by "
-            f"default. If clip_actions was off, pass {option('head', 'identity')}."
-        )
+        file.needs(f"{option('head', 'clip')} (or identity, if its clip_actions was off)")
     return head if file.options.head in (None, head.kind) else head_named(str(file.options.head))
 
 
@@ -114,14 +183,13 @@ def _logits(file: Checkpoint, params: Settings) -> tuple[nn.Linear, ActionHead]:
     return joined, ActionHead("argmax", sizes=[g.out_features for g in groups], masked=masked)
 
 
-def _sac(
-    file: Checkpoint, network: Settings, activation: Activation, statistics: Normalizer
-) -> HookedMesaPolicy:
-    *hidden, last = numbered_layers(take(file.state, "trunk."), activation)
+def _sac(file: Checkpoint, network: Settings, statistics: Normalizer) -> HookedMesaPolicy:
+    *hidden, last = take_layers(file.state, "trunk.", file.activation)
     network["mlp"].check_widths("units", hidden)
     trunk, (mean, spread), bounds = Trunk(hidden), halves(last), network.get("log_std_bounds")
     noise = Gaussian(trunk.shared_by(spread, *squashed_between(*bounds))) if bounds else None
-    head = file.recorded_head(ActionHead("tanh", -1, 1))
+    # Some versions rescale the tanh to the environment's bounds, and their files look the same.
+    head = file.recorded_head(ActionHead("tanh"))
     return file.policy(trunk, [mean], head, statistics, distribution=noise)
 
 
@@ -134,17 +202,16 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
         if (name := params[kind].text("name") or known[0]) not in known and not custom:
             file.confirm_usual(kind, name)
             custom = True
-    activation = file.activation(
-        network["mlp"].text("activation"), "rl_games's configs mostly have elu"
-    )
+    file.choose_activation(network["mlp"].text("activation"), "rl_games's configs mostly have elu")
+    # Its empty Sequentials, and the activations that its config names.
+    file.drop(rf"a2c_network\.(\w+_(cnn|mlp)|(mu|sigma|value)_act)\.{WEIGHTLESS}")
     inside = take(state, "running_mean_std.")
     own = running_statistics(file.take_entry("running_mean_std") or inside)
-    normalises = params["config"].get("normalize_input") and params["config"].flag(
-        "normalize_input"
-    )
+    training = params["config"]
+    normalises = training.get("normalize_input") and training.flag("normalize_input")
     statistics = file.normalizer(own, f"{config.path} has normalize_input" if normalises else None)
     if file.entry == "actor":
-        return _sac(file, network, activation, statistics)
+        return _sac(file, network, statistics)
 
     values = running_statistics(
         take(state, "value_mean_std.") or file.take_entry("reward_mean_std")
@@ -163,17 +230,14 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     if head.discrete:
         file.recorded_head(head)
     separate, value = file.has(r"critic_mlp\.|c_rnn\."), take_linear(state, "value")
-    clip = raw_clip(params, statistics)
-    trunks = [
-        trunk_of(state, role, output.in_features, network, activation)
-        for role in ["critic"] * separate + ["actor"]
-    ]
-    trunks = [replace(each, before=clip) for each in trunks]
+    roles, clip = ["critic", "actor"] if separate else ["actor"], _raw_clip(params, statistics)
+    trunks = [replace(_trunk(file, r, output.in_features, network), before=clip) for r in roles]
     estimate = [value, *_activation_layer(network, "value_activation"), *denormalising(values)]
     critic = trunks[0].critic(*estimate) if separate else trunks[0].shared_by(*estimate)
     after = _activation_layer(network["space"]["continuous"], "mu_activation")
     noise: Distribution = "default" if head.discrete else _noise(state, trunks[-1], params)
-    usable = value.out_features == 1 and not any(central)
+    usable = critic if value.out_features == 1 and not any(central) else None
+    encoder = _ByteEncoder(None, statistics.mean, statistics.std, statistics.clip)
     return file.policy(
-        trunks[-1], [output, *after], head, statistics, critic if usable else None, noise
+        trunks[-1], [output, *after], head, encoder, usable, noise, training={DIVIDES_BYTES: True}
     )

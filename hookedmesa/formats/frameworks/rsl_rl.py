@@ -1,42 +1,57 @@
 """rsl_rl's checkpoints, as legged_gym and Isaac Lab write them: actors, students and critics."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from hookedmesa.formats.frameworks.checkpoint import (
     OWN_STATISTICS,
     Checkpoint,
     as_numbers,
+    head_named,
 )
 from hookedmesa.formats.frameworks.networks import (
     Affine,
+    Clamp,
+    Log,
     Residual,
     Trunk,
+    squashed_between,
 )
-from hookedmesa.formats.frameworks.rsl_rl_actions import acting
 from hookedmesa.formats.frameworks.settings import Settings, find_settings
 from hookedmesa.formats.layers import (
+    WEIGHTLESS,
     Activation,
     State,
     UnknownLayoutError,
     batch_norm,
     filled,
+    halves,
     linear_layers,
-    numbered_layers,
     recurrent_layer,
     take,
+    take_layers,
     take_linear,
 )
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import activation_class
 from hookedmesa.policy.branch import Branch
+from hookedmesa.policy.distributions import Gaussian
+from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 EPSILON = 0.01
 _USUAL = "rsl_rl's default is elu"
+_CLASSES = ("ActorCritic", "StudentTeacher", "MLPModel", "RNNModel")
+_SPREADS = ("std", "log_std", "distribution.std_param", "distribution.log_std_param")
+_KINDS = {"Gaussian": "identity", "HeteroscedasticGaussian": "mean", "Beta": "beta"}
+_CHOICES = (
+    "identity if every output is an action, mean if the second half gives deviations, or beta"
+)
 
 
 def wrote(file: Checkpoint) -> bool:
@@ -58,7 +73,8 @@ def _as_version_4(state: dict[str, Any], role: str) -> dict[str, Any]:
 
 
 def _statistics(state: State) -> Normalizer | None:
-    if not state:
+    # Without normalisation it has an Identity there.
+    if set(state) <= {WEIGHTLESS}:
         return None
     mean, std = (as_numbers(state[name]).flatten() for name in ("_mean", "_std"))
     return Normalizer(OWN_STATISTICS, mean, std + EPSILON)
@@ -72,7 +88,7 @@ def _residual_mlp(state: dict[str, Any]) -> list[nn.Module]:
             for n in (1, 2)
         ]
         layers.append(Residual(*steps[0], *steps[1]))
-        state |= block
+        state |= {key: part for key, part in block.items() if not key.endswith(WEIGHTLESS)}
     norm = take(state, "mlp.output_norm.")
     layers.append(filled(nn.RMSNorm(len(norm["weight"]), 1e-6, device="meta"), norm))
     return [*layers, take_linear(state, "mlp.output_layer")]
@@ -80,9 +96,7 @@ def _residual_mlp(state: dict[str, Any]) -> list[nn.Module]:
 
 def _network(state: dict[str, Any], activation: Activation) -> tuple[Trunk, nn.Module]:
     residual = "mlp.input_layer.weight" in state
-    *hidden, last = (
-        _residual_mlp(state) if residual else numbered_layers(take(state, "mlp."), activation)
-    )
+    *hidden, last = _residual_mlp(state) if residual else take_layers(state, "mlp.", activation)
     return Trunk((), recurrent_layer(take(state, "rnn.rnn.")), hidden), last
 
 
@@ -115,7 +129,90 @@ def _critic(
     return Trunk([renormalise], trunk.rnn, trunk.after).critic(last)
 
 
+class BetaMean(nn.Module):
+    """A Beta distribution's mean, as the number whose tanh is that mean on -1 to 1."""
+
+    def forward(self, x: Float[Tensor, "row output"]) -> Float[Tensor, "row action"]:
+        alpha, beta = (nn.functional.softplus(x) + 1).chunk(2, dim=1)
+        return (alpha / beta).log() / 2
+
+
+def _own_name(settings: Settings, usual: str) -> str:
+    """A class of rsl_rl's own loses the name of its module, and any other class keeps it."""
+    name = settings.text("class_name") or usual
+    return name.replace(":", ".").rpartition(".")[2] if name.startswith("rsl_rl") else name
+
+
+def _output_kind(settings: Settings) -> str | None:
+    """What the last layer gives, for a file that has no deviation of its own."""
+    if named := _own_name(settings["distribution_cfg"], ""):
+        return _KINDS.get(named.removesuffix("Distribution"))
+    if settings.flag("state_dependent_std"):
+        return "mean"
+    return "identity" if {"stochastic", "distribution_cfg"} & set(settings.values) else None
+
+
+def _two_halves(file: Checkpoint, trunk: Trunk, last: nn.Module) -> tuple[nn.Linear, nn.Linear]:
+    """An Unflatten follows a last layer that gives two numbers for each action."""
+    file.drop(rf"mlp\.{len(trunk.after) + 1}\.{WEIGHTLESS}")
+    return halves(last)
+
+
+def _drawing(
+    file: Checkpoint, settings: Settings, trunk: Trunk, last: nn.Module
+) -> tuple[list[nn.Module], ActionHead, Gaussian | None]:
+    state, drawn = file.state, settings["distribution_cfg"]
+    squashed = "distribution.range_scale" in state
+    usual = (math.exp(-5), math.exp(2)) if squashed else (1e-6, 1e6)
+    low, high = (math.log(max(float(end), 1e-6)) for end in drawn.get("std_range") or usual)
+    if squashed:
+        scale, centre = (state.pop(f"distribution.range_{name}") for name in ("scale", "offset"))
+        head = file.recorded_head(ActionHead("tanh", centre - scale, centre + scale))
+        mean, spread = _two_halves(file, trunk, last)
+        return [mean], head, Gaussian(trunk.shared_by(spread, *squashed_between(low, high)))
+    for name in set(_SPREADS) & set(state):
+        log_std = state.pop(name) if "log" in name else state.pop(name).abs().log()
+        return [last], ActionHead(), Gaussian(log_std.clamp(low, high))
+    kind = _output_kind(settings) or file.head_name(_CHOICES, list(_KINDS.values()))
+    if kind == "identity":
+        return [last], ActionHead(), None
+    mean, spread = _two_halves(file, trunk, last)
+    if kind == "beta":
+        bounds = drawn.get("action_range") or ((-1, 1) if drawn else (None, None))
+        return [last, BetaMean()], ActionHead("tanh", *bounds), None
+    form = drawn.text("std_type") or settings.text("noise_std_type") or (settings.path and "scalar")
+    layers = [spread, *([] if form == "log" else [Log()]), Clamp(low, high)]
+    return [mean], ActionHead(), Gaussian(trunk.shared_by(*layers)) if form else None
+
+
+def _checked_head(
+    file: Checkpoint, settings: Settings, head: ActionHead, asked: bool
+) -> ActionHead:
+    name, drawn = _own_name(settings, _CLASSES[0]), _own_name(settings["distribution_cfg"], "")
+    unusual = None
+    if name.removesuffix("Recurrent") not in _CLASSES:
+        unusual = ("class", name)
+    elif drawn and _output_kind(settings) is None and head.kind != "tanh":
+        unusual = ("distribution", drawn)
+    if unusual:
+        file.confirm_usual(*unusual)
+        head = head if asked or head.kind == "tanh" else head_named(file.options.head or "identity")
+    elif not asked and settings.path is None and head.kind == "identity":
+        head = head_named(file.options.head or "identity")
+    elif not asked:
+        file.recorded_head(head)
+    limit = settings.number("clip_actions", math.inf)
+    if limit == math.inf or (
+        head.kind == "tanh" and max(-head.low.min(), head.high.max()) <= limit
+    ):
+        return head
+    if head.kind == "tanh":
+        raise settings.not_understood("clip_actions")
+    return ActionHead("clip", -limit, limit)
+
+
 def read(file: Checkpoint) -> HookedMesaPolicy:
+    file.drop(rf"distribution\.{WEIGHTLESS}")
     role = "student" if file.has(r"student\.") or file.entry == "student_state_dict" else "actor"
     critic = file.take_entry("critic_state_dict") if file.has(r"mlp\.") else {}
     if not file.has(r"mlp\."):
@@ -137,8 +234,10 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     residual = file.has(r"mlp\.input_layer\.")
     if settings["network_cfg"] and not residual:
         raise UnknownLayoutError(f"{run.path} gives it a network of its own (network_cfg).")
-    activation = nn.ReLU if residual else file.activation(settings.text("activation"), _USUAL)
-    trunk, last = _network(file.state, activation)
+    if not residual:
+        file.choose_activation(settings.text("activation"), _USUAL)
+    trunk, last = _network(file.state, file.activation)
+    file.ends_before(f"mlp.{len(trunk.after) + 1}")
     for name in () if residual else (f"{role}_hidden_dims", "hidden_dims"):
         settings.check_widths(name, trunk.after)
     switches = ("empirical_normalization", f"{role}_obs_normalization", "obs_normalization")
@@ -147,18 +246,13 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     evidence = f"{run.path} turns normalisation on" if switch and settings.flag(switch) else None
     statistics = file.normalizer(_statistics(take(file.state, "obs_normalizer.")), evidence)
 
-    output, head, noise = acting(file, settings, trunk, last)
+    asked = not file.has(r"(log_)?std$|distribution\.") and _output_kind(settings) is None
+    output, head, noise = _drawing(file, settings, trunk, last)
+    head = _checked_head(file, settings, head, asked)
     groups = run["obs_groups"]
     own_groups = groups.get("critic") not in (None, groups.get("actor") or groups.get("policy"))
-    named = run["critic"].text("activation")
-    value = (
-        None
-        if own_groups or (residual and not named)
-        else _critic(
-            critic,
-            activation_class(named) if named else activation,
-            _inputs(trunk, last),
-            statistics,
-        )
-    )
+    named, value = run["critic"].text("activation"), None
+    if not own_groups and (named or not residual):
+        activation = activation_class(named) if named else file.activation
+        value = _critic(critic, activation, _inputs(trunk, last), statistics)
     return file.policy(trunk, output, head, statistics, value, noise)

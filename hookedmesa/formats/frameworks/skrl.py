@@ -15,10 +15,10 @@ from hookedmesa.formats.frameworks.checkpoint import (
     head_named,
 )
 from hookedmesa.formats.frameworks.contents import is_network
-from hookedmesa.formats.frameworks.named_layers import Chain, chain_of
 from hookedmesa.formats.frameworks.networks import Affine, Trunk, denormalising
 from hookedmesa.formats.frameworks.settings import Settings, find_settings
-from hookedmesa.formats.layers import Activation, UnknownLayoutError, linear_layers, take
+from hookedmesa.formats.frameworks.state_dicts import Chain, chain_of
+from hookedmesa.formats.layers import WEIGHTLESS, UnknownLayoutError, linear_layers
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import activation_class
 from hookedmesa.policy.branch import Branch
@@ -28,6 +28,18 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 # From version 2, the second is for what only the critic sees.
 _SCALERS = ("observation_preprocessor", "state_preprocessor")
+# For any other name, skrl builds no activation and says nothing.
+_ACTIVATIONS = (
+    "elu",
+    "leaky_relu",
+    "relu",
+    "selu",
+    "sigmoid",
+    "softmax",
+    "softplus",
+    "softsign",
+    "tanh",
+)
 _OUTPUT = r"(?:(?P<scale>[\d.]+)\*)?(?:(?P<function>\w+)\(ACTIONS\)|ACTIONS)"
 
 
@@ -77,7 +89,8 @@ def _recorded_activation(model: Settings) -> str | None:
     names |= set(model.get("hidden_activation") or ())
     if len(names) > 1:
         raise UnknownLayoutError(f"{model.path} gives its layers different activations.")
-    return names.pop() or "none" if names else None
+    known = [name if str(name).lower() in _ACTIVATIONS else "none" for name in names]
+    return known[0] if known else None
 
 
 def _after_output(model: Settings) -> list[nn.Module]:
@@ -88,7 +101,7 @@ def _after_output(model: Settings) -> list[nn.Module]:
     function = found["function"] or model.text("output_activation")
     scale = float(found["scale"] or model.number("output_scale", 1))
     layers = [] if function in (None, "", "softmax") else [activation_class(str(function))()]
-    return layers + [Affine(scale)] * (scale != 1)
+    return layers if scale == 1 else [*layers, Affine(scale)]
 
 
 def _acting(
@@ -119,20 +132,18 @@ def _acting(
     return after, head, None if "multivariate" in kind.lower() else Gaussian(log_std)
 
 
-def _separate_critic(
-    file: Checkpoint, model: Settings, actor: Chain, activation: Activation
-) -> Branch | None:
+def _separate_critic(file: Checkpoint, model: Settings, actor: Chain) -> Branch | None:
     """None where it cannot be rebuilt with certainty, which leaves the actor as good as ever."""
     if not is_network(file.saved.get("value")) or model.text("output") not in (None, "ONE"):
         return None
     state = {key.replace("value", "out"): v for key, v in file.take_entry("value").items()}
     try:
         named = _recorded_activation(model)
-        chain = chain_of(state, activation_class(named) if named else activation)
+        chain = chain_of(file, state, activation_class(named) if named else file.activation)
     except UnknownLayoutError:
         return None
     fits = (chain.inputs, linear_layers(chain.modules)[-1].out_features) == (actor.inputs, 1)
-    return Trunk().critic(*chain.modules) if fits else None
+    return Trunk().critic(*chain.modules) if fits and not state else None
 
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
@@ -142,9 +153,16 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     file.uses(config)
     role = "q_network" if "q_network" in (file.entry or file.path.name) else "policy"
     model, agent = config["models"][role], config["agent"]
-    activation = file.activation(_recorded_activation(model))
+    activation = file.choose_activation(_recorded_activation(model))
     after, head, noise = _acting(file, model, role)
-    actor = chain_of(take(file.state, ""), activation)
+    if activation is nn.Identity and model and file.has(rf"\w+_container\.\d+\.{WEIGHTLESS}"):
+        raise UnknownLayoutError(
+            f"it has modules between its layers that {model.path} does not name."
+        )
+    actor = chain_of(file, file.state, activation)
+    if "output_activation" in model.values:
+        file.state.pop(f"{actor.after}.{WEIGHTLESS}", None)
+    file.ends_before(actor.after)
     if len(containers := _containers(model)) == 1:
         containers[0].check_widths("layers", actor.trunk.layers)
     own, states = (_scaler(file, name, agent) for name in _SCALERS)
@@ -156,7 +174,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     statistics = file.normalizer(own, evidence)
     critic = actor.critic
     if critic is None and states is None:
-        critic = _separate_critic(file, config["models"]["value"], actor, activation)
+        critic = _separate_critic(file, config["models"]["value"], actor)
     values = _scaler(file, "value_preprocessor", agent)
     if critic is not None:
         critic = Branch(nn.Sequential(*critic.net.children(), *denormalising(values)), critic.reads)

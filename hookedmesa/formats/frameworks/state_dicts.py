@@ -1,44 +1,247 @@
 """The state dict of a Sequential, or of a class whose layers can run in only one order."""
 
 import re
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
 
 from hookedmesa.errors import option
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.frameworks.contents import is_network, named_values
-from hookedmesa.formats.frameworks.named_layers import chain_of
-from hookedmesa.formats.layers import UnknownLayoutError, take
+from hookedmesa.formats.frameworks.networks import Trunk
+from hookedmesa.formats.layers import (
+    WEIGHTLESS,
+    Activation,
+    UnknownLayoutError,
+    awaits_activation,
+    linear,
+    linear_layers,
+    take_layers,
+    weightless,
+)
+from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Categorical, Gaussian
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 _LOG_STD = r"(\w+\.)*(\w+_)?log_?std(_param(eter)?)?"
+MAX_PARTS = 64
+_CRITIC = re.compile(r"critic|(?<![a-z])(value|val|vf|v)(?![a-z])", re.IGNORECASE)
+_SPREAD = re.compile(r"std|sigma|(?<![a-z])(log_?)?var", re.IGNORECASE)
+_ACTOR = re.compile(r"actor|policy|action|logits|(?<![a-z])(pi|mu|mean)(?![a-z])", re.IGNORECASE)
+# Layers that are no link of a plain chain, though their shapes may fit one.
+_BRANCHING = re.compile(
+    r"adv|target|skip|resid|shortcut|block|gate|att(n|ention)|emb|(?<![a-z])(res|old)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
-def _head(file: Checkpoint) -> ActionHead:
-    """A class does what it likes with its last layer. A bare Sequential has no code to do so."""
-    if file.options.head or file.entry or file.has(r"\D"):
-        return file.any_head()
-    file.notes.append(
-        f"The last Linear's output is the action. {option('head', 'NAME')} adds tanh, clip or "
-        "argmax, which have no weights to show them."
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """A Linear layer, a ModuleList or a Sequential, up to its last weights.
+
+    Attributes:
+        after: The name that a module after those would have within it.
+        closed: Whether it is a Sequential that is shown to have no such module.
+    """
+
+    name: str
+    modules: list[nn.Module]
+    after: str = ""
+    closed: bool = False
+
+    @cached_property
+    def inputs(self) -> int:
+        return linear_layers(self.modules)[0].in_features
+
+    @cached_property
+    def outputs(self) -> int:
+        return linear_layers(self.modules)[-1].out_features
+
+    def follows(self, other: "_Part") -> bool:
+        """Whether its number says so, as fc2 follows fc1."""
+        ours, theirs = (re.fullmatch(r"(\D*)(\d{1,4})(\D*)", p.name) for p in (self, other))
+        if not ours or not theirs or ours.group(1, 3) != theirs.group(1, 3):
+            return False
+        return int(ours[2]) > int(theirs[2])
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A network whose last module is `output`. `after` is as for its last part."""
+
+    trunk: Trunk
+    output: nn.Module
+    critic: Branch | None
+    after: str
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [*self.trunk.layers, self.output]
+
+    @property
+    def inputs(self) -> int:
+        return linear_layers(self.modules)[0].in_features
+
+
+def _parts(file: Checkpoint, state: dict[str, Any], activation: Activation) -> list[_Part]:
+    """It takes every tensor out of `state`."""
+    keys: dict[str, list[str]] = {}
+    for key in [key for key in state if not key.endswith(WEIGHTLESS)]:
+        found = re.fullmatch(r"(?:(.*?)\.)??((?:\d+\.)?[^.]+)", key)
+        if found is None or _BRANCHING.search(key):
+            raise UnknownLayoutError(f"it does not say where {key} goes.")
+        keys.setdefault(found[1] or "", []).append(found[2])
+    if len(keys) > MAX_PARTS:
+        raise UnknownLayoutError(f"it has more than the limit of {MAX_PARTS} named layers.")
+    # Code that keeps activations as numbered modules is not taken to have others in `forward`.
+    has_positions = any(re.search(rf"(^|\.)\d+\.{WEIGHTLESS}$", key) for key in state)
+    parts = []
+    for name, own in keys.items():
+        prefix = name and f"{name}."
+        if {"weight"} <= set(own) <= {"weight", "bias"} and state[f"{prefix}weight"].ndim == 2:
+            parts.append(
+                _Part(
+                    name, [linear(state.pop(f"{prefix}weight"), state.pop(f"{prefix}bias", None))]
+                )
+            )
+            continue
+        if not all(re.match(r"\d+\.", key) for key in own):
+            raise UnknownLayoutError(
+                f"it has a part that is not a Linear layer ({name or own[0]})."
+            )
+        inside = {prefix + key: state.pop(prefix + key) for key in own}
+        modules = take_layers(inside, prefix, activation)
+        if not linear_layers(modules):
+            raise UnknownLayoutError(f"it does not say where {name or 'its layer'} goes.")
+        for index in range(len(modules)):
+            state.pop(f"{prefix}{index}.{WEIGHTLESS}", None)
+        after = f"{prefix}{len(modules)}"
+        continued = f"{after}.{WEIGHTLESS}" in state
+        # Numbers without gaps are those of a ModuleList, whose activations are in `forward`.
+        is_list = bool(name) and len(linear_layers(modules)) == len(modules) and not continued
+        is_list = is_list and not name.endswith("_container")
+        if is_list and has_positions and len(modules) > 1:
+            raise UnknownLayoutError(f"it does not say what lies between the layers of {name}.")
+        if is_list:
+            modules = [each for layer in modules for each in (layer, weightless(activation))][:-1]
+        closed = file.lists_modules and not continued and (has_positions or not is_list)
+        parts.append(_Part(name, modules, after, closed))
+    return parts
+
+
+def _only_order(parts: list[_Part]) -> list[_Part] | None:
+    """None unless widths and numbers leave exactly one way to run them all in a row."""
+    earlier = {part: set(filter(part.follows, parts)) for part in parts}
+    orders: list[list[_Part]] = [[]]
+    for _ in parts:
+        orders = [
+            [*order, part]
+            for order in orders
+            for part in parts
+            if part not in order and (not order or order[-1].outputs == part.inputs)
+            if earlier[part].issubset(order)
+        ]
+        if len(orders) > MAX_PARTS:
+            return None
+    if len(orders) != 1 or not parts:
+        return None
+    [order] = orders
+    # With as many actions as observations, a second network would seem to continue the first.
+    restarts = any(a.outputs == order[0].inputs < b.outputs for a, b in pairwise(order))
+    return None if restarts else order
+
+
+def _joined(order: list[_Part], activation: Activation) -> list[nn.Module]:
+    modules: list[nn.Module] = []
+    for part in order[:-1]:
+        modules += part.modules
+        if awaits_activation(part.modules):
+            if part.closed and activation is not nn.Identity:
+                raise UnknownLayoutError(
+                    f"{part.name} ends without an activation, and its class may add one or not."
+                )
+            modules.append(weightless(activation))
+    return [*modules, *order[-1].modules]
+
+
+def _critic(parts: list[_Part], actor: list[_Part], activation: Activation) -> Branch | None:
+    order = _only_order(parts)
+    if order is None or order[-1].outputs != 1 or any(part.closed for part in order[:-1]):
+        return None
+    layers, shared = _joined(order, activation), [p for p in actor if not _ACTOR.search(p.name)]
+    reads_observations = order[0].inputs == actor[0].inputs
+    reads_trunk = bool(shared) and shared == actor[:-1] and order[0].inputs == actor[-1].inputs
+    if reads_observations == reads_trunk:
+        return None
+    before = _joined(actor, activation)[: -len(actor[-1].modules)] if reads_trunk else []
+    return Trunk(before).shared_by(*layers)
+
+
+def chain_of(file: Checkpoint, state: dict[str, Any], activation: Activation) -> Chain:
+    """The actor in a state dict, with `activation` between its layers.
+
+    A critic's layers, and those that give a deviation, are told by their names. Modules without
+    weights that have no place in the chain stay in `state`.
+    """
+    parts = _parts(file, state, activation)
+    critics = [part for part in parts if _CRITIC.search(part.name.replace("actor_critic", ""))]
+    acting = [part for part in parts if part not in critics and not _SPREAD.search(part.name)]
+    order = _only_order(acting)
+    # A layer is set aside only beside one whose name says that it gives the action.
+    if order is None or (acting != parts and not _ACTOR.search(order[-1].name)):
+        critics, order = [], None if len(parts) > 1 and _has_two_ends(parts) else _only_order(parts)
+    if order is None:
+        names = ", ".join(part.name for part in parts[:8])
+        raise UnknownLayoutError(f"its layers ({names}) do not show one order in which they run.")
+    *hidden, output = _joined(order, activation)
+    critic = _critic(critics, order, activation)
+    for part in parts:
+        followed = part in order[:-1] or (part in critics and part.outputs > 1)
+        if (followed and awaits_activation(part.modules)) or part not in (*order, *critics):
+            state.pop(f"{part.after}.{WEIGHTLESS}", None)
+    return Chain(Trunk(hidden), output, critic, order[-1].after)
+
+
+def _has_two_ends(parts: list[_Part]) -> bool:
+    """Whether names show a critic or a deviation that no actor's name tells apart."""
+    return any(_SPREAD.search(p.name) for p in parts) or (
+        any(_CRITIC.search(p.name) for p in parts)
+        and any(_ACTOR.search(p.name) for p in parts[:-1])
     )
-    return ActionHead()
 
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
     if not file.state:
         names = ", ".join(name for name, value in file.saved.items() if is_network(value))
         raise UnknownLayoutError(f"it holds several networks ({names}), and any of them may act.")
-    named = [value for name, value in named_values(file.saved) if name == "activation"]
-    activation = file.activation(named[0] if named and isinstance(named[0], str) else None)
+    named = [value for name, value in named_values(file.saved, 1) if name == "activation"]
+    activation = file.choose_activation(named[0] if named and isinstance(named[0], str) else None)
     spreads = [file.state.pop(key) for key in list(file.state) if re.fullmatch(_LOG_STD, key)]
-    head = _head(file)
-    chain = chain_of(take(file.state, ""), activation)
+    # A class does what it likes with its last layer. A bare Sequential has no code to do so.
+    unstated = not (file.options.head or file.entry or file.has(r"\D"))
+    head = ActionHead() if unstated else file.any_head()
+    if unstated:
+        file.notes.append(
+            f"The last module's output is the action. {option('head', 'NAME')} adds tanh, clip or "
+            "argmax, if the code around the network did."
+        )
+    chain = chain_of(file, file.state, activation)
+    file.ends_before(chain.after)
     # With tanh, the file does not say whether noise comes before it or after.
     noisy = len(spreads) == 1 and head.kind in ("identity", "clip")
     # Outputs may be Q-values, whose softmax is not how the agent explored.
     has_logits = head.discrete and chain.critic is not None
-    distribution = Gaussian(spreads[0]) if noisy else Categorical() if has_logits else None
+    noise = Gaussian(spreads[0]) if noisy else Categorical() if has_logits else None
     return file.policy(
-        chain.trunk, [chain.output], head, file.normalizer(), chain.critic, distribution
+        chain.trunk,
+        [chain.output],
+        head,
+        file.normalizer(),
+        chain.critic,
+        noise,
+        head_unstated=unstated,
     )

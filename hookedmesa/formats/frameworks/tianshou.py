@@ -8,18 +8,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from hookedmesa.errors import InputError, option
+from hookedmesa.errors import InputError, option, reading
 from hookedmesa.formats.frameworks.checkpoint import OWN_STATISTICS, Checkpoint
 from hookedmesa.formats.frameworks.networks import Affine, Clamp, Layers, Trunk
-from hookedmesa.formats.inert_pickle import Record, as_array
+from hookedmesa.formats.inert_pickle import Record, as_array, read_pickle
 from hookedmesa.formats.layers import (
-    Activation,
     UnknownLayoutError,
-    hidden_layers,
     linear_layers,
-    numbered_layers,
     recurrent_layer,
     take,
+    take_layers,
     take_linear,
     under,
 )
@@ -31,7 +29,6 @@ from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 _USUAL = "Tianshou's default is relu, and its on-policy examples have tanh"
-_FEWEST_QUANTILE_OUTPUTS = 50
 _TRUNK = "preprocess.model.model."
 
 
@@ -53,39 +50,42 @@ def wrote(file: Checkpoint) -> bool:
 
 
 def _statistics(file: Checkpoint) -> Normalizer | None:
-    """The MuJoCo examples save their environment's RunningMeanStd beside the weights."""
-    saved = file.saved.get("obs_rms")
+    """The MuJoCo examples save their environment's RunningMeanStd, in the file or beside it."""
+    saved, beside = file.saved.get("obs_rms"), file.path.with_name("env_obs_rms.pkl")
+    note = OWN_STATISTICS
+    if saved is None and file.options.normalizer is None and beside.is_file():
+        with reading(beside, "a pickle"):
+            saved = read_pickle(beside.read_bytes())
+        note = f"Observations are normalised with {beside}."
     if not isinstance(saved, Record) or not saved.origin.startswith("tianshou."):
         return None
     fields = saved.state
     std = np.sqrt(as_array(fields["var"]) + as_array(fields["eps"]))
     clip = float(as_array(fields.get("clip_max") or 0)) or None
-    return Normalizer(OWN_STATISTICS, as_array(fields["mean"]).astype(float), std, clip)
+    return Normalizer(note, as_array(fields["mean"]).astype(float), std, clip)
 
 
 def _last_layers(state: dict[str, Any], name: str) -> list[nn.Module]:
     """An actor's or a critic's own MLP takes no activation argument, and always has ReLU."""
-    return numbered_layers(take(state, f"{name}.model."), nn.ReLU)
+    return take_layers(state, f"{name}.model.", nn.ReLU)
 
 
-def _q_network(file: Checkpoint, activation: Activation) -> tuple[Trunk, list[nn.Module]]:
+def _q_network(file: Checkpoint) -> tuple[Trunk, list[nn.Module]]:
     state = file.state
     if rnn := recurrent_layer(take(state, "nn.")):
         return Trunk([take_linear(state, "fc1")], rnn), [take_linear(state, "fc2")]
     if not file.has(r"Q\."):
-        *hidden, last = numbered_layers(take(state, "model.model."), activation)
+        *hidden, last = take_layers(state, "model.model.", file.activation)
         return Trunk(hidden), [last]
     streams = [_last_layers(state, name) for name in "QV"]
-    if activation is not nn.ReLU and max(map(len, streams)) > 1:
+    if file.activation is not nn.ReLU and max(map(len, streams)) > 1:
         raise UnknownLayoutError("its dueling streams have activations of their own.")
-    return Trunk(hidden_layers(take(state, "model.model."), activation)), [Dueling(*streams)]
+    return Trunk(file.hidden_layers("model.model.")), [Dueling(*streams)]
 
 
 def _unrecorded_quantiles(file: Checkpoint, last: nn.Module) -> list[nn.Module]:
-    """From version 2, QR-DQN's policy saved by itself looks like a DQN with very many actions."""
+    """From version 2, QR-DQN's policy saved by itself looks like a DQN with more actions."""
     outputs = linear_layers(last.modules())[0].out_features
-    if file.options.head is None and outputs < _FEWEST_QUANTILE_OUTPUTS:
-        return []
     choices = f"argmax if it has {outputs} actions, or quantiles:N for N quantiles of each action"
     kind, _, count = file.head_name(choices, ["argmax", "quantiles"]).partition(":")
     if kind == "argmax" and not count:
@@ -125,17 +125,18 @@ def _continuous(
 
 
 def _critic(
-    state: dict[str, Any], actor: dict[str, Any], trunk: Trunk, activation: Activation
+    file: Checkpoint, state: dict[str, Any], actor: dict[str, Any], trunk: Trunk
 ) -> Branch | None:
     """A value function. A Q-function reads the action too, and is left out."""
-    own, last = take(state, _TRUNK), _last_layers(state, "last")
-    layers = hidden_layers(own, activation)
+    own, last = under(state, _TRUNK), _last_layers(state, "last")
+    layers = file.hidden_layers(_TRUNK, state)
     if state or not layers or not last or linear_layers(last)[-1].out_features != 1:
         return None
     widths = [linear_layers(each)[0].in_features for each in (layers, trunk.layers, last)]
     if widths[0] != widths[1] or widths[2] != linear_layers(layers)[-1].out_features:
         return None
-    shared = set(own) == set(actor) and all(torch.equal(own[key], actor[key]) for key in own)
+    tensors = [key for key in own if isinstance(own[key], Tensor)]
+    shared = set(own) == set(actor) and all(torch.equal(own[key], actor[key]) for key in tensors)
     return trunk.shared_by(*last) if shared else Trunk(layers).critic(*last)
 
 
@@ -156,12 +157,12 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     file.drop(r"_actor_critic\.|critic\d\.|\w+_old\.|_?(log_)?alpha")
     is_q_network = file.has(r"model\.(model\.model|nn)\.")
     state |= take(state, "model." if is_q_network else "actor.")
-    recurrent = file.has(r"nn\.")
-    activation = nn.Identity if recurrent else file.activation(usual=_USUAL)
+    if not file.has(r"nn\."):
+        file.choose_activation(usual=_USUAL)
     statistics = file.normalizer(_statistics(file))
 
     if not file.has(re.escape(_TRUNK)):
-        trunk, output = _q_network(file, activation)
+        trunk, output = _q_network(file)
         if "support" in state or "tau_hat" in state:
             quantiles = "tau_hat" in state
             output.append(
@@ -173,8 +174,8 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
         return file.policy(trunk, output, head, statistics, distribution=None)
 
     weights = under(state, _TRUNK)
-    trunk = Trunk(hidden_layers(take(state, _TRUNK), activation))
-    value = None if squashes else _critic(critic, weights, trunk, activation)
+    trunk = Trunk(file.hidden_layers(_TRUNK))
+    value = None if squashes else _critic(file, critic, weights, trunk)
     # `last` gives logits or a deterministic action. Only the latter trains with a target actor.
     discrete = (
         file.has(r"last\.") and not has_target_actor and (value is not None or has_second_critic)
