@@ -16,47 +16,28 @@ Policies = Annotated[list[str], Argument(help=_POLICY_HELP, show_default=False)]
 Repeated = list[str] | None
 
 
-def _about_files(metavar: str, text: str) -> Any:
+def _flag(metavar: str, text: str) -> Any:
     return Option(metavar=metavar, help=text, rich_help_panel="Reading policy files")
+
+
+_NORMALIZER = "Observation statistics (VecNormalize .pkl, .npz or .json), or 'none'."
+_ACTIVATION = "The activation, if the file does not record it: tanh, relu, leakyrelu:0.2, ..."
+_HEAD = "What follows the network, if the file does not say: identity, tanh, clip or argmax."
+_BOUNDS = "Those of a tanh or clip head, if the file does not say: env, or LOW,HIGH."
+_MODULE = "Your own class, for weights in a layout of your own."
+_SHAPE = "One observation's, such as 3,84,84, for a graph or your own class."
 
 
 @dataclass(frozen=True)
 class FileOptions:
     """Each is given once for each file, or once for all. They are keywords of `LoadOptions`."""
 
-    normalizer: Annotated[
-        Repeated,
-        _about_files(
-            "FILE", "Observation statistics (VecNormalize .pkl, .npz or .json), or 'none'."
-        ),
-    ] = None
-    activation: Annotated[
-        Repeated,
-        _about_files(
-            "NAME", "The activation, if the file does not record it: tanh, relu, elu, ..."
-        ),
-    ] = None
-    head: Annotated[
-        Repeated,
-        _about_files(
-            "NAME",
-            "What follows the network, if the file does not say: identity, tanh, clip or argmax.",
-        ),
-    ] = None
-    action_bounds: Annotated[
-        Repeated,
-        _about_files(
-            "BOUNDS", "Those of a tanh or clip head, if the file does not say: env, or LOW,HIGH."
-        ),
-    ] = None
-    module: Annotated[
-        Repeated,
-        _about_files("MODULE:CALLABLE", "Your own class, for weights in a layout of your own."),
-    ] = None
-    obs_shape: Annotated[
-        Repeated,
-        _about_files("SIZES", "One observation's, such as 3,84,84, for a graph or your own class."),
-    ] = None
+    normalizer: Annotated[Repeated, _flag("FILE", _NORMALIZER)] = None
+    activation: Annotated[Repeated, _flag("NAME", _ACTIVATION)] = None
+    head: Annotated[Repeated, _flag("NAME", _HEAD)] = None
+    action_bounds: Annotated[Repeated, _flag("BOUNDS", _BOUNDS)] = None
+    module: Annotated[Repeated, _flag("MODULE:CALLABLE", _MODULE)] = None
+    obs_shape: Annotated[Repeated, _flag("SIZES", _SHAPE)] = None
 
     @property
     def any_given(self) -> bool:

@@ -143,11 +143,11 @@ class ActionHead(nn.Module):
 
     def __str__(self) -> str:
         if (self.kind == "clip" or self.env_bounds) and not self.has_bounds:
-            scaled = ", scaled" * (self.env_bounds or self.unit_clip)
+            scaled = ", scaled" if self.env_bounds or self.unit_clip else ""
             return f"{self.kind}{scaled} to the environment's bounds"
         if self.kind in ("tanh", "clip"):
             low, high = (", ".join(f"{v:g}" for v in b.tolist()) for b in (self.low, self.high))
             scaled = f"{self.kind}, scaled" if self.kind == "tanh" or self.unit_clip else "clip"
             return f"{scaled} to [{low}] .. [{high}]"
         groups = "" if self.sizes is None else f" in groups of {self.sizes}"
-        return f"{self.kind}{groups}{', with masks' * self.masked}"
+        return f"{self.kind}{groups}{', with masks' if self.masked else ''}"

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_SHOWN = 18
+_COLUMNS = ["hook_point", "module", "shape", "parameters", "hidden_layer"]
 _IN_VIEW = ("source", "normalizer", "head", "distribution", "environment")
 
 
@@ -55,17 +56,10 @@ class Inspection(Result):
 
     def _table(self, title: str, points: pd.DataFrame) -> Block:
         rows = [
-            (
-                row["hook_point"],
-                row["module"],
-                row["shape"],
-                f"{row['parameters']:,}",
-                "yes" * row["hidden_layer"],
-            )
-            for row in points.to_dict("records")
+            (name, module, shape, f"{count:,}", "yes" if hidden else "")
+            for name, module, shape, count, hidden in points[_COLUMNS].itertuples(index=False)
         ]
-        header = ("hook point", "module", "shape", "parameters", "hidden layer")
-        return table(title, header, rows)
+        return table(title, [name.replace("_", " ") for name in _COLUMNS], rows)
 
     def _hook_point_tables(self) -> list[Block]:
         """In view, a long list is cut to the actor's, or even to its hidden layers."""
@@ -81,12 +75,13 @@ class Inspection(Result):
 
     def describe(self) -> list[Block]:
         facts, hidden = self.facts, int(self.hook_points["hidden_layer"].sum())
-        parts = [
-            f"{facts.parameters:,} parameters",
-            *[f"{hidden} hidden layer{'s' * (hidden > 1)}"] * bool(hidden),
-            *[f"a memory of {facts.memory} numbers"] * bool(facts.memory),
-            *["a critic"] * facts.critic,
-        ]
+        parts = [f"{facts.parameters:,} parameters"]
+        if hidden:
+            parts.append("1 hidden layer" if hidden == 1 else f"{hidden} hidden layers")
+        if facts.memory:
+            parts.append(f"a memory of {facts.memory} numbers")
+        if facts.critic:
+            parts.append("a critic")
         lead = f"{facts.name} was read as {facts.format}, with {listing(parts)}."
         lines = [
             Block("text", f"{key}: {value}", detail=key not in _IN_VIEW)
@@ -96,7 +91,8 @@ class Inspection(Result):
         return [Block("lead", lead), *lines, *self._hook_point_tables(), *provenance(self.run)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
-        return [Suggestion("To check that it scores as it should", "eval")] * self.knows_environment
+        check = Suggestion("To check that it scores as it should", "eval")
+        return [check] if self.knows_environment else []
 
     def figures(self) -> Figures:
         def draw() -> "Figure":

@@ -44,8 +44,12 @@ FRAMEWORKS = {
 }
 
 
-def _instructions() -> str:
-    flags = f"{option('module', 'my_agent:make')} and {option('head', 'NAME')}"
+def _instructions(options: LoadOptions) -> str:
+    flags = option("module", "my_agent:make")
+    if options.head is None:
+        flags += f" and {option('head', 'NAME')}"
+    if options.activation is not None:
+        flags += f" in place of {option('activation')}"
     return (
         f"Put these three lines in my_agent.py, with your own class, and pass {flags}: "
         "`from my_training_code import Actor`, `def make():`, `    return Actor(8, 4)`."
@@ -149,14 +153,14 @@ def _read(file: Checkpoint) -> HookedMesaPolicy:
                 return read(file)
         return state_dicts.read(file)
     except UnknownLayoutError as error:
-        raise InputError(f"{error} {_instructions()}") from error
+        raise InputError(f"{error} {_instructions(file.options)}") from error
     except InputError:
         raise
     # The file itself was read whole, so whatever a reader trips over is a matter of layout.
     except Exception as error:
         cause = f"no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
         raise InputError(
-            f"it is laid out unlike a usual {file.format} file ({cause[:160]}). {_instructions()}"
+            f"it is laid out unlike a usual {file.format} file ({cause[:160]}). {_instructions(file.options)}"
         ) from error
 
 

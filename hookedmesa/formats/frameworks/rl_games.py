@@ -166,7 +166,8 @@ def _continuous_head(file: Checkpoint, params: Settings, custom: bool) -> Action
     if params and not custom:
         return file.recorded_head(head)
     if not params and file.options.head is None:
-        file.needs(f"{option('head', 'clip')} (or identity, if its clip_actions was off)")
+        others = "identity if its clip_actions was off, and tanh if that was its mu_activation"
+        file.needs(f"{option('head', 'clip')} (rl_games's default; {others})")
     return head if file.options.head in (None, head.kind) else head_named(str(file.options.head))
 
 
