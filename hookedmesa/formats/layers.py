@@ -26,13 +26,6 @@ def under(state: State, prefix: str) -> dict[str, Any]:
     return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
 
 
-def take(state: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """As `under`, but it removes those keys, so that what nobody took is left over."""
-    return {
-        key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)
-    }
-
-
 def _parameter(values: Float[Tensor, "*shape"]) -> nn.Parameter:
     return nn.Parameter(values.detach().to("cpu", torch.float32).contiguous().clone())
 
@@ -63,19 +56,6 @@ def layer_norm(
 
 def named_linear(state: State, name: str) -> nn.Linear:
     return linear(state[f"{name}.weight"], state.get(f"{name}.bias"))
-
-
-def take_linear(state: dict[str, Any], name: str) -> nn.Linear:
-    return linear(state.pop(f"{name}.weight"), state.pop(f"{name}.bias", None))
-
-
-def take_convolution(
-    state: dict[str, Any], name: str, stride: int = 1, padding: int = 0
-) -> nn.Conv2d:
-    weight = state[f"{name}.weight"]
-    outputs, inputs, *kernel = weight.shape
-    layer = nn.Conv2d(inputs, outputs, tuple(kernel), stride, padding, device="meta")
-    return filled(layer, take(state, f"{name}."))
 
 
 def filled(layer: Layer, state: State) -> Layer:
@@ -121,32 +101,60 @@ def _numbered_layer(state: State, activation: Activation) -> nn.Module:
     raise UnknownLayoutError(f"a weight of shape {tuple(weight.shape)} belongs to {kind}.")
 
 
-def take_layers(state: dict[str, Any], prefix: str, activation: Activation) -> list[nn.Module]:
-    """A Sequential's modules from keys like `0.weight`, with `activation` in each empty position.
+class Parts(dict[str, Any]):
+    """A state dict that gives up what is built from it, so that what nobody took is left over."""
 
-    Modules after the last one with weights stay in `state`. Any other pattern of keys would need
-    a guess, and is refused.
-    """
-    positions: dict[int, dict[str, Any]] = {}
-    for key in under(state, prefix):
-        if re.fullmatch(_NUMBERED, key):
-            number, _, name = key.partition(".")
-            positions.setdefault(int(number), {})[name] = state.pop(prefix + key)
-        elif not re.fullmatch(rf"\d+\.{WEIGHTLESS}", key):
-            raise UnknownLayoutError(f"{prefix}{key} belongs to no layer of a plain Sequential.")
-    modules: list[nn.Module] = []
-    for index in sorted(positions):
-        empty, layer = index - len(modules), _numbered_layer(positions[index], activation)
-        if empty + isinstance(layer, nn.PReLU) > awaits_activation(modules):
-            raise UnknownLayoutError(
-                f"the modules before {prefix}{index} have no weights, so the file does not say "
-                "what they are."
-            )
-        if empty:
-            state.pop(f"{prefix}{len(modules)}.{WEIGHTLESS}", None)
-            modules.append(weightless(activation))
-        modules.append(layer)
-    return modules
+    def has(self, pattern: str) -> bool:
+        """Whether a key begins with this regular expression."""
+        return any(re.match(pattern, key) for key in self)
+
+    def drop(self, pattern: str) -> None:
+        """Leave out the keys that begin with this, which play no part in acting."""
+        for key in [key for key in self if re.match(pattern, key)]:
+            del self[key]
+
+    def take(self, prefix: str) -> "Parts":
+        return Parts({key: self.pop(prefix + key) for key in under(self, prefix)})
+
+    def linear(self, name: str) -> nn.Linear:
+        prefix = name and f"{name}."
+        return linear(self.pop(f"{prefix}weight"), self.pop(f"{prefix}bias", None))
+
+    def convolution(self, name: str, stride: int = 1, padding: int = 0) -> nn.Conv2d:
+        outputs, inputs, *kernel = self[f"{name}.weight"].shape
+        layer = nn.Conv2d(inputs, outputs, tuple(kernel), stride, padding, device="meta")
+        return filled(layer, self.take(f"{name}."))
+
+    def recurrent(self, prefix: str) -> nn.LSTM | nn.GRU | None:
+        return recurrent_layer(self.take(prefix))
+
+    def layers(self, prefix: str, activation: Activation) -> list[nn.Module]:
+        """A Sequential's modules from keys like `0.weight`, with `activation` in each gap.
+
+        Modules after the last one with weights are left. Any other pattern of keys is refused.
+        """
+        positions: dict[int, dict[str, Any]] = {}
+        for key in under(self, prefix):
+            if re.fullmatch(_NUMBERED, key):
+                number, _, name = key.partition(".")
+                positions.setdefault(int(number), {})[name] = self.pop(prefix + key)
+            elif not re.fullmatch(rf"\d+\.{WEIGHTLESS}", key):
+                raise UnknownLayoutError(
+                    f"{prefix}{key} belongs to no layer of a plain Sequential."
+                )
+        modules: list[nn.Module] = []
+        for index in sorted(positions):
+            empty, layer = index - len(modules), _numbered_layer(positions[index], activation)
+            if empty + isinstance(layer, nn.PReLU) > awaits_activation(modules):
+                raise UnknownLayoutError(
+                    f"the modules before {prefix}{index} have no weights, so the file does not say "
+                    "what they are."
+                )
+            if empty:
+                self.pop(f"{prefix}{len(modules)}.{WEIGHTLESS}", None)
+                modules.append(weightless(activation))
+            modules.append(layer)
+        return modules
 
 
 def weightless(activation: Activation) -> nn.Module:

@@ -1,6 +1,5 @@
 """Modules without weights, which a state dict lists and does not describe."""
 
-
 import pytest
 import torch
 from torch import nn
@@ -125,6 +124,7 @@ def test_a_class_whose_modules_are_accounted_for(parts):
         {"body": TRUNK[:2], "mu": nn.Sequential(TRUNK[2], OUT)},
         NAMED | {"norm": nn.LayerNorm(8, elementwise_affine=False)},
         NAMED | {"relu": nn.ReLU()},
+        NAMED | {"elu1": nn.ELU()},
         NAMED | {"tanh": nn.Tanh()},
         NAMED | {"elu1": nn.ELU(), "elu2": nn.ELU(), "elu3": nn.ELU()},
     ],
@@ -132,6 +132,11 @@ def test_a_class_whose_modules_are_accounted_for(parts):
 def test_a_class_whose_modules_are_not(parts):
     with pytest.raises(InputError, match=r"module=|LAST"):
         loaded(listed(parts))
+
+
+def test_the_activation_is_asked_for_before_modules_are_held_against_it():
+    with pytest.raises(InputError, match="Pass activation=NAME"):
+        loaded(listed(NAMED | {"elu": nn.ELU()}), activation=None)
 
 
 def test_a_critic_that_ends_in_an_unknown_module_is_left_out():

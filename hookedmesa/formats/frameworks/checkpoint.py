@@ -18,11 +18,11 @@ from hookedmesa.formats.frameworks.settings import Settings
 from hookedmesa.formats.layers import (
     WEIGHTLESS,
     Activation,
+    Parts,
     State,
     UnknownLayoutError,
     awaits_activation,
     linear_layers,
-    take_layers,
     weightless,
 )
 from hookedmesa.formats.normalizers import Normalizer, given_normalizer
@@ -80,16 +80,7 @@ class Checkpoint:
             if isinstance(tensor, Tensor) and not is_bystander(key) and tensor.isnan().any():
                 raise NotFiniteError(f"The weights {key} hold NaN values.")
 
-    def has(self, pattern: str) -> bool:
-        """Whether a key of `state` begins with this regular expression."""
-        return any(re.match(pattern, key) for key in self.state)
-
-    def drop(self, pattern: str) -> None:
-        """Leave out the keys that begin with this, which play no part in acting."""
-        for key in [key for key in self.state if re.match(pattern, key)]:
-            del self.state[key]
-
-    def expect(self, *names: str, state: dict[str, Any] | None = None) -> None:
+    def expect(self, *names: str, state: Parts | None = None) -> None:
         """The framework has modules without weights at these places, and the reader builds them."""
         for name in names:
             found = (self.state if state is None else state).pop(f"{name}.{WEIGHTLESS}", None)
@@ -98,10 +89,10 @@ class Checkpoint:
                     f"it resembles a file of {self.format}, but has no {name}."
                 )
 
-    def hidden_layers(self, prefix: str, state: dict[str, Any] | None = None) -> list[nn.Module]:
+    def hidden_layers(self, prefix: str, state: Parts | None = None) -> list[nn.Module]:
         """A Sequential that ends in its activation, unless the file shows that it does not."""
         state = self.state if state is None else state
-        layers = take_layers(state, prefix, self.activation)
+        layers = state.layers(prefix, self.activation)
         last = f"{prefix}{len(layers)}.{WEIGHTLESS}"
         if awaits_activation(layers) and (state.pop(last, None) or not self.lists_modules):
             layers.append(weightless(self.activation))
@@ -109,7 +100,7 @@ class Checkpoint:
 
     def output_layers(self, prefix: str) -> list[nn.Module]:
         """The Sequential that ends the actor, up to its last layer with weights."""
-        layers = take_layers(self.state, prefix, self.activation)
+        layers = self.state.layers(prefix, self.activation)
         self.ends_before(f"{prefix}{len(layers)}")
         return layers
 
@@ -117,7 +108,7 @@ class Checkpoint:
         """If the file has a module of this name, the head or the user must say what it is."""
         self._ending = f"{name}.{WEIGHTLESS}"
 
-    def take_entry(self, name: str) -> dict[str, Any]:
+    def take_entry(self, name: str) -> Parts:
         """The tensors of another entry of the file, if it has that."""
         return parts_in(self.saved.pop(name, None) or {})
 
@@ -201,6 +192,7 @@ class Checkpoint:
     def _take_named_modules(self, depth: int) -> None:
         """Those whose names show that they are inert, or one of the actor's `depth` activations."""
         own = type(self.activation()).__name__.lower().replace("leaky", "l(eaky)?")
+        numbered = False
         for key in [key for key in self.state if key.endswith(WEIGHTLESS)]:
             name = re.sub(r"[\d_]", "", key.split(".")[-2].lower())
             is_activation = re.fullmatch(f"{_ACTIVATION}|{own}", name)
@@ -208,9 +200,11 @@ class Checkpoint:
                 del self.state[key]
             elif depth and is_activation:
                 del self.state[key]
-                depth -= 1
+                depth, numbered = depth - 1, key.split(".")[-2][-1].isdigit()
             elif self._ending not in self.state and (is_activation or re.fullmatch(_LAST, name)):
                 self._ending = key
+        if numbered and depth:
+            raise UnknownLayoutError("it numbers its activations, and not every layer has one.")
 
     def _last_module(self, head: ActionHead) -> list[nn.Module] | None:
         """What follows the actor's last layer. None if the head is that module."""
@@ -237,6 +231,8 @@ class Checkpoint:
         left = [
             f"{part}, a module without weights" if isinstance(part, str) else key
             for key, part in self.state.items()
+            # Which of those it accounts for may depend on what the user has still to say.
+            if not (isinstance(part, str) and self._missing)
         ]
         left += [n for n, v in self.saved.items() if is_network(v) and not is_bystander(n)]
         if left:

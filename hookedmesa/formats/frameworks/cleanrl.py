@@ -8,14 +8,7 @@ from torch import nn
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint, encoder_of, head_named
 from hookedmesa.formats.frameworks.images import NATURE_CNN, pixel_encoder, procgen_trunk, strided
 from hookedmesa.formats.frameworks.networks import OfBoth, Trunk, squashed_between
-from hookedmesa.formats.layers import (
-    UnknownLayoutError,
-    linear_layers,
-    recurrent_layer,
-    take,
-    take_layers,
-    take_linear,
-)
+from hookedmesa.formats.layers import Parts, UnknownLayoutError, linear_layers
 from hookedmesa.formats.networks import ExpectedValue
 from hookedmesa.formats.normalizers import read_normalizer
 from hookedmesa.policy.branch import Branch
@@ -50,20 +43,20 @@ def _looks_at_frames(file: Checkpoint) -> bool:
     return "network.0.weight" in file.state and file.state["network.0.weight"].ndim == 4
 
 
-def _two_layers(file: Checkpoint, state: dict[str, object]) -> list[nn.Module]:
-    return [each for n in ("fc1", "fc2") for each in (take_linear(state, n), file.activation())]
+def _two_layers(file: Checkpoint, state: Parts) -> list[nn.Module]:
+    return [each for n in ("fc1", "fc2") for each in (state.linear(n), file.activation())]
 
 
 def _off_policy(file: Checkpoint) -> HookedMesaPolicy:
     """DDPG, TD3 and SAC."""
     file.choose_activation(usual=_RELU)
     state, trunk, noise, critic = file.state, Trunk(_two_layers(file, file.state)), None, None
-    mean = take_linear(state, "fc_mu" if "fc_mu.weight" in state else "fc_mean")
+    mean = state.linear("fc_mu" if "fc_mu.weight" in state else "fc_mean")
     if "fc_logstd.weight" in state:
-        noise = Gaussian(trunk.shared_by(take_linear(state, "fc_logstd"), *squashed_between(-5, 2)))
+        noise = Gaussian(trunk.shared_by(state.linear("fc_logstd"), *squashed_between(-5, 2)))
     q = file.take_entry("qf1")
     if set(q) == {f"fc{n}.{p}" for n in "123" for p in ("weight", "bias")}:
-        layers = [*_two_layers(file, q), take_linear(q, "fc3")]
+        layers = [*_two_layers(file, q), q.linear("fc3")]
         critic = Branch(OfBoth(*layers), (NORMALIZED, ACTION))
     scale, centre = (state.pop(name).float().flatten() for name in ("action_scale", "action_bias"))
     low, high = ((centre + sign * scale).expand(mean.out_features).numpy() for sign in (-1, 1))
@@ -73,7 +66,7 @@ def _off_policy(file: Checkpoint) -> HookedMesaPolicy:
 
 
 def _ppo(file: Checkpoint, name: str) -> tuple[list[nn.Module], Branch | None]:
-    critic = take_layers(file.state, "critic.", file.choose_activation(usual=_TANH))
+    critic = file.state.layers("critic.", file.choose_activation(usual=_TANH))
     actor = file.output_layers(name)
     ours, theirs = linear_layers(actor), linear_layers(critic)
     fits = theirs and (theirs[0].in_features, theirs[-1].out_features) == (ours[0].in_features, 1)
@@ -101,7 +94,7 @@ def _discrete_ppo(file: Checkpoint) -> HookedMesaPolicy:
 def _atari(
     file: Checkpoint, convolutions: str, hidden: str
 ) -> tuple[list[nn.Module], ObservationEncoder]:
-    frames, layer = file.state[f"{convolutions}.0.weight"].shape[1], take_linear(file.state, hidden)
+    frames, layer = file.state[f"{convolutions}.0.weight"].shape[1], file.state.linear(hidden)
     # The multi-agent script has six channels, and scales only four of them.
     if layer.in_features != _NATURE_FEATURES or frames > 4:
         raise UnknownLayoutError("its convolutions are not those of CleanRL's Atari agents.")
@@ -114,8 +107,8 @@ def _with_trunk(file: Checkpoint) -> HookedMesaPolicy:
     state, activation = file.state, file.choose_activation(usual=_RELU)
     if "fc_logits.weight" in state:
         layers, encoder = _atari(file, "conv", "fc1")
-        return file.policy(Trunk(layers), [take_linear(state, "fc_logits")], file.argmax(), encoder)
-    if file.has(r"network\.0\.conv\."):
+        return file.policy(Trunk(layers), [state.linear("fc_logits")], file.argmax(), encoder)
+    if file.state.has(r"network\.0\.conv\."):
         layers, encoder = procgen_trunk(file, "network", "network.5")
         file.expect("network.3", "network.4", "network.6")
     elif _looks_at_frames(file) and "network.7.weight" in state:
@@ -124,15 +117,15 @@ def _with_trunk(file: Checkpoint) -> HookedMesaPolicy:
     elif "actor.weight" in state:
         layers, encoder = file.hidden_layers("network."), encoder_of(file.normalizer())
     else:
-        layers, encoder = take_layers(state, "network.", activation), encoder_of(file.normalizer())
+        layers, encoder = state.layers("network.", activation), encoder_of(file.normalizer())
     if "actor.weight" in state:
-        trunk = Trunk(layers, recurrent_layer(take(state, "lstm.")))
-        critic = trunk.shared_by(take_linear(state, "critic"))
+        trunk = Trunk(layers, state.recurrent("lstm."))
+        critic = trunk.shared_by(state.linear("critic"))
         # PPG's second value head only trains the trunk.
-        file.drop(r"aux_critic\.")
-        return file.policy(trunk, [take_linear(state, "actor")], file.argmax(), encoder, critic)
+        file.state.drop(r"aux_critic\.")
+        return file.policy(trunk, [state.linear("actor")], file.argmax(), encoder, critic)
     if "network.9.weight" in state:
-        layers.append(take_linear(state, "network.9"))
+        layers.append(state.linear("network.9"))
     if "atoms" in state:
         layers.append(ExpectedValue(state.pop("atoms")))
     head = head_named(file.options.head or "argmax")
@@ -144,4 +137,4 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
         return _off_policy(file)
     if "actor_mean.0.weight" in file.state:
         return _continuous_ppo(file)
-    return _with_trunk(file) if file.has(r"(network|conv)\.") else _discrete_ppo(file)
+    return _with_trunk(file) if file.state.has(r"(network|conv)\.") else _discrete_ppo(file)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hookedmesa.formats.archives import check_size
 from hookedmesa.formats.inert_pickle import Record, as_array
-from hookedmesa.formats.layers import WEIGHTLESS, State
+from hookedmesa.formats.layers import WEIGHTLESS, Parts, State
 
 _BYSTANDER = re.compile(
     r"optim|(?<!actor)(?<!actor_)critic|target|teacher|discriminator"
@@ -60,17 +60,15 @@ def listed_modules(state: Mapping[Any, Any]) -> list[str]:
     return list(listed) if all(owner in listed for owner in owners) else []
 
 
-def parts_in(state: Mapping[Any, Any]) -> dict[str, Any]:
+def parts_in(state: Mapping[Any, Any]) -> Parts:
     """Its tensors and its modules without weights, less torch.compile's and DataParallel's keys."""
-    parts: dict[str, Any] = {str(key): v for key, v in state.items() if isinstance(v, Tensor)}
-    check_size(list(parts.values()))
+    found: dict[str, Any] = {str(key): v for key, v in state.items() if isinstance(v, Tensor)}
+    check_size(list(found.values()))
     listed = listed_modules(state)
-    parents = {"", *(name.rpartition(".")[0] for name in (*parts, *listed))}
-    parts |= {f"{name}.{WEIGHTLESS}": name for name in listed if name not in parents}
-    parts = {key.replace("_orig_mod.", ""): value for key, value in parts.items()}
-    if all(key.startswith("module.") for key in parts):
-        return {key.removeprefix("module."): value for key, value in parts.items()}
-    return parts
+    parents = {"", *(name.rpartition(".")[0] for name in (*found, *listed))}
+    found |= {f"{name}.{WEIGHTLESS}": name for name in listed if name not in parents}
+    parts = Parts({key.replace("_orig_mod.", ""): value for key, value in found.items()})
+    return parts.take("module.") if all(key.startswith("module.") for key in parts) else parts
 
 
 def named_values(saved: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:

@@ -2,21 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from torch import nn
 
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint, encoder_of
 from hookedmesa.formats.frameworks.networks import Residual, Trunk
-from hookedmesa.formats.layers import (
-    UnknownLayoutError,
-    recurrent_layer,
-    take,
-    take_convolution,
-    take_layers,
-    take_linear,
-)
+from hookedmesa.formats.layers import Parts, UnknownLayoutError, recurrent_layer
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.policy.encoder import ObservationEncoder
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -26,12 +18,12 @@ NATURE_CNN = ((8, 4), (4, 2), (3, 1))
 
 
 def strided(
-    file: Checkpoint, state: dict[str, Any], name: str, kernels: Sequence[tuple[int, int]]
+    file: Checkpoint, state: Parts, name: str, kernels: Sequence[tuple[int, int]]
 ) -> list[nn.Module]:
     """Convolutions at positions 0, 2 and so on, each with one module after it."""
     layers: list[nn.Module] = []
     for index, (size, stride) in enumerate(kernels):
-        layer = take_convolution(state, f"{name}.{2 * index}", stride)
+        layer = state.convolution(f"{name}.{2 * index}", stride)
         if layer.kernel_size != (size, size):
             raise UnknownLayoutError("its convolutions are unusual, and strides are not saved.")
         file.expect(f"{name}.{2 * index + 1}", state=state)
@@ -40,10 +32,10 @@ def strided(
 
 
 def impala_stage(
-    file: Checkpoint, state: dict[str, Any], first: str, inner: Sequence[str]
+    file: Checkpoint, state: Parts, first: str, inner: Sequence[str]
 ) -> list[nn.Module]:
     """A convolution, a pool and two residual blocks, whose four convolutions `inner` names."""
-    entry, a, b, c, d = (take_convolution(state, name, padding=1) for name in (first, *inner))
+    entry, a, b, c, d = (state.convolution(name, padding=1) for name in (first, *inner))
     blocks = [Residual(file.activation(), x, file.activation(), y) for x, y in ((a, b), (c, d))]
     return [entry, nn.MaxPool2d(3, 2, 1), *blocks]
 
@@ -58,10 +50,10 @@ def procgen_trunk(
     file: Checkpoint, name: str, hidden: str
 ) -> tuple[list[nn.Module], ObservationEncoder]:
     """IMPALA's network as Procgen agents name it, for a square image."""
-    state, layers, last = file.state, list[nn.Module](), take_linear(file.state, hidden)
+    state, layers, last = file.state, list[nn.Module](), file.state.linear(hidden)
     channels = state[f"{name}.0.conv.weight"].shape[1]
     side = 8 * math.isqrt(last.in_features // len(state[f"{name}.2.conv.weight"]))
-    file.drop(rf"{name}\.\d\.max_pool2d\.")
+    file.state.drop(rf"{name}\.\d\.max_pool2d\.")
     for stage in range(3):
         inner = [f"{name}.{stage}.res_block{b}.conv{c}" for b in range(2) for c in range(2)]
         layers += impala_stage(file, state, f"{name}.{stage}.conv", inner)
@@ -70,15 +62,15 @@ def procgen_trunk(
 
 
 def pfrl_wrote(file: Checkpoint) -> bool:
-    return all(map(file.has, (r"conv_seqs\.2\.res_block1\.", r"hidden_fc\.", r"logits_fc\.")))
+    return all(map(file.state.has, (r"conv_seqs\.2\.res_block1\.", r"hidden_fc\.", r"logits_fc\.")))
 
 
 def read_pfrl(file: Checkpoint) -> HookedMesaPolicy:
     """The IMPALA agent of train-procgen-pfrl, on which much work on Procgen builds."""
     file.choose_activation(usual="IMPALA's network has relu")
     layers, encoder = procgen_trunk(file, "conv_seqs", "hidden_fc")
-    trunk, logits = Trunk(layers), take_linear(file.state, "logits_fc")
-    critic = trunk.shared_by(take_linear(file.state, "value_fc"))
+    trunk, logits = Trunk(layers), file.state.linear("logits_fc")
+    critic = trunk.shared_by(file.state.linear("value_fc"))
     return file.policy(trunk, [logits], file.argmax(), encoder, critic)
 
 
@@ -94,14 +86,14 @@ def read_torch_ac(file: Checkpoint) -> HookedMesaPolicy:
         "It is read as rl-starter-files' ACModel: convolutions with ReLU, one max-pool, and Tanh "
         "in the actor and the critic. It takes MiniGrid's image, unscaled."
     )
-    first, second, third = (take_convolution(file.state, f"image_conv.{i}") for i in (0, 3, 5))
+    first, second, third = (file.state.convolution(f"image_conv.{i}") for i in (0, 3, 5))
     layers = [first, nn.ReLU(), nn.MaxPool2d(2), second, nn.ReLU(), third, nn.ReLU(), nn.Flatten()]
     file.expect(*(f"image_conv.{index}" for index in (1, 2, 4, 6)))
-    cell = take(file.state, "memory_rnn.")
+    cell = file.state.take("memory_rnn.")
     trunk = Trunk(layers, recurrent_layer({f"{key}_l0": value for key, value in cell.items()}))
     features = (cell["weight_ih"] if cell else file.state["actor.0.weight"]).shape[1]
     # MiniGrid's view has an odd side.
     side = 2 * math.isqrt(features // third.out_channels) + 5
-    actor, critic = (take_layers(file.state, n, nn.Tanh) for n in ("actor.", "critic."))
+    actor, critic = (file.state.layers(n, nn.Tanh) for n in ("actor.", "critic."))
     encoder = encoder_of(file.normalizer(), (first.in_channels, side, side))
     return file.policy(trunk, actor, file.argmax(), encoder, trunk.shared_by(*critic))

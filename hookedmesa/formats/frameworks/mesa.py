@@ -9,7 +9,7 @@ from torch import nn
 from hookedmesa.errors import InputError
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.inert_pickle import as_array
-from hookedmesa.formats.layers import State, linear, linear_layers, take_layers
+from hookedmesa.formats.layers import State, linear, linear_layers
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
@@ -62,12 +62,12 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     config, state = file.saved["policy_config"], file.state
     _refuse_unknown(config, _CONFIG, "policy_config")
     activation = file.choose_activation(config.get("activation", "tanh"))
-    layers = take_layers(state, "net." if file.has(r"net\.") else "actor.net.", activation)
+    layers = state.layers("net." if file.state.has(r"net\.") else "actor.net.", activation)
     if not layers:
         raise InputError("its model_state_dict has no net.* or actor.net.* weights.")
-    values = take_layers(state, "critic.net.", activation)
-    values = values or take_layers(file.take_entry("critic_state_dict"), "net.", activation)
-    file.drop(r"critic\.|log_std$")
+    values = state.layers("critic.net.", activation)
+    values = values or file.take_entry("critic_state_dict").layers("net.", activation)
+    file.state.drop(r"critic\.|log_std$")
     file.check_complete()
     critic = nn.Sequential(*values) if values else None
     return _policy(layers, config, file.saved, "Mesa checkpoint", critic)

@@ -24,7 +24,7 @@ from hookedmesa.formats.frameworks import (
 )
 from hookedmesa.formats.frameworks.checkpoint import PLAIN, Checkpoint, encoder_of
 from hookedmesa.formats.frameworks.contents import is_bystander, is_network, parts_in
-from hookedmesa.formats.layers import WEIGHTLESS, State, UnknownLayoutError, take
+from hookedmesa.formats.layers import WEIGHTLESS, State, UnknownLayoutError
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
@@ -97,14 +97,14 @@ def _fill(net: nn.Module, file: Checkpoint) -> None:
     if not own:
         raise InputError(f"{name} has no weights to load.")
     _choose_entry(file, list(own))
-    file.drop(rf".*\.{WEIGHTLESS}$")
+    file.state.drop(rf".*\.{WEIGHTLESS}$")
     prefixes = _prefixes(file.state, list(own))
     if len(prefixes) > 1:
         raise InputError(f"{name} fits both {prefixes[0]}* and {prefixes[1]}*. Give their parent.")
     if not prefixes:
         absent = next(key for key in own if key not in file.state)
         raise InputError(f"{name} has {absent}, and the file has {', '.join([*file.state][:4])}.")
-    state = take(file.state, prefixes[0])
+    state = file.state.take(prefixes[0])
     for key in [*(prefixes[0] + key for key in state if key not in own), *file.state]:
         if not is_bystander(key) and "std" not in key.rpartition(".")[2].split("_"):
             raise InputError(f"it has {key}, and {name} has no place for that.")
@@ -160,7 +160,8 @@ def _read(file: Checkpoint) -> HookedMesaPolicy:
     except Exception as error:
         cause = f"no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
         raise InputError(
-            f"it is laid out unlike a usual {file.format} file ({cause[:160]}). {_instructions(file.options)}"
+            f"it is laid out unlike a usual {file.format} file ({cause[:160]}). "
+            f"{_instructions(file.options)}"
         ) from error
 
 

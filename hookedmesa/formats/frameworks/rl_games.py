@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Shaped
@@ -27,15 +27,12 @@ from hookedmesa.formats.frameworks.networks import (
 from hookedmesa.formats.frameworks.settings import Settings, read_settings, run_folders
 from hookedmesa.formats.layers import (
     WEIGHTLESS,
+    Parts,
     UnknownLayoutError,
     halves,
     layer_norm,
     linear,
     linear_layers,
-    recurrent_layer,
-    take,
-    take_layers,
-    take_linear,
 )
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import activation_class
@@ -64,7 +61,7 @@ class _ByteEncoder(ObservationEncoder):
 
 def wrote(file: Checkpoint) -> bool:
     is_sac = file.entry == "actor" and "critic_target" in file.saved and "frame" in file.saved
-    return file.has(r"a2c_network\.") or (is_sac and file.has(r"trunk\."))
+    return file.state.has(r"a2c_network\.") or (is_sac and file.state.has(r"trunk\."))
 
 
 def _find_config(file: Checkpoint) -> Settings:
@@ -106,11 +103,11 @@ def _trunk(file: Checkpoint, role: str, outputs_read: int, network: Settings) ->
     """`outputs_read` is the width that the output layer takes."""
     state, mlp = file.state, file.hidden_layers(f"{role}_mlp.")
     network["mlp"].check_widths("units", mlp)
-    own = f"{role[0]}_" if file.has(r"a_rnn\.") else ""
-    rnn = recurrent_layer(take(state, f"{own}rnn.rnn.") or take(state, f"{own}rnn."))
+    own = f"{role[0]}_" if file.state.has(r"a_rnn\.") else ""
+    rnn = state.recurrent(f"{own}rnn.rnn.") or state.recurrent(f"{own}rnn.")
     if rnn is None:
         return Trunk(mlp)
-    scales = take(state, f"{own}layer_norm.")
+    scales = state.take(f"{own}layer_norm.")
     norm = layer_norm(rnn.hidden_size, scales["weight"], scales["bias"], 1e-5) if scales else None
     layers = linear_layers(mlp)
     fitting = [order for order in _ORDERS if _fits(order, layers, rnn, outputs_read)]
@@ -142,7 +139,7 @@ def _activation_layer(settings: Settings, name: str) -> list[nn.Module]:
     return [] if kind is nn.Identity else [kind()]
 
 
-def _noise(state: dict[str, Any], trunk: Trunk, params: Settings) -> Gaussian | None:
+def _noise(state: Parts, trunk: Trunk, params: Settings) -> Gaussian | None:
     model = params["model"].text("name") or _LOG_STD_MODELS[0]
     layers = _activation_layer(params["network"]["space"]["continuous"], "sigma_activation")
     if model == "continuous_a2c":
@@ -150,7 +147,7 @@ def _noise(state: dict[str, Any], trunk: Trunk, params: Settings) -> Gaussian | 
     if "sigma" in state:
         noise = Gaussian(nn.Sequential(*layers)(state.pop("sigma").float()[None]))
     else:
-        noise = Gaussian(trunk.shared_by(take_linear(state, "sigma"), *layers))
+        noise = Gaussian(trunk.shared_by(state.linear("sigma"), *layers))
     # This model squashes its samples, though its player does not squash the mean.
     return None if model == "continuous_a2c_tanh" else noise
 
@@ -174,10 +171,10 @@ def _continuous_head(file: Checkpoint, params: Settings, custom: bool) -> Action
 def _logits(file: Checkpoint, params: Settings) -> tuple[nn.Linear, ActionHead]:
     masked = params["config"].flag("use_action_masks")
     if "logits.weight" in file.state:
-        return take_linear(file.state, "logits"), ActionHead("argmax", masked=masked)
+        return file.state.linear("logits"), ActionHead("argmax", masked=masked)
     groups: list[nn.Linear] = []
     while f"logits.{len(groups)}.weight" in file.state:
-        groups.append(take_linear(file.state, f"logits.{len(groups)}"))
+        groups.append(file.state.linear(f"logits.{len(groups)}"))
     if not groups:
         raise UnknownLayoutError("it has neither of rl_games's output layers, mu and logits.")
     joined = linear(torch.cat([g.weight for g in groups]), torch.cat([g.bias for g in groups]))
@@ -185,7 +182,7 @@ def _logits(file: Checkpoint, params: Settings) -> tuple[nn.Linear, ActionHead]:
 
 
 def _sac(file: Checkpoint, network: Settings, statistics: Normalizer) -> HookedMesaPolicy:
-    *hidden, last = take_layers(file.state, "trunk.", file.activation)
+    *hidden, last = file.state.layers("trunk.", file.activation)
     network["mlp"].check_widths("units", hidden)
     trunk, (mean, spread), bounds = Trunk(hidden), halves(last), network.get("log_std_bounds")
     noise = Gaussian(trunk.shared_by(spread, *squashed_between(*bounds))) if bounds else None
@@ -205,8 +202,8 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
             custom = True
     file.choose_activation(network["mlp"].text("activation"), "rl_games's configs mostly have elu")
     # Its empty Sequentials, and the activations that its config names.
-    file.drop(rf"a2c_network\.(\w+_(cnn|mlp)|(mu|sigma|value)_act)\.{WEIGHTLESS}")
-    inside = take(state, "running_mean_std.")
+    file.state.drop(rf"a2c_network\.(\w+_(cnn|mlp)|(mu|sigma|value)_act)\.{WEIGHTLESS}")
+    inside = state.take("running_mean_std.")
     own = running_statistics(file.take_entry("running_mean_std") or inside)
     training = params["config"]
     normalises = training.get("normalize_input") and training.flag("normalize_input")
@@ -214,23 +211,21 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     if file.entry == "actor":
         return _sac(file, network, statistics)
 
-    values = running_statistics(
-        take(state, "value_mean_std.") or file.take_entry("reward_mean_std")
-    )
-    state |= take(state, "a2c_network.")
-    file.drop(r"_disc_|_?amp_input_mean_std\.")
+    values = running_statistics(state.take("value_mean_std.") or file.take_entry("reward_mean_std"))
+    state |= state.take("a2c_network.")
+    file.state.drop(r"_disc_|_?amp_input_mean_std\.")
     # With a central critic, which reads privileged state, the network's own may be untrained.
     central = [file.saved.pop(name, None) for name in ("assymetric_vf_nets", "central_val_stats")]
-    if file.has(r"actor_cnn\."):
+    if file.state.has(r"actor_cnn\."):
         raise UnknownLayoutError("it has convolutions, and does not say how images are scaled.")
     output, head = (
-        (take_linear(state, "mu"), _continuous_head(file, params, custom))
+        (state.linear("mu"), _continuous_head(file, params, custom))
         if "mu.weight" in state
         else _logits(file, params)
     )
     if head.discrete:
         file.recorded_head(head)
-    separate, value = file.has(r"critic_mlp\.|c_rnn\."), take_linear(state, "value")
+    separate, value = file.state.has(r"critic_mlp\.|c_rnn\."), state.linear("value")
     roles, clip = ["critic", "actor"] if separate else ["actor"], _raw_clip(params, statistics)
     trunks = [replace(_trunk(file, r, output.in_features, network), before=clip) for r in roles]
     estimate = [value, *_activation_layer(network, "value_activation"), *denormalising(values)]

@@ -1,7 +1,6 @@
 """rsl_rl's checkpoints, as legged_gym and Isaac Lab write them: actors, students and critics."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,16 +25,13 @@ from hookedmesa.formats.frameworks.settings import Settings, find_settings
 from hookedmesa.formats.layers import (
     WEIGHTLESS,
     Activation,
+    Parts,
     State,
     UnknownLayoutError,
     batch_norm,
     filled,
     halves,
     linear_layers,
-    recurrent_layer,
-    take,
-    take_layers,
-    take_linear,
 )
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import activation_class
@@ -56,20 +52,20 @@ _CHOICES = (
 
 def wrote(file: Checkpoint) -> bool:
     if file.entry in ("actor_state_dict", "student_state_dict"):
-        return file.has(r"mlp\.") and (
-            "iter" in file.saved or file.has(r"(log_)?std$|distribution\.")
+        return file.state.has(r"mlp\.") and (
+            "iter" in file.saved or file.state.has(r"(log_)?std$|distribution\.")
         )
     # Many hand-written agents have `actor` and `log_std` too.
     runner = {"iter", "infos"} <= set(file.saved) or "obs_norm_state_dict" in file.saved
-    marked = runner or file.has(r"std$|memory_[as]\.rnn\.|\w+_obs_normalizer\._mean$")
-    return marked and file.has(r"(actor|student)\.0\.weight")
+    marked = runner or file.state.has(r"std$|memory_[as]\.rnn\.|\w+_obs_normalizer\._mean$")
+    return marked and file.state.has(r"(actor|student)\.0\.weight")
 
 
-def _as_version_4(state: dict[str, Any], role: str) -> dict[str, Any]:
+def _as_version_4(state: Parts, role: str) -> Parts:
     """One role's part of an older state dict, under the names that later versions give it."""
     names = {f"{role}.": "mlp.", f"memory_{role[0]}.": "rnn."}
     names[f"{role}_obs_normalizer."] = "obs_normalizer."
-    return {new + k: v for old, new in names.items() for k, v in take(state, old).items()}
+    return Parts({new + k: v for old, new in names.items() for k, v in state.take(old).items()})
 
 
 def _statistics(state: State) -> Normalizer | None:
@@ -80,35 +76,33 @@ def _statistics(state: State) -> Normalizer | None:
     return Normalizer(OWN_STATISTICS, mean, std + EPSILON)
 
 
-def _residual_mlp(state: dict[str, Any]) -> list[nn.Module]:
-    layers = [batch_norm(take(state, "mlp.input_norm.")), take_linear(state, "mlp.input_layer")]
-    while block := take(state, f"mlp.blocks.{len(layers) - 2}."):
+def _residual_mlp(state: Parts) -> list[nn.Module]:
+    layers = [batch_norm(state.take("mlp.input_norm.")), state.linear("mlp.input_layer")]
+    while block := state.take(f"mlp.blocks.{len(layers) - 2}."):
         steps = [
-            (take_linear(block, f"linear{n}"), batch_norm(take(block, f"norm{n}.")), nn.ReLU())
+            (block.linear(f"linear{n}"), batch_norm(block.take(f"norm{n}.")), nn.ReLU())
             for n in (1, 2)
         ]
         layers.append(Residual(*steps[0], *steps[1]))
         state |= {key: part for key, part in block.items() if not key.endswith(WEIGHTLESS)}
-    norm = take(state, "mlp.output_norm.")
+    norm = state.take("mlp.output_norm.")
     layers.append(filled(nn.RMSNorm(len(norm["weight"]), 1e-6, device="meta"), norm))
-    return [*layers, take_linear(state, "mlp.output_layer")]
+    return [*layers, state.linear("mlp.output_layer")]
 
 
-def _network(state: dict[str, Any], activation: Activation) -> tuple[Trunk, nn.Module]:
+def _network(state: Parts, activation: Activation) -> tuple[Trunk, nn.Module]:
     residual = "mlp.input_layer.weight" in state
-    *hidden, last = _residual_mlp(state) if residual else take_layers(state, "mlp.", activation)
-    return Trunk((), recurrent_layer(take(state, "rnn.rnn.")), hidden), last
+    *hidden, last = _residual_mlp(state) if residual else state.layers("mlp.", activation)
+    return Trunk((), state.recurrent("rnn.rnn."), hidden), last
 
 
 def _inputs(trunk: Trunk, last: nn.Module) -> int:
     return trunk.rnn.input_size if trunk.rnn else linear_layers([*trunk.after, last])[0].in_features
 
 
-def _critic(
-    state: dict[str, Any], activation: Activation, inputs: int, actors: Normalizer
-) -> Branch | None:
+def _critic(state: Parts, activation: Activation, inputs: int, actors: Normalizer) -> Branch | None:
     """None if it reads other observations than the actor, as a privileged critic does."""
-    own = _statistics(take(state, "obs_normalizer."))
+    own = _statistics(state.take("obs_normalizer."))
     if "mlp.0.weight" not in state:
         return None
     trunk, last = _network(state, activation)
@@ -154,7 +148,7 @@ def _output_kind(settings: Settings) -> str | None:
 
 def _two_halves(file: Checkpoint, trunk: Trunk, last: nn.Module) -> tuple[nn.Linear, nn.Linear]:
     """An Unflatten follows a last layer that gives two numbers for each action."""
-    file.drop(rf"mlp\.{len(trunk.after) + 1}\.{WEIGHTLESS}")
+    file.state.drop(rf"mlp\.{len(trunk.after) + 1}\.{WEIGHTLESS}")
     return halves(last)
 
 
@@ -212,13 +206,15 @@ def _checked_head(
 
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
-    file.drop(rf"distribution\.{WEIGHTLESS}")
-    role = "student" if file.has(r"student\.") or file.entry == "student_state_dict" else "actor"
-    critic = file.take_entry("critic_state_dict") if file.has(r"mlp\.") else {}
-    if not file.has(r"mlp\."):
+    file.state.drop(rf"distribution\.{WEIGHTLESS}")
+    role = (
+        "student" if file.state.has(r"student\.") or file.entry == "student_state_dict" else "actor"
+    )
+    critic = file.take_entry("critic_state_dict") if file.state.has(r"mlp\.") else Parts()
+    if not file.state.has(r"mlp\."):
         critic = _as_version_4(file.state, "critic")
         file.state |= _as_version_4(file.state, role)
-        file.drop(r"teacher(_obs_normalizer)?\.|memory_t\.")
+        file.state.drop(r"teacher(_obs_normalizer)?\.|memory_t\.")
     # Version 2 keeps its statistics apart. A critic without observations of its own shares them.
     shared = {f"obs_normalizer.{k}": v for k, v in file.take_entry("obs_norm_state_dict").items()}
     file.state |= shared
@@ -231,7 +227,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     file.uses(run)
     # The top level's class_name is the runner's.
     settings = run | Settings({"class_name": None}) | run["policy"] | run[role]
-    residual = file.has(r"mlp\.input_layer\.")
+    residual = file.state.has(r"mlp\.input_layer\.")
     if settings["network_cfg"] and not residual:
         raise UnknownLayoutError(f"{run.path} gives it a network of its own (network_cfg).")
     if not residual:
@@ -244,9 +240,9 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     # Where a later switch is set, the old one no longer counts.
     switch = next((s for s in reversed(switches) if settings.get(s) not in (None, {})), None)
     evidence = f"{run.path} turns normalisation on" if switch and settings.flag(switch) else None
-    statistics = file.normalizer(_statistics(take(file.state, "obs_normalizer.")), evidence)
+    statistics = file.normalizer(_statistics(file.state.take("obs_normalizer.")), evidence)
 
-    asked = not file.has(r"(log_)?std$|distribution\.") and _output_kind(settings) is None
+    asked = not file.state.has(r"(log_)?std$|distribution\.") and _output_kind(settings) is None
     output, head, noise = _drawing(file, settings, trunk, last)
     head = _checked_head(file, settings, head, asked)
     groups = run["obs_groups"]

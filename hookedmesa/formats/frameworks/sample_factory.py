@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -18,14 +17,7 @@ from hookedmesa.formats.frameworks.checkpoint import (
 from hookedmesa.formats.frameworks.images import NATURE_CNN, impala_stage, strided
 from hookedmesa.formats.frameworks.networks import Affine, Clamp, Trunk
 from hookedmesa.formats.frameworks.settings import Settings, find_settings
-from hookedmesa.formats.layers import (
-    WEIGHTLESS,
-    UnknownLayoutError,
-    halves,
-    recurrent_layer,
-    take,
-    take_linear,
-)
+from hookedmesa.formats.layers import WEIGHTLESS, Parts, halves
 from hookedmesa.formats.networks import ByKey
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.policy.distributions import Gaussian
@@ -46,12 +38,12 @@ _OPTIONAL = r"(actor_|critic_)?(core|decoder(\.mlp)?)|\w+_normalizer[\w.]*|.*\.m
 
 
 def wrote(file: Checkpoint) -> bool:
-    return file.has(r"action_parameterization\.distribution_linear\.")
+    return file.state.has(r"action_parameterization\.distribution_linear\.")
 
 
-def _encoder_layers(file: Checkpoint, state: dict[str, Any], config: Settings) -> list[nn.Module]:
+def _encoder_layers(file: Checkpoint, state: Parts, config: Settings) -> list[nn.Module]:
     """Those for one key of the observation."""
-    state |= take(state, "enc.")
+    state |= state.take("enc.")
     if "conv_head.0.weight" not in state:
         layers = file.hidden_layers("mlp_head.", state)
         config.check_widths("encoder_mlp_layers", layers)
@@ -78,8 +70,8 @@ def _encoder_layers(file: Checkpoint, state: dict[str, Any], config: Settings) -
 
 def _keys(file: Checkpoint) -> list[str]:
     """Those of the observation, in the order in which their features are joined."""
-    if file.has(r"(actor_)?encoder\.basic_encoder\."):
-        measures = file.has(r"(actor_)?encoder\.measurements_head\.")
+    if file.state.has(r"(actor_)?encoder\.basic_encoder\."):
+        measures = file.state.has(r"(actor_)?encoder\.measurements_head\.")
         return ["obs", "measurements"] if measures else ["obs"]
     pattern = rf"(?:(?:actor_)?encoder\.encoders\.|{re.escape(_STATISTICS)})([^.]+)\."
     return sorted({found[1] for key in file.state if (found := re.match(pattern, key))}) or ["obs"]
@@ -90,21 +82,20 @@ def _trunk(file: Checkpoint, role: str, keys: list[str], config: Settings) -> Tr
     for key in keys:
         # The encoder of the ViZDoom examples names its two parts itself.
         measured = file.hidden_layers(f"{role}encoder.measurements_head.") if key != "obs" else []
-        own = take(state, f"{role}encoder.encoders.{key}.") or take(
-            state, f"{role}encoder.basic_encoder."
-        )
+        own = state.take(f"{role}encoder.encoders.{key}.")
+        own = own or state.take(f"{role}encoder.basic_encoder.")
         parts[key] = measured or _encoder_layers(file, own, config)
         state |= own
     by_key = {key: nn.Sequential(*own) for key, own in parts.items()}
     layers = parts[keys[0]] if len(keys) == 1 else [ByKey(by_key, numbered=True)]
     decoder = file.hidden_layers(f"{role}decoder.mlp.")
     config.check_widths("decoder_mlp_layers", decoder)
-    return Trunk(layers, recurrent_layer(take(state, f"{role}core.core.")), decoder)
+    return Trunk(layers, state.recurrent(f"{role}core.core."), decoder)
 
 
 def _encoder(file: Checkpoint, keys: list[str], config: Settings) -> Encoder:
     shift, scale = config.number("obs_subtract_mean", 0), config.number("obs_scale", 1)
-    found = {key: running_statistics(take(file.state, f"{_STATISTICS}{key}.")) for key in keys}
+    found = {key: running_statistics(file.state.take(f"{_STATISTICS}{key}.")) for key in keys}
     shapes = {k: s.mean.shape for k, s in found.items() if s is not None and s.mean is not None}
     if (shift, scale) != (0, 1) and "obs" in keys:
         own = found["obs"] or Normalizer(None, np.zeros(()), np.ones(()))
@@ -127,7 +118,7 @@ def _acting(
     file: Checkpoint, trunk: Trunk, config: Settings
 ) -> tuple[list[nn.Module], ActionHead, Distribution]:
     """The output layers, the head and the noise."""
-    layer = take_linear(file.state, "action_parameterization.distribution_linear")
+    layer = file.state.linear("action_parameterization.distribution_linear")
     log_std = file.state.pop("action_parameterization.learned_stddev", None)
     # Nothing records the action space, unless the deviation has weights of its own.
     if log_std is None:
@@ -153,15 +144,15 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     file.uses(config)
     if not config:
         file.notes.append("Without config.json, obs_scale and the like have their defaults.")
-    file.drop(rf"({_OPTIONAL})\.{WEIGHTLESS}")
+    file.state.drop(rf"({_OPTIONAL})\.{WEIGHTLESS}")
     file.choose_activation(config.text("nonlinearity"), "Sample Factory's default is elu")
-    keys, separate = _keys(file), file.has(r"actor_(encoder|core|decoder)\.")
+    keys, separate = _keys(file), file.state.has(r"actor_(encoder|core|decoder)\.")
     trunk = _trunk(file, "actor_" if separate else "", keys, config)
-    value = take_linear(file.state, "critic_linear")
+    value = file.state.linear("critic_linear")
     critic = (
         _trunk(file, "critic_", keys, config).critic(value) if separate else trunk.shared_by(value)
     )
-    if take(file.state, "returns_normalizer."):
+    if file.state.take("returns_normalizer."):
         file.notes.append("Its values are in the units of its normalised returns.")
     output, head, noise = _acting(file, trunk, config)
     return file.policy(trunk, output, head, _encoder(file, keys, config), critic, noise)

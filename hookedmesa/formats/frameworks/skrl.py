@@ -18,7 +18,7 @@ from hookedmesa.formats.frameworks.contents import is_network
 from hookedmesa.formats.frameworks.networks import Affine, Trunk, denormalising
 from hookedmesa.formats.frameworks.settings import Settings, find_settings
 from hookedmesa.formats.frameworks.state_dicts import Chain, chain_of
-from hookedmesa.formats.layers import WEIGHTLESS, UnknownLayoutError, linear_layers
+from hookedmesa.formats.layers import WEIGHTLESS, Parts, UnknownLayoutError, linear_layers
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import activation_class
 from hookedmesa.policy.branch import Branch
@@ -29,22 +29,12 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 # From version 2, the second is for what only the critic sees.
 _SCALERS = ("observation_preprocessor", "state_preprocessor")
 # For any other name, skrl builds no activation and says nothing.
-_ACTIVATIONS = (
-    "elu",
-    "leaky_relu",
-    "relu",
-    "selu",
-    "sigmoid",
-    "softmax",
-    "softplus",
-    "softsign",
-    "tanh",
-)
+_ACTIVATIONS = r"(?i)s?elu|(leaky_)?relu|sigmoid|soft(max|plus|sign)|tanh"
 _OUTPUT = r"(?:(?P<scale>[\d.]+)\*)?(?:(?P<function>\w+)\(ACTIONS\)|ACTIONS)"
 
 
 def wrote(file: Checkpoint) -> bool:
-    if file.has(r"log_std_parameter$|\w+_container\."):
+    if file.state.has(r"log_std_parameter$|\w+_container\."):
         return True
     others = ("value_preprocessor", *_SCALERS, "target_q_network")
     return file.entry in ("policy", "q_network") and any(name in file.saved for name in others)
@@ -89,7 +79,7 @@ def _recorded_activation(model: Settings) -> str | None:
     names |= set(model.get("hidden_activation") or ())
     if len(names) > 1:
         raise UnknownLayoutError(f"{model.path} gives its layers different activations.")
-    known = [name if str(name).lower() in _ACTIVATIONS else "none" for name in names]
+    known = [name if re.fullmatch(_ACTIVATIONS, str(name)) else "none" for name in names]
     return known[0] if known else None
 
 
@@ -136,7 +126,7 @@ def _separate_critic(file: Checkpoint, model: Settings, actor: Chain) -> Branch 
     """None where it cannot be rebuilt with certainty, which leaves the actor as good as ever."""
     if not is_network(file.saved.get("value")) or model.text("output") not in (None, "ONE"):
         return None
-    state = {key.replace("value", "out"): v for key, v in file.take_entry("value").items()}
+    state = Parts({key.replace("value", "out"): v for key, v in file.take_entry("value").items()})
     try:
         named = _recorded_activation(model)
         chain = chain_of(file, state, activation_class(named) if named else file.activation)
@@ -155,7 +145,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     model, agent = config["models"][role], config["agent"]
     activation = file.choose_activation(_recorded_activation(model))
     after, head, noise = _acting(file, model, role)
-    if activation is nn.Identity and model and file.has(rf"\w+_container\.\d+\.{WEIGHTLESS}"):
+    if activation is nn.Identity and model and file.state.has(rf"\w+_container\.\d+\.{WEIGHTLESS}"):
         raise UnknownLayoutError(
             f"it has modules between its layers that {model.path} does not name."
         )

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 from torch import nn
 
@@ -15,11 +14,10 @@ from hookedmesa.formats.frameworks.networks import Trunk
 from hookedmesa.formats.layers import (
     WEIGHTLESS,
     Activation,
+    Parts,
     UnknownLayoutError,
     awaits_activation,
-    linear,
     linear_layers,
-    take_layers,
     weightless,
 )
 from hookedmesa.policy.branch import Branch
@@ -87,7 +85,7 @@ class Chain:
         return linear_layers(self.modules)[0].in_features
 
 
-def _parts(file: Checkpoint, state: dict[str, Any], activation: Activation) -> list[_Part]:
+def _parts(file: Checkpoint, state: Parts, activation: Activation) -> list[_Part]:
     """It takes every tensor out of `state`."""
     keys: dict[str, list[str]] = {}
     for key in [key for key in state if not key.endswith(WEIGHTLESS)]:
@@ -103,18 +101,12 @@ def _parts(file: Checkpoint, state: dict[str, Any], activation: Activation) -> l
     for name, own in keys.items():
         prefix = name and f"{name}."
         if {"weight"} <= set(own) <= {"weight", "bias"} and state[f"{prefix}weight"].ndim == 2:
-            parts.append(
-                _Part(
-                    name, [linear(state.pop(f"{prefix}weight"), state.pop(f"{prefix}bias", None))]
-                )
-            )
+            parts.append(_Part(name, [state.linear(name)]))
             continue
         if not all(re.match(r"\d+\.", key) for key in own):
-            raise UnknownLayoutError(
-                f"it has a part that is not a Linear layer ({name or own[0]})."
-            )
-        inside = {prefix + key: state.pop(prefix + key) for key in own}
-        modules = take_layers(inside, prefix, activation)
+            raise UnknownLayoutError(f"its {name or own[0]} is not a Linear layer.")
+        inside = Parts({prefix + key: state.pop(prefix + key) for key in own})
+        modules = inside.layers(prefix, activation)
         if not linear_layers(modules):
             raise UnknownLayoutError(f"it does not say where {name or 'its layer'} goes.")
         for index in range(len(modules)):
@@ -181,7 +173,7 @@ def _critic(parts: list[_Part], actor: list[_Part], activation: Activation) -> B
     return Trunk(before).shared_by(*layers)
 
 
-def chain_of(file: Checkpoint, state: dict[str, Any], activation: Activation) -> Chain:
+def chain_of(file: Checkpoint, state: Parts, activation: Activation) -> Chain:
     """The actor in a state dict, with `activation` between its layers.
 
     A critic's layers, and those that give a deviation, are told by their names. Modules without
@@ -222,7 +214,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     activation = file.choose_activation(named[0] if named and isinstance(named[0], str) else None)
     spreads = [file.state.pop(key) for key in list(file.state) if re.fullmatch(_LOG_STD, key)]
     # A class does what it likes with its last layer. A bare Sequential has no code to do so.
-    unstated = not (file.options.head or file.entry or file.has(r"\D"))
+    unstated = not (file.options.head or file.entry or file.state.has(r"\D"))
     head = ActionHead() if unstated else file.any_head()
     if unstated:
         file.notes.append(
@@ -236,12 +228,5 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     # Outputs may be Q-values, whose softmax is not how the agent explored.
     has_logits = head.discrete and chain.critic is not None
     noise = Gaussian(spreads[0]) if noisy else Categorical() if has_logits else None
-    return file.policy(
-        chain.trunk,
-        [chain.output],
-        head,
-        file.normalizer(),
-        chain.critic,
-        noise,
-        head_unstated=unstated,
-    )
+    parts = chain.trunk, [chain.output], head, file.normalizer(), chain.critic, noise
+    return file.policy(*parts, head_unstated=unstated)

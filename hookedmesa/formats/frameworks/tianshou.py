@@ -1,7 +1,6 @@
 """The state dicts of Tianshou's policies and algorithms, from version 0.4 on."""
 
 import re
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,15 +11,7 @@ from hookedmesa.errors import InputError, option, reading
 from hookedmesa.formats.frameworks.checkpoint import OWN_STATISTICS, Checkpoint
 from hookedmesa.formats.frameworks.networks import Affine, Clamp, Layers, Trunk
 from hookedmesa.formats.inert_pickle import Record, as_array, read_pickle
-from hookedmesa.formats.layers import (
-    UnknownLayoutError,
-    linear_layers,
-    recurrent_layer,
-    take,
-    take_layers,
-    take_linear,
-    under,
-)
+from hookedmesa.formats.layers import Parts, State, UnknownLayoutError, linear_layers, under
 from hookedmesa.formats.networks import ExpectedValue
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.policy.branch import Branch
@@ -46,7 +37,7 @@ class Dueling(nn.Module):
 
 def wrote(file: Checkpoint) -> bool:
     nets = r"((actor|model)\.)?(preprocess\.)?model\.model\.\d|model\.nn\.weight_hh"
-    return file.has(rf"(policy\.)?({nets})")
+    return file.state.has(rf"(policy\.)?({nets})")
 
 
 def _statistics(file: Checkpoint) -> Normalizer | None:
@@ -65,17 +56,17 @@ def _statistics(file: Checkpoint) -> Normalizer | None:
     return Normalizer(note, as_array(fields["mean"]).astype(float), std, clip)
 
 
-def _last_layers(state: dict[str, Any], name: str) -> list[nn.Module]:
+def _last_layers(state: Parts, name: str) -> list[nn.Module]:
     """An actor's or a critic's own MLP takes no activation argument, and always has ReLU."""
-    return take_layers(state, f"{name}.model.", nn.ReLU)
+    return state.layers(f"{name}.model.", nn.ReLU)
 
 
 def _q_network(file: Checkpoint) -> tuple[Trunk, list[nn.Module]]:
     state = file.state
-    if rnn := recurrent_layer(take(state, "nn.")):
-        return Trunk([take_linear(state, "fc1")], rnn), [take_linear(state, "fc2")]
-    if not file.has(r"Q\."):
-        *hidden, last = take_layers(state, "model.model.", file.activation)
+    if rnn := state.recurrent("nn."):
+        return Trunk([state.linear("fc1")], rnn), [state.linear("fc2")]
+    if not file.state.has(r"Q\."):
+        *hidden, last = state.layers("model.model.", file.activation)
         return Trunk(hidden), [last]
     streams = [_last_layers(state, name) for name in "QV"]
     if file.activation is not nn.ReLU and max(map(len, streams)) > 1:
@@ -124,9 +115,7 @@ def _continuous(
     return output, ActionHead(kind, unit_clip=kind == "clip", env_bounds=kind == "tanh"), noise
 
 
-def _critic(
-    file: Checkpoint, state: dict[str, Any], actor: dict[str, Any], trunk: Trunk
-) -> Branch | None:
+def _critic(file: Checkpoint, state: Parts, actor: State, trunk: Trunk) -> Branch | None:
     """A value function. A Q-function reads the action too, and is left out."""
     own, last = under(state, _TRUNK), _last_layers(state, "last")
     layers = file.hidden_layers(_TRUNK, state)
@@ -142,26 +131,26 @@ def _critic(
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
     state = file.state
-    state |= take(state, "policy.")
+    state |= state.take("policy.")
     # Outside training, a NoisyLinear is a Linear with its mean weights.
     for key in [key for key in state if key.endswith((".mu_W", ".mu_bias"))]:
         state[key.replace(".mu_W", ".weight").replace(".mu_bias", ".bias")] = state.pop(key)
-    file.drop(r".*\.(sigma_W|sigma_bias|eps_p|eps_q)$")
-    squashes = file.has(r"critic\d?_old\.") and file.has(r"actor\.sigma")
-    has_target_q, has_critic = file.has(r"model_old\."), file.has("critic")
-    if file.options.head != "argmax" and file.has(r"model_old\.|support$|tau_hat$"):
+    file.state.drop(r".*\.(sigma_W|sigma_bias|eps_p|eps_q)$")
+    squashes = file.state.has(r"critic\d?_old\.") and file.state.has(r"actor\.sigma")
+    has_target_q, has_critic = file.state.has(r"model_old\."), file.state.has("critic")
+    if file.options.head != "argmax" and file.state.has(r"model_old\.|support$|tau_hat$"):
         file.options.refuse("head")
-    has_target_actor = file.has(r"actor_old\.")
-    critic = take(state, "critic.")
-    has_second_critic = file.has(r"critic2\.")
-    file.drop(r"_actor_critic\.|critic\d\.|\w+_old\.|_?(log_)?alpha")
-    is_q_network = file.has(r"model\.(model\.model|nn)\.")
-    state |= take(state, "model." if is_q_network else "actor.")
-    if not file.has(r"nn\."):
+    has_target_actor = file.state.has(r"actor_old\.")
+    critic = state.take("critic.")
+    has_second_critic = file.state.has(r"critic2\.")
+    file.state.drop(r"_actor_critic\.|critic\d\.|\w+_old\.|_?(log_)?alpha")
+    is_q_network = file.state.has(r"model\.(model\.model|nn)\.")
+    state |= state.take("model." if is_q_network else "actor.")
+    if not file.state.has(r"nn\."):
         file.choose_activation(usual=_USUAL)
     statistics = file.normalizer(_statistics(file))
 
-    if not file.has(re.escape(_TRUNK)):
+    if not file.state.has(re.escape(_TRUNK)):
         trunk, output = _q_network(file)
         if "support" in state or "tau_hat" in state:
             quantiles = "tau_hat" in state
@@ -178,13 +167,19 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     value = None if squashes else _critic(file, critic, weights, trunk)
     # `last` gives logits or a deterministic action. Only the latter trains with a target actor.
     discrete = (
-        file.has(r"last\.") and not has_target_actor and (value is not None or has_second_critic)
+        file.state.has(r"last\.")
+        and not has_target_actor
+        and (value is not None or has_second_critic)
     )
-    if file.has(r"last\.") and not (discrete or has_target_actor) and file.options.head is None:
+    if (
+        file.state.has(r"last\.")
+        and not (discrete or has_target_actor)
+        and file.options.head is None
+    ):
         file.needs(f"{option('head', 'argmax')} if its actions are discrete")
-    if discrete or (file.has(r"last\.") and file.options.head == "argmax"):
+    if discrete or (file.state.has(r"last\.") and file.options.head == "argmax"):
         return file.policy(trunk, _last_layers(state, "last"), file.argmax(), statistics, value)
     # Without its critics, nothing shows whether this is SAC, whose tanh follows the noise.
-    unclear = not has_critic and file.has(r"sigma\.") and "tanh" in (file.options.head or "")
+    unclear = not has_critic and file.state.has(r"sigma\.") and "tanh" in (file.options.head or "")
     output, head, noise = _continuous(file, trunk, squashes)
     return file.policy(trunk, output, head, statistics, value, None if unclear else noise)

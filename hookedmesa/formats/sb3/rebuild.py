@@ -16,12 +16,12 @@ from hookedmesa import user_code
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.inert_pickle import Record
 from hookedmesa.formats.layers import (
+    Parts,
     State,
     filled,
     linear,
     named_linear,
     recurrent_layer,
-    take_convolution,
     under,
 )
 from hookedmesa.formats.networks import ByKey
@@ -245,7 +245,7 @@ def _cnn(state: State, strides: tuple[int, ...], activation: Activation) -> list
         raise InputError("the weights of its features extractor are not those of a NatureCNN.")
     layers: list[nn.Module] = []
     for name, stride in zip(names, strides, strict=True):
-        layers += [take_convolution(dict(state), name, stride), activation()]
+        layers += [Parts(state).convolution(name, stride), activation()]
     return [*layers, nn.Flatten(), named_linear(state, "linear.0"), activation()]
 
 

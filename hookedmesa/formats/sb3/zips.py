@@ -17,10 +17,16 @@ from torch import nn
 
 from hookedmesa.errors import InputError, option, reading
 from hookedmesa.formats.archives import check_size, load_tensors, open_zip
-from hookedmesa.formats.inert_pickle import Record, as_array, as_mapping, attributes, read_pickle
+from hookedmesa.formats.inert_pickle import (
+    Record,
+    as_array,
+    as_mapping,
+    attributes,
+    check_pickles,
+    read_pickle,
+)
 from hookedmesa.formats.layers import State
 from hookedmesa.formats.options import NO_NORMALIZER, LoadOptions, activation_class
-from hookedmesa.formats.pickle_limits import check_pickles
 from hookedmesa.formats.rl_zoo import read_zoo_run
 from hookedmesa.formats.sb3 import rebuild
 from hookedmesa.formats.sb3.live import model_of
