@@ -42,7 +42,7 @@ def zip_bytes(members):
 
 
 def sb3_zip(weights):
-    space = {":serialized:": base64.b64encode(PICKLE).decode()}
+    space = {":type:": "Box", ":serialized:": base64.b64encode(PICKLE).decode()}
     data = {
         "policy_class": {"__module__": "stable_baselines3.dqn"},
         "observation_space": space,
