@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
 from hookedmesa.policy.branch import Branch
-from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.encoder import ObservationEncoder
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.layers import (
@@ -119,8 +118,7 @@ def apply_relabelling(policy: HookedMesaPolicy, layers: list[Relabelling]) -> Ho
     if not layers:
         return result
     parts = blocks(result)
-    spread = result.distribution.branch if isinstance(result.distribution, Gaussian) else None
-    branches = [branch for branch in (result.critic, spread) if branch is not None]
+    branches = result.branches()
     trunk = set(result.net.parameters())
     for branch in branches:
         if trunk & set(branch.parameters()):

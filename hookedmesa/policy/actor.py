@@ -18,6 +18,7 @@ from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.kernels import Kernels
 from hookedmesa.policy.memory import Memory
+from hookedmesa.policy.past_action import PastAction
 from hookedmesa.policy.sites import (
     ACTION,
     LOGITS,
@@ -30,7 +31,8 @@ from hookedmesa.policy.sites import (
     is_critics,
 )
 from hookedmesa.policy.trees import Rows, Tree, count
-from hookedmesa.policy.wiring import Tap, Wiring
+from hookedmesa.policy.wiring import Pass, Tap, Wiring
+from hookedmesa.policy.wrapping import copied
 
 CRITIC_MEMORY = "critic.memory"
 # Given a width, uniform numbers between 0 and 1 for each row.
@@ -55,8 +57,8 @@ class Actor(nn.Module):
     critic_wiring: Wiring | None = None
     # The sites at which a pass can start or stop, each with the position that follows it.
     stops: dict[str, int]
-    # Whether the next state depends on the module's own action.
-    remembers_action: bool = False
+    # Where an edit changes the action after the module has put it in its state.
+    action_sites: frozenset[str] = frozenset()
     _kernels: Kernels | None = None
 
     def __init__(
@@ -91,6 +93,16 @@ class Actor(nn.Module):
         """Whether its actions depend on earlier steps."""
         return self.memory is not None
 
+    @property
+    def remembers_action(self) -> bool:
+        """Whether its next state depends on its action."""
+        return bool(self.action_sites)
+
+    def branches(self) -> list[Branch]:
+        """The networks that read its sites: the critic, and the spread of its actions."""
+        spread = self.distribution.branch if isinstance(self.distribution, Gaussian) else None
+        return [branch for branch in (self.critic, spread) if branch is not None]
+
     def memories(self) -> list[Memory]:
         """The actor's and the critic's, which lie side by side in a row of memory."""
         both = (self.memory, None if self.critic is None else self.critic.memory)
@@ -111,6 +123,11 @@ class Actor(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A copy may get other weights, which the kernels would not follow.
         return {name: part for name, part in vars(self).items() if name != "_kernels"}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copied(self.__getstate__(), memo))
+        return twin
 
     def packed(self, steady: bool = False) -> Self:
         """A variant that runs faster, but has no gradients and does not follow weight changes.
@@ -179,11 +196,18 @@ class Actor(nn.Module):
                 stages = self._kernels.stages(first, end, taps)
             elif (start, stop) != (OBSERVATION, ACTION):
                 stages = self.wiring.stages(self.net)[first:end]
+        past = None
+        if self.action_sites and own is not None:
+            past = PastAction(self.wiring, self.action_sites, taps, own)
+            taps = past.taps
         output, own = self.wiring.run(parts["net"], (value,), taps, self.memory, own, stages)
         if stop != ACTION:
             return Outcome(output)
 
         action, centre, std = self._choose(output, taps, read, noise, mask, wants_std)
+        if past is not None and own is not None:
+            again = Pass(self.net, (value,), self.memory)
+            own = past.state_after(again, self.head, action, output, own)
         estimate = None
         if wants_value:
             estimate, others = self._estimate(taps, read, others)

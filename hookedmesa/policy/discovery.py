@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,10 +19,11 @@ from hookedmesa.policy.distributions import Categorical, Gaussian
 from hookedmesa.policy.encoder import Array, DictEncoder, ObservationEncoder, as_tensor, parts_of
 from hookedmesa.policy.hooks import Hookable, HookPoint, select
 from hookedmesa.policy.layers import RECURRENT, is_chain, is_mlp, is_weighted, positions
+from hookedmesa.policy.past_action import action_sites
 from hookedmesa.policy.sites import Site, image_unit_axis
 from hookedmesa.policy.tracing import ROWS, trace
 from hookedmesa.policy.trees import Rows, Tree
-from hookedmesa.policy.wiring import Wiring
+from hookedmesa.policy.wiring import Pass, Wiring
 
 # One observation's shape by key, as `parts_of` keys an encoder's parts.
 Shapes = Mapping[str, tuple[int, ...]]
@@ -66,16 +68,17 @@ def _examples(actor: Actor) -> Iterator[tuple[Rows, set[str]]]:
     if any(isinstance(module, nn.Embedding) for module in actor.net.modules()):
         yield drawn(torch.rand, set())
         raw = {key for key, part in parts.items() if str(part) == "none"}
-        for whole in [{key} for key in sorted(raw)] + [raw] * (len(raw) > 1):
+        for whole in [{key} for key in sorted(raw)] + ([raw] if len(raw) > 1 else []):
             yield drawn(torch.rand, whole)
 
 
-def _trace_actor(actor: Actor) -> Rows:
-    """Set the actor's wiring, and give the inputs on which it ran."""
-    failures = []
+def _trace_actor(actor: Actor) -> Pass:
+    """Set the actor's wiring, and give the pass that showed it."""
+    failures, read = [], [site for branch in actor.branches() for site in branch.reads]
     for example, whole in _examples(actor):
+        run = Pass(actor.net, (example,), actor.memory)
         try:
-            actor.wiring = trace(actor.net, "net", (example,), actor.memory)
+            actor.wiring = trace(run, "net", read, only_compared=actor.head.kind == "argmax")
         except InputError:
             raise
         # It is the user's own code, which may raise anything on input that it does not expect.
@@ -84,19 +87,21 @@ def _trace_actor(actor: Actor) -> Rows:
             continue
         for key, part in parts_of(actor.encoder).items():
             part.keeps_integers = key in whole
-        return example
+        if actor.memory is not None:
+            actor.action_sites = action_sites(run, actor.wiring)
+        return run
     shapes = ", ".join(
         f"{key} {part.shape}".strip() for key, part in parts_of(actor.encoder).items()
     )
     recurrent = actor.memory is None and any(isinstance(m, RECURRENT) for m in actor.net.modules())
-    hint = " A recurrent network takes (obs, state), and needs initial_state." * recurrent
+    hint = " A recurrent network takes (obs, state), and needs initial_state." if recurrent else ""
     cause = str(failures[0]).partition("\n")[0].rstrip(".")
     raise CannotRunError(
         f"The network cannot run on observations of shape {shapes}: {cause}.{hint}"
     ) from failures[0]
 
 
-def _trace_critic(actor: Actor, example: Rows, known: Mapping[str, Site]) -> Wiring:
+def _trace_critic(actor: Actor, example: Rows, known: list[str]) -> Wiring:
     critic, read = actor.critic, dict[str, Tree]()
     assert critic is not None
 
@@ -111,7 +116,7 @@ def _trace_critic(actor: Actor, example: Rows, known: Mapping[str, Site]) -> Wir
     with torch.no_grad():
         actor.run(example, taps, actor.first_memory(ROWS), start=named.NORMALIZED)
     try:
-        wiring = trace(critic.net, "critic", critic.inputs(read), critic.memory)
+        wiring = trace(Pass(critic.net, tuple(critic.inputs(read)), critic.memory), "critic")
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"The critic cannot run on {', '.join(critic.reads)}: {error}") from error
     if (outputs := list(wiring.sites.values())[-1].size) != 1:
@@ -146,7 +151,7 @@ def _input_sites(actor: Actor) -> list[Site]:
     ]
 
 
-def _output_sites(actor: Actor, example: Rows) -> list[Site]:
+def _output_sites(actor: Actor, run: Pass) -> list[Site]:
     outputs = list(actor.wiring.sites.values())[-1].size
     actor.head.check_fits(outputs)
     distribution, found = actor.distribution, []
@@ -162,9 +167,7 @@ def _output_sites(actor: Actor, example: Rows) -> list[Site]:
     elif distribution is not None:
         found = [Site(named.LOGITS, (outputs,), "logits", cuts=True)]
     if isinstance(distribution, Categorical) and actor.head.kind == "argmax":
-        with torch.no_grad():
-            state = None if actor.memory is None else actor.memory.start(ROWS)
-            output, _ = actor.wiring.run(actor.net, (example,), {}, actor.memory, state)
+        output, _ = run(actor.wiring, {}, run.first_state())
         totals = output.sum(dim=1) / len(actor.head.sizes or [0])
         # A network that ends in a softmax gives probabilities, not logits.
         distribution.of_probabilities = bool(
@@ -174,25 +177,25 @@ def _output_sites(actor: Actor, example: Rows) -> list[Site]:
 
 
 def _discover(actor: Actor) -> dict[str, Site]:
-    example = _trace_actor(actor)
+    run = _trace_actor(actor)
     found = _input_sites(actor)
     if actor.memory is not None:
         found.append(Site(named.MEMORY, (len(actor.memory.initial),), "memory"))
-    found += [*actor.wiring.sites.values(), *_output_sites(actor, example)]
+    found += [*actor.wiring.sites.values(), *_output_sites(actor, run)]
     stages = [name for name, _ in positions(actor.net)] if actor.wiring.is_chain else []
     actor.stops = {named.OBSERVATION: 0, named.NORMALIZED: 0}
     actor.stops |= {name: index + 1 for index, name in enumerate(stages)}
     actor.stops[named.ACTION] = len(stages)
     if actor.critic is not None:
-        actor.critic_wiring = _trace_critic(actor, example, {site.name: site for site in found})
+        actor.critic_wiring = _trace_critic(actor, run.inputs[0], [site.name for site in found])
+        own = [*actor.critic_wiring.sites.values(), Site(named.VALUE, (), "value")]
         if actor.critic.memory is not None:
-            found.append(Site(CRITIC_MEMORY, (len(actor.critic.memory.initial),), "memory"))
-        inner = actor.critic_wiring.sites.values()
-        found += [Site(s.name, s.shape, s.module, s.unit_axis, False, s.parameters) for s in inner]
-        found.append(Site(named.VALUE, (), "value"))
+            own.insert(0, Site(CRITIC_MEMORY, (len(actor.critic.memory.initial),), "memory"))
+        found += [replace(site, cuts=False, feeds_action=False) for site in own]
     return {site.name: site for site in found}
 
 
+@torch.inference_mode(False)
 def discover(actor: Actor, shapes: Shapes) -> dict[str, Site]:
     """Set `actor` up for observations of these shapes, and give its sites in order.
 
@@ -207,11 +210,7 @@ def discover(actor: Actor, shapes: Shapes) -> dict[str, Site]:
     for form in forms:
         actor.encoder = copy.deepcopy(before)
         try:
-            with (
-                torch.inference_mode(False),
-                torch.random.fork_rng(devices=[]),
-                warnings.catch_warnings(action="ignore"),
-            ):
+            with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
                 _set_shapes(actor.eval(), form)
                 found = _discover(actor)
         except CannotRunError as error:
@@ -252,8 +251,12 @@ class ShapedActor(Actor, Hookable):
         with suppress(CannotRunError):
             if guess is not None:
                 return self._adopt(discover(self, {"": guess}))
-        names = [named.OBSERVATION, named.NORMALIZED, *[named.MEMORY] * self.has_memory]
-        names += [*likely_sites(self.net), named.ACTION, *[named.VALUE] * (self.critic is not None)]
+        names = [named.OBSERVATION, named.NORMALIZED, *likely_sites(self.net), named.ACTION]
+        names += [
+            n
+            for n, part in ((named.MEMORY, self.memory), (named.VALUE, self.critic))
+            if part is not None
+        ]
         self.hook_dict = {name: HookPoint(name) for name in names}
         return None
 

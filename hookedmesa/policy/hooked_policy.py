@@ -1,6 +1,5 @@
 """Any actor network, with named hook points."""
 
-import copy
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +29,7 @@ from hookedmesa.policy.hooks import (
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.memory import InitialState, Memory
 from hookedmesa.policy.sites import ACTION
-from hookedmesa.policy.trees import Tree, count
+from hookedmesa.policy.trees import Tree, count, mapped
 from hookedmesa.policy.wiring import Tap
 from hookedmesa.registry import REGISTRY
 
@@ -84,6 +83,7 @@ class HookedMesaPolicy(ShapedActor):
         torch.Size([5, 8])
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         net: nn.Module,
@@ -108,10 +108,16 @@ class HookedMesaPolicy(ShapedActor):
             distribution = Categorical() if action_head.discrete else None
         if encoder is None:
             encoder = wrapping.encoder_for(obs_mean, obs_std, obs_clip, obs_categories, obs_shape)
-        # One copy of them all keeps any layer that they share shared.
-        encoder, net, distribution, branch = copy.deepcopy(
-            (encoder, net, distribution, wrapping.critic_for(critic))
-        )
+        try:
+            # One copy of them all keeps any layer that they share shared.
+            encoder, net, distribution, branch = wrapping.copied(
+                (encoder, net, distribution, wrapping.critic_for(critic))
+            )
+        except TypeError as error:
+            raise InputError(
+                f"The network cannot be copied ({error}). Take that attribute off the module, and "
+                "pass any memory in and out through initial_state."
+            ) from error
         memory = None if initial_state is None else Memory(initial_state)
         super().__init__(
             encoder, net, action_head, memory, distribution, branch, info or PolicyInfo()
@@ -309,6 +315,7 @@ class Call:
             taps = {name: partial(self._with_front, tap) for name, tap in taps.items()}
         return self.policy.run(self.rows, taps, self.memory, mask=self.mask, whole=whole)
 
+    @torch.inference_mode(False)
     @torch.enable_grad()
     def run_with_gradients(
         self,
@@ -316,6 +323,10 @@ class Call:
         names: Collection[str],
         metric: Callable[[Tensor], Tensor] | None,
     ) -> tuple[Shaped[Tensor, "row ..."], dict[str, Tensor]]:
+        # Autograd cannot keep a tensor that was made under inference mode.
+        self.rows, self.memory, self.mask = mapped(
+            Tensor.clone, (self.rows, self.memory, self.mask)
+        )
         policy = self.policy
         scored = list(policy.wiring.sites)[-1] if policy.head.discrete else ACTION
 

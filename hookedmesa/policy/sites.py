@@ -27,6 +27,7 @@ class Site:
         unit_axis: Counted from the end. The units of a convolution are its channels.
         cuts: Whether the observation reaches the action through this site alone.
         parameters: How many its module has, if that has no sites inside it.
+        feeds_action: Whether an edit here can change the action, in this step or a later one.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Site:
     unit_axis: int = -1
     cuts: bool = False
     parameters: int = 0
+    feeds_action: bool = True
 
     @property
     def units(self) -> int:

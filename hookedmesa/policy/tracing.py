@@ -1,6 +1,5 @@
 """Finding a network's sites, by watching it run on two rows and on three."""
 
-import inspect
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -12,13 +11,12 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
-from hookedmesa.errors import InputError
 from hookedmesa.policy.dataflow import with_dataflow
 from hookedmesa.policy.layers import CONVOLUTIONS, is_chain, is_weighted, positions
-from hookedmesa.policy.memory import Memory
+from hookedmesa.policy.side_by_side import check_side_by_side, same
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.trees import Tree, leaves, take
-from hookedmesa.policy.wiring import INPUT, Port, Wiring, action_output, call_network
+from hookedmesa.policy.wiring import INPUT, Pass, Port, Wiring, action_output, call_network
 
 ROWS = 3
 
@@ -71,7 +69,7 @@ class _Watcher:
             has_input_site=parent is not None and not is_chain(parent.module),
             by_position=is_chain(module) and (parent is None or parent.by_position),
             given=given,
-            version=0 if given is None else given._version,
+            version=_version(given),
         )
         self.counts[module] += 1
         self.stack.append(call)
@@ -81,17 +79,22 @@ class _Watcher:
 
     def after(self, module: nn.Module, args: Any, output: Tree) -> None:
         call = self.stack.pop()
-        call.in_place = call.given is not None and call.given._version != call.version
+        call.in_place = (
+            _version(call.given) != call.version or getattr(module, "inplace", 0) is True
+        )
         call.returns_tensor = isinstance(output, Tensor)
         for leaf, tensor in enumerate(leaves(output)):
             call.tensors[leaf] = tensor.clone()
             self.events.append((call, leaf))
 
 
-def _watch(
-    net: nn.Module, prefix: str, inputs: Sequence[Tree], memory: Memory | None, rows: int
-) -> tuple[_Watcher, Tree]:
-    watcher = _Watcher(net, prefix)
+def _version(tensor: Shaped[Tensor, "..."] | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def _watch(run: Pass, prefix: str, rows: int) -> tuple[_Watcher, Tree]:
+    watcher = _Watcher(run.net, prefix)
+    run = run._replace(inputs=take(run.inputs, slice(rows)))
     with ExitStack() as stack, torch.no_grad():
         for module in watcher.paths:
             # TorchScript takes no hooks, so it has no sites inside it.
@@ -100,15 +103,8 @@ def _watch(
                     module.register_forward_pre_hook(watcher.before, with_kwargs=True)
                 )
                 stack.enter_context(module.register_forward_hook(watcher.after))
-        state = None if memory is None else memory.start(rows)
-        result, _ = call_network(net, take(tuple(inputs), slice(rows)), memory, state)
+        result, _ = call_network(*run, run.first_state())
     return watcher, result
-
-
-def _same(first: Shaped[Tensor, "..."], second: Shaped[Tensor, "..."]) -> bool:
-    """To within the rounding that another batch size brings."""
-    a, b = first.double().nan_to_num(0, 0, 0), second.double().nan_to_num(0, 0, 0)
-    return a.shape == b.shape and bool((a - b).norm() <= 1e-3 * b.norm() + 1e-6)
 
 
 def _batch_axis(two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]) -> int | None:
@@ -120,34 +116,7 @@ def _batch_axis(two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]) -> int
     length = two.shape[axis]
     if length * ROWS != three.shape[axis] * 2:
         return None
-    return axis if length == 2 or _same(two, three.narrow(axis, 0, length)) else None
-
-
-def _check_output(net: nn.Module, results: list[Tree], memory: Memory | None) -> None:
-    two, three, again = (
-        action_output(result, rows) for result, rows in zip(results, (2, ROWS, ROWS), strict=True)
-    )
-    if memory is None and len(leaves(results[0])) > 1 and _takes_state(net):
-        raise InputError(
-            f"{type(net).__name__} seems to be recurrent: its forward takes and returns a state. "
-            "Pass initial_state=lambda batch: ..., or it would forget everything at each step."
-        )
-    if not _same(three, again):
-        raise InputError(
-            "The network gives different outputs for the same input. Return the logits or the "
-            "mean rather than a sample, and pass any memory in and out through initial_state."
-        )
-    if (len(two), len(three), three.ndim) != (2, ROWS, 2):
-        raise ValueError(f"{ROWS} observations give an output of shape {tuple(three.shape)}")
-    if not _same(two, three[:2]):
-        raise ValueError("one observation's output depends on the others in its batch")
-
-
-def _takes_state(net: nn.Module) -> bool:
-    if isinstance(net, torch.jit.ScriptModule):
-        return False
-    others = list(inspect.signature(net.forward).parameters.values())[1:2]
-    return any(other.default is None for other in others)
+    return axis if length == 2 or same(two, three.narrow(axis, 0, length)) else None
 
 
 def _unit_axis(shape: tuple[int, ...], call: _Call, leaf: int, latest: nn.Module | None) -> int:
@@ -168,7 +137,9 @@ def _site_names(watcher: _Watcher) -> list[str]:
     calls = list({id(call): call for call, _ in watcher.events}.values())
     totals, seen, numbered = Counter(call.name for call in calls), Counter[str](), {}
     for call in calls:
-        numbered[id(call)] = call.name + f"#{seen[call.name]}" * (totals[call.name] > 1)
+        numbered[id(call)] = (
+            f"{call.name}#{seen[call.name]}" if totals[call.name] > 1 else call.name
+        )
         seen[call.name] += 1
     taken = set(numbered.values())
     names = []
@@ -176,22 +147,18 @@ def _site_names(watcher: _Watcher) -> list[str]:
         name = numbered[id(call)]
         if leaf:
             name += ".input" if leaf == INPUT else f".output{leaf}"
-            name += "_" * (name in taken)
+            name += "_" if name in taken else ""
         names.append(name)
     return names
 
 
-def trace(
-    net: nn.Module, prefix: str, inputs: Sequence[Tree], memory: Memory | None = None
-) -> Wiring:
-    """The wiring of `net`, given `ROWS` different rows of its inputs.
+def trace(run: Pass, prefix: str, read: Sequence[str] = (), only_compared: bool = False) -> Wiring:
+    """The wiring of a network, given `ROWS` different rows of its inputs.
 
-    Whatever `net` raises on those inputs is passed on.
+    Whatever it raises on those is passed on. Other networks read the sites in `read`.
     """
-    (small, first), (large, second), (_, again) = (
-        _watch(net, prefix, inputs, memory, rows) for rows in (2, ROWS, ROWS)
-    )
-    _check_output(net, [first, second, again], memory)
+    check_side_by_side(run, only_compared)
+    net, (small, _), (large, second) = run.net, _watch(run, prefix, 2), _watch(run, prefix, ROWS)
     twins = dict(zip(_site_names(small), small.events, strict=True))
     output = action_output(second, ROWS)
     sites: dict[str, Site] = {}
@@ -207,7 +174,7 @@ def trace(
         if axis is None:
             continue
         folded, *others = tensor.movedim(axis, 0).shape
-        shape = (*[folded // ROWS] * (folded != ROWS), *others)
+        shape = tuple(others) if folded == ROWS else (folded // ROWS, *others)
         if leaf == 0 and call.returns_tensor and (axis, folded) == (0, ROWS):
             plain.add(name)
         owned = leaf == 0 and (is_weighted(module) or not module._modules)
@@ -225,7 +192,7 @@ def trace(
             latest = module if is_weighted(module) else latest
 
     stages = [name for name, _ in positions(net, prefix)]
-    chain = is_chain(net) and len(inputs) == 1 and bool(stages) and plain.issuperset(stages)
+    chain = is_chain(net) and len(run.inputs) == 1 and bool(stages) and plain.issuperset(stages)
     chain = chain and sites[stages[-1]].shape == output.shape[1:] and not net._forward_hooks
     if chain and not net._forward_pre_hooks:
         ports = {name: port for name, port in ports.items() if name not in stages}
@@ -233,4 +200,4 @@ def trace(
         chain = False
         sites[prefix] = Site(prefix, tuple(output.shape[1:]), net._get_name())
         modules[prefix] = net
-    return with_dataflow(Wiring(prefix, chain, sites, ports), modules, net, inputs, memory)
+    return with_dataflow(Wiring(prefix, chain, sites, ports), modules, run, read)

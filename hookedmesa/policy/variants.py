@@ -7,6 +7,10 @@ from dataclasses import replace
 import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from hookedmesa.errors import unknown_name
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -42,6 +46,16 @@ def with_weights(
     return hybrid
 
 
+def _make_weights_plain(layer: nn.Module) -> None:
+    """A weight that is computed from others would not be reset with the layer."""
+    for name in list(getattr(layer, "parametrizations", ())):
+        parametrize.remove_parametrizations(layer, name)
+    for key, hook in list(layer._forward_pre_hooks.items()):
+        if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod):
+            hook.remove(layer)
+            del layer._forward_pre_hooks[key]
+
+
 def untrained_like(policy: HookedMesaPolicy, seed: int = 0) -> HookedMesaPolicy:
     """A copy with the same normaliser and head, and freshly initialised weighted layers."""
     untrained = copy.deepcopy(policy).cpu()
@@ -51,6 +65,7 @@ def untrained_like(policy: HookedMesaPolicy, seed: int = 0) -> HookedMesaPolicy:
         # Training seeds are small numbers, and a baseline must not be a policy's own start.
         torch.default_generator.manual_seed(2**31 + seed)
         for layer in layers:
+            _make_weights_plain(layer)
             if reset := getattr(
                 layer, "reset_parameters", getattr(layer, "_reset_parameters", None)
             ):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Shaped
@@ -15,7 +16,7 @@ from hookedmesa.errors import InputError
 from hookedmesa.policy.layers import has_torch_hooks, positions
 from hookedmesa.policy.memory import Memory
 from hookedmesa.policy.sites import Site
-from hookedmesa.policy.trees import Tree, count, leaves, mapped, with_leaves
+from hookedmesa.policy.trees import Tree, count, leaves, mapped, named_fields, with_leaves
 
 # A tap gets a site's rows, and gives those that go on. It may keep them, but not change them.
 Tap = Callable[[Tensor], Tensor]
@@ -155,16 +156,18 @@ def as_layer(module: nn.Module) -> Layer:
 
 def action_output(result: Tree, rows: int) -> Shaped[Tensor, "row ..."]:
     """The tensor that the head reads, out of whatever a network returns."""
-    if isinstance(result, Mapping):
-        keys = [key for key in _OUTPUT_KEYS if key in result] or list(result)
+    if (fields := named_fields(result)) is not None:
+        given = [key for key, value in fields.items() if value is not None]
+        keys = [key for key in _OUTPUT_KEYS if key in given] or given
         if len(keys) != 1:
             raise InputError(
-                f"The network returns {', '.join(map(str, result))}, and it is not clear which "
+                f"The network returns {', '.join(map(str, given))}, and it is not clear which "
                 "gives the action. Return that one alone, or first in a tuple."
             )
-        return action_output(result[keys[0]], rows)
+        return action_output(fields[keys[0]], rows)
     if isinstance(result, tuple | list) and result:
-        return action_output(result[0], rows)
+        named = [key for key in getattr(result, "_fields", ()) if key in _OUTPUT_KEYS]
+        return action_output(getattr(result, named[0]) if named else result[0], rows)
     if not leaves(result):
         kind = "distribution" if isinstance(result, distributions.Distribution) else "value"
         raise InputError(
@@ -200,6 +203,7 @@ class Wiring:
         hidden: The activations between weighted layers, and `pre` the layer before each.
         bottlenecks: For each depth that has one, a site that cuts the network, with the weighted
             layers since the one before. The last entry, `None`, has those that remain.
+        idle: The ports that feed nothing. They can be read, but an edit is refused.
     """
 
     prefix: str
@@ -209,6 +213,7 @@ class Wiring:
     hidden: list[str] = field(default_factory=list)
     pre: list[str] = field(default_factory=list)
     bottlenecks: dict[str | None, list[str]] = field(default_factory=dict)
+    idle: set[str] = field(default_factory=set)
 
     def stages(self, net: nn.Module) -> list[Stage]:
         return [
@@ -227,7 +232,8 @@ class Wiring:
     ) -> tuple[Shaped[Tensor, "row ..."], Float[Tensor, "row memory"] | None]:
         """The output and the next memory. For a chain, `stages` can be a part of it."""
         if self.ports and not self.ports.keys().isdisjoint(taps):
-            with intercepting(net, self.ports, taps, count(inputs[0])) as others:
+            unedited = {n: partial(_unedited, n, taps[n]) for n in self.idle if n in taps}
+            with intercepting(net, self.ports, {**taps, **unedited}, count(inputs[0])) as others:
                 # Ports count a module's calls, which a stage's shortcut would hide from them.
                 whole = [
                     (site, None if module is None else _called(module))
@@ -245,6 +251,33 @@ class Wiring:
             if site in taps:
                 value = taps[site](value)
         return value, None
+
+
+class Pass(NamedTuple):
+    """A network with some inputs, to be run again and again without gradients."""
+
+    net: nn.Module
+    inputs: tuple[Tree, ...]
+    memory: Memory | None
+
+    def first_state(self) -> Float[Tensor, "row memory"] | None:
+        return None if self.memory is None else self.memory.start(count(self.inputs[0]))
+
+    def __call__(
+        self, wiring: Wiring, taps: Mapping[str, Tap], state: Float[Tensor, "row memory"] | None
+    ) -> tuple[Shaped[Tensor, "row ..."], Float[Tensor, "row memory"] | None]:
+        # TorchScript would otherwise change its operations from one pass to the next.
+        with torch.no_grad(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            return wiring.run(self.net, self.inputs, taps, self.memory, state)
+
+
+def _unedited(site: str, tap: Tap, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
+    if not torch.allclose(result := tap(value), value, 0, 0, equal_nan=True):
+        raise InputError(
+            f"Nothing that decides the action reads {site}, so an edit there would have no effect. "
+            "Edit a site that feeds the action, such as one of the policy's hidden_layers."
+        )
+    return result
 
 
 def _called(module: nn.Module) -> Layer:

@@ -1,10 +1,16 @@
-"""From the arguments of `HookedMesaPolicy` to its parts."""
+"""From the arguments of `HookedMesaPolicy` to parts of its own, which can be copied and pickled."""
 
 import copy
+import io
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 
 from hookedmesa.errors import InputError, NotFiniteError, unknown_name
 from hookedmesa.policy.branch import Branch
@@ -14,6 +20,59 @@ from hookedmesa.policy.layers import is_chain, positions
 
 Statistic = Array | Mapping[str, Array] | None
 Shape = Sequence[int] | Mapping[str, Sequence[int]] | None
+
+
+Copied = TypeVar("Copied")
+
+
+class _Detaching(TorchFunctionMode):
+    """deepcopy refuses a computed tensor, such as `weight_norm` leaves on its module."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def copied(original: Copied, memo: dict[int, Any] | None = None) -> Copied:
+    """A deep copy whose tensors can take gradients, and whose modules can be pickled."""
+    memo = {} if memo is None else memo
+    with torch.inference_mode(False), torch.no_grad(), _Detaching():
+        twin = copy.deepcopy(original, memo)
+    for module in [each for each in memo.values() if isinstance(each, nn.Module)]:
+        if isinstance(module, torch.jit.ScriptModule):
+            _picklable_script(module)
+        elif parametrize.is_parametrized(module):
+            module.__class__ = type(_parametrized(*_reduce_parametrized(module)[1]))
+    return twin
+
+
+def _parametrized(kind: type[nn.Module], names: list[str]) -> nn.Module:
+    """An empty module with a class of its own, as torch makes one, but one that can be pickled."""
+    module = kind.__new__(kind)
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+    for name, method in (("__reduce_ex__", _reduce_parametrized), ("__deepcopy__", None)):
+        setattr(type(module), name, method)
+    return module
+
+
+def _reduce_parametrized(module: Any, protocol: int = 0) -> tuple[Any, ...]:
+    kind: Any = parametrize.type_before_parametrizations(module)
+    # `weight_norm` adds a local function there, which renames the keys of older files.
+    state = kind.__getstate__(module) | {"_load_state_dict_pre_hooks": OrderedDict()}
+    return _parametrized, (kind, list(module.parametrizations)), state
+
+
+def _picklable_script(module: nn.Module | io.BytesIO) -> Any:
+    script: Any = module if isinstance(module, nn.Module) else torch.jit.load(module)
+    vars(script)["__reduce_ex__"] = partial(_reduce_script, script)
+    return script
+
+
+def _reduce_script(script: torch.jit.ScriptModule, protocol: int) -> tuple[Any, ...]:
+    return _picklable_script, (io.BytesIO(script.save_to_buffer()),)
 
 
 def check_finite(module: nn.Module) -> None:
@@ -67,7 +126,7 @@ def head_for(head: ActionHead | str, action_scale: float | None) -> ActionHead:
         raise InputError('action_scale goes with head="tanh" or head="clip".')
     if head == "tanh":
         return ActionHead("tanh", -1, 1)
-    return ActionHead(head) if isinstance(head, str) else copy.deepcopy(head)
+    return ActionHead(head) if isinstance(head, str) else copied(head)
 
 
 def critic_for(critic: nn.Module | str | None) -> Branch | None:

@@ -3,14 +3,24 @@
 import copy
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
+from collections import OrderedDict, deque, namedtuple
+from dataclasses import make_dataclass
+from pathlib import Path
+from types import SimpleNamespace
 
+import cloudpickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 from hookedmesa import HookedMesaPolicy, InputError
+from hookedmesa.errors import NotFiniteError
 from hookedmesa.policy.trees import leaves, mapped, take
+from hookedmesa.policy.variants import untrained_like
 from tests.helpers import normal
 from tests.networks import KINDS, Block, Recurrent, batch_for, policy_of
 
@@ -180,6 +190,8 @@ class Wrapped(nn.Module):
     def __init__(self, forward):
         super().__init__()
         self.layer, self.run, self.total = nn.Linear(4, 2), forward, 0
+        self.log, self.queue, self.helper = [], deque(), SimpleNamespace(offset=None)
+        self.register_buffer("clock", torch.zeros(()))
 
     def forward(self, obs):
         return self.run(self, obs)
@@ -188,6 +200,55 @@ class Wrapped(nn.Module):
 def keeps_a_total(module, obs):
     module.total += 1
     return module.layer(obs) * module.total
+
+
+def counts_up_to_a_change(module, obs):
+    module.total += 1
+    return module.layer(obs) * (1 if module.total < 10_000 else -1)
+
+
+def keeps_a_window(module, obs):
+    module.log.append(obs)
+    return module.layer(module.log[-500] if len(module.log) > 500 else obs)
+
+
+def counts_in_a_buffer(module, obs):
+    return module.layer(obs) * (module.clock.add_(1) < 10_000)
+
+
+def calibrates_once(module, obs):
+    if module.helper.offset is None:
+        module.helper.offset = obs.clone()
+    return module.layer(obs - module.helper.offset)
+
+
+def latches(module, obs):
+    module.helper.offset = module.helper.offset or bool(obs.max() > 20)
+    return module.layer(obs) * (not module.helper.offset)
+
+
+def acts_in_chunks(module, obs):
+    if not module.queue or len(module.queue[0]) != len(obs):
+        module.queue.extendleft([module.layer(obs)] * 9)
+    return module.queue.popleft()
+
+
+def only_takes_notes(module, obs):
+    module.total += 1
+    module.latest = module.helper.offset = module.layer(obs)
+    module.log.append(obs)
+    return module.helper.offset + 0 * module.latest
+
+
+class TwoStates(nn.LSTMCell):
+    def forward(self, obs, mask=None, h=None, c=None):
+        h, c = super().forward(obs, None if h is None else (h, c))
+        return h[:, :2], h, c
+
+
+class Derivative(nn.Linear):
+    def forward(self, obs, previous=None):
+        return super().forward(obs if previous is None else 2 * obs - previous), obs[:, :1]
 
 
 class OptionalState(Recurrent):
@@ -202,6 +263,14 @@ class OptionalState(Recurrent):
         (Wrapped(lambda m, obs: torch.normal(m.layer(obs), 1)), "different outputs"),
         (Wrapped(lambda m, obs: m.layer(obs - obs.mean(dim=0))), "others in its batch"),
         (Wrapped(lambda m, obs: {"a": m.layer(obs), "b": obs}), "not clear which"),
+        (Wrapped(counts_up_to_a_change), "on itself, in total"),
+        (Wrapped(keeps_a_window), "on itself, in log"),
+        (Wrapped(counts_in_a_buffer), "on itself, in clock"),
+        (Wrapped(latches), "on itself, in offset"),
+        (Wrapped(calibrates_once), "different outputs"),
+        (Wrapped(acts_in_chunks), "different outputs"),
+        (TwoStates(4, 3), "initial_state"),
+        (Derivative(4, 2), "takes it as `previous`"),
         (OptionalState(nn.GRU, 4, 2), "initial_state"),
         (Recurrent(nn.GRU, 4, 2), "initial_state"),
     ],
@@ -209,6 +278,170 @@ class OptionalState(Recurrent):
 def test_a_network_that_would_give_wrong_episodes_is_refused(net, message):
     with pytest.raises(InputError, match=message):
         HookedMesaPolicy(net)(normal(5, 4))
+
+
+def test_a_module_may_take_notes_on_itself():
+    net, obs = Wrapped(only_takes_notes), normal(5, 4)
+    expected, policy = net(obs), HookedMesaPolicy(net, head="identity")
+    assert policy(obs).equal(expected) and copy.deepcopy(policy)(obs).equal(expected)
+
+
+def test_optional_arguments_that_are_no_state():
+    class ActorCritic(nn.Linear):
+        def forward(self, obs, action=None, action_mask=None):
+            logits = super().forward(obs) * (1 if action_mask is None else action_mask)
+            return logits, obs.sum(dim=1, keepdim=True) + (0 if action is None else action)
+
+    net, obs = ActorCritic(4, 3), normal(9, 4)
+    assert HookedMesaPolicy(net, head="argmax")(obs).equal(net(obs)[0].argmax(dim=1))
+
+
+def test_a_shift_by_the_whole_batch_moves_no_argmax():
+    net, obs = Wrapped(lambda m, obs: m.layer(obs) - m.layer(obs).mean()), normal(9, 4)
+    assert HookedMesaPolicy(net, head="argmax")(obs).equal(net(obs).argmax(dim=1))
+    by_action = Wrapped(lambda m, obs: m.layer(obs) - m.layer(obs).mean(dim=0))
+    for refused, head in ((net, "identity"), (by_action, "argmax")):
+        with pytest.raises(InputError, match="others in its batch"):
+            HookedMesaPolicy(refused, head=head)(obs)
+
+
+class ReadsItems(OrderedDict):
+    def __getattr__(self, name):
+        return self[name] if name in self else object.__getattribute__(self, name)
+
+
+class IsItsAttributes(dict):
+    def __init__(self, **fields):
+        super().__init__(fields)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        ReadsItems,
+        IsItsAttributes,
+        SimpleNamespace,
+        namedtuple("Fields", ["extra", "logits"]),
+        make_dataclass("Fields", ["extra", "logits"], frozen=True),
+    ],
+)
+def test_outputs_with_named_fields_can_be_read_and_edited(fields):
+    net = Wrapped(lambda m, obs: fields(extra=obs, logits=m.layer(m.inner(obs).logits)))
+    net.inner = Wrapped(lambda m, obs: fields(extra=obs, logits=obs.tanh()))
+    policy, obs = HookedMesaPolicy(net, head="identity"), normal(5, 4)
+    assert policy(obs).equal(net(obs).logits)
+    halved = policy.run_with_hooks(obs, [("net.inner.output1", lambda value, hook: value / 2)])
+    assert halved.equal(net.layer(obs.tanh() / 2))
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, mode=torch.enable_grad, passing=lambda hidden: hidden):
+        super().__init__()
+        self.trunk, self.pi = nn.Sequential(nn.Linear(4, 8), nn.Tanh()), nn.Linear(8, 2)
+        self.v = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+        self.mode, self.passing = mode, passing
+
+    def forward(self, obs):
+        with self.mode():
+            hidden = self.trunk(obs)
+            return self.pi(self.passing(hidden)), self.v(hidden)
+
+
+@pytest.mark.parametrize(
+    "net",
+    [
+        TwoHeads(torch.no_grad),
+        TwoHeads(torch.inference_mode),
+        TwoHeads(passing=torch.detach),
+        TwoHeads(passing=lambda hidden: (hidden > 0).float()),
+    ],
+)
+def test_hidden_layers_are_those_that_feed_the_action_with_or_without_gradients(net):
+    policy = HookedMesaPolicy(net)
+    assert policy.hidden_layers == ["net.trunk.1"] and policy.site("net.trunk.1").cuts
+
+
+def test_a_site_that_feeds_nothing_can_be_read_but_not_edited():
+    net, obs, zero = TwoHeads(), normal(5, 4), [("net.v.1", lambda value, hook: 0 * value)]
+    policy = HookedMesaPolicy(net)
+    assert policy.run_with_cache(obs)[1]["net.v"].equal(net(obs)[1])
+    assert not policy.site("net.v.1").feeds_action
+    with pytest.raises(InputError, match="no effect"):
+        policy.run_with_hooks(obs, zero)
+    value = HookedMesaPolicy(net, critic="net.v").step(obs, None, fwd_hooks=zero).value
+    assert value.equal(net.v[2].bias.expand(5))
+    by_list = TwoHeads(passing=lambda hidden: torch.tensor(hidden.tolist()))
+    assert HookedMesaPolicy(by_list).site("net.trunk.1").feeds_action
+
+
+def normalised(norm):
+    net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+    norm(net[0])
+    net(normal(5, 4))
+    return net.eval()
+
+
+NORMS = [
+    nn.utils.weight_norm,
+    nn.utils.spectral_norm,
+    parametrizations.weight_norm,
+    parametrizations.spectral_norm,
+    parametrizations.orthogonal,
+    lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("norm", NORMS)
+def test_computed_weights_survive_copies_and_are_reset_in_an_untrained_one(norm):
+    net, obs = normalised(norm), normal(5, 4)
+    policy = HookedMesaPolicy(net, head="identity")
+    policy(obs)
+    untrained = untrained_like(policy)
+    untrained(obs)
+    assert not torch.allclose(untrained.net[0].weight, net[0].weight, atol=1e-2)
+    for twin in (policy, copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))):
+        assert twin(obs).equal(net(obs))
+        assert list(twin.net.state_dict()) == list(net.state_dict())
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+@every_kind
+def test_a_policy_that_was_wrapped_without_gradients_has_them(kind, mode):
+    policy, obs = ready(kind)
+    options = {"metric": torch.sum, "state": policy.initial_state(5)}
+    expected = dict(policy.run_with_cache(obs, **options)[1])
+    with mode():
+        inside = copy.deepcopy(policy_of(kind))
+        found = dict(inside.run_with_cache(batch_for(kind), **options)[1])
+    assert inside.sites == policy.sites and inside.hidden_layers == policy.hidden_layers
+    torch.testing.assert_close(found, expected)
+
+
+def test_weights_that_diverged_have_an_error_of_their_own():
+    net = nn.Sequential(nn.Linear(4, 2))
+    net[0].weight.data[0, 0] = torch.nan
+    torch.save(net.state_dict(), "diverged.pt")
+    with pytest.raises(NotFiniteError, match=r"diverged\.pt"):
+        HookedMesaPolicy.from_pretrained("diverged.pt", activation="tanh", head="tanh")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_fresh_process_gives_the_same_actions():
+    nets = [*map(normalised, NORMS), Wrapped(lambda m, obs: m.layer(obs))]
+    nets += [torch.jit.script(Block(4)), torch.jit.trace(Block(4), normal(5, 4))]
+    cases = [(HookedMesaPolicy(net, obs_shape=(4,)), normal(5, 4)) for net in nets]
+    cases += map(ready, KINDS)
+    expected = [act(*case) for case in cases]
+    Path("cases").write_bytes(cloudpickle.dumps((sys.path, cloudpickle.dumps(cases))))
+    program = (
+        "import pickle, sys; sys.path, cases = pickle.load(open('cases', 'rb')); import torch;"
+        "torch.save([p.step(obs, None).action for p, obs in pickle.loads(cases)], 'actions')"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert all(a.equal(b) for a, b in zip(torch.load("actions"), expected, strict=True))
 
 
 def test_a_site_that_the_data_skips_is_an_error_not_a_silent_miss():

@@ -1,0 +1,233 @@
+"""A module may keep its own past action in its state. It must keep the one that was sent.
+
+A tape shows the forms that the action takes on its way out, such as before and after a scale.
+The module runs again, with the earliest form that its state reads set so that it acts as was sent.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+from jaxtyping import Bool, Float, Shaped
+from torch import Tensor
+
+from hookedmesa.errors import InputError
+from hookedmesa.policy.dataflow import Node, Tape, taped, upstream
+from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.wiring import Pass, Tap, Wiring
+
+_MIXING = re.compile("mm$|mm_|mv$|matmul|linear|conv|einsum|embedding|rnn|gru|lstm|attention")
+SECANT_STEPS = 40
+Outputs = Float[Tensor, "row output"]
+State = Float[Tensor, "row memory"]
+
+
+def _is_computed(node: Node) -> bool:
+    return not all(each.moves for each in upstream([node]))
+
+
+def _earlier_forms(node: Node) -> list[Node]:
+    """The pieces that it joins, or the one tensor of which it is a function without weights."""
+    size, front = node.tensor.numel(), set(node.parents)
+    if node.operation in ("cat", "stack", "clone") and len(front) > 1:
+        joined = sum(piece.tensor.numel() for piece in node.parents) == size
+        return node.parents if joined and all(map(_is_computed, front)) else []
+    if node.moves and [parent.operation for parent in front] == ["cat"]:
+        pieces = [piece for piece in node.parents[0].parents if _is_computed(piece)]
+        if same := [p for p in pieces if p.tensor.flatten().equal(node.tensor.flatten())]:
+            return same[-1:]
+    while front and not _MIXING.search(node.operation):
+        node = max(front, key=lambda each: each.index)
+        front.remove(node)
+        # A choice among outputs is a form of them, though it is a single number.
+        is_choice = not node.tensor.is_floating_point() and node.tensor.numel() < size
+        if not front and (node.tensor.numel() == size or is_choice):
+            return [node] if _is_computed(node) else []
+        if not node.parents or (not front and node.tensor.numel() > size):
+            break
+        front.update(node.parents)
+    return []
+
+
+def _remembered(output: Sequence[Node], state: Sequence[Node]) -> tuple[list[Node], set[Node]]:
+    """The earliest forms of the output that the state reads, side by side, and all its forms."""
+    earlier, waiting = dict[Node, list[Node]](), list(filter(_is_computed, output))
+    while waiting:
+        node = waiting.pop()
+        earlier[node] = _earlier_forms(node)
+        waiting += earlier[node]
+    read = upstream(state, earlier)
+
+    def earliest(pieces: Sequence[Node]) -> list[Node]:
+        found = [earliest(earlier.get(piece, [])) for piece in pieces]
+        if not any(found) and read.isdisjoint(earlier.keys() & pieces):
+            return []
+        return [node for piece, own in zip(pieces, found, strict=True) for node in own or [piece]]
+
+    return earliest(output), set(earlier)
+
+
+def action_sites(run: Pass, wiring: Wiring) -> frozenset[str]:
+    """The sites at which an edit changes the action after the state has read it.
+
+    There are none if the next state does not depend on the action.
+    """
+    marks, output, state = taped(run, wiring)
+    roots, forms = _remembered(output, state)
+    if roots:
+        first = min(root.index for root in roots)
+        later = [name for name, node in marks.items() if node in forms and node.index > first]
+        return frozenset([*later, wiring.prefix])
+    # No tape shows a way through NumPy or through Python's numbers.
+    start = run.first_state()
+    with Tape((run.inputs, start)) as tape:
+        result, plain = run(wiring, {}, start)
+    if result.untyped_storage().nbytes() > result.nbytes:
+        return frozenset()
+    edits = {node.index: _scramble for node in tape.nodes_of(result) if _is_computed(node)}
+    with Tape((run.inputs, start), edits):
+        _, moved = run(wiring, {}, start)
+    assert plain is not None and moved is not None
+    return frozenset([] if torch.allclose(plain, moved, equal_nan=True) else [wiring.prefix])
+
+
+def _scramble(tensor: Shaped[Tensor, "..."]) -> None:
+    tensor.copy_(-0.7 * tensor)
+
+
+def _cannot(reason: str) -> InputError:
+    return InputError(
+        "This policy keeps its past action in its state, and another action was sent, but its "
+        f"state cannot be set to match: {reason}."
+    )
+
+
+def _outputs_for(
+    head: ActionHead, sent: Shaped[Tensor, "row ..."], like: Outputs
+) -> tuple[Outputs, Outputs]:
+    """Two outputs for which the head gives `sent`. They are equal where only one does."""
+    if head.kind == "binary":
+        return (2 * sent - 1).to(like), (4 * sent - 2).to(like)
+    if head.kind == "argmax":
+        choices = sent.reshape(len(sent), -1).T
+        groups = zip(choices, head.sizes or [like.shape[1]], strict=True)
+        hot = torch.cat([each[:, None] == torch.arange(n).to(each) for each, n in groups], dim=1)
+        return hot.to(like), 0.5 * hot.to(like) + 0.1
+    if head.kind != "tanh" and not head.unit_clip:
+        return sent.to(like), sent.to(like)
+    unit = ((sent - head.centre) / head.half_range).nan_to_num(0).to(like)
+    if head.unit_clip:
+        return unit, unit
+    if (unit.abs() > 1 + 1e-6).any():
+        raise _cannot("that action is beyond the bounds of its tanh. Clip the edit to them")
+    raw = unit.clamp(-1, 1).atanh()
+    return raw.clamp(-10, 10), raw.clamp(-20, 20)
+
+
+def _solved(attempt: Callable[[Outputs], tuple[Outputs, State]], wanted: Outputs) -> State:
+    """The state from the attempt whose output is `wanted`, by the secant method if need be."""
+    trial, before = wanted, None
+    for step in range(SECANT_STEPS):
+        output, state = attempt(trial)
+        close = torch.isclose(output, wanted, rtol=2e-6, atol=1e-6)
+        if close.all():
+            return state
+        # Around 0, a squashing function is not yet flat.
+        following = torch.full_like(wanted, 0.01 * step)
+        if before is not None and step > 1:
+            move = (wanted - output) * (trial - before[0]) / (output - before[1])
+            following = trial + move.nan_to_num(0, 0, 0).masked_fill(close, 0)
+        trial, before = following, (trial, output)
+    raise _cannot("its module could not have given that action. Let it remember what it returns")
+
+
+class PastAction:
+    """One step of a module that remembers its action. Pass `taps` on in place of those given."""
+
+    def __init__(
+        self, wiring: Wiring, sites: frozenset[str], taps: Mapping[str, Tap], state: State
+    ) -> None:
+        self._wiring, self._sites, self._given, self._state = wiring, sites, taps, state
+        self._seen: dict[str, tuple[Tensor, Tensor]] = {}
+        self.taps: dict[str, Tap] = {
+            **taps,
+            **{n: partial(self._noted, n) for n in taps if n in wiring.sites},
+        }
+
+    def _noted(self, site: str, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
+        self._seen[site] = value, self._given[site](value)
+        return self._seen[site][1]
+
+    def _again(self, tape: Tape, site: str, value: Shaped[Tensor, "row ..."]) -> Tensor:
+        """A tap is called again only for a new value, and leaves no trace on the tape."""
+        tape.paused = True
+        before, after = self._seen[site]
+        value.copy_(after if value.equal(before) else self._given[site](value.clone()))
+        tape.paused = False
+        return value
+
+    def _run(
+        self, run: Pass, edits: Mapping[int, Callable[[Tensor], object]]
+    ) -> tuple[Tape, Outputs, State]:
+        with Tape((run.inputs, self._state), edits) as tape:
+            taps = {n: partial(self._again, tape, n) for n in self._seen if n not in self._sites}
+            output, following = run(self._wiring, taps, self._state)
+        assert following is not None
+        return tape, output, following
+
+    def state_after(
+        self,
+        run: Pass,
+        head: ActionHead,
+        sent: Shaped[Tensor, "row ..."],
+        output: Outputs,
+        own: State,
+    ) -> State:
+        """The next state, given the output that the head read and the module's `own` next state."""
+        replaced = changed = _differs(sent, head.forward(output))
+        for site in self._sites & self._seen.keys():
+            changed = changed | _differs(*self._seen[site])
+        if not changed.any():
+            return own
+        tape, plain, following = self._run(run, {})
+        ends = tape.nodes_of(plain)
+        roots = _remembered(ends, tape.nodes_of(following))[0] or ends
+        chosen = sent.detach() if head.first is None else sent - head.first
+
+        def attempt(values: Shaped[Tensor, "row _width"]) -> tuple[Outputs, State]:
+            widths = [root.tensor.numel() // len(values) for root in roots]
+            if sum(widths) != values.shape[1]:
+                raise _cannot("it reads the action in another layout than it returns")
+            blocks = zip(roots, values.split(widths, dim=1), strict=True)
+            edits = {root.index: partial(_overwrite, changed, block) for root, block in blocks}
+            return self._run(run, edits)[1:]
+
+        def state_for(wanted: Outputs) -> State:
+            wanted = wanted.where(replaced, output.detach()).where(changed, plain)
+            if not head.discrete:
+                return _solved(attempt, wanted)
+            is_choice = not roots[0].tensor.is_floating_point()
+            reached, found = attempt(chosen.reshape(len(sent), -1) if is_choice else wanted)
+            if (_differs(head.forward(reached), sent) & changed).any():
+                raise _cannot("its module could not have chosen that action")
+            return found
+
+        first, second = _outputs_for(head, chosen, plain)
+        found = state_for(first)
+        if not first.equal(second) and not torch.allclose(found, state_for(second), 1e-5, 1e-6):
+            raise _cannot(
+                "it keeps its logits, or its mean before the tanh, which that action does not "
+                "determine. Let it remember the action itself, such as a one-hot of the argmax"
+            )
+        return found.where(changed, own)
+
+
+def _differs(a: Shaped[Tensor, "row ..."], b: Shaped[Tensor, "row ..."]) -> Bool[Tensor, "row 1"]:
+    return (a != b).reshape(len(a), -1).any(dim=1, keepdim=True)
+
+
+def _overwrite(
+    rows: Bool[Tensor, "row 1"], values: Shaped[Tensor, "row width"], tensor: Shaped[Tensor, "..."]
+) -> None:
+    tensor.copy_(values.to(tensor).where(rows, tensor.reshape(values.shape)).view(tensor.shape))
