@@ -77,6 +77,7 @@ def test_lunar_landers_older_bounds_are_no_sign_of_a_wrapper():
         env.fit(lander([1] * 8))
 
 
+@pytest.mark.slow
 def test_a_missing_simulator_names_its_extra():
     script = """
 import sys

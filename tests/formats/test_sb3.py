@@ -164,6 +164,7 @@ def test_a_shared_extractor_feeds_the_critic():
         assert torch.equal(before, after) != shared
 
 
+@pytest.mark.slow
 def test_a_zip_under_any_name_loads_without_the_framework():
     model_of(PPO, Anything(IMAGE), **CNN).save("model.zip")
     Path("model.zip").rename("any-name.bin")

@@ -75,10 +75,19 @@ def test_an_earlier_checkpoint_takes_its_runs_last_statistics_and_says_so(algori
     assert "steps after the model" in caplog.text
 
 
+def test_statistics_that_an_earlier_run_left_are_not_given_to_an_unsettled_zip():
+    model, env, _ = run(SAC)
+    evaluate_policy(model, env, 1)
+    env.save("vecnormalize.pkl")
+    model_of(SAC, pendulums()).learn(20).save("model.zip")
+    with pytest.raises(InputError, match="not clear"):
+        load("model.zip")
+
+
 @BOTH
 @pytest.mark.parametrize("frozen", [True, False])
 def test_statistics_that_were_saved_after_an_evaluation(algorithm, frozen):
-    model, env, _ = run(algorithm)
+    model, env, _ = run(algorithm, copies=4)
     env.training = not frozen
     evaluate_policy(model, env, 1)
     env.save("vecnormalize.pkl")

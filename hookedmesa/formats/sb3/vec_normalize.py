@@ -290,7 +290,9 @@ def from_folder(
             return False
         owners = {name for name, other in others.items() if other.proves(found[path])}
         by_zoo = zoo is not None and path.parent == zoo.folder
-        return by_zoo or bool(owners - other_runs) or not (names[path] or other_runs)
+        # A plain name does not show that the model had a normaliser: the file may be left over.
+        needed = last.was_normalised() or not last.steps_until(found[path])
+        return by_zoo or bool(owners - other_runs) or (needed and not (names[path] or other_runs))
 
     fitting = [p for p in found if names[p] not in other_runs and last.frames(found[p], frames)]
     candidates = own or list(filter(is_of_its_run, fitting))

@@ -37,6 +37,9 @@ from hookedmesa.formats.sb3.vec_normalize import LastStep, Pairing, from_folder,
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 MAX_CATEGORIES = 2**20
+# The policies of `imitation` only set layer sizes.
+_KNOWN_POLICIES = (*rebuild.FRAMEWORKS, "imitation.policies.base.")
+Extractor = Callable[[State], list[nn.Module]]
 
 
 class Data(Mapping[str, Any]):
@@ -86,11 +89,6 @@ def _space(pickled: Any) -> Space[Any]:
     return spaces.MultiDiscrete(counts, start=start + 0 * counts)
 
 
-# The policies of `imitation` only set layer sizes.
-_KNOWN_POLICIES = (*rebuild.FRAMEWORKS, "imitation.policies.base.")
-Extractor = Callable[[State], list[nn.Module]]
-
-
 def _with_users_class(data: Data, state: State, named: Callable[..., Any]) -> Model:
     """The policy, built by the user's own class as Stable-Baselines3 builds it."""
     saved = {k: v for k, v in data["policy_kwargs"].items() if not k.startswith("optimizer_")}
@@ -113,10 +111,8 @@ def _extractor(data: Data, options: LoadOptions) -> tuple[Extractor, LoadOptions
     name = rebuild.origin_of(saved) or re.sub(r"<class '(.*)'>", r"\1", str(written))
     named, activation = options.user_callable(), None
     if named is None and options.activation is not None:
-        activation, options = (
-            activation_class(options.activation),
-            replace(options, activation=None),
-        )
+        activation = activation_class(options.activation)
+        options = replace(options, activation=None)
     kwargs = settings.get("features_extractor_kwargs") or {}
     custom = rebuild.CustomExtractor(name[:100], space, kwargs, named, activation)
     return custom, replace(options, module=None)
