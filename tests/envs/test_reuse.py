@@ -28,7 +28,7 @@ def play(env, seeds):
         ("Ant-v5", [], True),
         ("ALE/Breakout-v5", ["AtariWrapper"], True),
         ("BipedalWalker-v3", [], False),
-        ("Hopper-v5", [gymnasium.wrappers.NormalizeReward], False),
+        ("Hopper-v5", [gymnasium.wrappers.RecordEpisodeStatistics], False),
     ],
 )
 def test_an_episode_does_not_depend_on_the_one_before(name, wrappers, is_reused):
