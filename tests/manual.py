@@ -13,7 +13,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 MAIN_JOB = ["hookedmesa", "patch", "--pair", "large-v3"]
-_TOKEN = re.compile(r"(-?\d+(?:,\d{3})*(?:\.\d+)?)|([^\W\d]+|[<>=%])")
+_TOKEN = re.compile(r"(-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]\d+)?)|([^\W\d]+|[<>=%])")
 
 
 class Example(NamedTuple):

@@ -11,12 +11,12 @@ from typing import ParamSpec
 
 import typer
 
+from hookedmesa.errors import InputError, on_the_command_line, printable
+
 P = ParamSpec("P")
 
 
 def note(message: str) -> None:
-    from hookedmesa.errors import printable
-
     typer.echo(printable(message), err=True)
 
 
@@ -37,8 +37,6 @@ def stop_on_sigterm() -> None:
 def reporting_errors(command: Callable[P, None]) -> Callable[P, None]:
     @functools.wraps(command)
     def run(*args: P.args, **kwargs: P.kwargs) -> None:
-        from hookedmesa.errors import InputError, on_the_command_line
-
         try:
             with on_the_command_line():
                 command(*args, **kwargs)
@@ -85,7 +83,6 @@ def working() -> Iterator[list[str]]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
     from rich.text import Text
 
-    from hookedmesa.errors import printable
     from hookedmesa.progress import show_progress, track
 
     logger, held, errors = logging.getLogger("hookedmesa"), _Held(), Console(stderr=True)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hookedmesa.errors import on_reading, printable
 from hookedmesa_cli.messages import note, working
 from hookedmesa_cli.next_commands import Typed, advice, as_argument
 
@@ -44,7 +45,6 @@ class Printing:
     def show(self, result: "Result", logged: Sequence[str]) -> None:
         from rich.console import Console
 
-        from hookedmesa.errors import printable
         from hookedmesa.reports.json_text import json_text
         from hookedmesa.reports.markup import to_rich
         from hookedmesa.reports.notes import loading_notes
@@ -120,7 +120,6 @@ class Output:
             typed: For the commands that the result suggests. Without it, they are left out.
             works_in: Folders that `compute` writes to.
         """
-        from hookedmesa.errors import on_reading
         from hookedmesa.files import SavedBeside
         from hookedmesa.reports.manifest import check_output_folder, present_run, refuse_to_replace
 

@@ -3,13 +3,9 @@
 import os
 import re
 
+from hookedmesa.errors import InputError
+
 MAX_LISTED = 10_000
-
-
-def _mistake(message: str) -> Exception:
-    from hookedmesa.errors import InputError
-
-    return InputError(message)
 
 
 def names(text: str | None) -> list[str] | None:
@@ -25,9 +21,11 @@ def integers(text: str | None, option: str) -> list[int] | None:
         span = re.fullmatch(r"\s*(\d{1,9})(?:-(\d{1,9}))?\s*", part)
         listed = range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0)
         if not listed:
-            raise _mistake(f"{option} takes whole numbers and ranges such as 1,3-5, not {part!r}.")
+            raise InputError(
+                f"{option} takes whole numbers and ranges such as 1,3-5, not {part!r}."
+            )
         if len(numbers) + len(listed) > MAX_LISTED:
-            raise _mistake(f"{option} lists more than the limit of {MAX_LISTED:,} numbers.")
+            raise InputError(f"{option} lists more than the limit of {MAX_LISTED:,} numbers.")
         numbers += listed
     return numbers
 
@@ -47,7 +45,7 @@ def floats(text: str, option: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:
-        raise _mistake(f"{option} takes numbers such as -1,0,0.5, not {text!r}.") from None
+        raise InputError(f"{option} takes numbers such as -1,0,0.5, not {text!r}.") from None
 
 
 def job_count(jobs: int | None) -> int:

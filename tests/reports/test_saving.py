@@ -18,7 +18,7 @@ from hookedmesa import InputError, report
 from hookedmesa.files import SavedBeside, whole_file
 from hookedmesa.reports.canvas import band, bars, panels, span_at_least
 from hookedmesa.reports.document import Block, table
-from hookedmesa.reports.manifest import check_output_folder
+from hookedmesa.reports.manifest import check_output_folder, read_manifest
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import PolicyRecord, Run
 from hookedmesa.reports.viewer.scenes import Episode, Scene, Trace
@@ -154,6 +154,7 @@ def test_odd_names_and_numbers_reach_every_file():
     assert saved["policy"][0].startswith("caf\\udce9") and saved["v"][2] == math.inf
     for path in Path("run").rglob("*.json"):
         json.loads(path.read_bytes(), parse_constant=refuse)
+    assert read_manifest(Path("run")).run.names == [saved["policy"][0]]
     assert [cell["v"] for cell in result.to_dict()["cells"]] == [1, None, None]
 
 

@@ -5,35 +5,22 @@ import json
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Annotated, Any, Protocol, Self, get_args, get_origin
 
 from hookedmesa.errors import InputError, printable
 
 SCENES_FILE = "reports/episodes.json"
 MOST_SEEDS, MOST_UNITS, MOST_SCREENINGS = 8, 32, 8
-_JPEG_MAGIC = b"\xff\xd8\xff"
+# In base64.
+Jpeg = Annotated[str, "JPEG"]
 
 # One for every `stride`-th step of an episode, and one for its end. None where there is no value.
 Numbers = Sequence[float | None]
 
 
-def _numbers(stored: Any) -> list[float | None]:
-    return [float(v) if v is not None and math.isfinite(v) else None for v in stored]
-
-
-def _text(stored: Any) -> str:
-    return printable(str(stored))
-
-
 def _whole(numbers: Iterable[int]) -> list[int]:
     return list(dict.fromkeys(map(operator.index, numbers)))
-
-
-def _jpeg(stored: Any) -> str:
-    if not base64.b64decode(stored, validate=True).startswith(_JPEG_MAGIC):
-        raise InputError("a frame is not a JPEG.")
-    return str(stored)
 
 
 @dataclass(frozen=True)
@@ -44,7 +31,7 @@ class Episode:
         score: How it went, in a few words.
         length: How many actions it took.
         handed: The first and the last step of each stretch that was handed over.
-        frame_steps: The step of each of its `frames`, which are in base64.
+        frame_steps: The step of each of its `frames`.
         places: On the shadow field, `x` and `y`, and those of the `goal_` and the `basin_`.
     """
 
@@ -54,22 +41,8 @@ class Episode:
     length: int
     handed: Sequence[Sequence[int]] = ()
     frame_steps: Sequence[int] = ()
-    frames: Sequence[str] = ()
+    frames: Sequence[Jpeg] = ()
     places: Mapping[str, Numbers] = field(default_factory=dict)
-
-    @classmethod
-    def from_json(cls, stored: Any) -> Self:
-        frames = list(zip(stored["frame_steps"], stored["frames"], strict=True))
-        return cls(
-            _text(stored["name"]),
-            _text(stored["role"]),
-            _text(stored["score"]),
-            int(stored["length"]),
-            [(int(first), int(last)) for first, last in stored["handed"]],
-            [int(step) for step, _ in frames],
-            [_jpeg(frame) for _, frame in frames],
-            {str(name): _numbers(values) for name, values in stored["places"].items()},
-        )
 
 
 @dataclass(frozen=True)
@@ -88,12 +61,6 @@ class Trace:
     shown: bool
     lines: Sequence[Numbers]
     levels: Numbers = ()
-
-    @classmethod
-    def from_json(cls, stored: Any) -> Self:
-        name, group, meaning = (_text(stored[key]) for key in ("name", "group", "meaning"))
-        lines, levels = list(map(_numbers, stored["lines"])), _numbers(stored["levels"])
-        return cls(name, group, meaning, stored["shown"] is True, lines, levels)
 
 
 @dataclass(frozen=True)
@@ -114,24 +81,26 @@ class Scene:
     traces: Sequence[Trace] = ()
     arena: Mapping[str, float] = field(default_factory=dict)
 
-    @classmethod
-    def from_json(cls, stored: Any) -> Self:
-        """It may be a stranger's, so only known fields pass, each as its own type."""
-        return cls(
-            _text(stored["title"]),
-            _text(stored["why"]),
-            list(map(_text, stored["notes"])),
-            list(map(Episode.from_json, stored["episodes"])),
-            max(1, int(stored["stride"])),
-            list(map(Trace.from_json, stored["traces"])),
-            {str(name): float(value) for name, value in stored["arena"].items()},
-        )
+
+def _checked(kind: Any, stored: Any) -> Any:
+    """It may be a stranger's, so only known fields pass, each as its own type."""
+    if kind == Numbers:
+        return [float(v) if v is not None and math.isfinite(v) else None for v in stored]
+    if is_dataclass(kind):
+        return {each.name: _checked(each.type, stored[each.name]) for each in fields(kind)}
+    if get_origin(kind) is Sequence:
+        return [_checked(get_args(kind)[0], each) for each in stored]
+    if get_origin(kind) is Mapping:
+        return {name: _checked(get_args(kind)[1], each) for name, each in stored.items()}
+    if kind == Jpeg and not base64.b64decode(stored, validate=True).startswith(b"\xff\xd8\xff"):
+        raise InputError("a frame is not a JPEG.")
+    return printable(str(stored)) if kind is str else kind(stored)
 
 
 def scenes_text(text: str | bytes) -> str:
     """JSON that is fit for the viewer, from any that lists scenes."""
-    scenes = list(map(Scene.from_json, json.loads(text)))
-    return json.dumps(scenes, default=vars, separators=(",", ":"), allow_nan=False)
+    scenes = _checked(Sequence[Scene], json.loads(text))
+    return json.dumps(scenes, separators=(",", ":"), allow_nan=False)
 
 
 @dataclass(frozen=True)
