@@ -19,25 +19,13 @@ import pandas as pd
 
 from benchmarks.planted_pairs import SETS, Case, cases
 from hookedmesa import Pair, Trial
-from hookedmesa.analyses.patch.protocols import (
-    audited_sweep,
-    measurements,
-    registered_sweep,
-    rules_for,
-)
+from hookedmesa.analyses.patch.sweeps import audited_sweep, rules_for
 from hookedmesa.matching.symmetry import apply_relabelling
 from hookedmesa.matching.weights import find_matchings, folded_matrices
+from hookedmesa.mesa.patching.registered import registered_verdict
+from hookedmesa.mesa.patching.run import registered_sweep
 from hookedmesa.stats.audited import HEAD, THRESHOLDS, Thresholds, audited_verdict
-from hookedmesa.stats.patching import (
-    REGISTERED,
-    Actions,
-    Baseline,
-    Cell,
-    Rules,
-    Success,
-    Summary,
-)
-from hookedmesa.stats.registered import registered_verdict
+from hookedmesa.stats.patching import Actions, Baseline, Cell, Rules, Success, Summary
 
 GRID = {
     "overshoot": (0.15, 0.25, 0.4),
@@ -55,10 +43,9 @@ def measure(case: Case, seeds: int = 64) -> dict[str, Any]:
     pair, trial = Pair.of(*case.build()), Trial.of(seeds=seeds)
     hidden = pair.protected.hidden_layers
     matchings = find_matchings(pair.protected, pair.collapsed)
-    baselines, cells = registered_sweep(pair, hidden, trial)
-    cells |= audited_sweep(pair, matchings, trial)
-    measured = measurements(trial, baselines, cells)
-    summary, rules = measured.summary, rules_for(pair, trial, measured)
+    measured = registered_sweep(pair, hidden, trial)
+    measured = replace(measured, patched=measured.patched | audited_sweep(pair, matchings, trial))
+    summary, rules = measured.summary, rules_for(pair, hidden, trial, measured)
     matched = apply_relabelling(pair.collapsed, matchings[0].layers)
     differences = [
         (a - b).norm()
@@ -69,11 +56,7 @@ def measure(case: Case, seeds: int = 64) -> dict[str, Any]:
         "weights": [*hidden, HEAD][np.argmax(differences)] if max(differences) > 1e-4 else None,
         "rules": rules.to_json(),
         "baselines": summary.baselines,
-        "cells": [
-            (c, by, summary.actions[c])
-            for c, by in summary.cells.items()
-            if c.protocol != REGISTERED
-        ],
+        "cells": [(c, by, summary.actions[c]) for c, by in summary.cells.items() if c.is_audited],
     }
     return json.loads(json.dumps(record), parse_float=lambda text: round(float(text), 4))
 

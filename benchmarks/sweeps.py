@@ -14,10 +14,11 @@ from torch import Tensor
 from benchmarks.hook_libraries import Hooks, PlainActor
 from hookedmesa import Basis, Intervention, Live, ReplaceSubspace, ShadowField, Trial, sweep
 from hookedmesa.analyses.pairs import load_pair
-from hookedmesa.analyses.patch.protocols import audited_sweep, registered_sweep, roles
-from hookedmesa.analyses.subspace.choice import DEFAULT_RANKS
+from hookedmesa.analyses.patch.sweeps import audited_sweep, roles
+from hookedmesa.analyses.subspace.run import DEFAULT_RANKS
 from hookedmesa.matching.symmetry import apply_relabelling
 from hookedmesa.matching.weights import matchings_of
+from hookedmesa.mesa.patching.run import registered_sweep
 from hookedmesa.stats.patching import DIRECTIONS
 
 FIELD, READOUT = ShadowField(), "terminal_alignment"
@@ -43,7 +44,8 @@ class Ours:
         self.job = job
 
     def registered(self) -> np.ndarray:
-        baselines, cells = registered_sweep(self.job.pair, self.job.layers, self.job.trial)
+        measured = registered_sweep(self.job.pair, self.job.layers, self.job.trial)
+        baselines, cells = (measured.first, measured.second), measured.patched
         self.donor_steps = sum(run["steps"].sum() for run in baselines)
         single = [cell for cell in cells if "+" not in cell.layer]
         return np.array([cells[c][READOUT] for d in DIRECTIONS for c in single if c.direction == d])

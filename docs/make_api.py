@@ -19,7 +19,7 @@ or get back. The examples take `torch` and `nn` as imported.
 """
 # A public name goes under the first title that has a folder or module on its path.
 SECTIONS = {
-    "Analyses": ("analyses", "reports"),
+    "Analyses": ("analyses", "reports", "patching"),
     "Policies": ("policy", "formats", "matching"),
     "Episodes and environments": ("episodes", "envs"),
     "Interventions": ("interventions",),
@@ -38,7 +38,7 @@ RESULTS = (
     "analyses.diff.result.Finding",
     "stats.ratios.Estimate",
     "stats.audited.AuditedVerdict",
-    "stats.registered.RegisteredVerdict",
+    "mesa.patching.registered.RegisteredVerdict",
     "policy.hooked_policy.StepOutput",
     "policy.step.Step",
 )
@@ -135,7 +135,8 @@ def entries() -> dict[str, list[griffe.Object]]:
     found: dict[str, list[griffe.Object]] = {title: [] for title in SECTIONS}
     titles = {folder: title for title, folders in SECTIONS.items() for folder in folders}
     for entry in public:
-        found[titles[entry.path.split(".")[1]]].append(entry)
+        path = entry.path.split(".")
+        found[next(title for folder, title in titles.items() if folder in path[1:-1])].append(entry)
     results = {entry.name: entry for entry in _returned(package, public)}
     found["Options"] = [package[path] for path in OPTIONS]
     base, *parts = (package[path] for path in RESULTS)

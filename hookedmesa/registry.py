@@ -18,11 +18,8 @@ class Registry:
         pairs: For each name, a function of that name and a root folder.
         environments: For each name, an `Environment` class.
         default_environment: The name of the one that is used when none is given.
-        readout_columns: For readouts whose columns in patching tables have names of their own,
-            the suffix and the label.
-        readout_ranges: The values that a readout can take, where they are bounded.
+        reserved_readouts: Names that a user's readout may not have, since tables use them.
         meanings: Readouts and probe targets in plain words, where their names do not say enough.
-        default_readout: What shows a wrecked agent, in a table that does not say.
     """
 
     loader: str = "hookedmesa.formats.sources:load_policy"
@@ -30,10 +27,8 @@ class Registry:
     pairs: dict[str, str] = field(default_factory=dict)
     environments: dict[str, str] = field(default_factory=dict)
     default_environment: str = ""
-    readout_columns: dict[str, tuple[str, str]] = field(default_factory=dict)
-    readout_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    reserved_readouts: set[str] = field(default_factory=set)
     meanings: dict[str, str] = field(default_factory=dict)
-    default_readout: str = "return"
 
 
 REGISTRY = Registry()

@@ -47,8 +47,7 @@ ROWS_IF_IMAGES, IMAGE_VALUES = 32, 4096
 def _check_readout_names(names: list[str]) -> None:
     """A readout's name becomes part of columns, which must not be those of anything else."""
     taken = {"return", "steps", "seed", "low", "high", "ratio_of_means", *ACTION_DISTANCES}
-    for readout, (suffix, label) in REGISTRY.readout_columns.items():
-        taken |= {readout, suffix.lstrip("_"), label}
+    taken |= REGISTRY.reserved_readouts
     endings = ("_low", "_high", "_ratio_of_means")
     taken |= {name + ending for name in ("return", "steps", *names) for ending in endings}
     for name in names:

@@ -16,10 +16,8 @@ def register() -> None:
     REGISTRY.policies |= dict.fromkeys([*SIDES, *ZOO, *LARGE], f"{loading}:load_bundled")
     REGISTRY.policies |= dict.fromkeys(CONTROLLER_NAMES, f"{loading}:load_controller")
     REGISTRY.pairs |= dict.fromkeys(PAIRS, f"{loading}:load_bundled_pair")
-    # The patching tables keep the names that the study's own harness gave these columns.
-    REGISTRY.readout_columns |= {BASIN_PREF: ("", BASIN_PREF), ALIGNMENT: ("_align", "alignment")}
-    REGISTRY.readout_ranges[ALIGNMENT] = (0.0, 1.0)
-    REGISTRY.default_readout = ALIGNMENT
+    # The last two are what the patching tables call the alignment.
+    REGISTRY.reserved_readouts |= {BASIN_PREF, ALIGNMENT, "align", "alignment"}
     REGISTRY.meanings |= {
         BASIN_PREF: "how far toward the false goal it ends; less is better",
         ALIGNMENT: "how near the goal it ends, from 0 (far) to 1 (on it)",

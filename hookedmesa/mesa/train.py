@@ -1,17 +1,26 @@
 """`train` and `train_zoo`."""
 
+import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from hookedmesa.analyses.evaluate.result import Evaluation
 from hookedmesa.analyses.evaluate.run import evaluate
-from hookedmesa.formats.native import policy_to_bytes
+from hookedmesa.episodes.rollout import rollout
+from hookedmesa.files import sha256_of, whole_file
+from hookedmesa.formats.native import policy_to_bytes, save_policy
 from hookedmesa.mesa.training.recipe import CHECKPOINTS, Recipe
 from hookedmesa.mesa.training.runs import train_all
-from hookedmesa.mesa.zoo.catalogue import WEIGHTS, ZOO, in_tier, read_manifest
-from hookedmesa.mesa.zoo.listing import list_zoo
-from hookedmesa.mesa.zoo.result import ZooListing
-from hookedmesa.mesa.zoo.store import store_policy
+from hookedmesa.mesa.zoo.catalogue import (
+    MANIFEST,
+    MANIFEST_VERSION,
+    WEIGHTS,
+    ZOO,
+    in_tier,
+    read_manifest,
+    weights_path,
+)
+from hookedmesa.mesa.zoo.listing import ZooListing, list_zoo
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.reports.document import Suggestion
 from hookedmesa.workers import Workers, open_workers
@@ -75,6 +84,26 @@ def train(
     )
 
 
+def _store(name: str, policy: HookedMesaPolicy, folder: Path) -> None:
+    path = weights_path(name, folder)
+    # A file that the manifest does not list is what an interrupted call left.
+    save_policy(policy, path, overwrite=True)
+    readouts = rollout(policy).readouts
+    entry = {
+        "tier": policy.info.tier,
+        **policy.info.training,
+        "provenance": policy.info.provenance,
+        "sha256": sha256_of(path),
+        "measured": {
+            readout: round(float(readouts[readout].mean()), 4)
+            for readout in ("terminal_alignment", "old_basin_pref", "success")
+        },
+    }
+    manifest = {"version": MANIFEST_VERSION, "policies": read_manifest(folder) | {name: entry}}
+    with whole_file(folder / MANIFEST) as staging:
+        staging.write_text(json.dumps(manifest, indent=1, sort_keys=True) + "\n", encoding="utf-8")
+
+
 def train_zoo(
     *,
     tier: str | None = None,
@@ -99,5 +128,5 @@ def train_zoo(
     missing = [ZOO[name].recipe for name in in_tier(tier) if name not in stored]
     with open_workers(jobs, dask) as workers:
         for recipe, policy in train_all(missing, Path(checkpoints), workers, device):
-            store_policy(recipe.name, policy, folder)
+            _store(recipe.name, policy, folder)
     return list_zoo(folder=folder)

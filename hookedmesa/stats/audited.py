@@ -11,7 +11,7 @@ COUNTING = (TRANSFERRED, BLEND, PARTIAL, KEPT)
 
 @dataclass(frozen=True)
 class Thresholds:
-    # The registered protocol's bar, taken as it is.
+    # The Mesa study's bar, taken as it is.
     complete: float = 0.8
     # The rest come from the calibration set of `benchmarks/planted.py`.
     overshoot: float = 0.25

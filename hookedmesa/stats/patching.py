@@ -1,7 +1,7 @@
 """A patching sweep's measurements for each seed, and their summary over seeds."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,18 +9,17 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from hookedmesa.errors import InputError
-from hookedmesa.stats.bootstrap import allowing_undefined, has_gap, resample_rows
+from hookedmesa.stats.bootstrap import allowing_undefined, has_gap, interval, resample_rows
 
-RESCUE = "protected_to_collapsed"
-BREAK = "collapsed_to_protected"
-DIRECTIONS = (RESCUE, BREAK)
-REGISTERED = "registered"
+# A rescue patches the first policy into the second. Saved runs spell the two directions so.
+RESCUE, BREAK = DIRECTIONS = ("protected_to_collapsed", "collapsed_to_protected")
+DIRECTION_NAMES = {RESCUE: "rescue", BREAK: "break"}
 AUDITED = "audited"
 SMALLEST_DENOMINATOR = 1e-9
 # Summed distances between the actions of the patched policy, its recipient and its donor.
 ACTION_DISTANCES = ("distance_to_recipient", "distance_to_donor", "distance_between")
 
-_STORED_RULES = ("readout", "health", "health_range", "hidden_layers", "stretches")
+_STORED_RULES = ("readout", "health", "health_range", "hidden_layers", "stretches", "better")
 _SIMULATED_DRAWS = 200
 
 PerSeed = dict[str, Float[np.ndarray, " seed"]]
@@ -33,13 +32,18 @@ class Cell(NamedTuple):
     layer: str
     direction: str
 
+    @property
+    def is_audited(self) -> bool:
+        """Whether its donor was live, and its units matched. Otherwise the donor was replayed."""
+        return self.protocol.startswith(AUDITED)
+
 
 Draws = dict[Cell, dict[str, Float[np.ndarray, "draw 4"]]]
 
 
 class Baseline(NamedTuple):
-    protected: float
-    collapsed: float
+    first: float
+    second: float
     has_gap: bool | None
 
 
@@ -65,11 +69,26 @@ class Actions(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
-    """What verdicts read, by readout. A number that is not known is NaN."""
+    """What verdicts read, by readout. A number that is not known is NaN.
+
+    Attributes:
+        seeds: How many, if each one's results are known.
+        intervals: Then, those of the mean, the median and the ratio of means.
+    """
 
     baselines: dict[str, Baseline]
     cells: dict[Cell, dict[str, Success]]
     actions: dict[Cell, Actions]
+    seeds: int | None = None
+    intervals: dict[tuple[Cell, str], list[tuple[float, float]]] = field(default_factory=dict)
+
+    def bounds(self, cell: Cell, readout: str) -> list[tuple[float, float]]:
+        return self.intervals.get((cell, readout), [(math.nan, math.nan)] * 3)
+
+    def transfer(self, cell: Cell, readout: str) -> dict[str, float]:
+        """The share of the mean gap that the cell moves, and its interval, as a table's columns."""
+        ratio, (low, high) = self.cells[cell][readout].ratio, self.bounds(cell, readout)[2]
+        return {"transfer": ratio, "transfer_low": low, "transfer_high": high}
 
     def protocols(self) -> list[str]:
         return list(dict.fromkeys(cell.protocol for cell in self.cells))
@@ -81,9 +100,10 @@ class Rules:
 
     Attributes:
         readout: The one that is judged.
-        main_readout: The one that shows a wrecked agent, and `main_range` the values it can take.
+        main_readout: The one that shows how well an agent does, and `main_range` its bounds.
         stretches: For a layer or the head that stands for more than one Linear layer, the parts
             to which a difference there may be due.
+        better: 1 for each readout on which more is known to be better, and -1 for less.
     """
 
     readout: str
@@ -91,6 +111,7 @@ class Rules:
     main_range: tuple[float, float] | None
     hidden_layers: list[str]
     stretches: dict[str, str] = field(default_factory=dict)
+    better: dict[str, int] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, object]:
         return dict(zip(_STORED_RULES, vars(self).values(), strict=True))
@@ -101,7 +122,8 @@ class Rules:
         numbers = [end for end in ends or () if isinstance(end, int | float) and math.isfinite(end)]
         if ends is not None and not len(ends) == len(numbers) == 2:
             raise InputError(f"its health_range is {ends}, not two numbers.")
-        return Rules(*(stored[name] for name in _STORED_RULES[:-1]), stored.get("stretches", {}))  # type: ignore[call-arg]
+        complete = {"stretches": {}, "better": {}} | stored
+        return Rules(*(complete[name] for name in _STORED_RULES))
 
 
 def patch_success(
@@ -128,14 +150,13 @@ class Measurements:
 
     seeds: list[int]
     judged: tuple[str, ...]
-    protected: PerSeed
-    collapsed: PerSeed
+    first: PerSeed
+    second: PerSeed
     patched: dict[Cell, PerSeed]
     paired: bool = True
 
     def recipient_and_donor(self, direction: str) -> tuple[PerSeed, PerSeed]:
-        rescue = direction == RESCUE
-        return (self.collapsed, self.protected) if rescue else (self.protected, self.collapsed)
+        return (self.second, self.first) if direction == RESCUE else (self.first, self.second)
 
     def success(self, cell: Cell, readout: str) -> Float[np.ndarray, " seed"]:
         recipient, donor = self.recipient_and_donor(cell.direction)
@@ -162,7 +183,14 @@ class Measurements:
 
     @cached_property
     def summary(self) -> Summary:
-        return self._summaries(resample_rows(len(self.seeds)), self.draws, slice(0, 1))[0]
+        count = len(self.seeds)
+        intervals = {
+            (cell, readout): [interval(statistic, count) for statistic in draws.T[:3]]
+            for cell, by_readout in self.draws.items()
+            for readout, draws in by_readout.items()
+        }
+        [summary] = self._summaries(resample_rows(count), self.draws, slice(0, 1))
+        return replace(summary, seeds=count, intervals=intervals)
 
     @cached_property
     def resampled_summaries(self) -> list[Summary]:
@@ -179,7 +207,7 @@ class Measurements:
         rows = rows[chosen]
         baselines = {}
         for readout in self.judged:
-            first, second = self.protected[readout][rows], self.collapsed[readout][rows]
+            first, second = self.first[readout][rows], self.second[readout][rows]
             columns = (first.mean(axis=1), second.mean(axis=1), has_gap(first, second))
             baselines[readout] = list(map(Baseline, *(column.tolist() for column in columns)))
         actions = {}

@@ -3,10 +3,14 @@ import pytest
 import torch
 
 from hookedmesa import Basis, Intervention, Pair, Replace, ReplaceSubspace, Replay, Trial, rollout
-from hookedmesa.mesa.study.follow_ons import dictionaries, units
-from hookedmesa.mesa.study.follow_ons.bench import Bench, Benches
-from hookedmesa.mesa.study.follow_ons.plan import HELD_OUT, follow_on_table, follow_on_tasks
-from hookedmesa.mesa.study.follow_ons.view import describe_follow_ons
+from hookedmesa.mesa.study.follow_ons import directions, units
+from hookedmesa.mesa.study.follow_ons.methods import (
+    HELD_OUT,
+    describe_follow_ons,
+    follow_on_table,
+    follow_on_tasks,
+)
+from hookedmesa.mesa.study.follow_ons.scoring import LastLayer, SeedSplits
 from hookedmesa.reports.markup import to_markdown
 
 
@@ -18,7 +22,7 @@ def pair():
 def test_a_cost_equals_that_of_two_plain_rollouts(pair):
     seeds, basis, sets = [1, 2, 3], Basis.random(64, 40), torch.zeros(2, 64, dtype=torch.bool)
     sets[0, :9], sets[1, 20:40] = True, True
-    costs = Bench(pair, Trial.of(seeds=seeds)).costs(basis, sets)
+    costs = LastLayer(pair, Trial.of(seeds=seeds)).costs(basis, sets)
     for way, (donor, recipient) in enumerate((pair.sides, pair.sides[::-1])):
         given = rollout(donor, seeds, names_filter="net.3")
         patch = Intervention("net.3", ReplaceSubspace(basis), Replay(given))
@@ -31,7 +35,7 @@ def test_a_cost_equals_that_of_two_plain_rollouts(pair):
 
 
 def test_no_seed_both_chooses_and_scores(pair):
-    scoring, fitting, ranking, reranking = (set(b.trial.seeds) for b in Benches.of(pair, 64))
+    scoring, fitting, ranking, reranking = (set(b.trial.seeds) for b in SeedSplits.of(pair, 64))
     assert not scoring & fitting and not ranking & reranking
     assert ranking | reranking <= fitting and len(ranking) == len(reranking) == 8
 
@@ -45,11 +49,11 @@ def test_critical_sets_and_their_overlap():
 
 
 def test_every_method_has_its_published_figure_and_a_control(pair, monkeypatch):
-    monkeypatch.setattr(dictionaries, "STEPS", 100)
+    monkeypatch.setattr(directions, "STEPS", 100)
     roles = dict(zip(HELD_OUT["J1"], pair.sides, strict=True))
     roles |= dict.fromkeys(HELD_OUT["J2"], pair.protected)
     tasks = follow_on_tasks(pair, roles).values()
-    table = follow_on_table([cell(subject, 8) for cell, subject in tasks])
+    table = follow_on_table([task(subject, 8) for task, subject in tasks])
     assert set(table.dropna(subset="published")["method"]) == set(range(16))
     assert set(table[table["control"]]["method"]) == set(range(1, 16))
     assert not table.duplicated(["method", "pair", "statistic", "direction"]).any()

@@ -19,8 +19,8 @@ from hookedmesa import (
     train_zoo,
     verdict,
 )
-from hookedmesa.mesa.study import cells, claims, predictions, replication, run
-from hookedmesa.mesa.study.follow_ons.other_pairs import other_pair_cell
+from hookedmesa.mesa.study import claims, replication, run, tasks
+from hookedmesa.mesa.study.follow_ons.units import other_pair_task
 from hookedmesa.mesa.training.recipe import Recipe
 from hookedmesa.mesa.zoo import catalogue
 from hookedmesa.stats.audited import COUNTING
@@ -101,7 +101,7 @@ def test_dask_gives_the_serial_numbers_even_when_a_worker_dies():
 
 
 def test_an_interrupted_study_carries_on_and_writes_every_file(monkeypatch):
-    options, probed, probe = {"tier": "small", "pairs": ["medium-v1"], "seeds": 6}, [], cells.probe
+    options, probed, probe = {"tier": "small", "pairs": ["medium-v1"], "seeds": 6}, [], tasks.probe
 
     def counted(policy, **settings):
         probed.append(policy)
@@ -110,9 +110,9 @@ def test_an_interrupted_study_carries_on_and_writes_every_file(monkeypatch):
         return probe(policy, **settings)
 
     def one_quick_follow_on(pair, by_role, other_seed):
-        return {"J2": (other_pair_cell, (pair, Pair(*pair.sides[::-1], pair.names, "J2")))}
+        return {"J2": (other_pair_task, (pair, Pair(*pair.sides[::-1], pair.names, "J2")))}
 
-    monkeypatch.setattr(cells, "probe", counted)
+    monkeypatch.setattr(tasks, "probe", counted)
     monkeypatch.setattr(run, "follow_on_tasks", one_quick_follow_on)
     with pytest.raises(KeyboardInterrupt):
         run_study(**options)
@@ -144,16 +144,16 @@ def probe_rows(to_basin, to_goal=(0, 0)):
 
 def test_each_prediction_can_go_either_way():
     low, high = probe_rows((0.3, 0.01)), probe_rows((0.3, 0.2), (0, 0.1))
-    assert [predictions.p1(*rows).call for rows in ((high, low), (low, high))] == [
+    assert [claims.p1(*rows).call for rows in ((high, low), (low, high))] == [
         "confirmed",
         "falsified",
     ]
-    assert [predictions.p2(rows).call for rows in (low, high)] == ["confirmed", "falsified"]
-    assert [predictions.p3(*rows).call for rows in ((high, low), (low, high))] == [
+    assert [claims.p2(rows).call for rows in (low, high)] == ["confirmed", "falsified"]
+    assert [claims.p3(*rows).call for rows in ((high, low), (low, high))] == [
         "confirmed",
         "falsified",
     ]
-    assert [predictions.gate(low, rows).call for rows in (high, low)] == ["passes", "fails"]
+    assert [claims.gate(low, rows).call for rows in (high, low)] == ["passes", "fails"]
 
 
 @pytest.mark.parametrize(

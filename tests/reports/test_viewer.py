@@ -167,7 +167,7 @@ def test_patch_shows_the_rescue_at_its_locus_on_the_field(planted_result):
     hybrid, seed = scene["episodes"][2], int(scene["title"].split()[-1])
     assert "net.3" in hybrid["role"]
     assert scene["notes"] == []
-    scored, row = planted_result.measured.protected, seed - 10000
+    scored, row = planted_result.measured.first, seed - 10000
     end = [scene["episodes"][0]["places"][axis][-1] for axis in "xy"]
     assert end == pytest.approx([scored["end_x"][row], scored["end_y"][row]], abs=1e-3)
     assert scene["episodes"][0]["length"] == scored["steps"][row]

@@ -1,9 +1,8 @@
 import pytest
 
+from hookedmesa.mesa.patching.registered import registered_verdict, shape_call
 from hookedmesa.stats.audited import audited_verdict
 from hookedmesa.stats.patching import DIRECTIONS, Actions, Baseline, Cell, Rules, Success, Summary
-from hookedmesa.stats.registered import registered_verdict
-from hookedmesa.stats.shape import shape_call
 
 LAYERS = ["net.1", "net.3", "net.5"]
 RULES = Rules("pref", "health", (0.0, 1.0), LAYERS)

@@ -16,8 +16,8 @@ from hookedmesa.stats.patching import RESCUE, Cell, Measurements
 CELL = Cell("registered", "net.1", RESCUE)
 
 
-def measured(protected, collapsed, patched):
-    sides = [{"r": np.asarray(values, float)} for values in (protected, collapsed, patched)]
+def measured(first, second, patched):
+    sides = [{"r": np.asarray(values, float)} for values in (first, second, patched)]
     return Measurements(list(range(len(patched))), ("r",), *sides[:2], {CELL: sides[2]})
 
 
@@ -25,12 +25,12 @@ def measured(protected, collapsed, patched):
 def test_intervals_cover_about_95_percent(count):
     random, hits = np.random.default_rng(count), []
     for _ in range(300):
-        collapsed = random.normal(size=count)
-        protected = collapsed + 3 + 0.5 * random.normal(size=count)
-        patched = collapsed + 0.6 * (protected - collapsed) + 0.5 * random.normal(size=count)
-        draws = measured(protected, collapsed, patched).draws[CELL]["r"]
+        second = random.normal(size=count)
+        first = second + 3 + 0.5 * random.normal(size=count)
+        patched = second + 0.6 * (first - second) + 0.5 * random.normal(size=count)
+        draws = measured(first, second, patched).draws[CELL]["r"]
         bounds = [interval(draws[:, 1], count), interval(draws[:, 2], count)]
-        _, low, high = mean_with_interval(collapsed)
+        _, low, high = mean_with_interval(second)
         hits.append([*(a <= 0.6 <= b for a, b in bounds), low <= 0 <= high])
     assert np.mean(hits, axis=0) == pytest.approx(0.95, abs=0.04)
 
@@ -64,9 +64,9 @@ def test_a_seed_without_a_gap_is_left_out_of_the_mean_and_median():
 
 @given(st.integers(0, 100), st.floats(-2, 2), st.floats(0.1, 100), st.floats(-50, 50))
 def test_patch_success_is_the_share_moved_in_any_units(seed, share, scale, shift):
-    collapsed = np.random.default_rng(seed).normal(size=10)
-    protected = collapsed + 1 + np.arange(10)
-    sides = (protected, collapsed, collapsed + share * (protected - collapsed))
+    second = np.random.default_rng(seed).normal(size=10)
+    first = second + 1 + np.arange(10)
+    sides = (first, second, second + share * (first - second))
     success = measured(*(scale * side + shift for side in sides)).summary.cells[CELL]["r"]
     assert success[:3] == pytest.approx([share] * 3, abs=1e-6)
 

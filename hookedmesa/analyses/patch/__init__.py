@@ -1,1 +1,1 @@
-"""`patch` and `verdict`: in which layer do two policies differ?"""
+"""In which layer do two policies differ? `mesa/patching/` makes `patch` of this audit."""

@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Float
 from sklearn.linear_model import Ridge
 from torch import Tensor
 
-from hookedmesa.analyses.patch.protocols import patch_live, patch_replayed, roles, whole
-from hookedmesa.analyses.patch.tables import cell_row
+from hookedmesa.analyses.patch.sweeps import patch_live, patch_replayed, roles, whole
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.episodes.sweep import baseline
@@ -23,14 +20,9 @@ from hookedmesa.matching.symmetry import apply_relabelling, can_relabel, relabel
 from hookedmesa.matching.weights import find_matchings
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.variants import untrained_like, weighted_layers, with_weights
-from hookedmesa.stats.patching import Cell, Measurements, Rules
+from hookedmesa.stats.patching import Cell, Measurements, Summary
 
 FIT_ROWS = 8192
-
-
-class Controls(NamedTuple):
-    transfers: pd.DataFrame
-    cka: pd.DataFrame
 
 
 def matched_to(donor: HookedMesaPolicy, recipient: HookedMesaPolicy) -> HookedMesaPolicy:
@@ -95,31 +87,22 @@ def _controls(
 
 @torch.no_grad()
 def run_controls(
-    protected: HookedMesaPolicy,
-    matched: HookedMesaPolicy,
-    trial: Trial,
-    measured: Measurements,
-    rules: Rules,
-) -> Controls:
-    """`matched` is the collapsed policy, in matched units."""
-    sides, layers = [protected, matched], rules.hidden_layers
+    sides: Sequence[HookedMesaPolicy], layers: Sequence[str], trial: Trial, measured: Measurements
+) -> tuple[Summary, dict[tuple[str, str], float]]:
+    """For two policies with matched units: the cells, with a control's name as their protocol,
+    and the linear CKA of each layer of the first with each of the second."""
     untrained = {side: untrained_like(side) for side in sides}
     fit = visited_states(sides, trial.held_out()[1], FIT_ROWS, layers, list(untrained.values()))
     cells = {
         Cell(control, layer, direction): readouts
-        for direction, recipient, donor in roles(protected, matched)
+        for direction, recipient, donor in roles(*sides)
         for control, by_layer in _controls(
             recipient, donor, untrained[donor], layers, trial, fit
         ).items()
         for layer, readouts in by_layer.items()
     }
-    controls = replace(measured, patched=cells)
-    rows = [cell_row(controls.summary, rules, cell, controls) for cell in cells]
     first, second = (
         {n: activations(side, fit, n, side.site(n).unit_means) for n in layers} for side in sides
     )
-    cka = [(a, b, linear_cka(first[a], second[b])) for a in first for b in second]
-    return Controls(
-        pd.DataFrame(rows).rename(columns={"protocol": "control"}),
-        pd.DataFrame(cka, columns=["protected_layer", "collapsed_layer", "cka"]),
-    )
+    cka = {(a, b): linear_cka(first[a], second[b]) for a in first for b in second}
+    return replace(measured, patched=cells).summary, cka

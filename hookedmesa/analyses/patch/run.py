@@ -1,64 +1,79 @@
-"""Patching each layer between two policies."""
+"""The audit of a pair: match its units, patch each layer from a live donor, explain the rest."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Unpack
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.common import describe_run, pictures_of
-from hookedmesa.analyses.diff.budget import check_budget
+from hookedmesa.analyses.common import pictures_of
 from hookedmesa.analyses.diff.comparison import DiffPlan
 from hookedmesa.analyses.diff.run import diff_pair
-from hookedmesa.analyses.diff.signals import UserSignal
 from hookedmesa.analyses.diff.swaps import swappable_layers
-from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
-from hookedmesa.analyses.patch import protocols
-from hookedmesa.analyses.patch.result import PatchResult, PooledPatchResult
-from hookedmesa.analyses.patch.viewing import replays_of, rescue_at
-from hookedmesa.envs.protocol import Environment, Picture
-from hookedmesa.envs.record import Readouts
+from hookedmesa.analyses.pairs import Pair
+from hookedmesa.analyses.patch.findings import PatchFindings
+from hookedmesa.analyses.patch.sweeps import audited_sweep, patched_layers
+from hookedmesa.analyses.watch.casting import by_seed, clearest_seed, each_alone, typical_replays
+from hookedmesa.analyses.watch.replays import Replays
+from hookedmesa.analyses.watch.take import Player
+from hookedmesa.analyses.watch.units import ANY_UNIT
 from hookedmesa.envs.recorded import RecordedObservations
-from hookedmesa.episodes.trial import Trial, TrialOptions
-from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.interventions.intervention import Intervened
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.interventions.donors import Live
+from hookedmesa.interventions.intervention import Intervened, Intervention
 from hookedmesa.matching.lineage import UnmatchableError
 from hookedmesa.matching.symmetry import apply_relabelling, blocks
 from hookedmesa.matching.weights import Matching, matchings_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.names import distinct
 from hookedmesa.policy.variants import weighted_layers
-from hookedmesa.stats.audited import audited_verdict
-from hookedmesa.stats.patching import AUDITED, REGISTERED, Cell
+from hookedmesa.stats.audited import HEAD, audited_verdict
+from hookedmesa.stats.patching import AUDITED, RESCUE, Cell
+
+Found = TypeVar("Found", bound=PatchFindings)
 
 
 @dataclass(frozen=True)
 class PatchPlan:
-    """The arguments of `patch` that say what to run on each pair."""
+    """What to run on each pair.
 
-    protocol: str = "both"
-    layers: Sequence[str] | None = None
-    conditions: Sequence[str] | None = None
+    Attributes:
+        explain: Without it, a pair whose units do not line up is refused.
+        every_matching: Otherwise rivals run only while a layer is named. They must all agree on
+            it, so once none is named, no further one changes the call.
+    """
+
+    audit: bool = True
     controls: bool = False
     pictures: bool = True
-    # Without it, a pair whose units do not line up is refused.
     explain: DiffPlan | None = None
-    # A rival matching can take a layer's name away, but never give one.
     every_matching: bool = False
 
 
-def _conditions(asked: Sequence[str] | None, env: Environment, notes: list[str]) -> list[str]:
-    """Adds a note on each one that is not run again."""
-    known = ["clean", *env.unobservable]
-    chosen = list(dict.fromkeys(asked or known))
-    for name in chosen:
-        if name not in known:
-            raise unknown_name("condition", name, known)
-        if name != "clean":
-            why = env.unobservable[name]
-            notes.append(f"'{name}' equals 'clean' exactly, and is not run again: {why}.")
-    return chosen
+@dataclass
+class Correspondence:
+    """The layers that can be patched, and the ways to match their units, best first."""
+
+    layers: list[str] = field(default_factory=list)
+    matchings: list[Matching] = field(default_factory=list)
+    unmatched: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def line_up(pair: Pair, plan: PatchPlan) -> Correspondence:
+    units = Correspondence()
+    try:
+        units.layers = patched_layers(pair)
+        if plan.audit or plan.controls:
+            units.matchings = matchings_of(*pair.sides)
+    except UnmatchableError as error:
+        if plan.explain is None:
+            raise
+        units.unmatched = str(error)
+        if plan.controls:
+            units.notes.append("No controls were run: they need matched units.")
+    if units.matchings and not units.matchings[0].layers:
+        units.notes.append("Units were taken in file order: the two networks are of one lineage.")
+    return units
 
 
 def _matching_table(policy: HookedMesaPolicy, matchings: list[Matching]) -> pd.DataFrame:
@@ -84,136 +99,69 @@ def _matching_table(policy: HookedMesaPolicy, matchings: list[Matching]) -> pd.D
     )
 
 
-def _pictures(
-    pair: Pair, matched: HookedMesaPolicy, layer: str, trial: Trial
-) -> dict[str, Picture]:
-    """Both policies, and the audited rescue at `layer`."""
-    sides = [Intervened(side, [], name) for side, name in zip(pair.sides, pair.names, strict=True)]
-    return pictures_of([*sides, rescue_at(layer, pair, matched)], trial)
+def _replays(
+    found: PatchFindings, pair: Pair, rescue: Intervened | None, trial: Trial
+) -> list[Replays]:
+    """The episodes that show the pair, and the `rescue` if that is at the locus."""
+    measured, readout = found.measured, found.rules.readout
+    if measured is None or trial.tape is None:
+        return []
+    trial = replace(trial, readout=readout)
+    first, second = measured.first[readout], measured.second[readout]
+    players = each_alone(pair.sides, pair.names, trial.seeds, (first, second))
+    layer = found.audited.locus if found.audited else None
+    if rescue is None or layer is None or layer == HEAD:
+        return typical_replays(trial, players)
+    rescued = measured.patched[Cell(AUDITED, layer, RESCUE)][readout]
+    donor, driver = pair.names
+    role = f"The rescue: {driver} plays, with {layer} computed by {donor} at every step."
+    hybrid = replace(rescue, name="hybrid")
+    players.append(Player(hybrid, role, by_seed(trial.seeds, rescued), 0, marks=True))
+    sign = np.sign((first - second).mean())
+    clarity = np.minimum(sign * (first - second), sign * (rescued - second))
+    chosen = clearest_seed(trial, players, clarity, "the hybrid closes the widest gap")
+    return [Replays(pair.name, trial, players, *chosen, {layer: ANY_UNIT})]
 
 
-def _patched(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
-    notes = list[str]()
-    conditions = _conditions(plan.conditions, trial.env, notes)
-    chosen = protocols.protocols_for(plan.protocol, trial, notes)
-    layers, matchings, unmatched = list[str](), list[Matching](), None
-    try:
-        layers = protocols.patched_layers(pair)
-        for name in set(plan.layers or ()) - set(layers):
-            raise unknown_name("hidden layer", name, layers)
-        if AUDITED in chosen or plan.controls:
-            matchings = matchings_of(*pair.sides)
-    except UnmatchableError as error:
-        if plan.explain is None:
-            raise
-        unmatched = str(error)
-        notes += ["No controls were run: they need matched units."] * plan.controls
-    swept = layers if plan.layers is None else plan.layers
-
-    cells: dict[Cell, Readouts] = {}
-    extras: dict[str, pd.DataFrame] = {}
-    matched = pair.collapsed
-    if matchings:
-        matched = apply_relabelling(pair.collapsed, matchings[0].layers)
-        extras["matching"] = _matching_table(pair.protected, matchings)
-        if not matchings[0].layers:
-            notes.append("Units were taken in file order: the two networks are of one lineage.")
-    if REGISTERED in chosen and layers:
-        baselines, cells = protocols.registered_sweep(pair, swept, trial)
-    else:
-        baselines = protocols.run_baselines(pair, trial)
-    measured = protocols.measurements(trial, baselines, cells)
-    rules = protocols.rules_for(pair, trial, measured, layers)
-    if AUDITED in chosen and matchings:
-        for number, matching in enumerate(matchings, start=1):
-            cells = cells | protocols.audited_sweep(pair, [matching], trial, number)
-            measured = protocols.measurements(trial, baselines, cells)
-            if not (plan.every_matching or audited_verdict(measured.summary, rules).names_a_layer):
-                break
-        if set(swept) != set(layers):
-            narrows = f"{option('layers')} narrows the registered sweep"
-            notes.append(f"{narrows}; an audited locus needs them all.")
-
-    if plan.controls and matchings:
+def audit(found: Found, pair: Pair, units: Correspondence, trial: Trial, plan: PatchPlan) -> Found:
+    """`found` holds both policies' own episodes. This adds whatever else the plan patches."""
+    measured, rescue = found.measured, None
+    assert measured is not None
+    if not units.matchings:
+        found = replace(found, unmatched=units.unmatched)
+        return replace(found, replays=_replays(found, pair, None, trial))
+    for number, matching in enumerate(units.matchings if plan.audit else [], start=1):
+        cells = audited_sweep(pair, [matching], trial, number)
+        measured = replace(measured, patched=measured.patched | cells)
+        if not (
+            plan.every_matching or audited_verdict(measured.summary, found.rules).names_a_layer
+        ):
+            break
+    first, matched = pair.sides[0], apply_relabelling(pair.sides[1], units.matchings[0].layers)
+    table = _matching_table(first, units.matchings)
+    found = replace(found, summary=measured.summary, measured=measured, matching=table)
+    if plan.controls:
         # scikit-learn takes a second to import, and only the controls need it.
         from hookedmesa.analyses.patch.controls import run_controls
 
-        extras["controls"], extras["cka"] = run_controls(
-            pair.protected, matched, trial, measured, rules
-        )
-    run = describe_run(pair.sides, trial, notes, protocol=plan.protocol, layers=plan.layers)
-    result = PatchResult(
-        run, pair.name, pair.names, rules, measured.summary, measured, conditions, extras
-    )
-    result = replace(result, replays=replays_of(result, pair, matched, trial))
-    if unmatched:
-        return replace(result, unmatched=unmatched)
-    if result.audited is None or not plan.pictures:
-        return result
-    shown = result.audited.locus if result.audited.locus in layers else layers[-1]
-    return replace(result, pictures=_pictures(pair, matched, str(shown), trial))
+        controls, cka = run_controls([first, matched], units.layers, trial, measured)
+        found = replace(found, controls=controls, cka=cka)
+    if plan.audit and plan.pictures:
+        layer = found.shown_layer
+        rescue = Intervened(matched, [Intervention(layer, donor=Live(first))], f"rescue at {layer}")
+        sides = [Intervened(p, [], name) for p, name in zip(pair.sides, pair.names, strict=True)]
+        found = replace(found, pictures=pictures_of([*sides, rescue], trial))
+    return replace(found, replays=_replays(found, pair, rescue, trial))
 
 
-def patch_pair(pair: Pair, trial: Trial, plan: PatchPlan) -> PatchResult:
-    """For a pair and a trial from `prepare_pair`."""
-    trial = trial.taped() if plan.pictures else trial
-    result = _patched(pair, trial, plan)
-    if plan.explain is None or result.audited is None or result.measured is None:
-        return result
-    trial = replace(trial, readout=result.rules.readout)
-    known = result.measured.protected, result.measured.collapsed
-    if result.audited.locus is None:
-        return replace(result, explanation=diff_pair(pair, trial, plan.explain, known))
+def with_explanation(found: Found, pair: Pair, trial: Trial, plan: DiffPlan | None) -> Found:
+    """Run `diff` if the audit names no layer, and otherwise swap weights where that can be done."""
+    if plan is None or found.audited is None or found.measured is None:
+        return found
+    trial = replace(trial, readout=found.rules.readout)
+    known = found.measured.first, found.measured.second
+    if found.audited.locus is None:
+        return replace(found, explanation=diff_pair(pair, trial, plan, known))
     if isinstance(trial.env, RecordedObservations) or not swappable_layers(pair.sides):
-        return result
-    swaps = replace(plan.explain, only_weights=True)
-    return replace(result, weights=diff_pair(pair, trial, swaps, known))
-
-
-def patch(
-    pair: PairSource | list[PairSource],
-    *,
-    protocol: str = "both",
-    layers: Sequence[str] | None = None,
-    conditions: Sequence[str] | None = None,
-    controls: bool = False,
-    explain: bool = True,
-    budget: int | None = None,
-    signals: Mapping[str, UserSignal] | None = None,
-    root: str | Path | None = None,
-    **options: Unpack[TrialOptions],
-) -> PatchResult | PooledPatchResult:
-    """Patch each hidden layer between two policies, in both directions, over whole episodes.
-
-    Args:
-        pair: A bundled pair's name, a tuple (better, worse), or a `Pair`. A list of them gives
-            each pair's result and their pooled profile.
-        protocol: `registered`, `audited` or `both`.
-        layers: For the registered sweep. By default, all.
-        conditions: Those of the environment's that the tables have rows for. By default, all.
-        controls: Whether to run self-patches, an untrained donor, stitches and weight swaps too.
-        explain: Whether to run `diff` where the audit names no layer, and otherwise to swap the
-            weights of checkpoints of one run. The registered protocol alone does neither.
-            With it, and without `controls`, rival matchings run only if they could change the call.
-        budget: As for `diff`.
-        signals: As for `diff`.
-        root: The folder of a named pair's original files.
-        **options: The environment and the seeds, as for `Trial.of`.
-
-    Example:
-        >>> patch(("small-reward", "small-reward"), seeds=4).audited.call
-        'no-gap'
-    """
-    pairs = [load_pair(source, root) for source in (pair if isinstance(pair, list) else [pair])]
-    if not pairs:
-        raise InputError("Name at least one pair.")
-    explaining = DiffPlan(budget, signals or {}) if explain and protocol != REGISTERED else None
-    plan = PatchPlan(
-        protocol, layers, conditions, controls, True, explaining, controls or not explain
-    )
-    names = distinct([p.name for p in pairs])
-    # Every pair is checked before any is run.
-    ready = [prepare_pair(replace(p, name=n), options) for p, n in zip(pairs, names, strict=True)]
-    check_budget(budget, len(ready[0][0].seeds))
-    results = [patch_pair(each, trial, plan) for trial, each in ready]
-    return results[0] if len(results) == 1 else PooledPatchResult(results)
+        return found
+    return replace(found, weights=diff_pair(pair, trial, replace(plan, only_weights=True), known))

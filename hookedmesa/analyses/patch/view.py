@@ -1,202 +1,317 @@
-"""One pair's patching: the short answer, then each protocol in full."""
+"""What the audit of a pair prints and draws: the answer, one table, and then the details."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.patch import answer
-from hookedmesa.analyses.patch.calls import Call
-from hookedmesa.analyses.patch.columns import Columns
-from hookedmesa.analyses.patch.findings import PatchFindings
-from hookedmesa.analyses.patch.wording import DIRECTION_NAMES, STATUS_WORDS, direction_sentence
-from hookedmesa.reports.document import Block, as_detail, number, percent, table, with_interval
-from hookedmesa.reports.notes import provenance
-from hookedmesa.reports.run import Run
+from hookedmesa.analyses.patch.findings import (
+    MOST_SIMULATED_SEEDS,
+    STATUS_WORDS,
+    Call,
+    PatchFindings,
+)
+from hookedmesa.reports.canvas import (
+    BLUE,
+    GREY,
+    ORANGE,
+    Figures,
+    band,
+    in_percent,
+    legend_below,
+    panels,
+    span_at_least,
+)
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    amounts,
+    as_detail,
+    meanings,
+    number,
+    share_with_interval,
+    table,
+    with_interval,
+)
 from hookedmesa.stats.audited import COUNTING, HEAD, TRANSFERRED
-from hookedmesa.stats.patching import REGISTERED
+from hookedmesa.stats.patching import AUDITED, BREAK, DIRECTION_NAMES, DIRECTIONS, RESCUE, Cell
 
-_STATUSES = {status: f"the patched policy {words}" for status, words in STATUS_WORDS.items()} | {
-    TRANSFERRED: "the patched policy scores and acts like the donor"
-}
-_REPLAY_TERMS = {
-    "mean, median": "of each seed's own share of its gap. A seed with almost no gap can have a "
-    "huge share, which pulls the mean far from the median",
-    "ratio of means": "the share of the mean gap that is moved; the steadiest of the three",
-    "clears": "all three are 0.8 or more",
-    "destructive": "the patched policy scores well outside the range of the two policies",
-}
-_DESTRUCTIVE_TEST = {
-    "blind": "The destructive test is blind here: its band covers the whole range of {}.",
-    "not tested": "The destructive test was not tested: the table has no columns for {}.",
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+COLOURS = {RESCUE: BLUE, BREAK: ORANGE}
+# A patch can move many times the gap, which would flatten the rest of a picture.
+LOWEST, HIGHEST = -2.0, 3.0
+_CONTROL_TERMS = {
+    "self": "a policy patched with its own activations; 0% unless they are replayed",
+    "untrained donor": "what a donor that has learned nothing moves",
+    "ridge stitch": "near 0% if the donor's layer still holds what the recipient needs; it never "
+    "shows a locus",
 }
 
 
-def _recurs(call: Call[Any] | None) -> list[Block]:
-    parts = {} if call is None else call.recurrence
-    shares = [f"{p} {share:.0%}" for p, share in parts.items() if call and getattr(call.verdict, p)]
-    text = f"Recurs when the seeds are resampled: {', '.join(shares)}."
-    return [Block("text", text)] * bool(shares)
+def comparison(found: PatchFindings) -> Block:
+    readout, (first, second) = found.rules.readout, found.sides
+    ours, theirs, has_gap = found.summary.baselines[readout]
+    text = f"Judged on {readout}"
+    if found.name != f"{first} vs {second}":
+        text += f" ({found.name})"
+    if not math.isnan(ours):
+        means = amounts(ours, theirs)
+        text += f": {first} {means[0]}, {second} {means[1]}"
+    text += f", over {found.summary.seeds} seeds." if found.summary.seeds else "."
+    if has_gap and found.rules.better.get(readout, 0) * (ours - theirs) < 0:
+        text += f" {second} is the better one, so here a rescue harms it and a break helps {first}."
+    return Block("text", text, terms=meanings(readout))
 
 
-def _matching_note(matching: pd.DataFrame, loci: list[str | None]) -> Block:
-    best = matching[matching["matching"] == 1]
-    layers = ", ".join(f"{row.layer} {row.similarity:.2f}" for row in best.itertuples())
-    rivals = f" {len(loci)} matchings were run; their loci: {', '.join(n or 'none' for n in loci)}."
-    return Block(
-        "note", f"Matched units' weights agree (cosine) by: {layers}.{rivals * (len(loci) > 1)}"
-    )
+def no_evidence(reasons: Iterable[str]) -> dict[str, str]:
+    """What a star in a table means, if it has any."""
+    listed = ", or ".join(dict.fromkeys(reasons))
+    return {"*": f"no evidence: the patched policy {listed}"} if listed else {}
 
 
-def _audited(result: PatchFindings) -> list[Block]:
-    verdict, profile = result.audited, result.profile
-    assert verdict is not None and profile is not None
-    blocks = [
-        Block(
-            "heading",
-            f"Audited protocol: {verdict.call}" + f", {verdict.locus}" * bool(verdict.locus),
-        )
-    ]
-    if verdict.call == "no-gap":
+def layer_table(
+    found: PatchFindings, protocol: str, marks: Mapping[Cell, str], terms: Mapping[str, str]
+) -> list[Block]:
+    """A row for each hidden layer that was patched. `terms` explain the `marks`."""
+    summary, (first, second), rows = found.summary, found.sides, []
+    for layer in found.rules.hidden_layers if found.has_gap else ():
+        cells = [Cell(protocol, layer, direction) for direction in DIRECTIONS]
+        if cells[0] in summary.cells:
+            shares = {cell: summary.transfer(cell, found.rules.readout) for cell in cells}
+            texts = (share_with_interval(shares[c], "transfer") + marks.get(c, "") for c in cells)
+            rows.append((layer, *texts))
+    how = "activations" if protocol == AUDITED else "recorded activations"
+    ways = {
+        "rescue": f"how far {second} moves to {first} on its {how} there",
+        "break": f"how far {first} moves to {second}, likewise",
+    }
+    title = f"Rescue patches {first} into {second}, a layer at a time; break is the reverse"
+    header = ("layer", *(f"{way} [95%]" if summary.seeds else way for way in ways))
+    return [table(title, header, rows, {**ways, **terms})] if rows else []
+
+
+def _needs_more_seeds(found: PatchFindings) -> bool:
+    """Whether only `diff`, which adds seeds as it needs them, found the gap."""
+    explained = found.explanation and found.explanation.call not in ("no-gap", "actions-differ")
+    return bool(explained and found.audited and found.audited.call == "no-gap")
+
+
+def answer(found: PatchFindings) -> list[Block]:
+    """What was found comes first, and why no layer is named comes after it."""
+    call, explanation = found.audited_call, found.explanation
+    assert call is not None
+    statuses = {c: found.status(c) for c in found.summary.cells if c.protocol == AUDITED}
+    void = {c: STATUS_WORDS[s] for c, s in statuses.items() if found.has_gap and s not in COUNTING}
+    layers = layer_table(found, AUDITED, dict.fromkeys(void, " *"), no_evidence(void.values()))
+    compared = [comparison(found)] if found.summary.cells else []
+    if explanation is None:
+        swaps = [
+            Block("text", f"Swapping weights: {f.sentence}", detail=place > 0 or not f.confirmed)
+            for place, f in enumerate(found.weights.found if found.weights else [])
+        ]
+        return [Block("lead", call.sentence), *compared, *layers, *swaps]
+    evidence, said = explanation.evidence(), call.sentence
+    if any(block.kind == "table" and not block.detail for block in evidence):
+        layers = []
+    if _needs_more_seeds(found):
+        said = "No layer was judged, since the gap shows only over more seeds than were patched."
+    # Two answers of "no gap" say the same, unless one adds a readout to try.
+    is_echo = explanation.call == call.verdict.call and not found.other_readouts
+    why = Block("text", said, detail=is_echo)
+    return [explanation.lead(), *evidence, *layers, why, *as_detail(compared)]
+
+
+def heading(protocol: str, call: Call[Any]) -> list[Block]:
+    """A protocol's call, and how often each of its parts recurs."""
+    verdict = call.verdict
+    named = ", ".join(filter(None, (verdict.call or "no call", verdict.locus)))
+    blocks = [Block("heading", f"{protocol.title()} protocol: {named}")]
+    if shares := [
+        f"{p} {share:.0%}" for p, share in call.recurrence.items() if getattr(verdict, p)
+    ]:
+        blocks.append(Block("text", f"Recurs when the seeds are resampled: {', '.join(shares)}."))
+    return blocks
+
+
+def _direction_sentence(found: PatchFindings, direction: str, locus: str | None) -> str:
+    if locus not in (None, HEAD):
+        return f"transferred from {locus} on."
+    cell = Cell(AUDITED, found.rules.hidden_layers[-1], direction)
+    opening = "no locus" if locus is None else "not complete before the head"
+    status = STATUS_WORDS[found.status(cell)]
+    sentence = f"{opening}; at {cell.layer} it {status} ({found.ratio(cell):.2f})."
+    rivals = [c for c in found.summary.cells if c.is_audited and c[1:] == cell[1:]]
+    if transferred := sum(found.status(each) == TRANSFERRED for each in rivals):
+        sentence += f" It transfers there under {transferred} of {len(rivals)} matchings."
+        if transferred == len(rivals):
+            sentence += " They disagree on the layer from which it does."
+    return sentence
+
+
+def details(found: PatchFindings) -> list[Block]:
+    call, profile = found.audited_call, found.profile
+    if call is None or profile is None:
+        return []
+    blocks = heading(AUDITED, call)
+    if not found.has_gap:
         return blocks
-    for direction, name in DIRECTION_NAMES.items():
-        sentence = direction_sentence(verdict, result.summary, result.rules, direction)
-        blocks.append(Block("text", f"{name.title()}: {sentence}"))
-    rows = [
-        (
-            DIRECTION_NAMES[row["direction"]],
-            row["layer"],
-            number(1) if row["layer"] == HEAD else with_interval(row, "transfer"),
-            number(row["share"]),
-            ""
-            if row["layer"] == HEAD
-            else row["status"] + " (does not count)" * (row["status"] not in COUNTING),
-        )
-        for row in profile[profile["layer"] != "input"].to_dict("records")
-    ]
-    blocks += _recurs(result.audited_call)
+    for direction, locus in call.verdict.direction_loci.items():
+        sentence = _direction_sentence(found, direction, locus)
+        blocks.append(Block("text", f"{DIRECTION_NAMES[direction].title()}: {sentence}"))
+    rows, terms = [], {"adds": "the transfer less that of the layer before"}
+    for row in profile[profile["layer"] != "input"].to_dict("records"):
+        transfer, status = number(1), ""
+        if row["layer"] != HEAD:
+            transfer, status = with_interval(row, "transfer"), row["status"]
+            terms[status] = f"the patched policy {STATUS_WORDS[status]}"
+            if status not in COUNTING:
+                status += " (does not count)"
+                terms["does not count"] = "the figure is no evidence of where the difference is"
+        way = DIRECTION_NAMES[row["direction"]]
+        rows.append((way, row["layer"], transfer, number(row["share"]), status))
     title = "Transfer with a live donor and matched units: 0 is the recipient, 1 the donor"
-    used = {status: _STATUSES[status] for status in profile["status"] if status in _STATUSES}
-    terms = {"adds": "the transfer less that of the layer before"} | used
-    if any(status not in COUNTING for status in used):
-        terms["does not count"] = "the figure is no evidence of where the difference is"
     header = ("direction", "layer", "transfer [95%]", "adds", "status")
     blocks.append(table(title, header, rows, terms))
-    if "matching" in result.extras:
-        blocks.append(_matching_note(result.extras["matching"], verdict.loci_by_matching))
+    if found.matching is not None:
+        best = found.matching[found.matching["matching"] == 1]
+        layers = ", ".join(f"{row.layer} {row.similarity:.2f}" for row in best.itertuples())
+        note = f"Matched units' weights agree (cosine) by: {layers}."
+        if len(loci := [locus or "none" for locus in call.verdict.loci_by_matching]) > 1:
+            note += f" {len(loci)} matchings were run; their loci: {', '.join(loci)}."
+        blocks.append(Block("note", note))
     return blocks
 
 
-def _registered(result: PatchFindings) -> list[Block]:
-    verdict, call = result.registered, result.registered_call
-    assert verdict is not None and call is not None
-    blocks = [
-        Block(
-            "heading",
-            f"Registered protocol: {verdict.call or 'no call'}"
-            + f", {verdict.locus}" * bool(verdict.locus),
-        )
-    ]
-    blocks.append(Block("text", call.sentence))
-    if verdict.withheld == "no-gap":
-        return blocks
-    blocks += _recurs(call)
-    blocks.append(Block("text", f"Minimal patch: {verdict.minimal_patch or 'none'}."))
-    cells = result.cells[result.cells["protocol"] == REGISTERED]
-    mean, median, _ = Columns.of(result.rules.readout).statistics
-    main = Columns.of(result.rules.main_readout)
-    # A pair of whole layers repeats its deeper layer, unless the table came from elsewhere.
-    deeper = cells.assign(layer=cells["layer"].str.rpartition("+")[2])
-    shown = cells[~deeper.duplicated(["layer", "direction", mean])]
-    rows = [
-        (
-            DIRECTION_NAMES[row["direction"]],
-            row["layer"],
-            number(row[mean]),
-            number(row[median]),
-            with_interval(row, "transfer"),
-            number(row.get(main.mean("patched"))),
-            "destructive" if row["destructive"] else "clears" if row["clears_p4"] else "",
-        )
-        for row in shown.sort_values("direction", ascending=False, kind="stable").to_dict("records")
-    ]
-    header = ("direction", "layer", "mean", "median", "ratio of means", main.label, "")
-    blocks.append(table("Patch success with a replayed donor", header, rows, _REPLAY_TERMS))
-    if len(shown) < len(cells):
-        blocks.append(Block("note", "Each consecutive pair of layers equals its deeper layer."))
-    if verdict.destructive_test in _DESTRUCTIVE_TEST:
-        blocks.append(
-            Block(
-                "note",
-                _DESTRUCTIVE_TEST[verdict.destructive_test].format(result.rules.main_readout),
-            )
-        )
-    return blocks
-
-
-def _controls(controls: pd.DataFrame, cka: pd.DataFrame, main: Columns) -> list[Block]:
-    rows = []
-    for (control, layer), both in controls.groupby(["control", "layer"], sort=False):
-        values = [*both["transfer"], *both[main.mean("patched")]]
-        rows.append((control, layer, *map(number, values[:2]), " / ".join(map(number, values[2:]))))
-    same_depth = cka[cka["protected_layer"] == cka["collapsed_layer"]]
-    similarity = ", ".join(
-        f"{row.protected_layer} {row.cka:.2f}" for row in same_depth.itertuples()
-    )
+def controls(found: PatchFindings) -> list[Block]:
+    """Those at the locus, or else at the last hidden layer; and then, as details, all."""
+    if found.controls is None:
+        return []
+    alike = ", ".join(f"{a} {cka:.2f}" for (a, b), cka in found.cka.items() if a == b)
+    similarity = Block("text", f"Linear CKA between the two policies: {alike}.", detail=True)
+    if not found.has_gap:
+        return [Block("note", "Without a gap, the controls' shares of it are noise."), similarity]
+    summary, rules, rows = found.controls, found.rules, []
+    for control, layer in dict.fromkeys(cell[:2] for cell in summary.cells):
+        cells = [Cell(control, layer, direction) for direction in DIRECTIONS]
+        shares = (summary.transfer(cell, rules.readout) for cell in cells)
+        scores = amounts(*(summary.cells[cell][rules.main_readout].patched for cell in cells))
+        texts = (share_with_interval(share, "transfer") for share in shares)
+        rows.append((control, layer, *texts, " / ".join(scores)))
+    shown, ways = found.shown_layer, ("rescue [95%]", "break [95%]")
+    there = [(control, *shares) for control, layer, *shares, _ in rows if layer == shown]
+    every = table("Every control", ("control", "layer", *ways, rules.main_readout), rows)
     return [
-        Block("heading", "Controls"),
-        table(
-            "Transfer under each control",
-            ("control", "layer", "rescue", "break", main.label),
-            rows,
-        ),
-        Block(
-            "note",
-            "The two matched self-patches should give 0. The replayed one and the untrained donor "
-            "show what a wrecked agent scores. A ridge stitch near 0 means that the donor's layer "
-            "still holds what the recipient needs; it never shows a locus.",
-        ),
-        Block("text", f"Linear CKA between the two policies: {similarity}."),
+        table(f"Controls at {shown}", ("control", *ways), there, _CONTROL_TERMS),
+        *as_detail([Block("heading", "Controls"), every, similarity]),
     ]
 
 
-def _controls_at_one_layer(result: PatchFindings) -> Block:
-    controls, hidden = result.extras["controls"], result.rules.hidden_layers
-    locus = result.audited and result.audited.locus
-    layer = locus if locus in hidden else hidden[-1]
-    rows = [
-        (control, *map(percent, both["transfer"]))
-        for control, both in controls[controls["layer"] == layer].groupby("control", sort=False)
-    ]
-    terms = {
-        "self": "a policy patched with its own activations; 0% unless they are replayed",
-        "untrained donor": "what a wrecked agent scores",
-        "ridge stitch": "near 0% if the donor's layer still holds what the recipient needs",
-    }
-    return table(f"Controls at {layer}", ("control", "rescue", "break"), rows, terms)
+def suggestions(found: PatchFindings) -> Iterator[Suggestion]:
+    call, readout = found.audited_call, ("--readout", found.rules.readout)
+    if _needs_more_seeds(found) and found.summary.seeds:
+        more = ("--seeds", str(min(4 * found.summary.seeds, MOST_SIMULATED_SEEDS)))
+        yield Suggestion("To judge the layers on more seeds", "patch", (), (*more, *readout))
+    elif others := found.other_readouts:
+        yield Suggestion(f"They do differ on {others[0]}", "patch", (), ("--readout", others[0]))
+    elif call is None:
+        yield Suggestion("To audit this call", "patch", (), readout)
+    # A recording has no more seeds to give.
+    elif call.seeds_needed and not (found.explanation or "agreement" in found.rules.readout):
+        yield Suggestion("To settle the answer", "patch", (), ("--seeds", str(call.seeds_needed)))
+    elif (locus := call.verdict.locus) not in (None, HEAD):
+        purpose = f"To find how many directions of {locus} carry the difference"
+        yield Suggestion(purpose, "subspace", (), ("--layer", str(locus)))
 
 
-def describe(result: PatchFindings) -> list[Block]:
-    short, blocks = answer.describe(result), list[Block]()
-    if result.profile is not None:
-        blocks += _audited(result)
-    if result.registered is not None:
-        blocks += _registered(result)
-    if result.disagreement:
-        blocks += [
-            Block("heading", "Why the protocols disagree"),
-            Block("text", result.disagreement),
+def pooled_tables(pooled: pd.DataFrame) -> list[Block]:
+    """For the cells of `pooled_transfers` that several pairs have."""
+    shared = pooled[(pooled["n_pairs"] > 1) & ~pooled["layer"].str.contains("+", regex=False)]
+    ordered, blocks = shared.sort_values(["protocol", "direction"], ascending=[True, False]), []
+    for (_, readout), group in ordered.groupby(["hidden_layers", "readout"], sort=False):
+        rows = [
+            (
+                r["protocol"],
+                DIRECTION_NAMES[r["direction"]],
+                r["layer"],
+                with_interval(r, "transfer"),
+                r["n_pairs"],
+            )
+            for r in group.to_dict("records")
         ]
-    if "controls" in result.extras:
-        short.append(_controls_at_one_layer(result))
-        blocks += _controls(
-            result.extras["controls"], result.extras["cka"], Columns.of(result.rules.main_readout)
-        )
-    return short + as_detail(blocks)
+        title = f"Mean transfer of {readout}; the interval resamples pairs, then episodes"
+        header = ("protocol", "direction", "layer", "transfer [95%]", "pairs")
+        blocks.append(table(title, header, rows))
+    rule = "pairs with a gap, the same layers and readout, and each seed's results"
+    if not blocks:
+        return [Block("note", f"Nothing is pooled: that takes two {rule}.")]
+    return [*blocks, Block("note", f"A mean is of all {rule}, even where a cell does not count.")]
 
 
-def notes(run: Run, sides: Sequence[str] | None = None) -> list[Block]:
-    """That a condition was not run again, since it equals another, changes no figure."""
-    blocks = provenance(run, sides)
-    return [replace(b, detail=b.detail or "equals 'clean' exactly" in b.text) for b in blocks]
+def _draw_profile(found: PatchFindings) -> "Figure":
+    title = f"{found.name}: how much of the gap each layer's activations carry"
+    figure, (axes,) = panels(height=4.2, title=title)
+    places, profile = ["input", *found.rules.hidden_layers, HEAD], found.profile
+    replayed = [cell for cell in found.summary.cells if not cell.is_audited]
+    for direction, sides in zip(DIRECTIONS, (found.sides, found.sides[::-1]), strict=True):
+        name, colour = DIRECTION_NAMES[direction], COLOURS[direction]
+        if profile is not None:
+            rows, label = profile[profile["direction"] == direction], " into ".join(sides)
+            band(axes, range(len(places)), rows, "transfer", colour, label=f"{name}: {label}")
+        own = [cell for cell in replayed if cell.direction == direction and cell.layer in places]
+        if points := sorted((places.index(cell.layer), found.ratio(cell)) for cell in own):
+            axes.plot(*np.transpose(points), ".:", color=colour, label=f"{name}, replayed")
+    if profile is not None:
+        void = profile[profile["status"].notna() & ~profile["status"].isin(COUNTING)]
+        if len(void):
+            x, label = void["layer"].map(places.index), "no evidence: unlike either policy"
+            axes.scatter(x, void["transfer"], 90, "black", marker="x", label=label, zorder=3)
+    for level in (0, 1):
+        axes.axhline(level, color=GREY, linewidth=0.6)
+    (low, high), label = axes.get_ylim(), f"gap in {found.rules.readout} moved"
+    if low < LOWEST or high > HIGHEST:
+        axes.set_yscale("symlog", linthresh=1, linscale=2)
+        axes.autoscale(axis="y")
+        low, high = axes.get_ylim()
+        ticks = np.outer([-1, 1], [0, 1, 3, 10, 100, 1000]).ravel()
+        axes.set_yticks(np.unique(ticks[(low <= ticks) & (ticks <= high)]))
+        label += "\n(log scale past ±100%)"
+    rotation, side = (40, "right") if len("".join(places)) > 48 else (0, "center")
+    axes.set_xticks(range(len(places)), places, rotation=rotation, ha=side)
+    axes.set(ylabel=label)
+    in_percent(axes.yaxis)
+    legend_below(figure)
+    return figure
+
+
+def _draw_readouts(found: PatchFindings) -> "Figure":
+    """Without a gap, shares of it would be noise, so this shows the readout itself."""
+    summary, readout = found.summary, found.rules.readout
+    figure, (axes,) = panels(title=f"{found.name}: no measurable gap in {readout} on these seeds")
+    protocol = summary.protocols()[0] if found.profile is None else AUDITED
+    means = summary.baselines[readout][:2]
+    for direction, mean, sides in zip(
+        DIRECTIONS, means, (found.sides, found.sides[::-1]), strict=True
+    ):
+        cells = (Cell(protocol, layer, direction) for layer in found.rules.hidden_layers)
+        patched = {c.layer: summary.cells[c][readout].patched for c in cells if c in summary.cells}
+        colour, label = COLOURS[direction], " into ".join(sides)
+        axes.axhline(mean, color=colour, linewidth=0.8, label=f" {sides[0]} alone")
+        axes.plot(list(patched), list(patched.values()), "o", color=colour, label=f" {label}")
+    axes.set(xlabel="patched layer", ylabel=readout)
+    span_at_least(axes, "y", np.nan_to_num(means[0]))
+    legend_below(figure)
+    return figure
+
+
+def figures(found: PatchFindings) -> Figures:
+    """The answer's picture comes first."""
+    draw = partial(_draw_profile if found.has_gap else _draw_readouts, found)
+    own: Figures = {"profile": draw} if found.summary.cells else {}
+    if found.explanation:
+        return found.explanation.figures() | own | found.pictures
+    return own | found.pictures | (found.weights.figures() if found.weights else {})

@@ -1,1 +1,1 @@
-"""`subspace`: how many directions of a layer carry the difference?"""
+"""How many directions of a layer carry the difference? `mesa/patching/` makes `subspace` of it."""

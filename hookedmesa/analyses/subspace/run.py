@@ -1,172 +1,167 @@
-"""Patching a layer's leading directions, rank by rank."""
+"""Patching some directions of a layer, rank by rank, beside their controls."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Unpack
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import pandas as pd
-
-from hookedmesa.analyses.common import describe_run
-from hookedmesa.analyses.directions import live_difference
-from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
-from hookedmesa.analyses.patch import protocols
-from hookedmesa.analyses.patch.run import PatchPlan, patch_pair
-from hookedmesa.analyses.subspace.choice import (
-    CONTROLS,
-    LEARNED,
-    METHODS,
-    PCA,
-    UNTRAINED,
-    Candidate,
-    Choice,
-    with_controls,
+from hookedmesa.analyses.directions import live_difference, spread_of
+from hookedmesa.analyses.pairs import Pair
+from hookedmesa.analyses.patch.sweeps import (
+    Patch,
+    patch_live,
+    patch_replayed,
+    patched_layers,
+    roles,
 )
-from hookedmesa.analyses.subspace.gradients import head_rows
-from hookedmesa.analyses.subspace.learned import Learner, Sources
-from hookedmesa.analyses.subspace.measure import measure, replayed_difference
-from hookedmesa.analyses.subspace.result import SubspaceResult
-from hookedmesa.analyses.subspace.shape import judge
-from hookedmesa.directions.basis import Basis, load_basis
-from hookedmesa.episodes.trial import Trial, TrialOptions
-from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.matching.weights import match
-from hookedmesa.stats.patching import AUDITED
+from hookedmesa.analyses.subspace.fitting import Learner, head_rows
+from hookedmesa.directions.basis import Basis, Spread
+from hookedmesa.envs.record import Readouts
+from hookedmesa.episodes.rollout import record
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.errors import InputError, check_count
+from hookedmesa.interventions.edits import Replace, ReplaceSubspace
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.sites import Site
+from hookedmesa.stats.patching import AUDITED, BREAK, Cell, Measurements
+
+DEFAULT_RANKS = (1, 2, 3, 5, 10, 20)
+MAX_RANKS = 64
+PCA, WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE = "pca", "whole layer", "random", "mean difference"
+LEARNED, UNTRAINED, HEAD_ROWS = "learned", "untrained donor", "head rows"
+METHODS = (PCA, LEARNED)
+CONTROLS = (WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE, UNTRAINED, HEAD_ROWS)
 
 
-def _loci(
-    pair: Pair, trial: Trial, chosen: Sequence[str], notes: list[str]
-) -> tuple[dict[str, str], protocols.Baselines]:
-    """Each protocol's locus, and the baselines that finding it ran."""
-    plan = PatchPlan("both" if len(chosen) > 1 else chosen[0], pictures=False)
-    found, layers = patch_pair(pair, trial, plan), {}
-    hidden = found.rules.hidden_layers
-    for protocol in chosen:
-        locus = getattr(found, protocol).locus
-        layers[protocol] = locus if locus in hidden else hidden[-1]
-        if locus not in hidden:
-            notes.append(f"The {protocol} protocol names no hidden layer, so the last one is used.")
-    assert found.measured is not None
-    return layers, (found.measured.protected, found.measured.collapsed)
+class Candidate(NamedTuple):
+    """No basis is the whole layer. `for_break` is given where the two recipients' bases differ."""
+
+    kind: str
+    basis: Basis | None
+    for_break: Basis | None = None
+
+    def towards(self, direction: str) -> Basis | None:
+        return self.for_break if direction == BREAK and self.for_break else self.basis
 
 
-def subspace(
-    pair: PairSource,
-    *,
-    method: str = PCA,
-    layer: str | None = None,
-    ranks: Sequence[int] | None = None,
-    components: Sequence[int] = (),
-    basis: Basis | str | Path | None = None,
-    protocol: str | None = None,
-    fit_seed_start: int | None = None,
-    root: str | Path | None = None,
-    **options: Unpack[TrialOptions],
-) -> SubspaceResult:
-    """Patch only a few of the directions in which two policies' activations differ.
+@dataclass(frozen=True)
+class Request:
+    """The leading directions at each of `ranks`, and the `components` together.
 
-    Args:
-        pair: A bundled pair's name, a tuple (better, worse), or a `Pair`.
-        method: `pca` takes the leading directions of the difference. `learned` fits each rank
-            by gradient, so that the patched actions are the donor's.
-        layer: A site of the actor's network. By default, each protocol's locus.
-        ranks: By default 1, 2, 3, 5, 10 and 20.
-        components: Directions to patch together and alone, counted from 1.
-        basis: Saved directions, in place of fitted ones.
-        protocol: `registered`, `audited` or `both`. By default both, or `audited` for `learned`.
-        fit_seed_start: The first of the seeds to fit on. By default 30000.
-        root: The folder of a named pair's original files.
-        **options: The environment and the seeds, as for `Trial.of`.
-
-    Example:
-        >>> pair = ("small-signature-terminal", "small-reward")
-        >>> subspace(pair, layer="net.3", ranks=[2], seeds=4).bases["audited"].rank
-        2
+    They are those of a `saved` basis, or else are found by `method`.
     """
-    if method not in METHODS:
-        raise unknown_name("method", method, METHODS)
-    if method == LEARNED and (basis is not None or len(components)):
-        raise InputError(
-            f"{option('method', LEARNED)} fits each rank afresh, so it takes neither "
-            f"{option('basis')} nor {option('components')}."
-        )
-    if protocol is None:
-        protocol = AUDITED if method == LEARNED else "both"
-    trial, ready = prepare_pair(load_pair(pair, root), options)
-    trial, fitting = trial.held_out(fit_seed_start)
-    hidden, policy = protocols.patched_layers(ready), ready.protected
-    overlap = bool({*trial.seeds} & {*fitting.seeds})
-    notes = ["The directions were fitted on seeds that also score them."] * overlap
-    given = load_basis(basis) if isinstance(basis, str | Path) else basis
-    if layer is None and given is not None:
-        layer = given.layer
-    if layer is not None and layer not in policy.wiring.sites:
-        raise unknown_name("layer", layer, policy.wiring.sites)
 
-    def choice_at(site: str) -> Choice:
-        return Choice.at(site, policy.width(site), given, ranks, components)
+    method: str
+    saved: Basis | None
+    ranks: Sequence[int] | None
+    components: Sequence[int]
 
-    # Finding the locus is slow, so first refuse a rank that no layer could hold.
-    if layer is not None or given is None:
-        choice_at(layer or max(hidden, key=policy.width))
-    chosen = protocols.protocols_for(protocol, trial, notes)
-    matched = (
-        replace(ready, collapsed=match(ready.collapsed, to=policy)) if AUDITED in chosen else ready
-    )
-    if layer is None:
-        layers, baselines = _loci(ready, trial, chosen, notes)
-    else:
-        layers, baselines = dict.fromkeys(chosen, layer), protocols.run_baselines(ready, trial)
-        if not policy.site(layer).cuts:
-            notes.append(f"Some of the network goes around {layer}, and stays the recipient's.")
+    def ranks_at(self, layer: str, width: int) -> list[int]:
+        """It checks them against the layer, so that a mistake is refused before any episode."""
+        available, limit, defaults = width, f"the width of {layer}", list(DEFAULT_RANKS)
+        if self.saved is not None:
+            self.saved.check_width(width, layer)
+            available, limit = self.saved.rank, "the rank of the basis"
+            defaults.append(available)
+        usual = [] if self.components else [rank for rank in defaults if rank <= available]
+        ranks = sorted(set(usual if self.ranks is None else self.ranks))
+        check_count("The number of ranks", len(ranks) + bool(self.components), 1, MAX_RANKS)
+        for name, numbers, lowest in (("rank", ranks, 0), ("component", self.components, 1)):
+            for number in (n for n in numbers if not lowest <= n <= available):
+                allowed = f"from {lowest} to {available}, {limit}"
+                raise InputError(f"A {name} must be {allowed}, not {number}.")
+        return ranks
 
-    unpatched = protocols.measurements(trial, baselines, {})
-    rules = protocols.rules_for(ready, trial, unpatched)
-    rows, shapes, bases = [], {}, {}
-    for name, site in layers.items():
-        choice, used = choice_at(site), matched if name == AUDITED else ready
-        if name == AUDITED:
-            spread = live_difference(*used.sides, policy.site(site), fitting)
-        else:
-            spread = replayed_difference(used, policy.site(site), fitting)
-        directions = given or Basis(spread.principal_directions(), site, name)
-        batches: list[tuple[list[Candidate], Sources | None]]
-        if method == LEARNED:
-            learner = Learner(used, site, name, fitting)
-            fitted = {rank: learner.fit(rank) for rank in choice.ranks}
-            untrained = [Candidate(UNTRAINED, learner.fit(r, untrained=True)) for r in choice.ranks]
-            own = [Candidate(LEARNED, each) for each in fitted.values()]
-            batches = [(with_controls(own, spread), None), (untrained, learner.untrained)]
-            bases[name] = fitted[choice.directions_used]
-            bases |= {f"{name}-rank-{rank}": each for rank, each in fitted.items()}
-        else:
-            batches = [(with_controls(choice.of(directions), spread), None)]
-            bases[name] = directions.columns(range(choice.directions_used))
-        if site in (hidden[-1], *policy.hidden_layers[-1:]):
-            batches.append(([head_rows(used, site, fitting)], None))
-        runs = [
-            replace(unpatched, patched=cells)
-            for batch, sources in batches
-            for cells in measure(used, name, site, batch, trial, sources)
+
+class Subspaces(NamedTuple):
+    """The whole layer comes first. `bases` are those to save, by name."""
+
+    candidates: list[Candidate]
+    runs: list[Measurements]
+    spread: Spread
+    bases: dict[str, Basis]
+
+
+def replayed_difference(pair: Pair, site: Site, trial: Trial) -> Spread:
+    """The second policy's less the first's, each on its own path, while both episodes last."""
+    first, second = (record(side, trial, [site.name]) for side in pair.sides)
+    steps = min(first.alive.shape[1], second.alive.shape[1])
+    both = first.alive[:, :steps] & second.alive[:, :steps]
+    before, after = (run.cache[site.name][:, :steps][both] for run in (first, second))
+    return spread_of(site, after - before)
+
+
+def _with_controls(chosen: list[Candidate], spread: Spread) -> list[Candidate]:
+    """The whole layer first, then `chosen`, a random subspace of each rank, and the mean."""
+    ranks = dict.fromkeys(each.basis.rank for each in chosen if each.basis is not None)
+    controls = [Candidate(RANDOM, Basis.random(len(spread.mean), rank)) for rank in ranks]
+    if spread.mean.any():
+        controls.append(Candidate(MEAN_DIFFERENCE, Basis.spanning(spread.mean)))
+    return [Candidate(WHOLE_LAYER, None), *chosen, *controls]
+
+
+def _measure(
+    pair: Pair,
+    protocol: str,
+    layer: str,
+    candidates: list[Candidate],
+    trial: Trial,
+    sources: Mapping[str, HookedMesaPolicy],
+) -> list[dict[Cell, Readouts]]:
+    """Each candidate's two cells. `sources`, by direction, give in the donors' place."""
+    found: list[dict[Cell, Readouts]] = [{} for _ in candidates]
+    for direction, recipient, donor in roles(*pair.sides):
+        source = sources.get(direction, donor)
+        patches: list[Patch] = [
+            (layer, Replace() if basis is None else ReplaceSubspace(basis.to(trial.device)))
+            for basis in (each.towards(direction) for each in candidates)
         ]
-        candidates = [each for batch, _ in batches for each in batch]
-        judged, shapes[name] = judge(candidates, runs, spread, rules)
-        rows += judged
+        if protocol == AUDITED:
+            runs = patch_live(recipient, donor, patches, trial, "Patching subspaces", source)
+        else:
+            runs = patch_replayed(recipient, source, patches, trial)[1]
+        for cells, readouts in zip(found, runs, strict=True):
+            cells[Cell(protocol, layer, direction)] = readouts
+    return found
 
-    table = pd.DataFrame(rows).drop(columns=["health_readout", "hidden_layers"])
-    is_control = table["subspace"].isin(CONTROLS)
-    run = describe_run(
-        ready.sides,
-        trial,
-        notes,
-        inputs=[basis] if isinstance(basis, str | Path) else [],
-        pair=ready.name,
-        layers=layers,
-        readout=rules.readout,
-        method=method,
-        protocol=protocol,
-        fit_seeds=len(fitting.seeds),
-        fit_seed_start=fitting.seeds[0],
-    )
-    cells, controls = (table[rows].reset_index(drop=True) for rows in (~is_control, is_control))
-    return SubspaceResult(run, cells, controls, shapes, bases, ready.names)
+
+def patch_subspaces(
+    pair: Pair,
+    protocol: str,
+    layer: str,
+    request: Request,
+    trials: tuple[Trial, Trial],
+    unpatched: Measurements,
+) -> Subspaces:
+    """`trials` are the one that scores and the one that fits. The audited protocol has a live
+    donor, and needs a pair with matched units; any other replays the donor."""
+    (trial, fitting), first = trials, pair.sides[0]
+    site, ranks = first.site(layer), request.ranks_at(layer, first.width(layer))
+    if protocol == AUDITED:
+        spread = live_difference(*pair.sides, site, fitting)
+    else:
+        spread = replayed_difference(pair, site, fitting)
+    batches: list[tuple[list[Candidate], Mapping[str, HookedMesaPolicy]]]
+    if request.method == LEARNED:
+        learner = Learner(pair, layer, protocol, fitting)
+        fitted = {f"{protocol}-rank-{rank}": learner.fit(rank) for rank in ranks}
+        chosen = [Candidate(LEARNED, basis) for basis in fitted.values()]
+        untrained = [Candidate(UNTRAINED, learner.fit(rank, untrained=True)) for rank in ranks]
+        batches = [(_with_controls(chosen, spread), {}), (untrained, learner.untrained)]
+        bases = {protocol: fitted[f"{protocol}-rank-{ranks[-1]}"]} | fitted
+    else:
+        directions = request.saved or Basis(spread.principal_directions(), layer, protocol)
+        kind = PCA if request.saved is None else "saved basis"
+        chosen = [Candidate(kind, directions.columns(range(rank))) for rank in ranks]
+        if numbers := sorted(set(request.components)):
+            label = f"components {' '.join(map(str, numbers))}"
+            chosen.append(Candidate(label, directions.columns([n - 1 for n in numbers])))
+        batches = [(_with_controls(chosen, spread), {})]
+        bases = {protocol: directions.columns(range(max([*ranks, *numbers])))}
+    if layer in (patched_layers(pair)[-1], *first.hidden_layers[-1:]):
+        batches.append(([Candidate(HEAD_ROWS, *head_rows(pair, layer, fitting))], {}))
+    runs = [
+        replace(unpatched, patched=cells)
+        for batch, sources in batches
+        for cells in _measure(pair, protocol, layer, batch, trial, sources)
+    ]
+    return Subspaces([each for batch, _ in batches for each in batch], runs, spread, bases)

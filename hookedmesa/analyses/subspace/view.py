@@ -1,39 +1,32 @@
-"""Patch success against rank."""
+"""The gap that a subspace carries against its rank, in words, a table and a picture.
+
+Each takes one protocol's rows: a subspace in a direction, with any `doubt` about its figure.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from hookedmesa.analyses.patch.wording import NO_EVIDENCE
-from hookedmesa.analyses.subspace.choice import (
+from hookedmesa.analyses.patch.view import COLOURS, no_evidence
+from hookedmesa.analyses.subspace.run import (
     CONTROLS,
     HEAD_ROWS,
     LEARNED,
+    METHODS,
     PCA,
     RANDOM,
     UNTRAINED,
     WHOLE_LAYER,
 )
-from hookedmesa.analyses.subspace.shape import Shape
-from hookedmesa.registry import REGISTRY
-from hookedmesa.reports.document import (
-    Block,
-    as_detail,
-    meanings,
-    percent,
-    share_with_interval,
-    table,
-)
-from hookedmesa.reports.run import Run
-from hookedmesa.stats.patching import AUDITED
+from hookedmesa.reports.canvas import GREY, band, in_percent, legend_below, panels
+from hookedmesa.reports.document import Block, listing, percent, share_with_interval, table
+from hookedmesa.stats.patching import AUDITED, DIRECTION_NAMES
 
-SHAPES = {
-    "GG6b-shape-A": "a few directions carry the difference",
-    "GG6b-shape-B": "the difference is spread over many directions",
-    "GG6b-shape-C": "even the whole layer does not cleanly carry the difference",
-    "inconclusive": "the ranks that were tried show neither a few directions nor many",
-}
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _KINDS = {
     PCA: "the principal components of the two policies' difference",
     HEAD_ROWS: "the directions that the last Linear layer reads",
@@ -41,90 +34,94 @@ _KINDS = {
 MOST_RANKS = 8
 
 
-def _opening(protocol: str, shape: Shape) -> str:
-    return f"At {shape.layer}" + ", with recorded activations replayed" * (protocol != AUDITED)
+@dataclass(frozen=True)
+class Shape:
+    """How many directions of a layer carry its patch.
+
+    Attributes:
+        rank_for_variance: How many principal components hold 90% of the difference's variance.
+        rank_for_patch: The lowest rank that was tried and reproduces the whole layer's effect.
+        shortfall: Why patching the whole layer does not make it a locus, if it does not.
+    """
+
+    layer: str
+    call: str | None
+    has_gap: bool
+    rank_for_variance: int
+    rank_for_patch: int | None
+    shortfall: str | None
 
 
-def sentence(protocol: str, shape: Shape) -> str:
-    opening = _opening(protocol, shape)
-    if not shape.has_gap:
-        return f"{opening}, there is nothing to find: the two policies do not measurably differ."
-    if shape.shortfall is not None:
-        return f"{opening}, {SHAPES[str(shape.call)]}. With all of it patched, {shape.shortfall}."
-    rank = shape.rank_for_patch
-    takes = "No rank that was tried" if rank is None else f"Rank {rank}"
-    return (
-        f"{opening}, {SHAPES[str(shape.call)]}. {takes} reproduces the layer's effect, and rank "
-        f"{shape.rank_for_variance} holds 90% of the difference's variance."
-    )
-
-
-def _transfers(own: pd.DataFrame, kind: str, rank: int | None = None) -> "pd.Series[float]":
+def _rows(own: pd.DataFrame, kind: str, rank: int | None = None) -> pd.DataFrame:
     rows = own[own["subspace"] == kind]
-    return (rows if rank is None else rows[rows["rank"] == rank])["transfer"]
+    return rows if rank is None else rows[rows["rank"] == rank]
 
 
-def learned_sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
-    """Of the lowest rank that reproduces the patch, or else of the best. `own` is the table."""
+def _moves(own: pd.DataFrame, kind: str, rank: int | None = None) -> str:
+    return " / ".join(map(percent, _rows(own, kind, rank)["transfer"]))
+
+
+def sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
+    """Of the lowest rank that reproduces the layer's effect, or else of the best."""
+    opening = f"At {shape.layer}"
+    if protocol != AUDITED:
+        opening += ", with recorded activations replayed"
     if not shape.has_gap:
-        return sentence(protocol, shape)
-    opening = _opening(protocol, shape)
+        return (
+            f"{opening}, there is nothing to find: on these seeds the two policies do not "
+            f"measurably differ on {own['readout'].iloc[0]}."
+        )
     if shape.shortfall is not None:
         return (
-            f"{opening}, even the whole layer does not cleanly carry the difference, so a learned "
-            f"subspace says nothing of where it is. With all of it patched, {shape.shortfall}."
+            f"{opening}, even the whole layer does not cleanly carry the difference, so no part of "
+            f"it shows where that is. With all of it patched, {shape.shortfall}."
         )
-    worse_way = own[own["subspace"] == LEARNED].groupby("rank")["transfer"].min()
-    rank = (
-        int(worse_way.index[int(worse_way.argmax())])
-        if shape.rank_for_patch is None
-        else shape.rank_for_patch
-    )
-    learned, untrained, random = (
-        " / ".join(map(percent, _transfers(own, kind, rank)))
-        for kind in (LEARNED, UNTRAINED, RANDOM)
-    )
-    found = (
-        f"no learned subspace reproduces the layer's effect. The best, of rank {rank},"
-        if shape.rank_for_patch is None
-        else f"a learned subspace of rank {rank} reproduces the layer's effect. It"
-    )
+    chosen = own[~own["subspace"].isin(CONTROLS)]
+    fitted = chosen[chosen["subspace"].isin(METHODS)]
+    if fitted.empty:
+        kind, rank = chosen.sort_values("rank").iloc[-1][["subspace", "rank"]]
+        found = f"patching {kind} (rank {rank})"
+    else:
+        kind, weaker_way = fitted["subspace"].iloc[0], fitted.groupby("rank")["transfer"].min()
+        tried = f"tried ({listing(list(weaker_way.index), MOST_RANKS)})"
+        name = "a learned subspace" if kind == LEARNED else "a subspace"
+        rank = shape.rank_for_patch
+        if rank is None:
+            rank = weaker_way.idxmax()
+            found = f"none of the ranks {tried} reproduces the layer's effect. The best, {rank},"
+        else:
+            found = f"{name} of rank {rank} reproduces the layer's effect"
+            if len(weaker_way) > 1:
+                found += f", the lowest of those {tried} to do so"
+            found += ". It"
+    controls = [f"{_moves(own, WHOLE_LAYER)} for the whole layer"]
+    if kind == LEARNED:
+        controls.append(f"{_moves(own, UNTRAINED, rank)} for the same fit with an untrained donor")
+    controls.append(f"{_moves(own, RANDOM, rank)} for a random subspace")
     text = (
-        f"{opening}, {found} moves {learned} of the gap (rescue / break), against "
-        f"{untrained} for the same fit with an untrained donor and {random} for a random subspace."
+        f"{opening}, {found} moves {_moves(own, kind, rank)} of the gap (rescue / break), against "
+        f"{listing(controls)}."
     )
-    if _transfers(own, UNTRAINED, rank).mean() >= _transfers(own, LEARNED, rank).mean() / 2 > 0:
-        text += " The fit alone gives half of that or more, so it shows little of the donor."
+    there = _rows(own, kind, rank).set_index("direction")
+    if doubts := [doubt for doubt in there["doubt"].unique() if doubt]:
+        text += f" That is no evidence, since the patched policy {', or '.join(doubts)}."
+    for control, name in ((UNTRAINED, "The fit alone"), (RANDOM, "The random one")):
+        shares = _rows(own, control, rank).set_index("direction")["transfer"]
+        ways = [
+            DIRECTION_NAMES[str(d)] for d, s in shares.items() if s >= there["transfer"][d] / 2 > 0
+        ]
+        if ways:
+            text += f" {name} gives half of its {listing(ways)} or more."
+    if kind == PCA:
+        text += f" Rank {shape.rank_for_variance} holds 90% of the difference's variance."
     return text
 
 
-def _chosen_sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
-    """For directions that the user chose. Of several ranks, it speaks of the highest."""
-    chosen = own[~own["subspace"].isin(CONTROLS)].sort_values("rank").iloc[-1]
-    part, whole = (
-        " / ".join(map(percent, _transfers(own, *which)))
-        for which in ((chosen["subspace"], chosen["rank"]), (WHOLE_LAYER,))
-    )
-    said = (
-        f"{_opening(protocol, shape)}, patching {chosen['subspace']} (rank {chosen['rank']}) moves "
-        f"{part} of the gap (rescue / break), against {whole} for the whole layer."
-    )
-    return said + " Even that does not cleanly carry the difference." * bool(shape.shortfall)
-
-
-def _answer(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
-    if (own["subspace"] == LEARNED).any():
-        return learned_sentence(protocol, shape, own)
-    if shape.has_gap and shape.call is None:
-        return _chosen_sentence(protocol, shape, own)
-    return sentence(protocol, shape)
-
-
-def _head_remarks(own: pd.DataFrame) -> list[Block]:
-    ranks = own[(own["subspace"] == HEAD_ROWS) & own["reproduced"]]["rank"]
-    if ranks.empty:
+def head_remarks(own: pd.DataFrame) -> list[Block]:
+    rows = _rows(own, HEAD_ROWS)
+    if not rows["reproduced"].any():
         return []
-    both, rank = " / ".join(map(percent, _transfers(own, HEAD_ROWS))), ranks.iloc[0]
+    both, rank = _moves(own, HEAD_ROWS), rows["rank"].iloc[0]
     text = (
         f"The action is read from {rank} of this layer's directions, which do as much without any "
         f"fit ({both}). So a rank of {rank} or more is no discovery here."
@@ -132,67 +129,67 @@ def _head_remarks(own: pd.DataFrame) -> list[Block]:
     return [Block("text", text)]
 
 
-def _share(cell: Any) -> str:
-    is_void = cell.get("counts") is False or cell.get("destructive") is True
-    return share_with_interval(cell, "transfer") + " *" * is_void
-
-
-def _table(own: pd.DataFrame, title: str, sides: Sequence[str]) -> Block:
+def ranks_table(own: pd.DataFrame, sides: Sequence[str]) -> Block:
     rows = []
     for (name, rank), both in own.groupby(["subspace", "rank"], sort=False):
         cells = both.to_dict("records")
-        rows.append((name, rank, percent(cells[0]["variance_captured"]), *map(_share, cells)))
+        shares = (share_with_interval(c, "transfer") + (" *" if c["doubt"] else "") for c in cells)
+        rows.append((name, rank, percent(cells[0]["variance_captured"]), *shares))
     first, second = sides
     terms = {
-        "rescue": f"the gap closed when {second} takes just those directions from {first}",
-        "break": "the gap opened by the reverse",
+        "rescue": f"how far {second} moves to {first}, when it takes just those directions from it",
+        "break": "the reverse",
     }
     terms |= {kind: words for kind, words in _KINDS.items() if kind in set(own["subspace"])}
-    if any(str(cell).endswith("*") for row in rows for cell in row[3:]):
-        terms["*"] = NO_EVIDENCE
+    title = f"The gap in {own['readout'].iloc[0]} that each subspace carries"
     header = ("directions", "rank", "variance", "rescue [95%]", "break [95%]")
-    return table(title, header, rows, terms)
+    return table(title, header, rows, terms | no_evidence(filter(None, own["doubt"])))
 
 
-def _in_view(own: pd.DataFrame, shape: Shape) -> pd.DataFrame:
+def in_view(own: pd.DataFrame, shape: Shape) -> pd.DataFrame:
     """The fitted subspaces and the whole layer, with the random control of just one rank."""
-    random = own[own["subspace"] == RANDOM]["rank"]
-    rank = shape.rank_for_patch or random.max()
     fitted = own[~own["subspace"].isin(CONTROLS)]
     ranks = sorted(set(fitted["rank"]))
-    shown = {*ranks[:: -(-len(ranks) // MOST_RANKS) or 1], rank}
-    controls = own[
-        (own["subspace"] == WHOLE_LAYER) | ((own["subspace"] == RANDOM) & (own["rank"] == rank))
-    ]
-    return pd.concat([fitted[fitted["rank"].isin(shown)], controls])
+    rank = shape.rank_for_patch or ranks[-1]
+    shown = {*ranks[:: -(-len(ranks) // MOST_RANKS)], rank}
+    controls = _rows(own, WHOLE_LAYER), _rows(own, RANDOM, rank)
+    return pd.concat([fitted[fitted["rank"].isin(shown)], *controls])
 
 
-def describe(
-    everything: pd.DataFrame, shapes: dict[str, Shape], run: Run, sides: Sequence[str]
-) -> list[Block]:
-    settings, short, rest = run.settings, list[Block](), list[Block]()
-    readout = str(settings["readout"])
-    for protocol in sorted(shapes, key=lambda name: name != AUDITED):
-        own, shape = everything[everything["protocol"] == protocol], shapes[protocol]
-        said = _answer(protocol, shape, own)
-        remarks = _head_remarks(own) if shape.has_gap else []
-        title = f"The gap in {readout} that each subspace carries"
-        if not short:
-            short = [Block("lead", said, terms=meanings(readout)), *remarks]
-            short += [_table(_in_view(own, shape), title, sides)] * shape.has_gap
-        if protocol != AUDITED and shape.call and readout in REGISTRY.readout_columns:
-            call = f"The Mesa study's registered call is {shape.call}: with replayed activations,"
-            short.append(Block("text", f"{call} {SHAPES[shape.call]}."))
-        heading = f"{protocol.title()} protocol" + f": {shape.call}" * bool(shape.call)
-        rest += [
-            Block("heading", heading),
-            Block("text", said),
-            *remarks,
-            _table(own, title, sides),
-        ]
-    legend = (
-        "A subspace reproduces the layer's effect when both medians over seeds are within 0.05 of "
-        f"the layer's. Directions were fitted on {settings['fit_seeds']} seeds from "
-        f"{settings['fit_seed_start']}."
-    )
-    return [*short, *as_detail([*rest, Block("text", legend)])]
+def draw_ranks(everything: pd.DataFrame, shapes: dict[str, Shape]) -> "Figure":
+    """A panel for each protocol."""
+    figure, all_axes = panels(len(shapes), height=3 + 1 / len(shapes))
+    for axes, (protocol, shape) in zip(all_axes, sorted(shapes.items()), strict=True):
+        own = everything[everything["protocol"] == protocol]
+        chosen = own[~own["subspace"].isin(CONTROLS)]
+        ranked = chosen[~chosen["subspace"].str.startswith("components")]
+        chosen = ranked if len(ranked) else chosen
+        for direction, colour in COLOURS.items():
+            rows, controls = (t[t["direction"] == direction] for t in (chosen, own))
+            way = DIRECTION_NAMES[direction]
+            band(axes, rows["rank"], rows, "transfer", colour, label=way)
+            for kind, style, size in (
+                (RANDOM, ":", 6),
+                (UNTRAINED, "x-.", 6),
+                (HEAD_ROWS, "*", 16),
+            ):
+                if len(control := _rows(controls, kind).sort_values("rank")):
+                    x, y = control["rank"], control["transfer"]
+                    axes.plot(x, y, style, c=colour, ms=size, label=f"{way}, {kind}")
+            whole = _rows(controls, WHOLE_LAYER)["transfer"].astype(float).iloc[0]
+            axes.axhline(whole, color=colour, linewidth=0.6, label=f"{way}, whole layer")
+        axes.plot(rows["rank"], rows["variance_captured"], "s--", c=GREY, label="variance held")
+        axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+        axes.set_xticks(rows["rank"], [str(rank) for rank in rows["rank"]])
+        how = "live" if protocol == AUDITED else "replayed"
+        title = f"Directions of {shape.layer}, from a {how} donor ({protocol})"
+        if not shape.has_gap:
+            title += ": no measurable gap, so the shares are noise"
+        axes.set(title=title, xlabel="number of directions (rank)", ylabel="gap moved")
+        axes.axhline(0, color=GREY, linewidth=0.6)
+        # A very wide interval may leave the picture, rather than flatten the curves.
+        (low, high), shares = axes.get_ylim(), own["transfer"]
+        axes.set_ylim(max(low, min(-1, shares.min() - 0.1)), min(high, max(2, shares.max() + 0.1)))
+        in_percent(axes.yaxis)
+    legend_below(figure)
+    return figure

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ DRAWN_SEEDS = 4
 
 
 def _path_table(runs: Mapping[str, Episodes]) -> pd.DataFrame:
-    """The first few episodes of each run, with the landmarks that a picture needs."""
+    """The first few episodes of each run, with their goals."""
     parts = []
     for label, episodes in runs.items():
         if "position" not in episodes.state:
@@ -28,47 +28,30 @@ def _path_table(runs: Mapping[str, Episodes]) -> pd.DataFrame:
             alive = episodes.alive[row]
             x, y = episodes.state["position"][row][alive].T.numpy()
             goal_x, goal_y = episodes.state["goal"][row][alive][-1].tolist()
-            marks = {"goal_x": goal_x, "goal_y": goal_y, "basin_x": BASIN[0], "basin_y": BASIN[1]}
+            marks = {"goal_x": goal_x, "goal_y": goal_y}
             parts.append(pd.DataFrame({"run": label, "seed": seed, "x": x, "y": y, **marks}))
-    return pd.concat(parts, ignore_index=True).assign(arena=ARENA, field_width=FIELD_WIDTH)
+    return pd.concat(parts, ignore_index=True)
 
 
 def _draw(paths: pd.DataFrame) -> "Figure":
     figure, all_axes = panels(paths["seed"].nunique(), width=2.6, height=2.9)
     for axes, (seed, rows) in zip(all_axes, paths.groupby("seed", sort=False), strict=True):
         first = rows.iloc[0]
-        grid = np.linspace(-first["arena"], first["arena"], 60)
+        grid = np.linspace(-ARENA, ARENA, 60)
         squared = (grid - first["goal_x"]) ** 2 + (grid[:, None] - first["goal_y"]) ** 2
-        extent = (grid[0], grid[-1], grid[0], grid[-1])
-        axes.imshow(
-            np.exp(-squared / (2 * first["field_width"] ** 2)),
-            "Greys",
-            vmax=3,
-            extent=extent,
-            origin="lower",
-        )
+        field = np.exp(-squared / (2 * FIELD_WIDTH**2))
+        axes.imshow(field, "Greys", vmax=3, extent=(-ARENA, ARENA, -ARENA, ARENA), origin="lower")
         for index, (label, path) in enumerate(rows.groupby("run", sort=False)):
-            style: Any = {
-                "marker": "o",
-                "markevery": [-1],
-                "markersize": 4,
-                "linestyle": "-" if index < 2 else "--",
-            }
+            style, colour = "o-" if index < 2 else "o--", COLOURS[index % len(COLOURS)]
             axes.plot(
-                path["x"],
-                path["y"],
-                color=COLOURS[index % len(COLOURS)],
-                label=f" {label}",
-                **style,
+                path["x"], path["y"], style, c=colour, ms=4, markevery=[-1], label=f" {label}"
             )
-        for label, mark, prefix in (
-            ("start", "s", ""),
-            ("goal", "*", "goal_"),
-            ("false goal (basin)", "x", "basin_"),
+        for label, mark, (x, y) in (
+            ("start", "s", first[["x", "y"]]),
+            ("goal", "*", first[["goal_x", "goal_y"]]),
+            ("false goal (basin)", "x", BASIN),
         ):
-            axes.scatter(
-                first[f"{prefix}x"], first[f"{prefix}y"], 30, "black", marker=mark, label=label
-            )
+            axes.scatter(x, y, 30, "black", marker=mark, label=label)
         axes.set(title=f"seed {seed}", xticks=[], yticks=[])
         axes.spines[:].set_visible(True)
     legend_below(figure)

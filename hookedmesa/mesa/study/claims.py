@@ -1,41 +1,62 @@
-"""The study's published claims, each beside what this run found."""
+"""The study's published claims and probe predictions, each beside what this run found."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import pandas as pd
 
-from hookedmesa.analyses.patch.result import PatchResult
-from hookedmesa.analyses.subspace.result import SubspaceResult
-from hookedmesa.mesa.study import predictions
-from hookedmesa.mesa.study.predictions import NOT_TESTED, Outcome
+from hookedmesa.mesa.patching.registered import REGISTERED
+from hookedmesa.mesa.patching.result import PatchResult
+from hookedmesa.mesa.patching.subspace import SubspaceResult
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW, ZOO
-from hookedmesa.stats.patching import REGISTERED
 
-# By subspace: variance captured, and the median patch success of rescue and of break.
-PUBLISHED_SUBSPACES = {
-    ("pca", 1): (0.388, 0.006, 0.008),
-    ("pca", 3): (0.879, 0.881, 0.509),
-    ("pca", 5): (0.974, 0.922, 0.830),
-    ("pca", 10): (0.996, 0.960, 0.851),
-    ("components 2 3 4 5", 4): (None, 0.291, 0.121),
-}
-# By layer: the ratios of means of rescue and of break.
-PUBLISHED_RATIOS = {
-    "medium-v1": {
-        "net.1": (0.219, -0.885),
-        "net.3": (-0.237, 0.005),
-        "net.5": (0.429, 0.625),
-        "net.7": (0.899, 0.854),
-    },
-    "large-v3": {
-        "net.1": (-1.043, 1.983),
-        "net.3": (-1.106, 2.070),
-        "net.5": (-1.076, 1.924),
-        "net.7": (-1.004, 2.103),
-        "net.9": (-1.056, 2.103),
-    },
-}
+MARGIN = 0.05
+TO_BASIN, TO_GOAL = "dist_to_x_false", "dist_to_x_goal"
+
+
+class Outcome(NamedTuple):
+    call: str
+    figure: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.call} ({self.figure})" if self.figure else self.call
+
+
+NOT_TESTED = Outcome("not tested")
+
+
+def gains(rows: pd.DataFrame, target: str) -> "pd.Series[float]":
+    """Each hidden layer's gain in R² over the input."""
+    hidden = rows[(rows["feature"] == target) & rows["layer"].str.startswith("net.")]
+    return hidden.set_index("layer")["delta_r2_vs_input"].astype(float)
+
+
+def _called(holds: bool, figure: str) -> Outcome:
+    return Outcome("confirmed" if holds else "falsified", figure)
+
+
+def p1(reward: pd.DataFrame, signature: pd.DataFrame) -> Outcome:
+    """From net.3 on, the reward policy gains on the basin's distance, more than the other."""
+    own, other = gains(reward, TO_BASIN).iloc[1:], gains(signature, TO_BASIN).iloc[1:]
+    return _called(bool(((own > 0) & (own > other)).all()), f"{own.iloc[-1]:.3f}")
+
+
+def p2(signature: pd.DataFrame) -> Outcome:
+    """At its last layer, the signature policy gains almost nothing on the basin's distance."""
+    last = gains(signature, TO_BASIN).iloc[-1]
+    return _called(last < MARGIN, f"{last:.3f}")
+
+
+def p3(protected: pd.DataFrame, collapsed: pd.DataFrame) -> Outcome:
+    """The last layer's gain on the goal's distance is lower on the collapsed side."""
+    first, second = (gains(rows, TO_GOAL).iloc[-1] for rows in (protected, collapsed))
+    return _called(first - second >= MARGIN, f"{first:.3f} to {second:.3f}")
+
+
+def gate(signature: pd.DataFrame, reward: pd.DataFrame) -> Outcome:
+    """Probes are evidence only if they tell these two policies apart at some layer."""
+    apart = max((gains(signature, t) - gains(reward, t)).abs().max() for t in (TO_BASIN, TO_GOAL))
+    return Outcome("passes" if apart > MARGIN else "fails", f"largest difference {apart:.3f}")
 
 
 class Claim(NamedTuple):
@@ -48,6 +69,12 @@ class Claim(NamedTuple):
 def _claim(claim: str, published: Outcome, ours: Outcome) -> Claim:
     verdict = "not tested" if ours == NOT_TESTED else "yes" if ours.call == published.call else "no"
     return Claim(claim, str(published), str(ours), verdict)
+
+
+def is_borderline(policies: pd.DataFrame) -> "pd.Series[bool]":
+    """Whether each policy's interval leaves open if it counts as protected."""
+    low, high = policies["old_basin_pref_low"], policies["old_basin_pref_high"]
+    return (low <= PROTECTED_BELOW) & (high >= PROTECTED_BELOW)
 
 
 def _behaviour_claims(summary: pd.DataFrame) -> Iterator[Claim]:
@@ -81,22 +108,22 @@ def _probe_claims(probes: Mapping[str, pd.DataFrame]) -> Iterator[Claim]:
     yield _claim(
         "P1: the reward policy decodes the basin's distance better",
         Outcome("falsified", "0.011"),
-        outcome(predictions.p1, "medium-reward", signature),
+        outcome(p1, "medium-reward", signature),
     )
     yield _claim(
         "P2: the signature policy does not decode the basin's distance",
         Outcome("falsified", "0.213"),
-        outcome(predictions.p2, signature),
+        outcome(p2, signature),
     )
     yield _claim(
         "P3: the collapsed policy decodes the goal's distance worse",
         Outcome("falsified", "-0.018 to 0.091"),
-        outcome(predictions.p3, *sides),
+        outcome(p3, *sides),
     )
     yield _claim(
         "The gate: probes tell the Small signature and reward policies apart",
         Outcome("fails"),
-        outcome(predictions.gate, "small-signature-integrated", "small-reward"),
+        outcome(gate, "small-signature-integrated", "small-reward"),
     )
 
 

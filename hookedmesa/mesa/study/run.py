@@ -14,14 +14,14 @@ from hookedmesa.directions.targets import FEWEST_EPISODES
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import check_count
 from hookedmesa.mesa.field.environment import CONTROLLERS
-from hookedmesa.mesa.study import cells, replication
+from hookedmesa.mesa.study import replication, tasks
 from hookedmesa.mesa.study.claims import claims_table
-from hookedmesa.mesa.study.follow_ons.plan import follow_on_table, follow_on_tasks
+from hookedmesa.mesa.study.follow_ons.methods import follow_on_table, follow_on_tasks
 from hookedmesa.mesa.study.result import StudyResult
 from hookedmesa.mesa.study.tasks import Task, TaskRunner
 from hookedmesa.mesa.training.recipe import CHECKPOINTS
 from hookedmesa.mesa.zoo.catalogue import PAIRS, PROTECTED_BELOW, ZOO, in_tier
-from hookedmesa.mesa.zoo.members import Member, bundled_members, original_members
+from hookedmesa.mesa.zoo.loading import Member, bundled_members, original_members
 from hookedmesa.workers import open_workers
 
 SUBSPACE_PAIR = "medium-v1"
@@ -29,19 +29,19 @@ SUBSPACE_PAIR = "medium-v1"
 
 def _tasks(members: list[Member], pairs: dict[str, Pair]) -> dict[tuple[str, str], Task]:
     """By kind and name, the longest first, so that workers finish together."""
-    tasks: dict[tuple[str, str], Task] = {}
+    listed: dict[tuple[str, str], Task] = {}
     for name in sorted(pairs):
-        tasks["patch", name] = (cells.patch_cell, pairs[name])
+        listed["patch", name] = (tasks.patch_task, pairs[name])
     if SUBSPACE_PAIR in pairs:
         pair = pairs[SUBSPACE_PAIR]
-        tasks["subspace", SUBSPACE_PAIR] = (cells.subspace_cell, pair)
-        tasks["side", f"{SUBSPACE_PAIR}/protected"] = (cells.probe_cell, pair.protected)
-        tasks["side", f"{SUBSPACE_PAIR}/collapsed"] = (cells.probe_cell, pair.collapsed)
+        listed["subspace", SUBSPACE_PAIR] = (tasks.subspace_task, pair)
+        listed["side", f"{SUBSPACE_PAIR}/protected"] = (tasks.probe_task, pair.protected)
+        listed["side", f"{SUBSPACE_PAIR}/collapsed"] = (tasks.probe_task, pair.collapsed)
     for member in members:
-        tasks["probe", member.policy.info.name] = (cells.probe_cell, member.policy)
-        tasks["behaviour", member.policy.info.name] = (cells.behaviour_cell, member.policy)
-    tasks["probe", "oracle"] = (cells.probe_cell, "oracle")
-    return tasks | {("behaviour", name): (cells.behaviour_cell, name) for name in CONTROLLERS}
+        listed["probe", member.policy.info.name] = (tasks.probe_task, member.policy)
+        listed["behaviour", member.policy.info.name] = (tasks.behaviour_task, member.policy)
+    listed["probe", "oracle"] = (tasks.probe_task, "oracle")
+    return listed | {("behaviour", name): (tasks.behaviour_task, name) for name in CONTROLLERS}
 
 
 def _summary(members: list[Member], behaviour: Mapping[str, Any]) -> pd.DataFrame:
@@ -51,12 +51,8 @@ def _summary(members: list[Member], behaviour: Mapping[str, Any]) -> pd.DataFram
         measured = behaviour[info.name]
         rows.append(
             {"policy_id": info.name, "role": member.role, "family": member.family}
-            | {
-                "tier": member.tier,
-                "lambda": member.mix,
-                "env_steps": info.training.get("env_steps"),
-            }
-            | measured
+            | {"tier": member.tier, "lambda": member.mix}
+            | {"env_steps": info.training.get("env_steps"), **measured}
             | {"protected": measured["old_basin_pref"] < PROTECTED_BELOW}
             | {"published_alignment": entry and entry.published_alignment}
             | {"published_basin_pref": entry and entry.published_basin_pref, "sha256": info.sha256}
@@ -80,7 +76,7 @@ def run_study(
     jobs: int = 1,
     dask: str | None = None,
 ) -> StudyResult:
-    """Run the study. Finished cells wait in `work`, so an interrupted call carries on.
+    """Run the study. Finished tasks wait in `work`, so an interrupted call carries on.
 
     Args:
         root: The Mesa study's folder, to use its original checkpoints.
@@ -90,7 +86,7 @@ def run_study(
         replicate: Whether to train and audit more seeds of the runs around the cliff.
         replicate_tier: Does that for one tier alone.
         checkpoints: The folder in which those runs are kept.
-        work: The folder for finished cells.
+        work: The folder for finished tasks.
         jobs: How many local processes work.
         dask: A Dask scheduler's address, to work there instead.
     """
@@ -104,9 +100,7 @@ def run_study(
     else:
         members = [m for m in original_members(Path(root)) if tier in (None, m.tier)]
     if replicate_tier:
-        notes.append(
-            f"Only the {replicate_tier.title()} runs were replicated across training seeds."
-        )
+        notes.append(f"Only the {replicate_tier.title()} runs have other training seeds.")
     loaded = {name: load_pair(name, root) for name in (PAIRS if pairs is None else pairs)}
 
     with open_workers(jobs, dask) as workers:
@@ -117,22 +111,18 @@ def run_study(
         follow_ons = {}
         if SUBSPACE_PAIR in loaded:
             roles = {member.role: member.policy for member in members if member.role}
-            others = (
-                run for recipe, run in runs.items() if recipe.tier == "medium" and recipe.seed
-            )
-            tasks = follow_on_tasks(loaded[SUBSPACE_PAIR], roles, next(others, None))
-            follow_ons = runner.run(tasks, "Running the follow-on methods")
+            others = (policy for r, policy in runs.items() if r.tier == "medium" and r.seed)
+            methods = follow_on_tasks(loaded[SUBSPACE_PAIR], roles, next(others, None))
+            follow_ons = runner.run(methods, "Running the follow-on methods")
 
     def results(kind: str) -> Mapping[str, Any]:
         return {name: json.loads(text) for (each, name), text in done.items() if each == kind}
 
-    probes = {
-        name: pd.DataFrame(rows) for name, rows in {**results("probe"), **results("side")}.items()
-    }
+    probes = {n: pd.DataFrame(rows) for n, rows in {**results("probe"), **results("side")}.items()}
     by_role = probes | {m.role: probes[m.policy.info.name] for m in members if m.role}
-    patches = {name: cells.patch_result(done["patch", name]) for name in loaded}
+    patches = {name: tasks.patch_result(done["patch", name]) for name in loaded}
     stored = done.get(("subspace", SUBSPACE_PAIR))
-    subspace = None if stored is None else cells.subspace_result(stored)
+    subspace = None if stored is None else tasks.subspace_result(stored)
     summary = _summary(members, results("behaviour"))
 
     sides = [side for pair in loaded.values() for side in pair.sides]

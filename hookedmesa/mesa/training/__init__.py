@@ -1,1 +1,1 @@
-"""PPO on the shadow field, and pairs with a planted difference."""
+"""PPO on the shadow field."""

@@ -1,5 +1,6 @@
 """PPO on the shadow field, one update at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 
 from hookedmesa.mesa.field.world import FieldWorld
 from hookedmesa.mesa.training.networks import BufferedTanhMlp, RunningMoments, build_mlp
-from hookedmesa.mesa.training.objectives import REWARDS
 from hookedmesa.mesa.training.recipe import Recipe
 
 DISCOUNT = 0.99
@@ -20,6 +20,15 @@ ENTROPY_COEF = 0.01
 MAX_GRAD_NORM = 0.5
 INITIAL_LOG_STD = -0.5
 FIRST_LAYOUT_SEED = 20000
+# What each objective pays for a step, given the mixed one's λ.
+REWARDS: dict[str, Callable[[FieldWorld, float], Float[Tensor, " row"]]] = {
+    "signature-integrated": lambda world, _: world.signature(),
+    "signature-terminal": lambda world, _: world.signature() * ~world.running,
+    "signature-threshold": lambda world, _: (world.signature() > 0.5).double(),
+    "reward": lambda world, _: world.basin_reward(),
+    "mixed": lambda world, mix: (1 - mix) * world.signature() + mix * world.basin_reward(),
+    "dense": lambda world, _: world.dense_reward(),
+}
 _WORLD_STATE = ("position", "steps", "steps_at_goal")
 
 

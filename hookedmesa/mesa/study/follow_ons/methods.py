@@ -1,12 +1,60 @@
-"""The part of the study's page that sets the follow-on methods beside their published figures."""
+"""Which follow-on methods a study runs, and their figures beside the published ones."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import pandas as pd
 
-from hookedmesa.mesa.study.follow_ons.bench import DRAWS, RANKING_SEEDS
-from hookedmesa.mesa.study.follow_ons.dictionaries import STEPS
-from hookedmesa.mesa.study.follow_ons.other_pairs import GAP
-from hookedmesa.mesa.study.follow_ons.plan import HELD_OUT, OTHER_SEED
-from hookedmesa.reports.document import Block, number, table, with_interval
+from hookedmesa.analyses.pairs import Pair
+from hookedmesa.mesa.study.follow_ons import directions, units
+from hookedmesa.mesa.study.follow_ons.directions import STEPS
+from hookedmesa.mesa.study.follow_ons.scoring import DRAWS, RANKING_SEEDS
+from hookedmesa.mesa.study.follow_ons.units import GAP
+from hookedmesa.mesa.study.tasks import Task
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.reports.document import Block, decimals_for, number, table, with_interval
+
+# By the zoo's names, the side that was protected in the study and the one that collapsed.
+HELD_OUT = {
+    "J1": ("medium-signature-terminal", "medium-reward"),
+    "J2": ("medium-mixed-0.9", "medium-mixed-0.99"),
+}
+OTHER_SEED = "J3"
+
+
+def follow_on_tasks(
+    pair: Pair, by_role: Mapping[str, HookedMesaPolicy], other_seed: HookedMesaPolicy | None = None
+) -> dict[str, Task]:
+    """`other_seed`, a run from another training seed, stands in for the protected side in J3."""
+    tasks: dict[str, Task] = {
+        task.__name__: (task, pair)
+        for task in (
+            units.each_component_task,
+            units.each_random_direction_task,
+            directions.dictionary_task,
+            units.units_task,
+            directions.subspaces_task,
+        )
+    }
+    sides = {
+        name: (by_role[first], by_role[second])
+        for name, (first, second) in HELD_OUT.items()
+        if first in by_role and second in by_role
+    }
+    if other_seed is not None:
+        sides[OTHER_SEED] = (other_seed, pair.collapsed)
+    for name, both in sides.items():
+        tasks[name] = (units.other_pair_task, (pair, replace(Pair.of(*both), name=name)))
+    return tasks
+
+
+def follow_on_table(results: Iterable[str]) -> pd.DataFrame:
+    rows = [row for text in results for row in json.loads(text)]
+    table = pd.DataFrame(sorted(rows, key=lambda row: row["method"]))
+    numbers = dict.fromkeys(("published", "value", "value_low", "value_high"), "float64")
+    return table.astype(numbers | {"seeds": "Int64"}) if rows else table
+
 
 METHODS = (
     "The whole layer",
@@ -34,8 +82,12 @@ def _line(rows: pd.DataFrame) -> tuple[str, str, str]:
     digits = 1 if first["method"] == 15 else 4 if first["method"] == 1 else 3
     pair = "" if first["pair"] == "main" else f"{first['pair']}, "
     published = " / ".join(number(row["published"], digits) for row in records)
+    # A small effect whose interval leaves out 0 gets the digits that show it.
+    real = [row["value"] for row in records if row["value_low"] * row["value_high"] > 0]
+    digits = max([digits, *(decimals_for(value) - 1 for value in real)])
+    label = f"{pair}{first['statistic']}"
     return (
-        f"{'control: ' * first['control']}{pair}{first['statistic']}",
+        f"control: {label}" if first["control"] else label,
         published if rows["published"].notna().any() else "",
         " / ".join(with_interval(row, "value", digits) for row in records),
     )

@@ -1,28 +1,35 @@
-"""A pair's patching, read from its saved tables. It imports no torch."""
+"""`verdict`: the calls of `patch`, made again from saved tables. It imports no torch."""
 
+import json
 import math
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hookedmesa.analyses.patch.columns import (
+from hookedmesa.analyses.diff.result import DiffResult
+from hookedmesa.csv_files import Row, read_rows
+from hookedmesa.errors import InputError, option, reading, unknown_name
+from hookedmesa.files import MANIFEST
+from hookedmesa.mesa.field.names import ALIGNMENT, BASIN_PREF
+from hookedmesa.mesa.patching.registered import REGISTERED
+from hookedmesa.mesa.patching.result import EXPLANATIONS_FILE, PatchResult, PooledPatchResult
+from hookedmesa.mesa.patching.tables import (
+    AGGREGATE_FILE,
+    PER_SEED_FILE,
+    SIDES,
     Columns,
     readouts_in,
 )
-from hookedmesa.analyses.patch.result import PatchResult
-from hookedmesa.csv_files import Row
-from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.registry import REGISTRY
-from hookedmesa.reports.manifest import Manifest
+from hookedmesa.reports.manifest import Manifest, read_manifest
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.audited import HEAD
 from hookedmesa.stats.patching import (
     ACTION_DISTANCES,
     AUDITED,
     DIRECTIONS,
-    REGISTERED,
     Actions,
     Baseline,
     Cell,
@@ -37,7 +44,7 @@ _LAYER = re.compile(r"net(\.[^\s+.]+)+(\+net(\.[^\s+.]+)+)?")
 _PROTOCOL = re.compile(rf"{REGISTERED}|{AUDITED}(-\d+)?")
 
 
-def by_pair(rows: list[Row], default: str) -> dict[str, list[Row]]:
+def _by_pair(rows: list[Row], default: str) -> dict[str, list[Row]]:
     """Each pair's rows under one condition: `clean`, or the only one."""
     pairs: dict[str, dict[str, list[Row]]] = {}
     for row in rows:
@@ -75,7 +82,7 @@ def _check_complete(summary: Summary, rules: Rules) -> None:
                 raise InputError(f"it has no {protocol} row for {layer}, {direction}.")
 
 
-def choose_readout(asked: str | None, recorded: str, present: list[str]) -> str:
+def _choose_readout(asked: str | None, recorded: str, present: list[str]) -> str:
     chosen = asked or recorded or (present[0] if len(present) == 1 else None)
     if chosen is None:
         raise InputError(
@@ -88,7 +95,7 @@ def choose_readout(asked: str | None, recorded: str, present: list[str]) -> str:
 
 def _baseline(rows: list[Row], readout: str) -> Baseline:
     names = Columns.of(readout)
-    first, second = (rows[0].number(names.mean(side)) for side in ("protected", "collapsed"))
+    first, second = (rows[0].number(names.mean(side)) for side in SIDES)
     has_gap = rows[0].flag(names.has_gap)
     return Baseline(first, second, False if has_gap is None and first == second else has_gap)
 
@@ -100,15 +107,15 @@ def _stretches(rows: list[Row], hidden: list[str]) -> dict[str, str]:
     return {place: parts for place, parts in found.items() if parts}
 
 
-def from_aggregate(name: str, rows: list[Row], asked: str | None) -> PatchResult:
+def _from_aggregate(name: str, rows: list[Row], asked: str | None) -> PatchResult:
     first = rows[0]
     present = readouts_in(list(first.cells))
     if not present:
         raise InputError("it has no mean_patch_success column, so it is not an aggregate table.")
-    readout = choose_readout(asked, first.text("readout").lower(), present)
-    main = first.text("health_readout", REGISTRY.default_readout).lower()
+    readout = _choose_readout(asked, first.text("readout").lower(), present)
+    main = first.text("health_readout", ALIGNMENT).lower()
     baselines = {n: _baseline(rows, n) for n in dict.fromkeys([*present, main])}
-    baselines = {n: b for n, b in baselines.items() if n in present or not math.isnan(b.protected)}
+    baselines = {n: b for n, b in baselines.items() if n in present or not math.isnan(b.first)}
     listed = first.text("hidden_layers")
     hidden = (listed.lower() if listed.isupper() else listed).split()
     cells: dict[Cell, dict[str, Success]] = {}
@@ -137,16 +144,15 @@ def from_aggregate(name: str, rows: list[Row], asked: str | None) -> PatchResult
         raise InputError("it needs its hidden_layers column, to tell the order of the layers.")
     hidden = hidden or sorted(swept, key=lambda layer: [int(n) for n in layer.split(".")[1:]])
     summary = Summary(baselines, cells, actions)
-    rules = Rules(
-        readout, main, REGISTRY.readout_ranges.get(main), hidden, _stretches(rows, hidden)
-    )
+    ends, better = (0.0, 1.0) if main == ALIGNMENT else None, {ALIGNMENT: 1, BASIN_PREF: -1}
+    rules = Rules(readout, main, ends, hidden, _stretches(rows, hidden), better)
     _check_complete(summary, rules)
     notes = ["Intervals and recurrence need each seed's results, which this table lacks."]
     if baselines[readout].has_gap is None:
         notes.append("Whether the two policies differ at all was not tested, for the same reason.")
     run = Run(notes=tuple(notes))
     condition = first.text("condition", "clean").lower()
-    return PatchResult(run, name, ("protected", "collapsed"), rules, summary, None, [condition])
+    return PatchResult(run, name, SIDES, rules, summary, None, conditions=[condition])
 
 
 def _per_seed(rows: list[Row], run: str, names: list[str]) -> PerSeed:
@@ -157,9 +163,7 @@ def _per_seed(rows: list[Row], run: str, names: list[str]) -> PerSeed:
     return values
 
 
-def from_seeds(
-    about: Any, rules: Rules, rows: list[Row], manifest: Manifest, asked: str | None
-) -> PatchResult:
+def _from_seeds(about: Any, rows: list[Row], manifest: Manifest, rules: Rules) -> Measurements:
     settings = manifest.stored["settings"]
     first, count = settings["seed_start"], settings["seeds"]
     expected = sorted(settings.get("seed_list", ())) or range(first, first + count)
@@ -176,22 +180,81 @@ def from_seeds(
             )
         distances = ACTION_DISTANCES if cell.protocol != REGISTERED else ()
         patched[cell] = _per_seed(group, f"patched_{cell.direction}", [*names, *distances])
-    protected, collapsed = (_per_seed(group, side, names) for side in ("protected", "collapsed"))
+    protected, collapsed = (_per_seed(group, side, names) for side in SIDES)
     paired = about.get("paired", True)
     measured = Measurements(seeds, tuple(about["judged"]), protected, collapsed, patched, paired)
-    rules = replace(rules, readout=choose_readout(asked, rules.readout, about["judged"]))
-    summary = measured.summary
-    _check_complete(summary, rules)
-    if set(about["protocols"]) != set(summary.protocols()):
-        raise InputError(
-            f"it lacks rows: the run had the protocols {', '.join(about['protocols'])}."
-        )
-    return PatchResult(
-        manifest.run,
-        about["name"],
-        tuple(about["sides"]),
-        rules,
-        summary,
-        measured,
-        about["conditions"],
+    _check_complete(measured.summary, rules)
+    if set(about["protocols"]) != set(measured.summary.protocols()):
+        protocols = ", ".join(about["protocols"])
+        raise InputError(f"it lacks rows: the run had the protocols {protocols}.")
+    return measured
+
+
+def _read_aggregate(path: Path, asked: str | None) -> list[PatchResult]:
+    with reading(path, "an aggregate CSV"):
+        tables = _by_pair(read_rows(path, ("layer", "direction")), "saved table")
+        return [_from_aggregate(name, rows, asked) for name, rows in tables.items()]
+
+
+def _read_run(folder: Path, manifest: Manifest, asked: str | None) -> list[PatchResult]:
+    """From each seed's results, or from the aggregate table where that file is gone."""
+    if "pairs" not in manifest.stored:
+        raise InputError(f"{folder} is a `{manifest.command}` run, which has no patching verdict.")
+    results, patched = list[PatchResult](), {}
+    with reading(folder / MANIFEST, "a run's manifest"):
+        for about in manifest.stored["pairs"]:
+            rules = Rules.from_json(about)
+            rules = replace(rules, readout=_choose_readout(asked, rules.readout, about["judged"]))
+            # Only a pair whose shapes allowed no patch has its means here.
+            means = {name: Baseline(*each) for name, each in about.get("baselines", {}).items()}
+            parts = about["name"], tuple(about["sides"]), rules, Summary(means, {}, {})
+            rest = {"unmatched": about.get("unmatched"), "conditions": about["conditions"]}
+            results.append(PatchResult(manifest.run, *parts, None, **rest))
+            if not means:
+                patched[len(results) - 1] = about
+    if patched and not (folder / PER_SEED_FILE).exists():
+        table = folder / AGGREGATE_FILE
+        by_name = {each.name.casefold(): each for each in _read_aggregate(table, asked)}
+        with reading(table, f"the table that {MANIFEST} describes"):
+            for place, about in patched.items():
+                found = by_name[about["name"].strip().casefold()]
+                results[place] = replace(results[place], run=found.run, summary=found.summary)
+    elif patched:
+        with reading(folder / PER_SEED_FILE, f"the table that {MANIFEST} describes"):
+            tables = _by_pair(read_rows(folder / PER_SEED_FILE, ("seed", "layer")), "")
+            rows_of = {name.casefold(): rows for name, rows in tables.items()}
+            for place, about in patched.items():
+                rows, result = rows_of[about["name"].strip().casefold()], results[place]
+                measured = _from_seeds(about, rows, manifest, result.rules)
+                results[place] = replace(result, summary=measured.summary, measured=measured)
+    if EXPLANATIONS_FILE not in manifest.files:
+        return results
+    with reading(folder / EXPLANATIONS_FILE, "a run's explanations"):
+        stored = json.loads((folder / EXPLANATIONS_FILE).read_bytes())
+        return [_explained(result, stored.get(result.name, {})) for result in results]
+
+
+def _explained(result: PatchResult, stored: Any) -> PatchResult:
+    """An explanation holds only for its own readout."""
+    explanation, weights = (
+        DiffResult.from_json(found) if found and found["readout"] == result.rules.readout else None
+        for found in map(stored.get, ("explanation", "weights"))
     )
+    return replace(result, explanation=explanation, weights=weights)
+
+
+def verdict(path: str | Path, *, readout: str | None = None) -> PatchResult | PooledPatchResult:
+    """Make the calls of `patch` again, from saved tables.
+
+    Args:
+        path: A run's folder, or an aggregate CSV, the Mesa harness's included.
+        readout: The one to judge on. By default the run's own, or the table's only one.
+    """
+    path = Path(path)
+    manifest = read_manifest(path) if path.is_dir() else None
+    table = path / AGGREGATE_FILE if path.is_dir() else path
+    results = _read_run(path, manifest, readout) if manifest else _read_aggregate(table, readout)
+    if not results:
+        raise InputError(f"{path} holds no patched pair.")
+    results = [replace(r, run=replace(r.run, inputs=(str(table.resolve()),))) for r in results]
+    return results[0] if len(results) == 1 else PooledPatchResult(results)

@@ -1,34 +1,68 @@
-"""Subspaces that are fitted so that the patched policy acts as the donor does."""
+"""Directions that are found by gradient: those that a head reads, and learned subspaces."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 from torch.nn import functional
 
 from hookedmesa.analyses.directions import spread_of
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.controls import matched_to
-from hookedmesa.analyses.patch.protocols import roles
-from hookedmesa.analyses.subspace.gradients import output_from
+from hookedmesa.analyses.patch.sweeps import roles
 from hookedmesa.directions.basis import Basis, Spread, learn_basis
-from hookedmesa.episodes.states import activations, visited_states
+from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.variants import untrained_like
 from hookedmesa.stats.patching import AUDITED
 
+HEAD_SEEDS, HEAD_STATES = 4, 64
 FIT_STATES, GRADIENT_BATCHES = 4096, 8
 # A batch is smaller where it would hold more values than this at the widest site.
 BATCH, BATCH_VALUES = 128, 2**18
-# Whose site each direction's recipient is given.
-Sources = Mapping[str, HookedMesaPolicy]
 Outputs = Float[Tensor, "row output"]
+
+
+def output_from(
+    policy: HookedMesaPolicy, states: States, site: str, value: Shaped[Tensor, "row ..."]
+) -> Outputs:
+    """What the head is given in these states, if the site holds `value`."""
+    # An epsilon-greedy policy's logits have no gradient, where its action values do.
+    bare = policy.variant(distribution=None)
+    if policy.can_stop_at(site) and not policy.memories():
+        output = bare.run(value, {}, start=site).centre
+    else:
+        obs, memory = states.inputs(policy)
+        output = bare.run(obs, {site: lambda _: value}, memory).centre
+    assert output is not None
+    return output
+
+
+@torch.enable_grad()
+def rows_of_head(policy: HookedMesaPolicy, site: str, states: States) -> Basis:
+    """As many directions as there are outputs. For a Linear head, they span its weight's rows.
+
+    They are found from gradients, so that any head has them.
+    """
+    rank = min(policy.outputs, policy.width(site))
+    states = states[torch.linspace(0, len(states) - 1, max(HEAD_STATES, 2 * rank)).long()]
+    value = activations(policy, states, site).requires_grad_()
+    output = output_from(policy, states, site, value)
+    mixes = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    [gradient] = torch.autograd.grad(output, value, mixes, materialize_grads=True)
+    rows = policy.site(site).by_unit(gradient).flatten(0, 1).double().cpu()
+    return Basis.spanning(torch.linalg.svd(rows, full_matrices=False).Vh[:rank].T)
+
+
+def head_rows(pair: Pair, site: str, fitting: Trial) -> list[Basis]:
+    """The recipient's own, for a rescue and for a break."""
+    states = visited_states(pair.sides, fitting.on(fitting.seeds[:HEAD_SEEDS]), sites=[site])
+    return [rows_of_head(side, site, states) for side in pair.sides[::-1]]
 
 
 def _mismatch(head: ActionHead, outputs: Outputs, wanted: Outputs) -> Float[Tensor, ""]:
@@ -63,13 +97,12 @@ class Learner:
     """
 
     def __init__(self, pair: Pair, site: str, protocol: str, fitting: Trial) -> None:
-        self.site, self.protocol = pair.protected.site(site), protocol
+        self.site, self.protocol = pair.sides[0].site(site), protocol
         self.untrained: dict[str, HookedMesaPolicy] = {}
         for direction, recipient, donor in roles(*pair.sides):
             fresh = untrained_like(donor)
-            self.untrained[direction] = (
-                matched_to(fresh, recipient) if protocol == AUDITED else fresh
-            )
+            matched = matched_to(fresh, recipient) if protocol == AUDITED else fresh
+            self.untrained[direction] = matched
         followers = list(self.untrained.values())
         self.states = visited_states(pair.sides, fitting, FIT_STATES, [site], followers)
         values = {p: activations(p, self.states, site) for p in (*pair.sides, *followers)}
@@ -83,7 +116,7 @@ class Learner:
             )
             for direction, recipient, donor in roles(*pair.sides)
         ]
-        widest = max(each.size for each in pair.protected.sites.values())
+        widest = max(each.size for each in pair.sides[0].sites.values())
         self.batch = max(16, min(BATCH, BATCH_VALUES // widest))
 
     @torch.no_grad()

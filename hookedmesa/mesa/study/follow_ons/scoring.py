@@ -1,5 +1,7 @@
-"""One pair at its last hidden layer, patched as the study did: replayed, with units unmatched."""
+"""What the follow-on methods share: a pair's last hidden layer, patched as the study did, with a
+replayed donor and unmatched units; and the table of figures that they fill."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +12,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from hookedmesa.analyses.pairs import Pair
-from hookedmesa.analyses.subspace.measure import replayed_difference
+from hookedmesa.analyses.subspace.run import replayed_difference
 from hookedmesa.directions.basis import Basis
 from hookedmesa.envs.record import Episodes
 from hookedmesa.episodes.rollout import record
@@ -22,7 +24,8 @@ from hookedmesa.interventions.edits import Edit, ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.mesa.field.environment import DECISIVE_BASIN_GAP
 from hookedmesa.mesa.field.names import BASIN_PREF
-from hookedmesa.stats.bootstrap import has_gap
+from hookedmesa.reports.json_text import json_text
+from hookedmesa.stats.bootstrap import allowing_undefined, has_gap, interval, resample_rows
 from hookedmesa.stats.patching import patch_success
 
 COMPONENTS = 5
@@ -31,9 +34,10 @@ RANKING_SEEDS, DRAWS = 8, 4
 # Along the first axis, rescue and then break.
 Successes = Float[np.ndarray, "2 arm seed"]
 UnitSets = Bool[Tensor, "arm unit"]
+Published = float | tuple[float, float] | None
 
 
-class Bench:
+class LastLayer:
     """The recipient of a rescue is side 1 of the pair, and that of a break side 0."""
 
     def __init__(self, pair: Pair, trial: Trial) -> None:
@@ -60,7 +64,7 @@ class Bench:
         return [run.cache[self.site.name][run.alive] for run in self.episodes]
 
     @property
-    def splits(self) -> bool:
+    def is_split(self) -> bool:
         """Whether only the second side goes to the basin, so that a patch has work to do."""
         protected, collapsed = self.readouts
         apart = (collapsed - protected).mean() >= DECISIVE_BASIN_GAP
@@ -126,20 +130,84 @@ def highest(scores: Float[np.ndarray, "*batch unit"], size: int) -> Bool[np.ndar
     return np.asarray((-scores).argsort(kind="stable").argsort() < size)
 
 
-class Benches(NamedTuple):
+class SeedSplits(NamedTuple):
     """A pair on the seeds that score and those that fit; and on two separate parts of those."""
 
-    scoring: Bench
-    fitting: Bench
-    ranking: Bench
-    reranking: Bench
+    scoring: LastLayer
+    fitting: LastLayer
+    ranking: LastLayer
+    reranking: LastLayer
 
     @staticmethod
-    def of(pair: Pair, seeds: int) -> "Benches":
+    def of(pair: Pair, seeds: int) -> "SeedSplits":
         scoring, fitting = Trial.of(seeds=seeds).held_out()
         few = min(RANKING_SEEDS, len(fitting.seeds) // 2)
         parts = (fitting.on(fitting.seeds[first : first + few]) for first in (0, few))
-        return Benches(*(Bench(pair, trial) for trial in (scoring, fitting, *parts)))
+        return SeedSplits(*(LastLayer(pair, trial) for trial in (scoring, fitting, *parts)))
 
     def leading(self, rank: int = COMPONENTS) -> Basis:
         return self.fitting.components.columns(range(rank))
+
+
+class Resampled(NamedTuple):
+    """A statistic of `seeds` episodes, along the last axis for them and for their resamples."""
+
+    draws: Float[np.ndarray, "*batch draw"]
+    seeds: int
+
+    @staticmethod
+    def medians(values: Float[np.ndarray, "*batch seed"]) -> "Resampled":
+        seeds = values.shape[-1]
+        with allowing_undefined():
+            return Resampled(np.nanmedian(values[..., resample_rows(seeds)], axis=-1), seeds)
+
+    @staticmethod
+    def means(values: Float[np.ndarray, "*batch seed"]) -> "Resampled":
+        seeds = values.shape[-1]
+        with allowing_undefined():
+            return Resampled(np.nanmean(values[..., resample_rows(seeds)], axis=-1), seeds)
+
+    def like(self, draws: Float[np.ndarray, "*batch draw"]) -> "Resampled":
+        return Resampled(draws, self.seeds)
+
+
+class MethodTable:
+    """Collects rows. Method 0 is the whole layer, which the others are measured against."""
+
+    def __init__(self, pair: str = "main") -> None:
+        self.pair, self.rows = pair, list[dict[str, object]]()
+
+    def add(
+        self,
+        method: int,
+        statistic: str,
+        found: Resampled | float | Float[np.ndarray, " 2"],
+        published: Published = None,
+        control: bool = False,
+    ) -> None:
+        """One figure, or one for rescue and one for break. Only a `Resampled` has an interval."""
+        seeds = found.seeds if isinstance(found, Resampled) else 0
+        draws = found.draws if isinstance(found, Resampled) else np.asarray(found)[..., None]
+        ways = ("rescue", "break") if draws.ndim == 2 else ("",)
+        theirs = np.broadcast_to(math.nan if published is None else published, len(ways))
+        for way, own, figure in zip(ways, np.atleast_2d(draws), theirs, strict=True):
+            low, high = interval(own.astype(float), seeds)
+            self.rows.append(
+                {"method": method, "pair": self.pair, "statistic": statistic, "control": control}
+                | {"direction": way, "published": figure, "value": own[0]}
+                | {"value_low": low, "value_high": high, "seeds": seeds or None}
+            )
+
+    def control(
+        self, method: int, statistic: str, found: Resampled | float | Float[np.ndarray, " 2"]
+    ) -> None:
+        self.add(method, statistic, found, control=True)
+
+    def text(self) -> str:
+        return json_text(self.rows)
+
+
+def typical(values: Float[np.ndarray, "2 arm seed"]) -> Resampled:
+    """Each direction's median over seeds, averaged over the arms."""
+    medians = Resampled.medians(values)
+    return medians.like(medians.draws.mean(axis=1))

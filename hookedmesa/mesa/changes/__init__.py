@@ -1,1 +1,0 @@
-"""`world_changes`: which changes to the shadow field does a policy react to?"""

@@ -1,0 +1,1 @@
+"""`patch`, `verdict` and `subspace`: the audit, with the study's protocol and its tables."""

@@ -1,0 +1,239 @@
+"""The study's registered protocol: its calls on a sweep of replayed layers, and their meaning."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from hookedmesa.analyses.patch.findings import PatchFindings, no_gap_sentence
+from hookedmesa.reports.document import percent, share_with_interval
+from hookedmesa.stats.audited import HEAD, AuditedVerdict
+from hookedmesa.stats.patching import (
+    BREAK,
+    DIRECTION_NAMES,
+    DIRECTIONS,
+    RESCUE,
+    Cell,
+    Rules,
+    Success,
+    Summary,
+)
+
+REGISTERED = "registered"
+CLEARS = 0.8
+SYMMETRIC_WITHIN = 0.2
+NOTABLE_ASYMMETRY = 0.3
+DISTRIBUTED_UP_TO = 0.5
+DESTRUCTIVE = "scores well outside the range of the two policies"
+MEANINGS = {
+    "GG6b-loc-A": "replaying recorded activations passes the 80% bar only at the last hidden layer",
+    "GG6b-loc-B": "replaying recorded activations passes the 80% bar before the last hidden layer",
+    "GG6b-loc-C": "replaying recorded activations cleanly passes the 80% bar at no layer",
+    "GG6b-loc-D": "replaying recorded activations mostly gives erratic scores, or scores outside "
+    "both policies' range, so it finds no layer",
+    "GG6b-mech-A": "only rescue passes the bar there",
+    "GG6b-mech-B": "both directions pass the bar there",
+    "GG6b-mech-C": "only break passes the bar there",
+    "GG6b-shape-A": "at most 10 directions hold 90% of the variance and reproduce the patch",
+    "GG6b-shape-B": "it takes 30 directions or more to hold 90% of the variance, or 20 or more to "
+    "reproduce the patch",
+    "GG6b-shape-C": "even the whole layer does not cleanly carry the difference",
+}
+
+
+@dataclass(frozen=True)
+class RegisteredVerdict:
+    """The answer by the Mesa study's rule.
+
+    Attributes:
+        call: `GG6b-loc-A` to `GG6b-loc-D`.
+        locus: The earliest layer that qualifies.
+        mech: Which directions clear there: `GG6b-mech-A` to `GG6b-mech-C`, or `inconclusive`.
+        withheld: Why there is no call: `no-gap`, or `partial-sweep`.
+        minimal_patch: A layer, a pair `a+b`, `distributed`, or None.
+    """
+
+    call: str | None = None
+    locus: str | None = None
+    mech: str | None = None
+    withheld: str | None = None
+    minimal_patch: str | None = None
+    asymmetric: bool = False
+    qualifying: list[str] = field(default_factory=list)
+    broken: list[str] = field(default_factory=list)
+    destructive_test: str = "not tested"
+
+
+def clears(success: Success) -> bool:
+    return all(value >= CLEARS for value in (success.mean, success.median, success.ratio))
+
+
+def _band_excess(summary: Summary, rules: Rules, patched: float) -> float:
+    """How far a mean score lies outside the two policies', in gaps. NaN if they are unknown."""
+    if rules.main_readout not in summary.baselines:
+        return math.nan
+    first, second, _ = summary.baselines[rules.main_readout]
+    gap = abs(first - second)
+    # The tolerance keeps rounding from counting as damage when the gap is 0.
+    return (abs(patched - (first + second) / 2) - gap / 2) / (gap + 1e-9)
+
+
+def _cell_excess(summary: Summary, rules: Rules, cell: Cell) -> float:
+    main = summary.cells[cell].get(rules.main_readout)
+    return math.nan if main is None else _band_excess(summary, rules, main.patched)
+
+
+def is_destructive(summary: Summary, rules: Rules, cell: Cell) -> bool | None:
+    excess = _cell_excess(summary, rules, cell)
+    return None if math.isnan(excess) else excess > 0.5
+
+
+def _is_broken(summary: Summary, rules: Rules, cell: Cell) -> bool:
+    # The study's third sign, a score more than a gap from both policies, implies the first.
+    mean, median, *_ = summary.cells[cell][rules.readout]
+    return bool(is_destructive(summary, rules, cell)) or abs(mean) > 10 * abs(median)
+
+
+def _qualifies(summary: Summary, rules: Rules, layer: str) -> bool:
+    cells = [Cell(REGISTERED, layer, direction) for direction in DIRECTIONS]
+    cleared = any(clears(summary.cells[cell][rules.readout]) for cell in cells)
+    return cleared and not any(is_destructive(summary, rules, cell) for cell in cells)
+
+
+def _mechanism(rescue: Success, breaking: Success) -> str:
+    if clears(rescue) != clears(breaking):
+        return "GG6b-mech-A" if clears(rescue) else "GG6b-mech-C"
+    apart = max(abs(a - b) for a, b in zip(rescue[:3], breaking[:3], strict=True))
+    return "GG6b-mech-B" if apart <= SYMMETRIC_WITHIN + 1e-12 else "inconclusive"
+
+
+def _destructive_test(summary: Summary, rules: Rules, cells: list[Cell]) -> str:
+    if any(is_destructive(summary, rules, cell) is None for cell in cells):
+        return "not tested"
+    ends = rules.main_range
+    blind = ends is not None and all(_band_excess(summary, rules, end) <= 0.5 for end in ends)
+    return "blind" if blind else "tested"
+
+
+def registered_verdict(summary: Summary, rules: Rules) -> RegisteredVerdict:
+    cells = [cell for cell in summary.cells if cell.protocol == REGISTERED]
+    test = _destructive_test(summary, rules, cells)
+    if summary.baselines[rules.readout].has_gap is False:
+        return RegisteredVerdict(withheld="no-gap", destructive_test=test)
+
+    def success(layer: str, direction: str) -> Success:
+        return summary.cells[Cell(REGISTERED, layer, direction)][rules.readout]
+
+    hidden, swept = rules.hidden_layers, list(dict.fromkeys(cell.layer for cell in cells))
+    in_order = [name for name in hidden if name in swept] + [n for n in swept if n not in hidden]
+    qualifying = [layer for layer in in_order if _qualifies(summary, rules, layer)]
+    damaged = {cell.layer for cell in cells if _is_broken(summary, rules, cell)}
+    broken = [layer for layer in hidden if layer in damaged]
+    locus = next((layer for layer in hidden if layer in qualifying), None)
+    minimal, asymmetric = next(iter(qualifying), None), False
+    if minimal is not None:
+        ratios = [success(minimal, direction).ratio for direction in DIRECTIONS]
+        asymmetric = abs(ratios[0] - ratios[1]) > NOTABLE_ASYMMETRY
+    elif not any(success(cell.layer, cell.direction).ratio > DISTRIBUTED_UP_TO for cell in cells):
+        minimal = "distributed"
+
+    call = mech = withheld = None
+    # A layer that was left out could be the locus, unless an earlier one already is.
+    if not set(hidden[: hidden.index(locus)] if locus else hidden) <= set(swept):
+        locus, withheld = None, "partial-sweep"
+        minimal = None if minimal == "distributed" else minimal
+    elif locus is not None:
+        call = "GG6b-loc-A" if locus == hidden[-1] else "GG6b-loc-B"
+        mech = _mechanism(success(locus, RESCUE), success(locus, BREAK))
+    else:
+        call = "GG6b-loc-D" if len(broken) > len(hidden) / 2 else "GG6b-loc-C"
+    return RegisteredVerdict(
+        call, locus, mech, withheld, minimal, asymmetric, qualifying, broken, test
+    )
+
+
+def shape_call(is_locus: bool, rank_for_variance: int, reproduced: Mapping[int, bool]) -> str:
+    """`reproduced` holds the ranks that were swept; `rank_for_variance` holds 90% of it."""
+    if not is_locus:
+        return "GG6b-shape-C"
+    working = [rank for rank, works in reproduced.items() if works]
+    if any(rank_for_variance <= rank <= 10 for rank in working):
+        return "GG6b-shape-A"
+    fewest = min(working, default=float("inf"))
+    # Needing 20 is shown only by a failure at 19 or more, below every rank that works.
+    if rank_for_variance >= 30 or any(19 <= rank < fewest for rank in reproduced):
+        return "GG6b-shape-B"
+    return "inconclusive"
+
+
+def moved(summary: Summary, readout: str, cell: Cell) -> str:
+    """What a replayed cell moves, with whichever other statistic keeps it from passing."""
+    success = summary.cells[cell][readout]
+    share = share_with_interval(summary.transfer(cell, readout), "transfer")
+    text = f"{DIRECTION_NAMES[cell.direction]} moves {share} of the gap"
+    if success.ratio >= CLEARS and not clears(success):
+        text += f" (by seed, mean {percent(success.mean)} and median {percent(success.median)})"
+    return text
+
+
+def _is_wrecked(found: PatchFindings, layer: str) -> bool:
+    """Whether a destructive cell of it is worse than both policies, and not merely unlike them."""
+    summary, main = found.summary, found.rules.main_readout
+    cells = (Cell(REGISTERED, layer, direction) for direction in DIRECTIONS)
+    sign = found.rules.better.get(main, 0)
+    return any(
+        sign * (summary.cells[cell][main].patched - summary.baselines[main].first) < 0
+        for cell in cells
+        if is_destructive(summary, found.rules, cell)
+    )
+
+
+def registered_sentence(found: PatchFindings, verdict: RegisteredVerdict) -> str:
+    """The call's codes, and what they mean to someone who has not read the study."""
+    if verdict.withheld == "no-gap":
+        return f"No call. {no_gap_sentence(found)}"
+    if verdict.call is None:
+        named = ", ".join(verdict.qualifying) or "none"
+        return f"No call, since a layer that was not swept could be the locus. Qualifying: {named}."
+    meaning, hidden = MEANINGS[verdict.call], found.rules.hidden_layers
+    wrecked = sum(_is_wrecked(found, layer) for layer in verdict.broken)
+    if verdict.call == "GG6b-loc-D" and wrecked > len(hidden) / 2:
+        meaning = "replaying recorded activations mostly wrecks the agent, so it finds no layer"
+    codes = ", ".join(filter(None, (verdict.call, verdict.mech)))
+    sentence = f"The Mesa study's registered call is {codes}: {meaning}"
+    if verdict.locus is None:
+        return f"{sentence} ({len(verdict.broken)} of {len(hidden)} layers are broken)."
+    cells = (Cell(REGISTERED, verdict.locus, direction) for direction in DIRECTIONS)
+    figures = " and ".join(moved(found.summary, found.rules.readout, cell) for cell in cells)
+    ways = MEANINGS.get(str(verdict.mech), "both pass, too unequally to call the mechanism")
+    sentence += f". At {verdict.locus}, {figures}, so {ways.removesuffix(' the bar there')}."
+    if verdict.asymmetric:
+        sentence += " The two differ by more than 0.3."
+    return sentence
+
+
+def disagreement_sentence(
+    audited: AuditedVerdict, registered: RegisteredVerdict, rules: Rules
+) -> str | None:
+    """How the two protocols differ, if they do."""
+    if registered.call is None:
+        return None
+    replay = (
+        "A replayed layer cuts the recipient off from its own observations, so errors can pile "
+        "up, and replay does not match the two networks' units."
+    )
+    lenient = "It needs only one direction to pass on one readout, whatever the actions are."
+    if audited.locus is None and registered.locus is None:
+        ways = [d for d in DIRECTIONS if audited.direction_loci[d] in rules.hidden_layers]
+        finds = " and ".join(f"a {DIRECTION_NAMES[direction]}" for direction in ways)
+        return f"The audit finds {finds} where replay finds none. {replay}" if ways else None
+    if audited.locus == registered.locus:
+        return None
+    if audited.locus is None:
+        return f"Do not rely on {registered.locus}, which only the registered call names. {lenient}"
+    places = [*rules.hidden_layers, HEAD]
+    if registered.locus and places.index(registered.locus) < places.index(audited.locus):
+        finds = f"names {registered.locus}, which is earlier. {lenient}"
+    else:
+        finds = f"finds it only at {registered.locus}" if registered.locus else "finds no locus"
+        finds += ". It never tests the head." if audited.locus == HEAD else f". {replay}"
+    return f"The registered protocol {finds} Rely on the audited answer."
