@@ -79,11 +79,12 @@ def test_only_a_known_direction_makes_a_policy_better_or_wrecked(better):
 
 
 def subspace_text(whole, by_rank, random=0.0):
-    runs = [whole, *by_rank.values(), *(measured("audited", random) for _ in by_rank)]
+    [protocol] = whole.summary.protocols()
+    runs = [whole, *by_rank.values(), *(measured(protocol, random) for _ in by_rank)]
     candidates = [Candidate(WHOLE_LAYER, None)]
     candidates += [Candidate(k, Basis.random(4, rank)) for k in (PCA, RANDOM) for rank in by_rank]
     rows, shape = judge(Subspaces(candidates, runs, Spread.of(normal(20, 4)), {}), RULES)
-    table, protocol = pd.DataFrame(rows).assign(protocol=rows[0]["protocol"]), rows[0]["protocol"]
+    table = pd.DataFrame(rows)
     run = Run(settings={"readout": "return", "fit_seeds": 16, "fit_seed_start": 30000})
     cells, controls = table[table["subspace"] == PCA], table[table["subspace"] != PCA]
     return said(SubspaceResult(run, cells, controls, {protocol: shape}, {}, ("a", "b")))

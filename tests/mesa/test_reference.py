@@ -51,6 +51,7 @@ def test_medium_calls(medium):
     assert "net.7" in medium.to_dict()["disagreement"]
 
 
+@pytest.mark.slow
 def test_large_registered_sweep():
     result = patch("large-v3", protocol="registered")
     expected = [[0.11, 0.05, 0.02, 0.15, 0.09], [0.06, 0.03, 0.01, 0.10, 0.11]]

@@ -76,6 +76,7 @@ def test_zoo_train_trains_only_what_is_missing(monkeypatch):
     assert not Path("unused").exists()
 
 
+@pytest.mark.slow
 def test_dask_gives_the_serial_numbers_even_when_a_worker_dies():
     serial = run_study(**SMALL_STUDY, work="serial", checkpoints="serial")
     assert serial.replication["shares"]["runs"].tolist() == [1, 2]

@@ -107,9 +107,8 @@ def sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
         text += f" That is no evidence, since the patched policy {', or '.join(doubts)}."
     for control, name in ((UNTRAINED, "The fit alone"), (RANDOM, "The random one")):
         shares = _rows(own, control, rank).set_index("direction")["transfer"]
-        ways = [
-            DIRECTION_NAMES[str(d)] for d, s in shares.items() if s >= there["transfer"][d] / 2 > 0
-        ]
+        half = there["transfer"] / 2
+        ways = [DIRECTION_NAMES[d] for d in shares.index if shares[d] >= half[d] > 0]
         if ways:
             text += f" {name} gives half of its {listing(ways)} or more."
     if kind == PCA:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import isnan, nan
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +148,8 @@ class PatchResult(PatchFindings, Result):
         if self.measured is not None and self.measured.patched:
             tables[PER_SEED_FILE] = self._for_each_condition(per_seed_table(self.measured))
         explained = self.explanation or self.weights
-        others = {"audited-profile": self.profile, "findings": explained and explained.to_frame()}
+        found = explained.to_frame() if explained else None
+        others = {"audited-profile": self.profile, "findings": found}
         for name, other in (others | self.extras).items():
             if other is not None:
                 tables[f"{name}.csv"] = other.assign(pair=self.name)[["pair", *other.columns]]
@@ -290,7 +292,7 @@ def _registered_details(result: PatchResult) -> list[Block]:
             number(row[mean]),
             number(row[median]),
             with_interval(row, "transfer"),
-            amounts(score)[0] if pd.notna(score := row.get(main.mean("patched"))) else "-",
+            "-" if isnan(score := row.get(main.mean("patched"), nan)) else amounts(score)[0],
             "destructive" if row["destructive"] else "clears" if row["clears_p4"] else "",
         )
         for row in shown.sort_values("direction", ascending=False, kind="stable").to_dict("records")
