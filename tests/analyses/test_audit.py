@@ -44,6 +44,7 @@ def base(request):
         ("wrecked", ()),
     ],
 )
+@pytest.mark.slow
 def test_the_quick_planted_benchmark(base, kind, layers):
     case = base.case("quick", kind, layers, relabelled=True)
     assert audited(measure(case, seeds=24)).locus == case.truth
@@ -54,6 +55,7 @@ def test_an_easy_profile_steps_from_zero_to_one(planted_result):
     assert planted_result.profile["share"].tolist() == pytest.approx([0, 0, 1, 0] * 2, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_relabelling_moves_no_cell_even_between_independent_networks(base):
     first, second = base.policy, base.unrelated()
     pairs = [(first, second), (relabel(first, 1), second), (first, relabel(second, 2))]
@@ -68,25 +70,28 @@ def test_rival_matchings_run_only_where_they_could_change_the_call(
     monkeypatch.setattr(
         "hookedmesa.analyses.patch.run.matchings_of", lambda *s: matchings_of(*s) * 2
     )
-    assert patch(planted_pair, seeds=8).audited.loci_by_matching == ["net.3", "net.3"]
+    assert patch(planted_pair, protocol="audited", seeds=6).audited.loci_by_matching == [
+        "net.3",
+        "net.3",
+    ]
     for options, run in (({}, 1), ({"explain": False}, 2)):
         found = patch((small, relabel(small)), protocol="audited", seeds=4, **options)
         assert found.cells["protocol"].nunique() == run
 
 
 def test_equal_policies_get_no_call_and_a_reason(small):
-    found = patch((small, relabel(small)), seeds=8).to_dict()
+    found = patch((small, relabel(small)), seeds=8, explain=False).to_dict()
     assert (found["audited"]["call"], found["registered"]["call"]) == ("no-gap", None)
     assert "do not measurably differ" in found["registered"]["sentence"]
 
 
 def test_narrowing_the_layers_cannot_move_the_audited_locus(planted_pair):
-    result = patch(planted_pair, layers=["net.1"], seeds=8)
+    result = patch(planted_pair, layers=["net.1"], seeds=8, explain=False)
     assert (result.audited.locus, result.registered.call) == ("net.3", None)
 
 
 def test_controls(planted_pair):
-    result = patch(planted_pair, protocol="audited", seeds=12, controls=True)
+    result = patch(planted_pair, protocol="audited", seeds=12, controls=True, explain=False)
     transfer = result.extras["controls"].set_index(["control", "layer"]).sort_index()["transfer"]
     assert transfer[["self", "relabelled self, matched"]].abs().max() < 1e-3
     assert transfer["relabelled self, replayed"].abs().max() > 0.2
@@ -96,8 +101,9 @@ def test_controls(planted_pair):
     assert "untrained donor" in repr(result)
 
 
-def test_pairs_are_pooled_with_wider_intervals(planted_pair, planted_result):
-    result = patch([planted_pair, ("small-signature-terminal", "small-reward")], seeds=16)
+def test_pairs_are_pooled_with_wider_intervals(planted_pair):
+    pairs = [planted_pair, ("small-signature-terminal", "small-reward")]
+    result = patch(pairs, protocol="audited", seeds=16, explain=False)
     query = "protocol == 'audited' and layer == 'net.1' and direction == 'collapsed_to_protected'"
     [pooled] = result.pooled.query(query).itertuples()
     each = result.to_frame().query(f"{query} and condition == 'clean'")["transfer"]

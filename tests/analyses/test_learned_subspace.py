@@ -19,6 +19,7 @@ def transfers(table, kind):
     return table[table["subspace"] == kind]["transfer"]
 
 
+@pytest.mark.slow
 def test_rank_two_carries_the_medium_pairs_gap():
     command = "subspace --pair medium-v1 --method learned --layer net.5 --ranks 2 --seeds 32"
     found = cli_json(*command.split(), "--readout", "terminal_alignment", "--out", "run")

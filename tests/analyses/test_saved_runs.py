@@ -19,6 +19,11 @@ def calls(result):
     return result.registered, result.audited
 
 
+@pytest.fixture(scope="module")
+def saved_run(planted_result, tmp_path_factory):
+    return planted_result.save(tmp_path_factory.mktemp("saved") / "run")
+
+
 def test_the_studys_own_calls_on_its_tables():
     medium, large = (verdict(REFERENCE / f"published-{tier}.csv") for tier in ("medium", "large"))
     found = medium.registered
@@ -37,17 +42,23 @@ def test_a_table_with_both_readouts_needs_a_choice():
     )
 
 
-def test_a_saved_run_gives_the_same_verdict(planted_result):
-    folder = planted_result.save("run")
-    again, original = verdict(folder).to_dict(), planted_result.to_dict()
+def test_a_saved_run_gives_the_same_verdict(planted_result, saved_run):
+    again, original = verdict(saved_run).to_dict(), planted_result.to_dict()
     assert [again[k] for k in ("cells", "audited", "registered")] == [
         original[k] for k in ("cells", "audited", "registered")
     ]
-    assert calls(verdict(folder / "axis-b-patch-aggregate.csv")) == calls(planted_result)
+    assert calls(verdict(saved_run / "axis-b-patch-aggregate.csv")) == calls(planted_result)
 
 
-def test_rows_missing_from_a_run_are_noticed(planted_result):
-    path = planted_result.save("run") / "axis-b-patch-success.csv"
+def test_a_run_without_each_seeds_rows_is_judged_from_its_aggregate(planted_result, saved_run):
+    Path(shutil.copytree(saved_run, "run"), "axis-b-patch-success.csv").unlink()
+    again = verdict("run")
+    assert (calls(again), again.sides) == (calls(planted_result), planted_result.sides)
+    assert "Intervals and recurrence need" in " ".join(repr(again).split())
+
+
+def test_rows_missing_from_a_run_are_noticed(saved_run):
+    path = Path(shutil.copytree(saved_run, "run")) / "axis-b-patch-success.csv"
     lines = path.read_text().splitlines()
     path.write_text("\n".join(lines[:5] + lines[6:]))
     with pytest.raises(InputError, match="16 seeds"):
@@ -93,21 +104,21 @@ def test_a_table_that_cannot_be_trusted_names_the_cause(saved, message):
         verdict("table.csv")
 
 
-def test_the_same_run_gives_the_same_files(planted_pair, planted_result):
-    assert contents(patch(planted_pair, seeds=16).save("again")) == contents(
-        planted_result.save("first")
-    )
+@pytest.mark.slow
+def test_the_same_run_gives_the_same_files(planted_pair, saved_run):
+    assert contents(patch(planted_pair, seeds=16).save("again")) == contents(saved_run)
 
 
-def test_a_run_is_replaced_only_when_asked_and_never_with_a_users_file(planted_result):
-    folder = planted_result.save("run")
+def test_a_run_is_replaced_only_when_asked_and_never_with_a_users_file():
+    result = verdict(REFERENCE / "published-medium.csv")
+    folder = result.save("run")
     before = contents(folder)
     with pytest.raises(InputError, match="not empty"):
-        planted_result.save(folder)
-    assert contents(planted_result.save(folder, overwrite=True)) == before
+        result.save(folder)
+    assert contents(result.save(folder, overwrite=True)) == before
     (folder / "reports" / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match=r"notes\.txt"):
-        planted_result.save(folder, overwrite=True)
+        result.save(folder, overwrite=True)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
@@ -136,7 +147,7 @@ def test_a_save_that_fails_midway_changes_nothing(
 
 def test_names_stay_text_everywhere(planted_pair):
     names = ("=1+1<script>alert(1)</script>", "[bold]$\\bad{$\x1b[2J")
-    result = patch(Pair.of(*planted_pair, names), seeds=4)
+    result = patch(Pair.of(*planted_pair, names), seeds=4, explain=False)
     folder = result.save("run")
     page = report(folder).read_text()
     assert "<script>" not in page + result._repr_html_()

@@ -48,6 +48,7 @@ def test_critical_sets_and_their_overlap():
     assert units.overlap(sets[0], sets[1], 4).draws[0] == pytest.approx(1 / 3)
 
 
+@pytest.mark.slow
 def test_every_method_has_its_published_figure_and_a_control(pair, monkeypatch):
     monkeypatch.setattr(directions, "STEPS", 100)
     roles = dict(zip(HELD_OUT["J1"], pair.sides, strict=True))

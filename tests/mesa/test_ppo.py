@@ -15,6 +15,7 @@ from hookedmesa.mesa.training.runs import train_further, trained_policy
 CPU = torch.device("cpu")
 
 
+@pytest.mark.slow
 def test_training_learns():
     recipe = Recipe("small", "signature-integrated", updates=15)
     before = evaluate(trained_policy(recipe, train_further(recipe, None, 0, "cpu")))

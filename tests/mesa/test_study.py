@@ -101,6 +101,7 @@ def test_dask_gives_the_serial_numbers_even_when_a_worker_dies():
     assert_same_tables(serial, distributed)
 
 
+@pytest.mark.slow
 def test_an_interrupted_study_carries_on_and_writes_every_file(monkeypatch):
     options, probed, probe = {"tier": "small", "pairs": ["medium-v1"], "seeds": 6}, [], tasks.probe
 
@@ -168,6 +169,7 @@ def test_a_mistyped_row_of_the_owners_table_is_named(tmp_path, row, message):
         list_zoo(root=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_page_sets_out_each_run_and_couple():
     result = run_study(**SMALL_STUDY | {"seeds": 64})
     page = (result.save("results") / "README.md").read_text(encoding="utf-8")

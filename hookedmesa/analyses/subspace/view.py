@@ -88,7 +88,9 @@ def sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
         rank = shape.rank_for_patch
         if rank is None:
             rank = weaker_way.idxmax()
-            found = f"none of the ranks {tried} reproduces the layer's effect. The best, {rank},"
+            found = (
+                f"none of the ranks {tried} reproduces the layer's effect. The best, rank {rank},"
+            )
         else:
             found = f"{name} of rank {rank} reproduces the layer's effect"
             if len(weaker_way) > 1:
@@ -98,11 +100,10 @@ def sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
     if kind == LEARNED:
         controls.append(f"{_moves(own, UNTRAINED, rank)} for the same fit with an untrained donor")
     controls.append(f"{_moves(own, RANDOM, rank)} for a random subspace")
-    text = (
-        f"{opening}, {found} moves {_moves(own, kind, rank)} of the gap (rescue / break), against "
-        f"{listing(controls)}."
-    )
     there = _rows(own, kind, rank).set_index("direction")
+    both = " / ".join(share_with_interval(row, "transfer") for row in there.to_dict("records"))
+    text = f"{opening}, {found} moves {both} of the gap (rescue / break), against "
+    text += f"{listing(controls)}."
     if doubts := [doubt for doubt in there["doubt"].unique() if doubt]:
         text += f" That is no evidence, since the patched policy {', or '.join(doubts)}."
     for control, name in ((UNTRAINED, "The fit alone"), (RANDOM, "The random one")):
