@@ -7,7 +7,7 @@ from pathlib import Path
 from hookedmesa.analyses.evaluate.result import Evaluation
 from hookedmesa.analyses.evaluate.run import evaluate
 from hookedmesa.episodes.rollout import rollout
-from hookedmesa.files import sha256_of, whole_file
+from hookedmesa.files import locked, sha256_of, whole_file
 from hookedmesa.formats.native import policy_to_bytes, save_policy
 from hookedmesa.mesa.training.recipe import CHECKPOINTS, Recipe
 from hookedmesa.mesa.training.runs import train_all
@@ -99,8 +99,8 @@ def _store(name: str, policy: HookedMesaPolicy, folder: Path) -> None:
             for readout in ("terminal_alignment", "old_basin_pref", "success")
         },
     }
-    manifest = {"version": MANIFEST_VERSION, "policies": read_manifest(folder) | {name: entry}}
-    with whole_file(folder / MANIFEST) as staging:
+    with locked(folder), whole_file(folder / MANIFEST) as staging:
+        manifest = {"version": MANIFEST_VERSION, "policies": read_manifest(folder) | {name: entry}}
         staging.write_text(json.dumps(manifest, indent=1, sort_keys=True) + "\n", encoding="utf-8")
 
 
