@@ -29,10 +29,10 @@ from .interventions.donors import Live as Live
 from .interventions.donors import Replay as Replay
 from .interventions.donors import Resample as Resample
 from .interventions.edits import Add as Add
+from .interventions.edits import InFeatures as InFeatures
+from .interventions.edits import Reconstruct as Reconstruct
 from .interventions.edits import Replace as Replace
 from .interventions.edits import ReplaceSubspace as ReplaceSubspace
-from .interventions.feature_edits import InFeatures as InFeatures
-from .interventions.feature_edits import Reconstruct as Reconstruct
 from .interventions.intervention import Intervened as Intervened
 from .interventions.intervention import Intervention as Intervention
 from .matching.lineage import linear_cka as linear_cka

@@ -124,7 +124,7 @@ class HookedMesaPolicy(ShapedActor):
         )
         wrapping.check_finite(self)
         for network in (net, *([] if branch is None else [branch.net])):
-            wrapping.stop_working_in_place(network)
+            wrapping.drop_shortcuts(network)
         device = next((weight.device for weight in net.parameters()), torch.device("cpu"))
         self.to(device, wrapping.working_dtype(net)).eval()
         self._first_look()

@@ -116,7 +116,7 @@ def _outputs_for(
         return hot.to(like), 0.5 * hot.to(like) + 0.1
     if head.kind != "tanh" and not head.unit_clip:
         return sent.to(like), sent.to(like)
-    unit = ((sent - head.centre) / head.half_range).nan_to_num(0).to(like)
+    unit = ((sent - head.centre) / head.half_range.clamp(min=1e-30)).to(like)
     if head.unit_clip:
         return unit, unit
     if (unit.abs() > 1 + 1e-6).any():
@@ -130,7 +130,7 @@ def _solved(attempt: Callable[[Outputs], tuple[Outputs, State]], wanted: Outputs
     trial, before = wanted, None
     for step in range(SECANT_STEPS):
         output, state = attempt(trial)
-        close = torch.isclose(output, wanted, rtol=2e-6, atol=1e-6)
+        close = torch.isclose(output, wanted, rtol=2e-6, atol=1e-6, equal_nan=True)
         if close.all():
             return state
         # Around 0, a squashing function is not yet flat.
@@ -215,7 +215,8 @@ class PastAction:
 
         first, second = _outputs_for(head, chosen, plain)
         found = state_for(first)
-        if not first.equal(second) and not torch.allclose(found, state_for(second), 1e-5, 1e-6):
+        other = found if first.equal(second) else state_for(second)
+        if not torch.allclose(found, other, 1e-5, 1e-6, equal_nan=True):
             raise _cannot(
                 "it keeps its logits, or its mean before the tanh, which that action does not "
                 "determine. Let it remember the action itself, such as a one-hot of the argmax"
@@ -224,7 +225,8 @@ class PastAction:
 
 
 def _differs(a: Shaped[Tensor, "row ..."], b: Shaped[Tensor, "row ..."]) -> Bool[Tensor, "row 1"]:
-    return (a != b).reshape(len(a), -1).any(dim=1, keepdim=True)
+    """NaN does not count: an episode with such an action ends, and must not stop the others."""
+    return ((a < b) | (a > b)).reshape(len(a), -1).any(dim=1, keepdim=True)
 
 
 def _overwrite(

@@ -152,6 +152,9 @@ def _attributes(
     seen = set() if seen is None else seen
     seen.add(id(holder))
     for key, value in holder.items():
+        # torch's recurrent layers keep a list of their current weights.
+        if isinstance(key, str) and key.startswith("_flat_weight"):
+            continue
         own = (*path, key if isinstance(key, str) else hash(key))
         if (inner := _contents(value)) is None:
             yield own, holder, key

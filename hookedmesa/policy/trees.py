@@ -49,7 +49,10 @@ def mapped(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
         return type(tree)(**parameters, validate_args=False)
     if (fields := named_fields(tree)) is None:
         return tree
-    fields = mapped(function, dict(fields.items()))
+    before = dict(fields.items())
+    fields = mapped(function, before)
+    if all(a is b for a, b in zip(leaves(before), leaves(fields), strict=True)):
+        return tree
     if isinstance(tree, Mapping) and not isinstance(tree, dict):
         return type(tree)(fields)  # type: ignore[call-arg]
     twin = copy.copy(tree)

@@ -87,8 +87,12 @@ def working_dtype(net: nn.Module) -> torch.dtype:
     return torch.float64 if doubles else torch.float32
 
 
-def stop_working_in_place(net: nn.Module) -> None:
-    """In a Sequential each module's result is passed on, so none needs to change its input."""
+def drop_shortcuts(net: nn.Module) -> None:
+    """Make it pass on plain tensors, which hooks can keep."""
+    for module in net.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+    # In a Sequential each module's result is passed on, so none needs to change its input.
     steps = [module for _, module in positions(net) if module is not None] if is_chain(net) else []
     inner = {child for step in steps for child in step.modules() if child is not step}
     for module in steps:

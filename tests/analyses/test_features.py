@@ -21,7 +21,7 @@ from hookedmesa.directions import dictionary as dictionary_fit
 from hookedmesa.directions.dictionary import Dictionary, load_dictionary, save_dictionary
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.formats import container
-from hookedmesa.interventions.feature_edits import InFeatures, Reconstruct
+from hookedmesa.interventions.edits import InFeatures, Reconstruct
 from tests.helpers import DATA, normal, random_policy
 from tests.networks import KINDS, Walk, policy_of, walk
 

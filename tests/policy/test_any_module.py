@@ -17,12 +17,12 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from hookedmesa import HookedMesaPolicy, InputError
+from hookedmesa import HookedMesaPolicy, InputError, rollout
 from hookedmesa.errors import NotFiniteError
 from hookedmesa.policy.trees import leaves, mapped, take
 from hookedmesa.policy.variants import untrained_like
 from tests.helpers import normal
-from tests.networks import KINDS, Block, Recurrent, batch_for, policy_of
+from tests.networks import BUILDERS, KINDS, Block, Recurrent, batch_for, policy_of, walk
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 EVERYTHING = lambda name: True  # noqa: E731
@@ -164,6 +164,42 @@ def test_gradients_and_a_dropped_cache(kind):
         assert tensor() is None
     finally:
         gc.enable()
+
+
+@every_kind
+def test_a_block_removes_its_own_hooks_and_a_mistake_is_an_error(kind):
+    policy, obs = ready(kind)
+    site, state, calls = policy.hidden_layers[0], policy.initial_state(5), []
+    with policy.hooks(bwd_hooks=[(site, lambda grad, hook: calls.append("backward"))]):
+        act(policy, obs).sum().backward()
+        late = act(policy, obs).sum()
+        policy.add_hook(site, lambda value, hook: calls.append("user"))
+    late.backward()
+    _, cache = policy.run_with_cache(obs, (site,), device="meta", state=state)
+    assert calls == ["backward", "user"] and cache[site].is_meta and policy.device.type == "cpu"
+    for selector in (site + "x", lambda name: False):
+        with pytest.raises(InputError, match="Choose from"):
+            policy.run_with_cache(obs, selector, state=state)
+
+
+@every_kind
+def test_wrapping_and_running_leave_the_users_module_as_it_was(kind):
+    net = BUILDERS[kind](6, 2, 1)
+    look = lambda: [(str(m), m.training, len(m._forward_hooks)) for m in net.modules()]  # noqa: E731
+    before = look()
+    policy = HookedMesaPolicy(net, initial_state=getattr(net, "initial_state", None))
+    act(policy, batch_for(kind), names_filter=EVERYTHING).sum().backward()
+    assert before == look()
+    assert all(weight.grad is None for weight in net.parameters())
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_memory_stays_with_its_episode_as_others_end(kind):
+    policy, world = policy_of(kind), {"env": walk(kind), "jobs": 1}
+    together = rollout(policy, range(5), **world).readouts
+    alone = [rollout(policy, [seed], **world).readouts["return"][0] for seed in range(5)]
+    assert len(set(together["steps"].tolist())) > 1
+    assert together["return"].tolist() == pytest.approx(list(map(float, alone)), abs=1e-4)
 
 
 def test_hooks_can_be_attached_before_the_first_image():
@@ -417,6 +453,20 @@ def test_a_policy_that_was_wrapped_without_gradients_has_them(kind, mode):
         found = dict(inside.run_with_cache(batch_for(kind), **options)[1])
     assert inside.sites == policy.sites and inside.hidden_layers == policy.hidden_layers
     torch.testing.assert_close(found, expected)
+
+
+def test_a_padded_transformer_and_a_normalised_lstm():
+    padding = torch.arange(4) == 3
+    attends = lambda m, x: m.inner(x, src_key_padding_mask=padding.expand(len(x), 4))  # noqa: E731
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    lstm = parametrizations.weight_norm(nn.LSTM(4, 4, batch_first=True), "weight_hh_l0")
+    for inner, call in ((encoder, attends), (lstm, lambda m, x: m.inner(x)[0])):
+        net = Wrapped(lambda m, obs, call=call: m.layer(call(m, obs).mean(dim=1)))
+        net.inner, obs = inner, normal(5, 4, 4)
+        policy = HookedMesaPolicy(net, head="identity", obs_shape=(4, 4))
+        with torch.no_grad():
+            action, _ = pickle.loads(cloudpickle.dumps(policy)).run_with_cache(obs)
+        torch.testing.assert_close(action, net.eval()(obs))
 
 
 def test_weights_that_diverged_have_an_error_of_their_own():

@@ -151,6 +151,12 @@ def test_a_sample_is_remembered_and_an_edit_after_it_still_acts():
     torch.testing.assert_close(outcome.memory, 2 * policy.net.cell(outcome.result, STATE))
 
 
+def test_a_row_of_nans_does_not_stop_the_others():
+    policy, obs = keeper(scaled_late), OBS.index_fill(0, torch.tensor(0), torch.nan)
+    outcome = policy.run(obs, {"action": lambda action: action / 2}, STATE)
+    torch.testing.assert_close(outcome.memory, pushed(STATE, outcome.result / 2), equal_nan=True)
+
+
 def test_what_the_action_does_not_determine_is_refused():
     with pytest.raises(InputError, match="keeps its logits"):
         keeper(lambda n, o, s: (o, o.softmax(1)), "argmax", 4).memory_after(CHOICES, OBS, STATE, {})

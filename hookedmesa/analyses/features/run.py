@@ -17,7 +17,7 @@ from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.feature_edits import Reconstruct
+from hookedmesa.interventions.edits import Reconstruct
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.stats.bootstrap import has_gap
 
