@@ -17,9 +17,9 @@ from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions, private_copy
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.files import require_writable, whole_file
-from hookedmesa.formats.graphs.onnx_writer import OnnxActor, onnx_bytes, require_onnx
 from hookedmesa.formats.native import policy_from_bytes, policy_to_bytes
 from hookedmesa.formats.native.built_in import with_taps_built_in
+from hookedmesa.formats.native.onnx_writer import OnnxActor, onnx_bytes, require_onnx
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Intervened, Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy

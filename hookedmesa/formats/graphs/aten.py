@@ -3,19 +3,195 @@
 Each takes the arguments of its ATen schema, so one that it does not know stops the load.
 """
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from hookedmesa.formats.graphs import arithmetic, kernels, layout
-from hookedmesa.formats.graphs.arithmetic import along, cast, clamp, each, pointwise, reduce
-from hookedmesa.formats.graphs.aten_layers import LAYERS
-from hookedmesa.formats.graphs.aten_views import VIEWS
-from hookedmesa.formats.graphs.budget import size_of
+from hookedmesa.errors import InputError
+from hookedmesa.formats.graphs import layers, ops
+from hookedmesa.formats.graphs.budget import spend
+from hookedmesa.formats.graphs.layers import KINDS, Cell, Weight, activation, recurrent_layers
 from hookedmesa.formats.graphs.nodes import Value, constant, filled, unknown_operation
+from hookedmesa.formats.graphs.ops import (
+    add,
+    along,
+    cast,
+    clamp,
+    div,
+    each,
+    mul,
+    pointwise,
+    reduce,
+    sub,
+)
+from hookedmesa.formats.graphs.program import ALONG_AN_AXIS, BINARY, REDUCTIONS, UNARY
+from hookedmesa.policy.layers import ACTIVATIONS
 
+# These share their numbers with their first argument.
+VIEWS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("view", "_unsafe_view"), ops.reshape),
+    **dict.fromkeys(("t", "transpose", "swapaxes"), ops.transpose),
+    **dict.fromkeys(("split", "split_with_sizes", "unsafe_split"), ops.split),
+    **dict.fromkeys(
+        ("chunk", "unsafe_chunk"), lambda x, n, dim=0: ops.split(x, -(-x.shape[dim] // n), dim)
+    ),
+    "movedim": ops.move_axis,
+    "atleast_2d": lambda x: ops.reshape(x, (*[1] * (2 - x.rank), *x.shape)),
+    "broadcast_to": ops.expand,
+    "view_as": lambda x, other: ops.reshape(x, other.shape),
+    "unflatten": ops.unflatten,
+    "squeeze": ops.squeeze,
+    "unsqueeze": ops.unsqueeze,
+    "permute": ops.permute,
+    "numpy_T": lambda x: ops.permute(x, range(x.rank)[::-1]),
+    "mT": lambda x: ops.transpose(x, -2, -1),
+    "select": ops.select,
+    "slice": lambda x, dim=0, start=None, end=None, step=1: ops.sliced(x, dim, start, end, step),
+    "narrow": lambda x, dim, start, n: ops.sliced(ops.sliced(x, dim, start, None), dim, 0, n),
+    "unbind": lambda x, dim=0: [ops.squeeze(part, dim) for part in ops.split(x, 1, dim)],
+    "expand": lambda x, size, implicit=False: ops.expand(x, size),
+    "expand_as": lambda x, other: ops.expand(x, other.shape),
+}
+# These give a view or a copy, as their argument's strides allow.
+VIEWS_IF_CONTIGUOUS: dict[str, Callable[..., Any]] = {
+    "reshape": ops.reshape,
+    "reshape_as": VIEWS["view_as"],
+    "flatten": ops.flatten,
+    "contiguous": lambda x, **_: Value(x.node, x.shape),
+}
+
+
+def _elu(x: Value, alpha: float = 1.0, scale: float = 1, input_scale: float = 1) -> Value:
+    inner = activation(nn.ELU, mul(x, input_scale), float(alpha))
+    if input_scale != 1:
+        inner = pointwise("where", pointwise("gt", x, 0), x, inner)
+    return mul(inner, scale)
+
+
+def _addmm(bias: Value, x: Value, weight: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    scaled = mul(layers.matmul(x, weight), alpha)
+    return add(scaled, mul(bias, beta))
+
+
+def _convolution(x: Value, weight: Value, bias: Weight, *settings: Any) -> Value:
+    stride, padding, dilation, transposed, _, groups = settings[:6]
+    if transposed:
+        raise unknown_operation("a transposed convolution")
+    return layers.convolution(x, weight, bias, stride, padding, dilation, groups)
+
+
+def _max_pool(
+    axes: int,
+    x: Value,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    gaps = layers.per_axis(dilation, axes)
+    return layers.pool("Max", axes, x, kernel, stride, padding, dilation=gaps, ceil_mode=ceil_mode)
+
+
+def _avg_pool(axes: int, x: Value, *settings: Any) -> Value:
+    names = ("ceil_mode", "count_include_pad", "divisor_override")
+    more = {k: v for k, v in zip(names, settings[3:], strict=False) if v is not None}
+    return layers.pool("Avg", axes, x, *settings[:3], **more)
+
+
+def _batch_norm(x: Value, weight: Weight, bias: Weight, *settings: Any) -> Value:
+    mean, var, training, _, eps = settings[:5]
+    if training or mean is None:
+        raise InputError("its BatchNorm uses each batch's statistics. Export it after .eval().")
+    return layers.batch_norm(x, weight, bias, mean, var, eps)
+
+
+def _recurrent(kind: str, x: Value, state: Any, weights: Sequence[Value], *settings: Any) -> Any:
+    has_biases, depth, _, _, bidirectional, batch_first = settings
+    count, directions = 4 if has_biases else 2, 1 + bool(bidirectional)
+    if len(weights) != count * depth * directions:
+        raise unknown_operation("an LSTM with projections")
+    cells = [Cell(kind, weights[start : start + count]) for start in range(0, len(weights), count)]
+    flip = partial(ops.transpose, first=0, second=int(bool(batch_first)))
+    states = state if kind == "lstm" else [state]
+    output, *ends = recurrent_layers(cells, flip(x), states, directions)
+    return flip(output), *ends
+
+
+def _cell(kind: str, x: Value, state: Any, *weights: Weight) -> Any:
+    parts = Cell(kind, weights)(x, state if kind == "lstm" else [state])
+    return tuple(parts) if kind == "lstm" else parts[0]
+
+
+def _bernoulli_loss(logits: Value, target: Value, *settings: Any) -> Value:
+    """It is how a Bernoulli distribution computes a log probability."""
+    if settings != (None, None, 0):
+        raise unknown_operation("a weighted or averaged cross entropy")
+    return sub(activation(nn.Softplus, logits), mul(logits, target))
+
+
+def _attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Weight = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Value:
+    scores = layers.matmul(query, ops.transpose(key, -2, -1))
+    scores = mul(scores, query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        spend(constants=math.prod(scores.shape[-2:]))
+        attn_mask = constant(torch.ones(scores.shape[-2:], dtype=torch.bool).tril())
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = pointwise("where", attn_mask, scores, -math.inf)
+    elif attn_mask is not None:
+        scores = add(scores, attn_mask)
+    return layers.matmul(along("softmax", scores, -1), value)
+
+
+_LAYERS: dict[str, Callable[..., Any]] = {
+    **{name: partial(activation, kind) for name, kind in ACTIVATIONS.items()},
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv"), layers.matmul),
+    **dict.fromkeys(("convolution", "_convolution"), _convolution),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "_convolution_mode"), layers.convolution),
+    **{f"max_pool{axes}d": partial(_max_pool, axes) for axes in (1, 2)},
+    "max_pool2d_with_indices": lambda *args: (_max_pool(2, *args), None),
+    "adaptive_max_pool2d": lambda x, lengths: (layers.adaptive_pool("Max", 2, x, lengths), None),
+    "_adaptive_avg_pool2d": partial(layers.adaptive_pool, "Avg", 2),
+    **{f"avg_pool{axes}d": partial(_avg_pool, axes) for axes in (1, 2)},
+    **{f"adaptive_avg_pool{n}d": partial(layers.adaptive_pool, "Avg", n) for n in (1, 2)},
+    **{kind: partial(_recurrent, kind) for kind in KINDS},
+    **{f"{kind}_cell": partial(_cell, kind) for kind in KINDS},
+    "leaky_relu": partial(activation, nn.LeakyReLU),
+    "log_sigmoid": partial(activation, nn.LogSigmoid),
+    "elu": _elu,
+    "gelu": lambda x, approximate="none": activation(nn.GELU, x, approximate),
+    "prelu": lambda x, slope: layers.prelu(x, ops.reshape(slope, (-1, *[1] * (x.rank - 2)))),
+    "linear": layers.linear,
+    "addmm": _addmm,
+    "baddbmm": _addmm,
+    "embedding": lambda weight, index, *_: layers.embedding(weight, index),
+    "batch_norm": _batch_norm,
+    "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, var, _, eps: (
+        layers.batch_norm(x, weight, bias, mean, var, eps),
+    ),
+    "layer_norm": layers.layer_norm,
+    "native_layer_norm": lambda *args: (layers.layer_norm(*args),),
+    "group_norm": layers.group_norm,
+    "native_group_norm": lambda x, weight, bias, *sizes: (
+        layers.group_norm(x, sizes[3], weight, bias, sizes[4]),
+    ),
+    "rms_norm": layers.rms_norm,
+    "binary_cross_entropy_with_logits": _bernoulli_loss,
+    "scaled_dot_product_attention": _attention,
+}
 # By TorchScript's numbers.
 DTYPES = {
     **{0: torch.uint8, 1: torch.int8, 2: torch.int16, 3: torch.int32, 4: torch.int64},
@@ -45,19 +221,19 @@ def _full_like(x: Value, shape: Sequence[int], value: Any, dtype: Any = None, **
 
 def _tensor(values: Any, dtype: int | None = None, **_: Any) -> Value:
     if isinstance(values, list | tuple):
-        return _typed(layout.stack([_tensor(item) for item in values]), dtype)
+        return _typed(ops.stack([_tensor(item) for item in values]), dtype)
     return _typed(constant(values), dtype)
 
 
 def _sum(op: str, a: Any, b: Any, alpha: Any = 1) -> Value:
-    return pointwise(op, a, b if alpha == 1 else pointwise("mul", b, alpha))
+    return pointwise(op, a, b if alpha == 1 else mul(b, alpha))
 
 
 def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
-        return pointwise("div", a, b)
+        return div(a, b)
     if rounding_mode == "trunc":
-        a = pointwise("sub", a, pointwise("fmod", a, b))
+        a = sub(a, pointwise("fmod", a, b))
     return pointwise("floor_divide", a, b)
 
 
@@ -77,11 +253,11 @@ def _variance(
 ) -> Value:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
-    return arithmetic.variance(x, dim, unbiased if correction is None else correction, keepdim)
+    return ops.variance(x, dim, unbiased if correction is None else correction, keepdim)
 
 
 def _norm(x: Value, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return arithmetic.norm(_typed(x, dtype), 2 if p is None else p, dim, keepdim)
+    return ops.norm(_typed(x, dtype), 2 if p is None else p, dim, keepdim)
 
 
 def _logical(op: str, *values: Value) -> Value:
@@ -90,69 +266,68 @@ def _logical(op: str, *values: Value) -> Value:
     return pointwise(op, *values)
 
 
-def _indexed(x: Value, indices: Sequence[Value | None]) -> tuple[Callable[[Any], Any], int]:
-    """How constant indices pick from `x`, and at most how many times its size they pick."""
-    chosen = [index for index in indices if index is not None]
-    key = tuple(slice(None) if index is None else index.tensor for index in indices)
-    shapes = [index for index in chosen if index.dtype != torch.bool]
-    picked = size_of(arithmetic.broadcast_shape(shapes)) if shapes else 1
-    lengths = [n for n, index in zip(x.shape, indices, strict=False) if index is not None]
-    growth = -(-picked // size_of(lengths)) if len(shapes) == len(chosen) else picked
-    return (lambda at: at[key]), growth
+def _index(x: Value, indices: Sequence[Value | None]) -> Value:
+    key: list[Any] = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool:
+            # A mask would hide the size of the result until it is made.
+            key += index.tensor.nonzero(as_tuple=True)
+        else:
+            key.append(slice(None) if index is None else index.tensor)
+    return ops.rearranged(x, lambda at: at[tuple(key)])
 
 
-def _index_put(x: Value, indices: Sequence[Value | None], new: Value, add: bool = False) -> Value:
-    if add:
+def _index_put(x: Value, indices: Sequence[Value | None], new: Value, sums: bool = False) -> Value:
+    if sums:
         raise unknown_operation("index_put with accumulate")
     if indices[0] and len(indices) == 1 and indices[0].shape == x.shape and new.node.size == 1:
         return pointwise("where", indices[0], new, x)
-    places = layout.rearranged(layout.positions(x.shape), *_indexed(x, indices))
-    return layout.overwritten(x, places.tensor, new)
+    return ops.overwritten(x, _index(ops.positions(x.shape), indices).tensor, new)
 
 
 def _scatter(view: str, x: Value, new: Value, *args: Any) -> Value:
-    return layout.overwritten(x, VIEWS[view](layout.positions(x.shape), *args).tensor, new)
+    return ops.overwritten(x, VIEWS[view](ops.positions(x.shape), *args).tensor, new)
 
 
 def _broadcast(values: Sequence[Value]) -> list[Value]:
-    shape = arithmetic.broadcast_shape(values)
-    return [layout.expand(value, shape) for value in values]
+    shape = ops.broadcast_shape(values)
+    return [ops.expand(value, shape) for value in values]
 
 
 def _normal(mean: Any, std: Any = 1.0, size: Any = None, **_: Any) -> Value:
-    shape = size or arithmetic.broadcast_shape([constant(mean), constant(std)])
-    return arithmetic.gaussian(mean, std, shape)
+    shape = size or ops.broadcast_shape([constant(mean), constant(std)])
+    return ops.gaussian(mean, std, shape)
 
 
 def _arange(*bounds: float, dtype: int | None = None, **_: Any) -> Value:
-    return _typed(layout.arange(*((0, *bounds) if len(bounds) == 1 else bounds)), dtype)
+    return _typed(ops.arange(*((0, *bounds) if len(bounds) == 1 else bounds)), dtype)
+
+
+def _copy(x: Value, new: Any, non_blocking: bool = False) -> Value:
+    return cast(ops.expand(constant(new), x.shape), x.dtype)
 
 
 def _glu(x: Value, dim: int = -1) -> Value:
-    values, gates = layout.split(x, x.shape[dim] // 2, dim)
-    return pointwise("mul", values, LAYERS["sigmoid"](gates))
+    values, gates = ops.split(x, x.shape[dim] // 2, dim)
+    return mul(values, activation(nn.Sigmoid, gates))
 
 
 def _cross(a: Value, b: Value, dim: int = -1) -> Value:
     def term(first: list[int], second: list[int]) -> Value:
         pairs = ((a, first), (b, second))
-        return pointwise("mul", *(layout.take(x, dim, _tensor(order)) for x, order in pairs))
+        return mul(*(ops.take(x, dim, _tensor(order)) for x, order in pairs))
 
-    return pointwise("sub", term([1, 2, 0], [2, 0, 1]), term([2, 0, 1], [1, 2, 0]))
-
-
-def _dropout(x: Value, p: float, train: bool) -> Value:
-    return x
+    return sub(term([1, 2, 0], [2, 0, 1]), term([2, 0, 1], [1, 2, 0]))
 
 
 # An operation that returns its very argument stands for the same tensor.
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    **LAYERS,
-    **{name: partial(pointwise, name) for name in (*kernels.UNARY, *kernels.BINARY, "where")},
-    **{name: partial(_reduce, name) for name in kernels.REDUCTIONS},
+ATEN: dict[str, Callable[..., Any]] = {
+    **_LAYERS,
+    **{name: partial(pointwise, name) for name in f"{UNARY} {BINARY} where".split()},
+    **{name: partial(_reduce, name) for name in REDUCTIONS.split()},
     **{
         prefix + name: lambda x, dim, dtype=None, op=name: along(op, _typed(x, dtype or None), dim)
-        for name in kernels.ALONG_AN_AXIS
+        for name in ALONG_AN_AXIS.split()
         for prefix in ("", "_")
     },
     **{
@@ -161,24 +336,22 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         for form in ("__{}__", "bitwise_{}")
     },
     **dict.fromkeys(("detach", "alias", "cpu", "data", "lift_fresh"), lambda x: x),
-    **dict.fromkeys(("dropout", "feature_dropout", "alpha_dropout"), _dropout),
+    **dict.fromkeys(("dropout", "feature_dropout", "alpha_dropout"), lambda x, p, train: x),
     **dict.fromkeys(("clone", "lift_fresh_copy"), lambda x, **_: Value(x.node, x.shape)),
-    **dict.fromkeys(("cat", "concat", "concatenate"), layout.cat),
+    **dict.fromkeys(("cat", "concat", "concatenate"), ops.cat),
     **dict.fromkeys(("clamp", "clip"), lambda x, min=None, max=None: clamp(x, min, max)),
     **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),
     **dict.fromkeys(("tensor", "as_tensor", "scalar_tensor", "NumToTensor"), _tensor),
     **{name: partial(_sum, name) for name in ("add", "sub")},
     **{name: partial(_extreme, name) for name in ("max", "min")},
     **{f"{name}_scatter": partial(_scatter, name) for name in ("slice", "select")},
-    "to": _to,
+    **dict.fromkeys(("to", "type_as"), _to),
+    **dict.fromkeys(("div", "true_divide"), _div),
     "_to_copy": partial(_to, copy=True),
-    "type_as": _to,
     "rsub": lambda a, b, alpha=1: _sum("sub", b, a, alpha),
-    "div": _div,
-    "true_divide": _div,
-    "square": lambda x: pointwise("mul", x, x),
-    "addcmul": lambda x, a, b, value=1: _sum("add", x, pointwise("mul", a, b), value),
-    "lerp": lambda a, b, weight: _sum("add", a, pointwise("mul", pointwise("sub", b, a), weight)),
+    "square": lambda x: mul(x, x),
+    "addcmul": lambda x, a, b, value=1: _sum("add", x, mul(a, b), value),
+    "lerp": lambda a, b, weight: _sum("add", a, mul(sub(b, a), weight)),
     "glu": _glu,
     "linalg_cross": _cross,
     "clamp_min": clamp,
@@ -189,44 +362,43 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     ),
     "var": _variance,
     "std": lambda *args, **options: each("sqrt", _variance(*args, **options)),
-    "stack": layout.stack,
-    "hstack": lambda values: layout.cat(values, int(values[0].rank > 1)),
+    "stack": ops.stack,
+    "hstack": lambda values: ops.cat(values, int(values[0].rank > 1)),
     "broadcast_tensors": _broadcast,
-    "gather": lambda x, dim, index, sparse_grad=False: layout.gather(x, dim, index),
-    "index_select": lambda x, dim, index: layout.take(x, dim, layout.flatten(index)),
-    "index": lambda x, indices: layout.rearranged(x, *_indexed(x, indices)),
+    "gather": lambda x, dim, index, sparse_grad=False: ops.gather(x, dim, index),
+    "index_select": lambda x, dim, index: ops.take(x, dim, ops.flatten(index)),
+    "index": _index,
     "index_put": _index_put,
-    "flip": lambda x, dims: layout.rearranged(x, lambda at: at.flip(dims)),
-    "roll": lambda x, shifts, dims=(): layout.rearranged(x, lambda at: at.roll(shifts, dims)),
+    "flip": lambda x, dims: ops.rearranged(x, lambda at: at.flip(dims)),
+    "roll": lambda x, shifts, dims=(): ops.rearranged(x, lambda at: at.roll(shifts, dims)),
     "triu": lambda x, diagonal=0: constant(x.tensor.triu(diagonal)),
     "tril": lambda x, diagonal=0: constant(x.tensor.tril(diagonal)),
-    "repeat": layout.repeat,
-    "tile": lambda x, counts: layout.repeat(x, [*[1] * (x.rank - len(counts)), *counts]),
-    "repeat_interleave": lambda x, count, dim=None, **_: layout.rearranged(
-        x, lambda at: at.repeat_interleave(count, dim), size_of([count])
+    "repeat": ops.repeat,
+    "tile": lambda x, counts: ops.repeat(x, [*[1] * (x.rank - len(counts)), *counts]),
+    "repeat_interleave": lambda x, count, dim=None, **_: ops.rearranged(
+        x, lambda at: at.repeat_interleave(operator.index(count), dim)
     ),
-    "einsum": lambda equation, values, path=None: layout.einsum(equation, values),
-    "pad": layout.pad,
-    "constant_pad_nd": lambda x, widths, value=0: layout.pad(x, widths, "constant", value),
-    "one_hot": layout.one_hot,
+    "einsum": lambda equation, values, path=None: ops.einsum(equation, values),
+    "pad": ops.pad,
+    "constant_pad_nd": lambda x, widths, value=0: ops.pad(x, widths, "constant", value),
+    "one_hot": ops.one_hot,
     "arange": _arange,
-    "copy": lambda x, new, non_blocking=False: cast(layout.expand(constant(new), x.shape), x.dtype),
-    "fill": lambda x, value: cast(layout.expand(constant(value), x.shape), x.dtype),
+    **dict.fromkeys(("copy", "fill"), _copy),
     "zero": lambda x: filled(x.shape, 0, x.dtype),
     "full": _full,
     "full_like": lambda x, value, **options: _full_like(x, x.shape, value, **options),
     "new_full": _full_like,
     "normal": _normal,
     "normal_": lambda x, mean=0.0, std=1.0, **_: _normal(mean, std, x.shape),
-    "randn": lambda size, **_: arithmetic.noise(size),
-    "randn_like": lambda x, **_: arithmetic.noise(x.shape),
-    "rand": lambda size, **_: arithmetic.noise(size, "uniform"),
-    "rand_like": lambda x, **_: arithmetic.noise(x.shape, "uniform"),
-    "multinomial": lambda x, count, replacement=False, **_: arithmetic.draw(x, count),
+    "randn": lambda size, **_: ops.noise(size),
+    "randn_like": lambda x, **_: ops.noise(x.shape),
+    "rand": lambda size, **_: ops.noise(size, "uniform"),
+    "rand_like": lambda x, **_: ops.noise(x.shape, "uniform"),
+    "multinomial": lambda x, count, replacement=False, **_: ops.draw(x, count),
 }
 for _name, _number in (("zeros", 0.0), ("ones", 1.0), ("empty", 0.0)):
-    OPERATIONS |= {
+    ATEN |= {
         _name: partial(_full, value=_number),
         f"new_{_name}": partial(_full_like, value=_number),
-        f"{_name}_like": partial(OPERATIONS["full_like"], value=_number),
+        f"{_name}_like": partial(ATEN["full_like"], value=_number),
     }

@@ -1,25 +1,52 @@
-"""Limits on the memory and time that reading a graph, and then running it, can take."""
+"""Limits on the memory and the time that a network from a file can take.
+
+`spend` counts the work of reading an exported graph. `MemoryLimit` watches torch's operations,
+both while a graph is read and when a stored program first runs.
+"""
 
 import math
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
 from hookedmesa.errors import MAX_FILE_BYTES, InputError
+from hookedmesa.formats.graphs.program import QUERIES, plain_name
+from hookedmesa.policy.trees import leaves, mapped
 
 MAX_STEPS = 300_000
 MAX_NODES = 10_000
+MAX_LAYERS = 400
 MAX_ROW_VALUES = 2**24
+MAX_RESULT_VALUES = 2**26
+MAX_HELD_VALUES = 2**29
 MAX_CONSTANT_VALUES = MAX_FILE_BYTES // 4
 MAX_PRODUCTS = 2**34
 # Looking at a node takes about as long as this many multiplications.
 LOOKUP_COST = 2000
+# Counted as multiplications, a copy that torch makes within an operation keeps to a result's limit.
+COPY_COST = MAX_PRODUCTS // MAX_RESULT_VALUES
+# The operations whose result the sizes of their tensors do not bound.
+_GROWING = (
+    *("zeros", "ones", "full", "new_", "arange", "expand", "repeat", "tile", "one_hot", "pad"),
+    *("conv", "adaptive", "max_pool", "avg_pool", "einsum"),
+)
+
+
+def check_limit(used: int, limit: int, what: str) -> None:
+    if used > limit:
+        raise InputError(f"it takes more than the limit of {limit:,} {what}.")
 
 
 @dataclass
-class Budget:
+class _Spent:
     """What one file has used. Steps and products add up over all the passes through it."""
 
     steps: int = 0
@@ -29,12 +56,12 @@ class Budget:
     known: dict[Hashable, Any] = field(default_factory=dict)
 
 
-_budget: ContextVar[Budget] = ContextVar("graph_budget")
+_budget: ContextVar[_Spent] = ContextVar("graph_budget")
 
 
 @contextmanager
 def within_limits() -> Iterator[None]:
-    token = _budget.set(Budget())
+    token = _budget.set(_Spent())
     try:
         yield
     finally:
@@ -43,7 +70,7 @@ def within_limits() -> Iterator[None]:
 
 def start_pass() -> None:
     budget = _budget.get()
-    _budget.set(Budget(budget.steps, budget.products))
+    _budget.set(_Spent(budget.steps, budget.products))
 
 
 def known_nodes() -> dict[Hashable, Any]:
@@ -60,15 +87,11 @@ def spend(steps: int = 1, rows: int = 0, constants: int = 0, products: int = 0) 
     budget.row_values += rows
     budget.constant_values += constants
     budget.products += products + 16 * (rows + constants)
-    for used, limit, what in (
-        (budget.steps, MAX_STEPS, "steps to read"),
-        (len(budget.known), MAX_NODES, "operations"),
-        (budget.row_values, MAX_ROW_VALUES, "numbers for each observation"),
-        (budget.constant_values, MAX_CONSTANT_VALUES, "constant numbers"),
-        (budget.products, MAX_PRODUCTS, "multiplications"),
-    ):
-        if used > limit:
-            raise InputError(f"it takes more than the limit of {limit:,} {what}.")
+    check_limit(budget.steps, MAX_STEPS, "steps to read")
+    check_limit(len(budget.known), MAX_NODES, "operations")
+    check_limit(budget.row_values, MAX_ROW_VALUES, "numbers for each observation")
+    check_limit(budget.constant_values, MAX_CONSTANT_VALUES, "constant numbers")
+    check_limit(budget.products, MAX_PRODUCTS, "multiplications")
 
 
 def size_of(shape: Sequence[int]) -> int:
@@ -76,3 +99,51 @@ def size_of(shape: Sequence[int]) -> int:
     if len(shape) > 16 or not all(type(length) is int and length >= 0 for length in shape):
         raise ValueError("a shape is not a short list of lengths")
     return math.prod(max(length, 1) for length in shape)
+
+
+def _may_be_large(name: str, tensors: list[Tensor]) -> bool:
+    """The meta device takes a second to warm up, which no small network should pay."""
+    if name.endswith(("linear", "_cell")) and len(tensors) > 1:
+        widest = max(math.prod(tensor.shape[:1]) for tensor in tensors[1:])
+        return tensors[0].shape[:-1].numel() * widest > MAX_RESULT_VALUES
+    sizes = sorted(tensor.numel() for tensor in tensors)
+    axes = zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)
+    broadcast, product = math.prod(map(max, axes)), sum(sizes) * math.prod(sizes[-2:-1])
+    return name.startswith(_GROWING) or max(broadcast, product) > MAX_RESULT_VALUES
+
+
+def _result_size(function: Any, args: Any, kwargs: Any) -> int:
+    given, keywords = mapped(lambda tensor: tensor.detach().to("meta"), (args, kwargs))
+    keywords.pop("device", None)
+    try:
+        with torch.device("meta"):
+            return sum(tensor.numel() for tensor in leaves(function(*given, **keywords)))
+    # Either the call is wrong, and will say so, or it takes its sizes from a tensor.
+    except (NotImplementedError, RuntimeError):
+        counts = [each for each in leaves((args, kwargs)) if each.numel() == 1 and each.abs() > 1]
+        return math.prod(abs(int(each)) for each in counts if not each.is_floating_point())
+
+
+class MemoryLimit(TorchFunctionMode):
+    """Sizes each operation that might be large before it runs, and counts what is still held."""
+
+    held = 0
+
+    def _hold(self, values: int) -> None:
+        self.held += values
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, plain_name(func)
+        if name in QUERIES:
+            return func(*args, **kwargs)
+        tensors = leaves((args, kwargs))
+        if _may_be_large(name, tensors):
+            limit = max([MAX_RESULT_VALUES, *(tensor.numel() for tensor in tensors)])
+            check_limit(_result_size(func, args, kwargs), limit, f"numbers in one {name}")
+        result = func(*args, **kwargs)
+        for tensor in leaves(result):
+            if tensor._base is None and not any(tensor is given for given in tensors):
+                self._hold(tensor.numel())
+                weakref.finalize(tensor, self._hold, -tensor.numel())
+        check_limit(self.held, MAX_HELD_VALUES, "numbers at once")
+        return result

@@ -14,19 +14,12 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from hookedmesa.errors import InputError
-from hookedmesa.formats.graphs import aliases
-from hookedmesa.formats.graphs.aliases import Variable
+from hookedmesa.formats.graphs import variables
 from hookedmesa.formats.graphs.aten import DTYPES
 from hookedmesa.formats.graphs.budget import spend
 from hookedmesa.formats.graphs.nodes import Value, unknown_operation
-from hookedmesa.formats.graphs.program import (
-    Buffers,
-    Input,
-    Program,
-    Results,
-    named_leaves,
-    stored_tensor,
-)
+from hookedmesa.formats.graphs.passes import GraphFile, Input, Results
+from hookedmesa.formats.graphs.variables import Buffers, Variable, named_leaves, stored_tensor
 
 GRAPH = "models/model.json"
 _PLAIN = ("int", "ints", "bool", "bools", "string", "strings", "memory_format", "layout")
@@ -89,7 +82,7 @@ def _tree(spec: Mapping[str, Any], leaves: Iterator[Any]) -> Any:
     return children
 
 
-class _Reader:
+class _ExportedProgram:
     def __init__(self, archive: zipfile.ZipFile, root: str) -> None:
         self.archive, self.root = archive, root
         module = json.loads(archive.read(f"{root}/{GRAPH}"))["graph_module"]
@@ -156,7 +149,7 @@ class _Reader:
                 raise unknown_operation(target)
         args = [_argument(entry["arg"], values) for entry in inputs if entry["kind"] == 1]
         keywords = {e["name"]: _argument(e["arg"], values) for e in inputs if e["kind"] != 1}
-        return aliases.call(name, args, keywords)
+        return variables.call(name, args, keywords)
 
     def run(self, given: Mapping[str, Value]) -> Results:
         buffers = Buffers(given)
@@ -178,6 +171,6 @@ class _Reader:
         return buffers.results(tree)
 
 
-def exported_program(archive: zipfile.ZipFile, root: str) -> Program:
-    reader = _Reader(archive, root)
-    return Program("torch.export", list(reader.inputs()), reader.run, (), reader.takes_dict)
+def exported_file(archive: zipfile.ZipFile, root: str) -> GraphFile:
+    reader = _ExportedProgram(archive, root)
+    return GraphFile("torch.export", list(reader.inputs()), reader.run, (), reader.takes_dict)

@@ -1,4 +1,4 @@
-"""The one form that every exported graph is read into.
+"""An exported graph while it is read, and the `Program` that it becomes.
 
 A file is followed on a single observation, so all its shapes are known and whatever does not
 depend on the observation is computed at once. A `Value` has the shape that the file means. The
@@ -6,6 +6,9 @@ depend on the observation is computed at once. A `Value` has the shape that the 
 exported for one observation comes to take a batch.
 """
 
+import itertools
+import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,15 +19,24 @@ from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
-from hookedmesa.formats.graphs.budget import LOOKUP_COST, known_nodes, size_of, spend
-from hookedmesa.formats.graphs.kernels import compute
+from hookedmesa.formats.graphs.budget import (
+    LOOKUP_COST,
+    MAX_LAYERS,
+    MemoryLimit,
+    check_limit,
+    known_nodes,
+    size_of,
+    spend,
+)
+from hookedmesa.formats.graphs.program import OPERATIONS, Json, Program, Reference, encoded
+from hookedmesa.policy.layers import is_weighted
 
 Shape = tuple[int, ...]
 
 
 @dataclass(eq=False)
 class Node:
-    """`op` is a kernel, "input", "constant" or "noise". `example` is its result for one row."""
+    """`op` is "input", "constant", "noise" or one of `compute`'s. `example` is one row's result."""
 
     op: str
     example: Shaped[Tensor, "1 ..."]
@@ -71,7 +83,7 @@ class Value:
     def laid_out(self, shape: Sequence[int]) -> Node:
         """A node whose rows have this shape."""
         node = self.node.inputs[0] if self.node.op == "reshape" else self.node
-        return node if node.shape == tuple(shape) else emit("reshape", [node], tuple(shape))
+        return node if node.shape == tuple(shape) else emit("reshape", [node], *shape)
 
 
 class MisfitError(ValueError):
@@ -119,21 +131,64 @@ def source(op: str, shape: Sequence[int], name: str = "") -> Node:
     return Node(op, torch.zeros(1, *shape), name=name)
 
 
+def _run(called: str | nn.Module, *args: Any) -> Any:
+    return OPERATIONS[called](*args) if isinstance(called, str) else called(*args)
+
+
+def compute(
+    op: str,
+    inputs: Sequence[Any],
+    settings: Sequence[Any],
+    layer: nn.Module | None,
+    call: Callable[..., Any] = _run,
+    rows: Any = 1,
+) -> Any:
+    """A node's result, from inputs that have a row axis. `call` makes each call, or notes it."""
+    x = inputs[0]
+    match op:
+        case "layer":
+            return call(layer, *inputs)
+        case "lstm":
+            return call(layer, x, tuple(inputs[1:]))
+        case "images":
+            folded = call(layer, call("torch.flatten", x, 0, 1))
+            return call("tensor.unflatten", folded, 0, (-1, *settings))
+        case "item":
+            return x[settings[0]]
+        case "reshape":
+            # With no numbers in a row, -1 could stand for any count of rows.
+            return call("tensor.reshape", x, (1 if 0 in settings else -1, *settings))
+        case "expand" | "for_each_row":
+            return call("tensor.expand", x, (-1 if op == "expand" else rows, *settings))
+        case "cat":
+            return call("torch.cat", list(inputs), *settings)
+        case "take":
+            return call("torch.index_select", x, *settings, call("torch.flatten", inputs[1]))
+        case "gather":
+            return call("torch.gather", x, *settings, inputs[1])
+        case "pad":
+            return call("functional.pad", x, *settings)
+        case "float" | "long" | "bool":
+            return call(f"tensor.{op}", x)
+        # A draw from a Gaussian or from probabilities stands for its most likely result.
+        case "sample":
+            return x
+    return call("torch.argmax" if op == "draw" else f"torch.{op}", *inputs, *settings)
+
+
 def emit(
     op: str,
     inputs: Sequence[Node],
     *settings: Hashable,
-    size: int = 0,
     layer: Callable[[], nn.Module] | None = None,
     identity: Hashable = None,
     name: str = "",
 ) -> Node:
-    """The node for a kernel's result. The same work on the same inputs gives the same node.
+    """The node for an operation's result. The same work on the same inputs gives the same node.
 
     Args:
-        op: A kernel, called with `inputs` and then `settings`.
-        size: That of the result, if it can be larger than every input.
-        layer: Builds the module that the kernel calls, which `identity` tells from others.
+        op: Called with `inputs` and then `settings`.
+        layer: Builds the module that it calls, which `identity` tells from others.
         name: What the file calls that module.
     """
     key = (op, tuple(inputs), settings, identity)
@@ -142,17 +197,17 @@ def emit(
         spend()
         return known[key]
     fixed = all(node.is_constant for node in inputs)
-    size = 0 if op == "reshape" else max(size, *(node.size for node in inputs))
-    spend(rows=0 if fixed else size, constants=size if fixed else 0)
     module = None if layer is None else layer().eval()
     examples = [node.example for node in inputs]
     precise = fixed and module is None and any(e.dtype == torch.float64 for e in examples)
     real = torch.float64 if precise else torch.float32
     given = [each.to(real) if each.is_floating_point() else each for each in examples]
-    with torch.no_grad():
+    with torch.no_grad(), MemoryLimit():
         result = compute(op, given, settings, module)
     # An LSTM gives (h, c), which have one shape.
     example = result[0] if op == "lstm" else result
+    size = 0 if op == "reshape" else max(example.numel(), *(node.size for node in inputs))
+    spend(rows=0 if fixed else size, constants=size if fixed else 0)
     if fixed or not example.numel():
         node = Node("constant", example, name=inputs[0].name if fixed else "")
     else:
@@ -187,3 +242,68 @@ def known_arguments(name: str) -> Iterator[None]:
         yield
     except TypeError as error:
         raise unknown_operation(f"a form of {name}") from error
+
+
+def _names(nodes: Sequence[Node]) -> dict[nn.Module, str]:
+    """A layer is named as in the file, or else by its kind. An activation adds to the name of
+    the layer before it, as in `actor_0_elu`."""
+    names: dict[nn.Module, str] = {}
+    counts, taken = Counter[str](), {*dir(nn.Module()), "steps", "places"}
+    for node in nodes:
+        if node.layer is None or node.layer in names:
+            continue
+        kind, before = type(node.layer).__name__.lower().removesuffix("cell"), node.inputs[0].layer
+        name = re.sub(r"[\W_]+", "_", node.name, flags=re.ASCII).strip("_")[-80:]
+        if not name and before is not None and is_weighted(before) and not is_weighted(node.layer):
+            name = f"{names.get(before, '')}_{kind}".lstrip("_")
+        name = f"{kind}_{name}" if name[:1].isdigit() else name
+        stem = name or kind
+        while not name or name in taken or name.startswith("constant_"):
+            name = f"{stem.replace('constant_', '')}_{counts[stem]}"
+            counts[stem] += 1
+        names[node.layer] = name
+        taken.add(name)
+    return names
+
+
+def as_program(given: Sequence[Node], output: Node, states: Sequence[Node] = ()) -> Program:
+    """It takes the values of `given`. With `states`, it returns (output, states)."""
+    nodes = upstream([output, *states], given)
+    check_limit(sum(node.layer is not None for node in nodes), MAX_LAYERS, "layers")
+    names, constants, steps = _names(nodes), dict[str, Tensor](), list[Json]()
+    results = (Reference(value=index) for index in itertools.count())
+
+    def call(called: str | nn.Module, *args: Any) -> Any:
+        target = {"operation": called} if isinstance(called, str) else {"module": names[called]}
+        steps.append(target | {"arguments": encoded([list(args), {}])})
+        return (next(results), next(results)) if isinstance(called, nn.LSTMCell) else next(results)
+
+    values, rows = {node: next(results) for node in given}, Reference(rows=[1, 0])
+    for node in nodes:
+        if node.is_constant:
+            values[node] = Reference(weight=(name := f"constant_{len(constants)}"))
+            constants[name] = node.example.to(working_dtype(node.example.dtype)).contiguous()
+        else:
+            inputs = [values[each] for each in node.inputs]
+            values[node] = compute(node.op, inputs, node.settings, node.layer, call, rows)
+    returned = (values[output], tuple(map(values.get, states))) if states else values[output]
+    code = {"steps": steps, "returned": encoded(returned), "values_a_row": given[0].size}
+    program = Program("GraphNetwork", code)
+    for layer, name in names.items():
+        program.add_module(name, layer)
+    for name, tensor in constants.items():
+        program.register_buffer(name, tensor)
+    return program
+
+
+def sites_of(net: Program, nodes: Sequence[Node]) -> dict[Node, str]:
+    """The site that holds each node's value, for layers that run once."""
+    calls = Counter(node.layer for node in nodes)
+    names = {layer: f"net.{name}" for name, layer in net.named_children() if calls[layer] == 1}
+    sites = {}
+    for node in nodes:
+        is_output = node.op == "layer" or (node.op == "item" and node.settings == (0,))
+        layer = node.inputs[0].layer if node.op == "item" else node.layer
+        if is_output and layer in names:
+            sites[node] = names[layer]
+    return sites

@@ -11,12 +11,12 @@ from hookedmesa.errors import InputError, reading
 from hookedmesa.formats.graphs.budget import size_of, spend
 from hookedmesa.formats.graphs.nodes import Value, constant, known_arguments, unknown_operation
 from hookedmesa.formats.graphs.onnx_operators import DTYPES, OPERATORS
-from hookedmesa.formats.graphs.program import Input, Program, Results
+from hookedmesa.formats.graphs.passes import GraphFile, Input, Results
 
 _STANDARD = ("", "ai.onnx")
 
 
-class _Reader:
+class _OnnxModel:
     def __init__(self, model: Any, folder: Path) -> None:
         self.model, self.folder = model, folder.resolve()
         self.opset = max(entry.version for entry in model.opset_import if entry.domain in _STANDARD)
@@ -73,7 +73,7 @@ class _Reader:
 
     def run(self, given: Mapping[str, Value]) -> Results:
         names = [entry.name for entry in self.model.graph.output]
-        return Results(dict(zip(names, self.follow(self.model.graph, dict(given)), strict=True)))
+        return dict(zip(names, self.follow(self.model.graph, dict(given)), strict=True)), {}
 
 
 def _implied(operator: str, opset: int, outputs: int) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _input(entry: Any) -> Input:
     return Input(entry.name, shape, DTYPES[kind.elem_type])
 
 
-def onnx_program(content: bytes, path: Path) -> Program:
+def onnx_file(content: bytes, path: Path) -> GraphFile:
     try:
         import onnx
     except ImportError as error:
@@ -101,4 +101,4 @@ def onnx_program(content: bytes, path: Path) -> Program:
     model = onnx.load_model_from_string(content)
     weights = {proto.name for proto in model.graph.initializer}
     inputs = [_input(entry) for entry in model.graph.input if entry.name not in weights]
-    return Program("ONNX", inputs, _Reader(model, path.parent).run)
+    return GraphFile("ONNX", inputs, _OnnxModel(model, path.parent).run)

@@ -1,16 +1,17 @@
-"""Which of a graph's inputs and outputs are its action, its value and its memory."""
+"""Which of a graph's inputs and outputs are its action, value, memory, masks and episode flags."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
-from hookedmesa.formats.graphs.chain import affine_of, computed_input
-from hookedmesa.formats.graphs.ends import ending_of
-from hookedmesa.formats.graphs.nodes import Node, upstream
-from hookedmesa.formats.graphs.passes import Trace
+from hookedmesa.formats.graphs.budget import check_limit
+from hookedmesa.formats.graphs.nodes import Node, as_program, filled, upstream
+from hookedmesa.formats.graphs.passes import GraphFile, Input, Trace, follow
+from hookedmesa.formats.graphs.patterns import affine_of, computed_input, ending_of
 
 RANDOM = ("noise", "sample", "draw")
 _MOVING = ("reshape", "permute", "narrow", "cat")
@@ -160,9 +161,9 @@ def _choose_value(outputs: Mapping[str, Node], action: Node) -> str | None:
 
 
 def roles_of(trace: Trace) -> Roles:
-    written = trace.results.written
+    written = trace.written
     inputs = {name: node for name, node in trace.inputs.items() if name not in written}
-    outputs = {name: value.node for name, value in trace.results.outputs.items()}
+    outputs = {name: value.node for name, value in trace.outputs.items()}
     outputs = {name: node for name, node in outputs.items() if not node.is_constant}
     pairs = _pair_states(inputs, outputs)
     others = {name: node for name, node in outputs.items() if name not in pairs.values()}
@@ -177,6 +178,81 @@ def roles_of(trace: Trace) -> Roles:
     if is_random(action):
         notes.append(f"Its output {name} is sampled, so the most likely action is taken instead.")
     elif others and not words(name) & _ACTION_WORDS[0]:
-        notes.append(f"Its output {name} is the action{f', and {value} the value' * bool(value)}.")
+        also = f", and {value} the value" if value else ""
+        notes.append(f"Its output {name} is the action{also}.")
     samples = tuple(filter(is_random, (action, *others.values())))
     return Roles(action, None if value is None else others[value], states, samples, tuple(notes))
+
+
+MAX_ENDS = 64
+_MEMORY_WORDS = {"h", "c", "hx", "cx", "hidden", "cell", "state", "states", "memory", "history"}
+# The value of each within an episode. The memory is set back between episodes anyway.
+_FLAGS = {r"episode_starts?|dones?|is_init|resets?": 0, r"(not_done_)?masks?": 1}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`starts` has the first value of each memory that does not start from zeros."""
+
+    file: GraphFile
+    trace: Trace
+    roles: Roles
+    masked: bool
+    starts: Mapping[Node, Tensor]
+
+
+def _is_action_mask(mask: Node, trace: Trace, roles: Roles) -> bool:
+    """Whether allowing one action of each group makes the graph choose that one."""
+    ending, nodes = ending_of(roles.action), list(trace.inputs.values())
+    behind = upstream([ending.output])
+    if "mask" not in mask.name.lower() or mask.size != ending.output.size or mask.size < 2:
+        return False
+    if any(node.op == "noise" or (node.layer and mask in upstream([node])) for node in behind):
+        return False
+    sizes = (ending.head and ending.head.sizes) or [mask.size]
+    for choice in (0, -1):
+        allowed = [torch.arange(size) == range(size)[choice] for size in sizes]
+        given = torch.cat(allowed).float().reshape(1, *mask.shape)
+        rows = [given if node is mask else node.example for node in nodes]
+        scores = as_program(nodes, ending.output)(*rows)[0].split(sizes)
+        if not all(
+            (group[ok] > group[~ok] + 50).all() for group, ok in zip(scores, allowed, strict=True)
+        ):
+            return False
+    return True
+
+
+def _with_buffers(file: GraphFile) -> tuple[GraphFile, Trace, dict[str, Tensor]]:
+    """Each buffer that the file changes becomes an input. Gives their saved values too."""
+    trace, saved = follow(file), dict[str, Tensor]()
+    most = max(len(file.inputs), len(trace.outputs), len(trace.written))
+    check_limit(most, MAX_ENDS, "inputs, outputs or memories")
+    for name, (old, new) in trace.written.items():
+        if old.node.size != new.node.size:
+            raise InputError(f"its buffer {name} changes size from one step to the next.")
+        saved[name] = old.tensor
+    buffers = [Input(name, tuple(old.shape), old.dtype) for name, old in saved.items()]
+    file = replace(file, inputs=[*file.inputs, *buffers])
+    return file, follow(file) if buffers else trace, saved
+
+
+def read_inputs(file: GraphFile) -> Reading:
+    file, trace, saved = _with_buffers(file)
+    roles, fixed, masked = roles_of(trace), {}, False
+    for each in file.inputs[1:]:
+        node = trace.inputs[each.name]
+        if _is_action_mask(node, trace, roles):
+            fixed[each.name], masked = filled(each.shape or (), 1, each.dtype), True
+        for pattern, value in _FLAGS.items():
+            if roles.states and node.size == 1 and re.fullmatch(pattern, each.name):
+                fixed[each.name] = filled(each.shape or (), value, each.dtype)
+    if fixed:
+        trace = follow(file, fixed)
+        roles = roles_of(trace)
+    # A recurrent state is saved as the last step left it, which is not how an episode starts.
+    starts = {
+        trace.inputs[name]: value
+        for name, value in saved.items()
+        if name in file.reset or not words(name) & _MEMORY_WORDS
+    }
+    return Reading(file, trace, roles, masked, starts)

@@ -13,18 +13,11 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from hookedmesa.errors import InputError
-from hookedmesa.formats.graphs.aliases import Variable
 from hookedmesa.formats.graphs.budget import spend
 from hookedmesa.formats.graphs.nodes import Value, constant, unknown_operation
-from hookedmesa.formats.graphs.program import (
-    Buffers,
-    Input,
-    Program,
-    Results,
-    named_leaves,
-    stored_tensor,
-)
+from hookedmesa.formats.graphs.passes import GraphFile, Input, Results
 from hookedmesa.formats.graphs.script_code import NO_GRAD, Code, Function
+from hookedmesa.formats.graphs.variables import Buffers, Variable, named_leaves, stored_tensor
 from hookedmesa.formats.inert_pickle import Record, read_pickle
 
 MAX_CODE_BYTES = 2**21
@@ -217,7 +210,7 @@ def _after_reset(archive: _Archive) -> dict[str, Tensor]:
                 if each.arg in _RESET_ARGUMENTS
             }
             names.attribute(owner, method.name).call(**given)
-    return {name: new.tensor for name, (_, new) in names.buffers.results(()).written.items()}
+    return {name: new.tensor for name, (_, new) in names.buffers.results(())[1].items()}
 
 
 def _reset(archive: _Archive) -> None:
@@ -241,7 +234,7 @@ def _with_values(tree: Any, values: Iterator[Value]) -> Any:
     return Variable(next(values)) if isinstance(tree, Input) else tree
 
 
-def torchscript_program(content: zipfile.ZipFile, root: str) -> Program:
+def torchscript_file(content: zipfile.ZipFile, root: str) -> GraphFile:
     archive = _Archive(content, root)
     _reset(archive)
     arguments = archive.arguments()
@@ -258,4 +251,4 @@ def torchscript_program(content: zipfile.ZipFile, root: str) -> Program:
 
     shapes = [tuple(record.args[2]) for record in archive.places if _is_tensor(record)]
     takes_dict = dict in map(type, arguments.values())
-    return Program("TorchScript", inputs, run, shapes, takes_dict, archive.starts)
+    return GraphFile("TorchScript", inputs, run, shapes, takes_dict, archive.starts)

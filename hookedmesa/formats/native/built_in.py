@@ -10,8 +10,8 @@ from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
+from hookedmesa.formats.graphs.program import Program
 from hookedmesa.formats.native.policy_file import policy_from_bytes, policy_to_bytes
-from hookedmesa.formats.native.program import Program
 from hookedmesa.policy.distributions import Categorical, Gaussian
 from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder, parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -70,7 +70,7 @@ class EditedEnds(nn.Module):
         return self.taps[site](value) if site in self.taps else value
 
     def _input(self, key: str, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
-        suffix = f".{key}" * bool(key)
+        suffix = f".{key}" if key else ""
         if key in self.keys:
             raw = self._tapped(OBSERVATION + suffix, value)
             value = self.normalizers[self.keys.index(key)](raw, value.dtype)
@@ -104,7 +104,7 @@ def _separate_calls(original: nn.Module, own: nn.Module, copies: Copies) -> None
     if is_chain(original):
         for pair in zip(original.children(), own.children(), strict=True):
             _separate_calls(*pair, copies)
-    for index, step in enumerate(own._code["steps"] if isinstance(own, Program) else ()):
+    for index, step in enumerate(own._steps if isinstance(own, Program) else ()):
         if "module" in step:
             called = original.get_submodule(step["module"])
             if called in copies:
@@ -140,7 +140,7 @@ def _at_the_ends(policy: HookedMesaPolicy, taps: Mapping[str, Tap]) -> dict[str,
     """The taps outside the network's layers. Those on what it gives go under `net`."""
     distribution = policy.distribution
     is_output = isinstance(distribution, Categorical) and not distribution.of_probabilities
-    outputs = ["net", MEAN, *[LOGITS] * is_output]
+    outputs = ["net", MEAN, LOGITS] if is_output else ["net", MEAN]
     coded = zip(policy.input_sites(OBSERVATION), parts_of(policy.encoder).values(), strict=True)
     inputs = [site for site, part in coded if not (part.categories or part.keeps_integers)]
     inputs += [*policy.input_sites(NORMALIZED), MEMORY]

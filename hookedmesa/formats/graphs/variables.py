@@ -1,4 +1,4 @@
-"""Calling torch's operations on tensors that can be changed in place, also through a view."""
+"""The tensors of torch's files, which can be changed in place, also through a view."""
 
 import math
 import operator
@@ -8,13 +8,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Shaped
+from torch import Tensor
 
 from hookedmesa.errors import InputError
-from hookedmesa.formats.graphs import layout
-from hookedmesa.formats.graphs.aten import DTYPES, OPERATIONS
-from hookedmesa.formats.graphs.aten_views import VIEWS, VIEWS_IF_CONTIGUOUS
-from hookedmesa.formats.graphs.budget import spend
-from hookedmesa.formats.graphs.nodes import Value, known_arguments, unknown_operation
+from hookedmesa.formats.graphs import ops
+from hookedmesa.formats.graphs.aten import ATEN, DTYPES, VIEWS, VIEWS_IF_CONTIGUOUS
+from hookedmesa.formats.graphs.budget import size_of, spend
+from hookedmesa.formats.graphs.nodes import Value, constant, known_arguments, unknown_operation
+from hookedmesa.formats.graphs.passes import Results
 
 _REORDERING = {"t", "transpose", "swapaxes", "permute", "numpy_T", "mT", "movedim"}
 _NUMBER_OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -60,14 +62,12 @@ class Variable:
 
     def write(self, value: Value) -> None:
         if self.base is None:
-            self.held = layout.overwritten(
-                self.held, layout.positions(self.held.shape).tensor, value
-            )
+            self.held = ops.overwritten(self.held, ops.positions(self.held.shape).tensor, value)
             return
         self._require_certain()
         whole = self.base.read()
-        places = self.view(layout.positions(whole.shape)).tensor
-        self.base.write(layout.overwritten(whole, places, value))
+        places = self.view(ops.positions(whole.shape)).tensor
+        self.base.write(ops.overwritten(whole, places, value))
 
     def _require_certain(self) -> None:
         if self.doubtful:
@@ -119,7 +119,7 @@ def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     if view := VIEWS.get(name) or VIEWS_IF_CONTIGUOUS.get(name):
         return _viewed(name, args[0], lambda value: view(value, *given[1:], **options))
     in_place = name.endswith("_") and not name.endswith("__")
-    operation = OPERATIONS.get(name) or OPERATIONS.get(name[:-1] if in_place else name)
+    operation = ATEN.get(name) or ATEN.get(name[:-1] if in_place else name)
     if operation is None:
         raise unknown_operation(f"torch.{name}")
     with known_arguments(f"torch.{name}"):
@@ -133,3 +133,60 @@ def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         return Variable(result)
     # A result that is left out, such as a pool's indices, fails wherever it is used.
     return tuple(part and Variable(part) for part in result)
+
+
+class Buffers:
+    """A module's tensors during one pass. Those in `given` stand in for the saved ones."""
+
+    def __init__(self, given: Mapping[str, Value]) -> None:
+        self.given = given
+        self.first: dict[str, Value] = {}
+        self.current: dict[str, Variable] = {}
+
+    def get(self, path: str, load: Callable[[], Tensor]) -> Variable:
+        name = f"self.{path}"
+        if name not in self.current:
+            self.first[name] = self.given.get(name) or constant(load(), path)
+            self.current[name] = Variable(self.first[name])
+        return self.current[name]
+
+    def replace(self, path: str, variable: Variable) -> None:
+        self.current[f"self.{path}"] = variable
+
+    def results(self, returned: Any) -> Results:
+        """At the end of the pass, given what the file's code returned."""
+        leaves = named_leaves(returned).items()
+        pairs = {name: (self.first[name], each.read()) for name, each in self.current.items()}
+        return (
+            {name: leaf.read() for name, leaf in leaves if isinstance(leaf, Variable)},
+            {name: pair for name, pair in pairs.items() if pair[0] is not pair[1]},
+        )
+
+
+def stored_tensor(
+    content: bytes, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> Shaped[Tensor, "..."]:
+    spend(constants=size_of(shape), products=len(content))
+    if not content:
+        return torch.empty(0, dtype=dtype).reshape(tuple(shape))
+    whole = torch.frombuffer(bytearray(content), dtype=dtype)
+    # A copy, so that many small views of one large storage do not each keep it.
+    return whole.as_strided(tuple(shape), tuple(strides), offset).clone()
+
+
+def named_leaves(tree: Any, name: str = "") -> dict[str, Any]:
+    """What nested tuples and dicts hold, each by its key, or else by its position."""
+    spend()
+    if hasattr(tree, "_asdict"):
+        return named_leaves(tree._asdict())
+    if isinstance(tree, Mapping):
+        items = [(str(key), item) for key, item in tree.items()]
+    elif isinstance(tree, list | tuple):
+        items = [(f"{name}.{index}".lstrip("."), item) for index, item in enumerate(tree)]
+    else:
+        return {name or "0": tree}
+    found: dict[str, Any] = {}
+    for key, item in items:
+        for inner, leaf in named_leaves(item, key).items():
+            found[f"{key}.{inner}" if inner in found else inner] = leaf
+    return found

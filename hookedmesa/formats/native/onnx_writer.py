@@ -11,7 +11,7 @@ from jaxtyping import Bool, Shaped
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
-from hookedmesa.formats.native import policy_from_bytes, policy_to_bytes
+from hookedmesa.formats.native.policy_file import policy_from_bytes, policy_to_bytes
 from hookedmesa.policy.encoder import ObservationEncoder, parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.trees import Rows, Tree, count, leaves, take, with_leaves
@@ -35,7 +35,7 @@ def _in_layout(part: ObservationEncoder, obs: Tensor) -> Tensor:
     return obs.reshape(-1, *part.shape)
 
 
-class _Graph(nn.Module):
+class _Exported(nn.Module):
     """Its state is the difference from the initial one, so that every episode starts at zeros."""
 
     def __init__(self, policy: HookedMesaPolicy) -> None:
@@ -96,11 +96,11 @@ def onnx_bytes(policy: HookedMesaPolicy, obs: Rows) -> bytes:
     from onnx.checker import ValidationError
     from onnx.shape_inference import InferenceError
 
-    graph, rows = _Graph(policy).eval(), 2
+    graph, rows = _Exported(policy).eval(), 2
     inputs = _inputs(policy, take(obs, [0] * rows))
     if taken := [name for name in inputs if name == MASK or name.startswith("state_in_")]:
         raise InputError(f"The observation's key {taken[0]!r} is the name of another ONNX input.")
-    outputs = [ACTION + "_out" * (ACTION in inputs)]
+    outputs = [f"{ACTION}_out" if ACTION in inputs else ACTION]
     axes = dict.fromkeys([*inputs, *outputs], 0)
     for index, (first, axis) in enumerate(zip(leaves(graph.start), graph.batch_axes, strict=True)):
         inputs[STATE_IN.format(index)] = torch.zeros_like(first).repeat_interleave(rows, axis)
@@ -120,7 +120,7 @@ def onnx_bytes(policy: HookedMesaPolicy, obs: Rows) -> bytes:
                 output_names=outputs,
                 dynamic_axes={name: {axis: "batch"} for name, axis in axes.items()},
                 opset_version=OPSET,
-                # The other exporter needs onnxscript, and ten seconds.
+                # torch.export cannot follow the head's checks, nor keep attention's batch open.
                 dynamo=False,
             )
             return _finished(stream.getvalue(), policy.info.provenance or "")

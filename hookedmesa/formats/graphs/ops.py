@@ -1,33 +1,177 @@
-"""Operations that only move a value's numbers about."""
+"""Arithmetic on a graph's values, and ways of moving their numbers about, as torch defines them."""
 
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
+from torch.nn import functional
 
-from hookedmesa.formats.graphs.arithmetic import (
-    aligned,
-    around,
-    broadcast_shape,
-    cast,
-    pointwise,
-    reduce,
-    squeezed,
-)
-from hookedmesa.formats.graphs.budget import size_of, spend
+from hookedmesa.formats.graphs.budget import COPY_COST, MemoryLimit, size_of, spend
 from hookedmesa.formats.graphs.nodes import (
     MisfitError,
     Node,
+    Shape,
     Value,
     constant,
     emit,
+    filled,
+    source,
     unknown_operation,
+    working_dtype,
 )
+
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+_CASTS = {torch.float32: "float", torch.int64: "long", torch.bool: "bool"}
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1) or (1,)
+
+
+def around(shape: Shape, axis: int) -> tuple[Shape, int]:
+    """`shape` without its other axes of length 1, and where `axis` then is, after the rows."""
+    kept = [index for index, length in enumerate(shape) if length != 1 or index == axis]
+    return (tuple(shape[index] for index in kept), kept.index(axis) + 1) if shape else ((1,), 1)
+
+
+def _with_axis(shape: Shape, axis: int, lengths: Sequence[int]) -> Shape:
+    return (*shape[:axis], *lengths, *shape[axis + 1 :])
+
+
+def aligned(value: Value, shape: Shape) -> Shape:
+    """The layout in which `value` broadcasts to `squeezed(shape)`."""
+    own = (1,) * (len(shape) - value.rank) + value.shape
+    return tuple(a for a, b in zip(own, shape, strict=True) if b != 1) or (1,)
+
+
+def is_all(value: Value, number: float) -> bool:
+    if not value.node.is_constant:
+        return False
+    spend(products=16 * value.node.size)
+    return bool((value.tensor == number).all())
+
+
+def broadcast_shape(values: Sequence[Value]) -> Shape:
+    try:
+        return np.broadcast_shapes(*(value.shape for value in values))
+    except ValueError:
+        computed, *_, other = sorted(values, key=lambda value: value.node.is_constant)
+        raise MisfitError(computed, (*computed.shape[:-1], *other.shape[-1:])) from None
+
+
+def _unchanged(op: str, values: list[Value]) -> Value | None:
+    """The operand that the result is equal to, if a constant leaves it as it is."""
+    if op == "where":
+        return values[1] if is_all(values[0], 1) else values[2] if is_all(values[0], 0) else None
+    if op not in _NEUTRAL:
+        return None
+    for kept, other in (values, values[::-1]) if op in ("add", "mul") else [values]:
+        if kept.dtype.is_floating_point and is_all(other, _NEUTRAL[op]):
+            return kept
+    return None
+
+
+def pointwise(op: str, *operands: Any) -> Value:
+    values = [constant(operand) for operand in operands]
+    shape = broadcast_shape(values)
+    kept = _unchanged(op, values)
+    if kept is not None and kept.dtype.is_floating_point and kept.node.size == math.prod(shape):
+        return Value(kept.node, shape)
+    real = all(value.dtype.is_floating_point for value in values)
+    if op == "mul" and real and any(is_all(value, 0) for value in values):
+        return filled(shape, 0.0)
+    nodes = [value.laid_out(aligned(value, shape)) for value in values]
+    return Value(emit(op, nodes), shape)
+
+
+add, sub, mul, div = (partial(pointwise, op) for op in ("add", "sub", "mul", "div"))
+
+
+def each(op: str, x: Value, *settings: Any) -> Value:
+    return Value(emit(op, [x.node], *settings), x.shape)
+
+
+def cast(x: Value, dtype: torch.dtype) -> Value:
+    wanted = working_dtype(dtype)
+    return x if working_dtype(x.dtype) == wanted else each(_CASTS[wanted], x)
+
+
+def clamp(x: Value, low: Any = None, high: Any = None) -> Value:
+    if not x.dtype.is_floating_point:
+        x = x if low is None else pointwise("maximum", x, low)
+        return x if high is None else pointwise("minimum", x, high)
+    bounds = (-math.inf if low is None else low, math.inf if high is None else high)
+    return pointwise("clamp", x, *(cast(constant(bound), x.dtype) for bound in bounds))
+
+
+def along(op: str, x: Value, axis: int) -> Value:
+    layout, position = around(x.shape, x.axis(axis))
+    return Value(emit(op, [x.laid_out(layout)], position), x.shape)
+
+
+def reduce(op: str, x: Value, axes: int | Sequence[int] | None, keep: bool = False) -> Value:
+    """With no axes, over all of them."""
+    listed = [axes] if isinstance(axes, int) else axes or range(x.rank)
+    chosen = sorted({x.axis(axis) for axis in listed})
+    if len(chosen) == x.rank > 1:
+        node = reduce(op, Value(x.node, (x.node.size,)), 0).node
+        return Value(node, (1,) * x.rank if keep else ())
+    for axis in chosen[::-1] or [0]:
+        layout, position = around(x.shape, axis)
+        node = emit(op, [x.laid_out(layout)], position, True)
+        x = Value(node, _with_axis(x.shape, axis, (1,) if keep and x.rank else ()))
+    return x
+
+
+def norm(x: Value, order: float, axes: Any, keep: bool) -> Value:
+    if order == math.inf:
+        return reduce("amax", each("abs", x), axes, keep)
+    total = reduce("sum", pointwise("pow", each("abs", x), float(order)), axes, keep)
+    return pointwise("pow", total, 1 / order)
+
+
+def variance(x: Value, axes: Any, correction: float, keep: bool) -> Value:
+    centred = sub(x, reduce("mean", x, axes, True))
+    total = reduce("sum", mul(centred, centred), axes, keep)
+    return div(total, float(x.node.size // total.node.size - correction))
+
+
+def product(left: Value, right: Value) -> Value:
+    """A matrix product in which neither side is a layer's weight."""
+    a = left.shape if left.rank > 1 else (1, *left.shape)
+    b = right.shape if right.rank > 1 else (*right.shape, 1)
+    front = np.broadcast_shapes(a[:-2], b[:-2])
+    shape = (*front, *left.shape[-2:-1], *right.shape[1:][-1:])
+    # torch copies each side out to the full stack of matrices.
+    copied = size_of(front) * (a[-2] + b[-1]) * a[-1] if size_of(front) > 1 else 0
+    spend(products=size_of(shape) * a[-1] + COPY_COST * copied)
+    nodes = [
+        value.laid_out((1,) * (len(front) + 2 - len(own)) + own)
+        for value, own in ((left, a), (right, b))
+    ]
+    return Value(emit("matmul", nodes), shape)
+
+
+def noise(shape: Sequence[int], kind: str = "normal") -> Value:
+    return Value(source("noise", squeezed(tuple(shape)), kind), tuple(shape))
+
+
+def gaussian(mean: Any, std: Any, shape: Sequence[int]) -> Value:
+    return add(mean, mul(noise(shape), std))
+
+
+def draw(probabilities: Value, count: int) -> Value:
+    if count != 1:
+        return cast(noise((*probabilities.shape[:-1], count), "several draws"), torch.int64)
+    return reduce("draw", probabilities, -1, True)
+
 
 # The batch size that a file's shapes spell out, while it is followed on one observation.
 written_batch: ContextVar[int] = ContextVar("written_batch", default=1)
@@ -56,6 +200,10 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
 def flatten(x: Value, first: int = 0, last: int = -1) -> Value:
     start, stop = x.axis(first), x.axis(last) + 1
     return reshape(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
+
+
+def unflatten(x: Value, dim: int, sizes: Sequence[int]) -> Value:
+    return reshape(x, _with_axis(x.shape, x.axis(dim), sizes))
 
 
 def unsqueeze(x: Value, axis: int) -> Value:
@@ -98,8 +246,7 @@ def expand(x: Value, shape: Sequence[int]) -> Value:
     wanted = broadcast_shape([x, Value(x.node, tuple(1 if n == -1 else n for n in shape))])
     if math.prod(wanted) == x.node.size:
         return Value(x.node, wanted)
-    node = emit("expand", [x.laid_out(aligned(x, wanted))], squeezed(wanted), size=size_of(wanted))
-    return Value(node, wanted)
+    return Value(emit("expand", [x.laid_out(aligned(x, wanted))], *squeezed(wanted)), wanted)
 
 
 def sliced(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
@@ -110,8 +257,8 @@ def sliced(x: Value, axis: int, start: int | None, stop: int | None, step: int =
     if step != 1 and chosen:
         return take(x, axis, constant(torch.arange(chosen.start, chosen.stop, step)))
     layout, position = around(x.shape, axis)
-    node = emit("narrow", [x.laid_out(layout)], position, chosen.start * bool(chosen), len(chosen))
-    return Value(node, (*x.shape[:axis], len(chosen), *x.shape[axis + 1 :]))
+    node = emit("narrow", [x.laid_out(layout)], position, next(iter(chosen), 0), len(chosen))
+    return Value(node, _with_axis(x.shape, axis, [len(chosen)]))
 
 
 def select(x: Value, axis: int, index: int) -> Value:
@@ -129,10 +276,10 @@ def split(x: Value, sizes: int | Sequence[int], axis: int = 0) -> list[Value]:
 
 
 def with_rows(nodes: list[Node]) -> list[Node]:
-    """A constant has one row, and some kernels do not broadcast it."""
+    """A constant has one row, and some operations do not broadcast it."""
     other = next((node for node in nodes if not node.is_constant), None)
     return [
-        emit("for_each_row", [node, other], node.shape) if other and node.is_constant else node
+        emit("for_each_row", [node, other], *node.shape) if other and node.is_constant else node
         for node in nodes
     ]
 
@@ -141,13 +288,13 @@ def cat(values: Sequence[Value], axis: int = 0) -> Value:
     spend(steps=len(values))
     parts = [value for value in values if value.node.size] or [values[0]]
     axis, first = parts[0].axis(axis), parts[0].shape
-    if any((*p.shape[:axis], first[axis], *p.shape[axis + 1 :]) != first for p in parts):
+    if any(_with_axis(part.shape, axis, [first[axis]]) != first for part in parts):
         raise ValueError(f"values of shapes {[p.shape for p in parts]} are joined")
     if len(parts) == 1:
         return parts[0]
-    shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
+    shape = _with_axis(first, axis, [sum(part.shape[axis] for part in parts)])
     nodes = [part.laid_out(around(part.shape, axis)[0]) for part in parts]
-    return Value(emit("cat", with_rows(nodes), around(shape, axis)[1], size=size_of(shape)), shape)
+    return Value(emit("cat", with_rows(nodes), around(shape, axis)[1]), shape)
 
 
 def stack(values: Sequence[Value], axis: int = 0) -> Value:
@@ -163,23 +310,22 @@ def from_the_start(index: Value, length: int) -> Value:
     """A negative index counts from the end."""
     if index.node.is_constant and not (index.tensor < 0).any():
         return index
-    return pointwise("where", pointwise("lt", index, 0), pointwise("add", index, length), index)
+    return pointwise("where", pointwise("lt", index, 0), add(index, length), index)
 
 
 def take(x: Value, axis: int, index: Value) -> Value:
     """The axis is replaced by those of `index`."""
     axis = x.axis(axis)
-    shape = (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
+    shape = _with_axis(x.shape, axis, index.shape)
     flat = from_the_start(Value(index.node, (index.node.size,)), x.shape[axis])
     if not index.node.is_constant:
-        lengths = [flat.shape[0] if at == axis else 1 for at in range(x.rank)]
-        spread = [flat.shape[0] if at == axis else n for at, n in enumerate(x.shape)]
+        lengths, spread = (_with_axis(own, axis, flat.shape) for own in ((1,) * x.rank, x.shape))
         return Value(gather(x, axis, expand(reshape(flat, lengths), spread)).node, shape)
     if flat.shape == (1,):
         return Value(select(x, axis, int(index.tensor)).node, shape)
     layout, position = around(x.shape, axis)
     nodes = [x.laid_out(layout), flat.laid_out(flat.shape)]
-    return Value(emit("take", nodes, position, size=size_of(shape)), shape)
+    return Value(emit("take", nodes, position), shape)
 
 
 def positions(shape: Sequence[int]) -> Value:
@@ -187,10 +333,12 @@ def positions(shape: Sequence[int]) -> Value:
     return constant(torch.arange(math.prod(shape)).reshape(tuple(shape)))
 
 
-def rearranged(x: Value, move: Callable[[Any], Any], growth: int = 1) -> Value:
-    """Any way of picking numbers from `x`, which gives at most `growth` times as many."""
-    spend(constants=size_of(x.shape) * growth)
-    return take(flatten(x), 0, constant(move(positions(x.shape).tensor)))
+def rearranged(x: Value, move: Callable[[Any], Any]) -> Value:
+    """Any way of picking numbers from `x`, as `move` does it to a tensor."""
+    places = positions(x.shape).tensor
+    with MemoryLimit():
+        picked = move(places)
+    return take(flatten(x), 0, constant(picked))
 
 
 def overwritten(x: Value, places: Int[Tensor, "..."], new: Value) -> Value:
@@ -208,23 +356,18 @@ def overwritten(x: Value, places: Int[Tensor, "..."], new: Value) -> Value:
 def repeat(x: Value, counts: Sequence[int]) -> Value:
     if size_of(counts) == 1 and 0 not in counts:
         return expand(x, counts)
-    return rearranged(x, lambda at: at.repeat(*counts), size_of(counts))
+    return rearranged(x, lambda at: at.repeat(*counts))
 
 
 def pad(x: Value, widths: Sequence[int], mode: str = "constant", value: Any = None) -> Value:
     """`widths` come in pairs, from the last axis back."""
     if not any(widths):
         return x
-    added = [max(a, 0) + max(b, 0) for a, b in zip(widths[::2], widths[1::2], strict=True)]
-    size = size_of([n + more for n, more in zip(x.shape[::-1], added + [0] * x.rank, strict=False)])
     if mode != "constant":
-        growth = -(-size // size_of(x.shape))
-        return rearranged(
-            x, lambda at: torch.nn.functional.pad(at.double(), list(widths), mode).long(), growth
-        )
-    if len(added) > x.rank:
+        return rearranged(x, lambda at: functional.pad(at.double(), list(widths), mode).long())
+    if len(widths) > 2 * x.rank:
         raise ValueError("more axes are padded than there are")
-    node = emit("pad", [x.laid_out(x.shape)], tuple(widths), float(value or 0), size=size)
+    node = emit("pad", [x.laid_out(x.shape)], tuple(widths), mode, float(value or 0))
     return Value(node, node.shape)
 
 
@@ -246,6 +389,6 @@ def einsum(equation: str, values: Sequence[Value]) -> Value:
     for term, value in zip(terms, values, strict=True):
         lengths = dict(zip(term, value.shape, strict=True))
         ordered = permute(value, [term.index(letter) for letter in letters if letter in term])
-        total = pointwise("mul", total, reshape(ordered, [lengths.get(n, 1) for n in letters]))
+        total = mul(total, reshape(ordered, [lengths.get(n, 1) for n in letters]))
     summed = range(len(result), len(letters))
     return reduce("sum", total, summed) if summed else total
