@@ -20,6 +20,7 @@ from hookedmesa import (
     save_policy,
 )
 from hookedmesa.formats import container
+from hookedmesa.formats.graphs import budget
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.trees import leaves
 from tests.helpers import DATA, normal, random_policy
@@ -151,26 +152,77 @@ def test_a_save_drops_no_hook_and_passes_for_no_other_format():
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        {"operation": "torch.save", "arguments": [{"tuple": [{"value": 0}, "made"]}, {"dict": []}]},
-        {"module": "__class__", "arguments": [{"tuple": []}, {"dict": []}]},
-        {"operation": "torch.zeros", "arguments": [{"tuple": [2**27]}, {"dict": []}]},
-    ],
-)
-def test_a_stored_program_can_call_only_what_is_listed_and_within_limits(step):
+def call(operation, *args):
+    return {"operation": operation, "arguments": [list(args), {"dict": []}]}
+
+
+def load_tampered(change):
     save_policy(policy_of("gru"), "policy.safetensors")
     content = Path("policy.safetensors").read_bytes()
     fields = container.metadata_of(content)
-    fields["net"]["code"]["steps"].append(step)
-    tampered = safetensors.torch.save(
-        safetensors.torch.load(content), {"hookedmesa": json.dumps(fields)}
-    )
-    Path("tampered.safetensors").write_bytes(tampered)
-    with pytest.raises(InputError, match=r"unknown operation|not an nn.Module|limit"):
-        HookedMesaPolicy.from_pretrained("tampered.safetensors")
+    change(fields["net"])
+    metadata = {"hookedmesa": json.dumps(fields)}
+    safetensors.torch.save_file(safetensors.torch.load(content), "tampered.safetensors", metadata)
+    return HookedMesaPolicy.from_pretrained("tampered.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([call("torch.save", {"value": 0}, "made")], "unknown operation"),
+        ([{"module": "__class__", "arguments": [[], {"dict": []}]}], "not an nn.Module"),
+        ([call("torch.zeros", 2**27)], "limit.*in one zeros"),
+        ([call("torch.tensor", 2**40), call("torch.arange", {"value": -1})], "in one arange"),
+        (
+            [
+                *(call("torch.ones", 2**10, *[1] * axes) for axes in range(3)),
+                call("torch.addcmul", *({"value": -index} for index in (1, 2, 3))),
+            ],
+            "limit.*in one addcmul",
+        ),
+        ([call("torch.zeros", 2**18)] * 5, "limit.*at once"),
+    ],
+)
+def test_a_stored_program_can_call_only_what_is_listed_and_within_limits(
+    steps, message, monkeypatch
+):
+    monkeypatch.setattr(budget, "MAX_HELD_VALUES", 2**20)
+    with pytest.raises(InputError, match=message):
+        load_tampered(lambda net: net["code"]["steps"].extend(steps))
     assert not Path("made").exists()
+
+
+def test_modules_that_each_call_the_next_twice_are_refused_before_they_run():
+    def nest(net):
+        twice = [{"module": "inner", "arguments": [[], {"dict": []}]}] * 2
+        for _ in range(40):
+            net["children"].append(["inner", inner := net | {"children": []}])
+            net["code"] = net["code"] | {"steps": twice}
+            net = inner
+        net["code"] = None
+
+    with pytest.raises(InputError, match=r"limit of .* calls"):
+        load_tampered(nest)
+
+
+def test_programs_with_the_same_weights_and_other_calls_have_other_fingerprints():
+    nets = [Wrapped(lambda m, x: m.layer(x) * 2), Wrapped(lambda m, x: m.layer(x) * 3)]
+    nets[1].load_state_dict(nets[0].state_dict())
+    first, second = (again(HookedMesaPolicy(net), f"{id(net)}.safetensors") for net in nets)
+    assert first.fingerprint() != second.fingerprint()
+
+
+STORED = DATA / "version-2-programs"
+RECORDED = json.loads((STORED / "second-steps.json").read_text())
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_stored_programs_keep_their_sites_and_actions(name):
+    policy, recorded = HookedMesaPolicy.from_pretrained(STORED / name), RECORDED[name]
+    obs = torch.tensor(recorded["obs"])
+    step = policy.step(obs, policy.step(obs, None).state)
+    assert list(policy.sites) == recorded["sites"].split()
+    torch.testing.assert_close(step.action, torch.tensor(recorded["action"]))
 
 
 def test_a_file_of_version_two_still_opens():

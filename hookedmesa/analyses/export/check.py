@@ -37,16 +37,15 @@ class Agreement(NamedTuple):
     ties: int
 
 
-class StoredActor:
-    """A policy that was read back from its file."""
+def stepping(policy: HookedMesaPolicy) -> FileActor:
+    states = [None]
 
-    def __init__(self, policy: HookedMesaPolicy) -> None:
-        self.policy, self.state = policy, None
-
-    def __call__(self, obs: Rows, mask: Mask) -> Shaped[Tensor, "row ..."]:
-        step = self.policy.step(obs, self.state, mask=mask)
-        self.state = step.state
+    def act(obs: Rows, mask: Mask) -> Shaped[Tensor, "row ..."]:
+        step = policy.step(obs, states.pop(), mask=mask)
+        states.append(step.state)
         return step.action
+
+    return act
 
 
 def _layout(policy: HookedMesaPolicy) -> tuple[int, int]:
@@ -60,14 +59,13 @@ def visited(policy: HookedMesaPolicy, trial: Trial, arm: Sequence[Intervention])
     """Observations for each step: the start of some episodes, or without memory an even share."""
     steps, rows = _layout(policy)
     episodes = record(policy, trial.on(trial.seeds[:EPISODES]), arm=arm)
-    each: list[tuple[Tensor, ...]]
     if policy.has_memory:
         last = episodes.alive.sum(dim=1) - 1
-        each = [(torch.arange(len(last)), last.clamp(max=step)) for step in range(steps)]
-    else:
-        taken = episodes.alive.nonzero()
-        each = [taken[torch.linspace(0, len(taken) - 1, min(rows, len(taken))).long()].unbind(1)]
-    return [take(episodes.observations, index) for index in each]
+        each = torch.arange(len(last))
+        return [take(episodes.observations, (each, last.clamp(max=at))) for at in range(steps)]
+    taken = episodes.alive.nonzero()
+    share = taken[torch.linspace(0, len(taken) - 1, min(rows, len(taken))).long()]
+    return [take(episodes.observations, share.unbind(1))]
 
 
 def _drawn(part: ObservationEncoder, rows: int, random: torch.Generator) -> Tensor:

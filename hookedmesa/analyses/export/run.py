@@ -1,18 +1,17 @@
 """Writing a policy to a file, once the file has been seen to act as it does."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
 from hookedmesa.analyses.common import describe_policy, describe_run
 from hookedmesa.analyses.directions import DirectionSource
 from hookedmesa.analyses.export import check
-from hookedmesa.analyses.export.constants import check_constant, hooked_taps, stored_taps
-from hookedmesa.analyses.export.named_edits import FittedEdits, NamedEdits
-from hookedmesa.analyses.export.result import COLUMNS, ExportResult
+from hookedmesa.analyses.export.check import Agreement
+from hookedmesa.analyses.export.edits import NamedEdits, as_taps, check_constant
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions, private_copy
 from hookedmesa.errors import InputError, option, unknown_name
@@ -24,10 +23,67 @@ from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Intervened, Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.trees import Rows, count
+from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.document import Block, Suggestion, meanings, number, table, with_interval
+from hookedmesa.reports.notes import provenance
+from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import mean_with_interval
 
 ONNX, SAFETENSORS = ".onnx", ".safetensors"
+COLUMNS = ["readout", "unedited", "edited", "effect", "effect_low", "effect_high"]
+
+
+def _cells(row: Any) -> tuple[str, ...]:
+    means = (number(row[side], 3) for side in ("unedited", "edited"))
+    return row["readout"], *means, with_interval(row, "effect", 3)
+
+
+@dataclass(frozen=True, repr=False)
+class ExportResult(Result):
+    """The file that was written, at `path`, and its check.
+
+    Attributes:
+        edits: What is built in, in words.
+        checked_on: Where the states of the check came from.
+        cells: What the edits do to each readout. It is empty without edits or an environment.
+    """
+
+    kind = "export"
+    run: Run
+    path: Path
+    edits: tuple[str, ...]
+    checked_on: str
+    check: Agreement
+    cells: pd.DataFrame
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"edits.csv": self.cells}
+
+    def findings(self) -> dict[str, object]:
+        checked = self.check._asdict() | {"source": self.checked_on}
+        return {"file": str(self.path), "edits": self.edits, "check": checked}
+
+    def describe(self) -> list[Block]:
+        states, error, ties = self.check
+        lead = f"Wrote {self.run.policies[0].name} to {self.path}"
+        checked = f"On {states:,} states from {self.checked_on}, the file's actions are the "
+        checked += "edited policy's" if self.edits else "policy's"
+        if self.edits:
+            lead += f", with {' and '.join(self.edits)} built in"
+        if error or ties:
+            checked += f", but for {ties} ties" if ties else f" to within {error:.0e}"
+        blocks = [Block("lead", f"{lead}."), Block("text", f"{checked}.")]
+        if rows := [_cells(row) for row in self.cells.to_dict("records")]:
+            header = ("readout", "unedited", "edited", "change [95%]")
+            blocks.append(table("", header, rows, meanings(*self.cells["readout"])))
+        return [*blocks, *provenance(self.run)]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        return [Suggestion("To see what the file holds", "inspect", (), (str(self.path),))]
+
+    def figures(self) -> Figures:
+        return {}
 
 
 def _check_target(path: Path, overwrite: bool, inputs: Iterable[str] = ()) -> None:
@@ -49,9 +105,8 @@ def _trial(policy: HookedMesaPolicy, named: NamedEdits, options: TrialOptions) -
     record = policy.info.environment
     is_known = policy.info.tier is not None or (record is not None and record.id is not None)
     asked = {name for name, given in options.items() if given is not None and given is not False}
-    if is_known or named.any_given or asked - {"device"}:
-        return Trial.of(policy, **options)
-    return None
+    is_wanted = is_known or named.any_given or asked - {"device"}
+    return Trial.of(policy, **options) if is_wanted else None
 
 
 def _checked_content(
@@ -60,8 +115,8 @@ def _checked_content(
     trial: Trial | None,
     steps: Sequence[Rows],
     as_onnx: bool,
-) -> tuple[bytes, check.Agreement]:
-    edited = with_taps_built_in(policy, stored_taps(policy, arm)) if arm else policy
+) -> tuple[bytes, Agreement]:
+    edited = with_taps_built_in(policy, as_taps(policy, arm, stored=True)) if arm else policy
     content = onnx_bytes(edited, steps[0]) if as_onnx else policy_to_bytes(edited)
     actor: check.FileActor
     try:
@@ -69,8 +124,8 @@ def _checked_content(
             actor = OnnxActor(content, edited, count(steps[0]))
         else:
             stored = policy_from_bytes(content)
-            actor = check.StoredActor(stored if trial is None else trial.env.fit(stored))
-        return content, check.agreement(policy, hooked_taps(policy, arm), steps, actor)
+            actor = check.stepping(stored if trial is None else trial.env.fit(stored))
+        return content, check.agreement(policy, as_taps(policy, arm, stored=False), steps, actor)
     # An evaluator raises almost anything on a graph that it cannot run.
     except Exception as error:
         cause = str(error).partition("\n")[0][:200].rstrip(".")
@@ -91,11 +146,10 @@ def _effects(policy: HookedMesaPolicy, arm: list[Intervention], trial: Trial) ->
 def _left_out(policy: HookedMesaPolicy, edited: bool, as_onnx: bool) -> list[str]:
     if as_onnx:
         return ["The graph gives the most likely action, and has no critic."]
-    lost = ["the critic"] * (policy.critic is not None)
-    lost += ["a deviation that depends on the state, so it cannot sample"] * bool(
-        getattr(policy.distribution, "branch", None)
-    )
-    return [f"A file with edits leaves out {', and '.join(lost)}."] * (edited and bool(lost))
+    lost = [] if policy.critic is None else ["the critic"]
+    if getattr(policy.distribution, "branch", None):
+        lost.append("a deviation that depends on the state, so it cannot sample")
+    return [f"A file with edits leaves out {', and '.join(lost)}."] if edited and lost else []
 
 
 def export(
@@ -145,12 +199,12 @@ def export(
         policy, arm = policy.policy, [*policy.interventions, *arm]
     for each in arm:
         check_constant(each)
-    ready, fitted = private_copy(policy, "cpu"), FittedEdits({}, [], [])
+    ready, fitted, finder = private_copy(policy, "cpu"), dict[str, Intervention](), None
     if trial := _trial(ready, named, options):
         ready = trial.fitted(ready)
     if trial and named.any_given:
         trial, fitting = trial.held_out()
-        fitted = named.fit(ready, fitting)
+        fitted, finder = named.fit(ready, fitting)
     head = ready.head
     if as_onnx and not head.has_bounds and (head.kind == "clip" or head.env_bounds):
         raise InputError(
@@ -158,23 +212,24 @@ def export(
             f"them now. Pass {option('env', 'ID')}, or load it with "
             f"{option('action_bounds', 'LOW,HIGH')}."
         )
-    edits = (*(f"{type(e.edit).__name__} at {e.site}" for e in arm), *fitted.interventions)
-    arm += fitted.interventions.values()
+    edits = (*(f"{type(e.edit).__name__} at {e.site}" for e in arm), *fitted)
+    arm += fitted.values()
     history = [ready.info.provenance, edits and f"Edited: {'; '.join(edits)}."]
     info = replace(ready.info, provenance=" ".join(part for part in history if part) or None)
 
     ready.site("action")
     steps = check.invented(ready) if trial is None else check.visited(ready, trial, arm)
-    content, agreement = _checked_content(ready.variant(info=info), arm, trial, steps, as_onnx)
+    content, agreed = _checked_content(ready.variant(info=info), arm, trial, steps, as_onnx)
     cells = _effects(ready, arm, trial) if trial and arm else pd.DataFrame(columns=COLUMNS)
     notes = _left_out(ready, bool(arm), as_onnx)
     if trial is None:
         notes.append(f"With {option('env', 'ID')}, the file is checked on that task's own states.")
         run = Run((describe_policy(ready),), {}, tuple(notes), ready.info.inputs)
     else:
-        run = describe_run([ready, *fitted.others], trial, notes, fitted.files)
+        policies, files = (finder.policies, finder.files) if finder else ([ready], [])
+        run = describe_run(policies, trial, notes, files)
     _check_target(path, overwrite=True, inputs=run.inputs)
     with whole_file(path, overwrite) as staging:
         staging.write_bytes(content)
     source = "random draws" if trial is None else trial.env.name
-    return ExportResult(run, path, edits, source, agreement, cells)
+    return ExportResult(run, path, edits, source, agreed, cells)
