@@ -81,7 +81,10 @@ def assert_both_files_act_alike(policy, arm, env):
     return wanted
 
 
-@pytest.mark.parametrize("kind", KINDS)
+SLOW = {kind: pytest.param(kind, marks=pytest.mark.slow) for kind in ("attention", "gru")}
+
+
+@pytest.mark.parametrize("kind", [SLOW.get(kind, kind) for kind in KINDS])
 def test_edits_at_every_site_of_every_kind_of_policy(kind):
     policy = policy_of(kind)
     plain = rollout(policy, range(3), env=walk(kind))
