@@ -57,7 +57,7 @@ def effect_text(row: Any) -> str:
 
 def failure_text(deed: str, row: Any, seeds: object, others: int) -> str:
     """Of an edit under which episodes failed, and of how many `others` did the same."""
-    also = f", as {others} more did in some" if others else ""
+    also = f", and some fail under {others} more" if others else ""
     return (
         f"{deed} makes {row['failed']:.0f} of {seeds} episodes fail or reach NaN{also}. Effects "
         "are measured on the other episodes."

@@ -72,9 +72,10 @@ def _sentence(run: pd.DataFrame, targets: int, settings: Mapping[str, Any], base
         change = f"by {with_interval(first, 'effect', 3)}, from {amounts(baseline)[0]}"
         most = f": the largest effect of {len(rows):,}" if len(rows) > 1 else ""
         said.append(f"{deed(first)} changes {settings['readout']} {change}{most}.")
-        if not first["is_clear"]:
-            among = f"Among {len(rows):,}, that" if most and excludes_zero(first) else "That"
-            said.append(f"{among} cannot be told from no effect.")
+        if most and excludes_zero(first) and not first["is_clear"]:
+            said.append("Among so many, that could be chance.")
+        elif not first["is_clear"]:
+            said.append("That cannot be told from no effect.")
     if _has_controls(first):
         if first["is_clear"]:
             counts = f"Of {first['controls']:.0f} random controls of the same size"

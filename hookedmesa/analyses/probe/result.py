@@ -79,8 +79,8 @@ def next_steps(
 
 
 MOST_ROWS = 12
-# An untrained network that is surely within this of the score does about as well.
-ABOUT_AS_WELL = 0.05
+# An untrained network that is within this of the score does about as well.
+ABOUT_AS_WELL = 0.02
 INPUT, GUESS, NEITHER = "the input", "a guess", "neither"
 _READS = {
     INPUT: "{} better than from its input",
@@ -120,7 +120,7 @@ def _against_untrained(row: Any) -> str | None:
     gain = f"delta_{'accuracy' if row['is_class'] else 'r2'}_vs_untrained"
     if _beats(row) == NEITHER or np.isnan(row[gain]):
         return None
-    if row[gain] <= 0 or row[f"{gain}_high"] <= ABOUT_AS_WELL:
+    if row[gain] <= ABOUT_AS_WELL:
         return "does about as well"
     return None if row[f"{gain}_low"] > 0 else "is not clearly worse"
 

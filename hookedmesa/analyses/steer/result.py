@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from hookedmesa.analyses.effects import effect_text, failure_text
+from hookedmesa.analyses.effects import effect_text, excludes_zero, failure_text
 from hookedmesa.reports.canvas import BLUE, GREY, Figures, band, legend_below, panels, span_at_least
 from hookedmesa.reports.document import (
     Block,
     amounts,
     meanings,
+    number,
     table,
     with_interval,
 )
@@ -51,7 +52,7 @@ class SteeringResult(Result):
             at = f"{deed} at strength {failing[0]['strength']:g}"
             said.append(failure_text(at, failing[0], settings["seeds"], len(failing) - 1))
         measured = [f"{row['strength']:g}" for row in own if not math.isnan(row["effect"])]
-        if clear := [row for row in own if row["is_clear"]]:
+        if clear := list(filter(excludes_zero, own)):
             row = max(clear, key=lambda row: abs(row["effect"]))
             random = cells[cells["is_random"] & (cells["strength"] == row["strength"])]
             smaller = (random["effect"].abs() < abs(row["effect"])) & (random["failed"] == 0)
@@ -61,20 +62,20 @@ class SteeringResult(Result):
                 f"clear effect. Of {len(random)} random directions, {(~smaller).sum()} did as much "
                 "at that strength."
             )
-        elif len(measured) > 1:
-            said.append(
-                f"{deed} does not measurably change {readout}, allowing for the {len(measured)} "
-                f"strengths that were tried, from {measured[0]} to {measured[-1]}."
-            )
+            if not row["is_clear"]:
+                said.append("With these seeds and strengths, it could still be chance.")
         elif measured:
-            said.append(f"{deed} does not measurably change {readout} at strength {measured[0]}.")
+            tried = f"{measured[0]} to {measured[-1]}" if measured[1:] else measured[0]
+            said.append(
+                f"{deed} does not measurably change {readout} at any strength tried: {tried}."
+            )
         return " ".join(said)
 
     def describe(self) -> list[Block]:
         settings, cells = self.run.settings, self.cells
         readout, own = str(settings["readout"]), cells[~cells["is_random"]].to_dict("records")
         random = cells[cells["is_random"]].groupby("strength")["effect"]
-        means = amounts(*(row[f"mean_{readout}"] for row in own))
+        means = [number(row[f"mean_{readout}"], 3) for row in own]
         rows = [
             (f"{row['strength']:g}", mean, effect_text(row), " to ".join(amounts(low, high)))
             for row, mean, low, high in zip(own, means, random.min(), random.max(), strict=True)
