@@ -42,7 +42,7 @@ _SCORE = re.compile(r"(rew|reward|score|return|loss|acc|accuracy|success|rate|me
 _RUN_ID = re.compile(r"(seed|run|trial|rank|(?<![a-z])v)$")
 
 
-class Checkpoint(NamedTuple):
+class CheckpointFile(NamedTuple):
     """`step` is in the run's own unit: steps, iterations or epochs. None if nothing gives it."""
 
     path: Path
@@ -122,7 +122,7 @@ def _parse(name: str) -> tuple[str, list[_Count]]:
     return series + words[-1], counts
 
 
-def _in_order(series: dict[Path, list[_Count]]) -> list[Checkpoint]:
+def _in_order(series: dict[Path, list[_Count]]) -> list[CheckpointFile]:
     """Files whose names differ only in numbers, all of which must agree on the order."""
     paths = sorted(series, key=series.__getitem__)
     columns = list(zip(*(series[path] for path in paths), strict=True))
@@ -139,10 +139,10 @@ def _in_order(series: dict[Path, list[_Count]]) -> list[Checkpoint]:
         recorded = [_recorded_step(path) for path in paths]
         if all(recorded) and all((a or 0) < (b or 0) for a, b in pairwise(recorded)):
             steps = recorded
-    return [Checkpoint(*each) for each in zip(paths, steps, strict=True)]
+    return [CheckpointFile(*each) for each in zip(paths, steps, strict=True)]
 
 
-def _series(paths: Sequence[Path]) -> tuple[list[list[Checkpoint]], list[Checkpoint]]:
+def _series(paths: Sequence[Path]) -> tuple[list[list[CheckpointFile]], list[CheckpointFile]]:
     """Each series in its order, by first mention; and apart, the model saved at the end, if any."""
     found: dict[tuple[str, str], dict[Path, list[_Count]]] = {}
     for path, name in zip(paths, _names(paths), strict=True):
@@ -153,7 +153,7 @@ def _series(paths: Sequence[Path]) -> tuple[list[list[Checkpoint]], list[Checkpo
     numbered = [each for each in ordered if each[0].path not in bare]
     last = max((each[-1].step or 0 for each in numbered), default=0)
     finals = [
-        Checkpoint(path, step if step and step >= last else None)
+        CheckpointFile(path, step if step and step >= last else None)
         for path, step in (each[0] for each in ordered if numbered and each[0].path in bare)
         if _FINAL.fullmatch(_stem(path))
         or (step and step >= last and not _FIRST.search(path.stem))
@@ -164,7 +164,7 @@ def _series(paths: Sequence[Path]) -> tuple[list[list[Checkpoint]], list[Checkpo
     return [each for each in ordered if each[0].path != finals[0].path], finals
 
 
-def in_training_order(paths: Sequence[Path]) -> list[Checkpoint]:
+def in_training_order(paths: Sequence[Path]) -> list[CheckpointFile]:
     """Files that the user named. Series, such as those of a resumed run, stay in the order given,
     which their steps must bear out. So do files that have no numbers."""
     series, final = _series(paths)
@@ -223,7 +223,7 @@ def _several(folder: Path, names: Sequence[Path]) -> InputError:
     return InputError(f"{folder} holds several runs: {listed}{more}. Name one, or its files.")
 
 
-def checkpoints_in(folder: str | Path) -> tuple[list[Checkpoint], list[Path]]:
+def checkpoints_in(folder: str | Path) -> tuple[list[CheckpointFile], list[Path]]:
     """What one training run saved in or below `folder`, oldest first; and apart, its copies of
     the best model so far, which have no place in that order."""
     top = Path(folder)

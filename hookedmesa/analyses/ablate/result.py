@@ -41,7 +41,7 @@ from hookedmesa.stats.bootstrap import allowing_undefined
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SHOWN, LISTED = 8, 15
+SHOWN, LISTED, MOST_TOLD = 8, 15, 3
 DEEDS = {"zero": "Zeroing {}", "mean": "Holding {} at its mean", "resample": "Scrambling {}"}
 
 
@@ -55,42 +55,6 @@ def _chance_range(row: Any) -> str:
 
 def _as_large(row: Any) -> str:
     return f"{row['controls_as_large']:.0f} of {row['controls']:.0f}" if _has_controls(row) else "-"
-
-
-def _sentence(run: pd.DataFrame, targets: int, settings: Mapping[str, Any], baseline: float) -> str:
-    """`run` holds those of the `targets` that were run, by falling effect."""
-
-    def deed(row: Any) -> str:
-        place = "" if row["layer"].startswith("input") else f" of {row['layer']}"
-        return DEEDS[settings["method"]].format(row["target"] + place)
-
-    rows, said = run.to_dict("records"), []
-    first, failing = rows[0], sorted((r for r in rows if r["failed"]), key=lambda r: -r["failed"])
-    if failing:
-        said.append(failure_text(deed(failing[0]), failing[0], settings["seeds"], len(failing) - 1))
-    if not np.isnan(first["effect"]):
-        change = f"by {with_interval(first, 'effect', 3)}, from {amounts(baseline)[0]}"
-        most = f": the largest effect of {len(rows):,}" if len(rows) > 1 else ""
-        said.append(f"{deed(first)} changes {settings['readout']} {change}{most}.")
-        if most and excludes_zero(first) and not first["is_clear"]:
-            said.append("Among so many, that could be chance.")
-        elif not first["is_clear"]:
-            said.append("That cannot be told from no effect.")
-    if _has_controls(first):
-        if first["is_clear"]:
-            counts = f"Of {first['controls']:.0f} random controls of the same size"
-            said.append(f"{counts}, {first['controls_as_large']:.0f} did as much.")
-        kind = "sets" if first["target"].startswith(("unit", "channel")) else "directions"
-        said.append(f"Random {kind} give {_chance_range(first)}.")
-    if (clear := next((row for row in rows if row["is_clear"]), first)) is not first:
-        effect = with_interval(clear, "effect", 3)
-        said.append(f"The largest clear effect is {effect}, for {clear['target']}.")
-    if targets > len(rows):
-        said.append(
-            f"The other {targets - len(rows):,} of {targets:,} were not run: they move the action "
-            "less on sampled states, and may still matter."
-        )
-    return " ".join(said)
 
 
 def _evidence(runs: Mapping[str, pd.DataFrame], readout: str) -> list[Block]:
@@ -110,52 +74,6 @@ def _evidence(runs: Mapping[str, pd.DataFrame], readout: str) -> list[Block]:
     blocks = [table(title, header[kept], [row[kept] for row in rows], terms)]
     caution = "Each interval is for one ablation, so the largest of many tends to be overstated."
     return [*blocks, Block("note", caution)] if total > len(runs) else blocks
-
-
-def _full_tables(run: pd.DataFrame, targets: int, agreement: float) -> list[Block]:
-    cells = run.head(LISTED).to_dict("records")
-    rows = [
-        (c["target"], effect_text(c), f"{c['attribution']:.3g}", c["attribution_rank"])
-        for c in cells
-    ]
-    title = f"The top {len(cells)} of {len(run)} ablations, out of {targets} targets"
-    terms = {"attribution": "how far the ablation moves the action, on sampled states"}
-    blocks = [table(title, ("target", "effect [95%]", "attribution", "its rank"), rows, terms)]
-    controls = [
-        (c["target"], _chance_range(c), _as_large(c), with_interval(c, "excess", 3))
-        for c in filter(_has_controls, cells)
-    ]
-    if controls:
-        header = ("target", "their effects", "as large", "effect less their mean [95%]")
-        blocks.append(table("Random sets or subspaces of the same size", header, controls))
-    if not np.isnan(agreement):
-        check = f"Attribution against the real effects: rank correlation {number(agreement)}."
-        blocks.append(Block("text", check))
-    return blocks
-
-
-def _draw(run: pd.DataFrame, title: str, readout: str, baseline: float) -> "Figure":
-    shown, has_scatter = run.head(LISTED), len(run) > 2
-    heights = [0.9 + 0.26 * len(shown), 2.4][: 2 if has_scatter else 1]
-    figure = sheet(sum(heights) + 1)
-    figure.suptitle(title)
-    effects, *rest = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
-    bars(effects, shown["target"], shown, "effect")
-    effects.axvline(0, color=GREY, linewidth=0.6)
-    if "controls" in run:
-        ends, places = (shown["control_lowest"], shown["control_highest"]), np.arange(len(shown))
-        effects.hlines(places + 0.25, *ends, ORANGE, linewidth=4, label="range of random controls")
-        legend_below(figure)
-    effects.set(xlabel=f"change in {readout}, from {amounts(baseline)[0]}")
-    span_at_least(effects, "x", baseline)
-    for axes in rest:
-        axes.scatter(run["attribution"], run["effect"].abs(), 12)
-        axes.set(xlabel="change in the action (attribution)", ylabel="size of the real effect")
-        axes.set_ylim(0, max(axes.get_ylim()[1], abs(baseline) / 20))
-    return figure
-
-
-MOST_TOLD = 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -196,10 +114,66 @@ class AblationResult(Result):
 
     @property
     def sentence(self) -> str:
-        return _sentence(self._labelled, len(self.cells), self.run.settings, self.baseline)
+        settings: Any = self.run.settings
+
+        def deed(row: Any) -> str:
+            place = "" if row["layer"].startswith("input") else f" of {row['layer']}"
+            return DEEDS[settings["method"]].format(row["target"] + place)
+
+        targets, rows, said = len(self.cells), self._labelled.to_dict("records"), []
+        first, failing = (
+            rows[0],
+            sorted((r for r in rows if r["failed"]), key=lambda r: -r["failed"]),
+        )
+        if failing:
+            said.append(
+                failure_text(deed(failing[0]), failing[0], settings["seeds"], len(failing) - 1)
+            )
+        if not np.isnan(first["effect"]):
+            change = f"by {with_interval(first, 'effect', 3)}, from {amounts(self.baseline)[0]}"
+            most = f": the largest effect of {len(rows):,}" if len(rows) > 1 else ""
+            said.append(f"{deed(first)} changes {settings['readout']} {change}{most}.")
+            if most and excludes_zero(first) and not first["is_clear"]:
+                said.append("Among so many, that could be chance.")
+            elif not first["is_clear"]:
+                said.append("That cannot be told from no effect.")
+        if _has_controls(first):
+            if first["is_clear"]:
+                counts = f"Of {first['controls']:.0f} random controls of the same size"
+                said.append(f"{counts}, {first['controls_as_large']:.0f} did as much.")
+            kind = "sets" if first["target"].startswith(("unit", "channel")) else "directions"
+            said.append(f"Random {kind} give {_chance_range(first)}.")
+        if (clear := next((row for row in rows if row["is_clear"]), first)) is not first:
+            effect = with_interval(clear, "effect", 3)
+            said.append(f"The largest clear effect is {effect}, for {clear['target']}.")
+        if targets > len(rows):
+            said.append(
+                f"The other {targets - len(rows):,} of {targets:,} were not run: they move the "
+                "action less on sampled states, and may still matter."
+            )
+        return " ".join(said)
 
     def full_tables(self) -> list[Block]:
-        return _full_tables(self._labelled, len(self.cells), self.attribution_agreement)
+        run, agreement = self._labelled, self.attribution_agreement
+        cells = run.head(LISTED).to_dict("records")
+        rows = [
+            (c["target"], effect_text(c), f"{c['attribution']:.3g}", c["attribution_rank"])
+            for c in cells
+        ]
+        title = f"The top {len(cells)} of {len(run)} ablations, out of {len(self.cells)} targets"
+        terms = {"attribution": "how far the ablation moves the action, on sampled states"}
+        blocks = [table(title, ("target", "effect [95%]", "attribution", "its rank"), rows, terms)]
+        controls = [
+            (c["target"], _chance_range(c), _as_large(c), with_interval(c, "excess", 3))
+            for c in filter(_has_controls, cells)
+        ]
+        if controls:
+            header = ("target", "their effects", "as large", "effect less their mean [95%]")
+            blocks.append(table("Random sets or subspaces of the same size", header, controls))
+        if not np.isnan(agreement):
+            check = f"Attribution against the real effects: rank correlation {number(agreement)}."
+            blocks.append(Block("text", check))
+        return blocks
 
     def describe(self) -> list[Block]:
         evidence = _evidence({"": self._labelled}, str(self.run.settings["readout"]))
@@ -225,9 +199,32 @@ class AblationResult(Result):
         return [Suggestion(purpose, "ablate", options=(*options, "--seed-start", fresh))]
 
     def draw(self, name: str) -> "Figure":
-        settings = self.run.settings
-        title = f"{name}: {settings['method']} ablation at {settings['layer']}"
-        return _draw(self._labelled, title, str(settings["readout"]), self.baseline)
+        run, settings, baseline = self._labelled, self.run.settings, self.baseline
+        shown, has_scatter = run.head(LISTED), len(run) > 2
+        heights = [0.9 + 0.26 * len(shown), 2.4][: 2 if has_scatter else 1]
+        figure = sheet(sum(heights) + 1)
+        figure.suptitle(f"{name}: {settings['method']} ablation at {settings['layer']}")
+        effects, *rest = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+        bars(effects, shown["target"], shown, "effect")
+        effects.axvline(0, color=GREY, linewidth=0.6)
+        if "controls" in run:
+            ends, places = (
+                (shown["control_lowest"], shown["control_highest"]),
+                np.arange(len(shown)),
+            )
+            effects.hlines(
+                places + 0.25, *ends, ORANGE, linewidth=4, label="range of random controls"
+            )
+            legend_below(figure)
+        effects.set(xlabel=f"change in {settings['readout']}, from {amounts(baseline)[0]}")
+        span_at_least(effects, "x", baseline)
+        for axes in rest:
+            axes.scatter(run["attribution"], run["effect"].abs(), 12)
+            axes.set(xlabel="change in the action (attribution)", ylabel="size of the real effect")
+            axes.set_ylim(0, max(axes.get_ylim()[1], abs(baseline) / 20))
+        return figure
+
+    MOST_TOLD = 3
 
     def screenings(self) -> Sequence[Screening]:
         return self.replays

@@ -155,12 +155,9 @@ class FeaturesResult(Result):
             self.features["feature"].isin(list(self.gallery.by_feature())[:SHOWN])
         ]
         options = ("--layer", str(self.run.settings["layer"]), "--direction")
+        purpose, file = "To see whether the policy needs feature", folder / DICTIONARY_FILE
         return [
-            Suggestion(
-                f"To see whether the policy needs feature {largest}",
-                "ablate",
-                options=(*options, f"{folder / DICTIONARY_FILE}:{largest}"),
-            )
+            Suggestion(f"{purpose} {largest}", "ablate", options=(*options, f"{file}:{largest}"))
             for largest in shown.nlargest(1, "energy_share")["feature"]
         ]
 

@@ -188,13 +188,27 @@ def _independent(rows: Float[np.ndarray, "component unit"]) -> Float[np.ndarray,
     return np.asarray(rows[np.diff(ranks, prepend=0) > 0])
 
 
-def _vectors(
-    concepts: Concepts, site: Site, source: TargetSource, name: str, pattern: bool
-) -> Float[np.ndarray, "component unit"]:
-    policy, episodes = concepts.policy, concepts.episodes
-    assert policy is not None
-    target = concepts.target(source, name)
-    split = None if pattern else split_of(episodes, concepts.env).only(target.known)
+def probe_direction(
+    policy: HookedMesaPolicy, site: Site, trial: Trial, source: TargetSource
+) -> Basis:
+    """Fit a target's direction, which points towards its higher values or its second class.
+
+    Args:
+        policy: One that `trial` has fitted.
+        site: Where to fit it. A convolution's channels are averaged over positions.
+        trial: The seeds to fit on.
+        source: A target as `probe` takes it. `:N` picks one of its components, counted from 1.
+            `:pattern`, the default, is how the layer moves with the target, and `:weights` is what
+            a ridge probe reads.
+    """
+    concepts = Concepts(record(policy, trial), trial.env, policy)
+    name, endings = concepts.without_endings(source) if isinstance(source, str) else ("target", [])
+    if {PATTERN, WEIGHTS} <= set(endings):
+        raise InputError(f"{source} asks for both :{PATTERN} and :{WEIGHTS}.")
+    if isinstance(source, str):
+        source = ":".join([name, *(word for word in endings if word in _KINDS)])
+    target, episodes = concepts.target(source, name), concepts.episodes
+    split = split_of(episodes, trial.env).only(target.known) if WEIGHTS in endings else None
     if split.is_constant(target.values) if split else not np.ptp(target.values, axis=0).any():
         raise InputError(f"The target {name!r} is constant, so it has no direction.")
     states = states_along(episodes, [policy])
@@ -203,41 +217,11 @@ def _vectors(
         raise InputError(f"{site.name} holds NaN or infinite readings, so it has no direction.")
     if not np.ptp(units, axis=0).any():
         raise InputError(f"{site.name} never varies in these episodes, so it has no direction.")
-    if split is None:
-        return np.asarray((target.values - target.values.mean(axis=0)).T @ (units - units[0]))
-    return fit_probes(units, {name: target.values}, split)[name].weights
-
-
-def probe_direction(policy: HookedMesaPolicy, site: Site, trial: Trial, spec: str) -> Basis:
-    """Fit a target's direction, which points towards its higher values or its second class.
-
-    Args:
-        policy: One that `trial` has fitted.
-        site: Where to fit it. A convolution's channels are averaged over positions.
-        trial: The seeds to fit on.
-        spec: A target as `probe` names it. `:N` picks one of its components, counted from 1.
-            `:pattern`, the default, is how the layer moves with the target, and `:weights` is what
-            a ridge probe reads.
-    """
-    concepts = Concepts(record(policy, trial), trial.env, policy)
-    name, endings = concepts.without_endings(spec)
-    kinds = [word for word in endings if word in ("class", "number")]
-    forms = [word for word in endings if word in (PATTERN, WEIGHTS)]
-    numbers = [word for word in endings if word not in (*kinds, *forms)]
-    if len(set(forms)) > 1:
-        raise InputError(f"{spec} asks for both :{PATTERN} and :{WEIGHTS}.")
-    vectors = _vectors(concepts, site, ":".join([name, *kinds]), name, WEIGHTS not in forms)
-    if not numbers:
-        return Basis.spanning(_independent(vectors).T)
-    number = ":".join(numbers)
-    if number not in map(str, range(1, len(vectors) + 1)):
+    if split:
+        vectors = fit_probes(units, {name: target.values}, split)[name].weights
+    else:
+        vectors = (target.values - target.values.mean(axis=0)).T @ (units - units[0])
+    number = ":".join(word for word in endings if word not in (*_KINDS, PATTERN, WEIGHTS))
+    if number and number not in map(str, range(1, len(vectors) + 1)):
         raise InputError(f"{name} has the components 1 to {len(vectors)}, not {number!r}.")
-    return Basis.spanning(vectors[int(number) - 1])
-
-
-def pattern_of(policy: HookedMesaPolicy, site: Site, trial: Trial, source: TargetSource) -> Basis:
-    """As `probe_direction` with `:pattern`, for a function too."""
-    if isinstance(source, str):
-        return probe_direction(policy, site, trial, f"{source}:{PATTERN}")
-    concepts = Concepts(record(policy, trial), trial.env, policy)
-    return Basis.spanning(_independent(_vectors(concepts, site, source, "target", True)).T)
+    return Basis.spanning(vectors[int(number) - 1] if number else _independent(vectors).T)

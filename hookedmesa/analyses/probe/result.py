@@ -108,16 +108,19 @@ def _standing(row: Any) -> tuple[bool, bool, float]:
     return not layer.startswith("input"), not is_critics(layer), row["score"]
 
 
+def _column(row: Any, name: str) -> str:
+    return name.format("accuracy" if row["is_class"] else "r2")
+
+
 def _beats(row: Any) -> str:
     if not row["score_low"] > row["chance"]:
         return NEITHER
-    gain = "delta_accuracy_vs_input_low" if row["is_class"] else "delta_r2_vs_input_low"
-    return INPUT if row[gain] > 0 else GUESS
+    return INPUT if row[_column(row, "delta_{}_vs_input_low")] > 0 else GUESS
 
 
 def _against_untrained(row: Any) -> str | None:
     """What can be said, unless training clearly helps."""
-    gain = f"delta_{'accuracy' if row['is_class'] else 'r2'}_vs_untrained"
+    gain = _column(row, "delta_{}_vs_untrained")
     if _beats(row) == NEITHER or np.isnan(row[gain]):
         return None
     if row[gain] <= ABOUT_AS_WELL:
@@ -160,7 +163,7 @@ def _short_view(cells: pd.DataFrame) -> list[Block]:
     for row in shown:
         flags = dict(mark for name, mark in _FLAGS.items() if row[name] is True)
         terms |= flags
-        untrained = row["accuracy_untrained" if row["is_class"] else "r2_untrained"]
+        untrained = row[_column(row, "{}_untrained")]
         score, nonlinear = " ".join([number(row["score"]), *flags]), number(row.get("nonlinear"))
         cell = row["policy"], row["feature"], row["layer"]
         rows.append((*cell, score, number(untrained), _beats(row), nonlinear))
@@ -174,47 +177,29 @@ def _short_view(cells: pd.DataFrame) -> list[Block]:
     ]
 
 
-def _linear_rows(cells: pd.DataFrame, own: str, gain: str, untrained: str) -> list[list[str]]:
-    return [
-        [
-            str(target),
-            row["layer"],
-            number(row[own], 3),
-            "" if row["layer"].startswith("input") else with_interval(row, gain),
-            number(row[untrained], 3),
-            number(row["chance"])
-            if row["is_class"]
-            else "".join(mark for name, (mark, _) in _FLAGS.items() if row[name]),
-        ]
-        for target, group in cells.groupby("feature", sort=False)
-        for row in group.to_dict("records")
-    ]
-
-
 def _tables(policy: str, cells: pd.DataFrame) -> list[Block]:
-    blocks, numbers, classes = [], cells[~cells["is_class"]], cells[cells["is_class"]]
-    if len(numbers):
-        header = ["target", "layer", "R2", "gain on input [95%]", "untrained", "flag"]
-        rows = _linear_rows(numbers, "r2_test", "delta_r2_vs_input", "r2_untrained")
-        blocks.append(table(policy, header, rows))
-    if len(classes):
-        header = ["target", "layer", "accuracy", "gain on input [95%]", "untrained", "chance"]
-        rows = _linear_rows(classes, "score", "delta_accuracy_vs_input", "accuracy_untrained")
-        blocks.append(table(f"{policy}: classes", header, rows))
-    if "nonlinear" in cells:
-        header = ["target", "layer", "score", "untrained", "control", "selectivity [95%]"]
-        scores = ("nonlinear", "nonlinear_untrained", "nonlinear_control")
-        rows = [
-            [
-                *(str(target), row["layer"]),
-                *(number(row[name], 3) for name in scores),
-                with_interval(row, "selectivity"),
-            ]
-            for target, group in cells.groupby("feature", sort=False)
-            for row in group.to_dict("records")
-        ]
-        blocks.append(table(f"{policy}: a small nonlinear probe", header, rows))
-    return blocks
+    """Numbers, classes and the nonlinear probe, each target's layers together."""
+    numbers, classes, nonlinear = [], [], []
+    for _, group in cells.groupby("feature", sort=False):
+        for row in group.to_dict("records"):
+            place = row["feature"], row["layer"]
+            gain, untrained = _column(row, "delta_{}_vs_input"), _column(row, "{}_untrained")
+            gained = "" if row["layer"].startswith("input") else with_interval(row, gain)
+            linear = (*place, number(row["score"], 3), gained, number(row[untrained], 3))
+            if row["is_class"]:
+                classes.append((*linear, number(row["chance"])))
+            else:
+                numbers.append((*linear, "".join(m for n, (m, _) in _FLAGS.items() if row[n])))
+            if "nonlinear" in row:
+                scores = (number(row[f"nonlinear{n}"], 3) for n in ("", "_untrained", "_control"))
+                nonlinear.append((*place, *scores, with_interval(row, "selectivity")))
+    gain, small = "gain on input [95%]", f"{policy}: a small nonlinear probe"
+    each: list[tuple[str, tuple[str, ...], Sequence[Sequence[str]]]] = [
+        (policy, ("R2", gain, "untrained", "flag"), numbers),
+        (f"{policy}: classes", ("accuracy", gain, "untrained", "chance"), classes),
+        (small, ("score", "untrained", "control", "selectivity [95%]"), nonlinear),
+    ]
+    return [table(title, ("target", "layer", *more), rows) for title, more, rows in each if rows]
 
 
 def _every_layer(all_cells: pd.DataFrame) -> list[Block]:

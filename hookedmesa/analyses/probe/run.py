@@ -8,7 +8,7 @@ import pandas as pd
 from torch import Tensor
 
 from hookedmesa.analyses.common import describe_run, listed, site_to_edit
-from hookedmesa.analyses.probe.concepts import Concepts, TargetSource, pattern_of
+from hookedmesa.analyses.probe.concepts import Concepts, TargetSource, probe_direction
 from hookedmesa.analyses.probe.fitting import MOST_FEATURES, Prober, is_pooled
 from hookedmesa.analyses.probe.result import NextStep, ProbeResult, next_steps
 from hookedmesa.directions.basis import Basis
@@ -166,4 +166,4 @@ def concept_direction(
     """
     trial, [ready] = prepare([policy], options)
     site, (_, fitting) = site_to_edit(ready, layer), trial.held_out()
-    return replace(pattern_of(ready, site, fitting, target), layer=site.name)
+    return replace(probe_direction(ready, site, fitting, target), layer=site.name)

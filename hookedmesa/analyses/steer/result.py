@@ -66,9 +66,7 @@ class SteeringResult(Result):
                 said.append("With these seeds and strengths, it could still be chance.")
         elif measured:
             tried = f"{measured[0]} to {measured[-1]}" if measured[1:] else measured[0]
-            said.append(
-                f"{deed} does not measurably change {readout} at any strength tried: {tried}."
-            )
+            said.append(f"{deed} does not measurably change {readout} at strength {tried}.")
         return " ".join(said)
 
     def describe(self) -> list[Block]:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.trace.restoring import Restoration, Restorer, Unit, Units, by_site
-from hookedmesa.analyses.trace.search import Ranking
+from hookedmesa.analyses.trace.search import UnitRanking
 from hookedmesa.directions.basis import Basis
 from hookedmesa.interventions.edits import ReplaceSubspace
 from hookedmesa.policy.sites import Site
@@ -109,7 +109,7 @@ def map_cells(
     return pd.DataFrame(rows, columns=CELL_COLUMNS)
 
 
-def unit_table(restorer: Restorer, circuit: Units, rankings: Sequence[Ranking]) -> pd.DataFrame:
+def unit_table(restorer: Restorer, circuit: Units, rankings: Sequence[UnitRanking]) -> pd.DataFrame:
     """Every unit's attribution. Some are restored alone, to check it: those of a small circuit,
     the most attributed at its sites, and a few from the rest."""
     attribution = {(r.site.name, u): a for r in rankings for u, a in enumerate(r.attributions)}

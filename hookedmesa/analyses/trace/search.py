@@ -24,7 +24,7 @@ MOST_COMPARED = 1024
 
 
 @dataclass(frozen=True)
-class Ranking:
+class UnitRanking:
     """
     Attributes:
         attributions: The share of the change in the output that each unit is estimated to carry.
@@ -106,7 +106,7 @@ def _pursuit(
     return order
 
 
-def rank_units(sample: StateSample, site: Site) -> Ranking:
+def rank_units(sample: StateSample, site: Site) -> UnitRanking:
     clean, corrupted = (torch.cat(side[site.name]) for side in (sample.clean, sample.corrupted))
     if not clean.is_floating_point():
         raise InputError(f"{site.name} holds whole numbers. Trace a later site.")
@@ -133,7 +133,7 @@ def rank_units(sample: StateSample, site: Site) -> Ranking:
     orders = [[*pursued, *by_attribution.tolist()], by_attribution.tolist(), by_change.tolist()]
     late = last.tolist()
     lined_up = [sorted(dict.fromkeys(order), key=late.__getitem__) for order in orders]
-    return Ranking(site, attributions.tolist(), [[(site.name, u) for u in o] for o in lined_up])
+    return UnitRanking(site, attributions.tolist(), [[(site.name, u) for u in o] for o in lined_up])
 
 
 ENOUGH = 0.8
@@ -153,7 +153,7 @@ def _sizes(most: int) -> list[int]:
     return sizes
 
 
-def _ladder(sample: StateSample, ranking: Ranking) -> Ladder:
+def _ladder(sample: StateSample, ranking: UnitRanking) -> Ladder:
     """At each size, the start of whichever order brings the output nearest to the clean one."""
     rungs = [[frozenset(o[:size]) for o in ranking.orders] for size in _sizes(ranking.site.units)]
     sets = list(dict.fromkeys(units for rung in rungs for units in rung))
@@ -246,7 +246,7 @@ def _onward(units: Units | None, ladder: Ladder) -> Ladder:
 
 
 def smallest_sets(
-    restorer: Restorer, confirming: Restorer, sample: StateSample, rankings: Sequence[Ranking]
+    restorer: Restorer, confirming: Restorer, sample: StateSample, rankings: Sequence[UnitRanking]
 ) -> tuple[Units, dict[str, Units | None]]:
     """The circuit, which is empty if nothing is enough, and the smallest set within each site.
 
