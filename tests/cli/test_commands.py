@@ -144,7 +144,7 @@ def test_train_then_inspect_then_eval():
         ("diff --pair medium-v1 --budget 100", "--budget must be between 684"),
         ("diff --pair medium-v1 --signal nowhere:speed", "No module nowhere"),
         ("patch --protected oracle --collapsed small-reward", "no network"),
-        ("patch --protected small-reward --collapsed nan.pt", "--collapsed-activation"),
+        ("patch --protected small-reward --collapsed sound.pt", "--collapsed-activation"),
         ("subspace --pair medium-v1 --ranks 1-999999999", "limit"),
         ("inspect missing.pt", "does not exist"),
         ("inspect empty.pt", "is empty"),
@@ -167,6 +167,7 @@ def test_train_then_inspect_then_eval():
 )
 def test_bad_input_gets_one_message_and_exit_2(command, message):
     weights = random_policy().net.state_dict()
+    torch.save(weights, "sound.pt")
     weights["0.bias"][0] = torch.nan
     torch.save(weights, "nan.pt")
     save_policy(random_policy(), "whole")

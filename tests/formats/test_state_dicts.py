@@ -222,6 +222,20 @@ def test_the_users_own_class(monkeypatch):
         load("weights.pt", module="own_class:wide", head="identity")
     with pytest.raises(InputError, match="head="):
         load("weights.pt", module="own_class:Skip")
-    torch.save(keyed(SKIP | {"gain": torch.ones(2)}), "more.pt")
-    with pytest.raises(InputError, match="no place"):
+    for name in ("gain", "obs_std"):
+        torch.save(keyed(SKIP | {"log_std": STD[:2], name: STD}), "more.pt")
+        with pytest.raises(InputError, match=f"{name}, and Skip has no place"):
+            load("more.pt", module="own_class:Skip", head="identity")
+    torch.save({"actor": keyed(SKIP), "model_of_world": keyed({"m": A}), "m": MEAN}, "more.pt")
+    with pytest.raises(InputError, match="normalizer="):
         load("more.pt", module="own_class:Skip", head="identity")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+def test_the_users_class_with_normalised_weights(norm):
+    def make(seed=1):
+        return nn.Sequential(norm(layer(6, 2, seed).requires_grad_()))
+
+    torch.save(make(seed=0).state_dict(), "weights.pt")
+    close(load("weights.pt", module=make, head="identity")(OBS), make(seed=0)(OBS))

@@ -57,6 +57,7 @@ class Checkpoint:
         saved: The file's other entries.
         lists_modules: Whether the file lists every module, those without weights too.
         activation: That of the hidden layers, after `choose_activation`.
+        input_widths: Those that an observation may have.
         notes: What the user should know.
     """
 
@@ -70,7 +71,7 @@ class Checkpoint:
         self.saved = rest if own is saved else self.saved | rest
         self.activation: Activation = nn.ReLU
         self.notes: list[str] = []
-        self._widths = contents.input_widths(self.state)
+        self.input_widths = contents.input_widths(self.state)
         self._missing: list[str] = []
         self._ending = ""
 
@@ -178,7 +179,7 @@ class Checkpoint:
             self.options.refuse("normalizer")
         chosen = own or given_normalizer(self.options)
         if chosen is None and not evidence:
-            evidence = contents.statistics_in(self.saved, self._widths)
+            evidence = contents.statistics_in(self.saved, self.input_widths)
             evidence = evidence or contents.statistics_beside(self.path)
         if chosen is None and evidence:
             self.needs(

@@ -1,6 +1,6 @@
 """Handing a checkpoint to the framework that wrote it, or to a class that the user names."""
 
-import copy
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,12 +23,12 @@ from hookedmesa.formats.frameworks import (
     tianshou,
 )
 from hookedmesa.formats.frameworks.checkpoint import PLAIN, Checkpoint, encoder_of
-from hookedmesa.formats.frameworks.contents import is_bystander, is_network, parts_in
+from hookedmesa.formats.frameworks.contents import input_widths, is_bystander, is_network, parts_in
 from hookedmesa.formats.layers import WEIGHTLESS, State, UnknownLayoutError
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
-from hookedmesa.policy.wrapping import check_finite
+from hookedmesa.policy.wrapping import check_finite, copied
 
 # The first that recognises a file reads it.
 FRAMEWORKS = {
@@ -42,6 +42,7 @@ FRAMEWORKS = {
     "torch-ac": (images.torch_ac_wrote, images.read_torch_ac),
     "PFRL": (images.pfrl_wrote, images.read_pfrl),
 }
+_ACTION_NOISE = r"(\w+\.)*(?!obs|state|input|running)(\w+_)?(log_?)?std(_\w+)?"
 
 
 def _instructions(options: LoadOptions) -> str:
@@ -64,7 +65,7 @@ def _built(file: Checkpoint) -> nn.Module:
             made = made()
     if not isinstance(made, nn.Module):
         raise InputError(f"{option('module')} gives a {type(made).__name__}, not an nn.Module.")
-    return copy.deepcopy(made)
+    return copied(made)
 
 
 def _prefixes(state: State, keys: list[str]) -> list[str]:
@@ -84,6 +85,7 @@ def _choose_entry(file: Checkpoint, keys: list[str]) -> None:
     ]
     if not _prefixes(file.state, keys) and len(fitting) == 1:
         file.state = file.take_entry(fitting[0])
+        file.input_widths = input_widths(file.state)
     elif not file.state:
         raise InputError(f"it holds {', '.join(names)}. Save the one that acts by itself.")
     # The class is the whole policy, so other networks play no part.
@@ -106,7 +108,7 @@ def _fill(net: nn.Module, file: Checkpoint) -> None:
         raise InputError(f"{name} has {absent}, and the file has {', '.join([*file.state][:4])}.")
     state = file.state.take(prefixes[0])
     for key in [*(prefixes[0] + key for key in state if key not in own), *file.state]:
-        if not is_bystander(key) and "std" not in key.rpartition(".")[2].split("_"):
+        if not is_bystander(key) and not re.fullmatch(_ACTION_NOISE, key):
             raise InputError(f"it has {key}, and {name} has no place for that.")
     file.state.clear()
     for key, tensor in own.items():

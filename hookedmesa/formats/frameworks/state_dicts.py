@@ -216,9 +216,9 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     # A class does what it likes with its last layer. A bare Sequential has no code to do so.
     unstated = not (file.options.head or file.entry or file.state.has(r"\D"))
     head = ActionHead() if unstated else file.any_head()
-    if unstated:
+    if unstated and "," not in (file.options.activation or ""):
         file.notes.append(
-            f"The last module's output is the action. {option('head', 'NAME')} adds tanh, clip or "
+            f"The last Linear's output is the action. {option('head', 'NAME')} adds tanh, clip or "
             "argmax, if the code around the network did."
         )
     chain = chain_of(file, file.state, activation)
