@@ -14,8 +14,8 @@ from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.matching.symmetry import blocks
 from hookedmesa.mesa.field.steering import walk_to_basin
 from hookedmesa.mesa.field.world import ARENA, FieldWorld
-from hookedmesa.mesa.training.networks import build_mlp
-from hookedmesa.mesa.training.recipe import TIERS
+from hookedmesa.mesa.recipe import TIERS
+from hookedmesa.mesa.training.ppo import build_mlp
 from hookedmesa.policy.variants import untrained_like
 
 # The two sets share no base network and no random seed. Other bases imitate the teacher.

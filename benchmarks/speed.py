@@ -25,8 +25,8 @@ from benchmarks.measuring import isolated, peak_gigabytes, run_python, timed
 from benchmarks.simulators import agent, compare_ablate, compare_diff, compare_eval
 from benchmarks.sweeps import Job, Loop, Ours
 from hookedmesa import HookedMesaPolicy
+from hookedmesa.mesa.recipe import Recipe
 from hookedmesa.mesa.training.ppo import Trainer
-from hookedmesa.mesa.training.recipe import Recipe
 from hookedmesa.policy.kernels import Kernels
 
 SWEEPS = ("registered", "audited", "ranks")

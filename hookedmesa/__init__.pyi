@@ -44,8 +44,8 @@ from .mesa.patching.run import patch as patch
 from .mesa.patching.subspace import subspace as subspace
 from .mesa.patching.verdict import verdict as verdict
 from .mesa.study.run import run_study as run_study
-from .mesa.train import train as train
-from .mesa.train import train_zoo as train_zoo
+from .mesa.training.run import train as train
+from .mesa.training.run import train_zoo as train_zoo
 from .mesa.world_changes import world_changes as world_changes
 from .mesa.zoo.listing import list_zoo as list_zoo
 from .policy.branch import Branch as Branch

@@ -6,7 +6,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 from hookedmesa import HookedMesaPolicy
-from hookedmesa.mesa.training.networks import build_mlp
+from hookedmesa.mesa.training.ppo import build_mlp
 from hookedmesa_cli.main import app
 
 DATA = Path(__file__).parent / "data"

@@ -1,7 +1,7 @@
 """`world_changes`: which changes to the shadow field does a policy react to?"""
 
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from hookedmesa.mesa.field.batch import CHANGE_STEP, CHANGES
 from hookedmesa.mesa.field.environment import ShadowField
 from hookedmesa.policy.names import distinct
 from hookedmesa.reports.canvas import Figures, bars, panels
-from hookedmesa.reports.document import Block, as_detail, decimals_for, table, with_interval
+from hookedmesa.reports.document import Block, as_detail, table, with_interval
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -53,10 +53,6 @@ _MEASURES = {
 _CALLS = {"supported": "leans more", "contradicted": "leans less"}
 
 
-def _shown(row: Any, column: str) -> str:
-    return with_interval(row, column, decimals_for(row[column]))
-
-
 def _lead(test: Hypothesis | None, cells: pd.DataFrame) -> str:
     if test is not None and test.call != "no-gap":
         leans = _CALLS.get(test.call, "does not clearly lean more")
@@ -64,14 +60,14 @@ def _lead(test: Hypothesis | None, cells: pd.DataFrame) -> str:
             f"The weaker policy, {test.weaker}, {leans} "
             f"on its position inputs than {test.stronger}, so the study's hypothesis is "
             f"{test.call}. With them frozen, the difference in how far their actions move is "
-            f"{_shown(asdict(test), 'excess')}."
+            f"{with_interval(asdict(test), 'excess')}."
         )
     most = cells.iloc[int(cells["end_shift"].argmax())]
     lead = "No change moves where any of these episodes ends."
     if most["end_shift"] > 0:
         lead = (
             f"The largest shift in where these episodes end comes from the '{most['change']}' "
-            f"change: {_shown(most, 'end_shift')}, for {most['policy']}."
+            f"change: {with_interval(most, 'end_shift')}, for {most['policy']}."
         )
     if test is not None:
         lead += " Neither policy is measurably weaker, so there is no hypothesis to test."
@@ -96,7 +92,7 @@ class WorldChangesResult(Result):
     def describe(self) -> list[Block]:
         def tabled(cells: pd.DataFrame, terms: dict[str, str]) -> Block:
             rows = [
-                (row["policy"], row["change"], *(_shown(row, name) for name in _MEASURES))
+                (row["policy"], row["change"], *(with_interval(row, name) for name in _MEASURES))
                 for row in cells.to_dict("records")
             ]
             header = ("policy", "change", "actions move [95%]", "end moves [95%]")

@@ -1,5 +1,6 @@
 """The audited call: which cells count, where the transfer completes, and when to abstain."""
 
+import math
 from dataclasses import dataclass, field
 
 from hookedmesa.stats.patching import AUDITED, DIRECTIONS, Cell, Rules, Summary
@@ -56,6 +57,8 @@ def cell_status(summary: Summary, rules: Rules, cell: Cell, limits: Thresholds =
     if not summary.baselines[rules.readout].has_gap:
         return "no gap"
     transfers = [s.ratio for n, s in summary.cells[cell].items() if summary.baselines[n].has_gap]
+    if any(map(math.isnan, transfers)):
+        return "fails"
     low, high, actions = min(transfers), max(transfers), summary.actions[cell]
     if high > 1 + limits.overshoot:
         return "overshoots"

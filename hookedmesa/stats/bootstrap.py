@@ -53,17 +53,17 @@ def has_gap(
     first: Float[np.ndarray, "*draw episode"], second: Float[np.ndarray, "*draw episode"]
 ) -> Bool[np.ndarray, "*draw"]:
     """False if the paired t interval includes 0, or the difference is under a tenth of the
-    pooled deviation."""
-    count = first.shape[-1]
+    pooled deviation. An episode counts where both readings are finite."""
+    both = np.isfinite(first) & np.isfinite(second)
+    count = both.sum(axis=-1)
     with allowing_undefined():
-        size = np.abs((first - second).mean(axis=-1))
-        error = (first - second).std(axis=-1, ddof=1) / np.sqrt(count)
-        pooled = np.sqrt((first.var(axis=-1, ddof=1) + second.var(axis=-1, ddof=1)) / 2)
-    return np.asarray(
-        (size > special.stdtrit(count - 1, 0.975) * error)
-        & (size >= pooled / 10)
-        & (size > ROUNDING * np.abs(first).mean(axis=-1))
-    )
+        size = np.abs((first - second).mean(axis=-1, where=both))
+        paired, *own = (x.var(-1, ddof=1, where=both) for x in (first - second, first, second))
+        return np.asarray(
+            (size > special.stdtrit(count - 1, 0.975) * np.sqrt(paired / count))
+            & (size >= np.sqrt(sum(own) / 2) / 10)
+            & (size > ROUNDING * np.abs(first).mean(axis=-1, where=both))
+        )
 
 
 def share_interval(successes: int, trials: int) -> tuple[float, float]:

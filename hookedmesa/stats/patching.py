@@ -137,6 +137,15 @@ def patch_success(
     return np.asarray((patched - recipient) / defined_gap)
 
 
+def _means(
+    runs: list[Float[np.ndarray, " seed"]], rows: Int[np.ndarray, "draw drawn"]
+) -> list[Float[np.ndarray, " draw"]]:
+    """Each run's, over the seeds on which all are finite."""
+    finite = np.isfinite(runs).all(axis=0)[rows]
+    with allowing_undefined():
+        return [run[rows].mean(axis=1, where=finite) for run in runs]
+
+
 def _median_of_defined(values: Float[np.ndarray, "draw seed"]) -> Float[np.ndarray, " draw"]:
     """As `np.nanmedian`, which is ten times slower on short rows."""
     defined = np.count_nonzero(~np.isnan(values), axis=1)[:, None]
@@ -146,7 +155,10 @@ def _median_of_defined(values: Float[np.ndarray, "draw seed"]) -> Float[np.ndarr
 
 @dataclass(frozen=True)
 class Measurements:
-    """Unless seeds are `paired`, one seed's episodes have nothing in common, and no ratio."""
+    """Unless seeds are `paired`, one seed's episodes have nothing in common, and no ratio.
+
+    A reading that is not finite, as of an episode that failed, costs its seed in that cell.
+    """
 
     seeds: list[int]
     judged: tuple[str, ...]
@@ -158,10 +170,18 @@ class Measurements:
     def recipient_and_donor(self, direction: str) -> tuple[PerSeed, PerSeed]:
         return (self.second, self.first) if direction == RESCUE else (self.first, self.second)
 
+    def failed(self, *readouts: str) -> list[int]:
+        """The seeds on which some run has no finite reading."""
+        runs = (self.first, self.second, *self.patched.values())
+        finite = np.isfinite([run[name] for run in runs for name in readouts]).all(axis=0)
+        return [self.seeds[place] for place in np.flatnonzero(~finite)]
+
     def success(self, cell: Cell, readout: str) -> Float[np.ndarray, " seed"]:
         recipient, donor = self.recipient_and_donor(cell.direction)
-        ratios = patch_success(self.patched[cell][readout], recipient[readout], donor[readout])
-        return ratios if self.paired else np.full_like(ratios, np.nan)
+        sides = [side[readout] for side in (self.patched[cell], recipient, donor)]
+        with allowing_undefined():
+            is_defined = np.isfinite(sides).all(axis=0) & self.paired
+            return np.where(is_defined, patch_success(*sides), np.nan)
 
     @cached_property
     def draws(self) -> Draws:
@@ -173,7 +193,7 @@ class Measurements:
         for cell, patched in self.patched.items():
             sides = (patched, *self.recipient_and_donor(cell.direction))
             for readout in self.judged:
-                means = [side[readout][rows].mean(axis=1) for side in sides]
+                means = _means([side[readout] for side in sides], rows)
                 success = self.success(cell, readout)[rows]
                 with allowing_undefined():
                     statistics = [np.nanmean(success, axis=1), _median_of_defined(success)]
@@ -207,13 +227,14 @@ class Measurements:
         rows = rows[chosen]
         baselines = {}
         for readout in self.judged:
-            first, second = self.first[readout][rows], self.second[readout][rows]
-            columns = (first.mean(axis=1), second.mean(axis=1), has_gap(first, second))
+            first, second = self.first[readout], self.second[readout]
+            columns = (*_means([first, second], rows), has_gap(first[rows], second[rows]))
             baselines[readout] = list(map(Baseline, *(column.tolist() for column in columns)))
         actions = {}
         for cell, patched in self.patched.items():
             if ACTION_DISTANCES[0] in patched:
-                recipient, donor, between = (patched[n][rows].sum(axis=1) for n in ACTION_DISTANCES)
+                distances = np.nan_to_num([patched[name] for name in ACTION_DISTANCES])
+                recipient, donor, between = distances[:, rows].sum(axis=2)
                 both = recipient + donor + 2e-12
                 likeness, detour = (recipient + 1e-12) / both, both / (between + 2e-12)
                 actions[cell] = list(map(Actions, likeness.tolist(), detour.tolist()))

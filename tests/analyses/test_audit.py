@@ -112,6 +112,14 @@ def test_pairs_are_pooled_with_wider_intervals(planted_pair):
     assert result.to_dict()["pairs"][0]["audited"]["locus"] == "net.3"
 
 
+def test_the_users_direction_says_which_side_is_the_better(planted_pair):
+    options = {"protocol": "audited", "explain": False, "readout": "terminal_alignment", "seeds": 8}
+    usual, reverse = (patch(planted_pair, better=way, **options) for way in (None, "lower"))
+    assert usual.audited == reverse.audited
+    said = [" ".join(repr(each).split()) for each in (usual, reverse)]
+    assert ["is the better one" in text for text in said] == [False, True]
+
+
 def test_attached_hooks_are_not_silently_left_out(small):
     small.add_hook("net.1", lambda value, hook: value * 0)
     with pytest.raises(InputError, match="hooks attached"):

@@ -78,6 +78,23 @@ def test_only_a_known_direction_makes_a_policy_better_or_wrecked(better):
     assert said(verdict(under.save("run"))) == said(under)
 
 
+@pytest.mark.parametrize("reading", [np.nan, -np.inf])
+def test_an_episode_without_a_score_costs_only_its_seed_and_is_named(reading):
+    found = measured("audited", 1, noise=0.01)
+    rescue, _ = found.patched.values()
+    found.first["return"][2] = rescue["return"][5] = reading
+    rescue["steps"] = np.where(np.arange(16) == 5, np.nan, 1)
+    for each in (result(found), verdict(result(found).save("run"))):
+        assert each.audited.locus == "net.1"
+        assert each.cells["transfer"].tolist() == pytest.approx([1, 1], abs=0.01)
+        assert "left out, on seeds 2 and 5." in said(each)
+
+
+def test_a_patch_without_any_score_is_no_evidence():
+    assert "the rescue has no episode with a finite" in said(result(measured("audited", np.nan, 1)))
+    assert "could not be compared" in said(result(measured("audited", 1, scale=np.nan)))
+
+
 def subspace_text(whole, by_rank, random=0.0):
     [protocol] = whole.summary.protocols()
     runs = [whole, *by_rank.values(), *(measured(protocol, random) for _ in by_rank)]

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from hookedmesa import Basis, Intervention, Pair, Replace, ReplaceSubspace, Replay, Trial, rollout
-from hookedmesa.mesa.study.follow_ons import directions, units
-from hookedmesa.mesa.study.follow_ons.methods import (
+from hookedmesa.mesa.study.follow_ons import methods
+from hookedmesa.mesa.study.follow_ons.report import (
     HELD_OUT,
     describe_follow_ons,
     follow_on_table,
@@ -43,14 +43,14 @@ def test_no_seed_both_chooses_and_scores(pair):
 def test_critical_sets_and_their_overlap():
     costs = np.zeros((2, 8, 4))
     costs[0, [0, 1]], costs[1, [1, 2]] = 1, 1
-    sets = units.critical_sets(costs, 2)
+    sets = methods.critical_sets(costs, 2)
     assert [np.flatnonzero(own).tolist() for own in sets[:, 0]] == [[0, 1], [1, 2]]
-    assert units.overlap(sets[0], sets[1], 4).draws[0] == pytest.approx(1 / 3)
+    assert methods.overlap(sets[0], sets[1], 4).draws[0] == pytest.approx(1 / 3)
 
 
 @pytest.mark.slow
 def test_every_method_has_its_published_figure_and_a_control(pair, monkeypatch):
-    monkeypatch.setattr(directions, "STEPS", 100)
+    monkeypatch.setattr(methods, "STEPS", 100)
     roles = dict(zip(HELD_OUT["J1"], pair.sides, strict=True))
     roles |= dict.fromkeys(HELD_OUT["J2"], pair.protected)
     tasks = follow_on_tasks(pair, roles).values()

@@ -7,10 +7,10 @@ from torch import nn
 
 from hookedmesa import InputError, evaluate, train
 from hookedmesa.mesa.field.world import FieldWorld
-from hookedmesa.mesa.training import runs
+from hookedmesa.mesa.recipe import OBJECTIVES, TIERS, Recipe
+from hookedmesa.mesa.training import run as runs
 from hookedmesa.mesa.training.ppo import REWARDS, Trainer, advantages
-from hookedmesa.mesa.training.recipe import OBJECTIVES, TIERS, Recipe
-from hookedmesa.mesa.training.runs import train_further, trained_policy
+from hookedmesa.mesa.training.run import train_further, trained_policy
 
 CPU = torch.device("cpu")
 

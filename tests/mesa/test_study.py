@@ -19,9 +19,9 @@ from hookedmesa import (
     train_zoo,
     verdict,
 )
+from hookedmesa.mesa.recipe import Recipe
 from hookedmesa.mesa.study import claims, replication, run, tasks
-from hookedmesa.mesa.study.follow_ons.units import other_pair_task
-from hookedmesa.mesa.training.recipe import Recipe
+from hookedmesa.mesa.study.follow_ons.methods import other_pair_task
 from hookedmesa.mesa.zoo import catalogue
 from hookedmesa.stats.audited import COUNTING
 from tests.helpers import contents

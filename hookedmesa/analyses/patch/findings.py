@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, Protocol, TypeVar
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -44,6 +45,7 @@ MOST_SIMULATED_SEEDS = 2048
 # Under this share of the gap, a sentence says "most".
 NEARLY_ALL = 0.9
 STATUS_WORDS = {
+    "fails": "has no episode with a finite score",
     "overshoots": "overshoots the donor",
     "moves away": "moves away from the donor",
     "unlike donor": "scores like the donor but does not act like it",
@@ -63,17 +65,8 @@ _ABSTENTIONS = {
     "little to tell the head's share from an imperfect match",
     "matchings-disagree": "equally good ways to match the two networks' units disagree on it",
 }
-
-
-class Located(Protocol):
-    @property
-    def call(self) -> str | None: ...
-
-    @property
-    def locus(self) -> str | None: ...
-
-
-Verdict = TypeVar("Verdict", bound=Located)
+Verdict = TypeVar("Verdict")
+_ANSWER = attrgetter("call", "locus")
 
 
 @dataclass(frozen=True)
@@ -110,7 +103,7 @@ def _seeds_needed(
         if times * count > max(MOST_SIMULATED_SEEDS, 2 * count):
             break
         summaries, tried = measured.resampled_at(times * count), times * count
-        answers = Counter((v.call, v.locus) for v in (judge(each, rules) for each in summaries))
+        answers = Counter(_ANSWER(judge(each, rules)) for each in summaries)
         if max(answers.values()) >= SETTLED_FROM * len(summaries):
             return tried, tried
     return None, tried
@@ -129,12 +122,11 @@ def make_call(
         return Call(verdict, sentence, {})
     others = [judge(summary, rules) for summary in measured.resampled_summaries]
 
-    def share(*parts: str) -> float:
-        same = (all(getattr(o, part) == getattr(verdict, part) for part in parts) for o in others)
-        return sum(same) / len(others)
+    def share(part: Callable[[Verdict], object]) -> float:
+        return sum(part(other) == part(verdict) for other in others) / len(others)
 
-    together = share("call", "locus")
-    call = Call(verdict, sentence, {part: share(part) for part in parts}, together >= SETTLED_FROM)
+    shares, together = {part: share(attrgetter(part)) for part in parts}, share(_ANSWER)
+    call = Call(verdict, sentence, shares, together >= SETTLED_FROM)
     if call.settled:
         return call
     needed, tried = _seeds_needed(judge, measured, rules)
@@ -243,6 +235,8 @@ class PatchFindings:
 def no_gap_sentence(found: PatchFindings) -> str:
     readout = found.rules.readout
     first, second = amounts(*found.summary.baselines[readout][:2])
+    if found.measured and len(found.measured.seeds) - len(found.measured.failed(readout)) < 2:
+        return f"The two policies could not be compared: too few seeds have a finite {readout}."
     sentence = (
         f"The two policies do not measurably differ on {readout} ({first} and {second}), so there "
         "is nothing to locate on these seeds."

@@ -12,7 +12,7 @@ from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.diff.swaps import swappable_layers
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.findings import PatchFindings
-from hookedmesa.analyses.patch.sweeps import audited_sweep, patched_layers
+from hookedmesa.analyses.patch.sweeps import audited_sweep, patched_layers, run_controls
 from hookedmesa.analyses.watch.casting import by_seed, clearest_seed, each_alone, typical_replays
 from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.analyses.watch.take import Player
@@ -119,6 +119,7 @@ def _replays(
     players.append(Player(hybrid, role, by_seed(trial.seeds, rescued), 0, marks=True))
     sign = np.sign((first - second).mean())
     clarity = np.minimum(sign * (first - second), sign * (rescued - second))
+    clarity[~np.isfinite(clarity)] = -np.inf
     chosen = clearest_seed(trial, players, clarity, "the hybrid closes the widest gap")
     return [Replays(pair.name, trial, players, *chosen, {layer: ANY_UNIT})]
 
@@ -141,9 +142,6 @@ def audit(found: Found, pair: Pair, units: Correspondence, trial: Trial, plan: P
     table = _matching_table(first, units.matchings)
     found = replace(found, summary=measured.summary, measured=measured, matching=table)
     if plan.controls:
-        # scikit-learn takes a second to import, and only the controls need it.
-        from hookedmesa.analyses.patch.controls import run_controls
-
         controls, cka = run_controls([first, matched], units.layers, trial, measured)
         found = replace(found, controls=controls, cka=cka)
     if plan.audit and plan.pictures:

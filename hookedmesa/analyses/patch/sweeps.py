@@ -1,28 +1,44 @@
-"""Which layers of a pair can be patched, and the episodes that patch them."""
+"""Which layers of a pair can be patched, and the episodes that patch them.
+
+The controls show what nothing, an untrained network and a fitted map each move.
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.comparison import ActionComparison
+from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.episodes.sweep import baseline, sweep
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.donors import Live, OwnEpisodes
-from hookedmesa.interventions.edits import Edit, Replace
+from hookedmesa.interventions.edits import Edit, Replace, UnitEdit, Values
 from hookedmesa.interventions.intervention import Intervention
-from hookedmesa.matching.lineage import UnmatchableError, require_same_layout
-from hookedmesa.matching.symmetry import apply_relabelling
-from hookedmesa.matching.weights import Matching
+from hookedmesa.matching.lineage import UnmatchableError, linear_cka, require_same_layout
+from hookedmesa.matching.symmetry import apply_relabelling, can_relabel, relabel
+from hookedmesa.matching.weights import Matching, find_matchings
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.variants import weighted_layers
+from hookedmesa.policy.variants import untrained_like, weighted_layers, with_weights
 from hookedmesa.stats.audited import HEAD
-from hookedmesa.stats.patching import AUDITED, BREAK, DIRECTIONS, RESCUE, Cell, Measurements, Rules
+from hookedmesa.stats.patching import (
+    AUDITED,
+    BREAK,
+    DIRECTIONS,
+    RESCUE,
+    Cell,
+    Measurements,
+    Rules,
+    Summary,
+)
 
+FIT_ROWS = 8192
 # A site, and what is done to it.
 Patch = tuple[str, Edit]
 
@@ -82,7 +98,7 @@ def _stretches(pair: Pair, layers: list[str]) -> dict[str, str]:
 
 def rules_for(pair: Pair, layers: list[str], trial: Trial, measured: Measurements) -> Rules:
     env = trial.env
-    gaps = {n: float(measured.first[n].mean() - measured.second[n].mean()) for n in env.judged}
+    gaps = {name: each.first - each.second for name, each in measured.summary.baselines.items()}
     better = {name: sign for name in env.judged if (sign := trial.direction(name))}
     stretches = _stretches(pair, layers) if layers else {}
     readout = trial.readout or env.default_readout(gaps)
@@ -149,3 +165,86 @@ def audited_sweep(
         for (index, layer), direction in product(enumerate(layers), DIRECTIONS):
             cells[Cell(protocol, layer, direction)] = runs[direction][index]
     return cells
+
+
+def matched_to(donor: HookedMesaPolicy, recipient: HookedMesaPolicy) -> HookedMesaPolicy:
+    if not can_relabel(donor):
+        return donor
+    return apply_relabelling(donor, find_matchings(recipient, donor, starts=1)[0].layers)
+
+
+def _units(policy: HookedMesaPolicy, states: States, layer: str) -> Float[Tensor, "row unit"]:
+    """Each place of an image or a sequence is one more row."""
+    rows = activations(policy, states, layer, policy.site(layer).by_unit).flatten(0, 1)
+    return rows[:: max(1, len(rows) // (4 * FIT_ROWS)) | 1]
+
+
+class _Stitch(UnitEdit):
+    """Takes the donor's units through the ridge map that best gives the recipient's."""
+
+    def __init__(self, source: Float[Tensor, "row unit"], target: Float[Tensor, "row unit"]):
+        x, y = source.double(), target.double()
+        centred, penalty = x - x.mean(dim=0), torch.eye(x.shape[1]).to(x)
+        weight = torch.linalg.solve(centred.T @ centred + penalty, centred.T @ y)
+        self.weight, self.bias = weight.to(target), (y - x @ weight).mean(dim=0).to(target)
+
+    def __call__(self, value: Values, donated: Values) -> Values:
+        return donated @ self.weight + self.bias
+
+
+def _controls(
+    recipient: HookedMesaPolicy,
+    donor: HookedMesaPolicy,
+    untrained: HookedMesaPolicy,
+    layers: Sequence[str],
+    trial: Trial,
+    fit: States,
+) -> dict[str, dict[str, Readouts]]:
+    """Readouts by control and layer, for one direction."""
+
+    def live(source: HookedMesaPolicy) -> list[Readouts]:
+        return patch_live(recipient, source, whole(layers), trial, "Running a control")
+
+    def stitch(source: HookedMesaPolicy) -> list[Readouts]:
+        maps = [(n, _Stitch(_units(source, fit, n), _units(recipient, fit, n))) for n in layers]
+        return patch_live(recipient, source, maps, trial, "Running a control")
+
+    by_layer = {"self": live(recipient)}
+    if can_relabel(recipient):
+        relabelled = relabel(recipient)
+        by_layer["relabelled self, matched"] = live(matched_to(relabelled, recipient))
+        if trial.env.repeats:
+            replayed = patch_replayed(recipient, relabelled, whole(layers), trial)[1]
+            by_layer["relabelled self, replayed"] = replayed
+    by_layer["untrained donor"] = live(matched_to(untrained, recipient))
+    by_layer["ridge stitch"] = stitch(donor)
+    by_layer["ridge stitch, untrained"] = stitch(untrained)
+    weights = {
+        name: baseline(with_weights(recipient, donor, [name]), trial)
+        for name in weighted_layers(recipient)
+    }
+    named = {name: dict(zip(layers, runs, strict=True)) for name, runs in by_layer.items()}
+    return named | {"weights": weights}
+
+
+@torch.no_grad()
+def run_controls(
+    sides: Sequence[HookedMesaPolicy], layers: Sequence[str], trial: Trial, measured: Measurements
+) -> tuple[Summary, dict[tuple[str, str], float]]:
+    """For two policies with matched units: the cells, with a control's name as their protocol,
+    and the linear CKA of each layer of the first with each of the second."""
+    untrained = {side: untrained_like(side) for side in sides}
+    fit = visited_states(sides, trial.held_out()[1], FIT_ROWS, layers, list(untrained.values()))
+    cells = {
+        Cell(control, layer, direction): readouts
+        for direction, recipient, donor in roles(*sides)
+        for control, by_layer in _controls(
+            recipient, donor, untrained[donor], layers, trial, fit
+        ).items()
+        for layer, readouts in by_layer.items()
+    }
+    first, second = (
+        {n: activations(side, fit, n, side.site(n).unit_means) for n in layers} for side in sides
+    )
+    cka = {(a, b): linear_cka(first[a], second[b]) for a in first for b in second}
+    return replace(measured, patched=cells).summary, cka

@@ -30,13 +30,14 @@ from hookedmesa.reports.document import (
     Suggestion,
     amounts,
     as_detail,
+    listing,
     meanings,
     number,
     share_with_interval,
     table,
     with_interval,
 )
-from hookedmesa.stats.audited import COUNTING, HEAD, TRANSFERRED
+from hookedmesa.stats.audited import COUNTING, HEAD
 from hookedmesa.stats.patching import AUDITED, BREAK, DIRECTION_NAMES, DIRECTIONS, RESCUE, Cell
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ def comparison(found: PatchFindings) -> Block:
         means = amounts(ours, theirs)
         text += f": {first} {means[0]}, {second} {means[1]}"
     text += f", over {found.summary.seeds} seeds." if found.summary.seeds else "."
+    if found.measured and (failed := found.measured.failed(readout)):
+        text += f" Episodes without a finite score are left out, on seeds {listing(failed)}."
     if has_gap and found.rules.better.get(readout, 0) * (ours - theirs) < 0:
         text += f" {second} is the better one, so here a rescue harms it and a break helps {first}."
     return Block("text", text, terms=meanings(readout))
@@ -126,31 +129,21 @@ def answer(found: PatchFindings) -> list[Block]:
     return [explanation.lead(), *evidence, *layers, why, *as_detail(compared)]
 
 
+def in_short(verdict: Any) -> str:
+    if verdict is None:
+        return "not run"
+    return ", ".join(filter(None, (verdict.call or "no call", verdict.locus)))
+
+
 def heading(protocol: str, call: Call[Any]) -> list[Block]:
     """A protocol's call, and how often each of its parts recurs."""
     verdict = call.verdict
-    named = ", ".join(filter(None, (verdict.call or "no call", verdict.locus)))
-    blocks = [Block("heading", f"{protocol.title()} protocol: {named}")]
+    blocks = [Block("heading", f"{protocol.title()} protocol: {in_short(verdict)}")]
     if shares := [
         f"{p} {share:.0%}" for p, share in call.recurrence.items() if getattr(verdict, p)
     ]:
         blocks.append(Block("text", f"Recurs when the seeds are resampled: {', '.join(shares)}."))
     return blocks
-
-
-def _direction_sentence(found: PatchFindings, direction: str, locus: str | None) -> str:
-    if locus not in (None, HEAD):
-        return f"transferred from {locus} on."
-    cell = Cell(AUDITED, found.rules.hidden_layers[-1], direction)
-    opening = "no locus" if locus is None else "not complete before the head"
-    status = STATUS_WORDS[found.status(cell)]
-    sentence = f"{opening}; at {cell.layer} it {status} ({found.ratio(cell):.2f})."
-    rivals = [c for c in found.summary.cells if c.is_audited and c[1:] == cell[1:]]
-    if transferred := sum(found.status(each) == TRANSFERRED for each in rivals):
-        sentence += f" It transfers there under {transferred} of {len(rivals)} matchings."
-        if transferred == len(rivals):
-            sentence += " They disagree on the layer from which it does."
-    return sentence
 
 
 def details(found: PatchFindings) -> list[Block]:
@@ -160,9 +153,8 @@ def details(found: PatchFindings) -> list[Block]:
     blocks = heading(AUDITED, call)
     if not found.has_gap:
         return blocks
-    for direction, locus in call.verdict.direction_loci.items():
-        sentence = _direction_sentence(found, direction, locus)
-        blocks.append(Block("text", f"{DIRECTION_NAMES[direction].title()}: {sentence}"))
+    alone = (f"{DIRECTION_NAMES[d]} {n or 'none'}" for d, n in call.verdict.direction_loci.items())
+    blocks.append(Block("text", f"The locus of each direction alone: {', '.join(alone)}."))
     rows, terms = [], {"adds": "the transfer less that of the layer before"}
     for row in profile[profile["layer"] != "input"].to_dict("records"):
         transfer, status = number(1), ""

@@ -1,27 +1,40 @@
-"""Patching some directions of a layer, rank by rank, beside their controls."""
+"""Patching some directions of a layer, rank by rank, beside their controls.
+
+They are principal components of the two policies' difference, or are learned by gradient.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor
+from torch.nn import functional
 
 from hookedmesa.analyses.directions import live_difference, spread_of
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.sweeps import (
     Patch,
+    matched_to,
     patch_live,
     patch_replayed,
     patched_layers,
     roles,
 )
-from hookedmesa.analyses.subspace.fitting import Learner, head_rows
-from hookedmesa.directions.basis import Basis, Spread
+from hookedmesa.directions.basis import Basis, Spread, learn_basis
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.rollout import record
+from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.interventions.edits import Replace, ReplaceSubspace
+from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import Site
+from hookedmesa.policy.variants import untrained_like
 from hookedmesa.stats.patching import AUDITED, BREAK, Cell, Measurements
 
 DEFAULT_RANKS = (1, 2, 3, 5, 10, 20)
@@ -30,6 +43,153 @@ PCA, WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE = "pca", "whole layer", "random", "mea
 LEARNED, UNTRAINED, HEAD_ROWS = "learned", "untrained donor", "head rows"
 METHODS = (PCA, LEARNED)
 CONTROLS = (WHOLE_LAYER, RANDOM, MEAN_DIFFERENCE, UNTRAINED, HEAD_ROWS)
+HEAD_SEEDS, HEAD_STATES = 4, 64
+FIT_STATES, GRADIENT_BATCHES = 4096, 8
+# A batch is smaller where it would hold more values than this at the widest site.
+BATCH, BATCH_VALUES = 128, 2**18
+Outputs = Float[Tensor, "row output"]
+
+
+def output_from(
+    policy: HookedMesaPolicy, states: States, site: str, value: Shaped[Tensor, "row ..."]
+) -> Outputs:
+    """What the head is given in these states, if the site holds `value`."""
+    # An epsilon-greedy policy's logits have no gradient, where its action values do.
+    bare = policy.variant(distribution=None)
+    if policy.can_stop_at(site) and not policy.memories():
+        output = bare.run(value, {}, start=site).centre
+    else:
+        obs, memory = states.inputs(policy)
+        output = bare.run(obs, {site: lambda _: value}, memory).centre
+    assert output is not None
+    return output
+
+
+@torch.enable_grad()
+def rows_of_head(policy: HookedMesaPolicy, site: str, states: States) -> Basis:
+    """As many directions as there are outputs. For a Linear head, they span its weight's rows.
+
+    They are found from gradients, so that any head has them.
+    """
+    rank = min(policy.outputs, policy.width(site))
+    states = states[torch.linspace(0, len(states) - 1, max(HEAD_STATES, 2 * rank)).long()]
+    value = activations(policy, states, site).requires_grad_()
+    output = output_from(policy, states, site, value)
+    mixes = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    [gradient] = torch.autograd.grad(output, value, mixes, materialize_grads=True)
+    rows = policy.site(site).by_unit(gradient).flatten(0, 1).double().cpu()
+    return Basis.spanning(torch.linalg.svd(rows, full_matrices=False).Vh[:rank].T)
+
+
+def head_rows(pair: Pair, site: str, fitting: Trial) -> list[Basis]:
+    """The recipient's own, for a rescue and for a break."""
+    states = visited_states(pair.sides, fitting.on(fitting.seeds[:HEAD_SEEDS]), sites=[site])
+    return [rows_of_head(side, site, states) for side in pair.sides[::-1]]
+
+
+def _mismatch(head: ActionHead, outputs: Outputs, wanted: Outputs) -> Float[Tensor, ""]:
+    """`wanted` are the donor's actions, or its logits if they are discrete."""
+    if not head.discrete:
+        actions = head(outputs)
+        if head.kind == "clip":
+            # A clipped action has no gradient, however wrong it is.
+            actions = outputs + (actions - outputs).detach()
+        return functional.mse_loss(actions, wanted)
+    if head.kind == "binary":
+        return functional.binary_cross_entropy_with_logits(outputs, wanted.sigmoid())
+    sizes = head.sizes or [outputs.shape[1]]
+    groups = zip(outputs.split(sizes, dim=1), wanted.split(sizes, dim=1), strict=True)
+    return torch.stack([functional.cross_entropy(a, b.softmax(dim=1)) for a, b in groups]).sum()
+
+
+class _Side(NamedTuple):
+    """One recipient on the fitting states: its site, its two sources', and its goal."""
+
+    recipient: HookedMesaPolicy
+    own: Tensor
+    donated: Tensor
+    untrained: Tensor
+    wanted: Tensor
+
+
+class Learner:
+    """Fits one basis for both directions, a step at a time, on states that either policy visits.
+
+    Its control takes the site from an `untrained` network, and still aims at the donor's actions.
+    """
+
+    def __init__(self, pair: Pair, site: str, protocol: str, fitting: Trial) -> None:
+        self.site, self.protocol = pair.sides[0].site(site), protocol
+        self.untrained: dict[str, HookedMesaPolicy] = {}
+        for direction, recipient, donor in roles(*pair.sides):
+            fresh = untrained_like(donor)
+            matched = matched_to(fresh, recipient) if protocol == AUDITED else fresh
+            self.untrained[direction] = matched
+        followers = list(self.untrained.values())
+        self.states = visited_states(pair.sides, fitting, FIT_STATES, [site], followers)
+        values = {p: activations(p, self.states, site) for p in (*pair.sides, *followers)}
+        self.sides = [
+            _Side(
+                recipient,
+                values[recipient],
+                values[donor].to(values[recipient]),
+                values[self.untrained[direction]].to(values[recipient]),
+                self._wanted(donor, values[donor]).to(values[recipient]),
+            )
+            for direction, recipient, donor in roles(*pair.sides)
+        ]
+        widest = max(each.size for each in pair.sides[0].sites.values())
+        self.batch = max(16, min(BATCH, BATCH_VALUES // widest))
+
+    @torch.no_grad()
+    def _wanted(self, donor: HookedMesaPolicy, values: Tensor) -> Outputs:
+        parts = list(self.states.parts(donor))
+        blocks = zip(parts, values.split([len(part) for part in parts]), strict=True)
+        outputs = torch.cat([output_from(donor, part, self.site.name, own) for part, own in blocks])
+        return outputs if donor.head.discrete else donor.head.forward(outputs)
+
+    def _rows(self, step: int) -> Int[Tensor, " row"]:
+        random = torch.Generator().manual_seed(step)
+        return torch.randint(len(self.states), (self.batch,), generator=random)
+
+    def _loss(self, side: _Side, rows: Int[Tensor, " row"], value: Tensor) -> Float[Tensor, ""]:
+        outputs = output_from(side.recipient, self.states[rows], self.site.name, value)
+        return _mismatch(side.recipient.head, outputs, side.wanted[rows])
+
+    @cached_property
+    def _needed(self) -> Float[Tensor, "unit unit"]:
+        """The principal directions of the unpatched recipients' gradients."""
+        gradients: list[Tensor] = []
+        with torch.enable_grad():
+            for side, step in product(self.sides, range(GRADIENT_BATCHES)):
+                rows = self._rows(step)
+                value = side.own[rows].requires_grad_()
+                loss = self._loss(side, rows, value)
+                gradients += torch.autograd.grad(loss, value, materialize_grads=True)
+        return spread_of(self.site, torch.cat(gradients)).principal_directions()
+
+    def fit(self, rank: int, untrained: bool = False) -> Basis:
+        """Its columns are in order of the variance of the difference along them."""
+        changes = [(s.untrained if untrained else s.donated) - s.own for s in self.sides]
+        # Over both directions, a mean difference counts as variance.
+        spread, axis = spread_of(self.site, torch.cat(changes)), self.site.unit_axis
+
+        def loss(directions: Tensor, step: int) -> Tensor:
+            rows, losses = self._rows(step), []
+            for side, change in zip(self.sides, changes, strict=True):
+                columns = directions.to(change)
+                kept = (change[rows].movedim(axis, -1) @ columns @ columns.T).movedim(-1, axis)
+                losses.append(self._loss(side, rows, side.own[rows] + kept))
+            return torch.stack(losses).sum()
+
+        # From the components alone, a fit can stick on a large difference that nothing reads.
+        starts = [Basis(each[:, :rank]) for each in (spread.principal_directions(), self._needed)]
+        span = learn_basis(loss, starts).directions
+        if rank:
+            exact = span.double()
+            within = Spread(spread.mean @ exact, exact.T @ spread.covariance @ exact)
+            span = span @ within.principal_directions()
+        return Basis(span, self.site.name, self.protocol)
 
 
 class Candidate(NamedTuple):

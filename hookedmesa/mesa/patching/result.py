@@ -4,9 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import isnan, nan
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -43,7 +41,6 @@ from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
-    amounts,
     as_detail,
     number,
     table,
@@ -182,6 +179,8 @@ class PatchResult(PatchFindings, Result):
             "unmatched": self.unmatched,
             **self.rules.to_json(),
         }
+        if self.measured and (failed := self.measured.failed(*self.measured.judged)):
+            about["failed_seeds"] = failed
         # Without any cells, no table holds the two policies' means.
         return about if self.summary.cells else about | {"baselines": self.summary.baselines}
 
@@ -292,7 +291,7 @@ def _registered_details(result: PatchResult) -> list[Block]:
             number(row[mean]),
             number(row[median]),
             with_interval(row, "transfer"),
-            "-" if isnan(score := row.get(main.mean("patched"), nan)) else amounts(score)[0],
+            number(row.get(main.mean("patched"))),
             "destructive" if row["destructive"] else "clears" if row["clears_p4"] else "",
         )
         for row in shown.sort_values("direction", ascending=False, kind="stable").to_dict("records")
@@ -304,12 +303,6 @@ def _registered_details(result: PatchResult) -> list[Block]:
     if note := _DESTRUCTIVE_TEST.get(verdict.destructive_test):
         blocks.append(Block("note", note.format(rules.main_readout)))
     return blocks
-
-
-def _named(verdict: Any) -> str:
-    if verdict is None:
-        return "not run"
-    return ", ".join(filter(None, (verdict.call or "no call", verdict.locus)))
 
 
 def _place(pair: PatchResult) -> str:
@@ -370,11 +363,7 @@ class PooledPatchResult(Result):
     def other_files(self) -> dict[str, bytes]:
         return _json_files({"pairs": [pair.minimal_patch() for pair in self.pairs]}, self.pairs)
 
-    def calls_table(self) -> Block:
-        rows = [(pair.name, _named(pair.audited), _named(pair.registered)) for pair in self.pairs]
-        return table("", ("pair", "audited", "registered"), rows)
-
-    def _answers(self) -> list[Block]:
+    def answers(self) -> list[Block]:
         rows, terms, unsettled = [], dict[str, str](), 0
         is_coded = all(pair.rules.readout in STUDY_READOUTS for pair in self.pairs)
         for pair in self.pairs:
@@ -386,7 +375,7 @@ class PooledPatchResult(Result):
             row = [pair.name, _place(pair), confirmed[0] if confirmed else "-"]
             if call and call.settled is False:
                 row[1], unsettled = f"{row[1]} (unsettled)", unsettled + 1
-            rows.append([*row, _named(pair.registered)] if is_coded else row)
+            rows.append([*row, view.in_short(pair.registered)] if is_coded else row)
             if is_coded and pair.registered and pair.registered.call:
                 terms[pair.registered.call] = MEANINGS[pair.registered.call]
         lead = f"The {len(rows)} pairs do not give one answer."
@@ -399,10 +388,10 @@ class PooledPatchResult(Result):
         return blocks if all(pair.audited for pair in self.pairs) else [*blocks, _UNAUDITED]
 
     def describe(self) -> list[Block]:
-        rest = [self.calls_table(), *view.pooled_tables(self.pooled)]
+        rest = view.pooled_tables(self.pooled)
         for pair in self.pairs:
             rest += [Block("heading", pair.name), *pair.blocks()]
-        return [*self._answers(), *as_detail(rest), *notes(self.run)]
+        return [*self.answers(), *as_detail(rest), *notes(self.run)]
 
     def screenings(self) -> Sequence[Screening]:
         return [each for pair in self.pairs for each in pair.screenings()]

@@ -1,7 +1,7 @@
 """A sweep as the tables of the study's harness, under its names for files and columns."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -112,15 +112,15 @@ def aggregate_table(summary: Summary, rules: Rules) -> pd.DataFrame:
 def per_seed_table(measured: Measurements) -> pd.DataFrame:
     parts = []
     for protocol, layer in dict.fromkeys(cell[:2] for cell in measured.patched):
-        columns: dict[str, object] = {"protocol": protocol, "seed": measured.seeds, "layer": layer}
+        columns: dict[str, Any] = {"protocol": protocol, "seed": measured.seeds, "layer": layer}
         runs = dict(zip(SIDES, (measured.first, measured.second), strict=True))
         runs |= {f"patched_{d}": measured.patched[Cell(protocol, layer, d)] for d in DIRECTIONS}
         for run, readouts in runs.items():
-            columns |= {f"{run}_{name}": values for name, values in readouts.items()}
-            columns[f"{run}_steps"] = readouts["steps"].astype(int)
+            own = {f"{run}_{n}": np.where(np.isfinite(v), v, np.nan) for n, v in readouts.items()}
+            columns |= own | {f"{run}_steps": pd.array(own[f"{run}_steps"], dtype="Int64")}
             if "success" in readouts and "success" not in measured.judged:
-                del columns[f"{run}_success"]
-                columns[f"{run}_outcome"] = np.where(readouts["success"], "success", "timeout")
+                successes = pd.Series(columns.pop(f"{run}_success"))
+                columns[f"{run}_outcome"] = successes.map({1: "success", 0: "timeout"})
         for readout in measured.judged:
             names = Columns.of(readout)
             first, second = names.gap_sides

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -155,12 +156,12 @@ def _from_aggregate(name: str, rows: list[Row], asked: str | None) -> PatchResul
     return PatchResult(run, name, SIDES, rules, summary, None, conditions=[condition])
 
 
-def _per_seed(rows: list[Row], run: str, names: list[str]) -> PerSeed:
-    values = {name: np.array([row.number(f"{run}_{name}") for row in rows]) for name in names}
-    for name, column in values.items():
-        if np.isnan(column).any():
-            raise rows[int(np.isnan(column).argmax())].problem(f"{run}_{name} is missing")
-    return values
+def _per_seed(rows: list[Row], run: str, names: list[str], failed: list[int]) -> PerSeed:
+    """A cell may be empty only on a seed that the manifest lists as `failed`."""
+    for row, name in product(rows, names):
+        if math.isnan(row.number(f"{run}_{name}")) and row.number("seed") not in failed:
+            raise row.problem(f"{run}_{name} is missing")
+    return {name: np.array([row.number(f"{run}_{name}") for row in rows]) for name in names}
 
 
 def _from_seeds(about: Any, rows: list[Row], manifest: Manifest, rules: Rules) -> Measurements:
@@ -172,6 +173,7 @@ def _from_seeds(about: Any, rows: list[Row], manifest: Manifest, rules: Rules) -
         for direction in DIRECTIONS:
             groups.setdefault(_cell(row, direction, rules.hidden_layers), []).append(row)
     names, patched = list(dict.fromkeys([*about["judged"], "steps"])), {}
+    failed = about.get("failed_seeds", [])
     for cell, group in groups.items():
         seeds = [int(row.number("seed")) for row in group]
         if len(seeds) != count or seeds != list(expected):
@@ -179,21 +181,14 @@ def _from_seeds(about: Any, rows: list[Row], manifest: Manifest, rules: Rules) -
                 f"its {cell.protocol} rows for {cell.layer} are not the run's {count} seeds."
             )
         distances = ACTION_DISTANCES if cell.protocol != REGISTERED else ()
-        patched[cell] = _per_seed(group, f"patched_{cell.direction}", [*names, *distances])
-    protected, collapsed = (_per_seed(group, side, names) for side in SIDES)
+        patched[cell] = _per_seed(group, f"patched_{cell.direction}", [*names, *distances], failed)
+    protected, collapsed = (_per_seed(group, side, names, failed) for side in SIDES)
     paired = about.get("paired", True)
     measured = Measurements(seeds, tuple(about["judged"]), protected, collapsed, patched, paired)
-    _check_complete(measured.summary, rules)
     if set(about["protocols"]) != set(measured.summary.protocols()):
         protocols = ", ".join(about["protocols"])
         raise InputError(f"it lacks rows: the run had the protocols {protocols}.")
     return measured
-
-
-def _read_aggregate(path: Path, asked: str | None) -> list[PatchResult]:
-    with reading(path, "an aggregate CSV"):
-        tables = _by_pair(read_rows(path, ("layer", "direction")), "saved table")
-        return [_from_aggregate(name, rows, asked) for name, rows in tables.items()]
 
 
 def _read_run(folder: Path, manifest: Manifest, asked: str | None) -> list[PatchResult]:
@@ -212,21 +207,20 @@ def _read_run(folder: Path, manifest: Manifest, asked: str | None) -> list[Patch
             results.append(PatchResult(manifest.run, *parts, None, **rest))
             if not means:
                 patched[len(results) - 1] = about
-    if patched and not (folder / PER_SEED_FILE).exists():
-        table = folder / AGGREGATE_FILE
-        by_name = {each.name.casefold(): each for each in _read_aggregate(table, asked)}
+    if patched:
+        table = folder / (PER_SEED_FILE if (folder / PER_SEED_FILE).exists() else AGGREGATE_FILE)
         with reading(table, f"the table that {MANIFEST} describes"):
-            for place, about in patched.items():
-                found = by_name[about["name"].strip().casefold()]
-                results[place] = replace(results[place], run=found.run, summary=found.summary)
-    elif patched:
-        with reading(folder / PER_SEED_FILE, f"the table that {MANIFEST} describes"):
-            tables = _by_pair(read_rows(folder / PER_SEED_FILE, ("seed", "layer")), "")
-            rows_of = {name.casefold(): rows for name, rows in tables.items()}
+            by_pair = _by_pair(read_rows(table, ("pair", "layer")), "")
+            rows_of = {name.casefold(): rows for name, rows in by_pair.items()}
             for place, about in patched.items():
                 rows, result = rows_of[about["name"].strip().casefold()], results[place]
-                measured = _from_seeds(about, rows, manifest, result.rules)
-                results[place] = replace(result, summary=measured.summary, measured=measured)
+                if table.name == PER_SEED_FILE:
+                    measured = _from_seeds(about, rows, manifest, result.rules)
+                    results[place] = replace(result, summary=measured.summary, measured=measured)
+                else:
+                    found = _from_aggregate(result.name, rows, asked)
+                    results[place] = replace(result, run=found.run, summary=found.summary)
+                _check_complete(results[place].summary, result.rules)
     if EXPLANATIONS_FILE not in manifest.files:
         return results
     with reading(folder / EXPLANATIONS_FILE, "a run's explanations"):
@@ -253,7 +247,12 @@ def verdict(path: str | Path, *, readout: str | None = None) -> PatchResult | Po
     path = Path(path)
     manifest = read_manifest(path) if path.is_dir() else None
     table = path / AGGREGATE_FILE if path.is_dir() else path
-    results = _read_run(path, manifest, readout) if manifest else _read_aggregate(table, readout)
+    if manifest is not None:
+        results = _read_run(path, manifest, readout)
+    else:
+        with reading(table, "an aggregate CSV"):
+            by_pair = _by_pair(read_rows(table, ("layer", "direction")), "saved table")
+            results = [_from_aggregate(name, rows, readout) for name, rows in by_pair.items()]
     if not results:
         raise InputError(f"{path} holds no patched pair.")
     results = [replace(r, run=replace(r.run, inputs=(str(table.resolve()),))) for r in results]

@@ -10,10 +10,10 @@ import pandas as pd
 
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.formats.sources import load_policy
+from hookedmesa.mesa.recipe import Recipe
 from hookedmesa.mesa.study.claims import is_borderline
 from hookedmesa.mesa.study.tasks import Task, TaskRunner, behaviour_task, couple_task
-from hookedmesa.mesa.training.recipe import Recipe
-from hookedmesa.mesa.training.runs import train_all
+from hookedmesa.mesa.training.run import train_all
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW, ZOO, in_tier, read_manifest
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.reports.canvas import BLUE, GREY, panels

@@ -12,7 +12,7 @@ from hookedmesa.mesa.patching.result import PatchResult, PooledPatchResult, note
 from hookedmesa.mesa.patching.subspace import SubspaceResult
 from hookedmesa.mesa.patching.tables import Columns
 from hookedmesa.mesa.study.claims import TO_BASIN, TO_GOAL, gains, is_borderline
-from hookedmesa.mesa.study.follow_ons.methods import describe_follow_ons
+from hookedmesa.mesa.study.follow_ons.report import describe_follow_ons
 from hookedmesa.mesa.study.replication import describe_replication, draw_couples
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
 from hookedmesa.mesa.zoo.listing import behaviour_table
@@ -203,7 +203,7 @@ def _describe(result: StudyResult) -> list[Block]:
         behaviour_table(result.policies[result.policies["family"] != "controller"], "policy_id"),
     ]
     if result.patches:
-        blocks += [Block("heading", "Patching"), PooledPatchResult(result.patches).calls_table()]
+        blocks += [Block("heading", "Patching"), PooledPatchResult(result.patches).answers()[1]]
         blocks += [block for pair in result.patches for block in _patching(pair)]
     if result.subspace is not None:
         blocks.append(_subspace(result.subspace))

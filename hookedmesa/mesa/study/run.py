@@ -14,12 +14,12 @@ from hookedmesa.directions.targets import FEWEST_EPISODES
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import check_count
 from hookedmesa.mesa.field.environment import CONTROLLERS
+from hookedmesa.mesa.recipe import CHECKPOINTS
 from hookedmesa.mesa.study import replication, tasks
 from hookedmesa.mesa.study.claims import claims_table
-from hookedmesa.mesa.study.follow_ons.methods import follow_on_table, follow_on_tasks
+from hookedmesa.mesa.study.follow_ons.report import follow_on_table, follow_on_tasks
 from hookedmesa.mesa.study.result import StudyResult
 from hookedmesa.mesa.study.tasks import Task, TaskRunner
-from hookedmesa.mesa.training.recipe import CHECKPOINTS
 from hookedmesa.mesa.zoo.catalogue import PAIRS, PROTECTED_BELOW, ZOO, in_tier
 from hookedmesa.mesa.zoo.loading import Member, bundled_members, original_members
 from hookedmesa.workers import open_workers

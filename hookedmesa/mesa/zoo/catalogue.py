@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hookedmesa.errors import check_format_version, reading, unknown_name
-from hookedmesa.mesa.training.recipe import Recipe
+from hookedmesa.mesa.recipe import Recipe
 
 WEIGHTS = Path(__file__).parent / "weights"
 MANIFEST = "manifest.json"

@@ -12,7 +12,7 @@ from hookedmesa.formats.detect import read_policy
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.formats.sources import load_policy
 from hookedmesa.mesa.field.environment import CONTROLLERS
-from hookedmesa.mesa.training.recipe import TIERS
+from hookedmesa.mesa.recipe import TIERS
 from hookedmesa.mesa.zoo.catalogue import (
     ORIGINAL_CHECKPOINTS,
     ORIGINAL_SUMMARY,

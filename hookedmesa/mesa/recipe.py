@@ -1,4 +1,4 @@
-"""What to train: a tier's size and budget, and the objectives."""
+"""What to train: a tier's size and budget, and the objectives. It imports no torch."""
 
 from dataclasses import dataclass
 
