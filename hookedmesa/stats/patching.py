@@ -141,7 +141,7 @@ def _means(
     runs: list[Float[np.ndarray, " seed"]], rows: Int[np.ndarray, "draw drawn"]
 ) -> list[Float[np.ndarray, " draw"]]:
     """Each run's, over the seeds on which all are finite."""
-    finite = np.isfinite(runs).all(axis=0)[rows]
+    finite = np.asarray(np.isfinite(runs).all(axis=0))[rows]
     with allowing_undefined():
         return [run[rows].mean(axis=1, where=finite) for run in runs]
 

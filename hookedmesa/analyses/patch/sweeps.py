@@ -186,7 +186,8 @@ class _Stitch(UnitEdit):
         x, y = source.double(), target.double()
         centred, penalty = x - x.mean(dim=0), torch.eye(x.shape[1]).to(x)
         weight = torch.linalg.solve(centred.T @ centred + penalty, centred.T @ y)
-        self.weight, self.bias = weight.to(target), (y - x @ weight).mean(dim=0).to(target)
+        self.weight: Tensor = weight.to(target)
+        self.bias: Tensor = (y - x @ weight).mean(dim=0).to(target)
 
     def __call__(self, value: Values, donated: Values) -> Values:
         return donated @ self.weight + self.bias
