@@ -90,8 +90,8 @@ def layer_table(
             rows.append((layer, *texts))
     how = "activations" if protocol == AUDITED else "recorded activations"
     ways = {
-        "rescue": f"how far {second} moves to {first} on its {how} there",
-        "break": f"how far {first} moves to {second}, likewise",
+        "rescue": f"the gap closed when {second} plays on {first}'s {how} there",
+        "break": f"the gap closed when {first} plays on {second}'s",
     }
     title = f"Rescue patches {first} into {second}, a layer at a time; break is the reverse"
     header = ("layer", *(f"{way} [95%]" if summary.seeds else way for way in ways))

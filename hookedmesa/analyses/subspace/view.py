@@ -113,7 +113,9 @@ def sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
         if ways:
             text += f" {name} gives half of its {listing(ways)} or more."
     if kind == PCA:
-        text += f" Rank {shape.rank_for_variance} holds 90% of the difference's variance."
+        text += (
+            f" It takes rank {shape.rank_for_variance} to pass 90% of the difference's variance."
+        )
     return text
 
 
@@ -137,8 +139,8 @@ def ranks_table(own: pd.DataFrame, sides: Sequence[str]) -> Block:
         rows.append((name, rank, percent(cells[0]["variance_captured"]), *shares))
     first, second = sides
     terms = {
-        "rescue": f"how far {second} moves to {first}, when it takes just those directions from it",
-        "break": "the reverse",
+        "rescue": f"the gap closed when {second} takes just those directions from {first}",
+        "break": "the gap closed by the reverse",
     }
     terms |= {kind: words for kind, words in _KINDS.items() if kind in set(own["subspace"])}
     title = f"The gap in {own['readout'].iloc[0]} that each subspace carries"
