@@ -215,7 +215,7 @@ def _draw_flaw(kind: str, world: World, states: Tensor, random: np.random.Genera
 
 def _scores(policy: HookedMesaPolicy, world: World) -> np.ndarray:
     env = world.make()
-    return evaluate(policy, env=env, **CHECKING).readouts[env.main_readout]
+    return evaluate(policy, env=env, **CHECKING).readouts[env.judging.main_readout]
 
 
 def build(name: str, kind: str, number: int, first_seed: int) -> Case | None:

@@ -50,7 +50,7 @@ BASELINES = ("disagreement", "critic")
 
 def candidate_of(finding: dict, compared: Comparison) -> Candidate:
     """A finding's condition, read back from its JSON."""
-    visits = compared.bench.visits
+    visits = compared.hybrids.visits
     labels, time = visits.signals.labels, visits.signals.step_column
     match finding["kind"]:
         case "region":
@@ -68,12 +68,12 @@ def candidate_of(finding: dict, compared: Comparison) -> Candidate:
             return Parts(tuple(finding["actions"]), visits.actions.shape[2])
         case "input":
             return Inputs(tuple(finding["channels"]))
-    return Layers(tuple(finding["layers"]), len(weighted_layers(compared.bench.sides[0])))
+    return Layers(tuple(finding["layers"]), len(weighted_layers(compared.hybrids.sides[0])))
 
 
 def tested(candidate: Candidate, compared: Comparison) -> dict:
     """The test of a finding, by itself, on the third set of seeds and within half the budget."""
-    [scored] = confirm(compared, [candidate], compared.bench.budget.total // 2)
+    [scored] = confirm(compared, [candidate], compared.hybrids.budget.total // 2)
     return plain(Wording.of(compared).finding(scored).to_json())
 
 
@@ -82,21 +82,21 @@ def value_gap(compared: Comparison) -> np.ndarray:
 
     Few of these policies come with a critic, so each gets one that is fitted to its own returns.
     """
-    bench, values = compared.bench, []
-    for side in bench.sides:
-        run = record(side, bench.trial.on(compared.searched[:32]))
+    hybrids, values = compared.hybrids, []
+    for side in hybrids.sides:
+        run = record(side, hybrids.trial.on(compared.searched[:32]))
         steps = torch.arange(run.alive.shape[1]).expand_as(run.alive)[run.alive]
         states = np.column_stack([run.observations[run.alive].numpy(), steps])
         to_go = (run.rewards * run.alive).flip(1).cumsum(1).flip(1)[run.alive]
         critic = HistGradientBoostingRegressor(max_iter=40, random_state=0).fit(states, to_go)
-        values.append(critic.predict(bench.visits.table[:, : states.shape[1]]))
+        values.append(critic.predict(hybrids.visits.table[:, : states.shape[1]]))
     return np.maximum(values[0] - values[1], 0)
 
 
 def baselines(compared: Comparison) -> dict:
     """The rule that best picks out high disagreement, or a high value gap, put to the same test."""
-    proposer, found = Proposer(compared.bench.visits), {}
-    targets = (compared.bench.visits.disagreement, value_gap(compared))
+    proposer, found = Proposer(compared.hybrids.visits), {}
+    targets = (compared.hybrids.visits.disagreement, value_gap(compared))
     for name, target in zip(BASELINES, targets, strict=True):
         rules = [proposer.box(target, columns) for columns in (proposer.columns, [proposer.time])]
         best = max(filter(None, rules), key=lambda rule: proposer.fit(rule, target), default=None)
@@ -144,7 +144,7 @@ def is_planted(finding: dict | None, case: Case) -> bool:
 
 def measure_planted(case: Case) -> dict:
     env = WORLDS[case.world].make()
-    row = measure(Pair.of(*case.pair), env=env, readout=env.main_readout)
+    row = measure(Pair.of(*case.pair), env=env, readout=env.judging.main_readout)
     first = next((f for f in row["findings"] if f["kind"] == case.flaw.kind), None)
     right = {"diff": first} | {name: row.get(name) for name in BASELINES}
     flaw = {key: value for key, value in asdict(case.flaw).items() if value}

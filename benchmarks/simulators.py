@@ -17,8 +17,7 @@ import hookedmesa
 from benchmarks.gym_loops import BATCH, LOOPS, Make, plain_loop
 from benchmarks.hook_libraries import LIBRARIES, PlainActor
 from benchmarks.measuring import run_python, timed
-from hookedmesa.envs.protocol import FIRST_FIT_SEED
-from hookedmesa.episodes.trial import Trial, prepare
+from hookedmesa.episodes.trial import FIRST_FIT_SEED, Trial, prepare
 
 EVAL_EPISODES = 512
 # The hook libraries run one batch in this many, and their time is scaled by the steps.

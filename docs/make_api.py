@@ -45,6 +45,9 @@ RESULTS = (
 # The methods and properties that are for users. The others serve the package itself.
 MEMBERS = {
     "ActivationCache": "to remove_batch_dim",
+    "Batch": "observe step keep readouts infos masks state close",
+    "Environment": "start",
+    "Episodes": "moment",
     "Basis": "spanning random encode decode",
     "Dictionary": "encode decode direction",
     "DiffResult": "hybrid",

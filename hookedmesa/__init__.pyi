@@ -18,8 +18,13 @@ from .directions.dictionary import load_dictionary as load_dictionary
 from .directions.dictionary import save_dictionary as save_dictionary
 from .envs.gym_adapter import GymEnvironment as GymEnvironment
 from .envs.gym_batch import Trajectory as Trajectory
+from .envs.protocol import Batch as Batch
+from .envs.protocol import Environment as Environment
 from .envs.record import Episodes as Episodes
+from .envs.record import Moment as Moment
+from .episodes.arms import Arm as Arm
 from .episodes.rollout import rollout as rollout
+from .episodes.sweep import check_environment as check_environment
 from .episodes.sweep import sweep as sweep
 from .episodes.trial import Trial as Trial
 from .errors import InputError as InputError

@@ -1,29 +1,41 @@
 """Where independent tasks run: in this process, in local processes, or on a Dask cluster."""
 
 import copyreg
+import gc
 import io
 import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from types import FunctionType, ModuleType
+from typing import Any, ClassVar, TypeVar
 
 import cloudpickle
 import numpy as np
 import torch
+from joblib import cpu_count
+from joblib.externals.loky.backend import get_context
 from threadpoolctl import threadpool_limits
 
 from hookedmesa.errors import InputError, check_count, option
+from hookedmesa.progress import hide_progress
 
-MAX_JOBS = 256
+MAX_JOBS, MOST_BY_DEFAULT = 256, 16
+# An analysis runs many sweeps, and its workers wait this long for the next.
+IDLE_SECONDS = 5.0
+_LIBRARIES = sys.stdlib_module_names | {
+    *("hookedmesa", "numpy", "torch", "gymnasium", "ale_py", "minigrid", "cloudpickle"),
+    *("stable_baselines3", "sb3_contrib"),
+}
 _WHY = "It may have run out of memory, or the simulator may have crashed."
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -33,8 +45,8 @@ class WorkerError(ChildProcessError):
     """A worker ended in the middle of a task."""
 
 
-def died() -> WorkerError:
-    return WorkerError(f"A worker process died. {_WHY} {option('jobs', 'N')} sets their number.")
+def default_jobs() -> int:
+    return min(int(cpu_count()), MOST_BY_DEFAULT)
 
 
 @contextmanager
@@ -43,26 +55,71 @@ def one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with threadpool_limits(1):
-            yield
+        yield
     finally:
         torch.set_num_threads(threads)
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Tensors and NumPy's numbers take ten times as long by their own methods."""
+
+    dispatch_table: ClassVar[dict[type, Any]] = {
+        **cloudpickle.Pickler.dispatch_table,
+        **copyreg.dispatch_table,
+        torch.Tensor: lambda tensor: (torch.as_tensor, (tensor.numpy(force=True),)),
+        np.float64: lambda number: (np.float64, (float(number),)),
+    }
+
+
+def packed(value: object) -> bytes:
+    _Packer(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return stream.getvalue()
+
+
+def users_modules(value: object, skipping: tuple[type, ...] = ()) -> set[str]:
+    """The modules of all functions and classes in `value` that are not a known library's."""
+    found = set[str]()
+
+    class Scanner(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, part: object) -> int | None:
+            if isinstance(part, (torch.Tensor, np.ndarray, *skipping)):
+                return 0
+            is_code = isinstance(part, FunctionType | type)
+            module = str((part if is_code else type(part)).__module__)
+            if module.partition(".")[0] in _LIBRARIES:
+                return None
+            found.add(module)
+            return 0
+
+    try:
+        Scanner(io.BytesIO()).dump(value)
+    # Only a user's object fails to pickle, and it may fail in any way.
+    except Exception:
+        found.add("__main__")
+    return found
+
+
+@contextmanager
+def sending_source_of(modules: Iterable[str]) -> Iterator[None]:
+    """Within this block, code that is not installed is pickled whole, as a cluster lacks it."""
+    own: list[ModuleType] = [
+        module
+        for name in modules
+        if (module := sys.modules.get(name.partition(".")[0]))
+        and "-packages" not in str(getattr(module, "__file__", None) or "-packages")
+    ]
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in set(own):
+            cloudpickle.unregister_pickle_by_value(module)
 
 
 def _on_one_thread(task: Callable[..., T], *args: Any) -> T:
     with one_thread():
         return task(*args)
-
-
-def packed(value: object) -> bytes:
-    """A pickle. Tensors and NumPy's numbers take ten times as long by their own methods."""
-    pickler = pickle.Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = copyreg.dispatch_table | {
-        torch.Tensor: lambda tensor: (torch.as_tensor, (tensor.numpy(),)),
-        np.float64: lambda number: (np.float64, (float(number),)),
-    }
-    pickler.dump(value)
-    return stream.getvalue()
 
 
 @dataclass(frozen=True)
@@ -76,24 +133,19 @@ class Workers:
         if self.executor is not None:
             return self.executor.submit(_on_one_thread, task, *args)
         future: Future[T] = Future()
-        future.set_result(_on_one_thread(task, *args))
+        with threadpool_limits(1):
+            future.set_result(_on_one_thread(task, *args))
         return future
 
-
-def in_order(
-    workers: Workers,
-    task: Callable[[Item], T],
-    items: Iterable[Item],
-    patience: float | None = None,
-) -> Iterator[T]:
-    """Each item's result. Few are run ahead, so that results do not pile up."""
-    waiting = deque[Future[T]]()
-    for item in items:
-        waiting.append(workers.submit(task, item))
-        if len(waiting) > 2 * workers.capacity():
-            yield waiting.popleft().result(patience)
-    while waiting:
-        yield waiting.popleft().result(patience)
+    def in_order(self, task: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
+        """Each item's result. Few are run ahead, so that results do not pile up."""
+        waiting = deque[Future[T]]()
+        for item in items:
+            waiting.append(self.submit(task, item))
+            if len(waiting) > 2 * self.capacity():
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
 
 
 @contextmanager
@@ -116,57 +168,100 @@ def _dask_workers(address: str) -> Iterator[Workers]:
             raise WorkerError(f"Every Dask worker that took a task died. {_WHY}") from error
 
 
-def _unpack_and_run(task: bytes, item: object) -> bytes:
-    return packed(pickle.loads(task)(item))
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
 
 
-def on_cluster(address: str, task: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
-    """Each item's result, in order. Each gets its own copy of `task`, even among threads."""
-    with _dask_workers(address) as workers:
-        try:
-            sent = cloudpickle.dumps(task)
-        except (TypeError, pickle.PicklingError) as error:
-            raise InputError(
-                f"The environment or a policy cannot be sent to Dask: {error}"
-            ) from error
-        yield from map(pickle.loads, in_order(workers, partial(_unpack_and_run, sent), items))
-
-
-def _end_with_parent() -> None:
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os._exit(1)
-
-
-def begin_worker(prepare: Callable[[], None] | None) -> None:
+def _begin_worker(parent: int) -> None:
     # The parent reports Ctrl-C, and ends its workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    if prepare is not None:
-        prepare()
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    # A fork inherits a progress display in place of these, with a lock that may be held.
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    hide_progress()
+    # A collection would write to every inherited object, and so copy it.
+    gc.freeze()
+    torch.set_num_threads(1)
+    threadpool_limits(1)
 
 
-@contextmanager
-def local_pool(
-    jobs: int, method: str = "spawn", prepare: Callable[[], None] | None = None
-) -> Iterator[Workers]:
-    """No process outlives the block, whatever it was doing."""
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context(method), begin_worker, (prepare,))
-    try:
-        yield Workers(pool, lambda: jobs)
-    except BrokenProcessPool as error:
-        raise died() from error
-    finally:
-        for process in list(pool._processes.values()):
-            process.kill()
+class _Pool(ProcessPoolExecutor):
+    """
+    Args:
+        jobs: How many processes.
+        forks: Forks start at once. But they share open files, repeat random streams and lack
+            threads, so they run no code of the user's.
+        owner: The next block with this very object may have the same processes.
+    """
+
+    idle: ClassVar[list["_Pool"]] = []
+
+    def __init__(self, jobs: int, forks: bool, owner: object) -> None:
+        # Unlike Python's own, loky's new processes do not run the user's script again.
+        context = multiprocessing.get_context("fork") if forks else get_context("loky")
+        super().__init__(jobs, context, _begin_worker, (os.getpid(),))
+        self.kind, self.owner = (jobs, forks), owner
+        self._timer: threading.Timer | None = None
+
+    @classmethod
+    def taken(cls, jobs: int, forks: bool, owner: object) -> "_Pool":
+        for pool in list(cls.idle):
+            if pool.kind != (jobs, forks) or pool.owner is not owner:
+                pool.end_if_idle()
+            elif pool._claim():
+                return pool
+        return cls(jobs, forks, owner)
+
+    def _claim(self) -> bool:
+        """Of this thread and the timer's, only one can."""
+        try:
+            self.idle.remove(self)
+        except ValueError:
+            return False
+        assert self._timer is not None
+        self._timer.cancel()
+        return True
+
+    def rest(self) -> None:
+        self._timer = threading.Timer(IDLE_SECONDS, self.end_if_idle)
+        self._timer.daemon = True
+        self.idle.append(self)
+        self._timer.start()
+
+    def end_if_idle(self) -> None:
+        if self._claim():
+            self.end()
+
+    def end(self) -> None:
+        for process in list(self._processes.values()):
+            process.terminate()
         # Otherwise the pool waits for ever for the rest of a result that was being sent.
-        pool._result_queue._writer.close()  # type: ignore[attr-defined]
-        pool.shutdown(cancel_futures=True)
+        self._result_queue._writer.close()  # type: ignore[attr-defined]
+        self.shutdown(cancel_futures=True)
 
 
 @contextmanager
-def open_workers(jobs: int = 1, dask: str | None = None) -> Iterator[Workers]:
+def open_workers(
+    jobs: int = 1, dask: str | None = None, *, forks: bool = False, owner: object = None
+) -> Iterator[Workers]:
+    """Without an `owner`, or after any error, no process outlives the block. See `_Pool`."""
     check_count("The number of jobs", jobs, 1, MAX_JOBS)
-    local = nullcontext(Workers()) if jobs == 1 else local_pool(jobs)
-    with local if dask is None else _dask_workers(dask) as workers:
-        yield workers
+    if dask is not None:
+        with _dask_workers(dask) as workers:
+            yield workers
+    elif jobs == 1 or multiprocessing.current_process().daemon:
+        yield Workers()
+    else:
+        # Only on Linux is it safe to fork a process that has used torch.
+        pool = _Pool.taken(jobs, forks and sys.platform == "linux", owner)
+        finish = pool.end
+        try:
+            yield Workers(pool, lambda: jobs)
+            finish = pool.end if owner is None else pool.rest
+        except BrokenProcessPool as error:
+            remedy = f"{option('jobs', 'N')} sets their number."
+            raise WorkerError(f"A worker process died. {_WHY} {remedy}") from error
+        finally:
+            finish()

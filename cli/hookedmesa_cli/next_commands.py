@@ -52,7 +52,8 @@ class Typed:
         files = FileOptions(**{k: [v[p % len(v)] for p in places] for k, v in given.items()})
         carried = chain.from_iterable(map(_given, (*self.shared, files)))
         # What the suggestion sets itself, such as more seeds, replaces what was typed.
-        kept = [words for words in carried if len(words) == 1 or words[0] not in suggestion.options]
+        replaced = {*suggestion.options, "--better" if "--readout" in suggestion.options else ""}
+        kept = [words for words in carried if len(words) == 1 or words[0] not in replaced]
         policies = [as_argument(self.policies[place]) for place in places]
         own = ["hookedmesa", suggestion.command, *policies, *suggestion.options]
         return shlex.join([*own, *chain.from_iterable(kept)])

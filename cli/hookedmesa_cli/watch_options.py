@@ -39,7 +39,7 @@ class Watching:
         """Gives a result these options. A mistake in them ends the run before it starts, or
         else never."""
         from hookedmesa import HookedMesaPolicy, InputError
-        from hookedmesa.analyses.watch.units import check_units
+        from hookedmesa.analyses.watch.playback import check_units
         from hookedmesa.reports.viewer.scenes import Choice
 
         seeds = parsing.integers(self.watch_seeds, "--watch-seeds") or []

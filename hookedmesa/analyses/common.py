@@ -4,17 +4,17 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hookedmesa.envs.protocol import Controller, Picture
+from hookedmesa.envs.protocol import Drawn, Picture
+from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
-from hookedmesa.interventions.intervention import Intervened
+from hookedmesa.interventions.intervention import Agent, Intervened, network_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import ACTION, Site, is_critics
 from hookedmesa.reports.run import PolicyRecord, Run
 
-Agent = HookedMesaPolicy | Controller | Intervened
 DRAWN_SEEDS = 4
 
 
@@ -36,6 +36,8 @@ def site_to_edit(policy: HookedMesaPolicy, layer: str | None) -> Site:
             f"{site.name} belongs to the critic, so no edit of it changes behaviour. To see its "
             "effect on the value, use rollout with interventions= and names_filter='value'."
         )
+    if not site.feeds_action:
+        raise InputError(f"The action does not depend on {site.name}, so no edit of it can matter.")
     if site.name == ACTION and policy.head.discrete:
         raise InputError("A discrete action is a choice, not a vector. Edit its logits instead.")
     return site
@@ -43,10 +45,10 @@ def site_to_edit(policy: HookedMesaPolicy, layer: str | None) -> Site:
 
 def pictures_of(runs: Sequence[Intervened], trial: Trial) -> dict[str, Picture]:
     """The first few episodes of each, where the environment can draw them."""
-    if not trial.env.draws_episodes:
+    if not isinstance(trial.env, Drawn):
         return {}
     drawn, names = trial.on(trial.seeds[:DRAWN_SEEDS]), distinct([run.name for run in runs])
-    episodes = [record(run.policy, drawn, arm=run.interventions, exact=False) for run in runs]
+    episodes = [record(run, drawn) for run in runs]
     return {"trajectories": trial.env.picture(dict(zip(names, episodes, strict=True)))}
 
 
@@ -77,12 +79,17 @@ def describe_run(
     if seeds != list(range(seeds[0], seeds[0] + len(seeds))):
         common["seed_list"] = seeds
     common |= {"sample": trial.sample, "device": str(trial.device)}
-    remarks = [r for a in agents if isinstance(a, HookedMesaPolicy) for r in env.remarks(a)]
-    sampled = ["Actions were sampled, with each seed's own random stream."] * trial.sample
-    read = [*inputs, *env.inputs, *(path for agent in agents for path in agent.info.inputs)]
+    remarks = [remark for each in map(network_of, agents) if each for remark in env.remarks(each)]
+    sampled = ["Actions were sampled, with each seed's own random stream."]
+    read = [*inputs, *(path for agent in agents for path in agent.info.inputs)]
+    read += [env.file] if isinstance(env, RecordedObservations) and env.file else []
     return Run(
         tuple(map(describe_policy, agents)),
         common | settings,
-        tuple(dict.fromkeys([*env.notes, *remarks, *sampled, *notes])),
+        tuple(
+            dict.fromkeys(
+                [*env.notes, *remarks, *(sampled if trial.sample else ()), *trial.notes, *notes]
+            )
+        ),
         tuple(str(Path(path).resolve()) for path in read),
     )

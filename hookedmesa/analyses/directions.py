@@ -18,7 +18,8 @@ from hookedmesa.directions.dictionary import (
     load_dictionary,
 )
 from hookedmesa.episodes.states import States, activations, visited_states
-from hookedmesa.episodes.trial import Trial, private_copy
+from hookedmesa.episodes.sweep import check_pairing
+from hookedmesa.episodes.trial import Trial, private_copy, seeds_in
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.archives import ZIP_MAGIC
 from hookedmesa.formats.arrays import NPY_MAGIC, read_array
@@ -99,7 +100,7 @@ class Directions:
     @cached_property
     def _dictionary(self) -> Dictionary:
         """The one that `features` fits with its defaults."""
-        self.trial.env.check_repeats()
+        check_pairing(self.policy, self.trial)
         if not self.trial.env.repeats:
             raise InputError(
                 f"{self.trial.env.name} does not repeat its episodes, so each fit numbers its "
@@ -172,7 +173,7 @@ def dictionary_trial(trial: Trial) -> Trial:
 
     Another fit would number its features differently, and `feature:N` must keep its meaning.
     """
-    return replace(trial, sample=False).on(trial.env.seeds()).held_out()[1]
+    return replace(trial, sample=False).on(seeds_in(trial.env)).held_out()[1]
 
 
 def fitting_rows(

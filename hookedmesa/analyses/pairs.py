@@ -2,20 +2,25 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
-from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
+from typing_extensions import TypeVar
+
+from hookedmesa.episodes.trial import Trial, TrialOptions, prepare, prepare_agents
 from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.formats.sources import PolicySource, load_policy
+from hookedmesa.formats.sources import PolicySource
+from hookedmesa.interventions.donors import as_agent
+from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import told_apart
 from hookedmesa.registry import REGISTRY, build
 
 SIDE_NAMES = ("protected", "collapsed")
+Side = TypeVar("Side", bound=Agent, default=HookedMesaPolicy, covariant=True)
 
 
 @dataclass(frozen=True)
-class Pair:
+class Pair(Generic[Side]):
     """Two policies, and what to call them. `Pair.of` makes one.
 
     Attributes:
@@ -26,8 +31,8 @@ class Pair:
         readout: The one to judge on, unless the user names another.
     """
 
-    protected: HookedMesaPolicy
-    collapsed: HookedMesaPolicy
+    protected: Side
+    collapsed: Side
     names: tuple[str, str]
     name: str
     readout: str | None = None
@@ -35,7 +40,7 @@ class Pair:
     @staticmethod
     def of(
         protected: PolicySource, collapsed: PolicySource, names: tuple[str, str] | None = None
-    ) -> "Pair":
+    ) -> "Pair[Any]":
         """Load two policies as a pair.
 
         Args:
@@ -43,7 +48,7 @@ class Pair:
             collapsed: The other.
             names: By default the files' names, or their folders' if those are alike.
         """
-        first, second = load_policy(protected), load_policy(collapsed)
+        first, second = as_agent(protected), as_agent(collapsed)
         if names is None:
             infos = first.info, second.info
             ours, theirs = told_apart([i.name for i in infos], [i.source for i in infos])
@@ -51,15 +56,15 @@ class Pair:
         return Pair(first, second, names, " vs ".join(names))
 
     @property
-    def sides(self) -> tuple[HookedMesaPolicy, HookedMesaPolicy]:
+    def sides(self) -> tuple[Side, Side]:
         return self.protected, self.collapsed
 
 
 # A Pair, a bundled pair's name, or a tuple of two policy sources.
-PairSource = Pair | str | tuple[Any, Any]
+PairSource = Pair[Any] | str | tuple[Any, Any]
 
 
-def load_pair(source: PairSource, root: str | Path | None = None) -> Pair:
+def load_pair(source: PairSource, root: str | Path | None = None) -> Pair[Any]:
     """`root` is the folder of a named pair's original files."""
     if not isinstance(source, str):
         if root is not None:
@@ -80,9 +85,13 @@ def with_pairs_as_sides(sources: list[PolicySource]) -> list[PolicySource]:
     return expanded
 
 
-def prepare_pair(pair: Pair, options: TrialOptions) -> tuple[Trial, Pair]:
+def prepare_pair(
+    pair: Pair[Agent], options: TrialOptions, needs_sites: bool = True
+) -> tuple[Trial, Pair[Any]]:
     """As `prepare`, with the pair's own readout where the user names none."""
-    trial, (protected, collapsed) = prepare(pair.sides, options)
+    trial, (protected, collapsed) = (prepare if needs_sites else prepare_agents)(
+        pair.sides, options
+    )
     trial.require_interval()
     if trial.readout is None and pair.readout in trial.env.judged:
         trial = replace(trial, readout=pair.readout)

@@ -145,7 +145,7 @@ class Split:
 
 def split_of(episodes: Episodes, env: Environment) -> Split:
     row_seeds = np.repeat(episodes.seeds, episodes.alive.sum(dim=1).numpy())
-    by_episode, steps = Split.by_episode(row_seeds), env.training_steps(episodes)
+    by_episode, steps = Split.by_episode(row_seeds), env.probing.split(episodes)
     return by_episode if steps is None else Split.of(row_seeds, *steps[:, episodes.alive.numpy()])
 
 

@@ -9,26 +9,24 @@ import gymnasium
 import numpy as np
 import torch
 
+from hookedmesa.envs import simulators
 from hookedmesa.envs.channels import checked_names, known_names
-from hookedmesa.envs.gym_batch import GymBatch, Readout
+from hookedmesa.envs.gym_batch import GymBatch, Readout, Setup, had_column, parse_info_readouts
 from hookedmesa.envs.hints import check_saw_no_contact_forces, missing_wrapper
 from hookedmesa.envs.ids import has_older_bounds
-from hookedmesa.envs.info_readouts import parse_info_readouts
 from hookedmesa.envs.plan import Plan, Request
-from hookedmesa.envs.protocol import Batch, Environment, Targets, misfit
-from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Source
-from hookedmesa.envs.record import Episodes
-from hookedmesa.envs.repeatability import Rehearsal, Repeats
-from hookedmesa.envs.shared_batch import SharedBatch
-from hookedmesa.envs.simulators import Env, Simulators, may_be_reused
-from hookedmesa.envs.spaces import (
-    ARRAY_SPACES,
-    array_spaces,
-    as_target,
-    category_counts,
-    fitted_to_spaces,
-    unused_range,
+from hookedmesa.envs.protocol import (
+    Batch,
+    Environment,
+    Stepping,
+    add_note,
+    misfit,
+    observation_shapes,
 )
+from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Source
+from hookedmesa.envs.record import Readouts
+from hookedmesa.envs.simulators import Env, Simulators
+from hookedmesa.envs.spaces import ARRAY_SPACES, array_spaces, fitted_to_spaces, unused_range
 from hookedmesa.envs.wrappers.actions import FrameSkip
 from hookedmesa.envs.wrappers.table import Wrap
 from hookedmesa.errors import InputError, check_count, option
@@ -36,12 +34,14 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.registry import REGISTRY
 from hookedmesa.stats.patching import ACTION_DISTANCES
+from hookedmesa.workers import users_modules
 
 DEFAULT_STEP_CAP = 1000
 MAX_STEP_CAP = 100_000
 # A costly step hides the cost of a small batch, which fits the cache and keeps more workers busy.
-ROWS_BY_SIMULATOR = {"mujoco": 64, "box2d": 128}
+ROWS_BY_SIMULATOR = {simulators.MUJOCO: 64, simulators.BOX2D: 128}
 ROWS_IF_IMAGES, IMAGE_VALUES = 32, 4096
+UNKNOWN_STEP_SECONDS = 1e-4
 
 
 def _check_readout_names(names: list[str]) -> None:
@@ -80,6 +80,8 @@ class GymEnvironment(Environment):
     """
 
     max_rows = 256
+    # An entry of `info` is not called missing until each has run, since a sound one may never pay.
+    agents_to_come = 1
 
     def __init__(
         self,
@@ -96,54 +98,52 @@ class GymEnvironment(Environment):
         if not isinstance(source, Plan):
             request = Request.of(source, env_kwargs, wrappers, frame_stack)
             source = Plan(request, request.source or "")
-        self.readouts: dict[str, Readout] = {
-            **parse_info_readouts(info_readouts),
-            **(readouts or {}),
-        }
-        _check_readout_names(list(self.readouts))
-        self.judged = ("return", "steps", *self.readouts)
+        self._functions = dict(readouts or {})
+        entries = parse_info_readouts(info_readouts)
+        self._entries = {name: e for name, e in entries.items() if name not in self._functions}
+        _check_readout_names([*self._entries, *self._functions])
+        self.judged = ("return", "steps", *self._entries, *self._functions)
         self._follow(source, max_steps, channels)
 
     def _follow(self, plan: Plan, max_steps: int | None, channels: Sequence[str] | None) -> None:
         self._plan, self._given = plan, (max_steps, channels)
         self.factory, self.notes = plan.recipe, plan.notes
-        self.max_rows, self.repeats = type(self).max_rows, True
+        self.repeats, self.is_checked, self._seen_keys = True, False, set[str]()
         with self.factory() as sample:
             self.observation_space = sample.observation_space
             self.action_space = sample.action_space
             spec = sample.unwrapped.spec
             self.name = spec.id if spec else type(sample.unwrapped).__name__
-            limit, self.channel_names = _time_limit(sample), known_names(sample)
-            self._forgetful = isinstance(self.factory.source, str) and may_be_reused(sample)
-            module = type(sample.unwrapped).__module__
-        self._simulator = module.partition(".")[0]
-        sizes = (rows for name, rows in ROWS_BY_SIMULATOR.items() if name in module)
-        self.worker_rows = next(sizes, self.max_rows)
-        if sum(map(math.prod, self.observation_shapes())) > IMAGE_VALUES:
-            self.worker_rows = ROWS_IF_IMAGES
+            self._limits, self.channel_names = _time_limits(sample), known_names(sample)
+            self._simulator = type(sample.unwrapped).__module__.partition(".")[0]
+            family = simulators.family_of(sample)
         if channels is not None:
-            self.channel_names = checked_names(channels, self.observation_shapes())
+            self.channel_names = checked_names(channels, observation_shapes(self))
         usable = bool(array_spaces(self.observation_space))
         if not usable or not isinstance(self.action_space, ARRAY_SPACES):
             kind = type(self.action_space if usable else self.observation_space).__name__
-            such = f", such as {option('wrappers', 'FlattenObservation')}" * (not usable)
+            such = "" if usable else f", such as {option('wrappers', 'FlattenObservation')}"
             raise InputError(f"{self.name} has a {kind} space. Flatten it with a wrapper{such}.")
-        usual = min(limit or DEFAULT_STEP_CAP, MAX_STEP_CAP)
+        usual = min(*self._limits or [DEFAULT_STEP_CAP], MAX_STEP_CAP)
         self.max_steps = usual if max_steps is None else max_steps
         check_count("The step cap", self.max_steps, 1, MAX_STEP_CAP)
         if self.factory.retired:
-            self.notes += (
+            add_note(
+                self,
                 f"{self.factory.retired} is retired, so {self.factory} was run in its place. "
                 "Returns may differ from those published for the older version.",
             )
-        if limit is None or self.max_steps < limit:
-            has = "no time limit" if limit is None else f"a time limit of {limit:,} steps"
-            cut = f"episodes were cut at {self.max_steps:,} steps"
-            self.notes += (f"{self.name} has {has}; {cut}.",)
-        self._rehearsal: Rehearsal | None = None
-        self._simulators = Simulators(self.factory)
+        rows = ROWS_BY_SIMULATOR.get(family or "", self.max_rows)
+        if sum(map(math.prod, observation_shapes(self))) > IMAGE_VALUES:
+            rows = ROWS_IF_IMAGES
+        is_registered = family is not None and isinstance(self.factory.source, str)
+        self.copies_rows = is_registered and not users_modules(self.factory)
+        seconds = simulators.STEP_SECONDS.get(family or "", UNKNOWN_STEP_SECONDS)
+        self.stepping = Stepping(self.copies_rows, seconds, rows)
+        self._simulators = Simulators(self.factory, family if self.copies_rows else None)
 
-    def for_policies(self, infos: Sequence[PolicyInfo]) -> Environment:
+    def for_policies(self, infos: Sequence[PolicyInfo]) -> "GymEnvironment":
+        """This environment, with whatever these policies' side files add to it."""
         if self._plan.infos or not any(info.environment for info in infos):
             return self
         plan = Plan(self._plan.request, self._plan.fallback, infos)
@@ -157,42 +157,48 @@ class GymEnvironment(Environment):
         changes = self.factory.changes
         return super().settings() | ({"with": changes} if changes else {})
 
-    def observation_shapes(self) -> list[tuple[int, ...]]:
-        return [part.shape or () for part in array_spaces(self.observation_space).values()]
-
-    def check_repeats(self) -> None:
-        if self._rehearsal is not None:
-            return
-        with self.factory.blamed(f"Running {self.factory}"):
-            self._rehearsal = Rehearsal(self.factory, self.max_steps)
-            if self._forgetful and self._rehearsal.survives_reuse():
-                self._simulators = Simulators(self.factory, reuses=True)
-        if self._rehearsal.repeats is Repeats.ALONE:
-            self.max_rows = 1
-            self.notes += (
-                f"Copies of {self.name} share state, such as np.random, so its episodes were run "
-                "one at a time. Drawing from self.np_random lets them run as a batch.",
-            )
-        if self._rehearsal.repeats is Repeats.NEVER:
-            self.repeats = False
-            self.notes += (
-                f"{self.name} does not repeat: the same seed and actions gave different episodes. "
-                "Episodes of one seed are therefore not paired, intervals hold that noise too, "
-                "and these numbers will differ from run to run.",
-            )
-
-    def rough_seconds(self, episodes: int) -> float:
-        return episodes * self._rehearsal.seconds if self._rehearsal else 0.0
-
-    def survives_forks(self) -> bool:
-        return self._rehearsal is not None and self._rehearsal.survives_forks()
+    def on_one_instance(self) -> "GymEnvironment":
+        """The same, but an episode begins in the instance in which the last one ended."""
+        other = copy.copy(self)
+        other._simulators = Simulators(self.factory, None, reuses=True)
+        return other
 
     def start(self, seeds: list[int], device: torch.device) -> Batch:
-        return GymBatch(self._simulators, seeds, self.readouts, self.max_steps)
+        setup = Setup(self._simulators, self._entries, self._functions, self.max_steps)
+        return GymBatch(setup, seeds)
 
-    def start_sharing(self, seeds: list[int], device: torch.device) -> Batch:
-        kind = SharedBatch if self.repeats and len(set(seeds)) < len(seeds) else GymBatch
-        return kind(self._simulators, seeds, self.readouts, self.max_steps)
+    def review(self, readouts: Readouts) -> Readouts:
+        for key in dict.fromkeys(entry.key for entry in self._entries.values()):
+            had = readouts.pop(had_column(key))
+            if (had != 0).any():
+                self._seen_keys.add(key)
+            if key not in self._seen_keys and self.agents_to_come <= 1:
+                raise InputError(f"No episode's info had {key!r}.{self._keys_of_info()}")
+        self.agents_to_come -= 1
+        self._note_limits(int(readouts["steps"].max()))
+        return readouts
+
+    def _keys_of_info(self) -> str:
+        with self.factory() as env:
+            env.reset(seed=0)
+            keys = ", ".join(sorted(map(str, env.step(env.action_space.sample())[-1])))
+        return f" At a first step it had: {keys or 'nothing'}."
+
+    def _note_limits(self, longest: int) -> None:
+        limit = min(self._limits, default=math.inf)
+        # A limit further out than another was meant to raise it.
+        asked = self._given[0] or (self._limits or [0])[0]
+        if longest >= self.max_steps and self.max_steps < limit:
+            has = f"a time limit of {limit:,} steps" if limit < MAX_STEP_CAP else "a longer limit"
+            has = has if self._limits else "no time limit"
+            add_note(self, f"{self.name} has {has}; episodes were cut at {self.max_steps:,} steps.")
+        elif limit <= longest < asked:
+            remedy = option("env_kwargs", f"max_episode_steps={asked}")
+            add_note(
+                self,
+                f"The time limit of {self.name} ended episodes at {limit:,} steps, before the "
+                f"{asked:,} that were allowed. For an id, {remedy} raises it.",
+            )
 
     def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
         policy = self._plan.admitted(policy, self.observation_space)
@@ -203,35 +209,25 @@ class GymEnvironment(Environment):
         try:
             return fitted_to_spaces(policy, self.observation_space, self.action_space, explained)
         except InputError as error:
-            name = self.name + f" (for {self.factory.retired})" * bool(self.factory.retired)
+            name = f"{self.name} (for {old})" if (old := self.factory.retired) else self.name
             hint = missing_wrapper(policy, self.observation_space, self._simulator)
             raise misfit(policy, name, f"{error} {hint}".strip()) from error.__cause__
 
     def remarks(self, policy: HookedMesaPolicy) -> list[str]:
         return self._plan.remarks(policy.info) + unused_range(policy, self.action_space)
 
-    def probe_targets(self, episodes: Episodes) -> Targets:
-        space = self.action_space
-        return {
-            "return_to_go": episodes.rewards.flip(1).cumsum(1).flip(1),
-            "action": as_target(
-                episodes.actions, category_counts(space), getattr(space, "start", 0)
-            ),
-        }
 
-
-def _time_limit(env: Env) -> int | None:
-    """The most steps that an episode can take, counted outside any wrapper that repeats them."""
+def _time_limits(env: Env) -> list[int]:
+    """Those of all its layers, in steps as they are counted outside any wrapper that repeats."""
     task: Any = env
-    if isinstance(env, gymnasium.wrappers.TimeLimit):
-        return env._max_episode_steps
     if isinstance(env, gymnasium.Wrapper):
-        inner = _time_limit(env.env)
-        if isinstance(env, gymnasium.wrappers.AtariPreprocessing):
-            return inner and math.ceil(inner / env.frame_skip)
-        return inner and math.ceil(inner / env.skip) if isinstance(env, FrameSkip) else inner
-    # These simulators count for themselves.
-    if hasattr(task, "ale"):
-        frames = task.ale.getInt("max_num_frames_per_episode")
-        return math.ceil(frames / int(np.min(task._frameskip))) or None
-    return int(task.max_steps) if hasattr(task, "gen_obs_grid") else None
+        skip = env.skip if isinstance(env, FrameSkip) else 1
+        skip = env.frame_skip if isinstance(env, gymnasium.wrappers.AtariPreprocessing) else skip
+        own = [env._max_episode_steps] if isinstance(env, gymnasium.wrappers.TimeLimit) else []
+        return [*own, *(math.ceil(limit / skip) for limit in _time_limits(env.env))]
+    # These simulators count for themselves, and BabyAI's levels set their limit at each reset.
+    if hasattr(task, "ale") and (frames := task.ale.getInt("max_num_frames_per_episode")):
+        return [math.ceil(frames / int(np.min(task._frameskip)))]
+    if hasattr(task, "gen_obs_grid"):
+        return [int(task.max_steps) if getattr(task, "fixed_max_steps", True) else MAX_STEP_CAP]
+    return []

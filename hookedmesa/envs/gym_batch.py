@@ -1,25 +1,36 @@
-"""Gymnasium environments as a batch: one instance for each seed, and no autoreset."""
+"""Gymnasium environments as a batch: one instance for each episode, and no autoreset."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, SupportsFloat
+from statistics import fmean
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
-from hookedmesa.envs.protocol import Batch
-from hookedmesa.envs.simulators import Env, Simulators
+from hookedmesa import user_code
+from hookedmesa.envs.protocol import FAILURE, Batch, Stepped
+from hookedmesa.envs.simulators import Simulators
 from hookedmesa.envs.spaces import array_spaces
-from hookedmesa.errors import InputError
+from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.policy.step import Info
 from hookedmesa.policy.trees import Rows
 
 _IMMUTABLE = (float, int, str, np.generic, type(None))
+_SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "last": lambda values: values[-1],
+    "sum": sum,
+    "mean": fmean,
+    "min": min,
+    "max": max,
+}
 
 
 @dataclass
@@ -40,7 +51,50 @@ class Trajectory:
 
 
 Readout = Callable[[Trajectory], float]
-Stepped = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+
+def info_entry(info: Any, key: str) -> Any:
+    """A dot goes into a nested dict. None if the entry is not there."""
+    if not isinstance(info, Mapping):
+        return None
+    outer, dot, inner = key.partition(".")
+    return info_entry(info.get(outer), inner) if dot and key not in info else info.get(key)
+
+
+@dataclass(frozen=True)
+class InfoReadout:
+    """One entry of `info`, summarised over the steps that have it."""
+
+    key: str
+    summary: str
+
+    @property
+    def name(self) -> str:
+        word = re.sub(r"\W", "_", self.key).lower()
+        return word if self.summary == "last" else f"{word}_{self.summary}"
+
+    def of(self, found: list[Any]) -> float:
+        values = [np.asarray(value) for value in found]
+        if any(value.size != 1 or value.dtype.kind not in "biuf" for value in values):
+            raise InputError(f"info[{self.key!r}] is not one number, so it cannot be a readout.")
+        numbers = [float(value.item()) for value in values]
+        # A cost that is given only when it is paid adds up to 0.
+        if not numbers or any(map(math.isnan, numbers)):
+            return 0.0 if self.summary == "sum" and not numbers else math.nan
+        return _SUMMARIES[self.summary](numbers)
+
+
+def parse_info_readouts(entries: Sequence[str] | str) -> dict[str, InfoReadout]:
+    """By name, from `KEY` or `KEY:SUMMARY`."""
+    readouts: dict[str, InfoReadout] = {}
+    for entry in [entries] if isinstance(entries, str) else entries:
+        key, colon, summary = entry.rpartition(":")
+        readout = InfoReadout(key, summary) if colon else InfoReadout(entry, "last")
+        if readout.summary not in _SUMMARIES:
+            raise unknown_name("summary", summary, _SUMMARIES)
+        if readouts.setdefault(readout.name, readout) != readout:
+            raise InputError(f"Two entries of info would both be called {readout.name}.")
+    return readouts
 
 
 def snapshot(value: Any) -> Any:
@@ -55,43 +109,89 @@ def snapshot(value: Any) -> Any:
     return copy.deepcopy(value) if isinstance(value, Tensor | set | Sequence) else value
 
 
-def action_mask(env: Env, info: Info) -> Any:
-    """As sb3-contrib finds it, or else as Gymnasium's own tasks give it. None if there is none."""
-    if env.has_wrapper_attr("action_masks"):
-        return snapshot(env.get_wrapper_attr("action_masks")())
-    return info.get("action_mask")
+@dataclass(frozen=True)
+class Setup:
+    """What the episodes of an environment have in common."""
+
+    simulators: Simulators
+    entries: Mapping[str, InfoReadout]
+    functions: Mapping[str, Readout]
+    cap: int
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(entry.key for entry in self.entries.values()))
 
 
 class Episode:
-    def __init__(
-        self, simulators: Simulators, seed: int, readouts: Mapping[str, Readout], cap: int
-    ) -> None:
-        self.simulators, self.functions, self.cap = simulators, readouts, cap
-        self.env = simulators.take()
-        self.obs, self.info = snapshot(self.env.reset(seed=seed))
-        self.running, self.total, self.steps = True, 0.0, 0
-        self.results = [0.0] * len(readouts)
-        self.trajectory = Trajectory([self.obs])
-        # A batch of long episodes of images would not fit in memory.
-        self.keeps_obs = any(getattr(f, "needs_observations", True) for f in readouts.values())
+    """It keeps of its past only what its readouts need, and what it takes to be copied."""
+
+    def __init__(self, setup: Setup, seed: int) -> None:
+        self.setup, self.seed, self.env = setup, seed, setup.simulators.take()
+        with user_code.running(f"The reset on seed {seed}"):
+            self.obs, self.info = snapshot(self.env.reset(seed=seed))
+        self.running, self.steps = True, 0
+        self.found: dict[str, list[Any]] = {key: [] for key in setup.keys}
+        self.past = Trajectory([self.obs])
+        self.replays = bool(setup.simulators.family) and not setup.simulators.restores(self.env)
+        self.results = [math.nan] * (len(setup.entries) + len(setup.functions) + len(self.found))
 
     def step(self, action: Any) -> float:
-        sent = snapshot(action) if self.functions else None
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        if self.replays or self.setup.functions:
+            self.past.actions.append(snapshot(action))
+        try:
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            reward = float(reward)
+        # It is anyone's simulator, and its failure need cost no other episode.
+        except (Exception, SystemExit) as error:
+            self.running, self.info = False, {FAILURE: error}
+            return math.nan
         self.obs = obs.copy() if type(obs) is np.ndarray else snapshot(obs)
-        self.info, reward = snapshot(info) if info else {}, float(reward)
-        self.total += reward
+        self.info = snapshot(info) if info else {}
         self.steps += 1
-        if self.functions:
-            self.trajectory.observations += [self.obs] * self.keeps_obs
-            self.trajectory.actions.append(sent)
-            self.trajectory.rewards.append(reward)
-            self.trajectory.infos.append(self.info)
-        if terminated or truncated or self.steps == self.cap:
-            self.running = False
-            self.simulators.give_back(self.env)
-            self.results = [float(readout(self.trajectory)) for readout in self.functions.values()]
+        for key, values in self.found.items():
+            if (value := info_entry(self.info, key)) is not None:
+                values.append(value)
+        if self.setup.functions:
+            self.past.observations.append(self.obs)
+            self.past.rewards.append(reward)
+            self.past.infos.append(self.info)
+        if terminated or truncated or self.steps == self.setup.cap:
+            self._end()
         return reward
+
+    def _end(self) -> None:
+        self.running = False
+        self.setup.simulators.give_back(self.env)
+        self.results = [
+            *(entry.of(self.found[entry.key]) for entry in self.setup.entries.values()),
+            *(float(function(self.past)) for function in self.setup.functions.values()),
+            *(float(bool(values)) for values in self.found.values()),
+        ]
+
+    def copy(self) -> Self:
+        """From its simulator's state where that can be saved, and else from its seed."""
+        if self.replays or not self.steps:
+            again = type(self)(self.setup, self.seed)
+            for action in self.past.actions:
+                again.step(action)
+            return again
+        other = copy.copy(self)
+        other.env = self.setup.simulators.restored(self.env)
+        other.found = {key: list(values) for key, values in self.found.items()}
+        other.past = Trajectory(*map(list, vars(self.past).values()))
+        return other
+
+    def mask(self) -> Any:
+        """As sb3-contrib finds it, or else as Gymnasium's own tasks give it."""
+        if self.env.has_wrapper_attr("action_masks"):
+            return self.env.get_wrapper_attr("action_masks")()
+        if "action_mask" not in self.info:
+            raise InputError(
+                "The policy was trained with action masks, and this environment gives none. It "
+                "needs an action_masks() method, or action_mask in its info."
+            )
+        return self.info["action_mask"]
 
 
 def _as_rows(arrays: list[Any], space: gymnasium.Space[Any]) -> Shaped[Tensor, "row ..."]:
@@ -101,18 +201,19 @@ def _as_rows(arrays: list[Any], space: gymnasium.Space[Any]) -> Shaped[Tensor, "
     return torch.from_numpy(np.array(arrays, dtype=np.float64).reshape(len(arrays), -1))
 
 
+def had_column(key: str) -> str:
+    """The readout that says whether an episode's `info` ever had the key."""
+    return f"had {key}"
+
+
 class GymBatch(Batch):
-    def __init__(
-        self, simulators: Simulators, seeds: list[int], readouts: Mapping[str, Readout], cap: int
-    ) -> None:
-        self._names = ("return", "steps", *readouts)
-        self._episodes = [Episode(simulators, seed, readouts, cap) for seed in seeds]
+    def __init__(self, setup: Setup, seeds: list[int]) -> None:
+        self._names = (*setup.entries, *setup.functions, *map(had_column, setup.keys))
+        self._episodes = [Episode(setup, seed) for seed in seeds]
+        if len({id(episode.env.unwrapped) for episode in self._episodes}) < len(seeds):
+            raise InputError("The environment factory must make a new environment at each call.")
         first = self._episodes[0].env
         self._observed, self._actions = array_spaces(first.observation_space), first.action_space
-
-    @property
-    def running(self) -> Bool[Tensor, " row"]:
-        return torch.from_numpy(np.array([episode.running for episode in self._episodes]))
 
     def observe(self) -> Rows:
         seen = [episode.obs for episode in self._episodes]
@@ -124,34 +225,33 @@ class GymBatch(Batch):
         return [episode.info for episode in self._episodes]
 
     def masks(self) -> Bool[Tensor, "row output"]:
-        masks = [action_mask(episode.env, episode.info) for episode in self._episodes]
-        if any(mask is None for mask in masks):
-            raise InputError(
-                "The policy was trained with action masks, and this environment gives none. It "
-                "needs an action_masks() method, or action_mask in its info."
-            )
-        return torch.from_numpy(np.array([np.hstack(mask) for mask in masks], dtype=bool))
+        return torch.from_numpy(np.array([np.hstack(e.mask()) for e in self._episodes], bool))
 
-    def step(self, action: Shaped[Tensor, "row ..."]) -> Float[Tensor, " row"]:
-        space = self._actions
-        rows = action.cpu().numpy().astype(space.dtype).reshape(-1, *(space.shape or ()))
-        return torch.from_numpy(self._send(rows))
-
-    def _send(self, actions: Shaped[np.ndarray, "row ..."]) -> Float[np.ndarray, " row"]:
-        each = zip(self._episodes, self._as_sent(actions), strict=True)
-        return np.array([episode.step(action) for episode, action in each])
-
-    def _as_sent(self, actions: Shaped[np.ndarray, "row ..."]) -> Iterable[Any]:
-        return actions.tolist() if isinstance(self._actions, spaces.Discrete) else actions
+    def step(self, action: Shaped[Tensor, "row ..."]) -> Stepped:
+        space, dtype = self._actions, self._actions.dtype
+        # A Box of whole numbers is sent what the policy gave, as its trainer sent it.
+        if isinstance(space, spaces.Box) and space.dtype.kind != "f":
+            dtype = np.dtype(np.float32)
+        rows = action.cpu().numpy().astype(dtype).reshape(-1, *(space.shape or ()))
+        sent = rows.tolist() if isinstance(space, spaces.Discrete) else rows
+        rewards = [episode.step(own) for episode, own in zip(self._episodes, sent, strict=True)]
+        ended = [not episode.running for episode in self._episodes]
+        return torch.from_numpy(np.array(rewards)), torch.from_numpy(np.array(ended))
 
     def readouts(self) -> dict[str, Shaped[Tensor, " row"]]:
-        table = [[episode.total, episode.steps, *episode.results] for episode in self._episodes]
-        return dict(zip(self._names, torch.from_numpy(np.array(table)).T, strict=True))
+        if not self._names:
+            return {}
+        table = torch.from_numpy(np.array([episode.results for episode in self._episodes]))
+        return dict(zip(self._names, table.T, strict=True))
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
-        self._episodes = [self._episodes[row] for row in rows.tolist()]
-
-    def close(self) -> None:
-        for episode in self._episodes:
+        before, left = self._episodes, dict(enumerate(self._episodes))
+        self._episodes = [
+            left.pop(row) if row in left else before[row].copy() for row in rows.tolist()
+        ]
+        for episode in left.values():
             if episode.running:
                 episode.env.close()
+
+    def close(self) -> None:
+        self.keep(torch.zeros(0, dtype=torch.int64))

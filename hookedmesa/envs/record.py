@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
-from hookedmesa.errors import InputError, unknown_name
+from hookedmesa.errors import InputError, check_count, unknown_name
 from hookedmesa.policy.hooks import ActivationCache
 from hookedmesa.policy.step import Info
 
@@ -59,6 +59,19 @@ class Infos(Sequence[list[Info]]):
         return torch.from_numpy(table)
 
 
+@dataclass(frozen=True, eq=False)
+class Moment:
+    """A point in an episode, from which an `Arm` can branch. `Episodes.moment` gives one.
+
+    Attributes:
+        seed: The episode's.
+        actions: Those that were sent before it.
+    """
+
+    seed: int
+    actions: Shaped[Tensor, "_step ..."]
+
+
 @dataclass(frozen=True)
 class Episodes:
     """What `rollout` gives. Row i is `seeds[i]`, and steps after an episode's end are zero.
@@ -85,6 +98,17 @@ class Episodes:
     state: dict[str, Table]
     infos: Infos
     cache: ActivationCache
+
+    def moment(self, episode: int, step: int) -> Moment:
+        """Just before an episode takes that step.
+
+        Args:
+            episode: Its row.
+            step: Counted from 0, or back from the episode's end if it is negative.
+        """
+        length = int(self.alive[episode].sum())
+        check_count(f"A step of episode {episode}", step, -length, length - 1)
+        return Moment(self.seeds[episode], self.actions[episode, : step % length].clone())
 
     def __repr__(self) -> str:
         return f"Episodes({len(self.seeds)} seeds, readouts: {', '.join(self.readouts)})"

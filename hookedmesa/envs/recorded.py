@@ -5,10 +5,20 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from hookedmesa.envs.protocol import MAX_FIT_SEEDS, MAX_SEEDS, Batch, Environment, Targets, misfit
+from hookedmesa.envs.protocol import (
+    Batch,
+    Environment,
+    Judging,
+    Probing,
+    Stepped,
+    Stepping,
+    Targets,
+    misfit,
+)
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.recordings import MARKERS, Arrays, read_layout, standardised
 from hookedmesa.envs.spaces import as_target, check_shapes
@@ -19,6 +29,7 @@ from hookedmesa.policy.trees import Rows, leaves, mapped, take
 
 AGREEMENTS = ("action_agreement", "second_action_agreement")
 NAME = "the recorded observations"
+MAX_EPISODES = 20_000
 
 
 class _RecordedBatch(Batch):
@@ -28,15 +39,11 @@ class _RecordedBatch(Batch):
         self._clock = 0
         self._errors = torch.zeros(len(episodes), len(owner.judged), dtype=torch.float64)
 
-    @property
-    def running(self) -> Bool[Tensor, " row"]:
-        return self._lengths > self._clock
-
     def observe(self) -> Rows:
         rows: Rows = take(self._owner.rows, self._first + self._clock)
         return rows
 
-    def step(self, action: Shaped[Tensor, "row ..."]) -> Float[Tensor, " row"]:
+    def step(self, action: Shaped[Tensor, "row ..."]) -> Stepped:
         expected = self._owner.reference_actions[self._first + self._clock]
         taken = action.cpu().reshape(len(action), 1, -1).double()
         if self._owner.reference.head.discrete:
@@ -45,15 +52,14 @@ class _RecordedBatch(Batch):
             error = (taken - expected).norm(dim=-1) / self._owner.action_spread
         self._errors += error
         self._clock += 1
-        return 1 - error[:, 0]
+        return 1 - error[:, 0], self._lengths <= self._clock
 
     def masks(self) -> None:
         raise InputError("The policy was trained with action masks, and a recording has none.")
 
     def readouts(self) -> dict[str, Shaped[Tensor, " row"]]:
         agreement = 1 - self._errors / self._lengths[:, None]
-        totals = {"return": agreement[:, 0] * self._lengths, "steps": self._lengths}
-        return dict(zip(AGREEMENTS, agreement.T, strict=False)) | totals
+        return dict(zip(AGREEMENTS, agreement.T, strict=False))
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
         self._first, self._lengths = self._first[rows], self._lengths[rows]
@@ -90,12 +96,11 @@ class RecordedObservations(Environment):
     """
 
     name = NAME
-    main_readout = AGREEMENTS[0]
+    file: str | None = None
+    judging, stepping, is_checked = Judging(AGREEMENTS[0]), Stepping(is_known=True), True
     directions: Mapping[str, int] = dict.fromkeys(AGREEMENTS, 1)
 
     def __init__(self, arrays: Arrays, references: Sequence[HookedMesaPolicy]) -> None:
-        if not references:
-            raise InputError("A controller runs only in its own environment, not on recordings.")
         self.reference = references[0]
         markers = {name: arrays[name] for name in MARKERS if name in arrays}
         arrays = {key: array for key, array in arrays.items() if key not in MARKERS}
@@ -103,7 +108,7 @@ class RecordedObservations(Environment):
         discrete = any(part.categories for part in parts_of(self.reference.encoder).values())
         recording = read_layout(arrays, markers, front, discrete)
         self._recording = recording
-        check_count("The number of recorded episodes", len(recording.lengths), 1, MAX_SEEDS)
+        check_count("The number of recorded episodes", len(recording.lengths), 1, MAX_EPISODES)
         # Numbers and vectors become rows of float64, as a simulator's do.
         tensors = {
             key: torch.from_numpy(
@@ -112,6 +117,9 @@ class RecordedObservations(Environment):
             for key, rows in recording.rows.items()
         }
         self.rows: Rows = tensors.get("", tensors)
+        boxes = {key: spaces.Box(-np.inf, np.inf, part.shape[1:]) for key, part in tensors.items()}
+        self.observation_space = boxes.get("") or spaces.Dict(list(boxes.items()))
+        self.action_space = spaces.Box(-np.inf, np.inf, self.reference.site("action").shape)
         self.lengths = torch.from_numpy(recording.lengths)
         self.firsts = self.lengths.cumsum(0) - self.lengths
         self.max_steps = int(self.lengths.max())
@@ -171,7 +179,11 @@ class RecordedObservations(Environment):
             return policy.variant(head=head.with_bounds(-np.inf, np.inf))
         return policy
 
-    def probe_targets(self, episodes: Episodes) -> Targets:
+    @property
+    def probing(self) -> Probing:
+        return Probing(self._targets, split=self._training_steps)
+
+    def _targets(self, episodes: Episodes) -> Targets:
         head, targets = self.reference.head, {}
         if isinstance(self.rows, Tensor) and self.rows.ndim == 2:
             categories = parts_of(self.reference.encoder)[""].categories
@@ -179,7 +191,7 @@ class RecordedObservations(Environment):
         counts = (head.sizes or [self.reference.outputs]) if head.kind == "argmax" else None
         return targets | {"action": as_target(episodes.actions, counts)}
 
-    def training_steps(self, episodes: Episodes) -> Bool[np.ndarray, "2 episode step"] | None:
+    def _training_steps(self, episodes: Episodes) -> Bool[np.ndarray, "2 episode step"] | None:
         """Blocks are not independent, so the rows are cut once, with a gap before the cut.
 
         The cut is at the largest jump near four fifths of the way, where an episode most likely
@@ -200,18 +212,3 @@ class RecordedObservations(Environment):
         for rows in leaves(self.rows):
             digest.update(rows.numpy().data)
         return super().settings() | {"sha256": digest.hexdigest()}
-
-    def seeds(self, count: int | None = None, start: int | None = None) -> list[int]:
-        first, available = start or 0, len(self.lengths)
-        check_count("The first recorded episode", first, 0, available - 1)
-        count = available - first if count is None else count
-        check_count("The number of recorded episodes", count, 1, available - first)
-        return list(range(first, first + count))
-
-    def held_out(self, seeds: list[int], fit_start: int | None) -> tuple[list[int], list[int]]:
-        if fit_start is not None:
-            return seeds, self.seeds(None, fit_start)[: min(len(seeds), MAX_FIT_SEEDS)]
-        if len(seeds) < 4:
-            raise InputError("Fitting on one half and scoring the other needs 4 recorded episodes.")
-        half = len(seeds) // 2
-        return seeds[half:], seeds[: min(half, MAX_FIT_SEEDS)]

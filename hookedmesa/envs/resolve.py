@@ -6,12 +6,12 @@ from typing import Any, TypedDict
 
 import gymnasium
 
-from hookedmesa.envs.gym_adapter import GymEnvironment
+from hookedmesa.envs.gym_adapter import MAX_STEP_CAP, GymEnvironment
 from hookedmesa.envs.plan import Plan, Request
 from hookedmesa.envs.protocol import Environment
 from hookedmesa.envs.recipe import Source
 from hookedmesa.envs.wrappers.table import Wrap
-from hookedmesa.errors import InputError, option
+from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.registry import REGISTRY
 
@@ -44,6 +44,20 @@ def refuse_gym_options(options: Mapping[str, object], reason: str) -> None:
             raise InputError(f"{option(name)} goes with a Gymnasium environment; {reason}.")
 
 
+def _by_default(infos: Sequence[PolicyInfo]) -> str:
+    """The bundled environment, unless a policy comes from elsewhere and merely has its sizes."""
+    for info in infos:
+        is_users = info.format == "controller" and info.name not in REGISTRY.policies
+        is_ours = info.tier or info.source is None or info.format.startswith(("hookedmesa", "Mesa"))
+        if is_users or not is_ours:
+            raise InputError(
+                f"{info.name} does not say where it runs. Name its environment with "
+                f"{option('env', 'ID')}, or pass {option('observations', 'FILE')}. The bundled one "
+                f"is {REGISTRY.default_environment}."
+            )
+    return REGISTRY.default_environment
+
+
 def resolve_environment(
     env: EnvSource, options: GymOptions | None = None, infos: Sequence[PolicyInfo] = ()
 ) -> Environment:
@@ -51,13 +65,17 @@ def resolve_environment(
     options = options or {}
     if isinstance(env, Environment):
         refuse_gym_options(options, f"give it to the {type(env).__name__} instead")
-        return env.for_policies(infos)
+        for name in ("observation_space", "action_space", "max_steps"):
+            if not hasattr(env, name):
+                raise InputError(f"{env.name} needs the attribute {name}.")
+        check_count("The step cap", env.max_steps, 1, MAX_STEP_CAP)
+        return env.for_policies(infos) if isinstance(env, GymEnvironment) else env
     if isinstance(env, gymnasium.Env):
         raise InputError("Each seed needs its own environment: pass a function that makes one.")
     request = Request.of(
         env, options.get("env_kwargs"), options.get("wrappers"), options.get("frame_stack")
     )
-    source = request.first_source(infos) or REGISTRY.default_environment
+    source = request.first_source(infos) or _by_default(infos)
     plan = Plan(request, source, infos)
     # A bundled environment's Gymnasium form is slower, and serves where there is something to wrap.
     has_gym_form = plan.recipe.changes and str(source) in gymnasium.registry

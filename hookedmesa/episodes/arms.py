@@ -1,74 +1,236 @@
-"""The actor of a sweep: one policy, with each arm's interventions on that arm's rows."""
+"""Arms, and the runner that gives each arm's rows that arm's agent and interventions."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from hookedmesa.episodes.loop import Move
-from hookedmesa.episodes.rows import joined, size
-from hookedmesa.episodes.runner import Runner
-from hookedmesa.episodes.spans import Arm, Span, Values, spans_of
+from hookedmesa.envs.record import Moment
+from hookedmesa.episodes.runner import (
+    ControllerRunner,
+    Move,
+    NetworkRunner,
+    Runner,
+    Values,
+    joined,
+    size,
+)
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.interventions.donors import Live
-from hookedmesa.interventions.intervention import as_site_rows
+from hookedmesa.interventions.edits import Replace, UnitEdit
+from hookedmesa.interventions.intervention import (
+    Agent,
+    Decider,
+    Intervention,
+    JointCondition,
+    as_site_rows,
+    unwrapped,
+)
+from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.sites import ACTION, is_critics
+from hookedmesa.policy.hooks import HookList
+from hookedmesa.policy.kernels import SameInAnyBatch
+from hookedmesa.policy.sites import ACTION, Site, is_critics, per_unit
 from hookedmesa.policy.step import RowIndex, Step
+from hookedmesa.policy.wiring import Tap
+
+# Kept like a site: whether any intervention acted on each row. Where an arm ends with a live donor,
+# only that hand-over counts, since the agent that it relieves may have interventions of its own.
+EDITED = "edited"
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One side of a comparison in a `sweep`. What it leaves out is the sweep's.
+
+    Args:
+        agent: Whatever `evaluate` takes.
+        env: Whatever `Trial.of` takes.
+        seeds: Its own. A `Moment` in place of a seed makes a branch: the episode is as it was up to
+            there, the agent has seen all of that, and then it acts.
+        interventions: On the agent. In a branch they act from its moment on.
+        name: What errors and notes call it.
+    """
+
+    agent: Any = None
+    env: Any = None
+    seeds: Sequence[int | Moment] | None = None
+    interventions: Sequence[Intervention] = ()
+    name: str = ""
+
+
+@dataclass
+class _Span:
+    """Neighbouring arms whose interventions can be applied in one call.
+
+    Attributes:
+        own: Each arm's. They are one object, or differ only in their units or their `when`.
+        first: The first arm's position.
+        counts: Whether it counts for `EDITED`.
+        units: Which each arm replaces, if they differ.
+        decide: Their `when`, if they differ.
+    """
+
+    own: list[Intervention]
+    site: Site
+    first: int
+    counts: bool
+    units: Bool[Tensor, "arm unit"] | None = None
+    decide: Decider | None = None
+
+    def takes(self, other: Intervention) -> bool:
+        mine = self.own[0]
+        is_live = type(mine.donor) is Live and mine.donor == other.donor
+        if mine is other or mine.site != other.site or not (is_live or mine.donor is other.donor):
+            return mine is other
+        joint = isinstance(mine.when, JointCondition) and type(mine.when) is type(other.when)
+        replaces = type(mine.edit) is Replace and type(other.edit) is Replace
+        return (
+            replaces
+            and mine.replaces_all == other.replaces_all
+            and (joint or mine.when is other.when)
+        )
+
+    def finish(self) -> None:
+        mine = self.own[0]
+        if not mine.replaces_all and any(each.edit is not mine.edit for each in self.own):
+            none = torch.zeros(self.site.units, dtype=torch.bool)
+            self.units = torch.stack([each.edit(none, ~none) for each in self.own])
+        if isinstance(mine.when, JointCondition):
+            self.decide = mine.when.together([each.when for each in self.own])  # type: ignore[misc]
+
+
+def _spans(arms: Sequence[Sequence[Intervention]], site_of: Callable[[str], Site]) -> list[_Span]:
+    """Every arm's first intervention, then every arm's second, and so on."""
+    spans: list[_Span] = []
+    for position in range(max(map(len, arms))):
+        last = None
+        for number, arm in enumerate(arms):
+            if position >= len(arm):
+                last = None
+            elif last is not None and last.takes(arm[position]):
+                last.own.append(arm[position])
+            else:
+                counts = position == len(arm) - 1 or type(arm[-1].donor) is not Live
+                last = _Span([arm[position]], site_of(arm[position].site), number, counts)
+                spans.append(last)
+    for span in spans:
+        span.finish()
+    return spans
 
 
 class _Edit(NamedTuple):
-    span: Span
+    span: _Span
     rows: RowIndex
     donated: Values
 
 
-def replaces_whole_sites(arms: Sequence[Arm]) -> bool:
-    return all(len(arm) <= 1 and all(each.replaces_all for each in arm) for arm in arms)
+def _cast(site: str, donated: Values, dtype: torch.dtype) -> Values:
+    if donated.dtype == dtype:
+        return donated
+    if not dtype.is_floating_point and not (donated == donated.to(dtype)).all():
+        raise InputError(f"{site} holds whole numbers, and its donor gave others.")
+    return donated.to(dtype)
 
 
-class ArmsActor:
+@dataclass
+class Runners:
+    """Makes them for a trial. Each network is fitted and packed once."""
+
+    trial: Trial
+    exact: bool = False
+    _ready: dict[HookedMesaPolicy, HookedMesaPolicy] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Runners, (self.trial.on([]), self.exact)
+
+    def of(self, agent: Agent, hooks: HookList = ()) -> Runner:
+        driver, interventions = unwrapped(agent)
+        if interventions:
+            return _Intervening(self, self.of(driver, hooks), [interventions], None)
+        if isinstance(driver, Controller):
+            if hooks:
+                raise InputError(f"{driver.info.name} is a controller, with no network to hook.")
+            return ControllerRunner(self.trial.fitted(driver), self.trial.env, self.trial.sample)
+        if driver not in self._ready:
+            fitted = self.trial.fitted(driver)
+            self._ready[driver] = fitted if self.exact else fitted.for_episodes()
+        return NetworkRunner(self._ready[driver], self.trial.sample, hooks)
+
+    def of_arms(self, arms: Mapping[int, Arm], hooks: HookList) -> Runner:
+        """By their numbers, which rise. Their agents are networks or controllers."""
+        groups: dict[int, Runner] = {}
+        for driver, alike in groupby(arms, key=lambda number: arms[number].agent):
+            numbers, runner = list(alike), self.of(driver, hooks)
+            lists = [arms[number].interventions for number in numbers]
+            groups[numbers[0]] = _Intervening(self, runner, lists, np.array(numbers))
+        return _Abreast(groups) if len(groups) > 1 else groups[min(groups)]
+
+
+class _Intervening(Runner):
+    """One driver, with each arm's interventions. Without `numbers`, all rows are of one arm."""
+
     def __init__(
         self,
-        recipient: Runner,
-        arms: Sequence[Arm],
-        trial: Trial,
-        keep: Collection[str] = (),
-        packed: bool = True,
+        runners: Runners,
+        driver: Runner,
+        arms: Sequence[Sequence[Intervention]],
+        numbers: Int[np.ndarray, " arm"] | None,
     ) -> None:
-        self.recipient, self.keep = recipient, keep
-        self._spans = spans_of(arms, recipient.policy.site)
-        self._sites = {span.intervention.site: span.site for span in self._spans}
-        self._live: dict[HookedMesaPolicy, Runner] = {}
-        for span in self._spans:
-            donor = span.intervention.donor
-            if type(donor) is Live:
-                if donor.policy not in self._live:
-                    self._live[donor.policy] = Runner(donor.policy, trial, packed=packed)
-                runner = self._live[donor.policy]
-                runner.follows_critic |= is_critics(runner.policy.site(span.intervention.site).name)
-        self._skips = not keep and replaces_whole_sites(arms) and recipient.can_skip_to(self._sites)
-        self._first_places = torch.arange(len(arms) + 1, device=trial.device) * len(trial.seeds)
-        self._places: Tensor | None = None
-        self._present: list[tuple[Span, slice]] = []
+        self._driver, self._numbers, self._spans = driver, numbers, _spans(arms, driver.site)
+        self._rounding = nullcontext() if runners.exact else SameInAnyBatch()
+        self._live: dict[Agent, Runner] = {}
+        for each in (span.own[0] for span in self._spans):
+            if type(each.donor) is Live:
+                if each.donor.policy not in self._live:
+                    self._live[each.donor.policy] = runners.of(each.donor.policy)
+                donor = self._live[each.donor.policy]
+                donor.follows_critic |= is_critics(donor.site(each.site).name)
+        everyone = [driver, *self._live.values()]
+        self._with_state = [each for each in everyone if each.has_state]
+        self.has_state = bool(self._with_state)
+        self.needs_masks = any(each.needs_masks for each in everyone)
+        # Where a site is replaced whole, the layers before it need not run.
+        self._skips = (
+            isinstance(driver, NetworkRunner)
+            and all(len(arm) <= 1 for arm in arms)
+            and all(span.own[0].replaces_all or span.site.name == ACTION for span in self._spans)
+            and driver.can_skip_to({span.own[0].site for span in self._spans})
+        )
+        self._arms = np.zeros(0, int)
+        self._present: list[tuple[_Span, slice]] = []
 
-    @property
-    def needs_masks(self) -> bool:
-        return any(runner.policy.head.masked for runner in (self.recipient, *self._live.values()))
+    def site(self, name: str) -> Site:
+        return self._driver.site(name)
 
-    def _active(self, step: Step) -> list[tuple[Span, RowIndex]]:
-        if step.places is not self._places:
-            self._places = step.places
-            edges = torch.searchsorted(step.places, self._first_places).tolist()
-            held = (span for span in self._spans if edges[span.first] < edges[span.end])
-            self._present = [(span, slice(edges[span.first], edges[span.end])) for span in held]
-        active: list[tuple[Span, RowIndex]] = []
+    def tell(self, step: Step, sent: Values, reward: Float[Tensor, " row"]) -> None:
+        for runner in self._with_state:
+            runner.tell(step, sent, reward)
+
+    def _active(self, step: Step) -> list[tuple[_Span, RowIndex]]:
+        # Rows only ever leave a batch.
+        if len(step.rows) != len(self._arms):
+            own = step.arms.cpu().numpy()
+            self._arms = 0 * own if self._numbers is None else self._numbers.searchsorted(own)
+            ends = ([span.first, span.first + len(span.own)] for span in self._spans)
+            edges = zip(self._spans, self._arms.searchsorted(list(ends)).tolist(), strict=True)
+            self._present = [(span, slice(a, b)) for span, (a, b) in edges if a < b]
+        active: list[tuple[_Span, RowIndex]] = []
         for span, rows in self._present:
-            each = span.intervention
-            chosen = True if each.when is None else each.chosen_rows(step.only(rows))
+            chosen: bool | Tensor = True
+            if span.decide is not None:
+                holds = np.flatnonzero(span.decide(step.only(rows), self._arms[rows] - span.first))
+                chosen = torch.from_numpy(holds).to(step.rows.device) if len(holds) else False
+            elif span.own[0].when is not None:
+                chosen = span.own[0].chosen_rows(step.only(rows))
             if chosen is not False:
                 active.append((span, rows if chosen is True else chosen + rows.start))
         return active
@@ -77,50 +239,100 @@ class ArmsActor:
         """What acts at this step. Each donor is called once for each site."""
         active, device = self._active(step), step.rows.device
         groups: dict[tuple[str, object], list[int]] = {}
-        for index, each in enumerate(span.intervention for span, _ in active):
+        for index, each in enumerate(span.own[0] for span, _ in active):
             giver = each.donor.policy if type(each.donor) is Live else id(each.donor)
             groups.setdefault((each.site, giver), []).append(index)
         rows = {key: joined([active[i][1] for i in group], device) for key, group in groups.items()}
-        live = {
-            policy: runner.values(step, {site: r for (site, by), r in rows.items() if by is policy})
-            for policy, runner in self._live.items()
+        live: dict[object, dict[str, Values]] = {
+            agent: runner.values(step, {site: r for (site, by), r in rows.items() if by is agent})
+            for agent, runner in self._live.items()
         }
         edits: dict[int, _Edit] = {}
         for (site, source), group in groups.items():
-            if isinstance(source, HookedMesaPolicy):
-                given = live[source][site]
-            else:
-                given = active[group[0]][0].intervention.donor(site, step.only(rows[site, source]))
-            given = as_site_rows(given, self._sites[site], size(rows[site, source])).to(device)
-            parts = given.split([size(active[index][1]) for index in group])
+            span, own = active[group[0]][0], rows[site, source]
+            given = (
+                live[source][site] if source in live else span.own[0].donor(site, step.only(own))
+            )
+            given = as_site_rows(given, span.site, size(own)).to(device)
+            parts = given.split([size(active[i][1]) for i in group]) if group[1:] else [given]
             edits |= {i: _Edit(*active[i], part) for i, part in zip(group, parts, strict=True)}
         return [edits[index] for index in range(len(active))]
 
-    def _cast(self, site: str, donated: Values, dtype: torch.dtype) -> Values:
-        if donated.dtype == dtype:
-            return donated
-        if not dtype.is_floating_point and not (donated == donated.to(dtype)).all():
-            raise InputError(f"{site} holds whole numbers, and its donor gave others.")
-        return donated.to(dtype)
-
-    def _apply(self, step: Step, edits: list[_Edit], value: Values) -> Values:
+    def _apply(self, edits: list[_Edit], acted: Tensor | None, value: Values) -> Values:
         edited = value.clone()
         for span, rows, donated in edits:
-            given = self._cast(span.site.name, donated, value.dtype)
-            edited[rows] = span.apply(step.arms[rows], edited[rows], given)
+            each, before = span.own[0], edited[rows]
+            given = _cast(span.site.name, donated, value.dtype)
+            if span.units is not None:
+                arms = torch.from_numpy(self._arms)[rows if isinstance(rows, slice) else rows.cpu()]
+                chosen = span.units[arms - span.first].to(value.device)
+                after = given.where(per_unit(span.site, chosen), before)
+            else:
+                with nullcontext() if type(each.edit) is Replace else self._rounding:
+                    after = each.apply(span.site, before, given)
+            # An edit that is a function decides for itself where it acts.
+            if acted is not None and span.counts and not isinstance(each.edit, UnitEdit):
+                acted[rows] |= (after != before).reshape(len(after), -1).any(dim=1)
+            edited[rows] = after
         return edited
 
-    def __call__(self, step: Step) -> Move:
+    def _resumed(self, step: Step, by_site: dict[str, list[_Edit]], acted: Tensor | None) -> Values:
+        driver, given = self._driver, {}
+        assert isinstance(driver, NetworkRunner)
+        for site, edits in by_site.items():
+            if whole := [edit for edit in edits if edit.span.own[0].replaces_all]:
+                is_choice = site == ACTION and driver.policy.head.discrete
+                dtype = torch.int64 if is_choice else driver.policy.dtype
+                parts = [_cast(site, edit.donated, dtype) for edit in whole]
+                rows = joined([edit.rows for edit in whole], step.rows.device)
+                given[site] = rows, parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+        action = driver.resume(step, given)
+        rest = [edit for edit in by_site.get(ACTION, ()) if not edit.span.own[0].replaces_all]
+        return self._apply(rest, acted, action) if rest else action
+
+    def move(self, step: Step, keep: Collection[str] = (), edits: Mapping[str, Tap] = {}) -> Move:
+        sites = [site for site in keep if site != EDITED]
+        acted = torch.zeros_like(step.running) if EDITED in keep else None
         by_site: dict[str, list[_Edit]] = {}
         for edit in self._edits(step) if self._spans else ():
-            by_site.setdefault(edit.span.intervention.site, []).append(edit)
-        if not self._skips:
-            taps = {site: partial(self._apply, step, edits) for site, edits in by_site.items()}
-            return self.recipient.move(step, taps, self.keep)
-        policy, given = self.recipient.policy, {}
-        for site, edits in by_site.items():
-            dtype = torch.int64 if site == ACTION and policy.head.discrete else policy.dtype
-            parts = [self._cast(site, edit.donated, dtype) for edit in edits]
-            rows = joined([edit.rows for edit in edits], step.rows.device)
-            given[site] = rows, parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
-        return Move(self.recipient.resume(step, given))
+            by_site.setdefault(edit.span.own[0].site, []).append(edit)
+            if (
+                acted is not None
+                and edit.span.counts
+                and isinstance(edit.span.own[0].edit, UnitEdit)
+            ):
+                acted[edit.rows] = True
+        if self._skips and not sites:
+            move = Move(self._resumed(step, by_site, acted))
+        else:
+            taps = {site: partial(self._apply, own, acted) for site, own in by_site.items()}
+            self._driver.follows_critic |= self.follows_critic
+            move = self._driver.move(step, sites, taps)
+        return move if acted is None else move._replace(kept={**move.kept, EDITED: acted})
+
+
+class _Abreast(Runner):
+    """Several, each on the rows from its first arm's number up to the next one's."""
+
+    def __init__(self, runners: Mapping[int, Runner]) -> None:
+        self._runners, self._rows = runners, 0
+        self.has_state = any(each.has_state for each in runners.values())
+        self.needs_masks = any(each.needs_masks for each in runners.values())
+
+    def site(self, name: str) -> Site:
+        return next(iter(self._runners.values())).site(name)
+
+    def move(self, step: Step, keep: Collection[str] = (), edits: Mapping[str, Tap] = {}) -> Move:
+        if len(step.rows) != self._rows:
+            self._rows = len(step.rows)
+            firsts = step.arms.cpu().numpy().searchsorted([*self._runners]).tolist()
+            each = zip(self._runners.values(), firsts, [*firsts[1:], self._rows], strict=True)
+            self._present = [(runner, slice(a, b)) for runner, a, b in each if a < b]
+        moves = [runner.move(step.only(rows), keep) for runner, rows in self._present]
+        kept = {site: torch.cat([move.kept[site] for move in moves]) for site in keep}
+        return Move(torch.cat([move.action for move in moves]), kept)
+
+    def tell(self, step: Step, sent: Values, reward: Float[Tensor, " row"]) -> None:
+        for runner, rows in self._present:
+            if runner.has_state:
+                runner.tell(step.only(rows), sent[rows], reward[rows])

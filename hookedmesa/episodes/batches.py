@@ -1,164 +1,233 @@
-"""Dividing a run's episodes into batches, and running those here or on workers.
+"""Dividing a sweep's episodes into batches, and running those here or on workers."""
 
-A row's action is rounded differently in another batch, and a chaotic task can turn that into
-another episode. So the division never depends on the workers that there are.
-"""
-
+import logging
 import math
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+import pickle
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Int
-from torch import Tensor
 
-from hookedmesa import forks
-from hookedmesa.envs.forked_batch import ForkedBatch
-from hookedmesa.envs.protocol import DidNotRepeatError
-from hookedmesa.envs.record import Readouts, join_readouts
-from hookedmesa.episodes.loop import Move, Start, Watcher, run_batch
-from hookedmesa.episodes.tape import Reel
-from hookedmesa.episodes.taping import Taping
-from hookedmesa.episodes.trial import Trial
-from hookedmesa.errors import InputError
-from hookedmesa.policy.step import Step
+from hookedmesa.envs.record import Moment, Readouts, join_readouts
+from hookedmesa.episodes.arms import Arm, Runners
+from hookedmesa.episodes.loop import Roster, Task, run_batch
+from hookedmesa.episodes.pairing import Evidence, RunAgainError, check_batch
+from hookedmesa.episodes.watchers import Log, Watcher
+from hookedmesa.errors import InputError, option
+from hookedmesa.interventions.intervention import Intervened, members, weights_in
+from hookedmesa.policy.controllers import Controller
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.hooks import HookList
+from hookedmesa.policy.layers import has_torch_hooks
 from hookedmesa.progress import track
-from hookedmesa.workers import WorkerError, on_cluster, one_thread
+from hookedmesa.workers import (
+    default_jobs,
+    one_thread,
+    open_workers,
+    packed,
+    sending_source_of,
+    users_modules,
+)
 
+_log = logging.getLogger("hookedmesa")
 FEWEST_ROWS = 8
-# The simulation for which one more fork pays: with batches of its own, and in step with this one.
-SECONDS_APART, SECONDS_IN_STEP = 0.06, 0.15
 # Each arm has a cost at every step.
 MOST_ARMS_IN_A_BATCH = 16
+# The simulation for which one more worker pays, of episodes that are reckoned at so many steps.
+SECONDS_FOR_A_WORKER, RECKONED_STEPS = 0.06, 200
+# Below this, torch's waiting threads take more from the simulators than they give the policy.
+FEWEST_WEIGHTS_FOR_THREADS = 1_000_000
 
-Places = Int[Tensor, " _row"]
-Advance = Callable[[float], None]
 
-
-class _Played(NamedTuple):
+class _Outcome(NamedTuple):
     readouts: Readouts
-    tallies: list[Tensor]
-    reels: list[Reel]
-
-
-@dataclass(frozen=True)
-class _Task:
-    actor: Callable[[Step], Move]
-    trial: Trial
     watchers: Sequence[Watcher]
-    needs_masks: bool
+    failures: dict[int, str]
 
-    @property
-    def tallies(self) -> list[Tensor]:
-        return [watcher.tally for watcher in self.watchers if watcher.tally is not None]
 
-    def __call__(self, places: Places, advance: Advance = lambda steps: None) -> _Played:
-        """For a portable actor, whose batch can be begun again."""
-        try:
-            return self.play(places, advance, self.trial.env.start_sharing)
-        except DidNotRepeatError:
-            for tally in self.tallies:
-                tally[places.to(tally.device)] = 0
-            return self.play(places, advance, self.trial.env.start)
+def _play(task: Task, advance: Any = lambda steps: None) -> _Outcome:
+    with torch.no_grad():
+        readouts = run_batch(task, advance)
+    failed = np.isin(task.episodes.places, list(task.failures))
+    for name in readouts.keys() - {"steps"}:
+        readouts[name][failed] = np.nan
+    return _Outcome(readouts, task.watchers, task.failures)
 
-    def play(self, places: Places, advance: Advance, start: Start) -> _Played:
-        taping = [] if self.trial.tape is None else [Taping(self.trial.tape)]
-        watchers = [*self.watchers, *taping]
-        readouts = run_batch(
-            self.actor, self.trial, places, watchers, self.needs_masks, advance, start
+
+def _play_elsewhere(task: bytes) -> bytes | str:
+    """Each task is its own copy, even among a Dask worker's threads."""
+    try:
+        outcome = _play(pickle.loads(task))
+        # Only what was kept goes back, and not the agents that a log may hold.
+        for log in outcome.watchers:
+            log.followers = ()
+        return packed(outcome)
+    # The caller then runs it, and gets what one process gives, tracebacks included.
+    except InputError:
+        return ""
+    except (Exception, SystemExit) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+@dataclass
+class Job:
+    """The arms of a sweep that share an environment. The attributes are those of `Task`."""
+
+    runners: Runners
+    arms: Mapping[int, Arm]
+    roster: Roster
+    moments: Mapping[int, Moment]
+    watchers: Sequence[Watcher]
+    hooks: HookList
+    tolerant: bool
+
+    @cached_property
+    def _agents(self) -> list[Intervened]:
+        return [Intervened(arm.agent, arm.interventions, "") for arm in self.arms.values()]
+
+    @cached_property
+    def is_tied_here(self) -> bool:
+        """Whether something may collect what it sees, which a worker or a rerun would spoil."""
+        if self.hooks or not all(isinstance(each, Log) for each in self.watchers):
+            return True
+        everyone = {member for agent in self._agents for member in members(agent)}
+        for each in (each for each in everyone if isinstance(each, HookedMesaPolicy)):
+            if each.has_hooks or any(map(has_torch_hooks, each.modules())):
+                return True
+        interventions = [arm.interventions for arm in self.arms.values()]
+        return bool(users_modules(interventions, skipping=(HookedMesaPolicy, Controller)))
+
+    def _batches(self) -> list[Int[np.ndarray, " _row"]]:
+        """Positions in the roster. They never depend on the workers that there are."""
+        env, roster = self.runners.trial.env, self.roster
+        total, most_rows = len(roster.places), min(env.stepping.worker_rows, env.max_rows)
+        if (
+            not env.stepping.seconds
+            or min(most_rows, total // 2) < FEWEST_ROWS
+            or self.is_tied_here
+        ):
+            return np.split(np.arange(total), range(env.max_rows, total, env.max_rows))
+        # An even number of like batches. A seed's arms are together, to share simulators, and the
+        # seeds are shuffled, since neighbouring episodes are often alike in length.
+        distinct, seed_of = np.unique(roster.seeds, return_inverse=True)
+        shuffled = np.random.default_rng(0).permutation(len(distinct))[seed_of]
+        order = np.lexsort((shuffled, (roster.arms - roster.arms[0]) // self._arms_in_a_tile()))
+        return list(map(np.sort, np.array_split(order, 2 * math.ceil(total / (2 * most_rows)))))
+
+    def _arms_in_a_tile(self) -> int:
+        """Arms of few seeds would fill no batch."""
+        tiles = math.ceil(len(self.arms) / MOST_ARMS_IN_A_BATCH)
+        tiles = min(tiles, math.ceil(len(self.roster.places) / self.runners.trial.env.max_rows))
+        return math.ceil(len(self.arms) / tiles)
+
+    def _task(self, batch: Int[np.ndarray, " _row"]) -> Task:
+        env, roster = self.runners.trial.env, self.roster.only(batch)
+        watchers = [each.blank() if isinstance(each, Log) else each for each in self.watchers]
+        is_batch = len(batch) > 1 and env.repeats and not env.stepping.is_known
+        if is_batch or not env.is_checked:
+            watchers.append(Evidence(keeps_actions=not env.stepping.is_known))
+        arms = {number: self.arms[number] for number in np.unique(roster.arms).tolist()}
+        moments = {p: self.moments[p] for p in roster.places.tolist() if p in self.moments}
+        return Task(self.runners, arms, roster, moments, watchers, self.hooks, self.tolerant)
+
+    def _elsewhere(self, batches: Sequence[np.ndarray]) -> Generator[_Outcome, None, None]:
+        """For the first so many batches: all, none, or those before one that failed there."""
+        trial, env = self.runners.trial, self.runners.trial.env
+        seconds = (
+            len(self.roster.places) * min(env.max_steps, RECKONED_STEPS) * env.stepping.seconds
         )
-        reels = [reel for each in taping for reel in each.reels(readouts)]
-        return _Played(readouts, [tally[places.to(tally.device)] for tally in self.tallies], reels)
+        jobs = trial.jobs or min(default_jobs(), int(seconds / SECONDS_FOR_A_WORKER))
+        jobs = min(jobs, len(batches)) if env.stepping.seconds else 1
+        # Copies that affect one another could meet in the threads of one Dask worker.
+        can_leave = env.repeats and env.max_rows > 1 and not env.stepping.stays_here
+        if trial.device.type != "cpu" or not can_leave or (jobs < 2 and trial.dask is None):
+            return
+        if self.is_tied_here:
+            if trial.dask is not None:
+                _log.warning("Hooks and functions of your own run in this process, not on Dask.")
+            return
+        users = users_modules((env, self._agents, self.watchers))
+        is_known = env.stepping.is_known and not users
+        if not (is_known or trial.jobs or trial.dask):
+            return
+        with ExitStack() as stack:
+            stack.enter_context(sending_source_of(users if trial.dask else ()))
+            try:
+                packed((self._task(batches[0]), self._agents if users else ()))
+            # Only a user's object fails to pickle, and it may fail in any way.
+            except Exception as error:
+                said = f"The environment or an agent cannot be sent to a worker: {error}."
+                if trial.dask is not None:
+                    raise InputError(f"{said} Leave out {option('dask')}.") from error
+                env.stepping = replace(env.stepping, stays_here=True)
+                _log.warning("%s It uses one process.", said)
+                return
+            pool = open_workers(max(jobs, 1), trial.dask, forks=is_known, owner=env)
+            tasks = (packed(self._task(batch)) for batch in batches)
+            for outcome in stack.enter_context(pool).in_order(_play_elsewhere, tasks):
+                if isinstance(outcome, str):
+                    if outcome:
+                        _log.warning("A batch failed on a worker, and is run here. %s", outcome)
+                    return
+                yield pickle.loads(outcome)
 
+    def _attempt(self, label: str) -> list[tuple[np.ndarray, _Outcome]]:
+        trial, batches, done = self.runners.trial, self._batches(), []
+        steps = trial.env.max_steps
+        with (
+            track(label, len(self.roster.places) * steps) as advance,
+            closing(self._elsewhere(batches)) as elsewhere,
+        ):
+            logs = [each.blank() if isinstance(each, Log) else None for each in self.watchers]
+            for batch in batches:
+                if (sent := next(elsewhere, None)) is not None:
+                    advance(len(batch) * steps)
+                outcome = sent or _play(self._task(batch), advance)
+                for evidence in outcome.watchers[len(logs) :]:
+                    assert isinstance(evidence, Evidence)
+                    roster = self.roster.only(batch)
+                    check_batch(trial, roster, outcome.readouts, evidence, sent is not None)
+                for log, part in zip(logs, outcome.watchers, strict=False):
+                    if log is not None:
+                        log.take_in(part)  # type: ignore[arg-type]
+                done.append((batch, outcome._replace(watchers=())))
+            # The workers are kept for the next sweep only if they are let finish.
+            next(elsewhere, None)
+        for watcher, log in zip(self.watchers, logs, strict=True):
+            if isinstance(watcher, Log) and log is not None:
+                watcher.take_in(log)
+        return done
 
-def _shares(arms: int, seeds: int, most_rows: int) -> list[Places]:
-    """An even number of like batches, in which a seed's arms are together to share simulators."""
-    places = np.arange(arms * seeds).reshape(arms, seeds)
-    # Neighbouring episodes are often alike in length, so shuffling evens out the batches.
-    places = places[:, np.random.default_rng(0).permutation(seeds)]
-    tiles = np.array_split(places, math.ceil(arms / MOST_ARMS_IN_A_BATCH))
-    order = np.concatenate([tile.T.ravel() for tile in tiles])
-    parts = np.array_split(order, 2 * math.ceil(len(order) / (2 * most_rows)))
-    return [torch.from_numpy(np.sort(part)) for part in parts]
-
-
-def _processes(trial: Trial, episodes: int, most: int, seconds_each: float) -> int:
-    """How many to share that many episodes among."""
-    count = min(most, trial.jobs or int(trial.env.rough_seconds(episodes) / seconds_each))
-    if count > 1 and (count := min(count, forks.available(trial.jobs))) > 1:
-        # Someone who asked for workers wants to hear that one died. Anyone else wants the answer.
-        with nullcontext() if trial.jobs else suppress(WorkerError):
-            return count if trial.env.survives_forks() else 1
-    return 1
-
-
-def _start(trial: Trial, rows: int) -> Start:
-    """For a batch whose actor stays in this process."""
-    processes = _processes(trial, rows, rows // 2, SECONDS_IN_STEP)
-    return partial(ForkedBatch, trial.env, processes) if processes > 1 else trial.env.start
-
-
-def _elsewhere(task: _Task, batches: list[Places]) -> Generator[_Played, None, None]:
-    """The first so many batches: all, or none if workers would not help."""
-    if task.trial.dask is not None:
-        yield from on_cluster(task.trial.dask, task, batches)
-    elif (jobs := _processes(task.trial, sum(map(len, batches)), len(batches), SECONDS_APART)) > 1:
-        yield from forks.results(task, batches, jobs)
-
-
-def run_episodes(
-    actor: Callable[[Step], Move],
-    trial: Trial,
-    arms: int = 1,
-    watchers: Sequence[Watcher] = (),
-    needs_masks: bool = False,
-    label: str = "Running episodes",
-    portable: bool = False,
-) -> list[Readouts]:
-    """Run every seed once for each arm, and give each arm's readouts.
-
-    A `portable` actor keeps nothing that anyone reads later, so whole batches can go to workers.
-    Otherwise it stays here with the watchers, and only the simulators are shared out.
-    """
-    env, total = trial.env, arms * len(trial.seeds)
-    env.check_repeats()
-    masks = needs_masks or any(watcher.needs_masks for watcher in watchers)
-    task, parts = _Task(actor, trial, watchers, masks), list[_Played]()
-    portable &= trial.device.type == "cpu" and len(task.tallies) == len(watchers)
-    # Copies that share state could meet in the threads of one Dask worker.
-    portable &= env.max_rows > 1
-    most_rows = min(env.worker_rows or 0, env.max_rows)
-    is_shared = portable and min(most_rows, total // 2) >= FEWEST_ROWS
-    batches: list[Places] = list(torch.arange(total, device=trial.device).split(env.max_rows))
-    batches = _shares(arms, len(trial.seeds), most_rows) if is_shared else batches
-    with (
-        track(label, total * env.max_steps) as advance,
-        one_thread() if is_shared else nullcontext(),
-    ):
-        with closing(_elsewhere(task, batches)) as results:
-            for places, played in zip(batches * portable, results, strict=False):
-                for tally, rows in zip(task.tallies, played.tallies, strict=True):
-                    tally[places] = rows
-                parts.append(played)
-                advance(len(places) * env.max_steps)
-        for places in batches[len(parts) :]:
-            if portable:
-                parts.append(task(places, advance))
-            else:
-                parts.append(task.play(places, advance, _start(trial, len(places))))
-    if trial.tape is not None:
-        trial.tape.reels.extend(reel for part in parts for reel in part.reels)
-    order = torch.cat(batches).argsort().cpu().numpy()
-    joined = join_readouts([part.readouts for part in parts])
-    readouts = {name: column[order] for name, column in joined.items()}
-    for name, column in readouts.items():
-        if not np.isfinite(column).all():
-            raise InputError(f"The readout {name!r} is NaN or infinite in some episodes.")
-    for watcher in watchers:
-        readouts |= watcher.readouts()
-    by_arm = {name: column.reshape(arms, -1) for name, column in readouts.items()}
-    return [{name: table[arm] for name, table in by_arm.items()} for arm in range(arms)]
+    def run(self, label: str) -> tuple[Readouts, list[str]]:
+        """The readouts in the order of the roster, and what went wrong in any episodes."""
+        env = self.runners.trial.env
+        is_small = env.stepping.seconds and weights_in(self._agents) < FEWEST_WEIGHTS_FOR_THREADS
+        with one_thread() if is_small else nullcontext():
+            while True:
+                try:
+                    done = self._attempt(label)
+                    break
+                except RunAgainError:
+                    if self.is_tied_here:
+                        raise InputError(
+                            f"Episodes of {env.name} turned out to affect one another, after your "
+                            "hooks had seen them. Pass a GymEnvironment or an Environment whose "
+                            "max_rows is set to 1."
+                        ) from None
+        order = np.concatenate([batch for batch, _ in done]).argsort()
+        joined = join_readouts([outcome.readouts for _, outcome in done])
+        readouts = env.review({name: column[order] for name, column in joined.items()})
+        whole = Task(self.runners, self.arms, self.roster, {}, (), (), self.tolerant)
+        whole.failures = {place: why for _, each in done for place, why in each.failures.items()}
+        for name, column in readouts.items():
+            for row in np.flatnonzero(~np.isfinite(column)):
+                whole.fail(
+                    int(self.roster.places[row]), f"its {name} was missing, NaN or infinite."
+                )
+                column[row] = np.nan
+        return readouts, [whole.failures[place] for place in sorted(whole.failures)]

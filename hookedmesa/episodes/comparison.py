@@ -6,28 +6,22 @@ from torch import Tensor
 
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.envs.record import Readouts
-from hookedmesa.episodes.loop import Move, Watcher
-from hookedmesa.episodes.runner import Runner
+from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.trial import Trial
+from hookedmesa.episodes.watchers import Log
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.step import Step
 from hookedmesa.stats.patching import ACTION_DISTANCES
 
 
-class ActionComparison(Watcher):
-    """Adds the readouts `ACTION_DISTANCES`, summed over the states that each arm visits."""
+class ActionComparison(Log):
+    """The `ACTION_DISTANCES`, summed over the states that each arm visits."""
 
-    tally: Tensor
-
-    def __init__(
-        self, recipient: HookedMesaPolicy, donor: HookedMesaPolicy, trial: Trial, arms: int
-    ) -> None:
-        self._sides = [Runner(recipient, trial), Runner(donor, trial)]
-        self._discrete = recipient.head.discrete
-        self.needs_masks = recipient.head.masked or donor.head.masked
+    def __init__(self, recipient: HookedMesaPolicy, donor: HookedMesaPolicy, trial: Trial) -> None:
+        super().__init__()
+        self.followers, self._discrete = (recipient, donor), recipient.head.discrete
         every_step = self._discrete or recipient.has_memory or donor.has_memory
-        self._stride = 1 if every_step else trial.env.comparison_stride
-        self.tally = torch.zeros(arms * len(trial.seeds), 3, device=trial.device)
+        self.stride = 1 if every_step else trial.env.judging.stride
 
     def _distance(
         self, a: Shaped[Tensor, "row ..."], b: Shaped[Tensor, "row ..."]
@@ -36,11 +30,16 @@ class ActionComparison(Watcher):
         return torch.as_tensor(difference.reshape(len(a), -1).norm(dim=1))
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
-        if step.number % self._stride == 0:
-            own, donors = (side.move(step, {}).action for side in self._sides)
-            pairs = ((move.action, own), (move.action, donors), (own, donors))
-            distances = torch.stack([self._distance(*pair) for pair in pairs], dim=1)
-            self.tally.index_add_(0, step.places, distances * step.running[:, None])
+        own, donors = (each.action for each in move.followers)
+        pairs = ((move.action, own), (move.action, donors), (own, donors))
+        for name, pair in zip(ACTION_DISTANCES, pairs, strict=True):
+            distance = self._distance(*pair) * step.running
+            self.add(name, step.places.cpu().numpy(), distance.cpu().numpy())
 
-    def readouts(self) -> Readouts:
-        return dict(zip(ACTION_DISTANCES, self.tally.T.double().cpu().numpy(), strict=True))
+    def added_to(self, arms: list[Readouts]) -> list[Readouts]:
+        """The sweep's readouts, with these among them."""
+        seeds = len(arms[0]["steps"])
+        tables = {n: self.total(n, len(arms) * seeds).reshape(-1, seeds) for n in ACTION_DISTANCES}
+        return [
+            own | {n: table[arm] for n, table in tables.items()} for arm, own in enumerate(arms)
+        ]

@@ -1,96 +1,75 @@
 """Arms whose donor is its own episodes. Those are run first, a block of seeds at a time."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Int, Shaped
 from torch import Tensor
 
-from hookedmesa.envs.record import Readouts
-from hookedmesa.episodes.arms import ArmsActor, replaces_whole_sites
-from hookedmesa.episodes.batches import run_episodes
-from hookedmesa.episodes.loop import Move
+from hookedmesa.envs.protocol import Batch
+from hookedmesa.envs.record import Readouts, join_readouts
+from hookedmesa.episodes.arms import Arm, Runners
 from hookedmesa.episodes.record import Recorder
-from hookedmesa.episodes.runner import Runner
-from hookedmesa.episodes.spans import Arm
+from hookedmesa.episodes.runner import Move, NetworkRunner
 from hookedmesa.episodes.trial import Trial
+from hookedmesa.episodes.watchers import Watcher
 from hookedmesa.interventions.donors import OwnEpisodes, Replay
-from hookedmesa.policy.sites import ACTION, OBSERVATION
+from hookedmesa.policy.controllers import Controller, Episodic
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.info import PolicyInfo
+from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.step import Step
 
 BLOCK_BYTES = 2**28
 # Enough rows for matrix products to reach their full rate, and few enough to stay in cache.
 ROWS_AT_ONCE = 384
+Run = Callable[[Sequence[Arm], Sequence[Watcher]], list[Readouts]]
 
 
 def unrun_donors(arms: Sequence[Arm]) -> dict[OwnEpisodes, list[str]]:
     """Each with the sites at which it is used."""
     found: dict[OwnEpisodes, dict[str, None]] = {}
-    for each in (each for arm in arms for each in arm):
+    for each in (each for arm in arms for each in arm.interventions):
         if isinstance(each.donor, OwnEpisodes):
             found.setdefault(each.donor, {})[each.site] = None
     return {donor: list(sites) for donor, sites in found.items()}
 
 
-def in_blocks(trial: Trial, values_a_step: int) -> Iterator[Trial]:
-    seeds = max(1, BLOCK_BYTES // (4 * values_a_step * trial.env.max_steps))
-    for first in range(0, len(trial.seeds), seeds):
-        yield trial.on(trial.seeds[first : first + seeds])
-
-
-def with_replays(
-    arms: Sequence[Arm], trial: Trial
-) -> tuple[list[Arm], dict[OwnEpisodes, Readouts]]:
-    """`arms` with recorded donors in place of unrun ones, and those donors' own readouts."""
-    replays, readouts = {}, {}
-    for donor, sites in unrun_donors(arms).items():
-        recorder = Recorder(trial, sites)
-        actor = ArmsActor(Runner(donor.policy, trial), [[]], trial, sites)
-        label = f"Recording {donor.policy.info.name}"
-        [readouts[donor]] = run_episodes(actor, trial, 1, [recorder], actor.needs_masks, label)
-        replays[id(donor)] = Replay(recorder.episodes(readouts[donor], {}))
-    return [
-        [replace(each, donor=replays.get(id(each.donor), each.donor)) for each in arm]
-        for arm in arms
-    ], readouts
-
-
-def is_open_loop(recipient: Runner, arms: Sequence[Arm], trial: Trial) -> bool:
-    """Whether each arm replays a site that cuts the recipient off from its observations.
+def _is_open_loop(arms: Sequence[Arm], runners: Runners) -> bool:
+    """Whether each arm replays a site that cuts one recipient off from its observations.
 
     Its actions are then a function of the donor's episode alone, and can be computed for many
     steps at once, before any patched episode.
     """
-    [(donor, sites), *others] = unrun_donors(arms).items()
-    whole = replaces_whole_sites(arms) and len(sites) == len(arms) and ACTION not in sites
-    plain = not (others or trial.sample or donor.policy.head.masked or recipient.policy.head.masked)
-    always = all(each.when is None for arm in arms for each in arm)
-    skips = recipient.can_skip_to(sites) and Runner(donor.policy, trial).can_skip_to(sites)
+    [(_, sites), *others], trial = unrun_donors(arms).items(), runners.trial
+    own = [each for arm in arms for each in arm.interventions]
+    whole = all(each.replaces_all and each.when is None for each in own) and ACTION not in sites
     # Where the simulator sets the time, workers gain more than this does.
-    return whole and plain and always and skips and trial.env.worker_rows is None
+    if others or trial.sample or trial.env.stepping.seconds or len({a.agent for a in arms}) > 1:
+        return False
+    recipient = runners.of(arms[0].agent)
+    skips = isinstance(recipient, NetworkRunner) and recipient.can_skip_to(sites)
+    return whole and skips and len(sites) == len(own) == len(arms) and not recipient.needs_masks
 
 
-class _Tabulator:
-    """Acts as the donor, and tabulates what the recipient would do with each of its sites."""
+class _Tabulator(Watcher):
+    """Follows the donor, and tabulates what the recipient would do with each of its sites."""
 
-    def __init__(self, recipient: Runner, donor: Runner, sites: list[str], trial: Trial) -> None:
-        self.recipient, self.donor, self.sites = recipient.policy, donor.policy, sites
+    def __init__(self, recipient: HookedMesaPolicy, sites: list[str], trial: Trial) -> None:
+        self.recipient, self.sites = recipient, sorted(sites, key=recipient.stops.__getitem__)
         self.episodes, self.steps = len(trial.seeds), trial.env.max_steps
-        shape = (len(sites), self.steps * self.episodes, *self.recipient.site(ACTION).shape)
-        dtype = torch.int64 if self.recipient.head.discrete else self.recipient.dtype
+        shape = (len(sites), self.steps * self.episodes, *recipient.site(ACTION).shape)
+        dtype = torch.int64 if recipient.head.discrete else recipient.dtype
         self.table = torch.zeros(shape, dtype=dtype, device=trial.device)
         self._waiting: list[list[Tensor]] = []
 
-    def __call__(self, step: Step) -> Move:
-        values, value = [], self.donor.as_rows(step.obs)
-        for start, stop in zip([OBSERVATION, *self.sites], [*self.sites, ACTION], strict=True):
-            values.append(value := self.donor.run(value, {}, start=start, stop=stop).result)
-        self._waiting.append([step.number * self.episodes + step.rows, *values[:-1]])
+    def before(self, step: Step, move: Move, batch: Batch) -> None:
+        self._waiting.append([step.number * self.episodes + step.rows, *move.kept.values()])
         if len(self._waiting) * len(step.rows) >= ROWS_AT_ONCE:
             self._flush()
-        return Move(values[-1])
 
+    @torch.no_grad()
     def _flush(self) -> None:
         if not self._waiting:
             return
@@ -113,13 +92,41 @@ class _Tabulator:
         return self.table[:, recorded * self.episodes + episode]
 
 
-def tabulated_actions(
-    recipient: Runner, arms: Sequence[Arm], trial: Trial
-) -> tuple[Shaped[Tensor, "place step ..."], dict[OwnEpisodes, Readouts]]:
-    """For arms that are open loop, every action of every episode, and the donor's readouts."""
-    [(donor, sites)] = unrun_donors(arms).items()
-    in_order = sorted(sites, key=recipient.policy.stops.__getitem__)
-    tabulator = _Tabulator(recipient, Runner(donor.policy, trial), in_order, trial)
-    [readouts] = run_episodes(tabulator, trial, label=f"Recording {donor.policy.info.name}")
-    table = tabulator.by_episode(torch.from_numpy(readouts["steps"]).to(trial.device, torch.int64))
-    return table[[in_order.index(site) for site in sites]].flatten(0, 1), {donor: readouts}
+@dataclass(eq=False)
+class _Tabulated(Controller):
+    actions: Shaped[Tensor, "place step ..."]
+    info = PolicyInfo("a replay", "controller")
+
+    def act(self, step: Step, batch: Episodic) -> Shaped[Tensor, "row ..."]:
+        return self.actions[step.places, step.number]
+
+
+def in_blocks(arms: Sequence[Arm], runners: Runners, run: Run) -> Iterator[list[Readouts]]:
+    """Each block's readouts, for arms on the trial's own seeds. Donors are given theirs last."""
+    trial, donors, open_loop = runners.trial, unrun_donors(arms), _is_open_loop(arms, runners)
+    recipient, own = runners.of(arms[0].agent), {donor: list[Readouts]() for donor in donors}
+    held = [ACTION] * len(arms) if open_loop else [s for sites in donors.values() for s in sites]
+    step_bytes = 4 * sum(recipient.site(site).size for site in held)
+    size = max(1, BLOCK_BYTES // (step_bytes * trial.env.max_steps))
+    for block in (trial.on(trial.seeds[n : n + size]) for n in range(0, len(trial.seeds), size)):
+        ready = [replace(arm, seeds=block.seeds) for arm in arms]
+        for donor, sites in donors.items():
+            alone = Arm(donor.policy, trial.env, block.seeds, (), donor.policy.info.name)
+            if open_loop and isinstance(recipient, NetworkRunner):
+                tabulator = _Tabulator(recipient.policy, sites, block)
+                own[donor] += run([alone], [tabulator])
+                steps = torch.from_numpy(own[donor][-1]["steps"]).to(trial.device, torch.int64)
+                table = tabulator.by_episode(steps)[[*map(tabulator.sites.index, sites)]]
+                agent = _Tabulated(table.flatten(0, 1))
+                ready = [replace(arm, agent=agent, interventions=()) for arm in ready]
+                continue
+            own[donor] += run([alone], [recorder := Recorder(block, sites)])
+            replay = Replay(recorder.episodes(own[donor][-1], {}))
+            for number, arm in enumerate(ready):
+                given = [
+                    replace(e, donor=replay) if e.donor is donor else e for e in arm.interventions
+                ]
+                ready[number] = replace(arm, interventions=given)
+        yield run(ready, ())
+    for donor, blocks in own.items():
+        donor.readouts = join_readouts(blocks)

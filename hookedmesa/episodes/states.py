@@ -8,12 +8,11 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from hookedmesa.envs.protocol import Batch
 from hookedmesa.envs.record import Episodes
-from hookedmesa.episodes.loop import Move, Watcher
-from hookedmesa.episodes.runner import Runner
+from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
+from hookedmesa.episodes.watchers import StepSample
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.step import Step
@@ -22,7 +21,6 @@ from hookedmesa.policy.trees import (
     Tree,
     concatenated,
     count,
-    leaves,
     mapped,
     take,
 )
@@ -30,7 +28,6 @@ from hookedmesa.policy.trees import (
 MOST_STATES = 16384
 # For the observations that are held while sampling, and for one site's values on the sample.
 SAMPLE_BYTES = 2**28
-_THINNING_STREAM = 1
 
 
 @dataclass(frozen=True)
@@ -73,9 +70,10 @@ def activations_at(
     if not policy.memories() and all(site in policy.stops for site in sites):
         deepest = max(sites, key=lambda site: (policy.stops[site], site == ACTION))
         stop = deepest if policy.wiring.is_chain else ACTION
+    fast = policy.for_episodes()
     for part in states.parts(policy):
         obs, memory = part.inputs(policy)
-        policy.run(obs, taps, memory, stop=stop)
+        fast.run(obs, taps, memory, stop=stop)
     return {site: torch.cat(found.pop(site)) for site in sites}
 
 
@@ -98,42 +96,20 @@ def states_along(episodes: Episodes, policies: Sequence[HookedMesaPolicy]) -> St
         for number in range(episodes.alive.shape[1] - 1):
             seen = States(take(episodes.observations, (slice(None), number)), {policy: steps[-1]})  # type: ignore[dict-item]
             obs, memory = seen.inputs(policy)
-            steps.append(policy.run(obs, {}, memory, whole=True).memory)
+            following = policy.run(obs, {}, memory, whole=True).memory
+            if policy.remembers_action:
+                sent = episodes.actions[:, number].to(policy.device)
+                following = policy.memory_after(sent, obs, memory, {})
+            steps.append(following)
         memories[policy] = torch.stack(steps, dim=1).cpu()[episodes.alive]  # type: ignore[arg-type]
     return States(take(episodes.observations, episodes.alive), memories)
 
 
-class _Sampler(Watcher):
-    """Keeps every state, or an even share of them once they no longer fit."""
+class _StateSample(StepSample):
+    follows_critics = True
 
-    def __init__(self, policies: Sequence[HookedMesaPolicy], trial: Trial) -> None:
-        self.followers = {p: Runner(p, trial, packed=False) for p in policies if p.memories()}
-        for runner in self.followers.values():
-            runner.follows_critic = True
-        self.needs_masks = any(policy.head.masked for policy in self.followers)
-        self.steps, self.share, self.held = trial.env.max_steps, 1.0, 0
-        self.entries: list[Tree] = []
-
-    def before(self, step: Step, move: Move, batch: Batch) -> None:
-        memories = {policy: each.move(step, {}).memory for policy, each in self.followers.items()}
-        draws, order = (
-            step.uniform(1, _THINNING_STREAM)[:, 0],
-            step.places * self.steps + step.number,
-        )
-        self._add(take((draws, order, step.obs, memories), (draws < self.share) & step.running))
-        if self.held > SAMPLE_BYTES:
-            entries, self.entries, self.held, self.share = self.entries, [], 0, self.share / 2
-            while entries:
-                entry = entries.pop()
-                self._add(take(entry, entry[0] < self.share))
-
-    def _add(self, entry: Tree) -> None:
-        self.entries.append(entry)
-        self.held += sum(tensor.nbytes for tensor in leaves(entry))
-
-    def sample(self) -> tuple[Rows, Tree]:
-        _, order, *kept = concatenated(self.entries)
-        return tuple(take(kept, order.argsort()))
+    def read(self, step: Step, move: Move) -> Tree:
+        return [each.memory for each in move.followers]
 
 
 def visited_states(
@@ -152,11 +128,13 @@ def visited_states(
         sites: Those whose values will be taken, so that wide ones get fewer states.
         followers: Other policies whose activations will be wanted in these states.
     """
-    samples = []
+    samples, remembering = [], [p for p in dict.fromkeys([*drivers, *followers]) if p.memories()]
     for driver in drivers:
-        sampler = _Sampler([*drivers, *followers], trial)
-        sweep(driver, [[]], trial, watchers=[sampler], exact=True, label="Collecting states")
-        samples.append(sampler.sample())
+        sample = _StateSample(SAMPLE_BYTES)
+        sample.followers = remembering
+        sweep(driver, [[]], trial, watchers=[sample], label="Collecting states")
+        obs, _, memories = sample.joined()[2]
+        samples.append((obs, dict(zip(remembering, memories, strict=True))))
     states = States(*concatenated(samples))
     widest = max((drivers[0].site(site).size for site in sites), default=1)
     most = min(most, len(states), max(64, SAMPLE_BYTES // (4 * widest)))

@@ -3,31 +3,38 @@
 import copy
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Self, TypeVar, Unpack
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
 from hookedmesa.envs.channels import checked_names
-from hookedmesa.envs.protocol import DEFAULT_SEEDS, MAX_SEED, MAX_SEEDS, Environment
+from hookedmesa.envs.gym_adapter import GymEnvironment
+from hookedmesa.envs.protocol import Environment, observation_shapes
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.envs.recordings import MARKERS, Arrays
 from hookedmesa.envs.resolve import EnvSource, GymOptions, refuse_gym_options, resolve_environment
-from hookedmesa.episodes.tape import Tape
+from hookedmesa.episodes.runner import check_can_sample
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.arrays import read_arrays
 from hookedmesa.formats.sources import PolicySource, load_policy
+from hookedmesa.interventions.donors import as_agent
+from hookedmesa.interventions.intervention import Agent, Intervened, members
+from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.encoder import as_tensor
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import name_apart
 from hookedmesa.policy.wrapping import check_finite, resolve_device, working_dtype
 from hookedmesa.workers import MAX_JOBS
 
+DEFAULT_SEEDS, FIRST_SEED, FIRST_FIT_SEED = 64, 10000, 30000
+MAX_SEEDS, MAX_FIT_SEEDS, MAX_SEED = 20_000, 256, 2**32 - 1
+Driver = TypeVar("Driver", HookedMesaPolicy, Controller)
 DIRECTIONS = {"higher": 1, "lower": -1}
 Observations = str | Path | ArrayLike | Mapping[str, ArrayLike] | Episodes | None
 
@@ -49,8 +56,8 @@ class TrialOptions(GymOptions, total=False):
         sample: Whether actions are drawn from each policy's distribution, with each seed's own
             random stream, rather than taken at their most likely.
         device: `cpu` or `cuda`.
-        jobs: How many processes run a Gymnasium environment's episodes. By default one for each
-            core, if the work is long enough. Results do not depend on it.
+        jobs: How many processes run the episodes. By default one for each core, if the work is
+            long enough and runs no code of yours. Results do not depend on it.
         dask: The address of a Dask scheduler, whose workers run the episodes instead.
     """
 
@@ -79,8 +86,8 @@ class Trial:
         device: Where the policies are.
         jobs: How many local processes to use, if the user said.
         dask: The address of a Dask scheduler to use instead.
-        tape: It keeps the actions of episodes that the viewer may show.
         better: Which way the user said that `readout` is better.
+        notes: What sweeps found that a reader of the results should know.
 
     Example:
         >>> Trial.of(env="CartPole-v1", seeds=3).seeds
@@ -94,32 +101,38 @@ class Trial:
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     jobs: int | None = None
     dask: str | None = None
-    tape: Tape | None = None
     better: str | None = None
+    notes: list[str] = field(default_factory=list, compare=False)
 
     @classmethod
-    def of(cls, *policies: HookedMesaPolicy, **options: Unpack[TrialOptions]) -> Self:
+    def of(cls, *policies: Agent, **options: Unpack[TrialOptions]) -> Self:
         """Check the keywords of `TrialOptions`. `policies` are those that will be run."""
         for name in options.keys() - TrialOptions.__annotations__.keys():
             raise TypeError(str(unknown_name("keyword", name, TrialOptions.__annotations__)))
         device = resolve_device(options.get("device", "cpu"))
         observations, sample = options.get("observations"), options.get("sample", False)
+        everyone = [member for agent in policies for member in members(as_agent(agent))]
         if observations is None:
-            env = resolve_environment(options.get("env"), options, [p.info for p in policies])
+            env = resolve_environment(options.get("env"), options, [p.info for p in everyone])
+            if isinstance(env, GymEnvironment):
+                env.agents_to_come = len(policies)
         elif options.get("env") is not None:
             raise InputError(f"Pass {option('env')} or {option('observations')}, not both.")
         elif sample:
             raise InputError(f"{option('sample')} needs an environment, not a recording.")
         else:
             refuse_gym_options(options, "a recording is taken as it is")
-            env = RecordedObservations(_recorded_arrays(observations), policies)
-            env.inputs = (str(observations),) if isinstance(observations, str | Path) else ()
+            networks = [each for each in everyone if isinstance(each, HookedMesaPolicy)]
+            if not networks or len(networks) < len(everyone):
+                raise InputError("A controller needs an environment, not a recording.")
+            env = RecordedObservations(_recorded_arrays(observations), networks)
+            env.file = str(observations) if isinstance(observations, str | Path) else None
         if (names := options.get("channel_names")) is not None:
             env = copy.copy(env)
-            env.channel_names = checked_names(names, env.observation_shapes())
+            env.channel_names = checked_names(names, observation_shapes(env))
         seeds, start = options.get("seeds"), options.get("seed_start")
         if not isinstance(seeds, Iterable):
-            listed = env.seeds(seeds, start)
+            listed = seeds_in(env, seeds, start)
         elif start is None:
             listed = checked_seeds(seeds)
         else:
@@ -130,7 +143,7 @@ class Trial:
         if (better := options.get("better")) is not None:
             if better not in DIRECTIONS:
                 raise unknown_name(f"value of {option('better').rstrip('=')}", better, DIRECTIONS)
-            readout = readout or env.main_readout
+            readout = readout or env.judging.main_readout
         jobs, dask = options.get("jobs"), options.get("dask")
         if jobs is not None:
             check_count("The number of jobs", jobs, 1, MAX_JOBS)
@@ -140,7 +153,7 @@ class Trial:
 
     @property
     def judged_on(self) -> str:
-        return self.readout or self.env.main_readout
+        return self.readout or self.env.judging.main_readout
 
     def direction(self, readout: str | None = None) -> int | None:
         """1 if more of a readout is better, -1 if less is, and None if that is not known."""
@@ -152,26 +165,43 @@ class Trial:
         """The same trial on other seeds."""
         return replace(self, seeds=list(seeds))
 
-    def taped(self, most_seeds: int = DEFAULT_SEEDS) -> Self:
-        """The same trial, keeping every episode of its first seeds. A recording has none."""
-        seeds = self.seeds[:most_seeds]
-        if isinstance(self.env, RecordedObservations) or (self.tape and self.tape.seeds == seeds):
-            return self
-        return replace(self, tape=Tape(seeds))
-
     def held_out(self, fit_start: int | None = None) -> tuple[Self, Self]:
-        """One trial to score on, and one to fit on."""
-        scored, fitted = self.env.held_out(self.seeds, fit_start)
-        return self.on(scored), self.on(fitted)
+        """One trial to score on, and one to fit on. They overlap only if `fit_start` asks it."""
+        seeds, size = self.seeds, min(len(self.seeds), MAX_FIT_SEEDS)
+        if isinstance(self.env, RecordedObservations):
+            if fit_start is not None:
+                return self, self.on(seeds_in(self.env, None, fit_start)[:size])
+            if (half := len(seeds) // 2) < 2:
+                raise InputError("Fitting on one half and scoring the other needs 4 episodes.")
+            return self.on(seeds[half:]), self.on(seeds[: min(half, size)])
+        if fit_start is None:
+            overlaps = min(seeds) < FIRST_FIT_SEED + size and max(seeds) >= FIRST_FIT_SEED
+            fit_start = max(seeds) + 1 if overlaps else FIRST_FIT_SEED
+        return self, self.on(seeds_in(self.env, size, fit_start))
 
     def require_interval(self) -> None:
         if len(set(self.seeds)) < max(2, len(self.seeds)):
             raise InputError("Comparing behaviour needs at least 2 seeds, all different.")
 
-    def fitted(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
+    def fitted(self, driver: Driver) -> Driver:
         if self.sample:
-            policy.require_distribution()
-        return self.env.fit(policy)
+            check_can_sample(driver)
+        return driver if isinstance(driver, Controller) else self.env.fit(driver)
+
+
+def seeds_in(env: Environment, count: int | None = None, start: int | None = None) -> list[int]:
+    """So many in a row. A recording's seeds are the indices of its episodes."""
+    if isinstance(env, RecordedObservations):
+        start, available = start or 0, len(env.lengths)
+        check_count("The first recorded episode", start, 0, available - 1)
+        count = available - start if count is None else count
+        check_count("The number of recorded episodes", count, 1, available - start)
+    else:
+        count = DEFAULT_SEEDS if count is None else count
+        start = FIRST_SEED if start is None else start
+        check_count("The number of seeds", count, 1, MAX_SEEDS)
+        check_count("The first seed", start, 0, MAX_SEED - count + 1)
+    return list(range(start, start + count))
 
 
 def checked_seeds(seeds: Iterable[int]) -> list[int]:
@@ -217,11 +247,32 @@ def private_copy(source: PolicySource, device: str | torch.device) -> HookedMesa
     return copy.deepcopy(policy).to(resolve_device(device), working_dtype(policy.net)).eval()
 
 
+def _private_agent(source: PolicySource, device: str) -> Agent:
+    agent = as_agent(source)
+    if isinstance(agent, Intervened):
+        return replace(agent, policy=_private_agent(agent.policy, device))
+    return copy.copy(agent) if isinstance(agent, Controller) else private_copy(agent, device)
+
+
+def prepare_agents(
+    sources: Sequence[PolicySource], options: TrialOptions
+) -> tuple[Trial, list[Agent]]:
+    """What every analysis does first: load its agents, and check that they can be run."""
+    agents = [_private_agent(source, options.get("device", "cpu")) for source in sources]
+    name_apart([agent for agent in agents if not isinstance(agent, Intervened)])
+    trial = Trial.of(*agents, **options)
+
+    def fitted(agent: Agent) -> Agent:
+        if isinstance(agent, Intervened):
+            return replace(agent, policy=fitted(agent.policy))
+        return trial.fitted(agent)  # type: ignore[type-var]
+
+    return trial, list(map(fitted, agents))
+
+
 def prepare(
     sources: Sequence[PolicySource], options: TrialOptions
 ) -> tuple[Trial, list[HookedMesaPolicy]]:
-    """What every analysis does first: load its policies, and check that they can be run."""
-    policies = [private_copy(source, options.get("device", "cpu")) for source in sources]
-    name_apart(policies)
-    trial = Trial.of(*policies, **options)
-    return trial, [trial.fitted(policy) for policy in policies]
+    """The same, for an analysis that looks inside networks."""
+    trial, agents = prepare_agents([load_policy(source) for source in sources], options)
+    return trial, [agent for agent in agents if isinstance(agent, HookedMesaPolicy)]

@@ -8,7 +8,8 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from hookedmesa.errors import InputError, reading
+from hookedmesa.errors import InputError, on_reading, reading
+from hookedmesa.files import sha256_of
 from hookedmesa.formats import container, native, sb3
 from hookedmesa.formats.archives import ZIP_MAGIC, load_tensors, open_zip
 from hookedmesa.formats.frameworks import mesa
@@ -56,11 +57,15 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
 
 
 def read_policy(path: Path, options: LoadOptions) -> HookedMesaPolicy:
+    beside: list[Path] = []
     # Tensors that are made in inference mode could never take part in a gradient.
-    with reading(path, "a policy"), torch.inference_mode(False):
+    with reading(path, "a policy"), on_reading(beside.append), torch.inference_mode(False):
         content = path.read_bytes()
         policy = _parse(content, path, options)
-    sha256 = hashlib.sha256(content).hexdigest()
+    digest = hashlib.sha256(content)
+    # Weights, statistics and settings in other files decide the actions too. Other zips do not.
+    for each in sorted({sha256_of(other) for other in beside if other.suffix != ".zip"}):
+        digest.update(each.encode())
     name = path.stem.removesuffix(".policy")
-    policy.info = replace(policy.info, name=name, source=str(path), sha256=sha256)
+    policy.info = replace(policy.info, name=name, source=str(path), sha256=digest.hexdigest())
     return policy

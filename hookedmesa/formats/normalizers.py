@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from hookedmesa.errors import InputError, reading
+from hookedmesa.errors import InputError, NotFiniteError, reading
 from hookedmesa.formats.archives import ZIP_MAGIC, open_zip
 from hookedmesa.formats.arrays import parse_arrays
 from hookedmesa.formats.inert_pickle import Record, as_array, as_mapping, attributes, read_pickle
@@ -128,7 +128,7 @@ def _numbers(values: Mapping[str, Any]) -> Keyed:
         raise InputError("a normaliser needs 'mean', and 'std' or 'var'.")
     for field, array in numbers.items():
         if field != "clip" and not np.isfinite(array).all():
-            raise InputError(f"{field!r} holds a value that is missing or infinite.")
+            raise NotFiniteError(f"{field!r} holds a value that is missing or infinite.")
         if field != "mean" and not (array >= 0).all():
             raise InputError(f"{field!r} holds a negative value.")
     return numbers

@@ -1,5 +1,6 @@
 """From what a user passes as a policy (a name, a file or an object) to a policy."""
 
+import inspect
 import logging
 from dataclasses import replace
 from difflib import get_close_matches
@@ -9,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from hookedmesa import user_code
-from hookedmesa.envs.protocol import Controller
 from hookedmesa.errors import InputError, on_reading, option, printable
 from hookedmesa.formats import sb3
 from hookedmesa.formats.checkpoints import newest_checkpoint
@@ -17,20 +17,47 @@ from hookedmesa.formats.detect import read_policy
 from hookedmesa.formats.frameworks.checkpoint import encoder_of, head_named
 from hookedmesa.formats.normalizers import Normalizer, given_normalizer
 from hookedmesa.formats.options import LoadOptions
+from hookedmesa.policy.controllers import Controller, UsersController, method_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.registry import REGISTRY, build
 
-# A bundled name, a path, module:callable, a HookedMesaPolicy or a live Stable-Baselines3 model.
+# A bundled name, a path, module:callable, a HookedMesaPolicy or a live Stable-Baselines3 model;
+# and where no sites are needed, any function, class or object that acts.
 PolicySource = Any
 _log = logging.getLogger("hookedmesa")
 
 
+def _is_from_sbx(model: object) -> bool:
+    return any(base.__module__.partition(".")[0] == "sbx" for base in type(model).__mro__)
+
+
+def _needs_network(agent: Any) -> str:
+    return (
+        f"This looks inside one network, and {agent.info.name} is a {agent.info.format}. "
+        "eval, diff, timeline and rollout take any agent."
+    )
+
+
+def _makes_the_agent(found: object) -> bool:
+    """Whether it is to be called once, for the policy, and not at each step, for an action."""
+    if isinstance(found, type):
+        return method_of(found) is None
+    if not callable(found) or isinstance(found, nn.Module) or method_of(found) != "__call__":
+        return False
+    try:
+        inspect.signature(found).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _from_user_code(reference: str, options: LoadOptions) -> HookedMesaPolicy | Controller:
     found = user_code.resolve(reference)
-    if callable(found) and not isinstance(found, nn.Module):
+    if _makes_the_agent(found):
         with user_code.running(reference):
             found = found()
-    if isinstance(found, nn.Module) and not isinstance(found, HookedMesaPolicy):
+    is_network = isinstance(found, nn.Module) and not isinstance(found, HookedMesaPolicy)
+    if is_network and (options.head is not None or method_of(found) is None):
         options.refuse("activation", "module")
         if options.head is None:
             raise InputError(
@@ -43,6 +70,7 @@ def _from_user_code(reference: str, options: LoadOptions) -> HookedMesaPolicy | 
     agent = _load(found, options)
     if isinstance(agent, HookedMesaPolicy) and agent.info.source is None:
         agent = agent.variant()
+    if isinstance(agent, UsersController) or agent.info.source is None:
         agent.info = replace(agent.info, name=reference, source=reference)
     return agent
 
@@ -51,12 +79,20 @@ def _load(source: PolicySource, options: LoadOptions) -> HookedMesaPolicy | Cont
     if isinstance(source, HookedMesaPolicy | Controller):
         options.refuse_all()
         return source
-    if sb3.is_live_model(source):
+    # An SBX model is one of Stable-Baselines3's too, but its networks are JAX's.
+    if sb3.is_live_model(source) and not _is_from_sbx(source):
         options.refuse("obs_shape")
         return sb3.from_live_model(source, options)
     if not isinstance(source, str | Path):
+        if method_of(source) is not None:
+            return UsersController(source)
         kind = type(source).__name__
-        raise InputError(f"A {kind} is not a policy. Wrap an nn.Module in HookedMesaPolicy.")
+        if hasattr(source, "interventions"):
+            raise InputError(_needs_network(source))
+        raise InputError(
+            f"A {kind} is not a policy. Wrap an nn.Module in HookedMesaPolicy, or pass a function "
+            "of one observation, or a class with __call__, act, predict or select_action."
+        )
     if source in REGISTRY.policies:
         bundled: HookedMesaPolicy | Controller = build(REGISTRY.policies, str(source), options)
         return bundled
@@ -102,6 +138,5 @@ def load_agent(source: PolicySource, **given: Any) -> HookedMesaPolicy | Control
 def load_policy(source: PolicySource, **given: Any) -> HookedMesaPolicy:
     agent = load_agent(source, **given)
     if isinstance(agent, Controller):
-        name = agent.info.name
-        raise InputError(f"The {name} controller has no network: it can only be evaluated.")
+        raise InputError(_needs_network(agent))
     return agent

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from jaxtyping import Shaped
@@ -9,10 +10,19 @@ from torch import Tensor
 
 from hookedmesa.envs.record import Episodes, Readouts
 from hookedmesa.errors import InputError
+from hookedmesa.formats.sources import load_agent
+from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.step import Step
 
 Donor = Callable[[str, Step], Shaped[Tensor, "..."]]
+
+
+def as_agent(source: Any) -> Any:
+    """An agent as it is, or whatever loads as one."""
+    if isinstance(source, HookedMesaPolicy | Controller) or hasattr(source, "interventions"):
+        return source
+    return load_agent(source)
 
 
 @dataclass(frozen=True)
@@ -31,16 +41,22 @@ class Constant:
 
 @dataclass(frozen=True)
 class Live:
-    """Another policy, which computes the site from the recipient's current raw observation.
+    """Another agent, which computes the site from the recipient's current raw observation.
 
     Args:
-        policy: If it has memory, it sees every observation of the episode, and keeps its own.
+        policy: If it has memory, it keeps its own. It sees every observation of the episode, and is
+            told each action that was sent.
     """
 
-    policy: HookedMesaPolicy
+    policy: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "policy", as_agent(self.policy))
 
     def __call__(self, site: str, step: Step) -> Shaped[Tensor, "row ..."]:
         """For a donor of your own that builds on this. An `Intervention` needs no such call."""
+        if not isinstance(self.policy, HookedMesaPolicy):
+            raise InputError(f"{self.policy.info.name} can only be an intervention's own donor.")
         return self.policy.run_with_cache(self.policy.as_rows(step.obs), site)[1][site]
 
 

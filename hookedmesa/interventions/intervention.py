@@ -1,7 +1,9 @@
 """A site, an edit, a donor, and when to act."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,8 +11,9 @@ from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from hookedmesa.errors import InputError
-from hookedmesa.interventions.donors import Constant, Donor
+from hookedmesa.interventions.donors import Constant, Donor, Live, OwnEpisodes, as_agent
 from hookedmesa.interventions.edits import Edit, Replace, UnitEdit
+from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.hooks import HookPoint
 from hookedmesa.policy.info import PolicyInfo
@@ -18,6 +21,19 @@ from hookedmesa.policy.sites import Site
 from hookedmesa.policy.step import Step
 
 Condition = Callable[[Step], bool | Bool[Tensor, " row"] | Bool[np.ndarray, " row"]]
+# From a step, and which of some conditions is each row's, to whether that holds there.
+Decider = Callable[[Step, Int[np.ndarray, " row"]], Bool[np.ndarray, " row"]]
+
+
+class JointCondition(ABC):
+    """A `when` that a sweep decides in one call with its neighbours of the same class."""
+
+    @classmethod
+    @abstractmethod
+    def together(cls, conditions: Sequence[Self]) -> Decider: ...
+
+    def __call__(self, step: Step) -> Bool[np.ndarray, " row"]:
+        return self.together([self])(step, np.zeros(len(step.rows), int))
 
 
 @dataclass(frozen=True)
@@ -95,20 +111,60 @@ def as_site_rows(
     return donated.expand(shape)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Intervened:
-    """A policy together with interventions, which `rollout` and `evaluate` take as one.
+    """An agent together with interventions. It is an agent too, so it can be run and compared.
 
     Args:
-        policy: The one that drives.
-        interventions: Applied in every episode, before any that the rollout adds.
+        policy: The one that drives. Any agent has the sites `input.obs` and `action`.
+        interventions: Applied in every episode, before any that a rollout adds.
         name: What results call it.
+
+    Example:
+        >>> from hookedmesa import Live
+        >>> hand_over = Intervention("action", donor=Live(lambda obs: -obs[2:]),
+        ...                          when=lambda step: step.obs[:, 0] > 0.9)
+        >>> Intervened(lambda obs: obs[2:], [hand_over], "swing, then damp").info.name
+        'swing, then damp'
     """
 
-    policy: HookedMesaPolicy
+    policy: Any
     interventions: Sequence[Intervention]
     name: str
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "policy", as_agent(self.policy))
+
     @property
     def info(self) -> PolicyInfo:
-        return PolicyInfo(self.name, "policy with interventions", inputs=self.policy.info.inputs)
+        own: PolicyInfo = self.policy.info
+        return replace(own, name=self.name, format="policy with interventions", sha256=None)
+
+
+Agent = HookedMesaPolicy | Controller | Intervened
+
+
+def unwrapped(agent: Agent) -> tuple[HookedMesaPolicy | Controller, list[Intervention]]:
+    """The network or the controller that drives, and all the interventions on it."""
+    if not isinstance(agent, Intervened):
+        return agent, []
+    driver, inner = unwrapped(agent.policy)
+    return driver, [*inner, *agent.interventions]
+
+
+def network_of(agent: Agent) -> HookedMesaPolicy | None:
+    driver = unwrapped(agent)[0]
+    return driver if isinstance(driver, HookedMesaPolicy) else None
+
+
+def members(agent: Agent) -> list[HookedMesaPolicy | Controller]:
+    """Every network and controller that has a part in its actions, the driver first."""
+    driver, interventions = unwrapped(agent)
+    donors = (each.donor for each in interventions)
+    others = (members(each.policy) for each in donors if isinstance(each, Live | OwnEpisodes))
+    return list(dict.fromkeys([driver, *(member for own in others for member in own)]))
+
+
+def weights_in(agents: Sequence[Agent]) -> int:
+    networks = {m for agent in agents for m in members(agent) if isinstance(m, HookedMesaPolicy)}
+    return sum(weight.numel() for each in networks for weight in each.net.parameters())

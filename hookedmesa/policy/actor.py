@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -129,15 +130,10 @@ class Actor(nn.Module):
         vars(twin).update(copied(self.__getstate__(), memo))
         return twin
 
-    def packed(self, steady: bool = False) -> Self:
-        """A variant that runs faster, but has no gradients and does not follow weight changes.
-
-        A `steady` one spends a little of that on giving a row the same action in any batch.
-        """
-        if not self.wiring.is_chain or (self._kernels and self._kernels.steady == steady):
-            return self
+    def for_episodes(self) -> Self:
+        """A variant on `Kernels`."""
         on_vectors = {name for name, site in self.wiring.sites.items() if len(site.shape) == 1}
-        return self.variant(_kernels=Kernels(self.net, on_vectors, steady))
+        return self.variant(_kernels=Kernels(self.net, on_vectors))
 
     def fingerprint(self) -> str:
         """A SHA-256 of everything that decides the actions, whatever file it came from."""
@@ -189,18 +185,20 @@ class Actor(nn.Module):
         if memory is not None:
             width = 0 if self.memory is None else len(self.memory.initial)
             own, others = _tapped(taps, MEMORY, memory[:, :width]), memory[:, width:]
-        stages = None
+        stages, kernels = None, self._kernels
+        rounding = nullcontext() if kernels is None else kernels.mode
         if self.wiring.is_chain:
             first, end = self.stops[start], self.stops[stop]
-            if self._kernels is not None:
-                stages = self._kernels.stages(first, end, taps)
+            if kernels is not None and not self.wiring.ports:
+                stages, rounding = kernels.stages(first, end, taps), nullcontext()
             elif (start, stop) != (OBSERVATION, ACTION):
                 stages = self.wiring.stages(self.net)[first:end]
         past = None
         if self.action_sites and own is not None:
             past = PastAction(self.wiring, self.action_sites, taps, own)
             taps = past.taps
-        output, own = self.wiring.run(parts["net"], (value,), taps, self.memory, own, stages)
+        with rounding:
+            output, own = self.wiring.run(parts["net"], (value,), taps, self.memory, own, stages)
         if stop != ACTION:
             return Outcome(output)
 
@@ -239,7 +237,10 @@ class Actor(nn.Module):
             output = head.allowed(output, mask)
         if isinstance(distribution, Gaussian):
             output = _tapped(taps, MEAN, output)
-            std = _tapped(taps, STD, distribution.std(output, read)) if wants_std else None
+            if wants_std:
+                with nullcontext() if self._kernels is None else self._kernels.mode:
+                    std = distribution.std(output, read)
+                std = _tapped(taps, STD, std)
         # A sweep needs only the action, and the largest output has the largest logit.
         elif distribution is not None and (self._kernels is None or noise or LOGITS in taps):
             output = _tapped(taps, LOGITS, distribution.logits(output))

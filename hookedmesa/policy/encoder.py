@@ -11,7 +11,7 @@ from jaxtyping import Float, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from hookedmesa.errors import InputError
+from hookedmesa.errors import InputError, NotFiniteError
 
 SMALLEST_DEVIATION = 1e-8
 Array = ArrayLike | Tensor
@@ -228,7 +228,7 @@ def _statistic(name: str, values: Array | None) -> Float[Tensor, "..."] | None:
         return None
     tensor = as_tensor(values).detach().clone()
     if not tensor.isfinite().all():
-        raise InputError(f"{name} holds NaN or infinite values.")
+        raise NotFiniteError(f"{name} holds NaN or infinite values.")
     return tensor.double()
 
 

@@ -8,7 +8,8 @@ from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from hookedmesa.errors import InputError, unknown_name
+from hookedmesa.errors import InputError, NotFiniteError, unknown_name
+from hookedmesa.policy.step import NO_CHOICE, current_step
 
 HEAD_KINDS = ("identity", "tanh", "clip", "argmax", "binary")
 # What MaskablePPO puts in place of a forbidden action's logit.
@@ -116,8 +117,12 @@ class ActionHead(nn.Module):
             return output.clamp(self.low, self.high)
         if self.kind == "identity":
             return output
-        if output.isnan().any():
-            raise InputError("The network's output is NaN, so it chooses no action.")
+        if (is_nan := output.isnan()).any():
+            if current_step.get() is None:
+                raise NotFiniteError("The network's output is NaN, so it chooses no action.")
+            chosen = self.forward(output.nan_to_num())
+            chosen[is_nan.any(dim=-1)] = NO_CHOICE
+            return chosen
         if self.kind == "binary":
             return (output > 0).long()
         if self.sizes is None:

@@ -1,83 +1,133 @@
-"""Faster forms of a chain's Linear layers, for sweeps, in which the weights do not change."""
+"""Float32 kernels for episodes: fast, and with the same result for a row in any batch.
+
+Torch rounds a row differently as its batch grows or shrinks, and in a task such as walking the last
+digit of one action decides whether the agent falls. With these, a seed is one episode in every
+command. They have no gradients, and do not follow later changes to the weights.
+"""
 
 import platform
-from collections.abc import Collection
-from typing import cast
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from hookedmesa.policy.layers import PASS_THROUGH, has_torch_hooks, positions
+from hookedmesa.policy.trees import mapped
 from hookedmesa.policy.wiring import Layer, Stage, as_layer
 
-# Below this, a call of oneDNN costs more than it saves.
-FEWEST_PACKED_WEIGHTS = 2**15
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
-_IN_PLACE: dict[str, Layer] = {"none": lambda x: x, "relu": torch.relu_, "sigmoid": torch.sigmoid_}
+# The functions whose rounding depends on a row's place in its batch.
+_PRODUCTS = "linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d"
+_RECURRENT = "gru lstm rnn_tanh rnn_relu gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell"
+_ATTENTION = "scaled_dot_product_attention multi_head_attention_forward"
+_ELEMENTWISE = "sigmoid elu selu celu silu gelu softplus mish"
+_DEPEND_ON_BATCH = frozenset(f"{_PRODUCTS} {_RECURRENT} {_ATTENTION} {_ELEMENTWISE}".split())
+
+
+def _is_float32(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and value.dtype == torch.float32
 
 
 def _is_plain(module: nn.Module | None, *kinds: type[nn.Module]) -> bool:
     return module is not None and type(module) in kinds and not has_torch_hooks(module)
 
 
-def _by_blas(weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"], finish: str) -> Layer:
-    transposed = weight.T.contiguous()
-    in_place = _IN_PLACE[finish]
-    return lambda x: in_place(torch.mm(x, transposed).add_(bias))
-
-
-def _by_onednn(weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"], finish: str) -> Layer:
+def _by_onednn(weight: Float[Tensor, "out in"], bias: Tensor | None, finish: str = "none") -> Layer:
     """The weights are laid out once, and the activation is applied as each tile is finished."""
-    laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
-    product, bias = torch.ops.mkldnn._linear_pointwise.default, bias.contiguous()
+    laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 256)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    bias = None if bias is None else bias.detach().contiguous()
 
     def run(x: Float[Tensor, "row in"]) -> Float[Tensor, "row out"]:
         # oneDNN compiles and keeps a kernel, of nearly a megabyte, for each number of rows.
-        rows = len(x)
-        if spare := -rows % max(4, 1 << rows.bit_length() >> 4):
-            x = nn.functional.pad(x, (0, 0, 0, spare))
-        return cast(Tensor, product(x, laid_out, bias, finish, [], ""))[:rows]
+        rows = x.shape[0]
+        if not (spare := -rows % max(4, 1 << rows.bit_length() >> 4)):
+            return cast(Tensor, product(x, laid_out, bias, finish, [], ""))
+        padded = torch.constant_pad_nd(x, (0, 0, 0, spare))
+        return cast(Tensor, product(padded, laid_out, bias, finish, [], ""))[:rows]
 
     return run
 
 
-def _in_float64(
-    weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"], activation: nn.Module | None
-) -> Layer:
-    """Rounded once, at the end, so that a row's result does not depend on the rest of its batch."""
-    transposed, bias = weight.T.double().contiguous(), bias.double()
-    finish = torch.as_tensor if activation is None else activation.forward
-    return lambda x: finish(torch.addmm(bias, x.double(), transposed).float())
-
-
-def _linear(layer: nn.Linear, activation: nn.Module | None, steady: bool) -> Layer:
-    """A Linear layer, with Tanh or ReLU applied in place."""
-    weight = layer.weight.detach()
-    bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach()
-    is_wide = weight.numel() >= FEWEST_PACKED_WEIGHTS
-    is_usual = weight.is_cpu and weight.dtype == torch.float32
-    if is_usual and steady and not is_wide:
-        return _in_float64(weight, bias, activation)
-    kernel = _by_onednn if is_usual and is_wide and _HAS_ONEDNN else _by_blas
-    if not isinstance(activation, nn.Tanh):
-        return kernel(weight, bias, "none" if activation is None else "relu")
-    # tanh(z) = 2·sigmoid(2z) - 1, and sigmoid takes a third of the time or less on a CPU.
-    sigmoid, minus_one = kernel(2 * weight, 2 * bias, "sigmoid"), weight.new_tensor(-1.0)
+def _tanh_from(sigmoid_of_double: Layer) -> Layer:
+    """tanh(z) = 2·sigmoid(2z) - 1, and sigmoid takes a third of the time or less on a CPU."""
+    minus_one = torch.tensor(-1.0)
 
     def run(x: Float[Tensor, "row in"]) -> Float[Tensor, "row out"]:
-        z = sigmoid(x)
+        z = sigmoid_of_double(x)
         return torch.add(minus_one, z, alpha=2, out=z)
 
     return run
 
 
-class Kernels:
-    """A chain's stages, with each Linear layer packed once and joined to its activation."""
+def _linear(layer: nn.Linear, activation: nn.Module | None) -> Layer:
+    weight, bias = layer.weight, layer.bias
+    if isinstance(activation, nn.Tanh):
+        return _tanh_from(_by_onednn(2 * weight, None if bias is None else 2 * bias, "sigmoid"))
+    return _by_onednn(weight, bias, "none" if activation is None else "relu")
 
-    def __init__(self, net: nn.Module, on_vectors: Collection[str], steady: bool) -> None:
-        self._positions, self._on_vectors = positions(net), on_vectors
-        self.steady = steady
+
+class SameInAnyBatch(TorchFunctionMode):
+    """For any module. Where oneDNN has no kernel, it computes in float64 and rounds once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._products: dict[tuple[Tensor, Tensor | None], Layer] = {}
+        self._doubles: dict[Tensor, Tensor] = {}
+
+    def _double(self, value: Tensor) -> Tensor:
+        if not _is_float32(value):
+            return value
+        if not isinstance(value, nn.Parameter):
+            return value.double()
+        if value not in self._doubles:
+            self._doubles[value] = value.detach().double()
+        return self._doubles[value]
+
+    def _onednn(self, name: str, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor | None:
+        if name == "conv2d" and x.ndim == 4 and list(map(type, rest)) == [tuple] * 3 + [int]:
+            stride, padding, dilation, groups = rest
+            return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
+        if name == "linear" and all(isinstance(p, nn.Parameter | None) for p in (weight, bias)):
+            if (weight, bias) not in self._products:
+                self._products[weight, bias] = _by_onednn(weight, bias)
+            rows = self._products[weight, bias](x.reshape(-1, x.shape[-1]))
+            return rows.reshape(*x.shape[:-1], -1)
+        return None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = func.__name__.partition(".")[0], kwargs or {}
+        if name not in _DEPEND_ON_BATCH or "out" in kwargs or not any(map(_is_float32, args)):
+            return func(*args, **kwargs)
+        is_layer = _HAS_ONEDNN and name in ("linear", "conv2d") and len(args) > 2 and not kwargs
+        if is_layer and (found := self._onednn(name, *args)) is not None:
+            return found
+        args_64, kwargs_64 = mapped(self._double, (tuple(args), kwargs))
+        result = mapped(Tensor.float, func(*args_64, **kwargs_64))
+        return args[0].copy_(result) if kwargs.get("inplace") else result
+
+    def around(self, layer: Layer) -> Layer:
+        def run(x: Tensor) -> Tensor:
+            with self:
+                return layer(x)
+
+        return run
+
+
+class Kernels:
+    """A chain's stages, with each Linear layer packed once and joined to its activation.
+
+    Attributes:
+        mode: For all else.
+    """
+
+    def __init__(self, net: nn.Module, on_vectors: Collection[str]) -> None:
+        self._net, self._on_vectors, self.mode = net, on_vectors, SameInAnyBatch()
         self._layers: dict[tuple[int, bool], Layer] = {}
         self._spans: dict[tuple[int, int, tuple[str, ...]], list[Stage]] = {}
 
@@ -89,22 +139,25 @@ class Kernels:
         return self._spans[key]
 
     def _prepare(self, index: int, end: int, tapped: Collection[str]) -> list[Stage]:
-        stages: list[Stage] = []
+        stages, chain = list[Stage](), positions(self._net)
+        usual = _HAS_ONEDNN and all(map(_is_float32, self._net.parameters()))
         while index < end:
-            site, module = self._positions[index]
-            layer = None
-            if _is_plain(module, nn.Linear) and site in self._on_vectors:
-                assert isinstance(module, nn.Linear)
-                following = self._positions[index + 1][1] if index + 1 < end else None
+            (site, module), layer = chain[index], None
+            packs = usual and site in self._on_vectors
+            if packs and isinstance(module, nn.Linear) and _is_plain(module, nn.Linear):
+                following = chain[index + 1][1] if index + 1 < end else None
                 fused = site not in tapped and _is_plain(following, nn.Tanh, nn.ReLU)
                 if (index, fused) not in self._layers:
-                    self._layers[index, fused] = _linear(
-                        module, following if fused else None, self.steady
-                    )
+                    self._layers[index, fused] = _linear(module, following if fused else None)
                 layer = self._layers[index, fused]
                 index += fused
+            elif packs and index and _is_plain(module, nn.Tanh):
+                # Digit for digit what the joined kernel gives.
+                layer = _tanh_from(lambda z: (2 * z).to_mkldnn().sigmoid().to_dense())
             elif module is not None and not _is_plain(module, *PASS_THROUGH):
                 layer = as_layer(module)
-            stages.append((self._positions[index][0], layer))
+                if not _is_plain(module, nn.ReLU, nn.Flatten):
+                    layer = self.mode.around(layer)
+            stages.append((chain[index][0], layer))
             index += 1
         return stages

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from hookedmesa.policy.controllers import Controller
     from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 
@@ -40,7 +41,7 @@ def told_apart(names: Sequence[str], sources: Sequence[str | None]) -> list[str]
     return [labels.get(n, {}).get(s or "", n) for n, s in zip(names, sources, strict=True)]
 
 
-def name_apart(policies: Sequence["HookedMesaPolicy"]) -> None:
+def name_apart(policies: Sequence["HookedMesaPolicy | Controller"]) -> None:
     """Give the names of `told_apart` to an analysis's own copies."""
     names = told_apart([p.info.name for p in policies], [p.info.source for p in policies])
     for policy, name in zip(policies, names, strict=True):

@@ -12,6 +12,8 @@ from torch import Tensor
 from hookedmesa.policy.trees import Rows, take
 
 Info = Mapping[str, Any]
+# In an episode, the discrete action of a row whose network gave NaN.
+NO_CHOICE = -(2**31)
 RowIndex = slice | Int[Tensor, " _chosen"]
 
 

@@ -138,9 +138,9 @@ def test_one_direction_alone_confirms_nothing():
 
 def test_the_control_has_a_findings_share_and_run_lengths(timid):
     with compare(timid) as compared:
-        bench, seeds, time = compared.bench, list(range(200)), 4
-        [window] = bench.run([(Rule.of(Clause(time, False, 2), Clause(time, True, 6)), seeds)])
-        [control] = bench.run([(Schedule(*window.held), seeds)])
+        hybrids, seeds, time = compared.hybrids, list(range(200)), 4
+        [window] = hybrids.run([(Rule.of(Clause(time, False, 2), Clause(time, True, 6)), seeds)])
+        [control] = hybrids.run([(Schedule(*window.held), seeds)])
     held = control.held[0].reshape(len(seeds), STEPS)
     assert [*control.shares(), *window.shares()] == pytest.approx([4 / STEPS] * 4)
     assert (held != np.roll(held, 1, axis=1)).sum(axis=1).tolist() == [2] * len(seeds)
@@ -163,7 +163,7 @@ def test_a_rules_share_of_all_seeds_is_told_from_a_few():
     trial, ready = prepare_pair(pair, {"env": task(Steady), "seeds": 8})
     rule = Rule.of(Clause(3, False, 0))
     with comparing(ready, trial, DiffPlan(5120)) as compared:
-        search = Search(compared.bench, compared.searched, 100)
+        search = Search(compared.hybrids, compared.searched, 100)
         search.race.finish(search.race.heat([rule], 6, 1))
     assert search.ranking.guesses[rule].share == pytest.approx(0.5, abs=0.04)
 

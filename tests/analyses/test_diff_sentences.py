@@ -9,10 +9,10 @@ import torch
 from gymnasium import spaces
 
 from hookedmesa import GymEnvironment, Pair, diff
-from hookedmesa.analyses.diff.bench import Bench
 from hookedmesa.analyses.diff.candidates import Clause, Inputs, Parts, Rule, Schedule
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import Scored
+from hookedmesa.analyses.diff.hybrids import Hybrids
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.wording import Wording
 from hookedmesa.analyses.pairs import prepare_pair
@@ -210,16 +210,16 @@ def test_a_reward_term_that_only_one_policy_is_paid_is_described():
     ],
 )
 def test_an_episode_that_fails_costs_its_test_and_is_named(monkeypatch, kind, fresh, call, test):
-    def failing(bench, jobs):
-        found = run(bench, jobs)
+    def failing(hybrids, jobs):
+        found = run(hybrids, jobs)
         for (candidate, seeds), runs in zip(jobs, found, strict=True):
             if isinstance(candidate, kind) and (seeds[0] == 10000 if fresh else seeds[0] >= 30000):
                 runs.scores[0, 0] = np.nan
                 failed.add(seeds[0])
         return found
 
-    run, failed = Bench.run, set()
-    monkeypatch.setattr(Bench, "run", failing)
+    run, failed = Hybrids.run, set()
+    monkeypatch.setattr(Hybrids, "run", failing)
     worse = written(lambda out, obs, clock: out * torch.tensor([1, 0]))
     result = diff((written(), worse), env=task(), **QUICK)
     assert result.call == call and {each.seed for each in result.failed} == failed

@@ -143,7 +143,7 @@ def test_train_then_inspect_then_eval():
         ("diff small-reward small-reward small-reward", "not 3"),
         ("diff --pair medium-v1 --budget 100", "--budget must be between 684"),
         ("diff --pair medium-v1 --signal nowhere:speed", "No module nowhere"),
-        ("patch --protected oracle --collapsed small-reward", "no network"),
+        ("patch --protected oracle --collapsed small-reward", "is a controller"),
         ("patch --protected small-reward --collapsed sound.pt", "--collapsed-activation"),
         ("subspace --pair medium-v1 --ranks 1-999999999", "limit"),
         ("inspect missing.pt", "does not exist"),

@@ -16,8 +16,7 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
-from hookedmesa import GymEnvironment, InputError
-from hookedmesa.envs.repeatability import Rehearsal, Repeats
+from hookedmesa import GymEnvironment, InputError, check_environment
 from tests.envs.zoo import vectorised
 
 
@@ -191,8 +190,11 @@ def test_no_velocity_ids():
     ],
 )
 def test_standard_tasks_repeat(name, wrappers):
-    env = GymEnvironment(name, wrappers=wrappers)
-    assert Rehearsal(env.factory, env.max_steps).repeats is Repeats.ALWAYS
+    known = GymEnvironment(name, wrappers=wrappers)
+    assert known.stepping.is_known
+    # As a function, it is not taken on trust.
+    space, options = known.action_space, {"env": lambda: known.factory(), "max_steps": 20}
+    check_environment(lambda obs: space.seed(1) and space.sample(), seeds=4, **options)
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,6 @@ def test_a_record_that_would_not_fit_is_refused_before_the_work(monkeypatch):
     monkeypatch.setattr(Endless, "taken", 0)
     policy = HookedMesaPolicy(nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2)))
     env = GymEnvironment(Endless, max_steps=100)
-    env.check_repeats()
     before = Endless.taken
     with pytest.raises(InputError, match="GiB"):
         rollout(policy, range(200), env=env, names_filter="net.1")

@@ -74,14 +74,14 @@ def test_nan_logits_choose_no_action():
         rollout(policy, [0], env="CartPole-v1")
 
 
-@pytest.mark.parametrize("seeds", [[], [-1], [2**32], 64, [0.5], range(10**12)])
+@pytest.mark.parametrize("seeds", [[], [-1], [2**32], 0, [0.5], range(10**12)])
 def test_bad_seeds(small, seeds):
     with pytest.raises(InputError, match="seed"):
         rollout(small, seeds)
 
 
 def test_a_controller_cannot_be_patched():
-    with pytest.raises(InputError, match="no network"):
+    with pytest.raises(InputError, match="no sites"):
         rollout(CONTROLLERS["oracle"], SEEDS, names_filter="net.1")
 
 
@@ -100,8 +100,8 @@ def test_gymnasium_episodes_are_those_of_a_plain_loop():
 
 def test_an_environment_without_a_time_limit_gets_a_stated_cap():
     env = GymEnvironment(lambda: gymnasium.make("Pendulum-v1").unwrapped)
-    assert "1,000 steps" in env.notes[0]
     assert rollout(random_policy((3, 8, 1)), [0], env=env).readouts["steps"].tolist() == [1000]
+    assert "1,000 steps" in env.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ from gymnasium.envs.classic_control import PendulumEnv
 from torch import nn
 
 from hookedmesa import (
+    Basis,
     HookedMesaPolicy,
+    InFeatures,
     InputError,
     Intervention,
     Trial,
@@ -27,6 +29,7 @@ from hookedmesa import (
     patch,
     rollout,
     sweep,
+    workers,
 )
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Workers are forks.")
@@ -47,7 +50,7 @@ def unlike_pair(width=8):
 
 
 class Watched(gymnasium.Wrapper):
-    """Says in `info` which process steps it, and calls `at_reset` with its seed."""
+    """Its `info` holds what `at_reset` makes of its seed."""
 
     def __init__(self, at_reset=lambda seed: None):
         super().__init__(gymnasium.make("Pendulum-v1", max_episode_steps=15))
@@ -59,32 +62,37 @@ class Watched(gymnasium.Wrapper):
 
     def step(self, action):
         *stepped, _ = super().step(action)
-        return *stepped, {"pid": os.getpid(), "extra": self.extra}
+        return *stepped, {"extra": self.extra}
 
 
-def processes(episodes):
-    return {own[0]["pid"] for own in episodes.infos}
+@pytest.fixture
+def pools(monkeypatch):
+    """Whether each pool that is started forks."""
+    started, begin = [], workers._Pool.__init__
+    monkeypatch.setattr(workers._Pool, "__init__", lambda *a: started.append(a[2]) or begin(*a))
+    monkeypatch.setattr(workers, "cpu_count", lambda: 2)
+    return started
 
 
-def test_a_rollout_on_workers_equals_one_in_this_process():
+def test_a_rollout_on_workers_equals_one_in_this_process(pools):
+    torch.manual_seed(0)
+    policy = HookedMesaPolicy(nn.Sequential(nn.Linear(4, 2)), head="argmax")
     here, there = (
-        rollout(actor(), range(40), env=lambda: Watched(), names_filter="net.1", jobs=jobs)
-        for jobs in (1, 3)
+        rollout(policy, range(40), env="CartPole-v1", names_filter="net.0", jobs=n) for n in (1, 3)
     )
-    assert processes(here) == {os.getpid()} and len(processes(there)) == 3
+    assert pools == [True] and len(set(here.readouts["steps"])) > 1
     for name in ("observations", "actions", "rewards", "alive"):
         assert getattr(here, name).equal(getattr(there, name))
-    assert here.cache["net.1"].equal(there.cache["net.1"])
-    assert not multiprocessing.active_children()
-    alone = rollout(actor(), [7], env=Watched)
-    torch.testing.assert_close(there.observations[7], alone.observations[0], atol=1e-4, rtol=0)
+    assert here.cache["net.0"].equal(there.cache["net.0"])
 
 
-def test_workers_are_used_by_default_only_for_long_work(monkeypatch):
-    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
-    for seconds, expected in ((0.0, 1), (60.0, 2)):
-        monkeypatch.setattr("hookedmesa.GymEnvironment.rough_seconds", lambda *_, s=seconds: s)
-        assert len(processes(rollout(actor(), range(16), env=Watched))) == expected
+def test_by_default_workers_take_only_long_work_without_the_users_code(pools):
+    evaluate(actor(), **SHORT)
+    evaluate(lambda obs: 0, env="CartPole-v1")
+    evaluate(actor(), env=Watched, seeds=200)
+    assert not pools
+    diff(unlike_pair(), env="Pendulum-v1", max_steps=50, seeds=128, budget=1100)
+    assert pools == [True]
 
 
 @pytest.mark.parametrize(
@@ -98,10 +106,11 @@ def test_results_do_not_depend_on_the_number_of_workers(analysis):
     assert analysis(jobs=1, **SHORT).to_dict() == analysis(jobs=3, **SHORT).to_dict()
 
 
-def test_diff_is_the_same_in_one_process_in_forks_and_on_a_dask_cluster(tmp_path):
+@pytest.mark.slow
+def test_diff_is_the_same_in_one_process_on_workers_and_on_a_dask_cluster(tmp_path):
     from distributed import LocalCluster
 
-    # The cluster's workers have never heard of this id, and the layers are wide enough to pack.
+    # The cluster's workers have never heard of this id.
     class Thrifty(PendulumEnv):
         def step(self, action):
             obs, _, *rest = super().step(action)
@@ -122,85 +131,56 @@ def test_diff_is_the_same_in_one_process_in_forks_and_on_a_dask_cluster(tmp_path
         assert next(on_field).to_dict() == next(on_field).to_dict()
         assert cluster.scheduler.n_tasks > tasks
         lock = threading.Lock()
-        with pytest.raises(InputError, match="cannot be sent to Dask"):
+        with pytest.raises(InputError, match="cannot be sent to a worker"):
             evaluate(actor(), env=lambda: Watched(lambda seed: lock.locked()), dask=address)
 
 
-@pytest.mark.parametrize("width", [64, 192])
-def test_an_episode_is_the_same_in_any_batch(width):
-    many, *few = (
-        evaluate(actor(0, width), env="Pendulum-v1", max_steps=30, seeds=n) for n in (70, 1, 5)
-    )
-    for each in few:
-        returns = each.readouts["return"]
-        assert np.array_equal(returns, many.readouts["return"][: len(returns)])
-
-
-def by_whole_batches(env):
-    return evaluate(actor(), env=env, seeds=range(16), jobs=2, info_readouts=["pid"]).readouts
-
-
-def by_simulators(env):
-    episodes = rollout(actor(), range(16), env=env, jobs=2)
-    return episodes.readouts | {"pid": [own[0]["pid"] for own in episodes.infos]}
-
-
-BOTH_WAYS = pytest.mark.parametrize("run", [by_whole_batches, by_simulators])
-
-
-def test_episodes_that_end_at_different_steps_keep_their_rows():
-    torch.manual_seed(0)
-    policy = HookedMesaPolicy(nn.Linear(4, 2), head="argmax")
-    here, there = (rollout(policy, range(9), env="CartPole-v1", jobs=jobs) for jobs in (1, 4))
-    assert len(set(here.readouts["steps"])) > 1
-    assert here.observations.equal(there.observations) and here.alive.equal(there.alive)
-
-
-def test_the_users_own_functions_see_every_row():
-    seen = []
+def test_the_users_own_functions_see_every_row(pools):
+    seen, options = [], SHORT | {"seeds": 40, "jobs": 2}
     watching = Intervention("net.1", when=lambda step: bool(seen.append(len(step.rows))))
-    sweep(actor(), [[watching]], Trial.of(env=Watched, seeds=40, jobs=2))
-    hooks = [("net.1", lambda h, hook: seen.append(len(h)))]
-    assert len(processes(rollout(actor(), range(40), env=Watched, fwd_hooks=hooks, jobs=2))) == 2
-    assert seen == [40] * 30
+    inside = InFeatures(Basis.random(8, 1), lambda own, _: seen.append(len(own)) or own)
+    for arm in ([watching], [Intervention("net.1", inside)]):
+        sweep(actor(), [arm], Trial.of(**options))
+    rollout(actor(), fwd_hooks=[("net.1", lambda h, hook: seen.append(len(h)))], **options)
+    assert seen == [40] * 45 and not pools
 
 
-@BOTH_WAYS
-def test_what_a_worker_cannot_do_is_done_here(run):
-    assert set(run(Watched)["pid"]) != {os.getpid()}
-    drawing = run(lambda: Watched(lambda seed: np.random.random() if seed < 16 else 0.0))
-    assert set(drawing["pid"]) == {os.getpid()}
-    with pytest.raises(ZeroDivisionError):
-        run(lambda: Watched(lambda seed: 1 / (seed - 5)))
+def on_two(env, **options):
+    return evaluate(actor(), env=env, seeds=range(16), jobs=2, **options).readouts
 
 
-def test_an_info_that_cannot_be_pickled_late_in_an_episode_changes_nothing():
-    class Late(Watched):
-        def step(self, action):
-            self.extra = threading.Lock() if self.env._elapsed_steps == 9 else None
-            return super().step(action)
-
-    assert np.array_equal(by_simulators(Late)["return"], by_simulators(Watched)["return"])
+def test_an_environment_that_cannot_be_sent_stays_here(caplog, pools):
+    lock = threading.Lock()
+    assert on_two(lambda: Watched(lambda seed: lock.locked()))["steps"].tolist() == [15] * 16
+    assert "cannot be sent to a worker" in caplog.text and not pools
 
 
-def test_an_environment_that_differs_in_a_fork_stays_here(caplog):
-    parent = os.getpid()
+@pytest.mark.slow
+def test_the_users_environment_is_built_anew_on_workers_and_checked(caplog, pools):
+    Path("tables.py").write_text(
+        "import gymnasium\nSCALE = 1\n\ndef make():\n"
+        "    env = gymnasium.make('Pendulum-v1', max_episode_steps=15)\n"
+        "    return gymnasium.wrappers.TransformReward(env, lambda reward: SCALE * reward)\n"
+    )
+    plain = on_two("tables:make")["return"]
+    assert pools == [False] and not caplog.text
+    # A new process does not know of this.
+    sys.modules["tables"].SCALE = 2
+    assert on_two("tables:make")["return"].tolist() == (2 * plain).tolist()
+    assert "gives other episodes on a worker" in caplog.text
+    stream = np.random.default_rng(0)
+    drawn = on_two(lambda: Watched(lambda seed: stream.random()), info_readouts=["extra"])
+    assert len(set(drawn["extra"])) == 16
 
-    def make():
-        return gymnasium.wrappers.TransformReward(Watched(), lambda r: r + (os.getpid() != parent))
 
-    assert processes(rollout(actor(), range(16), env=make, jobs=2)) == {parent}
-    assert "does not work in a forked process" in caplog.text
-
-
-@BOTH_WAYS
-def test_a_workers_death_is_a_clear_error(run):
-    def die(seed):
-        if seed == 5 and multiprocessing.parent_process():
+@pytest.mark.slow
+def test_a_workers_death_is_a_clear_error():
+    def die(seed, parent=os.getpid()):  # noqa: B008
+        if seed == 5 and os.getpid() != parent:
             os.kill(os.getpid(), signal.SIGKILL)
 
     with pytest.raises(ChildProcessError, match="A worker process died"):
-        run(lambda: Watched(die))
+        on_two(lambda: Watched(die))
     assert not multiprocessing.active_children()
 
 
@@ -217,16 +197,14 @@ class Slow(gymnasium.Wrapper):
 
 policy = hookedmesa.HookedMesaPolicy(torch.nn.Linear(4, 2), head="argmax")
 make = lambda: Slow(gymnasium.make("CartPole-v1"))
-hookedmesa.FUNCTION(policy, seeds=range(16), env=make, jobs=2)
+hookedmesa.evaluate(policy, seeds=range(16), env=make, jobs=2)
 """
 
 
-@pytest.mark.parametrize(
-    ("function", "ending"),
-    [("evaluate", signal.SIGINT), ("rollout", signal.SIGINT), ("evaluate", signal.SIGKILL)],
-)
-def test_no_worker_outlives_its_parent(function, ending):
-    Path("endless.py").write_text(ENDLESS.replace("FUNCTION", function))
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_no_worker_outlives_its_parent(ending):
+    Path("endless.py").write_text(ENDLESS)
     with psutil.Popen([sys.executable, "endless.py"], stdout=subprocess.PIPE) as script:
         assert script.stdout.readline().startswith(b"running")
         workers = script.children()

@@ -180,3 +180,14 @@ def test_weights_come_only_from_the_models_folder():
     Path("inner/m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(InputError, match="leaves the model's folder"):
         load("inner/m.onnx")
+
+
+def test_a_policys_sha256_covers_the_files_beside_it():
+    model = written("(float[1, 6] x) => (float y)", "y = MatMul(x, w)", w=(6, 2))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    digests = set()
+    for weight, mean in ((1, 0), (2, 0), (2, 1), (2, 1)):
+        np.full(12, weight, np.float32).tofile("m.data")
+        np.savez("statistics.npz", mean=np.full(6, mean), var=np.ones(6))
+        digests.add(load("m.onnx", normalizer="statistics.npz").info.sha256)
+    assert len(digests) == 3

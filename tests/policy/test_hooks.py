@@ -174,7 +174,7 @@ def test_nested_sequentials_norms_and_dropout():
     assert action.equal(net.eval()(OBS))
     assert cache["post", 0] is cache["net.0.2"]
     assert cache["net.0"].equal(block(OBS))
-    torch.testing.assert_close(policy.packed().run(OBS, {}).result, action)
+    torch.testing.assert_close(policy.run(OBS, {}).result, action)
 
 
 def test_wrapping_leaves_the_users_module_alone():
@@ -251,8 +251,6 @@ def test_patching_any_site_gives_the_donors_action_on_both_paths(widths, activat
     torch.set_num_threads(2)
     try:
         if site not in ("input.obs", "action"):
-            torch.testing.assert_close(
-                policy.packed().run(cache[site], {}, start=site).result, action
-            )
+            torch.testing.assert_close(policy.run(cache[site], {}, start=site).result, action)
     finally:
         torch.set_num_threads(threads)

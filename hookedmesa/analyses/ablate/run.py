@@ -13,9 +13,9 @@ from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.directions import DirectionSource
 from hookedmesa.analyses.effects import tested_columns
 from hookedmesa.analyses.several import joined_runs
-from hookedmesa.analyses.watch.casting import FEW_SEEDS, Scores, by_seed, each_alone, edited_replays
+from hookedmesa.analyses.watch.playback import Player
 from hookedmesa.analyses.watch.replays import Replays
-from hookedmesa.analyses.watch.take import Player
+from hookedmesa.analyses.watch.selection import Scores, by_seed, each_alone, edited_replays
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name
@@ -28,7 +28,8 @@ from hookedmesa.policy.sites import OBSERVATION
 from hookedmesa.stats.bootstrap import mean_with_interval
 from hookedmesa.stats.ratios import Estimate
 
-DEFAULT_CONTROLS, MAX_CONTROLS = 19, 199
+DEFAULT_CONTROLS = 19
+MAX_CONTROLS = 199
 MAX_TARGETS = 4096
 Units = Sequence[int | Sequence[int]]
 
@@ -97,9 +98,9 @@ def _run(
             f"These need {len(random):,} random controls, and the limit is {MAX_TARGETS:,}. Lower "
             f"{option('controls', 'N')} or {option('top', 'N')}."
         )
-    trial, arms = trial.taped(FEW_SEEDS), [*(each.arm for each in chosen), *random.values()]
+    arms = [*(each.arm for each in chosen), *random.values()]
     [unedited] = sweep(policy, [[]], trial, label=f"Running {policy.info.name}")
-    runs = sweep(policy, arms, trial, label="Ablating")
+    runs = sweep(policy, arms, trial, tolerant=True, label="Ablating")
     changes = [run[readout] - unedited[readout] for run in runs]
     by_chance = dict(zip(random, changes[len(chosen) :], strict=True))
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 
-from hookedmesa.envs.protocol import DEFAULT_SEEDS, FIRST_FIT_SEED, MAX_SEED
+from hookedmesa.episodes.trial import DEFAULT_SEEDS, FIRST_FIT_SEED, MAX_SEED
 from hookedmesa.errors import InputError, option
-from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.interventions.intervention import Agent, weights_in
 from hookedmesa.stats.ratios import Sample, t_statistic
 
 SEARCH_SEEDS = 64
@@ -46,11 +46,9 @@ def check_budget(asked: int | None, seeds: int) -> None:
         )
 
 
-def default_budget(
-    sides: Sequence[HookedMesaPolicy], mean_steps: float, gaps: Sample, seeds: int
-) -> int:
+def default_budget(sides: Sequence[Agent], mean_steps: float, gaps: Sample, seeds: int) -> int:
     """It depends on no clock, so the same command gives the same answer on any machine."""
-    parameters = sum(weight.numel() for side in sides for weight in side.net.parameters()) / 2
+    parameters = sum(weights_in([side]) for side in sides) / 2
     cost = mean_steps * (1 + parameters / PARAMETERS_PER_STEP)
     episodes = min(max(DEFAULT_STEPS / cost, FEWEST_BY_DEFAULT), MOST_BY_DEFAULT)
     if abs(t_statistic(gaps)) < NOISY_BELOW:

@@ -1,44 +1,19 @@
 """What may be handed over: states, steps, parts of the action, or layers' weights."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int, Shaped
-from torch import Tensor
+from jaxtyping import Bool
 
 from hookedmesa.analyses.diff.signals import Signals, Table
-from hookedmesa.interventions.donors import Live
-from hookedmesa.interventions.edits import Replace
-from hookedmesa.interventions.intervention import Intervention
-from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.sites import ACTION
+from hookedmesa.interventions.edits import Edit
+from hookedmesa.interventions.intervention import Decider, JointCondition
 from hookedmesa.policy.step import Step
 
-Action = Shaped[Tensor, "row ..."]
-# From a step, each row's arm, and the better and the worse policy's actions if it needs them, to
-# whether the condition holds on each row, or on each part of each row's action. Arm 2i is the
-# rescue of condition i, and arm 2i + 1 its break.
-Chooser = Callable[[Step, Int[np.ndarray, " row"], Sequence[Action]], Bool[np.ndarray, "row ..."]]
 _SCHEDULE_STREAM = 2
-
-
-class Condition(ABC):
-    """Where the policy that does not drive acts."""
-
-    needs_actions: ClassVar[bool] = False
-
-    @classmethod
-    @abstractmethod
-    def chooser(cls, conditions: Sequence[Self], signals: Signals) -> Chooser:
-        """Decides for all of `conditions` at once."""
-
-    def complement(self) -> Self | None:
-        """The condition that holds wherever this one does not, if it can be written."""
-        return None
 
 
 class Clause(NamedTuple):
@@ -54,7 +29,7 @@ class Clause(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rule(Condition):
+class Rule:
     """One or two thresholds, all of which hold."""
 
     clauses: tuple[Clause, ...]
@@ -71,98 +46,35 @@ class Rule(Condition):
         return np.asarray(self.clauses[0].holds(table) & self.clauses[-1].holds(table))
 
     def complement(self) -> Self | None:
+        """The rule that holds wherever this one does not, if it can be written."""
         return self.of(self.clauses[0].flipped()) if len(self.clauses) == 1 else None
-
-    @classmethod
-    def chooser(cls, conditions: Sequence[Self], signals: Signals) -> Chooser:
-        ends = np.array([[rule.clauses[0], rule.clauses[-1]] for rule in conditions]).repeat(2, 0)
-        columns, below, thresholds = ends[..., 0].astype(int), ends[..., 1] > 0, ends[..., 2]
-        wanted = set(columns.ravel().tolist())
-
-        def choose(step: Step, arms: np.ndarray, _: Sequence[Action]) -> np.ndarray:
-            values = signals.table(step, wanted)[np.arange(len(arms))[:, None], columns[arms]]
-            return np.asarray(((values < thresholds[arms]) == below[arms]).all(axis=1))
-
-        return choose
-
-    def intervention(self, donor: HookedMesaPolicy, signals: Signals) -> Intervention:
-        def when(step: Step) -> Bool[np.ndarray, " row"]:
-            return self.holds(signals.table(step, self.columns))
-
-        return Intervention(ACTION, donor=Live(donor), when=when)
 
 
 @dataclass(frozen=True)
-class Parts(Condition):
+class Parts:
     """Some of the `total` numbers in an action, at every step."""
 
     chosen: tuple[int, ...]
     total: int
-    needs_actions = True
+
+    @property
+    def share(self) -> float:
+        return len(self.chosen) / self.total
 
     def complement(self) -> Self:
         return replace(self, chosen=tuple(n for n in range(self.total) if n not in self.chosen))
 
-    @classmethod
-    def chooser(cls, conditions: Sequence[Self], signals: Signals) -> Chooser:
-        masks = np.array([np.isin(range(each.total), each.chosen) for each in conditions])
-        return lambda step, arms, actions: masks[arms // 2]
-
-    def intervention(self, donor: HookedMesaPolicy, signals: Signals) -> Intervention:
-        return Intervention(ACTION, Replace(self.chosen), Live(donor))
-
 
 @dataclass(frozen=True)
-class Choices(Condition):
+class Choices:
     """The steps at which the worse policy picks one discrete action, and the better another."""
 
     worse: int
     better: int
-    needs_actions = True
 
-    @classmethod
-    def chooser(cls, conditions: Sequence[Self], signals: Signals) -> Chooser:
-        picks = np.array([(each.better, each.worse) for each in conditions])
-        return lambda step, arms, actions: np.asarray(
-            (torch.stack(list(actions), dim=1).flatten(1).cpu().numpy() == picks[arms // 2]).all(
-                axis=1
-            )
-        )
-
-    def intervention(self, donor: HookedMesaPolicy, signals: Signals) -> Intervention:
-        def edit(own: Action, donated: Action) -> Action:
-            return torch.where((own == self.worse) & (donated == self.better), donated, own)
-
-        return Intervention(ACTION, edit, Live(donor))
-
-
-@dataclass(frozen=True, eq=False)
-class Schedule(Condition):
-    """The control. Each episode reads a ring of hand-overs, from a place that its seed picks.
-
-    A ring that joins a finding's own episodes has that finding's share and run lengths.
-    """
-
-    rescue: Bool[np.ndarray, " _rescue_step"]
-    broken: Bool[np.ndarray, " _break_step"]
-
-    @classmethod
-    def at_random(cls, share: float) -> Self:
-        ring = np.random.default_rng(0).random(2**16) < share
-        return cls(ring, ring)
-
-    @classmethod
-    def chooser(cls, conditions: Sequence[Self], signals: Signals) -> Chooser:
-        rings = [ring for each in conditions for ring in (each.rescue, each.broken)]
-        sizes, joined = np.array(list(map(len, rings))), np.concatenate(rings)
-        firsts = sizes.cumsum() - sizes
-
-        def choose(step: Step, arms: np.ndarray, _: Sequence[Action]) -> np.ndarray:
-            draws = step._replace(number=0).uniform(1, _SCHEDULE_STREAM)[:, 0].cpu().numpy()
-            places = (draws * sizes[arms]).astype(int) + step.number
-            return np.asarray(joined[firsts[arms] + places % sizes[arms]])
-
-        return choose
+    def edit(self, direction: int) -> Edit:
+        old, new = (self.better, self.worse) if direction else (self.worse, self.better)
+        return lambda own, donated: torch.where((own == old) & (donated == new), donated, own)
 
 
 @dataclass(frozen=True)
@@ -176,16 +88,83 @@ class Layers:
     total: int
     renormalised: str | None = None
 
+    @property
+    def share(self) -> float:
+        return len(self.names) / self.total
+
 
 @dataclass(frozen=True)
-class Inputs(Condition):
-    """Columns of `Signals` that are resampled. It always holds, so each policy acts alone."""
+class Inputs:
+    """Columns of `Signals` that are resampled at every step, while each policy acts alone."""
 
     columns: tuple[int, ...]
-
-    @classmethod
-    def chooser(cls, conditions: Sequence[Self], signals: Signals) -> Chooser:
-        return lambda step, arms, actions: np.ones(len(arms), dtype=bool)
+    share = 1.0
 
 
 Candidate = Rule | Parts | Choices | Layers | Inputs
+
+
+class Schedule(NamedTuple):
+    """The control. Each episode reads a ring of hand-overs, from a place that its seed picks.
+
+    A ring that joins a finding's own episodes has that finding's share and run lengths.
+    """
+
+    rescue: Bool[np.ndarray, " _rescue_step"]
+    broken: Bool[np.ndarray, " _break_step"]
+
+    @classmethod
+    def at_random(cls, share: float) -> "Schedule":
+        ring = np.random.default_rng(0).random(2**16) < share
+        return cls(ring, ring)
+
+
+@dataclass(frozen=True, eq=False)
+class Where(JointCondition):
+    """The `when` of a rule, or of all other steps."""
+
+    rule: Rule
+    signals: Signals
+    inside: bool = True
+
+    def inverted(self) -> Self:
+        return replace(self, inside=not self.inside)
+
+    @classmethod
+    def together(cls, conditions: Sequence[Self]) -> Decider:
+        if len({id(each.signals) for each in conditions}) > 1:
+            return lambda step, which: np.choose(which, [each(step) for each in conditions])
+        ends = np.array([[each.rule.clauses[0], each.rule.clauses[-1]] for each in conditions])
+        columns, below, thresholds = ends[..., 0].astype(int), ends[..., 1] > 0, ends[..., 2]
+        wanted, inside = set(columns.ravel().tolist()), np.array([e.inside for e in conditions])
+
+        def decide(step: Step, which: np.ndarray) -> np.ndarray:
+            table = conditions[0].signals.table(step, wanted)
+            values = table[np.arange(len(which))[:, None], columns[which]]
+            holds = ((values < thresholds[which]) == below[which]).all(axis=1)
+            return np.asarray(holds == inside[which])
+
+        return decide
+
+
+@dataclass(frozen=True, eq=False)
+class OnSchedule(JointCondition):
+    """The `when` of one of a schedule's rings."""
+
+    ring: Bool[np.ndarray, " _step"]
+
+    def inverted(self) -> Self:
+        return replace(self, ring=~self.ring)
+
+    @classmethod
+    def together(cls, conditions: Sequence[Self]) -> Decider:
+        rings = [each.ring for each in conditions]
+        sizes, joined = np.array(list(map(len, rings))), np.concatenate(rings)
+        firsts = sizes.cumsum() - sizes
+
+        def decide(step: Step, which: np.ndarray) -> np.ndarray:
+            draws = step._replace(number=0).uniform(1, _SCHEDULE_STREAM)[:, 0].cpu().numpy()
+            places = (draws * sizes[which]).astype(int) + step.number
+            return np.asarray(joined[firsts[which] + places % sizes[which]])
+
+        return decide

@@ -7,15 +7,15 @@ from itertools import islice
 
 import numpy as np
 
-from hookedmesa.analyses.diff.bench import Bench, Both
 from hookedmesa.analyses.diff.budget import Budget, default_budget, search_seeds, seeds_from
-from hookedmesa.analyses.diff.mixer import Sides
+from hookedmesa.analyses.diff.hybrids import Both, Hybrids
 from hookedmesa.analyses.diff.signals import Signals, UserSignal
-from hookedmesa.analyses.diff.visits import Survey, Visits
+from hookedmesa.analyses.diff.visits import Sides, Survey, Visits
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.envs.record import Readouts, join_readouts
 from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import Trial
+from hookedmesa.interventions.intervention import Agent
 from hookedmesa.progress import track
 from hookedmesa.stats.ratios import ALPHA, Estimate, differs, mean_estimate, t_statistic
 
@@ -103,7 +103,7 @@ class Comparison:
         steps: The lengths of those episodes.
     """
 
-    bench: Bench
+    hybrids: Hybrids
     baselines: Baselines
     searched: list[int]
     better: int
@@ -114,7 +114,7 @@ class Comparison:
 
     @property
     def gaps(self) -> np.ndarray:
-        return np.asarray(self.bench.sign * (self.readouts[0] - self.readouts[1]))
+        return np.asarray(self.hybrids.sign * (self.readouts[0] - self.readouts[1]))
 
     @property
     def gap(self) -> Estimate:
@@ -128,13 +128,13 @@ class Comparison:
         """Each policy's scores on a stretch of the fresh seeds."""
         end = self.baselines.fresh.index(seeds[-1]) + 1
         self.baselines.extend(end)
-        scores = self.bench.scores(self.baselines.readouts)
+        scores = self.hybrids.scores(self.baselines.readouts)
         return scores[[self.better, 1 - self.better], end - len(seeds) : end]
 
 
 @contextmanager
 def comparing(
-    pair: Pair, trial: Trial, plan: DiffPlan, known: Sequence[Readouts] | None = None
+    pair: Pair[Agent], trial: Trial, plan: DiffPlan, known: Sequence[Readouts] | None = None
 ) -> Iterator[Comparison]:
     """Within the block, a progress bar follows the budget."""
     env, searched = trial.env, search_seeds(trial.seeds, plan.budget)
@@ -148,7 +148,7 @@ def comparing(
         budget.spend(steps.size, steps.sum())
         baselines = Baselines(pair.sides, trial, budget, searched, known)
         gaps = {n: float(np.subtract(*baselines.pooled(totals, n)).mean()) for n in env.judged}
-        readout = trial.readout or env.default_readout(gaps)
+        readout = trial.readout or env.judging.readout_for(gaps)
         baselines.settle_gap(totals, readout)
         readouts, steps = (baselines.pooled(totals, name) for name in (readout, "steps"))
         sign = float(trial.direction(readout) or 1)
@@ -156,12 +156,12 @@ def comparing(
 
         ahead, behind = surveys[better], surveys[1 - better]
         sides, order = (pair.sides[better], pair.sides[1 - better]), [better, 1 - better]
-        signals = Signals.of(ahead.steps + behind.steps, env.channel_names, plan.signals, sides[0])
+        signals = Signals.of(ahead.steps + behind.steps, env.channel_names, plan.signals, sides)
         visits = Visits.of(ahead, behind, signals)
-        bench = Bench(sides, replace(trial, readout=readout), sign, visits, budget)
+        hybrids = Hybrids(sides, replace(trial, readout=readout), sign, visits, budget)
         names = pair.names[better], pair.names[1 - better]
         yield Comparison(
-            bench,
+            hybrids,
             baselines,
             searched,
             better,

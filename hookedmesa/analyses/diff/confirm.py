@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hookedmesa.analyses.diff.bench import Both, Runs, seed_effects
 from hookedmesa.analyses.diff.candidates import Candidate, Inputs, Schedule
 from hookedmesa.analyses.diff.comparison import Comparison
+from hookedmesa.analyses.diff.hybrids import Both, Runs, seed_effects
 from hookedmesa.analyses.search import Confirmation, Nominee, Outcome
 from hookedmesa.stats.ratios import Estimate, Sample, mean_estimate, ratio_estimate
 
@@ -104,24 +104,24 @@ class Scored(Nominee[Candidate]):
 
 def confirm(compared: Comparison, nominees: Sequence[Candidate], episodes: int) -> list[Scored]:
     """Those of `nominees` that the `episodes` reach, in order."""
-    bench, baselines = compared.bench, compared.baselines
+    hybrids, baselines = compared.hybrids, compared.baselines
 
     def control(candidate: Candidate, runs: Runs) -> Inputs | Schedule:
         if isinstance(candidate, Inputs):
-            return Inputs(tuple(range(bench.visits.signals.step_column)))
+            return Inputs(tuple(range(hybrids.visits.signals.step_column)))
         return Schedule(*runs.held) if runs.held else Schedule.at_random(runs.shares().mean())
 
     def run(jobs: Mapping[Candidate, Sequence[int]]) -> list[Outcome]:
-        runs = dict(zip(jobs, bench.run(list(jobs.items())), strict=True))
+        runs = dict(zip(jobs, hybrids.run(list(jobs.items())), strict=True))
         sound = [each for each in jobs if np.isfinite(runs[each].scores).all()]
-        found = bench.run([(control(each, runs[each]), jobs[each]) for each in sound])
+        found = hybrids.run([(control(each, runs[each]), jobs[each]) for each in sound])
         controls = runs | dict(zip(sound, found, strict=True))
         return [
             Outcome(np.array(runs[each][:3]), np.array(controls[each][:3]), compared.alone(seeds))
             for each, seeds in jobs.items()
         ]
 
-    first, known = len(bench.trial.seeds), len(baselines.seeds)
+    first, known = len(hybrids.trial.seeds), len(baselines.seeds)
     return Confirmation(run, baselines.fresh, episodes, first, RUNS, 2, known).test(
         nominees, Scored
     )

@@ -9,19 +9,17 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int, Shaped
 
-from hookedmesa.analyses.diff.bench import Both
 from hookedmesa.analyses.diff.candidates import Candidate, Choices, Inputs, Layers, Parts, Rule
 from hookedmesa.analyses.diff.comparison import Comparison
 from hookedmesa.analyses.diff.confirm import Scored
-from hookedmesa.analyses.diff.mixer import scrambled
+from hookedmesa.analyses.diff.hybrids import Both
 from hookedmesa.analyses.diff.ranking import Guess
 from hookedmesa.analyses.diff.result import Finding
 from hookedmesa.analyses.diff.signals import Signals
-from hookedmesa.analyses.diff.swaps import hybrids
 from hookedmesa.analyses.diff.wording import Wording
-from hookedmesa.analyses.watch.casting import by_seed, clearest_seed, each_alone, typical_seed
+from hookedmesa.analyses.watch.playback import Player
 from hookedmesa.analyses.watch.replays import Replays
-from hookedmesa.analyses.watch.take import Player
+from hookedmesa.analyses.watch.selection import by_seed, clearest_seed, each_alone, typical_seed
 from hookedmesa.envs.observed import picture_in
 from hookedmesa.policy.step import Step
 from hookedmesa.reports.canvas import (
@@ -218,15 +216,15 @@ def _with_means(why: str, compared: Comparison) -> str:
 
 
 def both_alone(compared: Comparison) -> Replays:
-    bench, baselines = compared.bench, compared.baselines
+    hybrids, baselines = compared.hybrids, compared.baselines
     order, names = (compared.better, 1 - compared.better), compared.names
-    scores = [baselines.readouts[side][bench.trial.judged_on] for side in order]
-    players = each_alone(bench.sides, names, baselines.seeds, scores)
-    seed, why = typical_seed(bench.trial, players)
+    scores = [baselines.readouts[side][hybrids.trial.judged_on] for side in order]
+    players = each_alone(hybrids.sides, names, baselines.seeds, scores)
+    seed, why = typical_seed(hybrids.trial, players)
     if compared.is_real:
-        gaps = bench.sign * (scores[0] - scores[1])
-        seed, why = clearest_seed(bench.trial, players, gaps, "the gap is widest")
-    return Replays(" vs ".join(names), bench.trial, players, seed, _with_means(why, compared))
+        gaps = hybrids.sign * (scores[0] - scores[1])
+        seed, why = clearest_seed(hybrids.trial, players, gaps, "the gap is widest")
+    return Replays(" vs ".join(names), hybrids.trial, players, seed, _with_means(why, compared))
 
 
 def _signal(signals: Signals, column: int, step: Step) -> float:
@@ -255,33 +253,29 @@ def _focused(replays: Replays, candidate: Candidate, signals: Signals) -> Replay
     )
 
 
-def _changed(compared: Comparison, scored: Scored, alone: Sequence[Player]) -> list[Player]:
+def _changed(compared: Comparison, scored: Scored) -> list[Player]:
     """The rescue; or, for an input, each policy with that input scrambled."""
-    bench, words, candidate = compared.bench, Wording.of(compared), scored.candidate
-    signals, phrase = bench.visits.signals, words.phrase(candidate)
-    scores = [by_seed(scored.seeds, bench.sign * own) for own in scored.runs.scores]
+    hybrids, words, candidate = compared.hybrids, Wording.of(compared), scored.candidate
+    phrase = words.phrase(candidate)
+    scores = [by_seed(scored.seeds, hybrids.sign * own) for own in scored.runs.scores]
     doubt = "" if scored.confirmed else " This finding is not confirmed."
     if isinstance(candidate, Inputs):
-        bank = bench.visits.table[:, : signals.step_column]
-        chosen = np.isin(range(bank.shape[1]), candidate.columns)[None]
         role = f"It is shown {phrase.condition} from random other states.{doubt}"
-        sees = partial(scrambled, chosen=chosen, bank=bank)
-        agents = [replace(each.agent, name=f"{each.agent.name}, scrambled") for each in alone]
-        return [Player(agents[side], role, scores[side], side, sees=sees) for side in (0, 1)]
+        names = [f"{name}, scrambled" for name in compared.names]
+        return [Player(hybrids.agent(candidate, n, names[n]), role, scores[n], n) for n in (0, 1)]
     role = f"{words.worse} plays, and hands over to {words.better} {phrase.place}."
     if isinstance(candidate, Parts):
         role = f"{words.worse} plays, and {words.better} sets {phrase.condition} at every step."
     if isinstance(candidate, Layers):
         role = f"{words.worse}, with {phrase.condition} from {words.better} at every step."
-    rescue = hybrids(candidate, bench.sides, compared.names, signals)["rescue"]
     role = f"The rescue: {role}{doubt}"
-    return [Player(replace(rescue, name="hybrid"), role, scores[0], 1, marks=True)]
+    return [Player(hybrids.agent(candidate, 0, "hybrid"), role, scores[0], 1, marks=True)]
 
 
 def with_finding(compared: Comparison, scored: Scored) -> Replays:
     """Where nothing is confirmed, the seed is not picked to flatter the finding."""
     replays, effects = both_alone(compared), scored.effects
-    players = [*replays.players, *_changed(compared, scored, replays.players)]
+    players = [*replays.players, *_changed(compared, scored)]
     clarity, shows = scored.gaps, "the gap is widest"
     if scored.confirmed and isinstance(scored.candidate, Inputs):
         apart = effects[0] - effects[1]
@@ -290,4 +284,4 @@ def with_finding(compared: Comparison, scored: Scored) -> Replays:
         clarity, shows = np.minimum(effects[0], scored.gaps), "the hybrid closes the widest gap"
     seed, why = clearest_seed(replays.trial, players, clarity, shows)
     replays = replace(replays, players=players, seed=seed, why=_with_means(why, compared))
-    return _focused(replays, scored.candidate, compared.bench.visits.signals)
+    return _focused(replays, scored.candidate, compared.hybrids.visits.signals)

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import optimize
 
-from hookedmesa.analyses.diff.bench import Bench, Both, Runs, seed_effects
-from hookedmesa.analyses.diff.candidates import Candidate, Condition, Inputs, Rule
+from hookedmesa.analyses.diff.candidates import Candidate, Inputs, Parts, Rule
+from hookedmesa.analyses.diff.hybrids import Both, Hybrids, Runs, seed_effects
 from hookedmesa.analyses.search import Scores
 
 # Even a seed without a gap is drawn, with this part of the mean gap as its size.
@@ -56,7 +56,7 @@ def reliance_merit(better_loss: float, worse_loss: float) -> float:
 
 
 def complement(candidate: Candidate) -> Candidate | None:
-    return candidate.complement() if isinstance(candidate, Condition) else None
+    return candidate.complement() if isinstance(candidate, Rule | Parts) else None
 
 
 def spread_by_size(
@@ -81,11 +81,11 @@ class Ranking:
         edges: How well each rule fits the disagreement, if it was drawn from that.
     """
 
-    def __init__(self, bench: Bench, seeds: Sequence[int]) -> None:
-        alone = bench.scores(bench.visits.totals)
-        if not bench.trial.env.repeats:
+    def __init__(self, hybrids: Hybrids, seeds: Sequence[int]) -> None:
+        alone = hybrids.scores(hybrids.visits.totals)
+        if not hybrids.trial.env.repeats:
             alone = np.repeat(alone.mean(axis=1, keepdims=True), len(seeds), axis=1)
-        self.bench, self.gaps = bench, alone[0] - alone[1]
+        self.hybrids, self.gaps = hybrids, alone[0] - alone[1]
         sizes = np.abs(self.gaps) * np.where(self.gaps > 0, 1, 0.5)
         sizes += SMALLEST_SIZE * sizes.mean() + 1e-12
         order = spread_by_size(self.gaps, sizes)
@@ -96,10 +96,10 @@ class Ranking:
         self.guesses: dict[Candidate, Guess] = {}
         self._weights = cache(self._weights_at)
         # At random: the table goes step by step, so a stride would skip whole episodes.
-        thinned = np.random.default_rng(0).permutation(len(bench.visits.table))[:COMPARED_STATES]
-        self.states = bench.visits.table[thinned]
+        thinned = np.random.default_rng(0).permutation(len(hybrids.visits.table))[:COMPARED_STATES]
+        self.states = hybrids.visits.table[thinned]
         # The place in `seeds` of the episode that each of those states is from.
-        self._places = np.argsort(order)[bench.visits.episodes[thinned]]
+        self._places = np.argsort(order)[hybrids.visits.episodes[thinned]]
 
     def _weights_at(self, depth: int) -> Float[np.ndarray, " seed"]:
         """How many of all the seeds each of the first `depth` stands for."""
@@ -182,7 +182,7 @@ class Ranking:
         if isinstance(candidate, Rule):
             merit *= 1 + EDGE_BONUS * self.edges.get(candidate, 0.0)
             # Of two rules that do as well, that on what the policies see is the better account.
-            derived = max(candidate.columns) > self.bench.visits.signals.step_column
+            derived = max(candidate.columns) > self.hybrids.visits.signals.step_column
             merit -= CLAUSE_COST * (len(candidate.clauses) - 1 + derived)
         return merit
 

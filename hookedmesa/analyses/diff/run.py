@@ -13,20 +13,20 @@ from hookedmesa.analyses.diff.budget import check_budget
 from hookedmesa.analyses.diff.candidates import Inputs, Rule
 from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import CARRIES, RUNS, Scored, confirm, telling_score
+from hookedmesa.analyses.diff.hybrids import DIRECTIONS, swappable_layers
 from hookedmesa.analyses.diff.pictures import Painter, best_seeds, both_alone, with_finding
 from hookedmesa.analyses.diff.proposals import Proposer
 from hookedmesa.analyses.diff.ranking import hand_over_merit
 from hookedmesa.analyses.diff.result import DiffResult, Finding, Spent
 from hookedmesa.analyses.diff.search import Search
 from hookedmesa.analyses.diff.signals import Signals, UserSignal
-from hookedmesa.analyses.diff.swaps import hybrids, swappable_layers
 from hookedmesa.analyses.diff.visits import Survey, Visits
 from hookedmesa.analyses.diff.wording import Wording, description, last_takeover, likeness
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions
-from hookedmesa.interventions.intervention import Intervened
+from hookedmesa.interventions.intervention import Agent, Intervened
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import percent
 from hookedmesa.stats.ratios import mean_estimate, ratio_estimate
@@ -40,13 +40,13 @@ NOT_BEHAVIOUR = (
 )
 
 
-def _gap_alone(pair: Pair, compared: Comparison) -> DiffResult:
+def _gap_alone(pair: Pair[Agent], compared: Comparison) -> DiffResult:
     """The result before any search."""
-    bench, words, better = compared.bench, Wording.of(compared), compared.better
+    hybrids, words, better = compared.hybrids, Wording.of(compared), compared.better
     means = compared.readouts.mean(axis=1).tolist()
-    settings = {"budget": bench.budget.total, "search_seed_start": compared.searched[0]}
+    settings = {"budget": hybrids.budget.total, "search_seed_start": compared.searched[0]}
     return DiffResult(
-        describe_run(pair.sides, bench.trial, (), (), **settings),
+        describe_run(pair.sides, hybrids.trial, (), (), **settings),
         "no-gap",
         words.gap(compared),
         pair.names,
@@ -80,12 +80,12 @@ def _standing(
 
 def _with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> DiffResult:
     """`result` states a gap, and gains what explains it."""
-    bench, words, names = compared.bench, Wording.of(compared), compared.names
-    spare = 1 - RUNS * len(bench.trial.seeds) / bench.budget.left
+    hybrids, words, names = compared.hybrids, Wording.of(compared), compared.names
+    spare = 1 - RUNS * len(hybrids.trial.seeds) / hybrids.budget.left
     portion = min(max(spare, SMALLEST_PORTION), SEARCH_PORTION)
-    search = Search(bench, compared.searched, int(portion * bench.budget.left))
-    nominees = search.nominees(swappable_layers(bench.sides, plan.one_run), plan.only_weights)
-    scored = confirm(compared, nominees, bench.budget.left)
+    search = Search(hybrids, compared.searched, int(portion * hybrids.budget.left))
+    nominees = search.nominees(swappable_layers(hybrids.sides, plan.one_run), plan.only_weights)
+    scored = confirm(compared, nominees, hybrids.budget.left)
     ranked = [(words.finding(each), each) for each in scored if each.failed_on is None]
     ranked = sorted(ranked, key=lambda both: _standing(both[0], ranked), reverse=True)
     found = [finding for finding, _ in ranked]
@@ -97,14 +97,19 @@ def _with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> 
     for place, (finding, each) in enumerate(ranked):
         name, candidate = f"finding-{place + 1}", each.candidate
         pictures[name] = partial(painter.finding, finding, each)
-        if isinstance(candidate, Rule) and bench.visits.signals.components is not None:
+        if isinstance(candidate, Rule) and hybrids.visits.signals.components is not None:
             pictures[f"{name}-frames"] = partial(painter.frames, candidate)
         if not isinstance(candidate, Inputs):
-            mixes[place] = hybrids(candidate, bench.sides, names, bench.visits.signals)
+            mixes[place] = {
+                way: hybrids.agent(candidate, number, f"{way} of {names[1 - number]}")
+                for number, way in enumerate(DIRECTIONS)
+            }
     if 0 in mixes and not plan.only_weights:
-        alone = [Intervened(side, [], name) for side, name in zip(bench.sides, names, strict=True)]
+        alone = [
+            Intervened(side, [], name) for side, name in zip(hybrids.sides, names, strict=True)
+        ]
         first = ranked[0][1]
-        best = bench.trial.on(first.seeds[i] for i in best_seeds(first)[:DRAWN_SEEDS])
+        best = hybrids.trial.on(first.seeds[i] for i in best_seeds(first)[:DRAWN_SEEDS])
         drawn = pictures_of([*alone, mixes[0]["rescue"]], best)
         pictures |= {f"finding-1-{name}": draw for name, draw in drawn.items()}
     return replace(
@@ -138,15 +143,19 @@ def _disagreement(rule: Rule, words: Wording) -> Finding:
     return Finding(kind, sentence, False, condition, len(set(visits.episodes)), scores, where)
 
 
-def _compare_actions(pair: Pair, trial: Trial, users: Mapping[str, UserSignal]) -> DiffResult:
+def _compare_actions(
+    pair: Pair[Agent], trial: Trial, users: Mapping[str, UserSignal]
+) -> DiffResult:
     """On a recording nothing can be handed over, so this says only where the actions disagree.
     Rules are fitted on one half of it, and measured on the other."""
     halves = trial.held_out() if len(trial.seeds) >= 4 else (trial, trial)
     surveys = [[Survey(pair.sides, side, half) for side in (0, 1)] for half in halves]
-    signals = Signals.of(surveys[1][0].steps, trial.env.channel_names, users, pair.protected)
+    signals = Signals.of(surveys[1][0].steps, trial.env.channel_names, users, pair.sides)
     measured, fitted = (Visits.of(first, second, signals) for first, second in surveys)
     proposer = Proposer(fitted)
-    words = Wording(*pair.names, trial.env.main_readout, None, measured, trial.env.max_steps)
+    words = Wording(
+        *pair.names, trial.env.judging.main_readout, None, measured, trial.env.max_steps
+    )
     rules = {}
     for rule in proposer.peeled(fitted.disagreement, proposer.columns, MOST_RULES):
         finding = _disagreement(rule, words)
@@ -178,13 +187,13 @@ def _compare_actions(pair: Pair, trial: Trial, users: Mapping[str, UserSignal]) 
 
 
 def diff_pair(
-    pair: Pair, trial: Trial, plan: DiffPlan, known: Sequence[Readouts] | None = None
+    pair: Pair[Agent], trial: Trial, plan: DiffPlan, known: Sequence[Readouts] | None = None
 ) -> DiffResult:
     """For a pair and a trial from `prepare_pair`. `known` are its readouts on those seeds."""
     if isinstance(trial.env, RecordedObservations):
         return _compare_actions(pair, trial, plan.signals)
-    with comparing(pair, trial.taped(), plan, known) as compared:
-        result, budget = _gap_alone(pair, compared), compared.bench.budget
+    with comparing(pair, trial, plan, known) as compared:
+        result, budget = _gap_alone(pair, compared), compared.hybrids.budget
         if compared.is_real:
             result = _with_findings(result, compared, plan)
     return replace(result, spent=Spent(budget.spent, budget.total, budget.steps))
@@ -199,11 +208,11 @@ def diff(
 ) -> DiffResult:
     """Find where one policy loses to another, by letting each act for the other.
 
-    The two need only fit the same environment. Candidates are searched on one set of seeds, and
-    the best few are scored on another.
+    The two may be anything that `evaluate` takes, and need only fit the same environment.
+    Candidates are searched on one set of seeds, and the best few are scored on another.
 
     Args:
-        pair: A tuple of two policies in either order, a bundled pair's name, or a `Pair`.
+        pair: A tuple of two agents in either order, a bundled pair's name, or a `Pair`.
         budget: The most episodes to run. By default 1,200 to 10,000: fewer for long episodes,
             large networks and clear gaps.
         signals: More numbers to put thresholds on, by name. Each is a function of the `Step` that
@@ -214,6 +223,6 @@ def diff(
         >>> diff(("small-reward", "small-reward"), seeds=4).call
         'no-gap'
     """
-    trial, ready = prepare_pair(load_pair(pair), options)
+    trial, ready = prepare_pair(load_pair(pair), options, needs_sites=False)
     check_budget(budget, len(trial.seeds))
     return diff_pair(ready, trial, DiffPlan(budget, signals or {}))

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from hookedmesa.analyses.diff.bench import Bench
 from hookedmesa.analyses.diff.candidates import Candidate, Inputs, Layers, Parts, Rule
 from hookedmesa.analyses.diff.confirm import ALIKE_WITHIN
+from hookedmesa.analyses.diff.hybrids import Hybrids
 from hookedmesa.analyses.diff.proposals import Proposer, in_turn
 from hookedmesa.analyses.diff.ranking import Ranking, complement
 from hookedmesa.analyses.search import Race, Racing, Scores
@@ -37,20 +37,20 @@ CLEAR, WIDENING_PORTION = 2, 0.15
 class Search:
     """
     Args:
-        bench: Runs the episodes.
+        hybrids: Runs the episodes.
         seeds: Those that its visits were made on.
         episodes: The most that the search may run.
     """
 
-    def __init__(self, bench: Bench, seeds: Sequence[int], episodes: int) -> None:
-        self.bench, self.proposer = bench, Proposer(bench.visits)
-        self.ranking = ranking = Ranking(bench, seeds)
+    def __init__(self, hybrids: Hybrids, seeds: Sequence[int], episodes: int) -> None:
+        self.hybrids, self.proposer = hybrids, Proposer(hybrids.visits)
+        self.ranking = ranking = Ranking(hybrids, seeds)
         self.race = Race(self._run, ranking.merits, ranking.seeds, episodes, 2, complement)
         self.merit = self.race.merit
 
     def _run(self, jobs: Mapping[Candidate, Sequence[int]]) -> dict[Candidate, Scores]:
         found = {}
-        for each, runs in zip(jobs, self.bench.run(list(jobs.items())), strict=True):
+        for each, runs in zip(jobs, self.hybrids.run(list(jobs.items())), strict=True):
             found[each] = np.array(runs[:3])
             if (twin := complement(each)) is not None:
                 found[twin] = np.array(runs.mirrored()[:3])
@@ -184,7 +184,8 @@ class Search:
         ]
 
     def _inputs(self, portion: float) -> Racing[Inputs]:
-        leaders = yield from self.race.halving(self.proposer.inputs(), portion)
+        singles = self.proposer.inputs() if self.hybrids.can_scramble else []
+        leaders = yield from self.race.halving(singles, portion)
         if leaders and self.merit(leaders[0]) >= WORTH_SCORING:
             best = leaders[0].columns
             unions = [Inputs(tuple(sorted({*best, *other.columns}))) for other in leaders[1:2]]
@@ -227,9 +228,9 @@ class Search:
 
     def untried(self) -> list[str]:
         """The signals that vary and got no threshold, and the actions never handed over alone."""
-        tried, labels = [*self.race.scores, *self.race.failed], self.bench.visits.signals.labels
+        tried, labels = [*self.race.scores, *self.race.failed], self.hybrids.visits.signals.labels
         columns = {column for each in tried if isinstance(each, Rule) for column in each.columns}
-        total = self.bench.visits.actions.shape[2]
+        total = self.hybrids.visits.actions.shape[2]
         parts = [n for n in range(total) if total > 1 and Parts((n,), total) not in tried]
         left = [labels[column] for column in self.proposer.varied if column not in columns]
-        return [*left, *self.bench.visits.signals.unread, *(f"action {n}" for n in parts)]
+        return [*left, *self.hybrids.visits.signals.unread, *(f"action {n}" for n in parts)]

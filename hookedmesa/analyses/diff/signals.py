@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hookedmesa.envs.observed import is_image, labelled_channels, vectors
 from hookedmesa.errors import InputError
+from hookedmesa.interventions.intervention import Agent, network_of
 from hookedmesa.policy.encoder import as_tensor
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.step import Info, Step
@@ -86,9 +87,9 @@ class Signals:
         steps: Sequence[Step],
         names: Sequence[str] | None,
         users: Mapping[str, UserSignal],
-        policy: HookedMesaPolicy,
+        agents: Sequence[Agent],
     ) -> Self:
-        """Those that `steps` offer. `policy` lends a hidden layer, if there are images."""
+        """Those that `steps` offer. One of `agents` lends a hidden layer, if there are images."""
         channels = labelled_channels(steps[0].obs, names)
         infos = [info_numbers(i) for step in steps for i in (step.infos or ())[:2]]
         # A reward term tells which policy acted last, rather than where the agent is.
@@ -97,8 +98,9 @@ class Signals:
         labels, keys = (tuple(entry[part] for entry in channels.values()) for part in (0, 1))
         read, unread = usual[:MOST_INFO_KEYS], usual[MOST_INFO_KEYS:]
         found = cls(tuple(channels), labels, keys, read, users, unread)
-        if any(map(is_image, leaves(steps[0].obs))) and policy.hidden_layers:
-            return replace(found, components=Components.fit(policy, steps))
+        layered = [each for each in map(network_of, agents) if each and each.hidden_layers]
+        if any(map(is_image, leaves(steps[0].obs))) and layered:
+            return replace(found, components=Components.fit(layered[0], steps))
         return found
 
     @property

@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hookedmesa.analyses.diff.bench import Both
 from hookedmesa.analyses.diff.candidates import Candidate, Choices, Inputs, Layers, Parts, Rule
 from hookedmesa.analyses.diff.comparison import Comparison
 from hookedmesa.analyses.diff.confirm import CARRIES, SMALLEST_EFFECT, Scored
+from hookedmesa.analyses.diff.hybrids import Both
 from hookedmesa.analyses.diff.result import Call, Failure, Finding, Kind
 from hookedmesa.analyses.diff.search import Search
 from hookedmesa.analyses.diff.visits import Visits
@@ -50,7 +50,7 @@ class Wording:
 
     @classmethod
     def of(cls, compared: Comparison) -> Self:
-        trial, visits = compared.bench.trial, compared.bench.visits
+        trial, visits = compared.hybrids.trial, compared.hybrids.visits
         return cls(*compared.names, trial.judged_on, trial.direction(), visits, trial.env.max_steps)
 
     def gap(self, compared: Comparison) -> str:
@@ -274,7 +274,7 @@ def _reward_terms(compared: Comparison) -> Iterator[str]:
 def description(compared: Comparison) -> list[str]:
     """What the two policies do by themselves. None of it tests a cause."""
     lines = [*_endings(compared.steps, Wording.of(compared)), *_reward_terms(compared)]
-    if compared.is_real and compared.bench.trial.env.repeats:
+    if compared.is_real and compared.hybrids.trial.env.repeats:
         return [_concentration(compared.gaps), *lines]
     return lines
 

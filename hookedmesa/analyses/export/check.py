@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
+from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
@@ -58,7 +59,7 @@ def _layout(policy: HookedMesaPolicy) -> tuple[int, int]:
 def visited(policy: HookedMesaPolicy, trial: Trial, arm: Sequence[Intervention]) -> list[Rows]:
     """Observations for each step: the start of some episodes, or without memory an even share."""
     steps, rows = _layout(policy)
-    episodes = record(policy, trial.on(trial.seeds[:EPISODES]), arm=arm)
+    episodes = record(policy, trial.on(trial.seeds[:EPISODES]), arm=Arm(interventions=arm))
     if policy.has_memory:
         last = episodes.alive.sum(dim=1) - 1
         each = torch.arange(len(last))

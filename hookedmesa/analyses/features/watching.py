@@ -11,8 +11,9 @@ from torch import Tensor
 from hookedmesa.directions.basis import Features
 from hookedmesa.directions.dictionary import Dictionary
 from hookedmesa.envs.protocol import Batch
-from hookedmesa.episodes.loop import Move, Watcher
+from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.trial import Trial
+from hookedmesa.episodes.watchers import Watcher
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import Rows, mapped, take

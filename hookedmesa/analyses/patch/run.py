@@ -8,15 +8,14 @@ import pandas as pd
 
 from hookedmesa.analyses.common import pictures_of
 from hookedmesa.analyses.diff.comparison import DiffPlan
+from hookedmesa.analyses.diff.hybrids import swappable_layers
 from hookedmesa.analyses.diff.run import diff_pair
-from hookedmesa.analyses.diff.swaps import swappable_layers
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.findings import PatchFindings
 from hookedmesa.analyses.patch.sweeps import audited_sweep, patched_layers, run_controls
-from hookedmesa.analyses.watch.casting import by_seed, clearest_seed, each_alone, typical_replays
+from hookedmesa.analyses.watch.playback import ANY_UNIT, Player
 from hookedmesa.analyses.watch.replays import Replays
-from hookedmesa.analyses.watch.take import Player
-from hookedmesa.analyses.watch.units import ANY_UNIT
+from hookedmesa.analyses.watch.selection import by_seed, clearest_seed, each_alone, typical_replays
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.donors import Live
@@ -104,7 +103,7 @@ def _replays(
 ) -> list[Replays]:
     """The episodes that show the pair, and the `rescue` if that is at the locus."""
     measured, readout = found.measured, found.rules.readout
-    if measured is None or trial.tape is None:
+    if measured is None or isinstance(trial.env, RecordedObservations):
         return []
     trial = replace(trial, readout=readout)
     first, second = measured.first[readout], measured.second[readout]

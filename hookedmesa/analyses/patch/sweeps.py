@@ -101,8 +101,10 @@ def rules_for(pair: Pair, layers: list[str], trial: Trial, measured: Measurement
     gaps = {name: each.first - each.second for name, each in measured.summary.baselines.items()}
     better = {name: sign for name in env.judged if (sign := trial.direction(name))}
     stretches = _stretches(pair, layers) if layers else {}
-    readout = trial.readout or env.default_readout(gaps)
-    return Rules(readout, env.main_readout, env.main_range, layers, stretches, better)
+    readout = trial.readout or env.judging.readout_for(gaps)
+    return Rules(
+        readout, env.judging.main_readout, env.judging.main_range, layers, stretches, better
+    )
 
 
 def roles(
@@ -136,8 +138,8 @@ def patch_live(
     """
     live = Live(donor if source is None else source)
     arms = [[Intervention(site, edit, live)] for site, edit in patches]
-    comparison = ActionComparison(recipient, donor, trial, len(arms))
-    return sweep(recipient, arms, trial, watchers=[comparison], label=label)
+    comparison = ActionComparison(recipient, donor, trial)
+    return comparison.added_to(sweep(recipient, arms, trial, watchers=[comparison], label=label))
 
 
 def patch_replayed(
@@ -154,9 +156,9 @@ def audited_sweep(
     pair: Pair, matchings: Sequence[Matching], trial: Trial, start: int = 1
 ) -> dict[Cell, Readouts]:
     """`start` is the first matching's place among its rivals."""
-    layers, first, cells = patched_layers(pair), pair.sides[0].packed(), dict[Cell, Readouts]()
+    layers, first, cells = patched_layers(pair), pair.sides[0], dict[Cell, Readouts]()
     for number, matching in enumerate(matchings, start):
-        second = apply_relabelling(pair.sides[1], matching.layers).packed()
+        second = apply_relabelling(pair.sides[1], matching.layers)
         protocol = AUDITED if number == 1 else f"{AUDITED}-{number}"
         runs = {}
         for direction, recipient, donor in roles(first, second):

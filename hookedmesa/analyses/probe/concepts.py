@@ -22,7 +22,7 @@ from hookedmesa.directions.targets import (
     split_of,
     steps_of,
 )
-from hookedmesa.envs.info_readouts import info_entry
+from hookedmesa.envs.gym_batch import info_entry
 from hookedmesa.envs.protocol import Environment, Targets
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.spaces import array_spaces
@@ -53,7 +53,7 @@ class Concepts:
 
     @cached_property
     def defaults(self) -> Targets:
-        return self.env.probe_targets(self.episodes)
+        return self.env.probing.targets(self.episodes)
 
     def without_endings(self, text: str) -> tuple[str, list[str]]:
         """A target's name, and the words that follow it, each after a colon."""

@@ -22,9 +22,9 @@ from hookedmesa.directions.probes import (
     whitened,
 )
 from hookedmesa.directions.targets import Split, Target
-from hookedmesa.envs.protocol import Controller
 from hookedmesa.envs.record import Episodes
 from hookedmesa.episodes.states import States, activations_at, states_along
+from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import NORMALIZED, OBSERVATION, Site
@@ -195,7 +195,7 @@ class Prober:
         }
 
     def policy_rows(self, policy: HookedMesaPolicy, sites: Sequence[Site]) -> list[Row]:
-        trained, untrained = policy.packed(), untrained_like(policy).packed()
+        trained, untrained = policy, untrained_like(policy)
         states = states_along(self.episodes, [trained, untrained])
         # A discrete observation's number means nothing to a linear map; its one-hot code does.
         is_coded = any(part.categories for part in parts_of(policy.encoder).values())

@@ -14,11 +14,11 @@ from hookedmesa.analyses.probe.result import NextStep, ProbeResult, next_steps
 from hookedmesa.directions.basis import Basis
 from hookedmesa.directions.probes import unshared
 from hookedmesa.directions.targets import split_of
-from hookedmesa.envs.protocol import Controller
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.formats.sources import PolicySource, load_agent
+from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import MEMORY, Site
@@ -46,7 +46,7 @@ def _prober(
 ) -> Prober:
     episodes, env, notes = concepts.episodes, concepts.env, concepts.notes
     sources: dict[str, TargetSource] = {**(wanted or {name: name for name in concepts.defaults})}
-    if outcome and (ending := env.outcome_target) is not None:
+    if outcome and (ending := env.probing.outcome) is not None:
         sources[ending.name] = lambda episodes: episodes.readouts[ending.readout]
         notes.append(ending.caveat)
     split = split_of(episodes, env)
@@ -113,11 +113,11 @@ def probe(
     trial, networks = prepare([a for a in loaded if not isinstance(a, Controller)], options)
     env, ready = trial.env, iter(networks)
     check_count("The number of seeds for probes", len(trial.seeds), 1, MAX_PROBE_SEEDS)
-    if include_behavior_target and env.outcome_target is None:
+    if include_behavior_target and env.probing.outcome is None:
         raise InputError(f"{env.name} defines no behaviour target.")
     agents = [agent if isinstance(agent, Controller) else next(ready) for agent in loaded]
     if oracle and targets is None and agents == networks and not trial.sample:
-        agents += filter(None, [env.ceiling()])
+        agents += filter(None, [env.probing.ceiling])
     sites = {network: _sites(network, layers) for network in networks}
     notes = []
     if any(is_pooled(site) for own in sites.values() for site in own):

@@ -11,8 +11,8 @@ from hookedmesa.analyses.common import describe_run, pictures_of, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import tested_columns
 from hookedmesa.analyses.steer.result import SteeringResult
-from hookedmesa.analyses.watch.casting import FEW_SEEDS, by_seed, each_alone, typical_replays
-from hookedmesa.analyses.watch.take import Player
+from hookedmesa.analyses.watch.playback import Player
+from hookedmesa.analyses.watch.selection import by_seed, each_alone, typical_replays
 from hookedmesa.directions.basis import Basis
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import TrialOptions, prepare
@@ -96,9 +96,9 @@ def steer(
     ]
     doses = [(label, each, s) for label, each in [(name, basis), *randoms] for s in strengths]
     arms = [[dose(site, each, strength * length)] for _, each, strength in doses]
-    trial = trial.taped(FEW_SEEDS)
     [unedited] = sweep(ready, [[]], trial, label=f"Running {ready.info.name}")
-    runs, among = sweep(ready, arms, trial, label="Steering"), sum(s != 0 for s in strengths)
+    runs = sweep(ready, arms, trial, tolerant=True, label="Steering")
+    among = sum(strength != 0 for strength in strengths)
     rows = [
         {"layer": site.name, "direction": label, "is_random": each is not basis}
         | {"strength": strength, "readout": trial.judged_on}

@@ -17,13 +17,15 @@ from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.diff.signals import UserSignal
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.timeline.result import TimelineResult
-from hookedmesa.analyses.watch.casting import each_alone, typical_replays
+from hookedmesa.analyses.watch.selection import each_alone, typical_replays
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.sweep import baseline
-from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
+from hookedmesa.episodes.trial import Trial, TrialOptions, prepare_agents
 from hookedmesa.errors import InputError, NotFiniteError, check_count, option
 from hookedmesa.formats.checkpoints import OrderError, checkpoints_in, in_training_order
-from hookedmesa.formats.sources import PolicySource, load_policy
+from hookedmesa.formats.sources import PolicySource
+from hookedmesa.interventions.donors import as_agent
+from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct, told_apart
 from hookedmesa.policy.wrapping import check_finite
@@ -61,7 +63,7 @@ def _order(sources: Sequence[PolicySource], as_given: bool) -> tuple[list[int], 
 class TrainingRun:
     """Checkpoints in training order. One that holds NaN has its error in place of a policy."""
 
-    policies: Sequence[HookedMesaPolicy | NotFiniteError]
+    policies: Sequence[Agent | NotFiniteError]
     names: Sequence[str]
     steps: Steps
     notes: Sequence[str]
@@ -71,7 +73,7 @@ class TrainingRun:
         cls,
         sources: Sequence[PolicySource],
         order: str = "numbers",
-        load: Callable[[Sequence[PolicySource], int], HookedMesaPolicy] | None = None,
+        load: Callable[[Sequence[PolicySource], int], Agent] | None = None,
     ) -> Self:
         """`load` is given all the sources, with a folder's files in its place, and one's place."""
         if order not in ("numbers", "given"):
@@ -84,13 +86,14 @@ class TrainingRun:
                 notes.append(f"Copies of the best model were left out: {listing(best)}.")
         check_count("The number of checkpoints", len(sources), 2, MOST_CHECKPOINTS)
         places, known = (range(len(steps)), steps) if steps else _order(sources, order == "given")
-        policies, names, files = list[HookedMesaPolicy | NotFiniteError](), [], []
+        policies, names, files = list[Agent | NotFiniteError](), [], []
         for place in places:
             source = sources[place]
             name = source.info.name if isinstance(source, HookedMesaPolicy) else None
             try:
-                policy = load(sources, place) if load else load_policy(source)
-                check_finite(policy)
+                policy = load(sources, place) if load else as_agent(source)
+                if isinstance(policy, HookedMesaPolicy):
+                    check_finite(policy)
                 policies.append(policy)
                 name = policy.info.name
             except NotFiniteError as error:
@@ -191,7 +194,7 @@ def timeline(
     A checkpoint that diverged to NaN is named, and the others are compared.
 
     Args:
-        checkpoints: A training folder, or policies.
+        checkpoints: A training folder, or whatever `evaluate` takes.
         at: A training step. The change up to the first checkpoint from there on is explained in
             place of the largest drop. If the checkpoints have no steps, it is a position.
         order: `numbers` sorts files by the steps in their names, and `given` keeps your order.
@@ -212,12 +215,12 @@ def timeline(
     sound = [n for n in range(len(run.policies)) if n not in faults]
     if not sound:
         raise faults[0]
-    trial, ready = prepare([run.policies[n] for n in sound], options)
+    trial, ready = prepare_agents([run.policies[n] for n in sound], options)
     trial.require_interval()
     check_budget(budget, len(trial.seeds))
     change = None if at is None else run.change_at(at)
 
-    policies, played, trial = dict(zip(sound, ready, strict=True)), {}, trial.taped()
+    policies, played = dict(zip(sound, ready, strict=True)), {}
     with track("Running checkpoints", len(policies)) as advance:
         for place, policy in policies.items():
             try:

@@ -10,15 +10,12 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from hookedmesa.analyses.trace.corruption import Corruption
 from hookedmesa.analyses.trace.restoring import Restorer, Units, by_site
-from hookedmesa.envs.protocol import Batch
-from hookedmesa.episodes.loop import Move, Watcher
 from hookedmesa.episodes.sweep import sweep
+from hookedmesa.episodes.watchers import StepSample
 from hookedmesa.policy.heads import MASKED_LOGIT
 from hookedmesa.policy.sites import Site, per_unit
-from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import Rows, Tree, concatenated, take
+from hookedmesa.policy.trees import Rows, concatenated, take
 
 # Of the widest site: in the whole sample, and in one pass over copies of it.
 SAMPLE_VALUES, PASS_VALUES = 2**21, 2**23
@@ -27,23 +24,6 @@ _THINNING_STREAM = 2
 # Given the step's position and the site's value.
 TimedTap = Callable[[int, Tensor], Tensor]
 Outputs = Float[Tensor, "step sampled output"]
-
-
-class _Collector(Watcher):
-    def __init__(self, corruption: Corruption, share: float, steps: int, masked: bool) -> None:
-        self.corruption, self.share, self.steps, self.needs_masks = corruption, share, steps, masked
-        self.entries: list[Tree] = []
-
-    def before(self, step: Step, move: Move, batch: Batch) -> None:
-        chosen = (step.uniform(1, _THINNING_STREAM)[:, 0] < self.share) & step.running
-        chosen[0] |= not self.entries
-        if step.number < self.steps and chosen.any():
-            kept = step.only(chosen.nonzero()[:, 0])
-            numbers = torch.full_like(kept.places, step.number)
-            self.entries.append((numbers, kept.places, kept.obs, self.corruption(kept), kept.mask))
-
-    def joined(self) -> Tree:
-        return concatenated(self.entries)
 
 
 def tiled(values: Shaped[Tensor, "row ..."], copies: int) -> Shaped[Tensor, "all ..."]:
@@ -70,10 +50,21 @@ class StateSample:
             trial = trial.on(trial.seeds[: max(EPISODES[0], min(room // steps, EPISODES[1])) // 2])
         else:
             share = max(STATES[0], min(SAMPLE_VALUES // widest, STATES[1])) / restorer.lengths.sum()
-        collector = _Collector(restorer.corruption, share, steps, self.policy.head.masked)
+        sample = StepSample(share=share, stream=_THINNING_STREAM, steps=steps)
         arms = [[], restorer.corrupting]
-        sweep(restorer.policy, arms, trial, watchers=[collector], label="Collecting states")
-        numbers, rows, clean_obs, self._corrupted_obs, self._masks = collector.joined()
+        sweep(restorer.policy, arms, trial, watchers=[sample], label="Collecting states")
+        numbers, rows, clean_obs, self._corrupted_obs, self._masks = concatenated(
+            [
+                (
+                    torch.full_like(s.places, s.number),
+                    s.places,
+                    s.obs,
+                    restorer.corruption(s),
+                    s.mask,
+                )
+                for s, *_ in sample.entries
+            ]
+        )
         entries = torch.arange(len(rows), device=rows.device)
         if not self.policy.has_memory:
             numbers, rows = torch.zeros_like(entries), entries

@@ -34,9 +34,9 @@ from hookedmesa.analyses.trace.scoring import (
     whole_sites,
 )
 from hookedmesa.analyses.trace.search import rank_units, smallest_sets
-from hookedmesa.analyses.watch.casting import FEW_SEEDS, by_seed, each_alone, edited_replays
+from hookedmesa.analyses.watch.playback import Player
 from hookedmesa.analyses.watch.replays import Replays
-from hookedmesa.analyses.watch.take import Player
+from hookedmesa.analyses.watch.selection import by_seed, each_alone, edited_replays
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name
@@ -141,7 +141,7 @@ def trace(
     # A user's corruption may draw noise, and the same call should give the same result.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        scored = Restorer(ready, corruption, trial.taped(FEW_SEEDS))
+        scored = Restorer(ready, corruption, trial)
         searched = Restorer(ready, corruption, fitting)
         windows = windows_of(scored, window)
         loss = Loss.of(scored, searched)

@@ -8,17 +8,17 @@ from functools import cached_property
 
 import numpy as np
 
-from hookedmesa.analyses.watch.camera import Film, Script, observed_films, start_filming, within
-from hookedmesa.analyses.watch.take import Cues, Player, Take
+from hookedmesa.analyses.watch.playback import Cues, Playback, Player, Units, check_units
+from hookedmesa.analyses.watch.rendering import Film, Script, observed_films, start_filming, within
 from hookedmesa.analyses.watch.traces import Tracer, thinned
-from hookedmesa.analyses.watch.units import Units, check_units, units_of
 from hookedmesa.envs.gym_adapter import GymEnvironment
+from hookedmesa.envs.protocol import Drawn
 from hookedmesa.episodes.trial import Trial, checked_seeds
 from hookedmesa.policy.sites import VALUE
 from hookedmesa.reports.document import amounts
 from hookedmesa.reports.viewer.scenes import Choice, Episode, Scene
 
-# With plotly.js and a run's figures, these keep a page well under its limit.
+# With a run's figures, these keep a page well under its limit.
 MOST_NUMBERS, MOST_FRAME_BYTES = 300_000, 6_000_000
 
 
@@ -31,7 +31,7 @@ def _stretches(handed: Sequence[bool]) -> list[list[int]]:
 class Replays:
     """
     Attributes:
-        trial: That of the players' scores, with its tape.
+        trial: That of the players' scores.
         seed: The one to show unless the user names others.
         why: How it was chosen.
         units: Those to pick from. By default, those of each network's last hidden layer.
@@ -56,75 +56,86 @@ class Replays:
         checked_seeds(choice.seeds or [self.seed])
         check_units(choice.units, [player.agent.policy for player in self.players])
 
-    def _episode(self, take: Take, film: Film, stride: int) -> Episode:
-        player, scores = take.player, [take.player.scores[seed] for seed in self._common_seeds]
-        score = f"{self.trial.judged_on} {amounts(take.score)[0]}"
+    def _episode(self, playback: Playback, film: Film, stride: int) -> Episode:
+        player, scores = (
+            playback.player,
+            [playback.player.scores[seed] for seed in self._common_seeds],
+        )
+        score = f"{self.trial.judged_on} {amounts(playback.score)[0]}"
         role = f"Mean of {len(scores):,} seeds: {amounts(float(np.mean(scores)))[0]}. {player.role}"
-        if player.marks and player.agent.interventions and not any(take.handed):
+        if player.marks and player.agent.interventions and not any(playback.handed):
             role += " In this episode, no step is handed over."
         places = {
-            name: thinned(np.array([each[name] for each in take.places]), take.length, stride)
-            for name in take.places[0]
+            name: thinned(
+                np.array([each[name] for each in playback.places]), playback.length, stride
+            )
+            for name in playback.places[0]
         }
-        handed, steps, frames = _stretches(take.handed[: take.length]), [*film], [*film.values()]
+        handed, steps, frames = (
+            _stretches(playback.handed[: playback.length]),
+            [*film],
+            [*film.values()],
+        )
         return Episode(
-            player.agent.name, role.strip(), score, take.length, handed, steps, frames, places
+            player.agent.name, role.strip(), score, playback.length, handed, steps, frames, places
         )
 
-    def _differences(self, seed: int, takes: Iterable[Take]) -> list[str]:
+    def _differences(self, seed: int, playbacks: Iterable[Playback]) -> list[str]:
         cause = "this environment does not repeat"
         if self.trial.env.repeats:
             cause = "an episode can turn on the last digit of an action, or on a random draw"
         return [
-            f"This is not the episode of {take.player.agent.name} that was scored, whose "
-            f"{self.trial.judged_on} was {amounts(scored, take.score)[0]}: {cause}."
-            for take in takes
-            for scored in [take.player.scores.get(seed, take.score)]
-            if not math.isclose(scored, take.score, rel_tol=1e-4, abs_tol=1e-6)
+            f"This is not the episode of {playback.player.agent.name} that was scored, whose "
+            f"{self.trial.judged_on} was {amounts(scored, playback.score)[0]}: {cause}."
+            for playback in playbacks
+            for scored in [playback.player.scores.get(seed, playback.score)]
+            if not math.isclose(scored, playback.score, rel_tol=1e-4, abs_tol=1e-6)
         ]
 
     def _filming(
-        self, seed: int, takes: Sequence[Take], seconds: float, among: int
+        self, seed: int, playbacks: Sequence[Playback], seconds: float, among: int
     ) -> Callable[[], list[Film] | str]:
         env = self.trial.env
         if not isinstance(env, GymEnvironment):
-            return lambda: [{} for _ in takes] if env.arena else "it is not a Gymnasium environment"
+            blank: list[Film] = [{} for _ in playbacks]
+            return lambda: blank if isinstance(env, Drawn) else "it is not a Gymnasium environment"
         if not env.repeats:
             return lambda: "it does not repeat"
-        scripts = [Script(take.rows["action"], take.table("reward")[:, 0]) for take in takes]
+        scripts = [
+            Script(playback.rows["action"], playback.table("reward")[:, 0])
+            for playback in playbacks
+        ]
         return start_filming(env.factory, seed, scripts, seconds, among)
 
     def _start(self, seed: int, choice: Choice, among: int) -> Callable[[], Scene]:
         trial, began = self.trial.on([seed]), time.monotonic()
-        takes = [
-            Take(
-                player, trial, units_of(player.agent.policy, choice.units or self.units), self.cues
-            )
-            for player in self.players
-        ]
-        filming = self._filming(seed, takes, time.monotonic() - began, among)
-        tracer = Tracer(takes, self.focus, list(self.cues), bool(choice.units))
+        units = choice.units or self.units
+        playbacks = [Playback(player, trial, units, self.cues) for player in self.players]
+        filming = self._filming(seed, playbacks, time.monotonic() - began, among)
+        tracer = Tracer(playbacks, self.focus, list(self.cues), bool(choice.units))
         traces, stride = tracer.traces(MOST_NUMBERS // among)
         why = self.why
         if choice.seeds:
             is_new = seed not in self._common_seeds
-            why = f"Seed {seed} was asked for." + " It is not among those of the means." * is_new
+            why = f"Seed {seed} was asked for."
+            why += " It is not among those of the means." if is_new else ""
 
         def finish() -> Scene:
-            films, notes = filming(), self._differences(seed, takes)
+            films, notes = filming(), self._differences(seed, playbacks)
             if isinstance(films, str):
-                instead = " These are the observations." * bool(takes[0].pictures)
+                instead = " These are the observations." if playbacks[0].pictures else ""
                 notes.append(f"{trial.env.name} was not rendered: {films}.{instead}")
-                films = observed_films([take.pictures for take in takes])
+                films = observed_films([playback.pictures for playback in playbacks])
             films = within(films, MOST_FRAME_BYTES // among)
-            episodes = [self._episode(*both, stride) for both in zip(takes, films, strict=True)]
+            episodes = [self._episode(*both, stride) for both in zip(playbacks, films, strict=True)]
             apart = max(int(np.diff([*film]).max(initial=1)) for film in films)
-            thin = f" Frames are up to {apart} steps apart." * (apart > 1)
-            thin += f" Traces have one value for every {stride} steps." * (stride > 1)
-            if not any(VALUE in take.rows for take in takes):
+            thin = f" Frames are up to {apart} steps apart." if apart > 1 else ""
+            thin += f" Traces have one value for every {stride} steps." if stride > 1 else ""
+            if not any(VALUE in playback.rows for playback in playbacks):
                 thin += " No value is traced, since no policy here comes with a critic."
             title = f"{self.title}, seed {seed}"
-            return Scene(title, why + thin, notes, episodes, stride, traces, dict(trial.env.arena))
+            arena = dict(trial.env.arena) if isinstance(trial.env, Drawn) else {}
+            return Scene(title, why + thin, notes, episodes, stride, traces, arena)
 
         return finish
 

@@ -1,4 +1,4 @@
-"""Which numbers of some takes are traced, and which are drawn without being asked for."""
+"""Which numbers of some playbacks are traced, and which are drawn without being asked for."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Float
 
-from hookedmesa.analyses.watch.take import Take
+from hookedmesa.analyses.watch.playback import Playback
 from hookedmesa.policy.sites import VALUE
 from hookedmesa.reports.viewer.scenes import Numbers, Trace
 
@@ -24,7 +24,8 @@ def thinned(line: Line, length: int, stride: int) -> Numbers:
 
 
 def _most_apart(tables: Sequence[Table]) -> list[int]:
-    """Columns, by how far the first two takes lie apart in them for their spread."""
+    """Columns, by how far the first two playbacks lie apart in them for their spread."""
+    tables = [np.nan_to_num(table, posinf=0, neginf=0) for table in tables]
     shortest = min(map(len, tables[:2]))
     apart = np.abs(tables[0][:shortest] - tables[:2][-1][:shortest]).mean(axis=0)
     spread = np.vstack(tables).std(axis=0)
@@ -37,11 +38,11 @@ class Tracer:
     """
     Attributes:
         focus: The names of the traces that the answer is about, with any thresholds on them.
-        cues: The names of the takes' cues.
-        chosen: Whether the takes' units are the user's choice.
+        cues: The names of the playbacks' cues.
+        chosen: Whether the playbacks' units are the user's choice.
     """
 
-    takes: Sequence[Take]
+    playbacks: Sequence[Playback]
     focus: Mapping[str, Sequence[float]]
     cues: Sequence[str]
     chosen: bool
@@ -49,7 +50,7 @@ class Tracer:
     def _columns(
         self, kind: str, names: Sequence[str], shown: int, meaning: str
     ) -> Iterator[tuple[Trace, dict[int, Line]]]:
-        tables = [take.table(kind) for take in self.takes]
+        tables = [playback.table(kind) for playback in self.playbacks]
         ranked = sorted(_most_apart(tables), key=lambda column: names[column] not in self.focus)
         group = {"action": "Actions", "channels": "Observation", "cues": "The finding"}[kind]
         for column in sorted(ranked[:LISTED_COLUMNS]):
@@ -58,10 +59,14 @@ class Tracer:
 
     def _units(self, owner: int) -> Iterator[tuple[Trace, dict[int, Line]]]:
         """A network's units are drawn only with those that correspond to them."""
-        alike = {n: take for n, take in enumerate(self.takes) if take.player.numbered_as == owner}
-        name = self.takes[owner].player.agent.name
-        for site, units in self.takes[owner].units.items():
-            tables = {place: take.table(site) for place, take in alike.items()}
+        alike = {
+            n: playback
+            for n, playback in enumerate(self.playbacks)
+            if playback.player.numbered_as == owner
+        }
+        name = self.playbacks[owner].player.agent.name
+        for site, units in self.playbacks[owner].units.items():
+            tables = {place: playback.table(site) for place, playback in alike.items()}
             ranked = np.argsort(-tables[owner].std(axis=0), kind="stable")[:LISTED_UNITS].tolist()
             how = " Those that vary most here are listed." * (len(units) > LISTED_UNITS)
             meaning = "A neuron's activation." + how * (not self.chosen)
@@ -72,12 +77,16 @@ class Tracer:
                 yield replace(trace, shown=self.chosen or column == ranked[0]), lines
 
     def _listed(self) -> Iterator[tuple[Trace, dict[int, Line]]]:
-        takes, first = dict(enumerate(self.takes)), self.takes[0]
-        rewards = {place: take.table("reward")[:, 0] for place, take in takes.items()}
+        playbacks, first = dict(enumerate(self.playbacks)), self.playbacks[0]
+        rewards = {place: playback.table("reward")[:, 0] for place, playback in playbacks.items()}
         yield Trace("reward", "Reward", "What each step's action earned.", True, []), rewards
         totals = {place: np.append(0, own.cumsum()) for place, own in rewards.items()}
         yield Trace("return so far", "Reward", "The rewards added up.", False, []), totals
-        values = {n: take.table(VALUE)[:, 0] for n, take in takes.items() if VALUE in take.rows}
+        values = {
+            n: playback.table(VALUE)[:, 0]
+            for n, playback in playbacks.items()
+            if VALUE in playback.rows
+        }
         if values:
             meaning = "The reward still to come, as the player's critic sees it, on its own scale."
             yield Trace("value", "Reward", meaning, True, []), values
@@ -90,7 +99,7 @@ class Tracer:
         size = np.size(first.rows["action"][0])
         actions = [f"action {n}" for n in range(size)] if size > 1 else ["action"]
         yield from self._columns("action", actions, size == 1, "What the environment was sent.")
-        for owner in dict.fromkeys(take.player.numbered_as for take in self.takes):
+        for owner in dict.fromkeys(playback.player.numbered_as for playback in self.playbacks):
             yield from self._units(owner)
 
     def _finished(self, trace: Trace, lines: Mapping[int, Line], stride: int) -> Trace:
@@ -104,8 +113,8 @@ class Tracer:
             meaning = f"{trace.meaning} The finding is about this.{dotted}".strip()
             trace = replace(trace, meaning=meaning, shown=True, levels=self.focus[trace.name])
         own = [
-            thinned(lines[place], take.length, stride) if place in lines else []
-            for place, take in enumerate(self.takes)
+            thinned(lines[place], playback.length, stride) if place in lines else []
+            for place, playback in enumerate(self.playbacks)
         ]
         return replace(trace, lines=own)
 
@@ -113,6 +122,6 @@ class Tracer:
         """Those that the answer is about come first. With them, their stride."""
         listed = list(self._listed())
         points = min(MOST_POINTS, most_numbers // sum(len(lines) for _, lines in listed))
-        stride = math.ceil(max(take.length for take in self.takes) / max(2, points))
+        stride = math.ceil(max(playback.length for playback in self.playbacks) / max(2, points))
         traces = [self._finished(trace, lines, stride) for trace, lines in listed]
         return sorted(traces, key=lambda trace: trace.name not in self.focus), stride

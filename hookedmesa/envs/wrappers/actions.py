@@ -6,8 +6,7 @@ import gymnasium
 import numpy as np
 
 from hookedmesa.envs.channels import Names
-from hookedmesa.envs.gym_batch import Stepped
-from hookedmesa.envs.simulators import Env
+from hookedmesa.envs.simulators import Env, Stepped
 from hookedmesa.errors import check_count
 
 MAX_SKIP = 1000

@@ -5,8 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from hookedmesa.envs.gym_batch import Stepped
-from hookedmesa.envs.simulators import Env
+from hookedmesa.envs.simulators import Env, Stepped
 from hookedmesa.envs.wrappers.actions import MAX_SKIP, FrameSkip, SameObservations
 from hookedmesa.errors import check_count
 

@@ -8,8 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from hookedmesa.envs.channels import Names, stacked
-from hookedmesa.envs.gym_batch import Stepped
-from hookedmesa.envs.simulators import Env
+from hookedmesa.envs.simulators import Env, Stepped
 from hookedmesa.errors import InputError, check_count
 
 MAX_FRAMES = 256

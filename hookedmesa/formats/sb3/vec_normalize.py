@@ -178,15 +178,14 @@ def _rescaled(
     raw: Float[np.ndarray, "env channel"], seen: Float[np.ndarray, "env channel"]
 ) -> bool | None:
     """A normaliser keeps the relative spacing of three or more environments. A step does not."""
-    unclipped = (np.abs(seen) < np.abs(seen).max()).all(axis=0)
-    three_values = (np.diff(np.sort(raw, axis=0), axis=0) > 0).sum(axis=0) > 1
-    telling = unclipped & three_values & (np.ptp(seen, axis=0) > 0.01)
-    if not telling.any():
-        return None
-    before, after = (
-        (x - x.min(axis=0)) / np.ptp(x, axis=0) for x in (raw[:, telling], seen[:, telling])
-    )
-    return np.allclose(before, after, 0, 1e-3)
+    kept = []
+    for before, after, unclipped in zip(
+        raw.T, seen.T, np.abs(seen.T) < np.abs(seen).max(), strict=True
+    ):
+        if len(set(before[unclipped])) > 2 and np.ptp(after[unclipped]) > 0.01:
+            spacings = ((x - x.min()) / np.ptp(x) for x in (before[unclipped], after[unclipped]))
+            kept.append(np.allclose(next(spacings), next(spacings), 0, 1e-3))
+    return all(kept) if kept else None
 
 
 def paired(last: LastStep, statistics: Statistics, recorded_frames: int) -> Pairing:

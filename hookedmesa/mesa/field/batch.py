@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from hookedmesa.envs.protocol import Batch
+from hookedmesa.envs.protocol import Batch, Stepped
 from hookedmesa.mesa.field.mulberry import Streams
 from hookedmesa.mesa.field.world import (
     ARENA,
@@ -68,7 +68,7 @@ class FieldBatch(Batch):
         goal = [self.world.goal] if self._sensor == PRIVILEGED_SENSOR else []
         return torch.cat([position, *goal, sensed], dim=1)
 
-    def step(self, action: Float[Tensor, "row 2"]) -> Float[Tensor, " row"]:
+    def step(self, action: Float[Tensor, "row 2"]) -> Stepped:
         world = self.world
         if self._clock == CHANGE_STEP:
             self._change = self._coming_change
@@ -82,7 +82,7 @@ class FieldBatch(Batch):
         self._recent.append(self._sense())
         reward = world.signature().mul_(was_running)
         self._return += reward
-        return reward
+        return reward, ~world.running
 
     def rewards(self) -> dict[str, Float[Tensor, " row"]]:
         """All three rewards of the last step."""

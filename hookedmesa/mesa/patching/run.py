@@ -19,6 +19,7 @@ from hookedmesa.analyses.patch.sweeps import (
     unpatched,
     whole,
 )
+from hookedmesa.episodes.sweep import check_pairing
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.mesa.field.environment import ShadowField
@@ -31,11 +32,11 @@ from hookedmesa.stats.patching import AUDITED, DIRECTIONS, Cell, Measurements
 PROTOCOLS = {"both": (REGISTERED, AUDITED), REGISTERED: (REGISTERED,), AUDITED: (AUDITED,)}
 
 
-def protocols_for(protocol: str, trial: Trial, notes: list[str]) -> tuple[str, ...]:
+def protocols_for(protocol: str, pair: Pair, trial: Trial, notes: list[str]) -> tuple[str, ...]:
     """Those of the named protocols that are valid in the trial's environment."""
     if protocol not in PROTOCOLS:
         raise unknown_name("protocol", protocol, PROTOCOLS)
-    trial.env.check_repeats()
+    check_pairing(pair.protected, trial)
     if trial.env.repeats or protocol == AUDITED:
         return PROTOCOLS[protocol]
     reason = f"replays episodes by their seed, and {trial.env.name} does not repeat"
@@ -57,7 +58,7 @@ def registered_sweep(pair: Pair, layers: Sequence[str], trial: Trial) -> Measure
     sites = [layer for layer in every_layer if layer in layers]
     if not sites:
         raise InputError("Name at least one layer to patch.")
-    protected, collapsed = (side.packed() for side in pair.sides)
+    protected, collapsed = (side for side in pair.sides)
     protected_alone, rescued = patch_replayed(collapsed, protected, whole(sites), trial)
     collapsed_alone, broken = patch_replayed(protected, collapsed, whole(sites), trial)
     by_layer = dict(zip(sites, zip(rescued, broken, strict=True), strict=True))
@@ -80,9 +81,9 @@ def patch_pair(
     conditions: Sequence[str] | None = None,
 ) -> PatchResult:
     """For a pair and a trial from `prepare_pair`."""
-    trial, conditions = trial.taped() if plan.pictures else trial, _conditions(conditions, trial)
+    conditions = _conditions(conditions, trial)
     notes = [INTERVENED_NOTE] if "intervened" in conditions else []
-    chosen = protocols_for(protocol, trial, notes)
+    chosen = protocols_for(protocol, pair, trial, notes)
     plan = replace(plan, audit=AUDITED in chosen)
     units = line_up(pair, plan)
     swept, notes = units.layers if layers is None else layers, notes + units.notes

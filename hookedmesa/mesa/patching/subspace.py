@@ -218,7 +218,7 @@ def subspace(
     if layer is not None or saved is None:
         widest = layer or max(hidden, key=policy.width)
         request.ranks_at(widest, policy.width(widest))
-    pairs = dict.fromkeys(protocols_for(protocol, trial, notes), ready)
+    pairs = dict.fromkeys(protocols_for(protocol, ready, trial, notes), ready)
     if AUDITED in pairs:
         pairs[AUDITED] = replace(ready, collapsed=match(ready.collapsed, to=policy))
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from hookedmesa.analyses.pairs import SIDE_NAMES, Pair
 from hookedmesa.csv_files import Row, read_rows
-from hookedmesa.envs.protocol import Controller
 from hookedmesa.errors import InputError, reading
 from hookedmesa.formats.detect import read_policy
 from hookedmesa.formats.options import LoadOptions
@@ -22,6 +21,7 @@ from hookedmesa.mesa.zoo.catalogue import (
     read_manifest,
     weights_path,
 )
+from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 

@@ -16,7 +16,6 @@ from hookedmesa.analyses.subspace.run import replayed_difference
 from hookedmesa.directions.basis import Basis
 from hookedmesa.envs.record import Episodes
 from hookedmesa.episodes.rollout import record
-from hookedmesa.episodes.spans import Arm
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.donors import Replay
@@ -75,7 +74,9 @@ class LastLayer:
         """All of them, of the difference on these seeds."""
         return Basis(replayed_difference(self.pair, self.site, self.trial).principal_directions())
 
-    def _successes(self, side: int, arms: Sequence[Arm]) -> Float[np.ndarray, "arm seed"]:
+    def _successes(
+        self, side: int, arms: Sequence[Sequence[Intervention]]
+    ) -> Float[np.ndarray, "arm seed"]:
         runs = sweep(self.pair.sides[side], arms, self.trial, label="Running follow-on methods")
         patched = np.stack([run[BASIN_PREF] for run in runs])
         ends = np.broadcast_arrays(patched, self.readouts[side], self.readouts[1 - side])

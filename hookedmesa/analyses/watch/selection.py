@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
+from hookedmesa.analyses.watch.playback import Player, Units
 from hookedmesa.analyses.watch.replays import Replays
-from hookedmesa.analyses.watch.take import Player
-from hookedmesa.analyses.watch.units import Units
+from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial
-from hookedmesa.interventions.intervention import Intervened
-from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.interventions.intervention import Agent, Intervened
 from hookedmesa.policy.names import distinct
 
 MOST_PLAYERS = 4
-# Of an analysis with many arms, all of whose actions on these are kept.
-FEW_SEEDS = 16
 Scores = Float[np.ndarray, " seed"]
 
 
@@ -26,7 +24,7 @@ def by_seed(seeds: Sequence[int], scores: Scores) -> dict[int, float]:
 
 
 def each_alone(
-    policies: Sequence[HookedMesaPolicy],
+    policies: Sequence[Agent],
     names: Sequence[str],
     seeds: Sequence[int],
     scores: Sequence[Scores],
@@ -37,17 +35,16 @@ def each_alone(
     ]
 
 
-def _taped(trial: Trial, players: Sequence[Player]) -> list[int]:
-    assert trial.tape is not None
-    return [seed for seed in trial.tape.seeds if all(seed in each.scores for each in players)]
+def _scored_by_all(trial: Trial, players: Sequence[Player]) -> list[int]:
+    return [seed for seed in trial.seeds if all(seed in each.scores for each in players)]
 
 
 def clearest_seed(
     trial: Trial, players: Sequence[Player], clarity: Scores, shows: str
 ) -> tuple[int, str]:
     """With the reason for it. `clarity` has a number for each of the trial's first seeds."""
-    seeds = _taped(trial, players)
-    seed = seeds[int(np.argmax(clarity[: len(seeds)]))]
+    seeds = _scored_by_all(trial, players)
+    seed = seeds[int(np.argmax(np.nan_to_num(clarity, nan=-np.inf)[: len(seeds)]))]
     return seed, (
         f"Of {len(seeds)} scored seeds, {seed} is the one on which {shows}. It was picked to be "
         "clear, not typical: the means are given beside its scores."
@@ -56,18 +53,18 @@ def clearest_seed(
 
 def typical_seed(trial: Trial, players: Sequence[Player]) -> tuple[int, str]:
     """With the reason for it."""
-    seeds = _taped(trial, players)
-    scores = np.array([[each.scores[seed] for seed in seeds] for each in players])
-    seed = seeds[int(np.abs(scores - np.median(scores, axis=1, keepdims=True)).sum(0).argmin())]
+    seeds = _scored_by_all(trial, players)
+    scores = pd.DataFrame([[each.scores[seed] for each in players] for seed in seeds])
+    seed = seeds[int(np.argmin((scores - scores.median()).abs().fillna(np.inf).sum(axis=1)))]
     return seed, (
         f"Of {len(seeds)} scored seeds, {seed} is the most typical: its {trial.judged_on} lies "
-        f"nearest to the median{'s' * (len(players) > 1)}."
+        f"nearest to the {'medians' if players[1:] else 'median'}."
     )
 
 
-def typical_replays(trial: Trial, players: Sequence[Player], remark: str = "") -> list[Replays]:
-    """Of the first few players. A recording has no tape, and nothing to watch."""
-    if trial.tape is None or not players:
+def typical_replays(trial: Trial, players: Sequence[Player]) -> list[Replays]:
+    """Of the first few players. A recording has nothing to watch."""
+    if isinstance(trial.env, RecordedObservations) or not players:
         return []
     names = distinct([each.agent.name for each in players])[:MOST_PLAYERS]
     shown = [
@@ -75,15 +72,15 @@ def typical_replays(trial: Trial, players: Sequence[Player], remark: str = "") -
         for each, name in zip(players, names, strict=False)
     ]
     seed, why = typical_seed(trial, shown)
-    why += f" Only the first {len(shown)} are shown." * (len(players) > len(shown))
-    return [Replays(" vs ".join(names), trial, shown, seed, why + remark)]
+    why += f" Only the first {len(shown)} are shown." if players[len(shown) :] else ""
+    return [Replays(" vs ".join(names), trial, shown, seed, why)]
 
 
 def edited_replays(
     trial: Trial, players: Sequence[Player], clarity: Scores, shows: str, units: Units
 ) -> list[Replays]:
     """Of one policy, by itself and then with edits."""
-    if trial.tape is None:
+    if isinstance(trial.env, RecordedObservations):
         return []
     chosen = clearest_seed(trial, players, clarity, shows)
     return [Replays(players[0].agent.policy.info.name, trial, players, *chosen, units)]
