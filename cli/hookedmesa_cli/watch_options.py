@@ -40,7 +40,7 @@ class Watching:
         else never."""
         from hookedmesa import HookedMesaPolicy, InputError
         from hookedmesa.analyses.watch.playback import check_units
-        from hookedmesa.reports.viewer.scenes import Choice
+        from hookedmesa.reports.viewer.scenes import ViewerOptions
 
         seeds = parsing.integers(self.watch_seeds, "--watch-seeds") or []
         units: dict[str, list[int]] = {}
@@ -49,7 +49,7 @@ class Watching:
             if not site:
                 raise InputError(f"--watch-units takes a site and units, as net.3:5, not {text!r}.")
             units.setdefault(site, []).extend(parsing.integers(numbers, "--watch-units") or [])
-        choice = Choice.of(seeds, units)
+        choice = ViewerOptions.of(seeds, units)
         networks = [each for each in policies if isinstance(each, HookedMesaPolicy)]
         if all(network.knows_sites for network in networks):
             check_units(choice.units, networks)

@@ -22,7 +22,7 @@ from hookedmesa.reports.json_text import json_text, plain
 from hookedmesa.reports.manifest import SUMMARY_FILE, build_manifest, present_run, write_run
 from hookedmesa.reports.page import in_notebook
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.scenes import SCENES_FILE, Choice, Screening, start_replays
+from hookedmesa.reports.viewer.scenes import SCENES_FILE, Replayable, ViewerOptions, start_replays
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,7 +49,7 @@ class Result(ABC):
     kind: ClassVar[str]
     float_format: ClassVar[str | None] = None
     run: Run
-    _choice = Choice()
+    _choice = ViewerOptions()
 
     @abstractmethod
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -83,7 +83,8 @@ class Result(ABC):
         """What `--details` prints: the short view that `print(result)` gives, then the rest."""
         return markup.to_text(self.describe(), details=True)
 
-    def screenings(self) -> Sequence[Screening]:
+    @property
+    def replays(self) -> Sequence[Replayable]:
         """The episodes that the viewer shows."""
         return []
 
@@ -97,11 +98,11 @@ class Result(ABC):
             units: Up to 32, by site, such as `{"net.3": [5, 17]}`. By default, those of each
                 policy that vary most.
         """
-        choice, other = Choice.of(seeds, units or {}), copy.copy(self)
-        if not self.screenings():
+        choice, other = ViewerOptions.of(seeds, units or {}), copy.copy(self)
+        if not self.replays:
             raise InputError("This result has no episodes to watch.")
-        for screening in self.screenings():
-            screening.check(choice)
+        for each in self.replays:
+            each.check(choice)
         vars(other)["_choice"] = choice
         return other
 
@@ -126,7 +127,7 @@ class Result(ABC):
         files, finish_replays = {}, None
         # Frames are rendered in another process while the figures are drawn.
         with _left_out_on_failure("The episode viewer", notes):
-            finish_replays = start_replays(self.screenings(), self._choice)
+            finish_replays = start_replays(self.replays, self._choice)
         with _left_out_on_failure("The pictures", notes):
             for name, draw in self.figures().items():
                 with _left_out_on_failure(f"{name}.png", notes), io.BytesIO() as stream:
@@ -167,7 +168,7 @@ class Result(ABC):
     def _repr_html_(self) -> str:
         blocks, scenes = [*self.describe()], ""
         with _left_out_on_failure("The episode viewer", blocks):
-            scenes = start_replays(self.screenings(), self._choice)()
+            scenes = start_replays(self.replays, self._choice)()
         return markup.with_viewer(blocks, in_notebook(scenes) if scenes else "")
 
     def __repr__(self) -> str:

@@ -133,7 +133,8 @@ class Drawn(Plain):
         span_at_least(right, "x", math.inf)
         return figure
 
-    def screenings(self):
+    @property
+    def replays(self):
         return [self]
 
     def start(self, choice, among):
@@ -163,7 +164,7 @@ def test_odd_names_and_numbers_reach_every_file():
     [
         ("figures", lambda: 1 / 0, {"episodes"}),
         ("figures", lambda: {"a": lambda: 1 / 0, "b": lambda: panels()[0]}, {"episodes", "b"}),
-        ("screenings", sys.exit, set()),
+        ("start", lambda *_: sys.exit(), set()),
         ("start", lambda *_: lambda: 1 / 0, set()),
     ],
 )

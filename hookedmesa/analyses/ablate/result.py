@@ -35,7 +35,7 @@ from hookedmesa.reports.document import (
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.scenes import Screening
+from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.bootstrap import allowing_undefined
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class AblationResult(Result):
     run: Run
     cells: pd.DataFrame
     baseline: float
-    replays: Sequence[Screening] = ()
+    replays: Sequence[Replayable] = ()
 
     @property
     def attribution_agreement(self) -> float:
@@ -226,9 +226,6 @@ class AblationResult(Result):
 
     MOST_TOLD = 3
 
-    def screenings(self) -> Sequence[Screening]:
-        return self.replays
-
     def figures(self) -> Figures:
         return {"ablation": partial(self.draw, self.run.policies[0].name)}
 
@@ -285,7 +282,8 @@ class Ablations(Result):
             for found in own
         ][:1]
 
-    def screenings(self) -> Sequence[Screening]:
+    @property
+    def replays(self) -> Sequence[Replayable]:
         return [each for own in self.each for each in own.replays]
 
     def figures(self) -> Figures:

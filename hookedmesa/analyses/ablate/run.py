@@ -13,7 +13,7 @@ from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.directions import DirectionSource
 from hookedmesa.analyses.effects import tested_columns
 from hookedmesa.analyses.several import joined_runs
-from hookedmesa.analyses.watch.playback import Player
+from hookedmesa.analyses.watch.playback import ShownAgent
 from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.analyses.watch.selection import Scores, by_seed, each_alone, edited_replays
 from hookedmesa.episodes.sweep import sweep
@@ -78,7 +78,7 @@ def _replays(
         return []
     players = each_alone([policy], ["unedited"], trial.seeds, [before])
     role = f"The ablation with the largest effect, at {ablation.arm[0].site}."
-    players.append(Player(ablated, role, by_seed(trial.seeds, after), 0))
+    players.append(ShownAgent(ablated, role, by_seed(trial.seeds, after), 0))
     units = {e.site: e.edit.units or () for e in ablation.arm if isinstance(e.edit, Replace)}
     clarity = change * np.sign(change.mean())
     return edited_replays(trial, players, clarity, "this ablation changes most", units)

@@ -17,7 +17,7 @@ from hookedmesa.analyses.diff.ranking import Guess
 from hookedmesa.analyses.diff.result import Finding
 from hookedmesa.analyses.diff.signals import Signals
 from hookedmesa.analyses.diff.wording import Wording
-from hookedmesa.analyses.watch.playback import Player
+from hookedmesa.analyses.watch.playback import ShownAgent
 from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.analyses.watch.selection import by_seed, clearest_seed, each_alone, typical_seed
 from hookedmesa.envs.observed import picture_in
@@ -58,7 +58,7 @@ def _legend(axes: "Axes") -> None:
 
 
 @dataclass(frozen=True)
-class Painter:
+class Plots:
     """
     Attributes:
         columns: Signals to spread the states over, the most telling first.
@@ -253,7 +253,7 @@ def _focused(replays: Replays, candidate: Candidate, signals: Signals) -> Replay
     )
 
 
-def _changed(compared: Comparison, scored: Scored) -> list[Player]:
+def _changed(compared: Comparison, scored: Scored) -> list[ShownAgent]:
     """The rescue; or, for an input, each policy with that input scrambled."""
     hybrids, words, candidate = compared.hybrids, Wording.of(compared), scored.candidate
     phrase = words.phrase(candidate)
@@ -262,14 +262,16 @@ def _changed(compared: Comparison, scored: Scored) -> list[Player]:
     if isinstance(candidate, Inputs):
         role = f"It is shown {phrase.condition} from random other states.{doubt}"
         names = [f"{name}, scrambled" for name in compared.names]
-        return [Player(hybrids.agent(candidate, n, names[n]), role, scores[n], n) for n in (0, 1)]
+        return [
+            ShownAgent(hybrids.agent(candidate, n, names[n]), role, scores[n], n) for n in (0, 1)
+        ]
     role = f"{words.worse} plays, and hands over to {words.better} {phrase.place}."
     if isinstance(candidate, Parts):
         role = f"{words.worse} plays, and {words.better} sets {phrase.condition} at every step."
     if isinstance(candidate, Layers):
         role = f"{words.worse}, with {phrase.condition} from {words.better} at every step."
     role = f"The rescue: {role}{doubt}"
-    return [Player(hybrids.agent(candidate, 0, "hybrid"), role, scores[0], 1, marks=True)]
+    return [ShownAgent(hybrids.agent(candidate, 0, "hybrid"), role, scores[0], 1, marks=True)]
 
 
 def with_finding(compared: Comparison, scored: Scored) -> Replays:

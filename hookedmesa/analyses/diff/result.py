@@ -25,7 +25,7 @@ from hookedmesa.reports.document import (
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.scenes import Screening
+from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.ratios import Estimate
 
 if TYPE_CHECKING:
@@ -241,7 +241,7 @@ class DiffResult(Result):
     spent: Spent = field(default_factory=Spent)
     pictures: Figures = field(default_factory=dict)
     hybrids: "Mapping[int, Mapping[str, Intervened]]" = field(default_factory=dict)
-    replays: Sequence[Screening] = ()
+    replays: Sequence[Replayable] = ()
 
     def hybrid(self, finding: int = 0, direction: str = "rescue") -> "Intervened":
         """A finding's mix of the two policies, which `rollout` and `evaluate` take as one policy.
@@ -350,9 +350,6 @@ class DiffResult(Result):
                     Suggestion(purpose, "trace", (side,), (*options, "--readout", self.readout))
                 ]
         return []
-
-    def screenings(self) -> Sequence[Screening]:
-        return self.replays
 
     def figures(self) -> Figures:
         return self.pictures

@@ -14,7 +14,7 @@ from hookedmesa.analyses.diff.candidates import Inputs, Rule
 from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import CARRIES, RUNS, Scored, confirm, telling_score
 from hookedmesa.analyses.diff.hybrids import DIRECTIONS, swappable_layers
-from hookedmesa.analyses.diff.pictures import Painter, best_seeds, both_alone, with_finding
+from hookedmesa.analyses.diff.pictures import Plots, best_seeds, both_alone, with_finding
 from hookedmesa.analyses.diff.proposals import Proposer
 from hookedmesa.analyses.diff.ranking import hand_over_merit
 from hookedmesa.analyses.diff.result import DiffResult, Finding, Spent
@@ -57,7 +57,7 @@ def _gap_alone(pair: Pair[Agent], compared: Comparison) -> DiffResult:
         description=description(compared),
         direction={1: "higher", -1: "lower", None: None}[words.direction],
         gap_seeds=len(compared.gaps),
-        pictures={"gap": partial(Painter(words, [], {}).gap, compared.readouts)},
+        pictures={"gap": partial(Plots(words, [], {}).gap, compared.readouts)},
         replays=[both_alone(compared)],
     )
 
@@ -91,14 +91,14 @@ def _with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> 
     found = [finding for finding, _ in ranked]
     call, answer = words.call(found, search)
 
-    painter = Painter(words, search.proposer.columns, search.ranking.guesses)
+    plots = Plots(words, search.proposer.columns, search.ranking.guesses)
     pictures: Figures = {}
     mixes = {}
     for place, (finding, each) in enumerate(ranked):
         name, candidate = f"finding-{place + 1}", each.candidate
-        pictures[name] = partial(painter.finding, finding, each)
+        pictures[name] = partial(plots.finding, finding, each)
         if isinstance(candidate, Rule) and hybrids.visits.signals.components is not None:
-            pictures[f"{name}-frames"] = partial(painter.frames, candidate)
+            pictures[f"{name}-frames"] = partial(plots.frames, candidate)
         if not isinstance(candidate, Inputs):
             mixes[place] = {
                 way: hybrids.agent(candidate, number, f"{way} of {names[1 - number]}")
@@ -166,7 +166,7 @@ def _compare_actions(
     agreements = [
         np.concatenate([s[side].totals[words.readout] for s in surveys]) for side in (0, 1)
     ]
-    painter = Painter(words, proposer.columns, {})
+    plots = Plots(words, proposer.columns, {})
     sentences = [*(finding.sentence for finding in found[:1]), likeness(whole), NOT_BEHAVIOUR]
     if found and halves[0] is halves[1]:
         sentences.insert(
@@ -182,7 +182,7 @@ def _compare_actions(
         (float(agreements[0].mean()), float(agreements[1].mean())),
         mean_estimate(agreements[0] - agreements[1]),
         found,
-        pictures={f"finding-{n}": partial(painter.disagreement, r) for n, r in enumerate(rules, 1)},
+        pictures={f"finding-{n}": partial(plots.disagreement, r) for n, r in enumerate(rules, 1)},
     )
 
 

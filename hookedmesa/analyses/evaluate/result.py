@@ -30,7 +30,7 @@ from hookedmesa.reports.document import (
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.scenes import Screening
+from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.bootstrap import mean_with_interval
 from hookedmesa.stats.ratios import ALPHA, Estimate, mean_estimate
 
@@ -51,7 +51,7 @@ class Evaluation(Result):
     readouts: Readouts
     judged_on: str = field(default="return", kw_only=True)
     direction: int | None = field(default=1, kw_only=True)
-    replays: Sequence[Screening] = field(default=(), kw_only=True)
+    replays: Sequence[Replayable] = field(default=(), kw_only=True)
 
     @property
     def means(self) -> pd.DataFrame:
@@ -101,9 +101,6 @@ class Evaluation(Result):
         inputs = Suggestion("To see which inputs it relies on", "ablate", options=("--channels",))
         return [inputs] if self.can_be_analysed else []
 
-    def screenings(self) -> Sequence[Screening]:
-        return self.replays
-
     def figures(self) -> Figures:
         def draw() -> "Figure":
             shown = list(dict.fromkeys([self.judged_on, *self.readouts]))[:4]
@@ -128,7 +125,7 @@ class Evaluations(Result):
     kind = "eval"
     run: Run
     each: tuple[Evaluation, ...]
-    replays: Sequence[Screening] = ()
+    replays: Sequence[Replayable] = ()
 
     @property
     def _named(self) -> dict[str, Evaluation]:
@@ -268,9 +265,6 @@ class Evaluations(Result):
             table("Differences on the same seeds", header, differences),
             Block("note", "Each interval is for one comparison, and covers only these policies."),
         ]
-
-    def screenings(self) -> Sequence[Screening]:
-        return self.replays
 
     def figures(self) -> Figures:
         def draw() -> "Figure":

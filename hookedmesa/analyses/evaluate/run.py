@@ -7,7 +7,7 @@ from typing import Unpack, overload
 from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.evaluate.result import Evaluation, Evaluations
 from hookedmesa.analyses.several import joined_runs
-from hookedmesa.analyses.watch.playback import Player
+from hookedmesa.analyses.watch.playback import ShownAgent
 from hookedmesa.analyses.watch.selection import by_seed, typical_replays
 from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import TrialOptions, prepare_agents
@@ -39,12 +39,12 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
     trial, agents = prepare_agents(sources, options)
     if len(agents) > 1:
         trial.require_interval()
-    results, players = [], list[Player]()
+    results, players = [], list[ShownAgent]()
     for agent, readouts in [(agent, baseline(agent, trial)) for agent in agents]:
         role = "With its interventions." if unwrapped(agent)[1] else ""
         shown = agent if isinstance(agent, Intervened) else Intervened(agent, [], agent.info.name)
         scores = by_seed(trial.seeds, readouts[trial.judged_on])
-        players.append(Player(shown, role, scores, len(players), marks=True))
+        players.append(ShownAgent(shown, role, scores, len(players), marks=True))
         run = describe_run([agent], trial)
         results.append(
             Evaluation(

@@ -19,7 +19,7 @@ from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import amounts
 from hookedmesa.reports.json_text import plain
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.scenes import Screening
+from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.audited import (
     COUNTING,
     HEAD,
@@ -152,7 +152,7 @@ class PatchFindings:
         unmatched: Why the audit could not be run, if the two networks' units do not line up.
         explanation: What `diff` found, if no layer is named.
         weights: What swapping weights found, if a layer is named and the two are of one lineage.
-        replays: What the viewer shows, unless there is an `explanation`.
+        replays: What the viewer shows.
     """
 
     run: Run
@@ -168,7 +168,7 @@ class PatchFindings:
     unmatched: str | None = None
     explanation: DiffResult | None = None
     weights: DiffResult | None = None
-    replays: Sequence[Screening] = ()
+    replays: Sequence[Replayable] = ()
 
     @property
     def has_gap(self) -> bool:

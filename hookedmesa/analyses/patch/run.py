@@ -13,7 +13,7 @@ from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.findings import PatchFindings
 from hookedmesa.analyses.patch.sweeps import audited_sweep, patched_layers, run_controls
-from hookedmesa.analyses.watch.playback import ANY_UNIT, Player
+from hookedmesa.analyses.watch.playback import ANY_UNIT, ShownAgent
 from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.analyses.watch.selection import by_seed, clearest_seed, each_alone, typical_replays
 from hookedmesa.envs.recorded import RecordedObservations
@@ -115,7 +115,7 @@ def _replays(
     donor, driver = pair.names
     role = f"The rescue: {driver} plays, with {layer} computed by {donor} at every step."
     hybrid = replace(rescue, name="hybrid")
-    players.append(Player(hybrid, role, by_seed(trial.seeds, rescued), 0, marks=True))
+    players.append(ShownAgent(hybrid, role, by_seed(trial.seeds, rescued), 0, marks=True))
     sign = np.sign((first - second).mean())
     clarity = np.minimum(sign * (first - second), sign * (rescued - second))
     clarity[~np.isfinite(clarity)] = -np.inf
@@ -158,7 +158,8 @@ def with_explanation(found: Found, pair: Pair, trial: Trial, plan: DiffPlan | No
     trial = replace(trial, readout=found.rules.readout)
     known = found.measured.first, found.measured.second
     if found.audited.locus is None:
-        return replace(found, explanation=diff_pair(pair, trial, plan, known))
+        explanation = diff_pair(pair, trial, plan, known)
+        return replace(found, explanation=explanation, replays=explanation.replays)
     if isinstance(trial.env, RecordedObservations) or not swappable_layers(pair.sides):
         return found
     return replace(found, weights=diff_pair(pair, trial, replace(plan, only_weights=True), known))

@@ -20,7 +20,7 @@ from hookedmesa.reports.document import (
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.scenes import Screening
+from hookedmesa.reports.viewer.scenes import Replayable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,7 +35,7 @@ class SteeringResult(Result):
     cells: pd.DataFrame
     baseline: float
     pictures: Figures
-    replays: Sequence[Screening] = ()
+    replays: Sequence[Replayable] = ()
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"steering.csv": self.cells}
@@ -83,9 +83,6 @@ class SteeringResult(Result):
         header = ("strength", readout, "change [95%]", "random directions")
         lead = Block("lead", self._sentence())
         return [lead, table("", header, rows, terms), *provenance(self.run)]
-
-    def screenings(self) -> Sequence[Screening]:
-        return self.replays
 
     def figures(self) -> Figures:
         def draw() -> "Figure":

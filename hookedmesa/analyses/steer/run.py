@@ -11,7 +11,7 @@ from hookedmesa.analyses.common import describe_run, pictures_of, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import tested_columns
 from hookedmesa.analyses.steer.result import SteeringResult
-from hookedmesa.analyses.watch.playback import Player
+from hookedmesa.analyses.watch.playback import ShownAgent
 from hookedmesa.analyses.watch.selection import by_seed, each_alone, typical_replays
 from hookedmesa.directions.basis import Basis
 from hookedmesa.episodes.sweep import sweep
@@ -115,7 +115,9 @@ def steer(
         role = f"With {name} added to {site.name} at every step."
         for end in dict.fromkeys((whole[0], whole[-1])):
             agent = Intervened(ready, arms[end], f"strength {strengths[end]:g}")
-            players.append(Player(agent, role, by_seed(trial.seeds, runs[end][trial.judged_on]), 0))
+            players.append(
+                ShownAgent(agent, role, by_seed(trial.seeds, runs[end][trial.judged_on]), 0)
+            )
         pictures = pictures_of([player.agent for player in players], trial)
         replays = typical_replays(trial, players)
     run = describe_run(

@@ -21,7 +21,7 @@ from hookedmesa.reports.document import Block, as_detail, meanings, table, with_
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.scenes import Screening
+from hookedmesa.reports.viewer.scenes import Replayable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,7 +47,7 @@ class TimelineResult(Result):
     episodes: pd.DataFrame
     change: tuple[int, int] | None
     explanation: DiffResult | None
-    replays: Sequence[Screening] = ()
+    replays: Sequence[Replayable] = ()
 
     @property
     def sentence(self) -> str:
@@ -117,9 +117,6 @@ class TimelineResult(Result):
             axes.set_xticks(x, self.cells["checkpoint"], rotation=30, ha="right")
         span_at_least(axes, "y", self.cells["mean"].abs().max())
         return figure
-
-    def screenings(self) -> Sequence[Screening]:
-        return self.replays
 
     def figures(self) -> Figures:
         return {"timeline": self._draw} | (self.explanation.figures() if self.explanation else {})

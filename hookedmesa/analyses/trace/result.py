@@ -27,7 +27,7 @@ from hookedmesa.reports.document import (
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.scenes import Screening
+from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.ratios import Estimate
 
 if TYPE_CHECKING:
@@ -221,7 +221,7 @@ class TraceResult(Result):
     cells: pd.DataFrame
     units: pd.DataFrame
     memory_entry: MemoryEntry | None
-    replays: Sequence[Screening] = ()
+    replays: Sequence[Replayable] = ()
 
     def _of_circuit(self, column: str) -> Estimate:
         if not self.circuit:
@@ -295,9 +295,6 @@ class TraceResult(Result):
             for site, units in self.circuit.items()
             if len(units) <= MOST_NAMED
         ][:1]
-
-    def screenings(self) -> Sequence[Screening]:
-        return self.replays
 
     def figures(self) -> Figures:
         if not self.loss.is_clear:

@@ -34,7 +34,7 @@ from hookedmesa.analyses.trace.scoring import (
     whole_sites,
 )
 from hookedmesa.analyses.trace.search import rank_units, smallest_sets
-from hookedmesa.analyses.watch.playback import Player
+from hookedmesa.analyses.watch.playback import ShownAgent
 from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.analyses.watch.selection import by_seed, each_alone, edited_replays
 from hookedmesa.envs.recorded import RecordedObservations
@@ -53,7 +53,7 @@ def replays_of(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[R
     players = each_alone([policy], ["clean"], trial.seeds, [scored.clean])
     role = f"With {scored.corruption.description}. The channels below are the true ones."
     corrupted = Intervened(policy, scored.corrupting, "corrupted")
-    players.append(Player(corrupted, role, by_seed(trial.seeds, scored.corrupted), 0))
+    players.append(ShownAgent(corrupted, role, by_seed(trial.seeds, scored.corrupted), 0))
     sign, shows = np.sign(loss.mean()), "the corruption changes most"
     clarity = sign * loss
     if circuit:
@@ -61,7 +61,7 @@ def replays_of(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[R
         [scores], arm = scored.scores([restoration]), restoration.interventions(Live(policy))
         restored = Intervened(policy, [*scored.corrupting, *arm], "restored")
         role = "Corrupted too, with the circuit's units given their clean values at every step."
-        players.append(Player(restored, role, by_seed(trial.seeds, scores), 0))
+        players.append(ShownAgent(restored, role, by_seed(trial.seeds, scores), 0))
         clarity = np.minimum(clarity, sign * (scores - scored.corrupted))
         shows = "the circuit undoes the largest change"
     return edited_replays(trial, players, clarity, shows, circuit)

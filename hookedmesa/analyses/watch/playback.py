@@ -30,7 +30,7 @@ Cues = Mapping[str, Callable[[Step], float]]
 
 
 @dataclass(frozen=True)
-class Player:
+class ShownAgent:
     """
     Attributes:
         role: What sets it apart from a policy by itself, in a sentence.
@@ -72,7 +72,7 @@ class Playback(Watcher):
         score: The trial's readout.
     """
 
-    def __init__(self, player: Player, trial: Trial, units: Units, cues: Cues) -> None:
+    def __init__(self, player: ShownAgent, trial: Trial, units: Units, cues: Cues) -> None:
         self.player, self._env, self._cues, self._stride = player, trial.env, cues, 1
         self.rows: dict[str, list[Any]] = {}
         self.handed: list[bool] = []

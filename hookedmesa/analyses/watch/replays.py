@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from hookedmesa.analyses.watch.playback import Cues, Playback, Player, Units, check_units
+from hookedmesa.analyses.watch.playback import Cues, Playback, ShownAgent, Units, check_units
 from hookedmesa.analyses.watch.rendering import Film, Script, observed_films, start_filming, within
 from hookedmesa.analyses.watch.traces import Tracer, thinned
 from hookedmesa.envs.gym_adapter import GymEnvironment
@@ -16,7 +16,7 @@ from hookedmesa.envs.protocol import Drawn
 from hookedmesa.episodes.trial import Trial, checked_seeds
 from hookedmesa.policy.sites import VALUE
 from hookedmesa.reports.document import amounts
-from hookedmesa.reports.viewer.scenes import Choice, Episode, Scene
+from hookedmesa.reports.viewer.scenes import Episode, Scene, ViewerOptions
 
 # With a run's figures, these keep a page well under its limit.
 MOST_NUMBERS, MOST_FRAME_BYTES = 300_000, 6_000_000
@@ -41,7 +41,7 @@ class Replays:
 
     title: str
     trial: Trial
-    players: Sequence[Player]
+    players: Sequence[ShownAgent]
     seed: int
     why: str
     units: Units = field(default_factory=dict)
@@ -52,7 +52,7 @@ class Replays:
     def _common_seeds(self) -> list[int]:
         return [s for s in self.players[0].scores if all(s in p.scores for p in self.players)]
 
-    def check(self, choice: Choice) -> None:
+    def check(self, choice: ViewerOptions) -> None:
         checked_seeds(choice.seeds or [self.seed])
         check_units(choice.units, [player.agent.policy for player in self.players])
 
@@ -107,7 +107,7 @@ class Replays:
         ]
         return start_filming(env.factory, seed, scripts, seconds, among)
 
-    def _start(self, seed: int, choice: Choice, among: int) -> Callable[[], Scene]:
+    def _start(self, seed: int, choice: ViewerOptions, among: int) -> Callable[[], Scene]:
         trial, began = self.trial.on([seed]), time.monotonic()
         units = choice.units or self.units
         playbacks = [Playback(player, trial, units, self.cues) for player in self.players]
@@ -139,7 +139,7 @@ class Replays:
 
         return finish
 
-    def start(self, choice: Choice, among: int) -> Callable[[], list[Scene]]:
+    def start(self, choice: ViewerOptions, among: int) -> Callable[[], list[Scene]]:
         seeds = choice.seeds or [self.seed]
         try:
             started = [self._start(seed, choice, among * len(seeds)) for seed in seeds]

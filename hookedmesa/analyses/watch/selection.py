@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from hookedmesa.analyses.watch.playback import Player, Units
+from hookedmesa.analyses.watch.playback import ShownAgent, Units
 from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial
@@ -28,19 +28,19 @@ def each_alone(
     names: Sequence[str],
     seeds: Sequence[int],
     scores: Sequence[Scores],
-) -> list[Player]:
+) -> list[ShownAgent]:
     return [
-        Player(Intervened(policy, [], name), "", by_seed(seeds, own), place)
+        ShownAgent(Intervened(policy, [], name), "", by_seed(seeds, own), place)
         for place, (policy, name, own) in enumerate(zip(policies, names, scores, strict=True))
     ]
 
 
-def _scored_by_all(trial: Trial, players: Sequence[Player]) -> list[int]:
+def _scored_by_all(trial: Trial, players: Sequence[ShownAgent]) -> list[int]:
     return [seed for seed in trial.seeds if all(seed in each.scores for each in players)]
 
 
 def clearest_seed(
-    trial: Trial, players: Sequence[Player], clarity: Scores, shows: str
+    trial: Trial, players: Sequence[ShownAgent], clarity: Scores, shows: str
 ) -> tuple[int, str]:
     """With the reason for it. `clarity` has a number for each of the trial's first seeds."""
     seeds = _scored_by_all(trial, players)
@@ -51,7 +51,7 @@ def clearest_seed(
     )
 
 
-def typical_seed(trial: Trial, players: Sequence[Player]) -> tuple[int, str]:
+def typical_seed(trial: Trial, players: Sequence[ShownAgent]) -> tuple[int, str]:
     """With the reason for it."""
     seeds = _scored_by_all(trial, players)
     scores = pd.DataFrame([[each.scores[seed] for each in players] for seed in seeds])
@@ -62,7 +62,7 @@ def typical_seed(trial: Trial, players: Sequence[Player]) -> tuple[int, str]:
     )
 
 
-def typical_replays(trial: Trial, players: Sequence[Player]) -> list[Replays]:
+def typical_replays(trial: Trial, players: Sequence[ShownAgent]) -> list[Replays]:
     """Of the first few players. A recording has nothing to watch."""
     if isinstance(trial.env, RecordedObservations) or not players:
         return []
@@ -77,7 +77,7 @@ def typical_replays(trial: Trial, players: Sequence[Player]) -> list[Replays]:
 
 
 def edited_replays(
-    trial: Trial, players: Sequence[Player], clarity: Scores, shows: str, units: Units
+    trial: Trial, players: Sequence[ShownAgent], clarity: Scores, shows: str, units: Units
 ) -> list[Replays]:
     """Of one policy, by itself and then with edits."""
     if isinstance(trial.env, RecordedObservations):

@@ -50,7 +50,7 @@ from hookedmesa.reports.json_text import json_text
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.scenes import Screening
+from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.patching import AUDITED, DIRECTION_NAMES, DIRECTIONS, Cell
 
 MINIMAL_PATCH_FILE = "reports/minimal-patch-summary.json"
@@ -228,9 +228,6 @@ class PatchResult(PatchFindings, Result):
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         return list(view.suggestions(self))
 
-    def screenings(self) -> Sequence[Screening]:
-        return self.explanation.replays if self.explanation else self.replays
-
     def figures(self) -> Figures:
         return view.figures(self)
 
@@ -393,8 +390,9 @@ class PooledPatchResult(Result):
             rest += [Block("heading", pair.name), *pair.blocks()]
         return [*self.answers(), *as_detail(rest), *notes(self.run)]
 
-    def screenings(self) -> Sequence[Screening]:
-        return [each for pair in self.pairs for each in pair.screenings()]
+    @property
+    def replays(self) -> Sequence[Replayable]:
+        return [each for pair in self.pairs for each in pair.replays]
 
     def figures(self) -> Figures:
         drawn: Figures = {}

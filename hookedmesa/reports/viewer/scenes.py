@@ -11,7 +11,7 @@ from typing import Annotated, Any, Protocol, Self, get_args, get_origin
 from hookedmesa.errors import InputError, printable
 
 SCENES_FILE = "reports/episodes.json"
-MOST_SEEDS, MOST_UNITS, MOST_SCREENINGS = 8, 32, 8
+MOST_SEEDS, MOST_UNITS, MOST_REPLAYS = 8, 32, 8
 # In base64.
 Jpeg = Annotated[str, "JPEG"]
 
@@ -104,7 +104,7 @@ def scenes_text(text: str | bytes) -> str:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ViewerOptions:
     """What the user asked to see. Where it is empty, the result chooses."""
 
     seeds: Sequence[int] = ()
@@ -123,19 +123,19 @@ class Choice:
         return choice
 
 
-class Screening(Protocol):
+class Replayable(Protocol):
     """Episodes that a result can replay."""
 
-    def check(self, choice: Choice) -> None:
+    def check(self, choice: ViewerOptions) -> None:
         """Raise an InputError if it cannot be shown."""
 
-    def start(self, choice: Choice, among: int) -> Callable[[], list[Scene]]:
+    def start(self, choice: ViewerOptions, among: int) -> Callable[[], list[Scene]]:
         """Replay them, within 1 / `among` of the page. Frames render until the result is called."""
 
 
-def start_replays(screenings: Sequence[Screening], choice: Choice) -> Callable[[], str]:
-    """As `Screening.start`, for the first few. The result gives JSON, or "" without a scene."""
-    shown, left = screenings[:MOST_SCREENINGS], len(screenings) - MOST_SCREENINGS
+def start_replays(replays: Sequence[Replayable], choice: ViewerOptions) -> Callable[[], str]:
+    """As `Replayable.start`, for the first few. The result gives JSON, or "" without a scene."""
+    shown, left = replays[:MOST_REPLAYS], len(replays) - MOST_REPLAYS
     started = [each.start(choice, len(shown)) for each in shown]
 
     def finish() -> str:
