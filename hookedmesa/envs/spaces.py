@@ -151,16 +151,19 @@ def _check_recorded_actions(trained: Space[Any] | None, given: Space[Any]) -> No
 
 
 def _check_recorded_observations(trained: Space[Any] | None, given: Space[Any]) -> None:
-    theirs = array_spaces(given)
+    theirs, flag = array_spaces(given), option("normalizer", "FILE")
     for key, space in ({} if trained is None else array_spaces(trained)).items():
         other = theirs.get(key)
-        boxes = isinstance(space, spaces.Box) and isinstance(other, spaces.Box)
-        if boxes and not _same_ranges(space, other):  # type: ignore[arg-type]
+        if not (isinstance(space, spaces.Box) and isinstance(other, spaces.Box)):
+            continue
+        if not _same_ranges(space, other):
+            cause = "a wrapper such as RescaleObservation, give the environment that wrapper"
+            if not _has_a_bound(space):
+                cause = f"NormalizeObservation, pass its statistics as {flag}"
             raise InputError(
                 f"it was trained on {key or 'observations'} in {space}, and these are in {other}. "
-                "If it was trained behind a wrapper, give the environment that wrapper, or for "
-                f"NormalizeObservation pass its statistics as {option('normalizer', 'FILE')}. "
-                f"Pass {option('normalizer', 'none')} if it takes these observations as they are."
+                f"If it was trained behind {cause}. Pass {option('normalizer', 'none')} if it "
+                "takes these observations as they are."
             )
 
 

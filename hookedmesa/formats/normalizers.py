@@ -45,14 +45,17 @@ class Normalizer:
     def notes(self) -> tuple[str, ...]:
         return () if self.note is None else (self.note,)
 
-    def arguments(self) -> dict[str, Any]:
-        return {"obs_mean": self.mean, "obs_std": self.std, "obs_clip": self.clip}
+    @property
+    def mean_or_0(self) -> Float[np.ndarray, "..."]:
+        return np.zeros(()) if self.mean is None else self.mean
+
+    @property
+    def std_or_1(self) -> Float[np.ndarray, "..."]:
+        return np.ones(()) if self.std is None else self.std
 
     def apply(self, obs: Shaped[np.ndarray, "..."]) -> Shaped[np.ndarray, "..."]:
-        if self.mean is None or self.std is None:
-            return obs
         limit = np.inf if self.clip is None else self.clip
-        return np.asarray(np.clip((obs - self.mean) / self.std, -limit, limit))
+        return np.asarray(np.clip((obs - self.mean_or_0) / self.std_or_1, -limit, limit))
 
 
 @dataclass(frozen=True)
@@ -177,9 +180,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def of_running_mean_std(pickled: Record) -> Normalizer:
+    """Tianshou's keeps its clip. Stable-Baselines3's leaves that to VecNormalize, which has 10."""
+    fields = attributes(pickled)
+    usual = 10.0 if pickled.origin.startswith("stable_baselines") else None
+    if clip := fields.pop("clip_max", usual):
+        fields["clip"] = clip
+    return _normalizer(fields)
+
+
 def read_statistics(path: Path) -> Statistics:
-    """A VecNormalize pickle, or an .npz or JSON file of statistics."""
-    with reading(path, "a normaliser (VecNormalize .pkl, .npz or .json)"):
+    """A pickled VecNormalize or RunningMeanStd, or an .npz or JSON file of statistics."""
+    with reading(path, "a normaliser (.pkl, .npz or .json)"):
         content = path.read_bytes()
         if content.startswith(ZIP_MAGIC):
             names = tuple(name.removesuffix(".npy") for name in open_zip(content).namelist())
@@ -187,8 +199,14 @@ def read_statistics(path: Path) -> Statistics:
         if not content.startswith(b"\x80"):
             return _from_fields(json.loads(content, object_pairs_hook=_without_repeats), str(path))
         pickled = read_pickle(content)
+        if isinstance(pickled, Record) and pickled.class_name == "RunningMeanStd":
+            own = of_running_mean_std(pickled)
+            clipping = "no clip" if own.clip is None else f"clipped to ±{own.clip:g}"
+            return Statistics(f"{path} ({clipping})", {"": own})
         if not (isinstance(pickled, Record) and "norm_obs" in (pickled.state or ())):
-            raise InputError("it is a pickle, but not of a VecNormalize. Nothing in it was run.")
+            raise InputError(
+                "it is a pickle, but not of a VecNormalize or RunningMeanStd. None of it was run."
+            )
         if not pickled.origin.startswith("stable_baselines"):
             raise InputError(
                 f"it holds a subclass of VecNormalize ({pickled.origin or 'defined in a script'}), "

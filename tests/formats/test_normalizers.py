@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.wrappers.utils import RunningMeanStd
+from stable_baselines3.common import running_mean_std
 
 from hookedmesa import InputError
 from hookedmesa.formats.inert_pickle import read_pickle
@@ -62,3 +64,17 @@ def test_fields_that_leave_the_result_open_are_refused(more, cause, suffix):
 def test_a_pickle_cannot_ask_for_more_memory_than_it_holds():
     with pytest.raises(ValueError, match="more objects"):
         read_pickle(b"\x80\x02N" + pickle.LONG_BINPUT + (2**24).to_bytes(4, "little") + b".")
+
+
+@pytest.mark.parametrize(
+    ("kind", "first"), [(RunningMeanStd, 40), (running_mean_std.RunningMeanStd, 10)]
+)
+def test_a_pickled_running_mean_std_is_clipped_as_its_library_does(kind, first):
+    moments = kind(shape=(2,))
+    moments.mean, moments.var = np.array(MEAN), np.array([0.01, 16])
+    Path("obs_rms.pkl").write_bytes(pickle.dumps(moments))
+    np.testing.assert_allclose(read_normalizer(Path("obs_rms.pkl")).apply(OBS), [first, -0.5], 1e-5)
+    moments.gain = 2
+    Path("obs_rms.pkl").write_bytes(pickle.dumps(moments))
+    with pytest.raises(InputError, match="'gain'"):
+        read_normalizer(Path("obs_rms.pkl"))

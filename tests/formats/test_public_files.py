@@ -34,7 +34,6 @@ HELP = {
     "ppopytorch-ppo-bipedalwalker": {"activation": "tanh", "head": "tanh"},
     "ppopytorch-ppo-lunarlander": {"activation": "tanh", "head": "argmax"},
     "rslrl-ppo-g1-lstm-checkpoint": {"activation": "elu"},
-    "samplefactory-appo-quadrotor-gru": {"head": "identity"},
     "sb3-ppo-minigrid-cnn": {"activation": "relu"},
     "statedict-dqn-lunarlander": {"activation": "relu", "head": "argmax"},
     "tianshou-dqn-cartpole": {"activation": "relu"},
@@ -116,5 +115,4 @@ def test_a_file_taken_from_its_folder_names_what_is_missing(name, option):
 @pytest.mark.parametrize("name", ["rlgames-ppo-isaac-cartpole", "samplefactory-appo-quadrotor-gru"])
 def test_a_training_folder_stands_for_its_checkpoint(name):
     path = reference(name)[1]
-    given = HELP.get(name, {})
-    assert load(FOLDERS[name], **given).fingerprint() == load(path, **given).fingerprint()
+    assert load(FOLDERS[name]).fingerprint() == load(path).fingerprint()

@@ -27,10 +27,10 @@ STATISTICS = "obs_normalizer.running_mean_std.running_mean_std.obs"
 RECURRENT = {"encoder.encoders.obs.mlp_head": ENCODER, "core.core": CORE, "critic_linear": VALUE}
 
 
-def save(parts, last, **config):
+def save(parts, last, optimizer=None, **config):
     Path("run/checkpoint_p0").mkdir(parents=True)
     model = keyed(parts | {"action_parameterization.distribution_linear": last})
-    saved = {"model": model, "best_performance": np.float32(1)}
+    saved = {"model": model, "best_performance": np.float32(1), "optimizer": optimizer}
     torch.save(saved, "run/checkpoint_p0/checkpoint_000000001_20.pth")
     Path("run/config.json").write_text(json.dumps({"nonlinearity": "elu"} | config))
 
@@ -85,3 +85,52 @@ def test_an_image_and_a_vector_with_a_bounded_mean():
     Path("run/config.json").unlink()
     with pytest.raises(InputError, match=r"config\.json"):
         load("run", activation="elu")
+
+
+def trained_on(log_prob):
+    """A last layer, and the state of the optimizer that took one step on it."""
+    last = layer(5, 6).requires_grad_()
+    optimizer = torch.optim.Adam(last.parameters())
+    (normal(9) * log_prob(last(normal(9, 5, seed=1)))).mean().backward()
+    optimizer.step()
+    return last.requires_grad_(False), optimizer.state_dict()
+
+
+def gaussian(outputs):
+    mean, log_std = outputs.chunk(2, dim=1)
+    return torch.distributions.Normal(mean, log_std.exp()).log_prob(normal(*mean.shape)).sum(1)
+
+
+def choice(outputs):
+    return outputs.log_softmax(1)[:, 0]
+
+
+def test_gradients_that_no_softmax_gives_show_continuous_actions():
+    last, optimizer = trained_on(gaussian)
+    save(RECURRENT, last, optimizer)
+    close(last_step(load("run")).action, last(remembered(CORE, ENCODER))[:, :3])
+
+
+@pytest.mark.parametrize(
+    "log_prob",
+    [
+        choice,
+        lambda outputs: choice(outputs[:, :2]) + choice(outputs[:, 2:]),
+        lambda outputs: gaussian(outputs[:, :4]) + choice(outputs[:, 4:]),
+        lambda outputs: choice(outputs + 25 * (torch.arange(6) == 0)),
+    ],
+    ids=["one", "two", "mixed", "certain"],
+)
+def test_any_softmax_leaves_the_head_to_the_user(log_prob):
+    save(RECURRENT, *trained_on(log_prob))
+    with pytest.raises(InputError, match="head="):
+        load("run")
+
+
+def test_without_its_config_the_scale_of_observations_is_not_assumed():
+    save(RECURRENT, layer(5, 4))
+    Path("run/config.json").unlink()
+    with pytest.raises(InputError, match="obs_scale"):
+        load("run", activation="elu", head="argmax")
+    Path("run/config.json").write_text("{}")
+    assert load("run", activation="elu", head="argmax").outputs == 4

@@ -1,5 +1,7 @@
 """Modules without weights, which a state dict lists and does not describe."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -68,6 +70,7 @@ TRUNKS = {
 
 def loaded(saved, **options):
     torch.save(saved, "model.pt")
+    Path("config.json").write_text("{}")
     return load(
         "model.pt", **{"activation": "elu", "head": "identity", "normalizer": "none"} | options
     )

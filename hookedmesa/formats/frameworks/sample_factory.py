@@ -2,11 +2,14 @@
 
 import math
 import re
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
-from hookedmesa.errors import InputError
+from hookedmesa.errors import InputError, option
 from hookedmesa.formats.frameworks.checkpoint import (
     Checkpoint,
     Distribution,
@@ -50,7 +53,7 @@ def _encoder_layers(file: Checkpoint, state: Parts, config: Settings) -> list[nn
         return layers
     kind = config.text("encoder_conv_architecture")
     if kind is None:
-        raise InputError("its strides and pixel scale are in config.json, which was not found.")
+        raise InputError("its strides follow from encoder_conv_architecture in config.json.")
     if kind in _KERNELS:
         layers = strided(file, state, "conv_head", _KERNELS[kind])
     elif kind == "resnet_impala":
@@ -96,22 +99,34 @@ def _trunk(file: Checkpoint, role: str, keys: list[str], config: Settings) -> Tr
 def _encoder(file: Checkpoint, keys: list[str], config: Settings) -> Encoder:
     shift, scale = config.number("obs_subtract_mean", 0), config.number("obs_scale", 1)
     found = {key: running_statistics(file.state.take(f"{_STATISTICS}{key}.")) for key in keys}
-    shapes = {k: s.mean.shape for k, s in found.items() if s is not None and s.mean is not None}
+    images = {k: s.mean_or_0.shape for k, s in found.items() if s and s.mean_or_0.ndim == 3}
     if (shift, scale) != (0, 1) and "obs" in keys:
-        own = found["obs"] or Normalizer(None, np.zeros(()), np.ones(()))
-        assert own.mean is not None and own.std is not None
-        mean, std = np.asarray(shift + scale * own.mean), np.asarray(scale * own.std)
-        found["obs"] = Normalizer(own.note, mean, std, own.clip)
+        own = found["obs"] or Normalizer()
+        mean, std = np.asarray(shift + scale * own.mean_or_0), np.asarray(scale * own.std_or_1)
+        found["obs"] = replace(own, mean=mean, std=std)
     evidence = f"{config.path} has normalize_input" if config.flag("normalize_input") else None
     chosen = file.normalizer(next(filter(None, found.values()), None), evidence)
-    parts = {
-        key: encoder_of(
-            chosen if len(keys) == 1 else found[key] or Normalizer(),
-            shapes[key] if len(shapes.get(key, ())) == 3 else None,
-        )
-        for key in keys
-    }
-    return parts[keys[0]] if len(keys) == 1 else DictEncoder(parts)
+    if len(keys) == 1:
+        return encoder_of(chosen, images.get(keys[0]))
+    if chosen.mean is not None and not any(found.values()):
+        raise InputError(f"it takes a Dict, and {option('normalizer')} is for one array.")
+    return DictEncoder({k: encoder_of(found[k] or Normalizer(), images.get(k)) for k in keys})
+
+
+def _has_no_softmax(optimizer: Any, layer: nn.Linear) -> bool:
+    """Whether the optimizer's state rules out a discrete action.
+
+    Adding a constant to a softmax's logits changes nothing, so their gradients sum to zero, and so
+    do the optimizer's averages of them. If no run of outputs has such a sum, none are logits.
+    """
+    slots = (optimizer or {}).get("state", {}).values()
+    averages = [slot["exp_avg"].double() for slot in slots if "exp_avg" in slot]
+    rows = next((each for each in reversed(averages) if each.ndim == 2), None)
+    if rows is None or rows.shape != layer.weight.shape or len(rows) % 2:
+        return False
+    sums = torch.pdist(nn.functional.pad(rows, (0, 0, 1, 0)).cumsum(dim=0))
+    # Rounding leaves a softmax's sum far below this.
+    return bool(sums.min() > max(1e-6, 1e-3 * float(sums.max())))
 
 
 def _acting(
@@ -120,13 +135,10 @@ def _acting(
     """The output layers, the head and the noise."""
     layer = file.state.linear("action_parameterization.distribution_linear")
     log_std = file.state.pop("action_parameterization.learned_stddev", None)
-    # Nothing records the action space, unless the deviation has weights of its own.
-    if log_std is None:
-        head = head_named(file.head_name(_CHOICES, ("argmax", "identity", "clip")))
-    elif file.options.head:
-        head = head_named(file.head_name(_CHOICES, ("identity", "clip")))
-    else:
-        head = ActionHead()
+    continuous = log_std is not None or _has_no_softmax(file.saved.get("optimizer"), layer)
+    known = ("identity", "clip") if continuous else ("argmax", "identity", "clip")
+    settled = continuous and file.options.head is None
+    head = ActionHead() if settled else head_named(file.head_name(_CHOICES, known))
     if head.discrete:
         return [layer], head, "default"
     if log_std is None:
@@ -142,11 +154,15 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     levels = 3 if file.path.absolute().parent.name == "milestones" else 2
     config = find_settings(file.path, ["config.json", "cfg.json"], levels)
     file.uses(config)
-    if not config:
-        file.notes.append("Without config.json, obs_scale and the like have their defaults.")
     file.state.drop(rf"({_OPTIONAL})\.{WEIGHTLESS}")
     file.choose_activation(config.text("nonlinearity"), "Sample Factory's default is elu")
     keys, separate = _keys(file), file.state.has(r"actor_(encoder|core|decoder)\.")
+    if config.path is None and ("obs" in keys or file.state.has(r".*\.learned_stddev")):
+        raise InputError(
+            "its config.json was not found, and obs_scale, obs_subtract_mean and "
+            "continuous_tanh_scale there change the actions. Put the run's beside it, or one that "
+            "holds only {} if it had Sample Factory's defaults."
+        )
     trunk = _trunk(file, "actor_" if separate else "", keys, config)
     value = file.state.linear("critic_linear")
     critic = (

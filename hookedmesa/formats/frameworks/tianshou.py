@@ -1,19 +1,19 @@
 """The state dicts of Tianshou's policies and algorithms, from version 0.4 on."""
 
 import re
+from dataclasses import replace
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from hookedmesa.errors import InputError, option, reading
+from hookedmesa.errors import InputError, option
 from hookedmesa.formats.frameworks.checkpoint import OWN_STATISTICS, Checkpoint
 from hookedmesa.formats.frameworks.networks import Affine, Clamp, Layers, Trunk
-from hookedmesa.formats.inert_pickle import Record, as_array, read_pickle
+from hookedmesa.formats.inert_pickle import Record
 from hookedmesa.formats.layers import Parts, State, UnknownLayoutError, linear_layers, under
 from hookedmesa.formats.networks import ExpectedValue
-from hookedmesa.formats.normalizers import Normalizer
+from hookedmesa.formats.normalizers import Normalizer, of_running_mean_std, read_normalizer
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.heads import ActionHead
@@ -43,17 +43,11 @@ def wrote(file: Checkpoint) -> bool:
 def _statistics(file: Checkpoint) -> Normalizer | None:
     """The MuJoCo examples save their environment's RunningMeanStd, in the file or beside it."""
     saved, beside = file.saved.get("obs_rms"), file.path.with_name("env_obs_rms.pkl")
-    note = OWN_STATISTICS
+    if isinstance(saved, Record) and saved.origin.startswith("tianshou."):
+        return replace(of_running_mean_std(saved), note=OWN_STATISTICS)
     if saved is None and file.options.normalizer is None and beside.is_file():
-        with reading(beside, "a pickle"):
-            saved = read_pickle(beside.read_bytes())
-        note = f"Observations are normalised with {beside}."
-    if not isinstance(saved, Record) or not saved.origin.startswith("tianshou."):
-        return None
-    fields = saved.state
-    std = np.sqrt(as_array(fields["var"]) + as_array(fields["eps"]))
-    clip = float(as_array(fields.get("clip_max") or 0)) or None
-    return Normalizer(note, as_array(fields["mean"]).astype(float), std, clip)
+        return read_normalizer(beside)
+    return None
 
 
 def _last_layers(state: Parts, name: str) -> list[nn.Module]:

@@ -295,7 +295,7 @@ def from_folder(
 
     fitting = [p for p in found if names[p] not in other_runs and last.frames(found[p], frames)]
     candidates = own or list(filter(is_of_its_run, fitting))
-    if len(candidates) == 1:
+    if len(candidates) == 1 and found[candidates[0]].usage is not None:
         statistics = found[candidates[0]]
         pairing, later = paired(last, statistics, frames), last.steps_until(statistics)
         if not (_is_another_runs(last, statistics) or last.should_prove(statistics) or later < 0):
