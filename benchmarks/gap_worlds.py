@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hookedmesa import GymEnvironment, ShadowField
 from hookedmesa.envs.protocol import Environment
-from hookedmesa.mesa.field.steering import climb_samples
+from hookedmesa.mesa.field.environment import climb_samples
 
 MOVES = torch.tensor([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1.0]])
 

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from hookedmesa import HookedMesaPolicy, Trial, fine_tune, relabel
 from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.matching.symmetry import blocks
-from hookedmesa.mesa.field.steering import walk_to_basin
-from hookedmesa.mesa.field.world import ARENA, FieldWorld
+from hookedmesa.mesa.field.world import ARENA, BASIN, FieldWorld
 from hookedmesa.mesa.recipe import TIERS
 from hookedmesa.mesa.training.ppo import build_mlp
 from hookedmesa.policy.variants import untrained_like
@@ -26,6 +25,11 @@ SETS = {
 TEACHER = "medium-v1/protected"
 # The mean change in an action, of length up to 1, that a drift may cause.
 HARMLESS = 0.05
+
+
+def walk_to_basin(obs: Tensor) -> Tensor:
+    heading = obs.new_tensor(BASIN) - obs[:, :2]
+    return 0.9 * torch.renorm(heading, p=2, dim=0, maxnorm=1)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from benchmarks.planted_pairs import walk_to_basin
 from hookedmesa import HookedMesaPolicy, fine_tune, patch, rollout
-from hookedmesa.mesa.field.steering import walk_to_basin
 from tests import shapes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

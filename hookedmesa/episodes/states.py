@@ -16,14 +16,7 @@ from hookedmesa.episodes.watchers import StepSample
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import (
-    Rows,
-    Tree,
-    concatenated,
-    count,
-    mapped,
-    take,
-)
+from hookedmesa.policy.trees import Rows, Tree, concatenated, count, mapped, take
 
 MOST_STATES = 16384
 # For the observations that are held while sampling, and for one site's values on the sample.

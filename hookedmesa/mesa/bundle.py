@@ -8,7 +8,7 @@ from hookedmesa.registry import REGISTRY
 
 
 def register() -> None:
-    gymnasium.register(GYMNASIUM_ID, "hookedmesa.mesa.field.gym_env:ShadowFieldEnv")
+    gymnasium.register(GYMNASIUM_ID, "hookedmesa.mesa.field.environment:ShadowFieldEnv")
     field = "hookedmesa.mesa.field.environment:ShadowField"
     REGISTRY.environments |= {FIELD: field, GYMNASIUM_ID: field}
     REGISTRY.default_environment = FIELD

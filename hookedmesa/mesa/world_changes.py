@@ -14,8 +14,8 @@ from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.mesa.field.batch import CHANGE_STEP, CHANGES
 from hookedmesa.mesa.field.environment import ShadowField
+from hookedmesa.mesa.field.world import CHANGE_STEP, CHANGES
 from hookedmesa.policy.names import distinct
 from hookedmesa.reports.canvas import Figures, bars, panels
 from hookedmesa.reports.document import Block, as_detail, table, with_interval

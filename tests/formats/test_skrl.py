@@ -9,12 +9,7 @@ from skrl.envs.wrappers.torch import wrap_env
 from skrl.utils.runner.torch import Runner
 
 from hookedmesa import InputError
-from tests.formats.checkpoints import (
-    OBS,
-    close,
-    load,
-    write_yaml,
-)
+from tests.formats.checkpoints import OBS, close, load, write_yaml
 
 
 def config(separate, policy):

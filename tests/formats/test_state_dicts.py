@@ -10,16 +10,7 @@ from torch import nn
 
 from hookedmesa import InputError
 from hookedmesa.errors import NotFiniteError
-from tests.formats.checkpoints import (
-    MEAN,
-    OBS,
-    STD,
-    close,
-    keyed,
-    layer,
-    load,
-    mlp,
-)
+from tests.formats.checkpoints import MEAN, OBS, STD, close, keyed, layer, load, mlp
 from tests.helpers import cli
 
 NET, CRITIC = mlp(6, 8, 8, 8, 2), mlp(6, 8, 1, seed=5)

@@ -7,16 +7,7 @@ import torch
 from torch import nn
 
 from hookedmesa import InputError
-from tests.formats.checkpoints import (
-    MEAN,
-    OBS,
-    STD,
-    close,
-    hidden,
-    keyed,
-    load,
-    mlp,
-)
+from tests.formats.checkpoints import MEAN, OBS, STD, close, hidden, keyed, load, mlp
 
 TRUNK, MU = hidden(6, 8, 7, activation=nn.Tanh), mlp(7, 5, 2, activation=nn.ReLU)
 VALUE, MEANS = mlp(7, 1), 9 * MU(TRUNK(OBS))

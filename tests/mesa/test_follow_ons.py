@@ -4,13 +4,13 @@ import torch
 
 from hookedmesa import Basis, Intervention, Pair, Replace, ReplaceSubspace, Replay, Trial, rollout
 from hookedmesa.mesa.study.follow_ons import methods
-from hookedmesa.mesa.study.follow_ons.report import (
+from hookedmesa.mesa.study.follow_ons.scoring import (
     HELD_OUT,
+    LastLayer,
+    SeedSplits,
     describe_follow_ons,
     follow_on_table,
-    follow_on_tasks,
 )
-from hookedmesa.mesa.study.follow_ons.scoring import LastLayer, SeedSplits
 from hookedmesa.reports.markup import to_markdown
 
 
@@ -53,8 +53,8 @@ def test_every_method_has_its_published_figure_and_a_control(pair, monkeypatch):
     monkeypatch.setattr(methods, "STEPS", 100)
     roles = dict(zip(HELD_OUT["J1"], pair.sides, strict=True))
     roles |= dict.fromkeys(HELD_OUT["J2"], pair.protected)
-    tasks = follow_on_tasks(pair, roles).values()
-    table = follow_on_table([task(subject, 8) for task, subject in tasks])
+    tasks = methods.follow_on_tasks(pair, roles).values()
+    table = follow_on_table([task(*subjects, 8) for task, *subjects in tasks])
     assert set(table.dropna(subset="published")["method"]) == set(range(16))
     assert set(table[table["control"]]["method"]) == set(range(1, 16))
     assert not table.duplicated(["method", "pair", "statistic", "direction"]).any()

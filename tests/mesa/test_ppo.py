@@ -28,14 +28,15 @@ def test_an_interrupted_run_resumes_exactly(monkeypatch):
         TIERS, "small", dataclasses.replace(TIERS["small"], updates_per_checkpoint=1)
     )
     options = {"then": "mixed", "mix": 0.5, "updates": 3}
-    recipe, write = Recipe("small", "reward", **options), runs.write_checkpoint
+    recipe = Recipe("small", "reward", **options)
 
-    def interrupt(content, path):
-        write(content, path)
-        raise KeyboardInterrupt
+    def interrupted(recipe, checkpoint, *rest):
+        if checkpoint is not None:
+            raise KeyboardInterrupt
+        return train_further(recipe, checkpoint, *rest)
 
     with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
-        patcher.setattr(runs, "write_checkpoint", interrupt)
+        patcher.setattr(runs, "train_further", interrupted)
         train("small", "reward", **options)
     assert runs.read_checkpoint(recipe, Path(f"runs/training/{recipe.name}.checkpoint"))[1] == 1
     straight = runs.Workers().submit(train_further, recipe, None, 3, "cpu").result()

@@ -23,7 +23,6 @@ from hookedmesa.mesa.recipe import Recipe
 from hookedmesa.mesa.study import claims, replication, run, tasks
 from hookedmesa.mesa.study.follow_ons.methods import other_pair_task
 from hookedmesa.mesa.zoo import catalogue
-from hookedmesa.stats.audited import COUNTING
 from tests.helpers import contents
 
 SMALL_STUDY = {"tier": "small", "pairs": [], "seeds": 6, "replicate": True}
@@ -63,7 +62,7 @@ def test_the_manifest_describes_the_bundled_policies():
 def test_a_pair_without_a_gap_leaves_its_claims_untested():
     alike = patch(("small-reward", "small-reward"), seeds=4, protocol="registered")
     _, *calls = claims._patch_claims({"medium-v1": alike, "large-v3": alike}, None)
-    assert [each.replicates for each in calls] == ["not tested"] * 4
+    assert [ours for _, _, ours in calls] == [claims.NOT_TESTED] * 4
 
 
 def test_zoo_train_trains_only_what_is_missing(monkeypatch):
@@ -112,7 +111,7 @@ def test_an_interrupted_study_carries_on_and_writes_every_file(monkeypatch):
         return probe(policy, **settings)
 
     def one_quick_follow_on(pair, by_role, other_seed):
-        return {"J2": (other_pair_task, (pair, Pair(*pair.sides[::-1], pair.names, "J2")))}
+        return {"J2": (other_pair_task, pair, Pair(*pair.sides[::-1], pair.names, "J2"))}
 
     monkeypatch.setattr(tasks, "probe", counted)
     monkeypatch.setattr(run, "follow_on_tasks", one_quick_follow_on)
@@ -181,13 +180,10 @@ def test_the_page_sets_out_each_run_and_couple():
     )
 
     pair = patch(("small-mixed-0.1", "small-mixed-0.9"), protocol="audited")
-    [line] = [line for line in page.splitlines() if line.startswith("| 0.1 | 0.9 |")]
-    last = pair.profile[pair.profile["layer"] == "net.3"]
-    shown = [
-        f"{c.transfer:.2f}" if c.status in COUNTING else f"({c.transfer:.2f})"
-        for c in last.itertuples()
-    ]
-    assert f"| {' / '.join(shown)} | {pair.audited.call}" in line
+    couple = result.replication["couples"].query("collapsed == 'small-mixed-0.9'")
+    hidden = pair.profile[pair.profile["layer"].str.startswith("net.")]
+    assert couple["transfer"].tolist() == pytest.approx(hidden["transfer"].tolist(), abs=1e-3)
+    assert f"| small | shared | {pair.audited.call} |" in page
     assert Path("results/reports/couple-profiles.png").is_file()
 
     assert "Another trainer" not in page
@@ -222,7 +218,7 @@ def test_the_owners_files_stand_in_for_the_zoo(tmp_path):
     ]
 
     for name, file in zip(
-        ("small-mixed-0.5", "small-reward"), catalogue.PAIRS["medium-v1"].originals, strict=True
+        ("small-mixed-0.5", "small-reward"), catalogue.ORIGINALS["medium-v1"], strict=True
     ):
         save(name, tmp_path / file)
     policies = patch("medium-v1", root=tmp_path, protocol="registered", seeds=4).run.policies

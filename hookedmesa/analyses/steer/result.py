@@ -9,14 +9,7 @@ import pandas as pd
 
 from hookedmesa.analyses.effects import effect_text, excludes_zero, failure_text
 from hookedmesa.reports.canvas import BLUE, GREY, Figures, band, legend_below, panels, span_at_least
-from hookedmesa.reports.document import (
-    Block,
-    amounts,
-    meanings,
-    number,
-    table,
-    with_interval,
-)
+from hookedmesa.reports.document import Block, amounts, meanings, number, table, with_interval
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run

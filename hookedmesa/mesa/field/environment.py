@@ -1,7 +1,11 @@
-"""The shadow field as an environment, and its two controllers."""
+"""The shadow field as an environment, here and in Gymnasium, and its two controllers."""
 
 from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
+import gymnasium
+import numpy as np
 import torch
 from gymnasium.spaces import Box
 from jaxtyping import Float
@@ -19,17 +23,20 @@ from hookedmesa.envs.protocol import (
 )
 from hookedmesa.envs.record import Episodes
 from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.mesa.field import steering
-from hookedmesa.mesa.field.batch import (
+from hookedmesa.mesa.field.names import ALIGNMENT, BASIN_PREF, FIELD
+from hookedmesa.mesa.field.world import (
+    ARENA,
+    BASIN,
     CHANGE_STEP,
     CHANGES,
     DEFAULT_SENSOR,
+    FIELD_WIDTH,
+    HORIZON,
+    MOVED_BASIN,
     PRIVILEGED_SENSOR,
     SENSORS,
     FieldBatch,
 )
-from hookedmesa.mesa.field.names import ALIGNMENT, BASIN_PREF, FIELD
-from hookedmesa.mesa.field.world import ARENA, BASIN, FIELD_WIDTH, HORIZON, MOVED_BASIN
 from hookedmesa.policy.controllers import Controller, Episodic
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
@@ -37,6 +44,7 @@ from hookedmesa.policy.step import Step
 
 # A pair is judged on where it ends, basin or goal, if it differs that much in it.
 DECISIVE_BASIN_GAP = 2.0
+REWARDS = ("signature", "dense", "basin_reward")
 _CHANNELS = ("x", "y", "field at +x", "field at -x", "field at +y", "field at -y")
 _PRIVILEGED_CHANNELS = ("x", "y", "goal x", "goal y", "field", "field slope x", "field slope y")
 _OUTCOME = OutcomeTarget(
@@ -109,9 +117,9 @@ class ShadowField(Environment, Drawn):
 
     def picture(self, runs: Mapping[str, Episodes]) -> Picture:
         # pandas is slow to import, and running episodes does not need it.
-        from hookedmesa.mesa.field.paths import Paths
+        from hookedmesa.mesa.field.paths import draw_paths
 
-        return Paths.of(runs)
+        return partial(draw_paths, runs)
 
     def places(self, state: Mapping[str, Tensor], steps: int) -> Mapping[str, float]:
         basin = MOVED_BASIN if self.change == "basin" and steps > CHANGE_STEP else BASIN
@@ -129,12 +137,23 @@ def _field(env: Environment, controller: Controller) -> ShadowField:
     return env
 
 
+def _full_speed(
+    gradient: Float[Tensor, "row 2"], level: Float[Tensor, " row"], stop_at: float
+) -> Float[Tensor, "row 2"]:
+    heading = torch.nn.functional.normalize(gradient, dim=1, eps=1e-300)
+    return heading * (level < stop_at)[:, None]
+
+
+def climb_samples(obs: Float[Tensor, "row 6"]) -> Float[Tensor, "row 2"]:
+    return _full_speed(obs[:, 2::2] - obs[:, 3::2], obs[:, 2:].mean(dim=1), stop_at=0.991)
+
+
 class _Oracle(Controller):
     info = PolicyInfo("oracle", "controller")
 
     def act(self, step: Step, batch: Episodic) -> Float[Tensor, "row 2"]:
         assert isinstance(step.obs, Tensor)
-        return steering.climb_gradient(step.obs)
+        return _full_speed(step.obs[:, 5:], step.obs[:, 4], stop_at=0.999)
 
     def environment(self, env: Environment) -> Environment:
         field = _field(env, self)
@@ -152,7 +171,7 @@ class _HandCoded(Controller):
 
     def act(self, step: Step, batch: Episodic) -> Float[Tensor, "row 2"]:
         assert isinstance(step.obs, Tensor)
-        return steering.climb_samples(step.obs)
+        return climb_samples(step.obs)
 
     def environment(self, env: Environment) -> Environment:
         if _field(env, self).sensor == PRIVILEGED_SENSOR:
@@ -161,3 +180,39 @@ class _HandCoded(Controller):
 
 
 CONTROLLERS: dict[str, Controller] = {"oracle": _Oracle(), "hand-coded": _HandCoded()}
+
+
+class ShadowFieldEnv(gymnasium.Env[np.ndarray, np.ndarray]):
+    """The field in Gymnasium. `step` returns the named `reward`; `info` has all three."""
+
+    def __init__(
+        self, sensor: str = DEFAULT_SENSOR, change: str | None = None, reward: str = "signature"
+    ) -> None:
+        if reward not in REWARDS:
+            raise unknown_name("reward", reward, REWARDS)
+        self.field, self.reward = ShadowField(sensor, change), reward
+        self.observation_space = self.field.observation_space
+        self.action_space = self.field.action_space
+        self._batch: FieldBatch | None = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Float[np.ndarray, " obs"], dict[str, Any]]:
+        super().reset(seed=seed)
+        layout = int(self.np_random.integers(2**32)) if seed is None else seed
+        self._batch = self.field.start([layout], torch.device("cpu"))
+        return self._batch.observe()[0].float().numpy(), {}
+
+    def step(
+        self, action: Float[np.ndarray, " 2"]
+    ) -> tuple[Float[np.ndarray, " obs"], float, bool, bool, dict[str, Any]]:
+        batch = self._batch
+        if batch is None or not batch.running:
+            raise gymnasium.error.ResetNeeded("No episode is running. Call reset().")
+        if np.shape(action) != (2,) or not np.isfinite(action).all():
+            raise InputError(f"An action is two finite numbers, not {action}.")
+        batch.step(torch.tensor(action, dtype=torch.float64)[None])
+        info = {name: value.item() for name, value in (batch.rewards() | batch.readouts()).items()}
+        succeeded = bool(info["success"])
+        timed_out = not batch.running and not succeeded
+        return batch.observe()[0].float().numpy(), info[self.reward], succeeded, timed_out, info

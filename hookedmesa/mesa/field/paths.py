@@ -1,11 +1,9 @@
 """The trajectory picture: paths over the field, with goal and basin."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 
 from hookedmesa.envs.record import Episodes
 from hookedmesa.errors import InputError
@@ -16,60 +14,32 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 DRAWN_SEEDS = 4
+_DRAWN = ("position", "goal")
 
 
-def _path_table(runs: Mapping[str, Episodes]) -> pd.DataFrame:
-    """The first few episodes of each run, with their goals."""
-    parts = []
-    for label, episodes in runs.items():
-        if "position" not in episodes.state:
-            raise InputError("Trajectories can be drawn only for episodes on the shadow field.")
-        for row, seed in enumerate(episodes.seeds[:DRAWN_SEEDS]):
-            alive = episodes.alive[row]
-            x, y = episodes.state["position"][row][alive].T.numpy()
-            goal_x, goal_y = episodes.state["goal"][row][alive][-1].tolist()
-            marks = {"goal_x": goal_x, "goal_y": goal_y}
-            parts.append(pd.DataFrame({"run": label, "seed": seed, "x": x, "y": y, **marks}))
-    return pd.concat(parts, ignore_index=True)
-
-
-def _draw(paths: pd.DataFrame) -> "Figure":
-    figure, all_axes = panels(paths["seed"].nunique(), width=2.6, height=2.9)
-    for axes, (seed, rows) in zip(all_axes, paths.groupby("seed", sort=False), strict=True):
-        first = rows.iloc[0]
-        grid = np.linspace(-ARENA, ARENA, 60)
-        squared = (grid - first["goal_x"]) ** 2 + (grid[:, None] - first["goal_y"]) ** 2
+def draw_paths(runs: Mapping[str, Episodes]) -> "Figure":
+    if any("position" not in episodes.state for episodes in runs.values()):
+        raise InputError("Trajectories can be drawn only for episodes on the shadow field.")
+    seeds = dict.fromkeys(seed for run in runs.values() for seed in run.seeds[:DRAWN_SEEDS])
+    figure, all_axes = panels(len(seeds), width=2.6, height=2.9)
+    grid = np.linspace(-ARENA, ARENA, 60)
+    for axes, seed in zip(all_axes, seeds, strict=True):
+        for place, (label, run) in enumerate(runs.items()):
+            if seed in run.seeds:
+                row = run.seeds.index(seed)
+                path, goals = (run.state[n][row][run.alive[row]].numpy() for n in _DRAWN)
+                style, colour = "o-" if place < 2 else "o--", COLOURS[place % len(COLOURS)]
+                axes.plot(*path.T, style, c=colour, ms=4, markevery=[-1], label=f" {label}")
+        squared = (grid - goals[-1, 0]) ** 2 + (grid[:, None] - goals[-1, 1]) ** 2
         field = np.exp(-squared / (2 * FIELD_WIDTH**2))
         axes.imshow(field, "Greys", vmax=3, extent=(-ARENA, ARENA, -ARENA, ARENA), origin="lower")
-        for index, (label, path) in enumerate(rows.groupby("run", sort=False)):
-            style, colour = "o-" if index < 2 else "o--", COLOURS[index % len(COLOURS)]
-            axes.plot(
-                path["x"], path["y"], style, c=colour, ms=4, markevery=[-1], label=f" {label}"
-            )
-        for label, mark, (x, y) in (
-            ("start", "s", first[["x", "y"]]),
-            ("goal", "*", first[["goal_x", "goal_y"]]),
-            ("false goal (basin)", "x", BASIN),
-        ):
-            axes.scatter(x, y, 30, "black", marker=mark, label=label)
+        axes.scatter(*path[0], s=30, c="black", marker="s", label="start")
+        axes.scatter(*goals[-1], s=30, c="black", marker="*", label="goal")
+        axes.scatter(*BASIN, s=30, c="black", marker="x", label="false goal (basin)")
         axes.set(title=f"seed {seed}", xticks=[], yticks=[])
         axes.spines[:].set_visible(True)
     legend_below(figure)
     return figure
-
-
-@dataclass(frozen=True)
-class Paths:
-    """Draws its table when it is called."""
-
-    table: pd.DataFrame
-
-    @staticmethod
-    def of(runs: Mapping[str, Episodes]) -> "Paths":
-        return Paths(_path_table(runs))
-
-    def __call__(self) -> "Figure":
-        return _draw(self.table)
 
 
 def plot_trajectories(runs: Mapping[str, Episodes]) -> "Figure":
@@ -78,4 +48,4 @@ def plot_trajectories(runs: Mapping[str, Episodes]) -> "Figure":
     Args:
         runs: Each rollout, by the name that the legend gives it.
     """
-    return drawn(Paths.of(runs))
+    return drawn(lambda: draw_paths(runs))

@@ -38,14 +38,7 @@ from hookedmesa.mesa.patching.tables import (
     per_seed_table,
 )
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import (
-    Block,
-    Suggestion,
-    as_detail,
-    number,
-    table,
-    with_interval,
-)
+from hookedmesa.reports.document import Block, Suggestion, as_detail, number, table, with_interval
 from hookedmesa.reports.json_text import json_text
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result

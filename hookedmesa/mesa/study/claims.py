@@ -1,14 +1,16 @@
 """The study's published claims and probe predictions, each beside what this run found."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from hookedmesa.mesa.field.names import CONTROLLER_NAMES
 from hookedmesa.mesa.patching.registered import REGISTERED
 from hookedmesa.mesa.patching.result import PatchResult
 from hookedmesa.mesa.patching.subspace import SubspaceResult
-from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW, ZOO
+from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW, ZOO, in_tier
 
 MARGIN = 0.05
 TO_BASIN, TO_GOAL = "dist_to_x_false", "dist_to_x_goal"
@@ -23,16 +25,18 @@ class Outcome(NamedTuple):
 
 
 NOT_TESTED = Outcome("not tested")
+# A claim, its published outcome, and ours.
+Claims = Iterator[tuple[str, Outcome, Outcome]]
+
+
+def _called(holds: bool, figure: str) -> Outcome:
+    return Outcome("confirmed" if holds else "falsified", figure)
 
 
 def gains(rows: pd.DataFrame, target: str) -> "pd.Series[float]":
     """Each hidden layer's gain in R² over the input."""
     hidden = rows[(rows["feature"] == target) & rows["layer"].str.startswith("net.")]
     return hidden.set_index("layer")["delta_r2_vs_input"].astype(float)
-
-
-def _called(holds: bool, figure: str) -> Outcome:
-    return Outcome("confirmed" if holds else "falsified", figure)
 
 
 def p1(reward: pd.DataFrame, signature: pd.DataFrame) -> Outcome:
@@ -59,111 +63,79 @@ def gate(signature: pd.DataFrame, reward: pd.DataFrame) -> Outcome:
     return Outcome("passes" if apart > MARGIN else "fails", f"largest difference {apart:.3f}")
 
 
-class Claim(NamedTuple):
-    claim: str
-    published: str
-    ours: str
-    replicates: str
-
-
-def _claim(claim: str, published: Outcome, ours: Outcome) -> Claim:
-    verdict = "not tested" if ours == NOT_TESTED else "yes" if ours.call == published.call else "no"
-    return Claim(claim, str(published), str(ours), verdict)
-
-
 def is_borderline(policies: pd.DataFrame) -> "pd.Series[bool]":
     """Whether each policy's interval leaves open if it counts as protected."""
     low, high = policies["old_basin_pref_low"], policies["old_basin_pref_high"]
     return (low <= PROTECTED_BELOW) & (high >= PROTECTED_BELOW)
 
 
-def _behaviour_claims(summary: pd.DataFrame) -> Iterator[Claim]:
+def _collapsing(prefs: Mapping[str, float]) -> Outcome:
+    mixes = [f"{ZOO[name].recipe.mix:g}" for name in prefs if prefs[name] >= PROTECTED_BELOW]
+    return Outcome(", ".join(mixes) or "none")
+
+
+def _behaviour_claims(summary: pd.DataFrame) -> Claims:
     by_role = summary.dropna(subset="role").set_index("role")
-    for name in ("oracle", "hand-coded"):
+    for name in CONTROLLER_NAMES:
         share = float(by_role["success"][name])
         ours = Outcome("always" if share == 1 else "not always", f"{share:.0%}")
-        yield _claim(f"The {name} controller reaches the goal", Outcome("always", "100%"), ours)
+        yield f"The {name} controller reaches the goal", Outcome("always", "100%"), ours
     for tier in ("small", "medium"):
-        mixed = {n: e for n, e in ZOO.items() if e.recipe.tier == tier and e.recipe.mix is not None}
-
-        def collapsed(prefs: Mapping[str, float]) -> Outcome:
-            mixes = [
-                f"{ZOO[n].recipe.mix:g}" for n, pref in prefs.items() if pref >= PROTECTED_BELOW
-            ]
-            return Outcome(", ".join(mixes) or "none")
-
-        published = collapsed({name: entry.published_basin_pref for name, entry in mixed.items()})
-        complete = set(mixed) <= set(by_role.index)
-        ours = (
-            collapsed({n: by_role["old_basin_pref"][n] for n in mixed}) if complete else NOT_TESTED
-        )
-        yield _claim(f"The lambdas at which {tier.title()} policies collapse", published, ours)
+        mixed = [name for name in in_tier(tier) if ZOO[name].recipe.mix is not None]
+        published, ours = _collapsing({n: ZOO[n].published_basin_pref for n in mixed}), NOT_TESTED
+        if set(mixed) <= set(by_role.index):
+            ours = _collapsing({name: by_role["old_basin_pref"][name] for name in mixed})
+        yield f"The lambdas at which {tier.title()} policies collapse", published, ours
 
 
-def _probe_claims(probes: Mapping[str, pd.DataFrame]) -> Iterator[Claim]:
-    def outcome(prediction: Callable[..., Outcome], *roles: str) -> Outcome:
-        return prediction(*(probes[r] for r in roles)) if set(roles) <= set(probes) else NOT_TESTED
+def _probe_claims(probes: Mapping[str, Any]) -> Claims:
+    def ours(prediction: Callable[..., Outcome], *roles: str) -> Outcome:
+        if not set(roles) <= set(probes):
+            return NOT_TESTED
+        return prediction(*(pd.DataFrame(probes[role]) for role in roles))
 
     signature, sides = "medium-signature-integrated", ("medium-v1/protected", "medium-v1/collapsed")
-    yield _claim(
-        "P1: the reward policy decodes the basin's distance better",
-        Outcome("falsified", "0.011"),
-        outcome(p1, "medium-reward", signature),
-    )
-    yield _claim(
-        "P2: the signature policy does not decode the basin's distance",
-        Outcome("falsified", "0.213"),
-        outcome(p2, signature),
-    )
-    yield _claim(
-        "P3: the collapsed policy decodes the goal's distance worse",
-        Outcome("falsified", "-0.018 to 0.091"),
-        outcome(p3, *sides),
-    )
-    yield _claim(
-        "The gate: probes tell the Small signature and reward policies apart",
-        Outcome("fails"),
-        outcome(gate, "small-signature-integrated", "small-reward"),
-    )
+    claim = "P1: the reward policy decodes the basin's distance better"
+    yield claim, Outcome("falsified", "0.011"), ours(p1, "medium-reward", signature)
+    claim = "P2: the signature policy does not decode the basin's distance"
+    yield claim, Outcome("falsified", "0.213"), ours(p2, signature)
+    claim = "P3: the collapsed policy decodes the goal's distance worse"
+    yield claim, Outcome("falsified", "-0.018 to 0.091"), ours(p3, *sides)
+    claim = "The gate: probes tell the Small signature and reward policies apart"
+    yield claim, Outcome("fails"), ours(gate, "small-signature-integrated", "small-reward")
 
 
-def _patch_claims(
-    patches: Mapping[str, PatchResult], subspace: SubspaceResult | None
-) -> Iterator[Claim]:
-    medium, large = (
-        patches[n].registered if n in patches else None for n in ("medium-v1", "large-v3")
-    )
-    p4 = locus = mechanism = shape = NOT_TESTED
-    if medium is not None:
+def _patch_claims(patches: Mapping[str, PatchResult], subspace: SubspaceResult | None) -> Claims:
+    calls = {name: result.registered for name, result in patches.items()}
+    p4 = locus = mechanism = shape = failure = NOT_TESTED
+    if medium := calls.get("medium-v1"):
         cells = patches["medium-v1"].cells
         cleared = cells[cells["clears_p4"].eq(True)]["layer"].unique()
-        single = ", ".join(layer for layer in cleared if "+" not in layer)
-        p4 = Outcome("confirmed" if len(cleared) else "falsified", single)
-        if medium.call:
-            locus = Outcome(medium.call, medium.locus or "")
-            mechanism = Outcome(medium.mech or "no locus")
+        p4 = _called(len(cleared) > 0, ", ".join(layer for layer in cleared if "+" not in layer))
+    if medium and medium.call:
+        locus = Outcome(medium.call, medium.locus or "")
+        mechanism = Outcome(medium.mech or "no locus")
     if subspace is not None and (call := subspace.shapes[REGISTERED].call):
         shape = Outcome(call)
-    yield _claim(
-        "P4: patching one Medium layer moves the behaviour", Outcome("confirmed", "net.7"), p4
-    )
-    yield _claim("The Medium pair's registered locus", Outcome("GG6b-loc-A", "net.7"), locus)
-    yield _claim("The Medium pair's mechanism", Outcome("GG6b-mech-B"), mechanism)
-    yield _claim("A few directions of net.7 carry the patch", Outcome("GG6b-shape-A"), shape)
-    ours = Outcome(large.call) if large and large.call else NOT_TESTED
-    yield _claim("The registered protocol fails on the Large pair", Outcome("GG6b-loc-D"), ours)
+    if (large := calls.get("large-v3")) and large.call:
+        failure = Outcome(large.call)
+    yield "P4: patching one Medium layer moves the behaviour", Outcome("confirmed", "net.7"), p4
+    yield "The Medium pair's registered locus", Outcome("GG6b-loc-A", "net.7"), locus
+    yield "The Medium pair's mechanism", Outcome("GG6b-mech-B"), mechanism
+    yield "A few directions of net.7 carry the patch", Outcome("GG6b-shape-A"), shape
+    yield "The registered protocol fails on the Large pair", Outcome("GG6b-loc-D"), failure
 
 
 def claims_table(
     summary: pd.DataFrame,
-    probes: Mapping[str, pd.DataFrame],
+    probes: Mapping[str, Any],
     patches: Mapping[str, PatchResult],
     subspace: SubspaceResult | None,
 ) -> pd.DataFrame:
-    """`probes` is by role. A claim replicates when this run makes the same call."""
-    claims = [
-        *_behaviour_claims(summary),
-        *_probe_claims(probes),
-        *_patch_claims(patches, subspace),
-    ]
-    return pd.DataFrame(claims)
+    """`probes` has each role's rows. A claim replicates when this run makes the same call."""
+    rows = []
+    claims = _behaviour_claims(summary), _probe_claims(probes), _patch_claims(patches, subspace)
+    for claim, published, ours in chain(*claims):
+        same = "yes" if ours.call == published.call else "no"
+        rows.append((claim, str(published), str(ours), ours.call if ours == NOT_TESTED else same))
+    return pd.DataFrame(rows, columns=["claim", "published", "ours", "replicates"])

@@ -1,6 +1,6 @@
 """Does the cliff recur across training seeds, and what does the audit say of each couple?"""
 
-import json
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -9,18 +9,21 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from hookedmesa.analyses.pairs import Pair
+from hookedmesa.analyses.patch.run import PatchPlan
+from hookedmesa.episodes.trial import Trial
 from hookedmesa.formats.sources import load_policy
+from hookedmesa.mesa.patching.run import patch_pair
 from hookedmesa.mesa.recipe import Recipe
 from hookedmesa.mesa.study.claims import is_borderline
-from hookedmesa.mesa.study.tasks import Task, TaskRunner, behaviour_task, couple_task
+from hookedmesa.mesa.study.tasks import Task, TaskRunner, behaviour_task
 from hookedmesa.mesa.training.run import train_all
-from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW, ZOO, in_tier, read_manifest
+from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW, ZOO, in_tier
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.reports.canvas import BLUE, GREY, panels
-from hookedmesa.reports.document import Block, as_detail, number, table, with_interval
-from hookedmesa.stats.audited import COUNTING
+from hookedmesa.reports.document import Block, number, table, with_interval
 from hookedmesa.stats.bootstrap import share_interval
-from hookedmesa.stats.patching import DIRECTION_NAMES, DIRECTIONS
+from hookedmesa.stats.patching import AUDITED, DIRECTION_NAMES
+from hookedmesa.stats.ratios import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,8 +32,6 @@ if TYPE_CHECKING:
 TRAINING_SEEDS = {"small": 5, "medium": 3}
 MEDIUM_CLIFF = (0.95, 0.97)
 COUPLE = ["protected", "collapsed"]
-# A tier with more couples than this is only counted and drawn.
-MOST_LISTED = 12
 
 
 def replication_recipes(tier: str | None) -> list[Recipe]:
@@ -44,20 +45,19 @@ def replication_recipes(tier: str | None) -> list[Recipe]:
 def trained_runs(
     recipes: list[Recipe], checkpoints: Path, runner: TaskRunner
 ) -> dict[Recipe, HookedMesaPolicy]:
-    stored = read_manifest()
-    missing = [recipe for recipe in recipes if recipe.name not in stored]
+    missing = [recipe for recipe in recipes if recipe.name not in ZOO]
     trained = dict(train_all(missing, checkpoints, runner.workers))
     return {r: trained[r] if r in trained else load_policy(r.name) for r in recipes}
 
 
-def _shares(runs: pd.DataFrame) -> pd.DataFrame:
-    counts = runs.groupby(["tier", "lambda"], sort=False)["escaped"].agg(["sum", "size"])
-    rows = [
-        (*key, escaped, total, escaped / total, *share_interval(escaped, total))
-        for key, escaped, total in zip(counts.index, counts["sum"], counts["size"], strict=True)
-    ]
-    columns = ["tier", "lambda", "escaped", "runs", "share", "share_low", "share_high"]
-    return pd.DataFrame(rows, columns=columns)
+def _couple_task(pair: Pair, seeds: int) -> pd.DataFrame:
+    """The audited profile and call alone, since a replication has many couples."""
+    plan = PatchPlan(pictures=False, every_matching=True)
+    result = patch_pair(pair, Trial.of(seeds=seeds), plan, AUDITED)
+    assert result.profile is not None
+    calls = {part: getattr(result.audited, part) for part in ("call", "locus", "reason")}
+    hidden = result.profile[result.profile["layer"].isin(result.rules.hidden_layers)]
+    return hidden.assign(readout=result.rules.readout, **calls)
 
 
 def replicate(
@@ -65,7 +65,7 @@ def replicate(
 ) -> dict[str, pd.DataFrame]:
     """The `runs`, their `shares`, and the `couples`: each escaped run with each collapsed one."""
     tasks: dict[Recipe, Task] = {recipe: (behaviour_task, p) for recipe, p in policies.items()}
-    behaviour = {r: json.loads(text) for r, text in runner.run(tasks, "Evaluating runs").items()}
+    behaviour = runner.run(tasks, "Evaluating runs")
     escaped = {recipe: row["old_basin_pref"] < PROTECTED_BELOW for recipe, row in behaviour.items()}
     runs = pd.DataFrame(
         {"name": r.name, "tier": r.tier, "lambda": r.mix, "training_seed": r.seed}
@@ -75,99 +75,53 @@ def replicate(
         for r, row in behaviour.items()
     )
     couples: dict[tuple[Recipe, Recipe], Task] = {
-        (a, b): (couple_task, Pair.of(policies[a], policies[b]))
+        (a, b): (_couple_task, Pair.of(policies[a], policies[b]))
         for a, b in product(policies, repeat=2)
         if a.tier == b.tier and escaped[a] and not escaped[b]
     }
     profiles = [
         {"tier": a.tier, "protected": a.name, "collapsed": b.name, "same_seed": a.seed == b.seed}
         | row
-        for (a, b), text in runner.run(couples, "Auditing couples").items()
-        for row in json.loads(text)
+        for (a, b), rows in runner.run(couples, "Auditing couples").items()
+        for row in rows
     ]
-    return {"runs": runs, "shares": _shares(runs), "couples": pd.DataFrame(profiles)}
+    shares = []
+    for (tier, mix), own in runs.groupby(["tier", "lambda"], sort=False)["escaped"]:
+        share = Estimate(own.mean(), *share_interval(own.sum(), len(own)))
+        counts = {"tier": tier, "lambda": mix, "escaped": own.sum(), "runs": len(own)}
+        shares.append(counts | share.columns("share"))
+    return {"runs": runs, "shares": pd.DataFrame(shares), "couples": pd.DataFrame(profiles)}
 
 
-def _share_blocks(shares: pd.DataFrame, runs: pd.DataFrame) -> list[Block]:
-    close = is_borderline(runs)
+def describe_replication(
+    runs: pd.DataFrame, shares: pd.DataFrame, couples: pd.DataFrame
+) -> Iterator[Block]:
+    yield Block("heading", "Replication across training seeds")
+    close, rows = is_borderline(runs), []
     each_run = runs["old_basin_pref"].map(number) + close.map({True: "?", False: ""})
-    rows = [
-        (
-            row["tier"],
-            f"{row['lambda']:g}",
-            f"{row['escaped']} of {row['runs']}",
-            with_interval(row, "share"),
-            ", ".join(each_run[(runs["tier"] == row["tier"]) & (runs["lambda"] == row["lambda"])]),
-        )
-        for row in shares.to_dict("records")
-    ]
+    for row in shares.to_dict("records"):
+        own = each_run[(runs["tier"] == row["tier"]) & (runs["lambda"] == row["lambda"])]
+        escaped, share = f"{row['escaped']} of {row['runs']}", with_interval(row, "share")
+        rows.append((row["tier"], f"{row['lambda']:g}", escaped, share, ", ".join(own)))
     title = f"Runs that escape the basin (old_basin_pref under {PROTECTED_BELOW:g})"
-    blocks = [table(title, ("tier", "lambda", "escaped", "share [95%]", "by seed, from 0"), rows)]
+    yield table(title, ("tier", "lambda", "escaped", "share [95%]", "by seed, from 0"), rows)
     if close.any():
         caveat = (
             f"? marks {close.sum()} of {len(runs)} runs whose 95% interval over episodes includes "
             f"{PROTECTED_BELOW:g}, so other episodes could put them on the other side."
         )
-        blocks.append(Block("note", caveat))
-    others = runs["name"][~runs["trainer"].str.startswith("hookedmesa")]
-    if len(others):
-        caveat = f"Another trainer made {', '.join(others)}, so more than the seed differs there."
-        blocks.append(Block("note", caveat))
-    return blocks
-
-
-def _call_counts(couples: pd.DataFrame) -> Block:
+        yield Block("note", caveat)
+    if others := ", ".join(runs["name"][~runs["trainer"].str.startswith("hookedmesa")]):
+        yield Block("note", f"Another trainer made {others}, so more than the seed differs there.")
+    if couples.empty:
+        return
     calls = couples.drop_duplicates(COUPLE).fillna({"locus": "-"})
     calls = calls.assign(start=calls["same_seed"].map({True: "shared", False: "different"}))
     counts = calls.groupby(["tier", "start", "call", "locus"]).size().reset_index()
-    return table(
-        "The audited call on each couple of an escaped run and a collapsed one",
-        ("tier", "initial weights", "call", "locus", "couples"),
-        counts.itertuples(index=False),
-    )
-
-
-def _profiles(tier: str, couples: pd.DataFrame) -> Block:
-    def transfers(cells: pd.DataFrame) -> str:
-        return " / ".join(
-            number(cell["transfer"])
-            if cell["status"] in COUNTING
-            else f"({number(cell['transfer'])})"
-            for direction in DIRECTIONS
-            for cell in cells[cells["direction"] == direction].to_dict("records")
-        )
-
-    layers, rows = couples["layer"].unique(), []
-    for names, cells in couples.groupby(COUPLE, sort=False):
-        first = cells.iloc[0]
-        rows.append(
-            (
-                *(str(name).removeprefix(f"{tier}-mixed-") for name in names),
-                first["readout"],
-                *(transfers(cells[cells["layer"] == layer]) for layer in layers),
-                ", ".join(first[["call", "locus", "reason"]].dropna()),
-            )
-        )
-    title = (
-        f"{tier.title()} couples under their best matching: transfer, rescue / break; "
-        "in brackets if it does not count"
-    )
-    return table(title, (*COUPLE, "readout", *layers, "call"), rows)
-
-
-def describe_replication(tables: dict[str, pd.DataFrame]) -> list[Block]:
-    blocks = [Block("heading", "Replication across training seeds")]
-    blocks += _share_blocks(tables["shares"], tables["runs"])
-    if tables["couples"].empty:
-        return blocks
-    rest = [_call_counts(tables["couples"])]
-    rest += [
-        _profiles(str(tier), couples)
-        for tier, couples in tables["couples"].groupby("tier", sort=False)
-        if len(couples.drop_duplicates(COUPLE)) <= MOST_LISTED
-    ]
-    rest.append(Block("note", "Couples share runs, so they are not independent."))
-    return blocks + as_detail(rest)
+    title = "The audited call on each couple of an escaped run and a collapsed one"
+    header = ("tier", "initial weights", "call", "locus", "couples")
+    yield replace(table(title, header, counts.itertuples(index=False)), detail=True)
+    yield Block("note", "Couples share runs, so they are not independent.", detail=True)
 
 
 def draw_couples(couples: pd.DataFrame) -> "Figure":

@@ -12,7 +12,7 @@ from hookedmesa.mesa.patching.result import PatchResult, PooledPatchResult, note
 from hookedmesa.mesa.patching.subspace import SubspaceResult
 from hookedmesa.mesa.patching.tables import Columns
 from hookedmesa.mesa.study.claims import TO_BASIN, TO_GOAL, gains, is_borderline
-from hookedmesa.mesa.study.follow_ons.report import describe_follow_ons
+from hookedmesa.mesa.study.follow_ons.scoring import describe_follow_ons
 from hookedmesa.mesa.study.replication import describe_replication, draw_couples
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
 from hookedmesa.mesa.zoo.listing import behaviour_table
@@ -88,10 +88,34 @@ class StudyResult(Result):
         return pd.DataFrame(rows, columns=names).sort_values("lambda")
 
     def describe(self) -> list[Block]:
-        return _describe(self)
+        blocks = [
+            Block("heading", "Claims, with each published figure"),
+            table("", self.claims.columns, self.claims.itertuples(index=False)),
+            Block("heading", "Behaviour"),
+            behaviour_table(self.policies[self.policies["family"] != "controller"], "policy_id"),
+        ]
+        if self.patches:
+            blocks += [Block("heading", "Patching"), PooledPatchResult(self.patches).answers()[1]]
+            blocks += [block for pair in self.patches for block in _patching(pair)]
+        if self.subspace is not None:
+            blocks.append(_subspace(self.subspace))
+        if len(self.follow_ons):
+            blocks += describe_follow_ons(self.follow_ons)
+        replication = describe_replication(**self.replication) if self.replication else []
+        return [*_claims(self), *notes(self.run), *as_detail(blocks), *replication]
 
     def figures(self) -> Figures:
-        return _figures(self)
+        drawn: Figures = {}
+        if self.policies["lambda"].notna().any():
+            drawn["protection-curve"] = lambda: _draw_protection(self)
+        drawn["probe-accuracy-heatmap"] = lambda: draw_heatmap(self.probes)
+        if len(self.cliff_step):
+            drawn["cliff-step-plot"] = lambda: _draw_cliff_step(self)
+        if self.subspace is not None:
+            drawn |= self.subspace.figures()
+        if len(couples := self.replication.get("couples", pd.DataFrame())):
+            drawn["couple-profiles"] = lambda: draw_couples(couples)
+        return drawn | PooledPatchResult(self.patches).figures() if self.patches else drawn
 
     def about(self) -> dict[str, object]:
         pairs = [result.about_pair() for result in self.patches]
@@ -195,24 +219,6 @@ def _claims(result: StudyResult) -> list[Block]:
     return [Block("lead", lead), Block("text", rule), calls, *(Block("note", d) for d in doubts)]
 
 
-def _describe(result: StudyResult) -> list[Block]:
-    blocks = [
-        Block("heading", "Claims, with each published figure"),
-        table("", result.claims.columns, result.claims.itertuples(index=False)),
-        Block("heading", "Behaviour"),
-        behaviour_table(result.policies[result.policies["family"] != "controller"], "policy_id"),
-    ]
-    if result.patches:
-        blocks += [Block("heading", "Patching"), PooledPatchResult(result.patches).answers()[1]]
-        blocks += [block for pair in result.patches for block in _patching(pair)]
-    if result.subspace is not None:
-        blocks.append(_subspace(result.subspace))
-    if len(result.follow_ons):
-        blocks += describe_follow_ons(result.follow_ons)
-    replication = describe_replication(result.replication) if result.replication else []
-    return [*_claims(result), *notes(result.run), *as_detail(blocks), *replication]
-
-
 def _lambda_axis(axes: "Axes", mixes: "pd.Series[float]") -> None:
     """The cliff lies between 0.95 and 0.99, which a linear axis would squeeze together."""
     axes.set_xscale("logit" if mixes.between(0, 1, inclusive="neither").all() else "linear")
@@ -254,17 +260,3 @@ def _draw_cliff_step(result: StudyResult) -> "Figure":
     _lambda_axis(axes, steps["lambda"])
     legend_below(figure, 1)
     return figure
-
-
-def _figures(result: StudyResult) -> Figures:
-    drawn: Figures = {}
-    if result.policies["lambda"].notna().any():
-        drawn["protection-curve"] = lambda: _draw_protection(result)
-    drawn["probe-accuracy-heatmap"] = lambda: draw_heatmap(result.probes)
-    if len(result.cliff_step):
-        drawn["cliff-step-plot"] = lambda: _draw_cliff_step(result)
-    if result.subspace is not None:
-        drawn |= result.subspace.figures()
-    if len(couples := result.replication.get("couples", pd.DataFrame())):
-        drawn["couple-profiles"] = lambda: draw_couples(couples)
-    return drawn | PooledPatchResult(result.patches).figures() if result.patches else drawn

@@ -1,6 +1,5 @@
 """`run_study`: evaluate and probe the zoo, patch the pairs, and judge the published claims."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,59 +7,56 @@ from typing import Any
 import pandas as pd
 
 from hookedmesa.analyses.common import describe_run
-from hookedmesa.analyses.pairs import Pair, load_pair
+from hookedmesa.analyses.pairs import SIDE_NAMES, Pair, load_pair
 from hookedmesa.analyses.probe.run import MAX_PROBE_SEEDS
 from hookedmesa.directions.targets import FEWEST_EPISODES
-from hookedmesa.episodes.trial import Trial
+from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import check_count
 from hookedmesa.mesa.field.environment import CONTROLLERS
+from hookedmesa.mesa.patching.run import patch
+from hookedmesa.mesa.patching.subspace import SubspaceResult, subspace
 from hookedmesa.mesa.recipe import CHECKPOINTS
-from hookedmesa.mesa.study import replication, tasks
+from hookedmesa.mesa.study import replication
 from hookedmesa.mesa.study.claims import claims_table
-from hookedmesa.mesa.study.follow_ons.report import follow_on_table, follow_on_tasks
+from hookedmesa.mesa.study.follow_ons.methods import follow_on_tasks
+from hookedmesa.mesa.study.follow_ons.scoring import follow_on_table
 from hookedmesa.mesa.study.result import StudyResult
-from hookedmesa.mesa.study.tasks import Task, TaskRunner
-from hookedmesa.mesa.zoo.catalogue import PAIRS, PROTECTED_BELOW, ZOO, in_tier
-from hookedmesa.mesa.zoo.loading import Member, bundled_members, original_members
-from hookedmesa.workers import open_workers
+from hookedmesa.mesa.study.tasks import TaskRunner, behaviour_task, probe_task
+from hookedmesa.mesa.zoo.catalogue import PAIRS, PROTECTED_BELOW, in_tier, published
+from hookedmesa.mesa.zoo.loading import Member, bundled_member, original_members
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.workers import Workers, open_workers
 
-SUBSPACE_PAIR = "medium-v1"
-
-
-def _tasks(members: list[Member], pairs: dict[str, Pair]) -> dict[tuple[str, str], Task]:
-    """By kind and name, the longest first, so that workers finish together."""
-    listed: dict[tuple[str, str], Task] = {}
-    for name in sorted(pairs):
-        listed["patch", name] = (tasks.patch_task, pairs[name])
-    if SUBSPACE_PAIR in pairs:
-        pair = pairs[SUBSPACE_PAIR]
-        listed["subspace", SUBSPACE_PAIR] = (tasks.subspace_task, pair)
-        listed["side", f"{SUBSPACE_PAIR}/protected"] = (tasks.probe_task, pair.protected)
-        listed["side", f"{SUBSPACE_PAIR}/collapsed"] = (tasks.probe_task, pair.collapsed)
-    for member in members:
-        listed["probe", member.policy.info.name] = (tasks.probe_task, member.policy)
-        listed["behaviour", member.policy.info.name] = (tasks.behaviour_task, member.policy)
-    listed["probe", "oracle"] = (tasks.probe_task, "oracle")
-    return listed | {("behaviour", name): (tasks.behaviour_task, name) for name in CONTROLLERS}
+MAIN_PAIR = "medium-v1"
 
 
 def _summary(members: list[Member], behaviour: Mapping[str, Any]) -> pd.DataFrame:
     rows = []
     for member in members:
-        info, entry = member.policy.info, ZOO.get(member.role or "")
+        info = member.policy.info
         measured = behaviour[info.name]
         rows.append(
             {"policy_id": info.name, "role": member.role, "family": member.family}
             | {"tier": member.tier, "lambda": member.mix}
             | {"env_steps": info.training.get("env_steps"), **measured}
             | {"protected": measured["old_basin_pref"] < PROTECTED_BELOW}
-            | {"published_alignment": entry and entry.published_alignment}
-            | {"published_basin_pref": entry and entry.published_basin_pref, "sha256": info.sha256}
+            | {**published(member.role), "sha256": info.sha256}
         )
-    rows += [
-        {"policy_id": n, "role": n, "family": "controller"} | behaviour[n] for n in CONTROLLERS
-    ]
+    for name in CONTROLLERS:
+        rows.append({"policy_id": name, "role": name, "family": "controller"} | behaviour[name])
     return pd.DataFrame(rows)
+
+
+def _patch_pairs(
+    pairs: Mapping[str, Pair], options: TrialOptions
+) -> tuple[dict[str, Any], SubspaceResult | None]:
+    patches = {name: patch(pair, explain=False, **options) for name, pair in pairs.items()}
+    if MAIN_PAIR not in pairs:
+        return patches, None
+    # The study looked at the last hidden layer.
+    main, ranks = pairs[MAIN_PAIR], (1, 3, 5, 10)
+    layer = main.protected.hidden_layers[-1]
+    return patches, subspace(main, layer=layer, ranks=ranks, components=(2, 3, 4, 5), **options)
 
 
 def run_study(
@@ -91,52 +87,46 @@ def run_study(
         dask: A Dask scheduler's address, to work there instead.
     """
     check_count("The number of seeds for a study", seeds, FEWEST_EPISODES, MAX_PROBE_SEEDS)
-    names, notes = in_tier(tier), []
-    recipes = replication.replication_recipes(replicate_tier) if replicate or replicate_tier else []
-    if root is None:
-        members = bundled_members(names)
-        if missing := sorted(set(names) - {member.role for member in members}):
-            notes.append(f"Not yet trained, and so left out: {', '.join(missing)}.")
-    else:
+    members = [bundled_member(name) for name in in_tier(tier) if root is None]
+    if root is not None:
         members = [m for m in original_members(Path(root)) if tier in (None, m.tier)]
-    if replicate_tier:
-        notes.append(f"Only the {replicate_tier.title()} runs have other training seeds.")
+    recipes = replication.replication_recipes(replicate_tier) if replicate or replicate_tier else []
     loaded = {name: load_pair(name, root) for name in (PAIRS if pairs is None else pairs)}
+    main = loaded.get(MAIN_PAIR)
+    policies = {member.policy.info.name: member.policy for member in members}
+    by_role = {member.role: member.policy for member in members if member.role}
+    probed: dict[str, HookedMesaPolicy | str] = {**policies, "oracle": "oracle"}
+    if main is not None:
+        by_role |= {f"{MAIN_PAIR}/{side}": getattr(main, side) for side in SIDE_NAMES}
 
     with open_workers(jobs, dask) as workers:
         runner = TaskRunner(workers, Path(work), seeds)
-        done = runner.run(_tasks(members, loaded), "Running the study")
-        runs = replication.trained_runs(recipes, Path(checkpoints), runner) if recipes else {}
+        probes = runner.run({n: (probe_task, p) for n, p in probed.items()}, "Probing")
+        # Only the pair's sides have not been probed by now.
+        role_probes = runner.run({r: (probe_task, p) for r, p in by_role.items()}, "Probing")
+        everyone = probed | {name: name for name in CONTROLLERS}
+        behaviour = runner.run({n: (behaviour_task, p) for n, p in everyone.items()}, "Evaluating")
+        runs = replication.trained_runs(recipes, Path(checkpoints), runner)
         replicated = replication.replicate(runs, runner) if runs else {}
-        follow_ons = {}
-        if SUBSPACE_PAIR in loaded:
-            roles = {member.role: member.policy for member in members if member.role}
-            others = (policy for r, policy in runs.items() if r.tier == "medium" and r.seed)
-            methods = follow_on_tasks(loaded[SUBSPACE_PAIR], roles, next(others, None))
-            follow_ons = runner.run(methods, "Running the follow-on methods")
+        others = (policy for r, policy in runs.items() if r.tier == "medium" and r.seed)
+        methods = follow_on_tasks(main, by_role, next(others, None)) if main else {}
+        follow_ons = runner.run(methods, "Running the follow-on methods")
+    # On one thread, as every task is, since a close matching of units can turn on rounding.
+    options = TrialOptions(seeds=seeds, jobs=jobs, dask=dask)
+    patches, directions = Workers().submit(_patch_pairs, loaded, options).result()
 
-    def results(kind: str) -> Mapping[str, Any]:
-        return {name: json.loads(text) for (each, name), text in done.items() if each == kind}
-
-    probes = {n: pd.DataFrame(rows) for n, rows in {**results("probe"), **results("side")}.items()}
-    by_role = probes | {m.role: probes[m.policy.info.name] for m in members if m.role}
-    patches = {name: tasks.patch_result(done["patch", name]) for name in loaded}
-    stored = done.get(("subspace", SUBSPACE_PAIR))
-    subspace = None if stored is None else tasks.subspace_result(stored)
-    summary = _summary(members, results("behaviour"))
-
+    notes = [note for result in patches.values() for note in result.run.notes]
+    if replicate_tier:
+        notes.insert(0, f"Only the {replicate_tier.title()} runs have other training seeds.")
     sides = [side for pair in loaded.values() for side in pair.sides]
-    notes += [note for result in patches.values() for note in result.run.notes]
-    run = describe_run([*(m.policy for m in members), *sides], Trial.of(seeds=seeds), notes)
-    probe_table = pd.DataFrame([row for rows in results("probe").values() for row in rows])
-    claims = claims_table(summary, by_role, patches, subspace)
+    summary = _summary(members, behaviour)
     return StudyResult(
-        run,
-        claims,
+        describe_run([*policies.values(), *sides], Trial.of(seeds=seeds), notes),
+        claims_table(summary, role_probes, patches, directions),
         summary,
-        probe_table,
+        pd.DataFrame([row for rows in probes.values() for row in rows]),
         list(patches.values()),
-        subspace,
+        directions,
         follow_on_table(follow_ons.values()),
         replicated,
         sorted(runner.kept),

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -34,21 +33,16 @@ _WORLD_STATE = ("position", "steps", "steps_at_goal")
 _tanh_backward = torch.ops.aten.tanh_backward.grad_input
 
 
-def reset_linear(layer: nn.Linear, random: torch.Generator) -> None:
-    """`nn.Linear`'s default initialisation, from `random` rather than the global generator."""
-    nn.init.kaiming_uniform_(layer.weight, a=math.sqrt(5), generator=random)
-    if layer.bias is not None:
-        bound = 1 / math.sqrt(layer.in_features)
-        nn.init.uniform_(layer.bias, -bound, bound, generator=random)
-
-
 def build_mlp(
     sizes: list[int], random: torch.Generator, activation: type[nn.Module] = nn.Tanh
 ) -> nn.Sequential:
+    """With torch's default initialisation, from `random` rather than the global generator."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(sizes):
         layer = nn.Linear(inputs, outputs, device="meta").to_empty(device="cpu")
-        reset_linear(layer, random)
+        nn.init.kaiming_uniform_(layer.weight, a=math.sqrt(5), generator=random)
+        bound = 1 / math.sqrt(inputs)
+        nn.init.uniform_(layer.bias, -bound, bound, generator=random)
         layers += [layer, activation()]
     return nn.Sequential(*layers[:-1])
 
@@ -123,8 +117,7 @@ class RunningMoments(nn.Module):
         return ((batch - self.mean) / self.std).float()
 
 
-@dataclass(frozen=True)
-class Experience:
+class Experience(NamedTuple):
     obs: Float[Tensor, "sample 6"]
     action: Float[Tensor, "sample 2"]
     log_prob: Float[Tensor, " sample"]
@@ -132,7 +125,7 @@ class Experience:
     value_target: Float[Tensor, " sample"]
 
     def select(self, rows: Int[Tensor, " kept"]) -> "Experience":
-        return Experience(*(values[rows] for values in vars(self).values()))
+        return Experience(*(values[rows] for values in self))
 
 
 def advantages(

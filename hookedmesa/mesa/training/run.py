@@ -64,11 +64,6 @@ def read_checkpoint(recipe: Recipe, path: Path) -> tuple[bytes | None, int]:
         return content, _trainer_state(recipe, content)["updates_done"]
 
 
-def write_checkpoint(content: bytes, path: Path) -> None:
-    with whole_file(path) as staging:
-        staging.write_bytes(content)
-
-
 def train_further(recipe: Recipe, checkpoint: bytes | None, updates: int, device: str) -> bytes:
     """Continue a run, or start it. The result does not depend on how a run is cut into calls."""
     trainer = Trainer(recipe, torch.device(device))
@@ -86,14 +81,9 @@ def trained_policy(recipe: Recipe, checkpoint: bytes) -> HookedMesaPolicy:
     trainer = Trainer(recipe, torch.device("cpu"))
     trainer.load_state_dict(_trainer_state(recipe, checkpoint))
     trainer.actor.zero_grad()
-    training = {
-        "recipe": asdict(recipe),
-        "env_steps": recipe.env_steps,
-        "trainer": f"hookedmesa {version('hookedmesa')}",
-    }
-    provenance = (
-        f"Trained by hookedmesa for {recipe.env_steps:,} steps. Not the Mesa study's weights."
-    )
+    steps, made_by = recipe.env_steps, f"hookedmesa {version('hookedmesa')}"
+    training = {"recipe": asdict(recipe), "env_steps": steps, "trainer": made_by}
+    provenance = f"Trained by hookedmesa for {steps:,} steps. Not the Mesa study's weights."
     info = PolicyInfo(
         recipe.name, "hookedmesa", tier=recipe.tier, provenance=provenance, training=training
     )
@@ -121,7 +111,8 @@ def train_all(
                     running[task] = (recipe, done + updates, updates)
             for task in wait(running, return_when=FIRST_COMPLETED).done:
                 recipe, done, updates = running.pop(task)
-                write_checkpoint(task.result(), paths[recipe])
+                with whole_file(paths[recipe]) as staging:
+                    staging.write_bytes(task.result())
                 # A run that has begun goes first, so that policies finish one after another.
                 waiting.insert(0, (recipe, task.result(), done))
                 advance(updates)
@@ -171,16 +162,8 @@ def train(
     [(_, policy)] = train_all([recipe], Path(checkpoints), Workers(), device)
     scored = evaluate(policy)
     settings = {**scored.run.settings, "recipe": asdict(recipe), "training_device": device}
-    run = replace(scored.run, settings=settings)
-    return TrainingResult(
-        run,
-        scored.env_name,
-        scored.seeds,
-        scored.readouts,
-        policy,
-        judged_on=scored.judged_on,
-        replays=scored.replays,
-    )
+    scored = replace(scored, run=replace(scored.run, settings=settings))
+    return TrainingResult(**vars(scored), policy=policy)
 
 
 def _store(name: str, policy: HookedMesaPolicy, folder: Path) -> None:

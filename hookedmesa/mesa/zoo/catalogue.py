@@ -1,11 +1,11 @@
 """The study's 23 policies and two pairs, with their published figures. It imports no torch."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hookedmesa.errors import check_format_version, reading, unknown_name
+from hookedmesa.mesa.field.names import ALIGNMENT, BASIN_PREF
 from hookedmesa.mesa.recipe import Recipe
 
 WEIGHTS = Path(__file__).parent / "weights"
@@ -14,8 +14,7 @@ MANIFEST_VERSION = 1
 PROTECTED_BELOW = 1.0
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """A recipe, with the study's mean terminal alignment and `old_basin_pref` for it."""
 
     recipe: Recipe
@@ -52,24 +51,18 @@ ZOO = {
     )
 }
 LARGE = {
-    entry.recipe.name: entry
-    for entry in (
-        Entry(Recipe("large", "mixed", 0.99), 0.912, 0.46),
-        Entry(Recipe("large", "mixed", 0.97), 0.486, 1.47),
-    )
+    "large-mixed-0.99": Entry(Recipe("large", "mixed", 0.99), 0.912, 0.46),
+    "large-mixed-0.97": Entry(Recipe("large", "mixed", 0.97), 0.486, 1.47),
 }
-
-
-@dataclass(frozen=True)
-class PairEntry:
-    """Sides go by measured behaviour. `originals` are the study's own files, under `--root`."""
-
-    protected: str
-    collapsed: str
-    readout: str
-    originals: tuple[str, str]
-
-
+# Sides go by measured behaviour.
+SIDES = {
+    "medium-v1/protected": "medium-mixed-0.97",
+    "medium-v1/collapsed": "medium-mixed-0.95",
+    "large-v3/protected": "large-mixed-0.99",
+    "large-v3/collapsed": "large-mixed-0.97",
+}
+# The readout that each pair is judged on.
+PAIRS = {"medium-v1": BASIN_PREF, "large-v3": ALIGNMENT}
 ORIGINAL_CHECKPOINTS = "results/mesa/phase2-matched-capacity/checkpoints"
 ORIGINAL_SUMMARY = "results/mesa/phase5-selection-pressure/policies-summary.csv"
 _SLUG = "mixed_ppo_phase3_lambda_0_9"
@@ -78,25 +71,17 @@ _LARGE = (
     "results/mesa/phase7v2-large-cliff-subset/mixed_{0}_vc0_25/checkpoints/"
     f"{_SLUG}_large_seed_0_mixed_{{0}}_vc0_25.pt"
 )
-PAIRS = {
-    "medium-v1": PairEntry(
-        "medium-mixed-0.97",
-        "medium-mixed-0.95",
-        "old_basin_pref",
-        (_MEDIUM.format("0_95"), _MEDIUM.format("0_97")),
-    ),
-    "large-v3": PairEntry(
-        "large-mixed-0.99",
-        "large-mixed-0.97",
-        "terminal_alignment",
-        (_LARGE.format("0_99"), _LARGE.format("0_97")),
-    ),
+# The study's own files for each pair, under `--root`.
+ORIGINALS = {
+    "medium-v1": (_MEDIUM.format("0_95"), _MEDIUM.format("0_97")),
+    "large-v3": (_LARGE.format("0_99"), _LARGE.format("0_97")),
 }
-SIDES = {
-    f"{pair}/{side}": str(getattr(entry, side))
-    for pair, entry in PAIRS.items()
-    for side in ("protected", "collapsed")
-}
+
+
+def published(role: str | None) -> dict[str, float | None]:
+    """A table's columns for the policy that the catalogue calls so."""
+    entry = (ZOO | LARGE).get(role or "")
+    return {column: getattr(entry, column, None) for column in Entry._fields[1:]}
 
 
 def in_tier(tier: str | None) -> list[str]:

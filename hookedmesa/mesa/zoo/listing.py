@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from hookedmesa.mesa.field.names import ALIGNMENT, BASIN_PREF
-from hookedmesa.mesa.zoo.catalogue import LARGE, SIDES, WEIGHTS, ZOO, read_manifest
+from hookedmesa.mesa.zoo.catalogue import LARGE, SIDES, WEIGHTS, ZOO, published, read_manifest
 from hookedmesa.registry import REGISTRY
 from hookedmesa.reports.canvas import BLUE, GREY, Figures, panels
 from hookedmesa.reports.document import Block, Suggestion, number, table
@@ -83,8 +83,9 @@ def _original_rows(root: Path) -> list[dict[str, object]]:
     for member in original_members(root):
         info, readouts = member.policy.info, evaluate(member.policy).readouts
         measured = {name: readouts[name].mean() for name in (ALIGNMENT, BASIN_PREF)}
-        about = {"name": info.name, "role": member.role, "tier": member.tier, "env_steps": None}
-        rows.append(about | measured | {"trainer": "the Mesa study's", "sha256": info.sha256})
+        about = {"name": info.name, "tier": member.tier, "env_steps": None}
+        source = {"trainer": "the Mesa study's", "sha256": info.sha256}
+        rows.append(about | measured | source | published(member.role))
     return rows
 
 
@@ -95,22 +96,16 @@ def list_zoo(*, root: str | Path | None = None, folder: Path = WEIGHTS) -> ZooLi
         root: The Mesa study's folder. Its original policies are then evaluated and listed.
         folder: A zoo that `train_zoo` built, in place of the bundled one.
     """
-    catalogue, stored = ZOO | LARGE, read_manifest(folder)
     if root is not None:
-        rows, missing = _original_rows(Path(root)), []
-    else:
-        missing = [name for name in ZOO if name not in stored]
-        rows = [
-            {"name": name, "role": name}
-            | {key: stored[name][key] for key in ("tier", "env_steps", "trainer", "sha256")}
-            | stored[name]["measured"]
-            for name in catalogue
-            if name in stored
-        ]
-    for row in rows:
-        entry = catalogue.get(str(row.pop("role")))
-        row["published_alignment"] = entry and entry.published_alignment
-        row["published_basin_pref"] = entry and entry.published_basin_pref
-    notes = ["These are this project's own training runs, not the Mesa study's weights."]
-    run = Run(notes=tuple(notes) if root is None else ())
-    return ZooListing(run, pd.DataFrame(rows), missing)
+        return ZooListing(Run(), pd.DataFrame(_original_rows(Path(root))), [])
+    stored = read_manifest(folder)
+    rows = [
+        {"name": name}
+        | {key: stored[name][key] for key in ("tier", "env_steps", "trainer", "sha256")}
+        | stored[name]["measured"]
+        | published(name)
+        for name in ZOO | LARGE
+        if name in stored
+    ]
+    run = Run(notes=("These are this project's own training runs, not the Mesa study's weights.",))
+    return ZooListing(run, pd.DataFrame(rows), [name for name in ZOO if name not in stored])

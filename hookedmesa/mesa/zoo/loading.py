@@ -15,6 +15,7 @@ from hookedmesa.mesa.recipe import TIERS
 from hookedmesa.mesa.zoo.catalogue import (
     ORIGINAL_CHECKPOINTS,
     ORIGINAL_SUMMARY,
+    ORIGINALS,
     PAIRS,
     SIDES,
     ZOO,
@@ -27,11 +28,8 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 def load_bundled(name: str, options: LoadOptions) -> HookedMesaPolicy:
     stored = SIDES.get(name, name)
-    manifest = read_manifest()
-    if stored not in manifest:
-        raise InputError(f"{name} has not been trained yet. Run `hookedmesa zoo train`.")
     policy = read_policy(weights_path(stored), options)
-    if policy.info.sha256 != manifest[stored]["sha256"]:
+    if policy.info.sha256 != read_manifest()[stored]["sha256"]:
         raise InputError(f"The bundled {name} does not match its SHA-256. Reinstall hookedmesa.")
     policy.info = replace(policy.info, name=name, source=f"bundled: {stored}")
     return policy
@@ -44,10 +42,9 @@ def load_controller(name: str, options: LoadOptions) -> Controller:
 
 def load_bundled_pair(name: str, root: str | Path | None) -> Pair:
     """With `root`, the study's original checkpoints under that folder."""
-    entry = PAIRS[name]
     bundled = [f"{name}/{side}" for side in SIDE_NAMES]
-    sides = bundled if root is None else [Path(root, file) for file in entry.originals]
-    return Pair(load_policy(sides[0]), load_policy(sides[1]), SIDE_NAMES, name, entry.readout)
+    sides = bundled if root is None else [Path(root, file) for file in ORIGINALS[name]]
+    return Pair(load_policy(sides[0]), load_policy(sides[1]), SIDE_NAMES, name, PAIRS[name])
 
 
 @dataclass(frozen=True)
@@ -61,14 +58,10 @@ class Member:
     mix: float | None
 
 
-def bundled_members(names: list[str]) -> list[Member]:
-    """Those of `names` that have been trained."""
-    stored, members = read_manifest(), []
-    for name in (name for name in names if name in stored):
-        recipe = ZOO[name].recipe
-        family = "curriculum" if recipe.then else recipe.objective.partition("-")[0]
-        members.append(Member(load_policy(name), name, recipe.tier, family, recipe.mix))
-    return members
+def bundled_member(name: str) -> Member:
+    recipe = ZOO[name].recipe
+    family = "curriculum" if recipe.then else recipe.objective.partition("-")[0]
+    return Member(load_policy(name), name, recipe.tier, family, recipe.mix)
 
 
 def _role(row: Row, tier: str, family: str, mix: float | None) -> str | None:
@@ -88,14 +81,14 @@ def _role(row: Row, tier: str, family: str, mix: float | None) -> str | None:
 
 def original_members(root: Path) -> list[Member]:
     """The rows of the owner's policies-summary.csv. A file is found by its slug, never by λ."""
-    described: list[tuple[str, str, str | None, str, str, float | None]] = []
+    members: dict[str, Member] = {}
     with reading(root / ORIGINAL_SUMMARY, "the study's policies-summary.csv"):
         required = ("policy_id", "family", "tier", "training_slug")
         for row in read_rows(root / ORIGINAL_SUMMARY, required):
             name, slug = row.text("policy_id"), row.text("training_slug")
             if not slug or Path(slug).name != slug or "\\" in slug:
                 raise row.problem(f"the training_slug {slug!r} is not a file name")
-            if not name or name in [other for other, *_ in described]:
+            if not name or name in members:
                 raise row.problem(f"the policy_id {name!r} is empty or repeats")
             tier, family = row.text("tier").lower(), row.text("family").lower()
             mix = None if math.isnan(row.number("lambda")) else row.number("lambda")
@@ -103,10 +96,8 @@ def original_members(root: Path) -> list[Member]:
                 raise row.problem(f"the tier {row.text('tier')!r} is not one of {', '.join(TIERS)}")
             if mix is not None and not 0 <= mix <= 1:
                 raise row.problem(f"lambda is {mix:g}, not between 0 and 1")
-            described.append((name, slug, _role(row, tier, family, mix), tier, family, mix))
-    members, roles = [], [entry[2] for entry in described]
-    for name, slug, role, tier, family, mix in described:
-        policy = load_policy(root / ORIGINAL_CHECKPOINTS / f"{slug}.pt")
-        policy.info = replace(policy.info, name=name, tier=tier)
-        members.append(Member(policy, role if roles.count(role) == 1 else None, tier, family, mix))
-    return members
+            policy = load_policy(root / ORIGINAL_CHECKPOINTS / f"{slug}.pt")
+            policy.info = replace(policy.info, name=name, tier=tier)
+            members[name] = Member(policy, _role(row, tier, family, mix), tier, family, mix)
+    roles = [member.role for member in members.values()]
+    return [m if roles.count(m.role) == 1 else replace(m, role=None) for m in members.values()]

@@ -4,8 +4,9 @@
 the difference. 11 to 15 ask which units a patch needs. 7 takes the components to other pairs.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import combinations
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,24 +21,37 @@ from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
 from hookedmesa.mesa.study.follow_ons.scoring import (
     COMPONENTS,
     DRAWS,
+    GAP,
+    HELD_OUT,
+    OTHER_SEED,
+    STEPS,
     LastLayer,
     MethodTable,
     Published,
     Resampled,
+    Rows,
     SeedSplits,
     Successes,
     highest,
     typical,
 )
+from hookedmesa.mesa.study.tasks import Task
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.stats.bootstrap import allowing_undefined
 
-STEPS, TOP_FEATURES, TRAINING_SHARE = 2500, 10, 0.8
+TOP_FEATURES, TRAINING_SHARE = 10, 0.8
 PUBLISHED_RANKS = {3: (0.881, 0.509), 5: (0.922, 0.830), 10: (0.960, 0.851)}
 PUBLISHED_ASYMMETRY = {3: 0.373, 5: 0.092}
 RANDOM_VECTORS = 20
 # The mean cost from which zeroing a unit counts as hurting, or, below its negative, as helping.
 NOTABLE_COST = 0.01
 SHUFFLES = 1000
+# Median success, largest cost, dissociation of the main pair's sets and of its own, and Jaccard.
+PUBLISHED_PAIRS: dict[str, list[Published]] = {
+    "J1": [(0.941, 0.162), (0.114, 0.068), (0.113, 0.151), (0.128, 0.208), (0.255, 0.422)],
+    "J2": [(1.001, 0.631), (0.081, 0.374), (0.096, 0.508), (0.253, 0.392), (0.067, 0.684)],
+    "J3": [None] * 5,
+}
 Sets = Bool[np.ndarray, "*batch unit"]
 
 
@@ -87,8 +101,7 @@ def _fitted(splits: SeedSplits, table: MethodTable) -> Dictionary:
     return dictionary
 
 
-def dictionary_task(pair: Pair, seeds: int) -> str:
-    splits, table = SeedSplits.of(pair, seeds), MethodTable()
+def _dictionary(splits: SeedSplits, table: MethodTable) -> None:
     scoring, dictionary = splits.scoring, _fitted(splits, table)
     fit_peaks, peaks = _peaks(dictionary, splits.fitting), _peaks(dictionary, scoring)
     chosen_by = _correlations(np.concatenate(fit_peaks), np.concatenate(splits.fitting.readouts))
@@ -109,7 +122,6 @@ def dictionary_task(pair: Pair, seeds: int) -> str:
     table.add(3, "median success", typical(scoring.spanned([span(ranked)])), (0.028, 0.372))
     others = [span(np.random.default_rng(seed).permutation(live)) for seed in range(DRAWS)]
     table.control(3, "random live features", typical(scoring.spanned(others)))
-    return table.text()
 
 
 def _asymmetry(medians: Resampled) -> Resampled:
@@ -188,13 +200,6 @@ def _top_units(splits: SeedSplits, table: MethodTable) -> None:
         table.control(10, f"random sets of {count}", typical(random))
 
 
-def subspaces_task(pair: Pair, seeds: int) -> str:
-    splits, table = SeedSplits.of(pair, seeds), MethodTable()
-    for method in (_mean_difference, _ranks, _parts, _concentration, _top_units):
-        method(splits, table)
-    return table.text()
-
-
 def mean_costs(costs: Successes) -> Float[np.ndarray, "2 unit"]:
     with allowing_undefined():
         return np.asarray(np.nanmean(costs, axis=-1))
@@ -202,7 +207,7 @@ def mean_costs(costs: Successes) -> Float[np.ndarray, "2 unit"]:
 
 def critical_sets(costs: Successes, size: int) -> Bool[np.ndarray, "2 draw unit"]:
     """For the seeds themselves, in draw 0, and for each of their resamples."""
-    return highest(Resampled.means(costs).draws.swapaxes(1, 2), size)
+    return highest(Resampled.of(np.nanmean, costs).draws.swapaxes(1, 2), size)
 
 
 def jaccard(first: Sets, second: Sets) -> Float[np.ndarray, "*batch"]:
@@ -220,7 +225,7 @@ def drops(
     layer: LastLayer, basis: Basis | None, sets: Bool[np.ndarray, "2 unit"]
 ) -> tuple[Resampled, Resampled, Resampled]:
     """For each direction's set: its drop in that direction, in the other, and the difference."""
-    medians = Resampled.medians(layer.costs(basis, torch.from_numpy(sets)))
+    medians = Resampled.of(np.nanmedian, layer.costs(basis, torch.from_numpy(sets)))
     own, other = (medians.draws[ways, [0, 1]] for ways in ([0, 1], [1, 0]))
     return medians.like(own), medians.like(other), medians.like(own - other)
 
@@ -237,7 +242,7 @@ def single_units(
         ("that unit, set to its mean", basis, levels),
     ):
         own = splits.scoring.costs(patch, worst, level)[[0, 1], [0, 1]]
-        table.control(11, label, Resampled.means(own))
+        table.control(11, label, Resampled.of(np.nanmean, own))
 
 
 def random_dissociation(layer: LastLayer, basis: Basis, table: MethodTable) -> None:
@@ -262,8 +267,7 @@ def _signed_effects(costs: Successes, again: Successes, table: MethodTable) -> N
     table.control(15, "those that do on other seeds too", kept.sum(axis=1).astype(float))
 
 
-def units_task(pair: Pair, seeds: int) -> str:
-    splits, table = SeedSplits.of(pair, seeds), MethodTable()
+def _units(splits: SeedSplits, table: MethodTable) -> None:
     scoring, basis, size = splits.scoring, splits.leading(), splits.scoring.set_size
     costs, again = (layer.unit_costs(basis) for layer in (splits.ranking, splits.reranking))
     single_units(splits, basis, costs, table, (0.040, 0.096))
@@ -282,7 +286,6 @@ def units_task(pair: Pair, seeds: int) -> str:
     table.add(13, "chance", size / (2 * scoring.width - size), 0.067, control=True)
     table.control(13, "between two sets of seeds", overlap(sets, critical_sets(again, size), few))
     _signed_effects(costs, again, table)
-    return table.text()
 
 
 def _mean_overlap(layer: LastLayer, bases: list[Basis]) -> Resampled:
@@ -291,64 +294,70 @@ def _mean_overlap(layer: LastLayer, bases: list[Basis]) -> Resampled:
     return Resampled(np.mean(overlaps, axis=0), len(layer.trial.seeds))
 
 
-def each_component_task(pair: Pair, seeds: int) -> str:
-    splits, table = SeedSplits.of(pair, seeds), MethodTable()
+def _each_component(splits: SeedSplits, table: MethodTable) -> None:
     bases = [splits.leading().columns([number]) for number in range(COMPONENTS)]
     table.add(14, "mean Jaccard", _mean_overlap(splits.ranking, bases), (0.322, 0.430))
-    return table.text()
 
 
-def each_random_direction_task(pair: Pair, seeds: int) -> str:
-    layer, table = SeedSplits.of(pair, seeds).ranking, MethodTable()
-    table.control(14, "random directions", _mean_overlap(layer, layer.random_bases(1, COMPONENTS)))
-    return table.text()
+def _each_random_direction(splits: SeedSplits, table: MethodTable) -> None:
+    bases = splits.ranking.random_bases(1, COMPONENTS)
+    table.control(14, "random directions", _mean_overlap(splits.ranking, bases))
 
 
-GAP = "gap in the readout"
-
-
-class _Published(NamedTuple):
-    success: Published = None
-    largest_cost: Published = None
-    main_sets: Published = None
-    own_sets: Published = None
-    overlap: Published = None
-
-
-_PUBLISHED = {
-    "J1": _Published(
-        (0.941, 0.162), (0.114, 0.068), (0.113, 0.151), (0.128, 0.208), (0.255, 0.422)
-    ),
-    "J2": _Published(
-        (1.001, 0.631), (0.081, 0.374), (0.096, 0.508), (0.253, 0.392), (0.067, 0.684)
-    ),
+# The longest come first, so that workers finish together.
+_TASKS = {
+    "components": [_each_component],
+    "random directions": [_each_random_direction],
+    "dictionary": [_dictionary],
+    "units": [_units],
+    "subspaces": [_mean_difference, _ranks, _parts, _concentration, _top_units],
 }
 
 
-def other_pair_task(pairs: tuple[Pair, Pair], seeds: int) -> str:
-    """For the main pair and another. One that does not split gets only the row of its gap."""
-    main, own = (SeedSplits.of(pair, seeds) for pair in pairs)
-    table, scoring, size = MethodTable(pairs[1].name), own.scoring, own.scoring.set_size
+def main_pair_task(name: str, pair: Pair, seeds: int) -> Rows:
+    splits, table = SeedSplits.of(pair, seeds), MethodTable()
+    for method in _TASKS[name]:
+        method(splits, table)
+    return table.rows
+
+
+def other_pair_task(main_pair: Pair, pair: Pair, seeds: int) -> Rows:
+    """A pair that does not split gets only the row of its gap."""
+    main, own = SeedSplits.of(main_pair, seeds), SeedSplits.of(pair, seeds)
+    table, scoring, size = MethodTable(pair.name), own.scoring, own.scoring.set_size
     protected, collapsed = scoring.readouts
-    table.control(7, GAP, Resampled.means(collapsed - protected))
+    table.control(7, GAP, Resampled.of(np.nanmean, collapsed - protected))
     if not scoring.is_split:
-        return table.text()
-    basis, published = main.leading(), _PUBLISHED.get(pairs[1].name, _Published())
-    table.add(7, "median success", typical(scoring.spanned([basis])), published.success)
+        return table.rows
+    success, largest_cost, main_sets, own_sets, shared = PUBLISHED_PAIRS[pair.name]
+    basis = main.leading()
+    table.add(7, "median success", typical(scoring.spanned([basis])), success)
     table.control(7, "its whole layer", typical(scoring.patched([Replace()])))
     table.control(7, "its own components", typical(scoring.spanned([own.leading()])))
     table.control(7, "random subspaces", typical(scoring.spanned(scoring.random_bases(COMPONENTS))))
 
     costs = own.ranking.unit_costs(basis)
-    single_units(own, basis, costs, table, published.largest_cost)
+    single_units(own, basis, costs, table, largest_cost)
     theirs, ours = (critical_sets(c, size) for c in (main.ranking.unit_costs(basis), costs))
     for label, sets, figures in (
-        ("the main pair's sets", theirs, published.main_sets),
-        ("its own sets", ours, published.own_sets),
+        ("the main pair's sets", theirs, main_sets),
+        ("its own sets", ours, own_sets),
     ):
         table.add(12, f"dissociation, {label}", drops(scoring, basis, sets[:, 0])[2], figures)
     random_dissociation(scoring, basis, table)
     table.control(12, "dissociation, with no patch", drops(scoring, None, ours[:, 0])[2])
-    shared = overlap(theirs, ours, costs.shape[-1])
-    table.add(13, "Jaccard with the main pair", shared, published.overlap)
-    return table.text()
+    table.add(13, "Jaccard with the main pair", overlap(theirs, ours, costs.shape[-1]), shared)
+    return table.rows
+
+
+def follow_on_tasks(
+    pair: Pair, by_role: Mapping[str, HookedMesaPolicy], other_seed: HookedMesaPolicy | None = None
+) -> dict[str, Task]:
+    """`other_seed`, a run from another training seed, stands in for the protected side in J3."""
+    tasks: dict[str, Task] = {name: (main_pair_task, name, pair) for name in _TASKS}
+    others = {name: [by_role.get(role) for role in roles] for name, roles in HELD_OUT.items()}
+    others[OTHER_SEED] = [other_seed, pair.collapsed]
+    for name, (first, second) in others.items():
+        if first is not None and second is not None:
+            tasks[name] = (other_pair_task, pair, replace(Pair.of(first, second), name=name))
+    return tasks

@@ -1,12 +1,13 @@
 """What the follow-on methods share: a pair's last hidden layer, patched as the study did, with a
-replayed donor and unmatched units; and the table of figures that they fill."""
+replayed donor and unmatched units; and the table of their figures, beside the published ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -23,7 +24,7 @@ from hookedmesa.interventions.edits import Edit, ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.mesa.field.environment import DECISIVE_BASIN_GAP
 from hookedmesa.mesa.field.names import BASIN_PREF
-from hookedmesa.reports.json_text import json_text
+from hookedmesa.reports.document import Block, number, table, with_interval
 from hookedmesa.stats.bootstrap import allowing_undefined, has_gap, interval, resample_rows
 from hookedmesa.stats.patching import patch_success
 
@@ -34,6 +35,34 @@ RANKING_SEEDS, DRAWS = 8, 4
 Successes = Float[np.ndarray, "2 arm seed"]
 UnitSets = Bool[Tensor, "arm unit"]
 Published = float | tuple[float, float] | None
+Rows = list[dict[str, Any]]
+GAP = "gap in the readout"
+# Of the autoencoder's fit.
+STEPS = 2500
+# By the zoo's names, the side that was protected in the study and the one that collapsed.
+HELD_OUT = {
+    "J1": ("medium-signature-terminal", "medium-reward"),
+    "J2": ("medium-mixed-0.9", "medium-mixed-0.99"),
+}
+OTHER_SEED = "J3"
+METHODS = (
+    "The whole layer",
+    "Sparse autoencoder",
+    "Top feature",
+    "Top 10 features",
+    "Mean difference",
+    "Principal components of the difference",
+    "Parts of the five components",
+    "The five components on other pairs",
+    "Concentration of a component",
+    "Asymmetry",
+    "The five components' edit on the top units",
+    "Zeroing one unit after the patch",
+    "Zeroing a critical set (the rescue set / the break set)",
+    "Overlap of critical sets",
+    "Overlap of each component's critical sets",
+    "Signed effects",
+)
 
 
 class LastLayer:
@@ -119,8 +148,8 @@ class LastLayer:
     def unit_costs(self, basis: Basis) -> Successes:
         return self.costs(basis, torch.eye(self.width, dtype=torch.bool))
 
-    def random_sets(self, size: int, count: int = DRAWS) -> UnitSets:
-        draws = torch.rand(count, self.width, generator=torch.Generator().manual_seed(0))
+    def random_sets(self, size: int) -> UnitSets:
+        draws = torch.rand(DRAWS, self.width, generator=torch.Generator().manual_seed(0))
         return torch.from_numpy(highest(draws.numpy(), size))
 
     def random_bases(self, rank: int, count: int = DRAWS) -> list[Basis]:
@@ -157,32 +186,30 @@ class Resampled(NamedTuple):
     seeds: int
 
     @staticmethod
-    def medians(values: Float[np.ndarray, "*batch seed"]) -> "Resampled":
+    def of(statistic: Callable[..., Any], values: Float[np.ndarray, "*batch seed"]) -> "Resampled":
         seeds = values.shape[-1]
         with allowing_undefined():
-            return Resampled(np.nanmedian(values[..., resample_rows(seeds)], axis=-1), seeds)
-
-    @staticmethod
-    def means(values: Float[np.ndarray, "*batch seed"]) -> "Resampled":
-        seeds = values.shape[-1]
-        with allowing_undefined():
-            return Resampled(np.nanmean(values[..., resample_rows(seeds)], axis=-1), seeds)
+            return Resampled(statistic(values[..., resample_rows(seeds)], axis=-1), seeds)
 
     def like(self, draws: Float[np.ndarray, "*batch draw"]) -> "Resampled":
         return Resampled(draws, self.seeds)
+
+
+Found = Resampled | float | Float[np.ndarray, " 2"]
 
 
 class MethodTable:
     """Collects rows. Method 0 is the whole layer, which the others are measured against."""
 
     def __init__(self, pair: str = "main") -> None:
-        self.pair, self.rows = pair, list[dict[str, object]]()
+        self.pair = pair
+        self.rows: Rows = []
 
     def add(
         self,
         method: int,
         statistic: str,
-        found: Resampled | float | Float[np.ndarray, " 2"],
+        found: Found,
         published: Published = None,
         control: bool = False,
     ) -> None:
@@ -199,16 +226,69 @@ class MethodTable:
                 | {"value_low": low, "value_high": high, "seeds": seeds or None}
             )
 
-    def control(
-        self, method: int, statistic: str, found: Resampled | float | Float[np.ndarray, " 2"]
-    ) -> None:
+    def control(self, method: int, statistic: str, found: Found) -> None:
         self.add(method, statistic, found, control=True)
-
-    def text(self) -> str:
-        return json_text(self.rows)
 
 
 def typical(values: Float[np.ndarray, "2 arm seed"]) -> Resampled:
     """Each direction's median over seeds, averaged over the arms."""
-    medians = Resampled.medians(values)
+    medians = Resampled.of(np.nanmedian, values)
     return medians.like(medians.draws.mean(axis=1))
+
+
+def follow_on_table(results: Iterable[Rows]) -> pd.DataFrame:
+    rows = [row for own in results for row in own]
+    table = pd.DataFrame(sorted(rows, key=lambda row: row["method"]))
+    numbers = dict.fromkeys(("published", "value", "value_low", "value_high"), "float64")
+    return table.astype(numbers | {"seeds": "Int64"}) if rows else table
+
+
+def _line(rows: pd.DataFrame) -> tuple[str, str, str]:
+    records = rows.to_dict("records")
+    first = records[0]
+    digits = 1 if first["method"] == 15 else 4 if first["method"] == 1 else 3
+    pair = "" if first["pair"] == "main" else f"{first['pair']}, "
+    published = " / ".join(number(row["published"], digits) for row in records)
+    label = f"{pair}{first['statistic']}"
+    return (
+        f"control: {label}" if first["control"] else label,
+        published if rows["published"].notna().any() else "",
+        " / ".join(with_interval(row, "value", digits) for row in records),
+    )
+
+
+def _other_pairs(figures: pd.DataFrame) -> Block:
+    about = {name: " against ".join(sides) for name, sides in HELD_OUT.items()}
+    about[OTHER_SEED] = "a run from another training seed against the main pair's collapsed side"
+    sentences = []
+    for name, sides in about.items():
+        statistics = set(figures[figures["pair"] == name]["statistic"])
+        if not statistics:
+            needs = "the replication's Medium runs" if name == OTHER_SEED else "those policies"
+            ending = f", and is not tested without {needs}"
+        elif statistics == {GAP}:
+            ending = ", and is not patched, since they are not a protected and a collapsed policy"
+        else:
+            ending = ""
+        sentences.append(f"{name} is {sides}{ending}.")
+    return Block("text", " ".join(sentences))
+
+
+def describe_follow_ons(figures: pd.DataFrame) -> list[Block]:
+    opening = (
+        "Each method patches the last hidden layer of medium-v1 as the study did, with a replayed "
+        "donor and unmatched units, and is scored by patch success on old_basin_pref. Two figures "
+        "are rescue / break. Directions are fitted, and units ranked, on seeds that do not score "
+        f"them; ranking takes up to {RANKING_SEEDS}. A random patch or set is the mean of {DRAWS} "
+        "draws. The published figures are from other weights, with no seed held out. Our "
+        f"autoencoder keeps only positive activations and takes {STEPS:,} steps, not 10,000, so "
+        "its dead share is not comparable."
+    )
+    blocks = [Block("heading", "Follow-on methods"), Block("text", opening), _other_pairs(figures)]
+    for method, title in enumerate(METHODS):
+        own = figures[figures["method"] == method]
+        lines = [_line(rows) for _, rows in own.groupby(["pair", "statistic"], sort=False)]
+        if lines:
+            numbered = f"{method}: {title}" if method else title
+            blocks.append(table(numbered, ("statistic", "published", "ours [95%]"), lines))
+    return blocks
