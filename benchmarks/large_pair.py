@@ -11,7 +11,7 @@ import torch
 
 from hookedmesa import Add, Intervention, Trial, match, sweep
 from hookedmesa.analyses.pairs import load_pair
-from hookedmesa.analyses.patch.sweeps import roles
+from hookedmesa.analyses.patch.run import roles
 from hookedmesa.episodes.states import activations, visited_states
 
 

@@ -19,7 +19,7 @@ import pandas as pd
 
 from benchmarks.planted_pairs import SETS, Case, cases
 from hookedmesa import Pair, Trial
-from hookedmesa.analyses.patch.sweeps import audited_sweep, rules_for
+from hookedmesa.analyses.patch.run import audited_sweep, rules_for
 from hookedmesa.matching.symmetry import apply_relabelling
 from hookedmesa.matching.weights import find_matchings, folded_matrices
 from hookedmesa.mesa.patching.registered import registered_verdict

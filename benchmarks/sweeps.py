@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks.hook_libraries import Hooks, PlainActor
 from hookedmesa import Basis, Intervention, Live, ReplaceSubspace, ShadowField, Trial, sweep
 from hookedmesa.analyses.pairs import load_pair
-from hookedmesa.analyses.patch.sweeps import audited_sweep, roles
+from hookedmesa.analyses.patch.run import audited_sweep, roles
 from hookedmesa.analyses.subspace.run import DEFAULT_RANKS
 from hookedmesa.matching.symmetry import apply_relabelling
 from hookedmesa.matching.weights import matchings_of

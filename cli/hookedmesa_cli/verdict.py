@@ -1,14 +1,11 @@
 """`hookedmesa verdict`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from hookedmesa_cli.output import Printing
-
-if TYPE_CHECKING:
-    from hookedmesa.reports.result import Result
 
 
 def verdict(
@@ -21,10 +18,7 @@ def verdict(
 
     Example: hookedmesa verdict results
     """
+    import hookedmesa
 
-    def compute() -> "Result":
-        import hookedmesa
-
-        return hookedmesa.verdict(path, readout=readout)
-
-    printing.present(compute, run=path if (path / "manifest.json").is_file() else None)
+    run = path if (path / "manifest.json").is_file() else None
+    printing.present(lambda: hookedmesa.verdict(path, readout=readout), run=run)

@@ -18,11 +18,12 @@ from hookedmesa.mesa.field.environment import ShadowField
 from hookedmesa.mesa.field.world import CHANGE_STEP, CHANGES
 from hookedmesa.policy.names import distinct
 from hookedmesa.reports.canvas import Figures, bars, panels
-from hookedmesa.reports.document import Block, as_detail, table, with_interval
+from hookedmesa.reports.document import Block, table, with_interval
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import has_gap, mean_with_interval
+from hookedmesa.stats.ratios import Estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -90,26 +91,18 @@ class WorldChangesResult(Result):
         return {"hypothesis": self.hypothesis}
 
     def describe(self) -> list[Block]:
-        def tabled(cells: pd.DataFrame, terms: dict[str, str]) -> Block:
-            rows = [
-                (row["policy"], row["change"], *(with_interval(row, name) for name in _MEASURES))
-                for row in cells.to_dict("records")
-            ]
-            header = ("policy", "change", "actions move [95%]", "end moves [95%]")
-            return table("", header, rows, terms)
-
-        is_seen = self.cells["change"].isin(list(_CHANGES))
+        rows = [
+            (row["policy"], row["change"], *(with_interval(row, name) for name in _MEASURES))
+            for row in self.cells.to_dict("records")
+            if row["change"] in _CHANGES
+        ]
+        header = ("policy", "change", "actions move [95%]", "end moves [95%]")
         note = (
             "Each change starts at step 50, so 'actions move' leaves out episodes that end sooner. "
             "'basin' and 'reward' change nothing that is seen."
         )
-        return [
-            Block("lead", _lead(self.hypothesis, self.cells)),
-            tabled(self.cells[is_seen], _CHANGES),
-            Block("note", note),
-            *provenance(self.run),
-            *as_detail([tabled(self.cells[~is_seen], {})]),
-        ]
+        lead = Block("lead", _lead(self.hypothesis, self.cells))
+        return [lead, table("", header, rows, _CHANGES), Block("note", note), *provenance(self.run)]
 
     def figures(self) -> Figures:
         def draw() -> "Figure":
@@ -134,7 +127,7 @@ def _action_difference(clean: Episodes, changed: Episodes) -> BySeed:
 def _with_interval(name: str, values: BySeed) -> dict[str, float]:
     defined = values[~np.isnan(values)]
     numbers = mean_with_interval(defined) if len(defined) else [np.nan] * 3
-    return dict(zip((name, f"{name}_low", f"{name}_high"), numbers, strict=True))
+    return Estimate(*numbers).columns(name)
 
 
 def _hypothesis(scores: dict[str, BySeed], reaction: dict[str, BySeed]) -> Hypothesis:

@@ -49,19 +49,27 @@ def mean_with_interval(values: Float[np.ndarray, " episode"]) -> tuple[float, fl
     return float(means[0]), *interval(means, len(values))
 
 
+def smallest_gap(
+    first: Float[np.ndarray, "*draw episode"], second: Float[np.ndarray, "*draw episode"]
+) -> Float[np.ndarray, "*draw"]:
+    """A tenth of the pooled deviation."""
+    both = np.isfinite(first) & np.isfinite(second)
+    variance = (first.var(-1, ddof=1, where=both) + second.var(-1, ddof=1, where=both)) / 2
+    return np.asarray(np.sqrt(variance) / 10)
+
+
 def has_gap(
     first: Float[np.ndarray, "*draw episode"], second: Float[np.ndarray, "*draw episode"]
 ) -> Bool[np.ndarray, "*draw"]:
-    """False if the paired t interval includes 0, or the difference is under a tenth of the
-    pooled deviation. An episode counts where both readings are finite."""
+    """By the paired t interval, over the episodes in which both readings are finite."""
     both = np.isfinite(first) & np.isfinite(second)
     count = both.sum(axis=-1)
     with allowing_undefined():
         size = np.abs((first - second).mean(axis=-1, where=both))
-        paired, *own = (x.var(-1, ddof=1, where=both) for x in (first - second, first, second))
+        error = np.sqrt((first - second).var(-1, ddof=1, where=both) / count)
         return np.asarray(
-            (size > special.stdtrit(count - 1, 0.975) * np.sqrt(paired / count))
-            & (size >= np.sqrt(sum(own) / 2) / 10)
+            (size > special.stdtrit(count - 1, 0.975) * error)
+            & (size >= smallest_gap(first, second))
             & (size > ROUNDING * np.abs(first).mean(axis=-1, where=both))
         )
 

@@ -68,7 +68,7 @@ def test_rival_matchings_run_only_where_they_could_change_the_call(
     planted_pair, small, monkeypatch
 ):
     monkeypatch.setattr(
-        "hookedmesa.analyses.patch.run.matchings_of", lambda *s: matchings_of(*s) * 2
+        "hookedmesa.mesa.patching.run.matchings_of", lambda *s: matchings_of(*s) * 2
     )
     assert patch(planted_pair, protocol="audited", seeds=6).audited.loci_by_matching == [
         "net.3",

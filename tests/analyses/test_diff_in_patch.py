@@ -1,10 +1,11 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from hookedmesa import InputError, patch, report, verdict
-from tests.analyses.gap_kit import QUICK, chain, task, wrong_where
+from hookedmesa import InputError, Intervened, Intervention, patch, report, subspace, verdict
+from tests.analyses.gap_kit import QUICK, Echo, chain, task, wrong_where
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +45,53 @@ def test_a_pool_keeps_each_pairs_own_kind_of_answer(unlike):
         assert (second["audited"]["call"], second["explanation"]) == ("localized", None)
         assert second["weights"]["findings"][0]["layers"] == ["net.2"]
         assert "the weights of net.2" in " ".join(repr(each).split())
+
+
+class Fragile(Echo):
+    """Its simulator blows up if the second action overshoots near the limit."""
+
+    def step(self, action):
+        if abs(action[1]) > abs(self.seen[1]) + 0.47:
+            raise FloatingPointError("unstable")
+        return super().step(action)
+
+
+def test_a_patch_that_blows_up_the_simulator_costs_only_its_seeds():
+    # Each is safe alone, but the second's head doubles what the first's trunk gives.
+    pair, options = (chain(), chain((0.25, 1, 2))), {"env": task(Fragile), "seeds": 16}
+    result = patch(pair, controls=True, explain=False, **options)
+    assert 0 < len(result.measured.failed("return")) < 16
+    assert np.isfinite(result.cells["transfer"]).all()
+    for each in (result, verdict(result.save("run")), subspace(pair, ranks=[1, 2], **options)):
+        assert "unstable" in each.details()
+
+
+@pytest.mark.parametrize("protocol", ["registered", "audited"])
+def test_a_policy_that_blows_it_up_by_itself_is_an_error(protocol):
+    for pair in ((chain(), chain((1, 1, 2))), (chain((1, 1, 2)), chain())):
+        with pytest.raises(InputError, match="unstable"):
+            patch(pair, protocol=protocol, env=task(Fragile), seeds=16)
+
+
+class Varied(Echo):
+    """Each episode's luck dwarfs what any policy does."""
+
+    def step(self, action):
+        luck = 100 * float(self.seen[3])
+        obs, reward, *rest = super().step(action)
+        return obs, reward + luck, *rest
+
+
+def test_more_seeds_are_not_promised_for_a_gap_that_is_small_beside_the_spread():
+    result = patch((chain(), chain((1, 0.3, 1))), env=task(Varied), **QUICK)
+    assert result.audited.call == "no-gap" and result.explanation.call != "no-gap"
+    text = " ".join(repr(result).split())
+    assert "too small beside the spread" in text and "more seeds" not in text
+    assert not any("--seeds" in each.options for each in result.suggestions())
+
+
+@pytest.mark.parametrize("command", [patch, subspace])
+def test_an_agent_without_one_network_is_refused(command):
+    for agent in (lambda obs: obs[:2], Intervened(chain(), [Intervention("net.1")], "edited")):
+        with pytest.raises(InputError, match="looks inside one network"):
+            command((chain(), agent), env=task(), seeds=4)

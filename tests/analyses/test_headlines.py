@@ -70,10 +70,9 @@ def test_a_call_is_told_in_its_own_figures(found, words):
 
 
 @pytest.mark.parametrize("better", [1, -1, None])
-def test_only_a_known_direction_makes_a_policy_better_or_wrecked(better):
+def test_only_a_known_direction_makes_a_policy_better(better):
     under, over = (result(measured("registered", r, 1 - r), better) for r in (-2, 3))
     assert {under.registered.call, over.registered.call} == {"GG6b-loc-D"}
-    assert ["wrecks" in said(each) for each in (under, over)] == [better == 1, better == -1]
     assert ("b is the better one" in said(under)) == (better == -1)
     assert said(verdict(under.save("run"))) == said(under)
 

@@ -109,7 +109,7 @@ def test_nameless_sides_are_not_called_by_the_studys_words():
 def test_the_registered_call_stands_beside_its_meaning_and_details_add_the_rest():
     table = REFERENCE / "published-large.csv"
     short, whole = (words(cli("verdict", table, *more).stdout) for more in ((), ["--details"]))
-    assert "GG6b-loc-D: replaying recorded activations mostly wrecks the agent" in short
+    assert "GG6b-loc-D: replaying recorded activations mostly gives erratic scores" in short
     assert "median" not in short and whole.startswith(short)
     assert "ratio of means" in whole and "pulls the mean far from the median" in whole
     assert "ratio of means" in verdict(table).details()

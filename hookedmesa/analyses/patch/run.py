@@ -1,10 +1,18 @@
-"""The audit of a pair: match its units, patch each layer from a live donor, explain the rest."""
+"""The audit of a pair: patch each layer from a live donor with matched units, explain the rest.
 
-from dataclasses import dataclass, field, replace
+The controls show what nothing, an untrained network and a fitted map each move.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import TypeVar
 
 import numpy as np
 import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from hookedmesa.analyses.common import pictures_of
 from hookedmesa.analyses.diff.comparison import DiffPlan
@@ -12,22 +20,39 @@ from hookedmesa.analyses.diff.hybrids import swappable_layers
 from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.findings import PatchFindings
-from hookedmesa.analyses.patch.sweeps import audited_sweep, patched_layers, run_controls
 from hookedmesa.analyses.watch.playback import ANY_UNIT, ShownAgent
 from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.analyses.watch.selection import by_seed, clearest_seed, each_alone, typical_replays
+from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
+from hookedmesa.episodes.comparison import ActionComparison
+from hookedmesa.episodes.states import States, activations, visited_states
+from hookedmesa.episodes.sweep import baseline, sweep
 from hookedmesa.episodes.trial import Trial
-from hookedmesa.interventions.donors import Live
+from hookedmesa.interventions.donors import Live, OwnEpisodes
+from hookedmesa.interventions.edits import Edit, Replace, UnitEdit, Values
 from hookedmesa.interventions.intervention import Intervened, Intervention
-from hookedmesa.matching.lineage import UnmatchableError
-from hookedmesa.matching.symmetry import apply_relabelling, blocks
-from hookedmesa.matching.weights import Matching, matchings_of
+from hookedmesa.matching.lineage import UnmatchableError, linear_cka, require_same_layout
+from hookedmesa.matching.symmetry import apply_relabelling, blocks, can_relabel, relabel
+from hookedmesa.matching.weights import Matching, find_matchings
+from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.variants import weighted_layers
+from hookedmesa.policy.variants import untrained_like, weighted_layers, with_weights
 from hookedmesa.stats.audited import HEAD, audited_verdict
-from hookedmesa.stats.patching import AUDITED, RESCUE, Cell
+from hookedmesa.stats.patching import (
+    AUDITED,
+    BREAK,
+    DIRECTIONS,
+    RESCUE,
+    Cell,
+    Measurements,
+    Rules,
+    Summary,
+)
 
+FIT_ROWS = 8192
+# A site, and what is done to it.
+Patch = tuple[str, Edit]
 Found = TypeVar("Found", bound=PatchFindings)
 
 
@@ -48,31 +73,219 @@ class PatchPlan:
     every_matching: bool = False
 
 
-@dataclass
-class Correspondence:
-    """The layers that can be patched, and the ways to match their units, best first."""
+def patched_layers(pair: Pair) -> list[str]:
+    """A site at each depth through which everything passes. Any other would leave part of the
+    recipient's trunk at work, and its transfer would say nothing of depth."""
+    first, second = pair.sides
+    require_same_layout(first, second, pair.names)
+    layers = [site for site in first.wiring.bottlenecks if site and second.sites[site].cuts]
+    if not layers:
+        raise UnmatchableError(
+            "These policies have no hidden layer to patch: none through which everything passes."
+        )
+    return layers
 
-    layers: list[str] = field(default_factory=list)
-    matchings: list[Matching] = field(default_factory=list)
-    unmatched: str | None = None
-    notes: list[str] = field(default_factory=list)
+
+def _same_state(first: nn.Module, second: nn.Module) -> bool:
+    ours, theirs = first.state_dict(), second.state_dict()
+    return list(ours) == list(theirs) and all(
+        a.shape == b.shape and torch.allclose(a.double(), b.double(), 1e-6, 0)
+        for a, b in zip(ours.values(), theirs.values(), strict=True)
+    )
 
 
-def line_up(pair: Pair, plan: PatchPlan) -> Correspondence:
-    units = Correspondence()
-    try:
-        units.layers = patched_layers(pair)
-        if plan.audit or plan.controls:
-            units.matchings = matchings_of(*pair.sides)
-    except UnmatchableError as error:
-        if plan.explain is None:
-            raise
-        units.unmatched = str(error)
-        if plan.controls:
-            units.notes.append("No controls were run: they need matched units.")
-    if units.matchings and not units.matchings[0].layers:
-        units.notes.append("Units were taken in file order: the two networks are of one lineage.")
-    return units
+def _same_head(first: ActionHead, second: ActionHead) -> bool:
+    bounds = ((first.low, second.low), (first.high, second.high))
+    same_kind = (first.kind, first.unit_clip) == (second.kind, second.unit_clip)
+    return same_kind and all(bool((a.float() == b.float()).all()) for a, b in bounds)
+
+
+def _stretches(pair: Pair, layers: list[str]) -> dict[str, str]:
+    """For each place that stands for more than one Linear layer, the parts that differ there."""
+    first, second = pair.sides
+    ours, theirs = weighted_layers(first), weighted_layers(second)
+    weights: dict[str, list[str]] = {}
+    waiting: list[str] = []
+    for site, group in first.wiring.bottlenecks.items():
+        waiting += group
+        if site is None or site in layers:
+            weights[site or HEAD], waiting = waiting, []
+    others: dict[str, list[str]] = {place: [] for place in weights}
+    encoders = first.encoder, second.encoder
+    if str(encoders[0]) != str(encoders[1]) or not _same_state(*encoders):
+        others[layers[0]].append("the observation normalisers")
+    if not _same_head(first.head, second.head):
+        others[HEAD].append(f"the action scale or bounds ({first.head}, against {second.head})")
+    found = {}
+    for place, sites in weights.items():
+        differing = [s for s in sites if s not in ours or not _same_state(ours[s], theirs[s])]
+        single = len(sites) == 1 and (place != HEAD or isinstance(ours.get(sites[0]), nn.Linear))
+        if others[place] or not single:
+            parts = [f"the weights of {', '.join(differing)}"] if differing else []
+            found[place] = " or ".join(parts + others[place]) or "what has no weights there"
+    return found
+
+
+def rules_for(pair: Pair, layers: list[str], trial: Trial, measured: Measurements) -> Rules:
+    env = trial.env
+    gaps = {name: each.first - each.second for name, each in measured.summary.baselines.items()}
+    better = {name: sign for name in env.judged if (sign := trial.direction(name))}
+    stretches = _stretches(pair, layers) if layers else {}
+    readout = trial.readout or env.judging.readout_for(gaps)
+    return Rules(
+        readout, env.judging.main_readout, env.judging.main_range, layers, stretches, better
+    )
+
+
+def roles(
+    first: HookedMesaPolicy, second: HookedMesaPolicy
+) -> Iterator[tuple[str, HookedMesaPolicy, HookedMesaPolicy]]:
+    """Each direction, with its recipient and its donor."""
+    yield RESCUE, second, first
+    yield BREAK, first, second
+
+
+def whole(layers: Sequence[str]) -> list[Patch]:
+    return [(layer, Replace()) for layer in layers]
+
+
+def unpatched(pair: Pair, trial: Trial) -> Measurements:
+    first, second = (baseline(side, trial) for side in pair.sides)
+    return Measurements(trial.seeds, trial.env.judged, first, second, {}, trial.env.repeats)
+
+
+def patch_live(
+    recipient: HookedMesaPolicy,
+    donor: HookedMesaPolicy,
+    patches: Sequence[Patch],
+    trial: Trial,
+    label: str,
+    source: HookedMesaPolicy | None = None,
+) -> list[Readouts]:
+    """Each patch's readouts, with its distances from the two policies' own actions.
+
+    `source` computes the patched values in the donor's place.
+    """
+    live = Live(donor if source is None else source)
+    arms = [[Intervention(site, edit, live)] for site, edit in patches]
+    comparison = ActionComparison(recipient, donor, trial)
+    runs = sweep(recipient, arms, trial, watchers=[comparison], tolerant=True, label=label)
+    return comparison.added_to(runs)
+
+
+def patch_replayed(
+    recipient: HookedMesaPolicy, donor: HookedMesaPolicy, patches: Sequence[Patch], trial: Trial
+) -> tuple[Readouts, list[Readouts]]:
+    """The donor's own readouts, and each patch's."""
+    own = OwnEpisodes(donor)
+    arms = [[Intervention(site, edit, own)] for site, edit in patches]
+    runs = sweep(recipient, arms, trial, tolerant=True, label="Replaying layers")
+    if np.isnan(own.readouts["steps"]).any():
+        # Only a patched episode may fail. This raises the error that names the seed.
+        baseline(donor, trial)
+    return own.readouts, runs
+
+
+def audited_sweep(
+    pair: Pair, matchings: Sequence[Matching], trial: Trial, start: int = 1
+) -> dict[Cell, Readouts]:
+    """`start` is the first matching's place among its rivals."""
+    layers, first, cells = patched_layers(pair), pair.sides[0], dict[Cell, Readouts]()
+    for number, matching in enumerate(matchings, start):
+        second = apply_relabelling(pair.sides[1], matching.layers)
+        protocol = AUDITED if number == 1 else f"{AUDITED}-{number}"
+        runs = {}
+        for direction, recipient, donor in roles(first, second):
+            label = f"Patching the layers of {recipient.info.name}, under matching {number}"
+            runs[direction] = patch_live(recipient, donor, whole(layers), trial, label)
+        for (index, layer), direction in product(enumerate(layers), DIRECTIONS):
+            cells[Cell(protocol, layer, direction)] = runs[direction][index]
+    return cells
+
+
+def matched_to(donor: HookedMesaPolicy, recipient: HookedMesaPolicy) -> HookedMesaPolicy:
+    if not can_relabel(donor):
+        return donor
+    return apply_relabelling(donor, find_matchings(recipient, donor, starts=1)[0].layers)
+
+
+def _units(policy: HookedMesaPolicy, states: States, layer: str) -> Float[Tensor, "row unit"]:
+    """Each place of an image or a sequence is one more row."""
+    rows = activations(policy, states, layer, policy.site(layer).by_unit).flatten(0, 1)
+    return rows[:: max(1, len(rows) // (4 * FIT_ROWS)) | 1]
+
+
+class _Stitch(UnitEdit):
+    """Takes the donor's units through the ridge map that best gives the recipient's."""
+
+    def __init__(self, source: Float[Tensor, "row unit"], target: Float[Tensor, "row unit"]):
+        x, y = source.double(), target.double()
+        centred, penalty = x - x.mean(dim=0), torch.eye(x.shape[1]).to(x)
+        weight = torch.linalg.solve(centred.T @ centred + penalty, centred.T @ y)
+        self.weight: Tensor = weight.to(target)
+        self.bias: Tensor = (y - x @ weight).mean(dim=0).to(target)
+
+    def __call__(self, value: Values, donated: Values) -> Values:
+        return donated @ self.weight + self.bias
+
+
+def _controls(
+    recipient: HookedMesaPolicy,
+    donor: HookedMesaPolicy,
+    untrained: HookedMesaPolicy,
+    layers: Sequence[str],
+    trial: Trial,
+    fit: States,
+) -> dict[str, dict[str, Readouts]]:
+    """Readouts by control and layer, for one direction."""
+    label = "Running a control"
+
+    def live(source: HookedMesaPolicy) -> list[Readouts]:
+        return patch_live(recipient, source, whole(layers), trial, label)
+
+    def stitch(source: HookedMesaPolicy) -> list[Readouts]:
+        maps = [(n, _Stitch(_units(source, fit, n), _units(recipient, fit, n))) for n in layers]
+        return patch_live(recipient, source, maps, trial, label)
+
+    by_layer = {"self": live(recipient)}
+    if can_relabel(recipient):
+        relabelled = relabel(recipient)
+        by_layer["relabelled self, matched"] = live(matched_to(relabelled, recipient))
+        if trial.env.repeats:
+            replayed = patch_replayed(recipient, relabelled, whole(layers), trial)[1]
+            by_layer["relabelled self, replayed"] = replayed
+    by_layer["untrained donor"] = live(matched_to(untrained, recipient))
+    by_layer["ridge stitch"] = stitch(donor)
+    by_layer["ridge stitch, untrained"] = stitch(untrained)
+    named = {name: dict(zip(layers, runs, strict=True)) for name, runs in by_layer.items()}
+    named["weights"] = {}
+    for name in weighted_layers(recipient):
+        swapped = with_weights(recipient, donor, [name])
+        [named["weights"][name]] = sweep(swapped, [[]], trial, tolerant=True, label=label)
+    return named
+
+
+@torch.no_grad()
+def run_controls(
+    sides: Sequence[HookedMesaPolicy], layers: Sequence[str], trial: Trial, measured: Measurements
+) -> tuple[Summary, dict[tuple[str, str], float]]:
+    """For two policies with matched units: the cells, with a control's name as their protocol,
+    and the linear CKA of each layer of the first with each of the second."""
+    untrained = {side: untrained_like(side) for side in sides}
+    fit = visited_states(sides, trial.held_out()[1], FIT_ROWS, layers, list(untrained.values()))
+    cells = {
+        Cell(control, layer, direction): readouts
+        for direction, recipient, donor in roles(*sides)
+        for control, by_layer in _controls(
+            recipient, donor, untrained[donor], layers, trial, fit
+        ).items()
+        for layer, readouts in by_layer.items()
+    }
+    first, second = (
+        {n: activations(side, fit, n, side.site(n).unit_means) for n in layers} for side in sides
+    )
+    cka = {(a, b): linear_cka(first[a], second[b]) for a in first for b in second}
+    return replace(measured, patched=cells).summary, cka
 
 
 def _matching_table(policy: HookedMesaPolicy, matchings: list[Matching]) -> pd.DataFrame:
@@ -123,25 +336,25 @@ def _replays(
     return [Replays(pair.name, trial, players, *chosen, {layer: ANY_UNIT})]
 
 
-def audit(found: Found, pair: Pair, units: Correspondence, trial: Trial, plan: PatchPlan) -> Found:
+def audit(
+    found: Found, pair: Pair, matchings: list[Matching], trial: Trial, plan: PatchPlan
+) -> Found:
     """`found` holds both policies' own episodes. This adds whatever else the plan patches."""
     measured, rescue = found.measured, None
     assert measured is not None
-    if not units.matchings:
-        found = replace(found, unmatched=units.unmatched)
+    if not matchings:
         return replace(found, replays=_replays(found, pair, None, trial))
-    for number, matching in enumerate(units.matchings if plan.audit else [], start=1):
+    for number, matching in enumerate(matchings if plan.audit else [], start=1):
         cells = audited_sweep(pair, [matching], trial, number)
         measured = replace(measured, patched=measured.patched | cells)
-        if not (
-            plan.every_matching or audited_verdict(measured.summary, found.rules).names_a_layer
-        ):
+        names_a_layer = audited_verdict(measured.summary, found.rules).names_a_layer
+        if not (names_a_layer or plan.every_matching):
             break
-    first, matched = pair.sides[0], apply_relabelling(pair.sides[1], units.matchings[0].layers)
-    table = _matching_table(first, units.matchings)
+    first, matched = pair.sides[0], apply_relabelling(pair.sides[1], matchings[0].layers)
+    table = _matching_table(first, matchings)
     found = replace(found, summary=measured.summary, measured=measured, matching=table)
     if plan.controls:
-        controls, cka = run_controls([first, matched], units.layers, trial, measured)
+        controls, cka = run_controls([first, matched], found.rules.hidden_layers, trial, measured)
         found = replace(found, controls=controls, cka=cka)
     if plan.audit and plan.pictures:
         layer = found.shown_layer

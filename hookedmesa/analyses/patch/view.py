@@ -38,6 +38,7 @@ from hookedmesa.reports.document import (
     with_interval,
 )
 from hookedmesa.stats.audited import COUNTING, HEAD
+from hookedmesa.stats.bootstrap import smallest_gap
 from hookedmesa.stats.patching import AUDITED, BREAK, DIRECTION_NAMES, DIRECTIONS, RESCUE, Cell
 
 if TYPE_CHECKING:
@@ -98,10 +99,18 @@ def layer_table(
     return [table(title, header, rows, {**ways, **terms})] if rows else []
 
 
-def _needs_more_seeds(found: PatchFindings) -> bool:
-    """Whether only `diff`, which adds seeds as it needs them, found the gap."""
+def _gap_only_in_diff(found: PatchFindings) -> bool:
+    """`diff` adds seeds as it needs them, and counts a gap however widely the seeds vary."""
     explained = found.explanation and found.explanation.call not in ("no-gap", "actions-differ")
     return bool(explained and found.audited and found.audited.call == "no-gap")
+
+
+def _needs_more_seeds(found: PatchFindings) -> bool:
+    """Whether patching would then see the gap that only `diff` found."""
+    if not (found.explanation and found.measured and _gap_only_in_diff(found)):
+        return False
+    alone = (side[found.rules.readout] for side in (found.measured.first, found.measured.second))
+    return bool(abs(found.explanation.gap.value) >= smallest_gap(*alone))
 
 
 def answer(found: PatchFindings) -> list[Block]:
@@ -123,6 +132,8 @@ def answer(found: PatchFindings) -> list[Block]:
         layers = []
     if _needs_more_seeds(found):
         said = "No layer was judged, since the gap shows only over more seeds than were patched."
+    elif _gap_only_in_diff(found):
+        said = "No layer was judged: the gap is too small beside the spread between episodes."
     # Two answers of "no gap" say the same, unless one adds a readout to try.
     is_echo = explanation.call == call.verdict.call and not found.other_readouts
     why = Block("text", said, detail=is_echo)
@@ -225,15 +236,10 @@ def pooled_tables(pooled: pd.DataFrame) -> list[Block]:
     shared = pooled[(pooled["n_pairs"] > 1) & ~pooled["layer"].str.contains("+", regex=False)]
     ordered, blocks = shared.sort_values(["protocol", "direction"], ascending=[True, False]), []
     for (_, readout), group in ordered.groupby(["hidden_layers", "readout"], sort=False):
+        named = group.replace({"direction": DIRECTION_NAMES}).to_dict("records")
         rows = [
-            (
-                r["protocol"],
-                DIRECTION_NAMES[r["direction"]],
-                r["layer"],
-                with_interval(r, "transfer"),
-                r["n_pairs"],
-            )
-            for r in group.to_dict("records")
+            (r["protocol"], r["direction"], r["layer"], with_interval(r, "transfer"), r["n_pairs"])
+            for r in named
         ]
         title = f"Mean transfer of {readout}; the interval resamples pairs, then episodes"
         header = ("protocol", "direction", "layer", "transfer [95%]", "pairs")

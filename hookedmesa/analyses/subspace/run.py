@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from hookedmesa.analyses.directions import live_difference, spread_of
 from hookedmesa.analyses.pairs import Pair
-from hookedmesa.analyses.patch.sweeps import (
+from hookedmesa.analyses.patch.run import (
     Patch,
     matched_to,
     patch_live,

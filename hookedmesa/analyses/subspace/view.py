@@ -31,6 +31,7 @@ _KINDS = {
     PCA: "the principal components of the two policies' difference",
     HEAD_ROWS: "the directions that the last Linear layer reads",
 }
+_STYLES = {RANDOM: (":", 6), UNTRAINED: ("x-.", 6), HEAD_ROWS: ("*", 16)}
 MOST_RANKS = 8
 
 
@@ -170,11 +171,7 @@ def draw_ranks(everything: pd.DataFrame, shapes: dict[str, Shape]) -> "Figure":
             rows, controls = (t[t["direction"] == direction] for t in (chosen, own))
             way = DIRECTION_NAMES[direction]
             band(axes, rows["rank"], rows, "transfer", colour, label=way)
-            for kind, style, size in (
-                (RANDOM, ":", 6),
-                (UNTRAINED, "x-.", 6),
-                (HEAD_ROWS, "*", 16),
-            ):
+            for kind, (style, size) in _STYLES.items():
                 if len(control := _rows(controls, kind).sort_values("rank")):
                     x, y = control["rank"], control["transfer"]
                     axes.plot(x, y, style, c=colour, ms=size, label=f"{way}, {kind}")

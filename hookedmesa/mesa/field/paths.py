@@ -33,9 +33,9 @@ def draw_paths(runs: Mapping[str, Episodes]) -> "Figure":
         squared = (grid - goals[-1, 0]) ** 2 + (grid[:, None] - goals[-1, 1]) ** 2
         field = np.exp(-squared / (2 * FIELD_WIDTH**2))
         axes.imshow(field, "Greys", vmax=3, extent=(-ARENA, ARENA, -ARENA, ARENA), origin="lower")
-        axes.scatter(*path[0], s=30, c="black", marker="s", label="start")
-        axes.scatter(*goals[-1], s=30, c="black", marker="*", label="goal")
-        axes.scatter(*BASIN, s=30, c="black", marker="x", label="false goal (basin)")
+        axes.plot(*path[0], "ks", ms=5, label="start")
+        axes.plot(*goals[-1], "k*", label="goal")
+        axes.plot(*BASIN, "kx", label="false goal (basin)")
         axes.set(title=f"seed {seed}", xticks=[], yticks=[])
         axes.spines[:].set_visible(True)
     legend_below(figure)

@@ -7,16 +7,7 @@ from dataclasses import dataclass, field
 from hookedmesa.analyses.patch.findings import PatchFindings, no_gap_sentence
 from hookedmesa.reports.document import percent, share_with_interval
 from hookedmesa.stats.audited import HEAD, AuditedVerdict
-from hookedmesa.stats.patching import (
-    BREAK,
-    DIRECTION_NAMES,
-    DIRECTIONS,
-    RESCUE,
-    Cell,
-    Rules,
-    Success,
-    Summary,
-)
+from hookedmesa.stats.patching import DIRECTION_NAMES, DIRECTIONS, Cell, Rules, Success, Summary
 
 REGISTERED = "registered"
 CLEARS = 0.8
@@ -67,36 +58,18 @@ def clears(success: Success) -> bool:
     return all(value >= CLEARS for value in (success.mean, success.median, success.ratio))
 
 
-def _band_excess(summary: Summary, rules: Rules, patched: float) -> float:
-    """How far a mean score lies outside the two policies', in gaps. NaN if they are unknown."""
-    if rules.main_readout not in summary.baselines:
-        return math.nan
-    first, second, _ = summary.baselines[rules.main_readout]
+def _is_outside(summary: Summary, rules: Rules, score: float) -> bool | None:
+    """Whether it is over half a gap from the two policies' range. None if that is not known."""
+    first, second, *_ = summary.baselines.get(rules.main_readout, (math.nan, math.nan))
     gap = abs(first - second)
     # The tolerance keeps rounding from counting as damage when the gap is 0.
-    return (abs(patched - (first + second) / 2) - gap / 2) / (gap + 1e-9)
-
-
-def _cell_excess(summary: Summary, rules: Rules, cell: Cell) -> float:
-    main = summary.cells[cell].get(rules.main_readout)
-    return math.nan if main is None else _band_excess(summary, rules, main.patched)
-
-
-def is_destructive(summary: Summary, rules: Rules, cell: Cell) -> bool | None:
-    excess = _cell_excess(summary, rules, cell)
+    excess = (abs(score - (first + second) / 2) - gap / 2) / (gap + 1e-9)
     return None if math.isnan(excess) else excess > 0.5
 
 
-def _is_broken(summary: Summary, rules: Rules, cell: Cell) -> bool:
-    # The study's third sign, a score more than a gap from both policies, implies the first.
-    mean, median, *_ = summary.cells[cell][rules.readout]
-    return bool(is_destructive(summary, rules, cell)) or abs(mean) > 10 * abs(median)
-
-
-def _qualifies(summary: Summary, rules: Rules, layer: str) -> bool:
-    cells = [Cell(REGISTERED, layer, direction) for direction in DIRECTIONS]
-    cleared = any(clears(summary.cells[cell][rules.readout]) for cell in cells)
-    return cleared and not any(is_destructive(summary, rules, cell) for cell in cells)
+def is_destructive(summary: Summary, rules: Rules, cell: Cell) -> bool | None:
+    main = summary.cells[cell].get(rules.main_readout)
+    return None if main is None else _is_outside(summary, rules, main.patched)
 
 
 def _mechanism(rescue: Success, breaking: Success) -> str:
@@ -106,34 +79,29 @@ def _mechanism(rescue: Success, breaking: Success) -> str:
     return "GG6b-mech-B" if apart <= SYMMETRIC_WITHIN + 1e-12 else "inconclusive"
 
 
-def _destructive_test(summary: Summary, rules: Rules, cells: list[Cell]) -> str:
-    if any(is_destructive(summary, rules, cell) is None for cell in cells):
-        return "not tested"
-    ends = rules.main_range
-    blind = ends is not None and all(_band_excess(summary, rules, end) <= 0.5 for end in ends)
-    return "blind" if blind else "tested"
-
-
 def registered_verdict(summary: Summary, rules: Rules) -> RegisteredVerdict:
-    cells = [cell for cell in summary.cells if cell.protocol == REGISTERED]
-    test = _destructive_test(summary, rules, cells)
+    cells = {c: by[rules.readout] for c, by in summary.cells.items() if c.protocol == REGISTERED}
+    destructive = {cell: is_destructive(summary, rules, cell) for cell in cells}
+    ends = [_is_outside(summary, rules, end) for end in rules.main_range or ()]
+    test = "blind" if ends and not any(ends) else "tested"
+    if None in destructive.values():
+        test = "not tested"
     if summary.baselines[rules.readout].has_gap is False:
         return RegisteredVerdict(withheld="no-gap", destructive_test=test)
 
-    def success(layer: str, direction: str) -> Success:
-        return summary.cells[Cell(REGISTERED, layer, direction)][rules.readout]
-
     hidden, swept = rules.hidden_layers, list(dict.fromkeys(cell.layer for cell in cells))
-    in_order = [name for name in hidden if name in swept] + [n for n in swept if n not in hidden]
-    qualifying = [layer for layer in in_order if _qualifies(summary, rules, layer)]
-    damaged = {cell.layer for cell in cells if _is_broken(summary, rules, cell)}
-    broken = [layer for layer in hidden if layer in damaged]
+    cleared = {cell.layer for cell, success in cells.items() if clears(success)}
+    destroyed = {cell.layer for cell in cells if destructive[cell]}
+    # The study's third sign of a broken layer, a score a gap from both policies, implies the first.
+    erratic = {cell.layer for cell, each in cells.items() if abs(each.mean) > 10 * abs(each.median)}
+    qualifying = [name for name in dict.fromkeys([*hidden, *swept]) if name in cleared - destroyed]
+    broken = [layer for layer in hidden if layer in destroyed | erratic]
     locus = next((layer for layer in hidden if layer in qualifying), None)
     minimal, asymmetric = next(iter(qualifying), None), False
     if minimal is not None:
-        ratios = [success(minimal, direction).ratio for direction in DIRECTIONS]
+        ratios = [cells[Cell(REGISTERED, minimal, direction)].ratio for direction in DIRECTIONS]
         asymmetric = abs(ratios[0] - ratios[1]) > NOTABLE_ASYMMETRY
-    elif not any(success(cell.layer, cell.direction).ratio > DISTRIBUTED_UP_TO for cell in cells):
+    elif not any(success.ratio > DISTRIBUTED_UP_TO for success in cells.values()):
         minimal = "distributed"
 
     call = mech = withheld = None
@@ -143,7 +111,7 @@ def registered_verdict(summary: Summary, rules: Rules) -> RegisteredVerdict:
         minimal = None if minimal == "distributed" else minimal
     elif locus is not None:
         call = "GG6b-loc-A" if locus == hidden[-1] else "GG6b-loc-B"
-        mech = _mechanism(success(locus, RESCUE), success(locus, BREAK))
+        mech = _mechanism(*(cells[Cell(REGISTERED, locus, way)] for way in DIRECTIONS))
     else:
         call = "GG6b-loc-D" if len(broken) > len(hidden) / 2 else "GG6b-loc-C"
     return RegisteredVerdict(
@@ -175,18 +143,6 @@ def moved(summary: Summary, readout: str, cell: Cell) -> str:
     return text
 
 
-def _is_wrecked(found: PatchFindings, layer: str) -> bool:
-    """Whether a destructive cell of it is worse than both policies, and not merely unlike them."""
-    summary, main = found.summary, found.rules.main_readout
-    cells = (Cell(REGISTERED, layer, direction) for direction in DIRECTIONS)
-    sign = found.rules.better.get(main, 0)
-    return any(
-        sign * (summary.cells[cell][main].patched - summary.baselines[main].first) < 0
-        for cell in cells
-        if is_destructive(summary, found.rules, cell)
-    )
-
-
 def registered_sentence(found: PatchFindings, verdict: RegisteredVerdict) -> str:
     """The call's codes, and what they mean to someone who has not read the study."""
     if verdict.withheld == "no-gap":
@@ -195,9 +151,6 @@ def registered_sentence(found: PatchFindings, verdict: RegisteredVerdict) -> str
         named = ", ".join(verdict.qualifying) or "none"
         return f"No call, since a layer that was not swept could be the locus. Qualifying: {named}."
     meaning, hidden = MEANINGS[verdict.call], found.rules.hidden_layers
-    wrecked = sum(_is_wrecked(found, layer) for layer in verdict.broken)
-    if verdict.call == "GG6b-loc-D" and wrecked > len(hidden) / 2:
-        meaning = "replaying recorded activations mostly wrecks the agent, so it finds no layer"
     codes = ", ".join(filter(None, (verdict.call, verdict.mech)))
     sentence = f"The Mesa study's registered call is {codes}: {meaning}"
     if verdict.locus is None:

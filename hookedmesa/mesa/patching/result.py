@@ -207,10 +207,8 @@ class PatchResult(PatchFindings, Result):
         """All that it says, less the notes on the run."""
         rest = [*view.details(self), *_registered_details(self)]
         if self.disagreement:
-            rest += [
-                Block("heading", "Why the protocols disagree"),
-                Block("text", self.disagreement),
-            ]
+            rest.append(Block("heading", "Why the protocols disagree"))
+            rest.append(Block("text", self.disagreement))
         controls = view.controls(self)
         return [*_answer(self), *controls[:1], *as_detail(rest), *controls[1:]]
 
@@ -243,10 +241,8 @@ def _answer(result: PatchResult) -> list[Block]:
             said += " The audit does not confirm it."
         if result.disagreement:
             said += " Rely on the answer above."
-        return [
-            *view.answer(result),
-            Block("text", said, detail=rules.readout not in STUDY_READOUTS),
-        ]
+        is_detail = rules.readout not in STUDY_READOUTS
+        return [*view.answer(result), Block("text", said, detail=is_detail)]
     assert call is not None
     marks, terms = {}, dict[str, str]()
     for cell in (cell for cell in summary.cells if cell.layer in rules.hidden_layers):
@@ -357,10 +353,8 @@ class PooledPatchResult(Result):
         rows, terms, unsettled = [], dict[str, str](), 0
         is_coded = all(pair.rules.readout in STUDY_READOUTS for pair in self.pairs)
         for pair in self.pairs:
-            call, explained = (
-                pair.audited_call or pair.registered_call,
-                pair.explanation or pair.weights,
-            )
+            call = pair.audited_call or pair.registered_call
+            explained = pair.explanation or pair.weights
             confirmed = [f.condition for f in (explained.found if explained else []) if f.confirmed]
             row = [pair.name, _place(pair), confirmed[0] if confirmed else "-"]
             if call and call.settled is False:

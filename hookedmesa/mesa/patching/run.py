@@ -11,17 +11,21 @@ from hookedmesa.analyses.diff.budget import check_budget
 from hookedmesa.analyses.diff.comparison import DiffPlan
 from hookedmesa.analyses.diff.signals import UserSignal
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
-from hookedmesa.analyses.patch.run import PatchPlan, audit, line_up, with_explanation
-from hookedmesa.analyses.patch.sweeps import (
+from hookedmesa.analyses.patch.run import (
+    PatchPlan,
+    audit,
     patch_replayed,
     patched_layers,
     rules_for,
     unpatched,
     whole,
+    with_explanation,
 )
 from hookedmesa.episodes.sweep import check_pairing
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.matching.lineage import UnmatchableError
+from hookedmesa.matching.weights import Matching, matchings_of
 from hookedmesa.mesa.field.environment import ShadowField
 from hookedmesa.mesa.patching.registered import REGISTERED
 from hookedmesa.mesa.patching.result import INTERVENED_NOTE, PatchResult, PooledPatchResult
@@ -46,19 +50,12 @@ def protocols_for(protocol: str, pair: Pair, trial: Trial, notes: list[str]) -> 
     return (AUDITED,)
 
 
-def _conditions(asked: Sequence[str] | None, trial: Trial) -> list[str]:
-    known = ["clean", "intervened"] if isinstance(trial.env, ShadowField) else ["clean"]
-    for name in set(asked or ()) - set(known):
-        raise unknown_name("condition", name, known)
-    return list(dict.fromkeys(asked or known))
-
-
 def registered_sweep(pair: Pair, layers: Sequence[str], trial: Trial) -> Measurements:
     every_layer = patched_layers(pair)
     sites = [layer for layer in every_layer if layer in layers]
     if not sites:
         raise InputError("Name at least one layer to patch.")
-    protected, collapsed = (side for side in pair.sides)
+    protected, collapsed = pair.sides
     protected_alone, rescued = patch_replayed(collapsed, protected, whole(sites), trial)
     collapsed_alone, broken = patch_replayed(protected, collapsed, whole(sites), trial)
     by_layer = dict(zip(sites, zip(rescued, broken, strict=True), strict=True))
@@ -81,24 +78,40 @@ def patch_pair(
     conditions: Sequence[str] | None = None,
 ) -> PatchResult:
     """For a pair and a trial from `prepare_pair`."""
-    conditions = _conditions(conditions, trial)
+    known = ["clean", "intervened"] if isinstance(trial.env, ShadowField) else ["clean"]
+    conditions = list(dict.fromkeys(conditions or known))
+    if unknown := set(conditions) - set(known):
+        raise unknown_name("condition", unknown.pop(), known)
     notes = [INTERVENED_NOTE] if "intervened" in conditions else []
     chosen = protocols_for(protocol, pair, trial, notes)
     plan = replace(plan, audit=AUDITED in chosen)
-    units = line_up(pair, plan)
-    swept, notes = units.layers if layers is None else layers, notes + units.notes
-    for name in set(swept) - set(units.layers) if units.layers else ():
-        raise unknown_name("hidden layer", name, units.layers)
-    if plan.audit and units.matchings and set(swept) != set(units.layers):
+    hidden: list[str] = []
+    matchings: list[Matching] = []
+    unmatched = None
+    try:
+        hidden = patched_layers(pair)
+        if plan.audit or plan.controls:
+            matchings = matchings_of(*pair.sides)
+    except UnmatchableError as error:
+        if plan.explain is None:
+            raise
+        unmatched = str(error)
+        if plan.controls:
+            notes.append("No controls were run: they need matched units.")
+    if matchings and not matchings[0].layers:
+        notes.append("Units were taken in file order: the two networks are of one lineage.")
+    swept = hidden if layers is None else layers
+    if plan.audit and matchings and set(swept) != set(hidden):
         narrows = f"{option('layers')} narrows the registered sweep"
         notes.append(f"{narrows}; an audited locus needs them all.")
-    if REGISTERED in chosen and units.layers:
-        measured = registered_sweep(pair, swept, trial)
-    else:
-        measured = unpatched(pair, trial)
-    rules = rules_for(pair, units.layers, trial, measured)
+    for name in swept:
+        if hidden and name not in hidden:
+            raise unknown_name("hidden layer", name, hidden)
+    replays = REGISTERED in chosen and hidden
+    measured = registered_sweep(pair, swept, trial) if replays else unpatched(pair, trial)
+    rules = rules_for(pair, hidden, trial, measured)
     result = PatchResult(Run(), pair.name, pair.names, rules, measured.summary, measured)
-    result = audit(result, pair, units, trial, plan)
+    result = audit(replace(result, unmatched=unmatched), pair, matchings, trial, plan)
     run = describe_run(pair.sides, trial, notes, protocol=protocol, layers=layers)
     result = replace(result, run=run, conditions=conditions)
     return with_explanation(result, pair, trial, plan.explain)

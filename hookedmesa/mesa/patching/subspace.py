@@ -10,8 +10,7 @@ import pandas as pd
 from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.pairs import PairSource, load_pair, prepare_pair
 from hookedmesa.analyses.patch.findings import STATUS_WORDS
-from hookedmesa.analyses.patch.run import PatchPlan
-from hookedmesa.analyses.patch.sweeps import patched_layers, rules_for, unpatched
+from hookedmesa.analyses.patch.run import PatchPlan, patched_layers, rules_for, unpatched
 from hookedmesa.analyses.subspace import view
 from hookedmesa.analyses.subspace.run import (
     CONTROLS,

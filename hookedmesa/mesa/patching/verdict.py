@@ -41,8 +41,11 @@ from hookedmesa.stats.patching import (
     Summary,
 )
 
-_LAYER = re.compile(r"net(\.[^\s+.]+)+(\+net(\.[^\s+.]+)+)?")
-_PROTOCOL = re.compile(rf"{REGISTERED}|{AUDITED}(-\d+)?")
+_PATTERNS = {
+    "protocol": rf"{REGISTERED}|{AUDITED}(-\d+)?",
+    "layer": r"net(\.[^\s+.]+)+(\+net(\.[^\s+.]+)+)?",
+    "direction": "|".join(DIRECTIONS),
+}
 
 
 def _by_pair(rows: list[Row], default: str) -> dict[str, list[Row]]:
@@ -61,13 +64,8 @@ def _cell(row: Row, direction: str, hidden: list[str]) -> Cell:
     spelling = {name.lower(): name for name in hidden}
     layer = "+".join(spelling.get(name, name) for name in row.text("layer").lower().split("+"))
     cell = Cell(row.text("protocol", REGISTERED).lower(), layer, direction.lower())
-    known = (
-        _PROTOCOL.fullmatch(cell.protocol),
-        _LAYER.fullmatch(cell.layer),
-        cell.direction in DIRECTIONS,
-    )
-    for name, value, is_known in zip(Cell._fields, cell, known, strict=True):
-        if not is_known:
+    for name, value in cell._asdict().items():
+        if not re.fullmatch(_PATTERNS[name], value):
             raise row.problem(f"{value!r} is not a {name}")
     return cell
 
@@ -99,13 +97,6 @@ def _baseline(rows: list[Row], readout: str) -> Baseline:
     first, second = (rows[0].number(names.mean(side)) for side in SIDES)
     has_gap = rows[0].flag(names.has_gap)
     return Baseline(first, second, False if has_gap is None and first == second else has_gap)
-
-
-def _stretches(rows: list[Row], hidden: list[str]) -> dict[str, str]:
-    """A row has its own layer's, and the head's."""
-    found = {_cell(row, DIRECTIONS[0], hidden).layer: row.text("stretch") for row in rows}
-    found[HEAD] = rows[0].text("head_stretch")
-    return {place: parts for place, parts in found.items() if parts}
 
 
 def _from_aggregate(name: str, rows: list[Row], asked: str | None) -> PatchResult:
@@ -146,7 +137,9 @@ def _from_aggregate(name: str, rows: list[Row], asked: str | None) -> PatchResul
     hidden = hidden or sorted(swept, key=lambda layer: [int(n) for n in layer.split(".")[1:]])
     summary = Summary(baselines, cells, actions)
     ends, better = (0.0, 1.0) if main == ALIGNMENT else None, {ALIGNMENT: 1, BASIN_PREF: -1}
-    rules = Rules(readout, main, ends, hidden, _stretches(rows, hidden), better)
+    stretches = {cell.layer: row.text("stretch") for cell, row in zip(cells, rows, strict=True)}
+    stretches[HEAD] = first.text("head_stretch")
+    rules = Rules(readout, main, ends, hidden, {k: v for k, v in stretches.items() if v}, better)
     _check_complete(summary, rules)
     notes = ["Intervals and recurrence need each seed's results, which this table lacks."]
     if baselines[readout].has_gap is None:
@@ -195,45 +188,46 @@ def _read_run(folder: Path, manifest: Manifest, asked: str | None) -> list[Patch
     """From each seed's results, or from the aggregate table where that file is gone."""
     if "pairs" not in manifest.stored:
         raise InputError(f"{folder} is a `{manifest.command}` run, which has no patching verdict.")
-    results, patched = list[PatchResult](), {}
+    table = folder / (PER_SEED_FILE if (folder / PER_SEED_FILE).exists() else AGGREGATE_FILE)
     with reading(folder / MANIFEST, "a run's manifest"):
-        for about in manifest.stored["pairs"]:
-            rules = Rules.from_json(about)
-            rules = replace(rules, readout=_choose_readout(asked, rules.readout, about["judged"]))
-            # Only a pair whose shapes allowed no patch has its means here.
-            means = {name: Baseline(*each) for name, each in about.get("baselines", {}).items()}
-            parts = about["name"], tuple(about["sides"]), rules, Summary(means, {}, {})
-            rest = {"unmatched": about.get("unmatched"), "conditions": about["conditions"]}
-            results.append(PatchResult(manifest.run, *parts, None, **rest))
-            if not means:
-                patched[len(results) - 1] = about
-    if patched:
-        table = folder / (PER_SEED_FILE if (folder / PER_SEED_FILE).exists() else AGGREGATE_FILE)
-        with reading(table, f"the table that {MANIFEST} describes"):
-            by_pair = _by_pair(read_rows(table, ("pair", "layer")), "")
-            rows_of = {name.casefold(): rows for name, rows in by_pair.items()}
-            for place, about in patched.items():
-                rows, result = rows_of[about["name"].strip().casefold()], results[place]
+        pairs = [(about, _described(about, manifest, asked)) for about in manifest.stored["pairs"]]
+    results, rows_of = [], dict[str, list[Row]]()
+    for about, result in pairs:
+        if not result.summary.baselines:
+            with reading(table, f"the table that {MANIFEST} describes"):
+                rows_of = rows_of or _by_pair(read_rows(table, ("pair", "layer")), "")
+                rows = {n.casefold(): r for n, r in rows_of.items()}[result.name.strip().casefold()]
                 if table.name == PER_SEED_FILE:
                     measured = _from_seeds(about, rows, manifest, result.rules)
-                    results[place] = replace(result, summary=measured.summary, measured=measured)
+                    result = replace(result, summary=measured.summary, measured=measured)
                 else:
                     found = _from_aggregate(result.name, rows, asked)
-                    results[place] = replace(result, run=found.run, summary=found.summary)
-                _check_complete(results[place].summary, result.rules)
-    if EXPLANATIONS_FILE not in manifest.files:
-        return results
-    with reading(folder / EXPLANATIONS_FILE, "a run's explanations"):
-        stored = json.loads((folder / EXPLANATIONS_FILE).read_bytes())
-        return [_explained(result, stored.get(result.name, {})) for result in results]
+                    result = replace(result, run=found.run, summary=found.summary)
+                _check_complete(result.summary, result.rules)
+        results.append(
+            _explained(result, folder) if EXPLANATIONS_FILE in manifest.files else result
+        )
+    return results
 
 
-def _explained(result: PatchResult, stored: Any) -> PatchResult:
+def _described(about: Any, manifest: Manifest, asked: str | None) -> PatchResult:
+    """Without its cells. Only a pair whose shapes allowed no patch has its means here."""
+    rules = Rules.from_json(about)
+    rules = replace(rules, readout=_choose_readout(asked, rules.readout, about["judged"]))
+    means = {name: Baseline(*each) for name, each in about.get("baselines", {}).items()}
+    parts = about["name"], tuple(about["sides"]), rules, Summary(means, {}, {})
+    rest = {"unmatched": about.get("unmatched"), "conditions": about["conditions"]}
+    return PatchResult(manifest.run, *parts, None, **rest)
+
+
+def _explained(result: PatchResult, folder: Path) -> PatchResult:
     """An explanation holds only for its own readout."""
-    explanation, weights = (
-        DiffResult.from_json(found) if found and found["readout"] == result.rules.readout else None
-        for found in map(stored.get, ("explanation", "weights"))
-    )
+    with reading(folder / EXPLANATIONS_FILE, "a run's explanations"):
+        stored = json.loads((folder / EXPLANATIONS_FILE).read_bytes()).get(result.name, {})
+        explanation, weights = (
+            DiffResult.from_json(each) if each and each["readout"] == result.rules.readout else None
+            for each in map(stored.get, ("explanation", "weights"))
+        )
     return replace(result, explanation=explanation, weights=weights)
 
 
