@@ -180,7 +180,7 @@ def patch_replayed(
     own = OwnEpisodes(donor)
     arms = [[Intervention(site, edit, own)] for site, edit in patches]
     runs = sweep(recipient, arms, trial, tolerant=True, label="Replaying layers")
-    if np.isnan(own.readouts["steps"]).any():
+    if np.isnan([own.readouts[name] for name in trial.env.judged]).any():
         # Only a patched episode may fail. This raises the error that names the seed.
         baseline(donor, trial)
     return own.readouts, runs

@@ -135,7 +135,7 @@ class SubspaceResult(Result):
         for protocol, shape in sorted(self.shapes.items()):
             own = everything[everything["protocol"] == protocol]
             said = view.sentence(protocol, shape, own)
-            remarks = view.head_remarks(own) if shape.has_gap else []
+            remarks = view.head_remarks(own) if shape.has_gap and not shape.shortfall else []
             if not short:
                 short = [Block("lead", said, terms=meanings(settings["readout"])), *remarks]
                 if shape.has_gap:
