@@ -22,7 +22,9 @@ from benchmarks import gap_pairs, gap_runs
 from benchmarks.gap_pairs import Case
 from benchmarks.gap_worlds import WORLDS
 from hookedmesa import Pair, diff
-from hookedmesa.analyses.diff.candidates import (
+from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, comparing
+from hookedmesa.analyses.diff.confirm import CARRIES, confirm
+from hookedmesa.analyses.diff.hybrids import (
     Candidate,
     Choices,
     Clause,
@@ -31,8 +33,6 @@ from hookedmesa.analyses.diff.candidates import (
     Parts,
     Rule,
 )
-from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, comparing
-from hookedmesa.analyses.diff.confirm import CARRIES, confirm
 from hookedmesa.analyses.diff.proposals import Proposer
 from hookedmesa.analyses.diff.wording import Wording
 from hookedmesa.analyses.pairs import prepare_pair

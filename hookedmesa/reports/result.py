@@ -22,7 +22,7 @@ from hookedmesa.reports.json_text import json_text, plain
 from hookedmesa.reports.manifest import SUMMARY_FILE, build_manifest, present_run, write_run
 from hookedmesa.reports.page import in_notebook
 from hookedmesa.reports.run import Run
-from hookedmesa.reports.viewer.scenes import SCENES_FILE, Replayable, ViewerOptions, start_replays
+from hookedmesa.reports.viewer.scenes import SCENES_FILE, Replayable, ViewerOptions, replayed
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,7 +49,7 @@ class Result(ABC):
     kind: ClassVar[str]
     float_format: ClassVar[str | None] = None
     run: Run
-    _choice = ViewerOptions()
+    _viewing = ViewerOptions()
 
     @abstractmethod
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -98,12 +98,12 @@ class Result(ABC):
             units: Up to 32, by site, such as `{"net.3": [5, 17]}`. By default, those of each
                 policy that vary most.
         """
-        choice, other = ViewerOptions.of(seeds, units or {}), copy.copy(self)
+        options, other = ViewerOptions.of(seeds, units or {}), copy.copy(self)
         if not self.replays:
             raise InputError("This result has no episodes to watch.")
         for each in self.replays:
-            each.check(choice)
-        vars(other)["_choice"] = choice
+            each.check(options)
+        vars(other)["_viewing"] = options
         return other
 
     def to_frame(self) -> pd.DataFrame:
@@ -124,17 +124,14 @@ class Result(ABC):
         return drawn(figures[name or next(iter(figures))])
 
     def _pictures(self, notes: list[Block]) -> dict[str, bytes]:
-        files, finish_replays = {}, None
-        # Frames are rendered in another process while the figures are drawn.
-        with _left_out_on_failure("The episode viewer", notes):
-            finish_replays = start_replays(self.replays, self._choice)
+        files = {}
         with _left_out_on_failure("The pictures", notes):
             for name, draw in self.figures().items():
                 with _left_out_on_failure(f"{name}.png", notes), io.BytesIO() as stream:
                     drawn(draw).savefig(stream, format="png", metadata={"Software": None})
                     files[f"reports/{name}.png"] = stream.getvalue()
         with _left_out_on_failure("The episode viewer", notes):
-            if finish_replays is not None and (scenes := finish_replays()):
+            if scenes := replayed(self.replays, self._viewing):
                 files[SCENES_FILE] = scenes.encode()
         return files
 
@@ -168,7 +165,7 @@ class Result(ABC):
     def _repr_html_(self) -> str:
         blocks, scenes = [*self.describe()], ""
         with _left_out_on_failure("The episode viewer", blocks):
-            scenes = start_replays(self.replays, self._choice)()
+            scenes = replayed(self.replays, self._viewing)
         return markup.with_viewer(blocks, in_notebook(scenes) if scenes else "")
 
     def __repr__(self) -> str:

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from hookedmesa import Gaussian, HookedMesaPolicy, InputError, Pair, diff, evaluate, rollout
-from hookedmesa.analyses.diff.candidates import Clause, Inputs, Rule, Schedule
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import confirm
+from hookedmesa.analyses.diff.hybrids import Clause, Inputs, Rule, Schedule
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.search import Search
 from hookedmesa.analyses.pairs import prepare_pair
@@ -83,7 +83,7 @@ def test_every_hybrid_gives_its_findings_score(flawed):
 
 def test_a_result_is_drawn_and_comes_back_from_its_json(flawed):
     *_, result = flawed
-    assert len(result.plot().axes) == 3
+    assert "show it best" in result.plot().axes[-1].get_xlabel()
     again = DiffResult.from_json(result.to_dict())
     assert (again.to_dict(), repr(again)) == (result.to_dict(), repr(result))
 
@@ -165,14 +165,14 @@ def test_a_rules_share_of_all_seeds_is_told_from_a_few():
     with comparing(ready, trial, DiffPlan(5120)) as compared:
         search = Search(compared.hybrids, compared.searched, 100)
         search.race.finish(search.race.heat([rule], 6, 1))
-    assert search.ranking.guesses[rule].share == pytest.approx(0.5, abs=0.04)
+    assert search.ranking.guesses[rule][2] == pytest.approx(0.5, abs=0.04)
 
 
 def test_no_seed_is_both_searched_and_scored(timid):
     trial, ready = prepare_pair(Pair.of(*timid), {"env": task(), "seeds": range(29990, 30010)})
     with comparing(ready, trial, DiffPlan()) as compared:
-        compared.baselines.extend(200)
-    assert len({*compared.searched, *compared.baselines.seeds}) == len(compared.searched) + 200
+        compared.alone(compared.fresh[:200])
+    assert len({*compared.searched, *compared.seeds}) == len(compared.searched) + 200
 
 
 def test_without_a_gap_it_says_what_could_be_missed_and_whether_they_act_alike():

@@ -9,10 +9,9 @@ import torch
 from gymnasium import spaces
 
 from hookedmesa import GymEnvironment, Pair, diff
-from hookedmesa.analyses.diff.candidates import Clause, Inputs, Parts, Rule, Schedule
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import Scored
-from hookedmesa.analyses.diff.hybrids import Hybrids
+from hookedmesa.analyses.diff.hybrids import Clause, Hybrids, Inputs, Parts, Rule, Schedule
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.wording import Wording
 from hookedmesa.analyses.pairs import prepare_pair

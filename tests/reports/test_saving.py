@@ -137,9 +137,9 @@ class Drawn(Plain):
     def replays(self):
         return [self]
 
-    def start(self, choice, among):
+    def scenes(self, options, among):
         trace = Trace(self.name, "", "", True, [[math.nan, math.inf]], [-math.inf])
-        return lambda: [Scene(self.name, "", [], [Episode(self.name, "", "", 1)], 1, [trace])]
+        return [Scene(self.name, "", [], [Episode(self.name, "", "", 1)], 1, [trace])]
 
 
 @pytest.mark.filterwarnings("error")
@@ -164,8 +164,8 @@ def test_odd_names_and_numbers_reach_every_file():
     [
         ("figures", lambda: 1 / 0, {"episodes"}),
         ("figures", lambda: {"a": lambda: 1 / 0, "b": lambda: panels()[0]}, {"episodes", "b"}),
-        ("start", lambda *_: sys.exit(), set()),
-        ("start", lambda *_: lambda: 1 / 0, set()),
+        ("scenes", lambda *_: sys.exit(), set()),
+        ("scenes", lambda *_: 1 / 0, set()),
     ],
 )
 def test_what_cannot_be_drawn_costs_only_itself(broken, fault, kept, caplog):

@@ -14,8 +14,7 @@ from hookedmesa.analyses.directions import DirectionSource
 from hookedmesa.analyses.effects import tested_columns
 from hookedmesa.analyses.several import joined_runs
 from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.replays import Replays
-from hookedmesa.analyses.watch.selection import Scores, by_seed, each_alone, edited_replays
+from hookedmesa.analyses.watch.replays import Replays, Scores, by_seed, each_alone, edited_replays
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name

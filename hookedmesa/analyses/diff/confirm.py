@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from hookedmesa.analyses.diff.candidates import Candidate, Inputs, Schedule
 from hookedmesa.analyses.diff.comparison import Comparison
-from hookedmesa.analyses.diff.hybrids import Both, Runs, seed_effects
+from hookedmesa.analyses.diff.hybrids import Both, Candidate, Inputs, Runs, Schedule, seed_effects
 from hookedmesa.analyses.search import Confirmation, Nominee, Outcome
 from hookedmesa.stats.ratios import Estimate, Sample, mean_estimate, ratio_estimate
 
@@ -25,11 +24,6 @@ def telling_score(chance: float) -> float:
     would, for a step inside it to hold `ALIKE_WITHIN` times as much as a step outside."""
     chance = min(max(chance, 0.0), 1.0)
     return ALIKE_WITHIN * chance / (1 + (ALIKE_WITHIN - 1) * chance)
-
-
-def _alike(losses: Sample) -> bool:
-    smaller, larger = losses[np.argsort(np.abs(losses))]
-    return bool(ALIKE_WITHIN * smaller * np.sign(larger) > abs(larger))
 
 
 class Scored(Nominee[Candidate]):
@@ -71,15 +65,16 @@ class Scored(Nominee[Candidate]):
         at_random = self.control_effects.mean() / (gaps.mean() or 1.0)
         # Each direction must go beyond the share. Only their mean is held against the control,
         # since any mixing may harm both hybrids, and so break everything at random.
-        found += [*(effects - telling_score(self.runs.shares().mean()) * gaps)]
-        return [*found, effects.mean(axis=0) - telling_score(at_random) * gaps]
+        beyond_share = effects - telling_score(self.runs.shares().mean()) * gaps
+        return [*found, *beyond_share, effects.mean(axis=0) - telling_score(at_random) * gaps]
 
     @property
     def had_more_to_lose(self) -> bool:
         """Whether the losses are alike as parts of each policy's loss without any input."""
         blind = np.abs(self.control_effects.mean(axis=1))
         scales = np.maximum(blind, abs(self.gaps.mean()) / 10 + 1e-12)
-        return _alike(self.effects.mean(axis=1) / scales)
+        smaller, larger = sorted(self.effects.mean(axis=1) / scales, key=abs)
+        return bool(ALIKE_WITHIN * smaller * np.sign(larger) > abs(larger))
 
     @property
     def is_answer(self) -> bool:
@@ -104,12 +99,15 @@ class Scored(Nominee[Candidate]):
 
 def confirm(compared: Comparison, nominees: Sequence[Candidate], episodes: int) -> list[Scored]:
     """Those of `nominees` that the `episodes` reach, in order."""
-    hybrids, baselines = compared.hybrids, compared.baselines
+    hybrids = compared.hybrids
 
     def control(candidate: Candidate, runs: Runs) -> Inputs | Schedule:
         if isinstance(candidate, Inputs):
             return Inputs(tuple(range(hybrids.visits.signals.step_column)))
-        return Schedule(*runs.held) if runs.held else Schedule.at_random(runs.shares().mean())
+        if runs.held:
+            return Schedule(*runs.held)
+        ring = np.random.default_rng(0).random(2**16) < runs.shares().mean()
+        return Schedule(ring, ring)
 
     def run(jobs: Mapping[Candidate, Sequence[int]]) -> list[Outcome]:
         runs = dict(zip(jobs, hybrids.run(list(jobs.items())), strict=True))
@@ -121,7 +119,5 @@ def confirm(compared: Comparison, nominees: Sequence[Candidate], episodes: int) 
             for each, seeds in jobs.items()
         ]
 
-    first, known = len(hybrids.trial.seeds), len(baselines.seeds)
-    return Confirmation(run, baselines.fresh, episodes, first, RUNS, 2, known).test(
-        nominees, Scored
-    )
+    first, known = len(hybrids.trial.seeds), len(compared.seeds)
+    return Confirmation(run, compared.fresh, episodes, first, RUNS, 2, known).test(nominees, Scored)

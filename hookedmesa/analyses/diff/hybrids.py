@@ -1,28 +1,16 @@
-"""Each candidate as a pair of agents, and running those in both directions within the budget."""
+"""What may be handed over, each as a pair of agents, and running those in both directions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from hookedmesa.analyses.diff.budget import Budget
-from hookedmesa.analyses.diff.candidates import (
-    Candidate,
-    Choices,
-    Inputs,
-    Layers,
-    OnSchedule,
-    Parts,
-    Rule,
-    Schedule,
-    Where,
-)
-from hookedmesa.analyses.diff.visits import Sides, Visits
+from hookedmesa.analyses.diff.visits import Sides, Signals, Table, Visits
 from hookedmesa.envs.observed import is_image
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.envs.record import Readouts
@@ -33,7 +21,13 @@ from hookedmesa.episodes.trial import Trial
 from hookedmesa.episodes.watchers import Log
 from hookedmesa.interventions.donors import Live, Resample
 from hookedmesa.interventions.edits import Edit, Replace
-from hookedmesa.interventions.intervention import Intervened, Intervention, members, network_of
+from hookedmesa.interventions.intervention import (
+    Decider,
+    Intervened,
+    Intervention,
+    JointCondition,
+    network_of,
+)
 from hookedmesa.matching.lineage import UnmatchableError, require_same_layout, shared_lineage
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -42,7 +36,150 @@ from hookedmesa.policy.step import Step
 from hookedmesa.policy.variants import weighted_layers, with_weights
 
 Both = Float[np.ndarray, "2 seed"]
-DIRECTIONS = ("rescue", "break")
+_SCHEDULE_STREAM = 2
+
+
+class Clause(NamedTuple):
+    column: int
+    below: bool
+    threshold: float
+
+    def holds(self, table: Table) -> Bool[np.ndarray, " row"]:
+        return np.asarray((table[:, self.column] < self.threshold) == self.below)
+
+    def flipped(self) -> "Clause":
+        return self._replace(below=not self.below)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One or two thresholds, all of which hold."""
+
+    clauses: tuple[Clause, ...]
+
+    @classmethod
+    def of(cls, *clauses: Clause) -> Self:
+        return cls(tuple(sorted(clauses)))
+
+    @property
+    def columns(self) -> frozenset[int]:
+        return frozenset(clause.column for clause in self.clauses)
+
+    def holds(self, table: Table) -> Bool[np.ndarray, " row"]:
+        return np.asarray(self.clauses[0].holds(table) & self.clauses[-1].holds(table))
+
+    def complement(self) -> Self | None:
+        """The rule that holds wherever this one does not, if it can be written."""
+        return self.of(self.clauses[0].flipped()) if len(self.clauses) == 1 else None
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Some of the `total` numbers in an action, at every step."""
+
+    chosen: tuple[int, ...]
+    total: int
+
+    @property
+    def share(self) -> float:
+        return len(self.chosen) / self.total
+
+    def complement(self) -> Self:
+        return replace(self, chosen=tuple(n for n in range(self.total) if n not in self.chosen))
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The steps at which the worse policy picks one discrete action, and the better another."""
+
+    worse: int
+    better: int
+
+    def edit(self, direction: int) -> Edit:
+        old, new = (self.better, self.worse) if direction else (self.worse, self.better)
+        return lambda own, donated: torch.where((own == old) & (donated == new), donated, own)
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Those of `total` weighted layers whose weights are swapped.
+
+    `renormalised` is the first layer, if it brings along a normaliser that differs.
+    """
+
+    names: tuple[str, ...]
+    total: int
+    renormalised: str | None = None
+
+    @property
+    def share(self) -> float:
+        return len(self.names) / self.total
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Columns of `Signals` that are resampled at every step, while each policy acts alone."""
+
+    columns: tuple[int, ...]
+    share = 1.0
+
+
+Candidate = Rule | Parts | Choices | Layers | Inputs
+
+
+class Schedule(NamedTuple):
+    """The control. Each episode reads a ring of hand-overs, from a place that its seed picks.
+
+    A ring that joins a finding's own episodes has that finding's share and run lengths.
+    """
+
+    rescue: Bool[np.ndarray, " _rescue_step"]
+    broken: Bool[np.ndarray, " _break_step"]
+
+
+@dataclass(frozen=True, eq=False)
+class Where(JointCondition):
+    """The `when` of a rule, or of all other steps."""
+
+    rule: Rule
+    signals: Signals
+    inside: bool
+
+    @classmethod
+    def together(cls, conditions: Sequence[Self]) -> Decider:
+        if len({id(each.signals) for each in conditions}) > 1:
+            return lambda step, which: np.choose(which, [each(step) for each in conditions])
+        ends = np.array([[each.rule.clauses[0], each.rule.clauses[-1]] for each in conditions])
+        columns, below, thresholds = ends[..., 0].astype(int), ends[..., 1] > 0, ends[..., 2]
+        wanted, inside = set(columns.ravel().tolist()), np.array([e.inside for e in conditions])
+
+        def decide(step: Step, which: np.ndarray) -> np.ndarray:
+            table = conditions[0].signals.table(step, wanted)
+            values = table[np.arange(len(which))[:, None], columns[which]]
+            holds = ((values < thresholds[which]) == below[which]).all(axis=1)
+            return np.asarray(holds == inside[which])
+
+        return decide
+
+
+@dataclass(frozen=True, eq=False)
+class OnSchedule(JointCondition):
+    """The `when` of one of a schedule's rings."""
+
+    ring: Bool[np.ndarray, " _step"]
+
+    @classmethod
+    def together(cls, conditions: Sequence[Self]) -> Decider:
+        rings = [each.ring for each in conditions]
+        sizes, joined = np.array(list(map(len, rings))), np.concatenate(rings)
+        firsts = sizes.cumsum() - sizes
+
+        def decide(step: Step, which: np.ndarray) -> np.ndarray:
+            draws = step._replace(number=0).uniform(1, _SCHEDULE_STREAM)[:, 0].cpu().numpy()
+            places = (draws * sizes[which]).astype(int) + step.number
+            return np.asarray(joined[firsts[which] + places % sizes[which]])
+
+        return decide
 
 
 class Runs(NamedTuple):
@@ -111,24 +248,32 @@ def _replacing(chosen: Bool[Tensor, "..."]) -> Edit:
     return lambda value, donated: donated.where(chosen.to(value.device), value)
 
 
+@dataclass
+class Budget:
+    total: int
+    advance: Callable[[float], None]
+    spent: int = 0
+    steps: int = 0
+
+    @property
+    def left(self) -> int:
+        return self.total - self.spent
+
+    def spend(self, lengths: Both) -> None:
+        self.spent += lengths.size
+        self.steps += int(lengths.sum())
+        self.advance(lengths.size)
+
+
 @dataclass(frozen=True)
 class Hybrids:
-    """
-    Attributes:
-        sides: The better agent, and the worse.
-        sign: -1 if less of the trial's readout is better.
-    """
+    """`sides` has the better agent first. `sign` is -1 if less of the readout is better."""
 
     sides: Sides
     trial: Trial
     sign: float
     visits: Visits
     budget: Budget
-
-    @property
-    def can_scramble(self) -> bool:
-        """Of an agent that hands over, only the driver would be shown the scrambled input."""
-        return all(len(members(side)) == 1 for side in self.sides)
 
     @cached_property
     def _banks(self) -> list[dict[str, tuple[Resample, Tensor]]]:
@@ -138,7 +283,8 @@ class Hybrids:
         for key, part in (obs if isinstance(obs, dict) else {"": obs}).items():
             if is_image(part):
                 continue
-            columns = torch.arange(first, first := first + part[0].numel())
+            columns = first + torch.arange(part[0].numel())
+            first += len(columns)
             rows = torch.cat([columns[None], torch.from_numpy(self.visits.table)[:, columns]])
             for bank, network in zip(banks, map(network_of, self.sides), strict=True):
                 own = rows.reshape(-1, *part.shape[1:])
@@ -152,10 +298,15 @@ class Hybrids:
             if (chosen := torch.isin(columns, torch.tensor(inputs.columns))).any():
                 yield Intervention(site, _replacing(chosen), donor)
 
+    def _when(self, candidate: Rule | Schedule, direction: int, inside: bool) -> JointCondition:
+        if isinstance(candidate, Rule):
+            return Where(candidate, self.visits.signals, inside)
+        return OnSchedule(candidate[direction] == inside)
+
     def agent(self, candidate: Candidate | Schedule, direction: int, name: str = "") -> Intervened:
         """Its rescue, or its break. For `Inputs`, the better or the worse agent, scrambled."""
         own, other = self.sides[1 - direction], self.sides[direction]
-        live = Live(other)
+        hand_over = Intervention(ACTION, donor=Live(other))
         match candidate:
             case Inputs():
                 return Intervened(other, list(self._scrambling(candidate, direction)), name)
@@ -163,28 +314,21 @@ class Hybrids:
                 assert isinstance(own, HookedMesaPolicy) and isinstance(other, HookedMesaPolicy)
                 return Intervened(with_weights(own, other, names), [], name)
             case Parts(chosen):
-                hand_over = Intervention(ACTION, Replace(chosen), live)
+                hand_over = replace(hand_over, edit=Replace(chosen))
             case Choices():
-                hand_over = Intervention(ACTION, candidate.edit(direction), live)
-            case Rule():
-                hand_over = Intervention(
-                    ACTION, donor=live, when=Where(candidate, self.visits.signals)
-                )
+                hand_over = replace(hand_over, edit=candidate.edit(direction))
             case _:
-                hand_over = Intervention(ACTION, donor=live, when=OnSchedule(candidate[direction]))
+                hand_over = replace(hand_over, when=self._when(candidate, direction, True))
         return Intervened(own, [hand_over], name)
 
-    def _arm(self, candidate: Candidate | Schedule, direction: int, seeds: Sequence[int]) -> Arm:
-        """A break is the rescue of all other steps. So one driver serves both, in fewer calls."""
-        if direction and isinstance(candidate, Parts):
-            return self._arm(candidate.complement(), 0, seeds)
-        agent = self.agent(candidate, direction)
-        if direction and isinstance(candidate, Rule | Schedule):
-            when = agent.interventions[0].when
-            assert isinstance(when, Where | OnSchedule)
-            own = [Intervention(ACTION, donor=Live(self.sides[0]), when=when.inverted())]
-            agent = Intervened(self.sides[1], own, "")
-        return Arm(agent, seeds=seeds, name="a hybrid")
+    def _break(self, candidate: Candidate | Schedule) -> Intervened:
+        """A break is the rescue of all the rest. So one driver serves both, in fewer calls."""
+        if isinstance(candidate, Parts):
+            return self.agent(candidate.complement(), 0)
+        if isinstance(candidate, Rule | Schedule):
+            (better, worse), rest = self.sides, self._when(candidate, 1, False)
+            return Intervened(worse, [Intervention(ACTION, donor=Live(better), when=rest)], "")
+        return self.agent(candidate, 1)
 
     def scores(self, readouts: Iterable[Readouts]) -> Float[np.ndarray, "arm seed"]:
         return np.array([self.sign * each[self.trial.judged_on] for each in readouts])
@@ -193,34 +337,29 @@ class Hybrids:
         """Each candidate on its own seeds, all in one sweep."""
         if not jobs:
             return []
-        arms = {
-            (n, d): self._arm(each, d, seeds)
-            for n, (each, seeds) in enumerate(jobs)
-            for d in (0, 1)
-        }
-        drivers = [self.sides[1], self.sides[0]]
+        agents = [own for each, _ in jobs for own in (self.agent(each, 0), self._break(each))]
 
-        def kind(key: tuple[int, int]) -> tuple[int, str]:
-            driver = arms[key].agent.policy
-            return drivers.index(driver) if driver in drivers else 2, type(jobs[key[0]][0]).__name__
+        def likeness(arm: int) -> tuple[bool, bool, str]:
+            """Neighbours with one driver and one kind of candidate share their calls."""
+            driver, kind = agents[arm].policy, type(jobs[arm // 2][0]).__name__
+            return driver is not self.sides[1], driver is not self.sides[0], kind
 
-        order, log = sorted(arms, key=kind), _HandOverLog()
+        order, log = sorted(range(len(agents)), key=likeness), _HandOverLog()
+        arms = [Arm(agents[arm], seeds=jobs[arm // 2][1], name="a hybrid") for arm in order]
         # The search names what failed, in its own words.
         trial = replace(self.trial, notes=[])
-        ordered = [arms[key] for key in order]
-        played = sweep(None, ordered, trial, watchers=[log], tolerant=True, label="Handing over")
+        played = sweep(None, arms, trial, watchers=[log], tolerant=True, label="Handing over")
         ends = np.cumsum([own["steps"].sum() for own in played]).astype(int)
-        edited = dict(zip(order, np.split(log.by_episode()[1].numpy(), ends[:-1]), strict=True))
-        readouts, found = dict(zip(order, played, strict=True)), []
-        for number, (each, _) in enumerate(jobs):
-            both = [readouts[number, direction] for direction in (0, 1)]
-            steps = np.array([own["steps"] for own in both])
-            self.budget.spend(steps.size, steps.sum())
+        edited, found = np.split(log.by_episode()[1].numpy(), ends[:-1]), []
+        for (each, _), both in zip(jobs, np.argsort(order).reshape(-1, 2), strict=True):
+            scores = self.scores(played[arm] for arm in both)
+            steps = np.array([played[arm]["steps"] for arm in both])
+            self.budget.spend(steps)
             if isinstance(each, Parts | Layers | Inputs):
-                found.append(Runs(self.scores(both), steps, each.share * steps))
+                found.append(Runs(scores, steps, each.share * steps))
                 continue
-            held = [edited[number, 0], edited[number, 1] ^ (not isinstance(each, Choices))]
+            held = [edited[both[0]], edited[both[1]] ^ (not isinstance(each, Choices))]
             firsts = (steps.cumsum(axis=1) - steps).astype(int)
             handed = [np.add.reduceat(*own, dtype=float) for own in zip(held, firsts, strict=True)]
-            found.append(Runs(self.scores(both), steps, np.array(handed), held))
+            found.append(Runs(scores, steps, np.array(handed), held))
         return found

@@ -10,9 +10,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.sparse.csgraph import connected_components
 
-from hookedmesa.analyses.diff.candidates import Choices, Clause, Inputs, Parts, Rule
-from hookedmesa.analyses.diff.signals import Table
-from hookedmesa.analyses.diff.visits import Visits
+from hookedmesa.analyses.diff.hybrids import Choices, Clause, Inputs, Parts, Rule
+from hookedmesa.analyses.diff.visits import Table, Visits
 
 Values = Float[np.ndarray, " row"]
 Chosen = Bool[np.ndarray, " row"]
@@ -68,7 +67,6 @@ class Proposer:
         self.table = _finite(visits.table)
         self._orders = np.argsort(self.table, axis=0, kind="stable").T
         self.varied: list[int] = np.flatnonzero(np.ptp(self.table, axis=0)).tolist()
-        self.everywhere = np.ones(len(self.table), dtype=bool)
         splits = self.splits(visits.disagreement, [c for c in self.varied if c != self.time])
         # Those on which the disagreement depends most come first.
         self.columns = [split.clause.column for split in splits[:MOST_SIGNALS]]
@@ -100,7 +98,8 @@ class Proposer:
         """The rule of one or two clauses that best picks out high values of `target`."""
         fits: dict[Rule, float] = {}
         for fit, clause in self.splits(target, columns)[:3]:
-            fits[Rule.of(clause)], pair = fit, [clause]
+            fits[Rule.of(clause)] = fit
+            pair = [clause]
             for _ in range(3):
                 inner = self.splits(target, columns, pair[0].holds(self.table))
                 pair = [split.clause for split in inner[:1]] + pair[:1]
@@ -114,15 +113,15 @@ class Proposer:
         while len(found) < most and target.any() and (rule := self.box(target, columns)):
             if rule in found or (fit := self.fit(rule, target)) < 0.02:
                 break
-            found[rule], inside = fit, rule.holds(self.table)
-            target = np.where(inside, 0.0, target)
+            found[rule] = fit
+            target = np.where(rule.holds(self.table), 0.0, target)
         return found
 
     def at_quantile(
         self, column: int, quantile: float, below: bool = True, within: Chosen | None = None
     ) -> Clause | None:
         """The clause that holds on about that share of the rows `within`."""
-        values = np.sort(self.table[self.everywhere if within is None else within, column])
+        values = np.sort(self.table[:, column] if within is None else self.table[within, column])
         cuts = np.flatnonzero(values[1:] > values[:-1])
         if not len(cuts):
             return None
@@ -141,7 +140,7 @@ class Proposer:
         for factor in factors:
             for clause in rule.clauses:
                 others = [other for other in rule.clauses if other != clause]
-                within = others[0].holds(self.table) if others else self.everywhere
+                within = others[0].holds(self.table) if others else np.ones(len(self.table), bool)
                 share = clause.holds(self.table)[within].sum() / max(1, within.sum())
                 odds = factor * share / (1 - share + factor * share)
                 if new := self.at_quantile(clause.column, odds, clause.below, within):

@@ -1,10 +1,11 @@
 """What `diff` found, and how that is shown. It imports no torch, so saved runs open quickly."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
 
 import pandas as pd
 
@@ -35,6 +36,8 @@ Call = Literal["no-gap", "localized", "partial", "spread", "actions-differ"]
 Kind = Literal["region", "time", "action", "input", "weights"]
 _CONTROLS = ("control_rescue", "control_break")
 _PLAIN = ("kind", "sentence", "confirmed", "condition", "seeds")
+_ANSWER = ("call", "sentence", "names", "readout", "better", "means")
+_DESCRIBED = ("description", "direction", "gap_seeds", "not_searched")
 
 
 def _stored_estimate(stored: Any, name: str) -> Estimate:
@@ -74,25 +77,21 @@ class Finding:
         return min(both, default=0.0)
 
     def row(self) -> dict[str, object]:
-        numbers = {
-            k: v for name, score in self.scores.items() for k, v in score.columns(name).items()
-        }
-        return {name: getattr(self, name) for name in _PLAIN} | numbers
+        row = {name: getattr(self, name) for name in _PLAIN}
+        for name, score in self.scores.items():
+            row |= score.columns(name)
+        return row
 
     def to_json(self) -> dict[str, object]:
         return self.row() | dict(self.where)
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
-        scores = {
-            name: _stored_estimate(stored, name) for name in stored if f"{name}_low" in stored
-        }
+        scores = {key: _stored_estimate(stored, key) for key in stored if f"{key}_low" in stored}
         taken = {*_PLAIN, *(k for name, score in scores.items() for k in score.columns(name))}
         where = {key: value for key, value in stored.items() if key not in taken}
-        kind, sentence, confirmed, condition, seeds = (stored[name] for name in _PLAIN)
-        return cls(
-            kind, str(sentence), confirmed is True, str(condition), int(seeds), scores, where
-        )
+        kind, text, confirmed, condition, seeds = (stored[name] for name in _PLAIN)
+        return cls(kind, str(text), confirmed is True, str(condition), int(seeds), scores, where)
 
 
 def _share(finding: Finding, name: str) -> str:
@@ -102,68 +101,51 @@ def _share(finding: Finding, name: str) -> str:
     return text if math.isfinite(score.high - score.low) else f"{text} [any]"
 
 
-def _hand_overs(found: Sequence[tuple[int, Finding]], better: str, worse: str) -> Block:
-    rows = [
-        (
-            f"{place}. {finding.condition}",
-            percent(finding.scores["share"].value),
-            *(_share(finding, name) for name in ("rescue", "break")),
-            "/".join(number(100 * finding.scores[name].value, 0) for name in _CONTROLS) + "%",
-            "yes" if finding.confirmed else "no",
-        )
-        for place, finding in found
-    ]
-    terms = {
+def _cells(place: int, finding: Finding, better: str, worse: str, verb: str) -> dict[str, str]:
+    """A finding's row in its table, by column."""
+    row, scores, name = finding.row(), finding.scores, f"{place}. {finding.condition}"
+    if "disagreement" in scores:
+        share, held = (share_with_interval(row, each) for each in ("share", "disagreement"))
+        return {"where": name, "of the steps [95%]": share, "of the disagreement [95%]": held}
+    if finding.kind == "input":
+        cells = {
+            "scrambled input": name,
+            f"{better} {verb}": with_interval(row, "better_loss"),
+            f"{worse} {verb}": with_interval(row, "worse_loss"),
+        }
+    else:
+        cells = {
+            "handed over": name,
+            "share": percent(scores["share"].value),
+            "rescue": _share(finding, "rescue"),
+            "break": _share(finding, "break"),
+            "random": "/".join(number(100 * scores[each].value, 0) for each in _CONTROLS) + "%",
+        }
+    return cells | {"confirmed": "yes" if finding.confirmed else "no"}
+
+
+def _tables(found: Sequence[Finding], better: str, worse: str, verb: str) -> list[Block]:
+    """The first finding's table is the evidence, and any other is a detail."""
+    groups: dict[tuple[str, ...], list[list[str]]] = {}
+    for place, finding in enumerate(found, start=1):
+        cells = _cells(place, finding, better, worse, verb)
+        groups.setdefault(tuple(cells), []).append([*cells.values()])
+    explained = {
         "share": "how much was handed over, of the steps, actions or weights",
         "rescue": f"the gap closed when {worse} plays and {better} takes over just that",
         "break": f"the gap opened when {better} plays and {worse} takes over just that",
         "random": "rescue/break when as much is handed over at random",
         "confirmed": "it carries clearly more than its share, and than random",
     }
-    if any(cell.endswith("[any]") for row in rows for cell in row[2:4]):
-        terms["[any]"] = "on these seeds the gap is too uncertain to put bounds on a share of it"
-    header = ("handed over", "share", "rescue", "break", "random", "confirmed")
-    return table("Tested on fresh seeds, with 95% intervals", header, rows, terms)
-
-
-def _reliance(found: Sequence[tuple[int, Finding]], better: str, worse: str, verb: str) -> Block:
-    rows = [
-        (
-            f"{place}. {finding.condition}",
-            *(with_interval(finding.row(), name) for name in ("better_loss", "worse_loss")),
-            "yes" if finding.confirmed else "no",
-        )
-        for place, finding in found
-    ]
-    header = ("scrambled input", f"{better} {verb}", f"{worse} {verb}", "confirmed")
-    return table("Tested on fresh seeds, with 95% intervals", header, rows)
-
-
-def _disagreements(found: Sequence[tuple[int, Finding]]) -> Block:
-    rows = [
-        (
-            f"{place}. {finding.condition}",
-            *(share_with_interval(finding.row(), name) for name in ("share", "disagreement")),
-        )
-        for place, finding in found
-    ]
-    return table("", ("where", "of the steps [95%]", "of the disagreement [95%]"), rows)
-
-
-def _tables(found: Sequence[Finding], better: str, worse: str, verb: str) -> list[Block]:
-    """The first finding's table is the evidence, and any others are details."""
-    groups: dict[str, list[tuple[int, Finding]]] = {}
-    for place, finding in enumerate(found, start=1):
-        score = next(n for n in ("rescue", "better_loss", "share") if n in finding.scores)
-        groups.setdefault(score, []).append((place, finding))
     blocks = []
-    for score, own in groups.items():
-        if score == "rescue":
-            blocks.append(_hand_overs(own, better, worse))
-        elif score == "better_loss":
-            blocks.append(_reliance(own, better, worse, verb))
-        else:
-            blocks.append(_disagreements(own))
+    for header, rows in groups.items():
+        terms = explained if "rescue" in header else {}
+        if any(cell.endswith(" [any]") for row in rows for cell in row[1:]):
+            terms["[any]"] = (
+                "on these seeds the gap is too uncertain to put bounds on a share of it"
+            )
+        title = "Tested on fresh seeds, with 95% intervals" if "confirmed" in header else ""
+        blocks.append(table(title, header, rows, terms))
     return [*blocks[:1], *as_detail(blocks[1:])]
 
 
@@ -262,20 +244,10 @@ class DiffResult(Result):
         return {"findings.csv": pd.DataFrame(rows, columns=None if rows else _PLAIN)}
 
     def findings(self) -> dict[str, object]:
-        plain: tuple[str, ...] = (
-            "call",
-            "sentence",
-            "names",
-            "readout",
-            "better",
-            "means",
-            "description",
-        )
-        plain += ("direction", "gap_seeds", "not_searched")
-        found = {"findings": [finding.to_json() for finding in self.found]}
-        found["failed"] = [each._asdict() for each in self.failed]
-        numbers = self.gap.columns("gap") | self.spent._asdict()
-        return {name: getattr(self, name) for name in plain} | numbers | found
+        found = {name: getattr(self, name) for name in (*_ANSWER, *_DESCRIBED)}
+        found |= self.gap.columns("gap") | self.spent._asdict()
+        found["findings"] = [finding.to_json() for finding in self.found]
+        return found | {"failed": [each._asdict() for each in self.failed]}
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
@@ -317,10 +289,8 @@ class DiffResult(Result):
             rule = "Such a candidate is set aside, and such an episode of a control is a tie."
             blocks.append(Block("note", f"The simulator failed in {tests}. {rule}"))
         if self.not_searched:
-            text = (
-                f"The search began where the actions differ most, and did not try "
-                f"{listing(self.not_searched)}."
-            )
+            left = listing(self.not_searched)
+            text = f"The search began where the actions differ most, and did not try {left}."
             blocks.append(Block("text", text, detail=self.call == "localized"))
         blocks += _described(self.description)
         if self.spent.budget:
@@ -340,15 +310,17 @@ class DiffResult(Result):
         for finding in (each for each in self.found if each.kind == "input" and each.confirmed):
             losses = [finding.scores[name].value for name in ("better_loss", "worse_loss")]
             side = self._ahead if losses[0] > losses[1] else 1 - self._ahead
-            channels = finding.where["channels"]
-            # `trace` follows a loss, and numbers channels within each array of a Dict.
-            traceable = max(losses) > 0 and "[" not in finding.condition
-            if traceable and isinstance(channels, list) and self.run.policies[side].hidden_layers:
-                options = ("--corrupt", ",".join(map(str, channels)), "--with", "resample")
-                purpose = f"To find the units that carry {finding.condition}"
-                return [
-                    Suggestion(purpose, "trace", (side,), (*options, "--readout", self.readout))
-                ]
+            # `trace` follows a loss through a network.
+            if max(losses) <= 0 or not self.run.policies[side].hidden_layers:
+                continue
+            # It takes the labels, whereas in a grid it would read a number as a whole plane.
+            labels = cast(list[str], finding.where["labels"])
+            corrupt = ",".join(re.sub(r"^channel (\d+)$", r"\1", label) for label in labels)
+            options = ["--corrupt", corrupt, "--with", "resample", "--readout", self.readout]
+            if self.direction and (self.readout, self.direction) != ("return", "higher"):
+                options += ["--better", self.direction]
+            purpose = f"To find the units that carry {finding.condition}"
+            return [Suggestion(purpose, "trace", (side,), tuple(options))]
         return []
 
     def figures(self) -> Figures:

@@ -8,25 +8,28 @@ from typing import Unpack
 
 import numpy as np
 
-from hookedmesa.analyses.common import DRAWN_SEEDS, describe_run, pictures_of
-from hookedmesa.analyses.diff.budget import check_budget
-from hookedmesa.analyses.diff.candidates import Inputs, Rule
-from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, comparing
-from hookedmesa.analyses.diff.confirm import CARRIES, RUNS, Scored, confirm, telling_score
-from hookedmesa.analyses.diff.hybrids import DIRECTIONS, swappable_layers
-from hookedmesa.analyses.diff.pictures import Plots, best_seeds, both_alone, with_finding
+from hookedmesa.analyses.common import describe_run
+from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, check_budget, comparing
+from hookedmesa.analyses.diff.confirm import CARRIES, RUNS, confirm, telling_score
+from hookedmesa.analyses.diff.hybrids import Inputs, Rule, swappable_layers
+from hookedmesa.analyses.diff.pictures import (
+    plot_disagreement,
+    plot_finding,
+    plot_frames,
+    plot_gap,
+    plot_paths,
+    replays_of,
+)
 from hookedmesa.analyses.diff.proposals import Proposer
-from hookedmesa.analyses.diff.ranking import hand_over_merit
 from hookedmesa.analyses.diff.result import DiffResult, Finding, Spent
-from hookedmesa.analyses.diff.search import Search
-from hookedmesa.analyses.diff.signals import Signals, UserSignal
-from hookedmesa.analyses.diff.visits import Survey, Visits
+from hookedmesa.analyses.diff.search import Search, hand_over_merit
+from hookedmesa.analyses.diff.visits import Signals, Survey, UserSignal, Visits, disagreement
 from hookedmesa.analyses.diff.wording import Wording, description, last_takeover, likeness
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions
-from hookedmesa.interventions.intervention import Agent, Intervened
+from hookedmesa.interventions.intervention import Agent
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import percent
 from hookedmesa.stats.ratios import mean_estimate, ratio_estimate
@@ -57,19 +60,17 @@ def _gap_alone(pair: Pair[Agent], compared: Comparison) -> DiffResult:
         description=description(compared),
         direction={1: "higher", -1: "lower", None: None}[words.direction],
         gap_seeds=len(compared.gaps),
-        pictures={"gap": partial(Plots(words, [], {}).gap, compared.readouts)},
-        replays=[both_alone(compared)],
+        pictures={"gap": partial(plot_gap, words, compared.readouts)},
+        replays=[replays_of(compared)],
     )
 
 
-def _standing(
-    finding: Finding, rivals: Sequence[tuple[Finding, Scored]]
-) -> tuple[bool, bool, bool, float]:
+def _standing(finding: Finding, rivals: Sequence[Finding]) -> tuple[bool, bool, bool, float]:
     """A few layers that carry the gap come first, since they name a cause inside the network."""
     if finding.kind == "input":
         return finding.confirmed, False, False, -math.inf
     # All that is lost, which is more than the gap if the worse policy wins some back elsewhere.
-    proven = [each.scores for each, _ in rivals if each.confirmed and each.kind != "input"]
+    proven = [each.scores for each in rivals if each.confirmed and each.kind != "input"]
     whole = max([1.0, *(min(each["rescue"].low, each["break"].low) for each in proven)])
     rescue, breaking, share = (finding.scores[name].value for name in ("rescue", "break", "share"))
     carries = finding.carries >= CARRIES
@@ -87,31 +88,26 @@ def _with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> 
     nominees = search.nominees(swappable_layers(hybrids.sides, plan.one_run), plan.only_weights)
     scored = confirm(compared, nominees, hybrids.budget.left)
     ranked = [(words.finding(each), each) for each in scored if each.failed_on is None]
-    ranked = sorted(ranked, key=lambda both: _standing(both[0], ranked), reverse=True)
+    rivals = [finding for finding, _ in ranked]
+    ranked.sort(key=lambda both: _standing(both[0], rivals), reverse=True)
     found = [finding for finding, _ in ranked]
     call, answer = words.call(found, search)
 
-    plots = Plots(words, search.proposer.columns, search.ranking.guesses)
     pictures: Figures = {}
     mixes = {}
     for place, (finding, each) in enumerate(ranked):
         name, candidate = f"finding-{place + 1}", each.candidate
-        pictures[name] = partial(plots.finding, finding, each)
+        pictures[name] = partial(plot_finding, words, search.proposer.columns, finding, each)
         if isinstance(candidate, Rule) and hybrids.visits.signals.components is not None:
-            pictures[f"{name}-frames"] = partial(plots.frames, candidate)
+            pictures[f"{name}-frames"] = partial(plot_frames, words, candidate)
         if not isinstance(candidate, Inputs):
             mixes[place] = {
                 way: hybrids.agent(candidate, number, f"{way} of {names[1 - number]}")
-                for number, way in enumerate(DIRECTIONS)
+                for number, way in enumerate(("rescue", "break"))
             }
     if 0 in mixes and not plan.only_weights:
-        alone = [
-            Intervened(side, [], name) for side, name in zip(hybrids.sides, names, strict=True)
-        ]
-        first = ranked[0][1]
-        best = hybrids.trial.on(first.seeds[i] for i in best_seeds(first)[:DRAWN_SEEDS])
-        drawn = pictures_of([*alone, mixes[0]["rescue"]], best)
-        pictures |= {f"finding-1-{name}": draw for name, draw in drawn.items()}
+        paths = plot_paths(compared, ranked[0][1], mixes[0]["rescue"])
+        pictures |= {f"finding-1-{name}": draw for name, draw in paths.items()}
     return replace(
         result,
         call=call,
@@ -123,7 +119,7 @@ def _with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> 
         # The first picture opens the page, where an unconfirmed finding would pass for the answer.
         pictures=result.pictures | pictures if call == "spread" else pictures | result.pictures,
         hybrids=mixes,
-        replays=[with_finding(compared, ranked[0][1])] if ranked else result.replays,
+        replays=[replays_of(compared, ranked[0][1] if ranked else None)],
     )
 
 
@@ -136,10 +132,8 @@ def _disagreement(rule: Rule, words: Wording) -> Finding:
         "disagreement": ratio_estimate(by_episode(inside * differ), by_episode(differ)),
     }
     kind, condition, place, _, where = words.phrase(rule)
-    share, held = (percent(np.nan_to_num(score.value)) for score in scores.values())
-    sentence = (
-        f"The actions disagree {place}: {share} of the steps hold {held} of the disagreement."
-    )
+    part, held = (percent(np.nan_to_num(score.value)) for score in scores.values())
+    sentence = f"The actions disagree {place}: {part} of the steps hold {held} of the disagreement."
     return Finding(kind, sentence, False, condition, len(set(visits.episodes)), scores, where)
 
 
@@ -150,39 +144,34 @@ def _compare_actions(
     Rules are fitted on one half of it, and measured on the other."""
     halves = trial.held_out() if len(trial.seeds) >= 4 else (trial, trial)
     surveys = [[Survey(pair.sides, side, half) for side in (0, 1)] for half in halves]
-    signals = Signals.of(surveys[1][0].steps, trial.env.channel_names, users, pair.sides)
-    measured, fitted = (Visits.of(first, second, signals) for first, second in surveys)
+    signals = Signals(surveys[1][0].steps, trial, users, pair.sides)
+    measured, fitted = (Visits(first, second, signals) for first, second in surveys)
     proposer = Proposer(fitted)
-    words = Wording(
-        *pair.names, trial.env.judging.main_readout, None, measured, trial.env.max_steps
-    )
+    readout = trial.env.judging.main_readout
+    words = Wording(*pair.names, readout, None, measured, trial.env.max_steps)
     rules = {}
     for rule in proposer.peeled(fitted.disagreement, proposer.columns, MOST_RULES):
         finding = _disagreement(rule, words)
         if finding.scores["disagreement"].value > telling_score(finding.scores["share"].value):
             rules[rule] = finding
     found = list(rules.values())
-    whole = replace(measured, actions=np.hstack([measured.actions, fitted.actions]))
-    agreements = [
-        np.concatenate([s[side].totals[words.readout] for s in surveys]) for side in (0, 1)
-    ]
-    plots = Plots(words, proposer.columns, {})
-    sentences = [*(finding.sentence for finding in found[:1]), likeness(whole), NOT_BEHAVIOUR]
+    actions = np.hstack([measured.actions, fitted.actions])
+    agreements = np.hstack([[each.totals[readout] for each in both] for both in surveys])
+    plot = partial(plot_disagreement, words, proposer.columns)
+    sentences = [finding.sentence for finding in found[:1]]
     if found and halves[0] is halves[1]:
-        sentences.insert(
-            1, "That was fitted on the same steps: the recording is too short to split."
-        )
+        sentences.append("That was fitted on the same steps: the recording is too short to split.")
     return DiffResult(
         describe_run(pair.sides, trial),
-        "actions-differ" if whole.disagreement.any() else "no-gap",
-        " ".join(sentences),
+        "actions-differ" if disagreement(actions, fitted.discrete).any() else "no-gap",
+        " ".join([*sentences, likeness(actions, fitted.discrete), NOT_BEHAVIOUR]),
         pair.names,
         words.readout,
         None,
         (float(agreements[0].mean()), float(agreements[1].mean())),
         mean_estimate(agreements[0] - agreements[1]),
         found,
-        pictures={f"finding-{n}": partial(plots.disagreement, r) for n, r in enumerate(rules, 1)},
+        pictures={f"finding-{n}": partial(plot, r) for n, r in enumerate(rules, 1)},
     )
 
 
@@ -193,9 +182,10 @@ def diff_pair(
     if isinstance(trial.env, RecordedObservations):
         return _compare_actions(pair, trial, plan.signals)
     with comparing(pair, trial, plan, known) as compared:
-        result, budget = _gap_alone(pair, compared), compared.hybrids.budget
+        result = _gap_alone(pair, compared)
         if compared.is_real:
             result = _with_findings(result, compared, plan)
+    budget = compared.budget
     return replace(result, spent=Spent(budget.spent, budget.total, budget.steps))
 
 

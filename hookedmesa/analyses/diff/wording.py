@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Shaped
 
-from hookedmesa.analyses.diff.candidates import Candidate, Choices, Inputs, Layers, Parts, Rule
 from hookedmesa.analyses.diff.comparison import Comparison
 from hookedmesa.analyses.diff.confirm import CARRIES, SMALLEST_EFFECT, Scored
-from hookedmesa.analyses.diff.hybrids import Both
+from hookedmesa.analyses.diff.hybrids import Candidate, Choices, Inputs, Layers, Parts, Rule
 from hookedmesa.analyses.diff.result import Call, Failure, Finding, Kind
 from hookedmesa.analyses.diff.search import Search
-from hookedmesa.analyses.diff.visits import Visits
+from hookedmesa.analyses.diff.visits import Visits, disagreement
 from hookedmesa.analyses.search import first_failure
 from hookedmesa.errors import option
 from hookedmesa.reports.document import amounts, listing, percent
@@ -59,9 +59,10 @@ class Wording:
         if not compared.is_real:
             most = compared.gap.high
             missed = f"A gap of up to {amounts(most)[0]} could have been missed. " if most else ""
+            alike = likeness(self.visits.actions, self.visits.discrete)
             return (
                 f"{self.better} and {self.worse} do not measurably differ on {self.readout} "
-                f"({ahead} and {behind}, {seeds}). {missed}{likeness(self.visits)}"
+                f"({ahead} and {behind}, {seeds}). {missed}{alike}"
             )
         means = f"{ahead} against {behind} {seeds}"
         if self.direction is None:
@@ -115,7 +116,7 @@ class Wording:
                 text, deed = f"the weights of {listing(shown)}", "giving {own} those of {other}"
                 return Phrase("weights", text, f"in {text}", deed, {"layers": list(names)})
         signals = self.visits.signals
-        labels = [signals.channel_labels[column] for column in candidate.columns]
+        labels = [signals.labels[column] for column in candidate.columns]
         channels = [signals.channels[column] for column in candidate.columns]
         return Phrase("input", listing(labels), "", "", {"channels": channels, "labels": labels})
 
@@ -123,13 +124,12 @@ class Wording:
         losses = [(scores["better_loss"], self.better), (scores["worse_loss"], self.worse)]
         # A policy that gains from losing a channel was misled by it, which is reliance too.
         (larger, more), (smaller, less) = sorted(losses, key=lambda each: -abs(each[0].value))
-        first, second = (
-            f"{'lowers' if fall >= 0 else 'raises'} {name}'s {what}by {amounts(abs(fall))[0]}"
-            for fall, name, what in (
-                (larger.value * (self.direction or 1), more, f"{self.readout} "),
-                (smaller.value * (self.direction or 1), less, ""),
-            )
-        )
+
+        def change(loss: Estimate, what: str) -> str:
+            verb = "lowers" if loss.value * (self.direction or 1) >= 0 else "raises"
+            return f"{verb} {what} by {amounts(abs(loss.value))[0]}"
+
+        first, second = change(larger, f"{more}'s {self.readout}"), change(smaller, f"{less}'s")
         test = f"scrambling that input {first}, and {second}"
         if not scored.confirmed:
             return f"No difference in reliance on {condition} is confirmed: {test}."
@@ -151,9 +151,7 @@ class Wording:
         return ""
 
     def _hand_over(self, scored: Scored, phrase: Phrase, scores: Mapping[str, Estimate]) -> str:
-        said = {
-            name: percent(s.value) if np.isfinite(s.value) else "-" for name, s in scores.items()
-        }
+        said = {name: percent(score.value) for name, score in scores.items()}
         place = phrase.place
         if isinstance(scored.candidate, Rule | Choices):
             place += f" ({said['share']} of the steps)"
@@ -169,14 +167,15 @@ class Wording:
 
     def finding(self, scored: Scored) -> Finding:
         phrase, scores = self.phrase(scored.candidate), scored.estimates()
-        if isinstance(scored.candidate, Inputs):
-            sentence = self._reliance(scored, phrase.condition, scores)
-            phrase = phrase._replace(where={**phrase.where, MORE_TO_LOSE: scored.had_more_to_lose})
+        kind, condition, _, _, where = phrase
+        if kind == "input":
+            sentence = self._reliance(scored, condition, scores)
+            where = {**where, MORE_TO_LOSE: scored.had_more_to_lose}
         else:
             sentence = self._hand_over(scored, phrase, scores)
-        kind, condition, _, _, where = phrase
-        seeds = len(scored.seeds)
-        return Finding(kind, sentence, scored.confirmed, condition, seeds, scores, where)
+        return Finding(
+            kind, sentence, scored.confirmed, condition, len(scored.seeds), scores, where
+        )
 
     def failures(self, search: Search, scored: Sequence[Scored]) -> list[Failure]:
         def test(candidate: Candidate) -> str:
@@ -224,12 +223,12 @@ class Wording:
         return "partial", first.sentence + left + swaps
 
 
-def likeness(visits: Visits) -> str:
-    apart = float(visits.disagreement.mean())
+def likeness(actions: Shaped[np.ndarray, "2 row part"], discrete: bool) -> str:
+    apart = float(disagreement(actions, discrete).mean())
     if apart == 0:
         return "They act alike in every state that was compared."
     verb = "They act nearly alike" if apart < NEARLY_ALIKE else "They do not act alike"
-    if visits.discrete:
+    if discrete:
         return f"{verb}: in the same states, {percent(apart)} of their choices differ."
     return f"{verb}: in the same states, their actions are {percent(apart)} of their spread apart."
 
@@ -242,21 +241,23 @@ def _concentration(gaps: Sample) -> str:
     return f"{holding} of {len(gaps)} seeds hold 90% of the gap, and {ahead} go the other way."
 
 
-def _endings(steps: Both, words: Wording) -> Iterator[str]:
-    if all((each == words.max_steps).all() for each in steps):
-        yield f"Every episode of both policies lasts the full {words.max_steps:,} steps."
+def _endings(compared: Comparison) -> Iterator[str]:
+    limit = compared.hybrids.trial.env.max_steps
+    if (compared.steps == limit).all():
+        yield f"Every episode of both policies lasts the full {limit:,} steps."
         return
-    for name, each in zip((words.better, words.worse), steps, strict=True):
-        early = each[each < words.max_steps]
+    for name, each in zip(compared.names, compared.steps, strict=True):
+        early = each[each < limit]
         when = f", typically at step {np.median(early):,.0f}" if len(early) else ""
         part = percent(len(early) / len(each))
-        yield f"{name} ends {part} of its episodes before the limit of {words.max_steps:,}{when}."
+        yield f"{name} ends {part} of its episodes before the limit of {limit:,}{when}."
 
 
 def _reward_terms(compared: Comparison) -> Iterator[str]:
-    (better, worse), count = (each.terms for each in compared.surveys), len(compared.searched)
-    # A term that one policy is never paid may be missing from its `info`.
-    both = {k: [t.get(k, np.zeros(count)) for t in (better, worse)] for k in {**better, **worse}}
+    surveys, count = compared.hybrids.visits.surveys, len(compared.searched)
+    both = {
+        key: [s.total(key, count) for s in surveys] for key in surveys[0].sums | surveys[1].sums
+    }
     means = {
         key: (float(a.mean()), float(b.mean()))
         for key, (a, b) in both.items()
@@ -273,7 +274,7 @@ def _reward_terms(compared: Comparison) -> Iterator[str]:
 
 def description(compared: Comparison) -> list[str]:
     """What the two policies do by themselves. None of it tests a cause."""
-    lines = [*_endings(compared.steps, Wording.of(compared)), *_reward_terms(compared)]
+    lines = [*_endings(compared), *_reward_terms(compared)]
     if compared.is_real and compared.hybrids.trial.env.repeats:
         return [_concentration(compared.gaps), *lines]
     return lines

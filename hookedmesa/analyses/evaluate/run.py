@@ -8,7 +8,7 @@ from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.evaluate.result import Evaluation, Evaluations
 from hookedmesa.analyses.several import joined_runs
 from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.selection import by_seed, typical_replays
+from hookedmesa.analyses.watch.replays import by_seed, typical_replays
 from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import TrialOptions, prepare_agents
 from hookedmesa.errors import check_count

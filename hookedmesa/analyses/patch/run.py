@@ -21,8 +21,13 @@ from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.findings import PatchFindings
 from hookedmesa.analyses.watch.playback import ANY_UNIT, ShownAgent
-from hookedmesa.analyses.watch.replays import Replays
-from hookedmesa.analyses.watch.selection import by_seed, clearest_seed, each_alone, typical_replays
+from hookedmesa.analyses.watch.replays import (
+    Replays,
+    by_seed,
+    clearest_seed,
+    each_alone,
+    typical_replays,
+)
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.comparison import ActionComparison

@@ -12,7 +12,7 @@ from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import tested_columns
 from hookedmesa.analyses.steer.result import SteeringResult
 from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.selection import by_seed, each_alone, typical_replays
+from hookedmesa.analyses.watch.replays import by_seed, each_alone, typical_replays
 from hookedmesa.directions.basis import Basis
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import TrialOptions, prepare

@@ -10,14 +10,13 @@ import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.common import describe_run, listed
-from hookedmesa.analyses.diff.budget import check_budget, seeds_from
-from hookedmesa.analyses.diff.comparison import DiffPlan
+from hookedmesa.analyses.diff.comparison import DiffPlan, check_budget, seeds_from
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.run import diff_pair
-from hookedmesa.analyses.diff.signals import UserSignal
+from hookedmesa.analyses.diff.visits import UserSignal
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.timeline.result import TimelineResult
-from hookedmesa.analyses.watch.selection import each_alone, typical_replays
+from hookedmesa.analyses.watch.replays import each_alone, typical_replays
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare_agents

@@ -35,8 +35,7 @@ from hookedmesa.analyses.trace.scoring import (
 )
 from hookedmesa.analyses.trace.search import rank_units, smallest_sets
 from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.replays import Replays
-from hookedmesa.analyses.watch.selection import by_seed, each_alone, edited_replays
+from hookedmesa.analyses.watch.replays import Replays, by_seed, each_alone, edited_replays
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name

@@ -8,16 +8,16 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Shaped
 from PIL import Image, ImageOps
 
+from hookedmesa.analyses.watch.playback import Playback
 from hookedmesa.envs.simulators import Env, Factory
 
 FRAME_BOX, MUJOCO_PIXELS = (360, 300), 300
@@ -26,14 +26,7 @@ MOST_FRAMES = 100
 RENDER_SECONDS = 3.0
 PATIENCE_SECONDS = 15.0
 # JPEGs in base64, by step.
-Film = dict[int, str]
-
-
-class Script(NamedTuple):
-    """An episode to film. Its rewards tell whether it went the same way again."""
-
-    actions: Sequence[Shaped[np.ndarray, "..."]]
-    rewards: Float[np.ndarray, " step"]
+Frames = dict[int, str]
 
 
 def _jpeg(pixels: Shaped[np.ndarray, "height width ..."]) -> str:
@@ -42,7 +35,7 @@ def _jpeg(pixels: Shaped[np.ndarray, "height width ..."]) -> str:
     return base64.b64encode(stream.getvalue()).decode()
 
 
-def observed_films(episodes: Sequence[Mapping[int, Shaped[np.ndarray, "..."]]]) -> list[Film]:
+def observed_frames(episodes: Sequence[Mapping[int, Shaped[np.ndarray, "..."]]]) -> list[Frames]:
     """From observations of any range, all on one scale of brightness."""
     every = [picture for pictures in episodes for picture in pictures.values()]
     low = min([0.0, *(float(each.min()) for each in every)])
@@ -50,13 +43,13 @@ def observed_films(episodes: Sequence[Mapping[int, Shaped[np.ndarray, "..."]]]) 
     return [{n: _jpeg((p - low) * (255 / span)) for n, p in own.items()} for own in episodes]
 
 
-def within(films: Sequence[Film], most_bytes: int) -> list[Film]:
+def within(episodes: Sequence[Frames], most_bytes: int) -> list[Frames]:
     """With frames left out evenly, until they fit."""
-    size = sum(len(frame) for film in films for frame in film.values())
+    size = sum(len(frame) for frames in episodes for frame in frames.values())
     if size <= most_bytes:
-        return list(films)
-    halved = [{step: film[step] for step in sorted(film)[::2]} for film in films]
-    return within(halved, most_bytes) if halved != films else [{} for _ in films]
+        return list(episodes)
+    halved = [{step: frames[step] for step in sorted(frames)[::2]} for frames in episodes]
+    return within(halved, most_bytes) if halved != episodes else [{} for _ in episodes]
 
 
 def _offscreen(env: Env) -> Env:
@@ -74,22 +67,23 @@ def _offscreen(env: Env) -> Env:
     return env
 
 
-def _film(env: Env, seed: int, script: Script, stride: int) -> Film:
-    space, steps, rewards, spent = env.action_space, len(script.actions), [], 0.0
+def _render(env: Env, seed: int, playback: Playback, stride: int) -> Frames:
+    space, steps = env.action_space, playback.length
+    rewards, spent = [], 0.0
     env.reset(seed=seed)
-    film = {0: _jpeg(np.asarray(env.unwrapped.render()))}
-    for number, row in enumerate(script.actions, start=1):
+    frames = {0: _jpeg(np.asarray(env.unwrapped.render()))}
+    for number, row in enumerate(playback.rows["action"][:steps], start=1):
         action = row.astype(space.dtype).reshape(space.shape or ())
         sent = action.item() if isinstance(space, gymnasium.spaces.Discrete) else action
         rewards.append(float(env.step(sent)[1]))
         in_time = spent <= RENDER_SECONDS * (0.1 + number / steps)
         if number == steps or (number % stride == 0 and in_time):
             began = time.process_time()
-            film[number] = _jpeg(np.asarray(env.unwrapped.render()))
+            frames[number] = _jpeg(np.asarray(env.unwrapped.render()))
             spent += time.process_time() - began
-    if not np.allclose(rewards, script.rewards):
+    if not np.allclose(rewards, playback.line("reward")):
         raise RuntimeError("the episode went differently when it was rendered")
-    return film
+    return frames
 
 
 def _isolate() -> None:
@@ -104,60 +98,48 @@ def _isolate() -> None:
         os.environ.setdefault("MUJOCO_GL", "egl")
 
 
-def _shoot(
-    factory: Factory,
-    seed: int,
-    scripts: Sequence[Script],
-    pipe: Connection,
-    parents_end: Connection,
-) -> None:
-    # Held open here, it would keep this process waiting for a parent that has died.
-    parents_end.close()
-    _isolate()
-    stride = math.ceil(max(len(script.actions) for script in scripts) / MOST_FRAMES)
+def _rendered(factory: Factory, seed: int, playbacks: Sequence[Playback]) -> list[Frames] | str:
+    stride = math.ceil(max(each.length for each in playbacks) / MOST_FRAMES)
+    # A MuJoCo renderer that is collected blanks the next one's frames, so all are kept.
+    episodes, used = [], []
     try:
-        # A MuJoCo renderer that is collected blanks the next one's frames, so all are kept.
-        films, used = [], []
-        for script in scripts:
+        for playback in playbacks:
             with factory() as env:
                 if "rgb_array" not in env.unwrapped.metadata.get("render_modes", ()):
-                    return pipe.send("it has no rgb_array mode")
+                    return "it has no rgb_array mode"
                 used.append(env)
-                films.append(_film(_offscreen(env), seed, script, stride))
-        pipe.send(films)
+                episodes.append(_render(_offscreen(env), seed, playback, stride))
     # It is anyone's renderer.
     except Exception as error:
-        pipe.send(str(error).partition("\n")[0][:160].rstrip(".") or type(error).__name__)
+        return str(error).partition("\n")[0][:160].rstrip(".") or type(error).__name__
+    return episodes
 
 
-def start_filming(
-    factory: Factory, seed: int, scripts: Sequence[Script], replay_seconds: float, among: int
-) -> Callable[[], list[Film] | str]:
-    """Its result waits for the films, and gives the reason if there are none.
-
-    It shares the processors with `among` - 1 others.
-    """
+def render(
+    factory: Factory, seed: int, playbacks: Sequence[Playback], replay_seconds: float
+) -> list[Frames] | str:
+    """Each episode's frames, or the reason why there are none."""
     if "fork" not in multiprocessing.get_all_start_methods():
-        return lambda: "rendering needs Linux or macOS"
+        return "rendering needs Linux or macOS"
     # A fork has the user's environment as it is, whether or not it can be pickled or imported.
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=_shoot, args=(factory, seed, scripts, theirs, ours), daemon=True)
+
+    def work() -> None:
+        # Held open here, it would keep this process waiting for a parent that has died.
+        ours.close()
+        _isolate()
+        theirs.send(_rendered(factory, seed, playbacks))
+
+    child = context.Process(target=work, daemon=True)
     child.start()
     theirs.close()
-    deadline = time.monotonic() + among * (PATIENCE_SECONDS + 2 * replay_seconds)
-
-    def wait() -> list[Film] | str:
-        try:
-            if not ours.poll(max(0.0, deadline - time.monotonic())):
-                return "its renderer took too long"
-            films: list[Film] | str = ours.recv()
-            return films
-        except EOFError:
-            return "its renderer crashed"
-        finally:
-            child.kill()
-            child.join()
-            ours.close()
-
-    return wait
+    try:
+        is_done = ours.poll(PATIENCE_SECONDS + 2 * replay_seconds)
+        return ours.recv() if is_done else "its renderer took too long"
+    except EOFError:
+        return "its renderer crashed"
+    finally:
+        child.kill()
+        child.join()
+        ours.close()

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Unpack
 
 from hookedmesa.analyses.common import describe_run
-from hookedmesa.analyses.diff.budget import check_budget
-from hookedmesa.analyses.diff.comparison import DiffPlan
-from hookedmesa.analyses.diff.signals import UserSignal
+from hookedmesa.analyses.diff.comparison import DiffPlan, check_budget
+from hookedmesa.analyses.diff.visits import UserSignal
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.analyses.patch.run import (
     PatchPlan,

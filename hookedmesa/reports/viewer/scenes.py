@@ -4,7 +4,7 @@ import base64
 import json
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Protocol, Self, get_args, get_origin
 
@@ -113,35 +113,30 @@ class ViewerOptions:
     @classmethod
     def of(cls, seeds: Iterable[int], units: Mapping[str, Iterable[int]]) -> Self:
         try:
-            choice = cls(_whole(seeds), {site: _whole(own) for site, own in units.items()})
+            options = cls(_whole(seeds), {site: _whole(own) for site, own in units.items()})
         except (TypeError, AttributeError):
             raise InputError(
                 "Give seeds as a list of whole numbers, and units as such lists by site."
             ) from None
-        if len(choice.seeds) > MOST_SEEDS or sum(map(len, choice.units.values())) > MOST_UNITS:
+        if len(options.seeds) > MOST_SEEDS or sum(map(len, options.units.values())) > MOST_UNITS:
             raise InputError(f"The viewer shows at most {MOST_SEEDS} seeds and {MOST_UNITS} units.")
-        return choice
+        return options
 
 
 class Replayable(Protocol):
     """Episodes that a result can replay."""
 
-    def check(self, choice: ViewerOptions) -> None:
+    def check(self, options: ViewerOptions) -> None:
         """Raise an InputError if it cannot be shown."""
 
-    def start(self, choice: ViewerOptions, among: int) -> Callable[[], list[Scene]]:
-        """Replay them, within 1 / `among` of the page. Frames render until the result is called."""
+    def scenes(self, options: ViewerOptions, among: int) -> list[Scene]:
+        """Replay them, within 1 / `among` of the page."""
 
 
-def start_replays(replays: Sequence[Replayable], choice: ViewerOptions) -> Callable[[], str]:
-    """As `Replayable.start`, for the first few. The result gives JSON, or "" without a scene."""
+def replayed(replays: Sequence[Replayable], options: ViewerOptions) -> str:
+    """The scenes of the first few as JSON, or "" without any."""
     shown, left = replays[:MOST_REPLAYS], len(replays) - MOST_REPLAYS
-    started = [each.start(choice, len(shown)) for each in shown]
-
-    def finish() -> str:
-        scenes = [scene for each in started for scene in each()]
-        if left > 0:
-            scenes.append(Scene(f"{left} more", "", [f"Only the first {len(shown)} are shown."]))
-        return scenes_text(json.dumps(scenes, default=vars)) if scenes else ""
-
-    return finish
+    scenes = [scene for each in shown for scene in each.scenes(options, len(shown))]
+    if left > 0:
+        scenes.append(Scene(f"{left} more", "", [f"Only the first {len(shown)} are shown."]))
+    return scenes_text(json.dumps(scenes, default=vars)) if scenes else ""
