@@ -16,6 +16,7 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, ClassVar, TypeVar
 
@@ -33,7 +34,16 @@ MAX_JOBS, MOST_BY_DEFAULT = 256, 16
 # An analysis runs many sweeps, and its workers wait this long for the next.
 IDLE_SECONDS = 5.0
 _LIBRARIES = sys.stdlib_module_names | {
-    *("hookedmesa", "numpy", "torch", "gymnasium", "ale_py", "minigrid", "cloudpickle"),
+    *(
+        "hookedmesa",
+        "hookedmesa_cli",
+        "numpy",
+        "torch",
+        "gymnasium",
+        "ale_py",
+        "minigrid",
+        "cloudpickle",
+    ),
     *("stable_baselines3", "sb3_contrib"),
 }
 _WHY = "It may have run out of memory, or the simulator may have crashed."
@@ -101,19 +111,21 @@ def users_modules(value: object, skipping: tuple[type, ...] = ()) -> set[str]:
 
 @contextmanager
 def sending_source_of(modules: Iterable[str]) -> Iterator[None]:
-    """Within this block, code that is not installed is pickled whole, as a cluster lacks it."""
-    own: list[ModuleType] = [
-        module
-        for name in modules
-        if (module := sys.modules.get(name.partition(".")[0]))
-        and "-packages" not in str(getattr(module, "__file__", None) or "-packages")
-    ]
+    """Within this block, code that is not installed is pickled as it now is, with its globals.
+
+    That is the code of these modules, and if there are any, of all in the current folder.
+    """
+    named, own = {name.partition(".")[0] for name in modules}, set[ModuleType]()
+    for name, module in list(sys.modules.items()) if named else ():
+        path = "." not in name and name not in _LIBRARIES and vars(module).get("__file__")
+        if path and "-packages" not in path and (name in named or Path.cwd() in Path(path).parents):
+            own.add(module)
     for module in own:
         cloudpickle.register_pickle_by_value(module)
     try:
         yield
     finally:
-        for module in set(own):
+        for module in own:
             cloudpickle.unregister_pickle_by_value(module)
 
 

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import gymnasium
@@ -136,8 +137,9 @@ class GymEnvironment(Environment):
         rows = ROWS_BY_SIMULATOR.get(family or "", self.max_rows)
         if sum(map(math.prod, observation_shapes(self))) > IMAGE_VALUES:
             rows = ROWS_IF_IMAGES
-        is_registered = family is not None and isinstance(self.factory.source, str)
-        self.copies_rows = is_registered and not users_modules(self.factory)
+        self.copies_rows = simulators.is_librarys(self.factory.spec) and not users_modules(
+            self.factory
+        )
         seconds = simulators.STEP_SECONDS.get(family or "", UNKNOWN_STEP_SECONDS)
         self.stepping = Stepping(self.copies_rows, seconds, rows)
         self._simulators = Simulators(self.factory, family if self.copies_rows else None)
@@ -157,11 +159,13 @@ class GymEnvironment(Environment):
         changes = self.factory.changes
         return super().settings() | ({"with": changes} if changes else {})
 
-    def on_one_instance(self) -> "GymEnvironment":
+    @contextmanager
+    def on_one_instance(self) -> Iterator["GymEnvironment"]:
         """The same, but an episode begins in the instance in which the last one ended."""
         other = copy.copy(self)
         other._simulators = Simulators(self.factory, None, reuses=True)
-        return other
+        with closing(other._simulators):
+            yield other
 
     def start(self, seeds: list[int], device: torch.device) -> Batch:
         setup = Setup(self._simulators, self._entries, self._functions, self.max_steps)

@@ -137,16 +137,21 @@ class Episode:
         self.results = [math.nan] * (len(setup.entries) + len(setup.functions) + len(self.found))
 
     def step(self, action: Any) -> float:
-        if self.replays or self.setup.functions:
-            self.past.actions.append(snapshot(action))
         try:
-            obs, reward, terminated, truncated, info = self.env.step(action)
-            reward = float(reward)
+            return self._step(action)
         # It is anyone's simulator, and its failure need cost no other episode.
         except (Exception, SystemExit) as error:
             self.running, self.info = False, {FAILURE: error}
             return math.nan
-        self.obs = obs.copy() if type(obs) is np.ndarray else snapshot(obs)
+
+    def _step(self, action: Any) -> float:
+        if self.replays or self.setup.functions:
+            self.past.actions.append(snapshot(action))
+        obs, paid, terminated, truncated, info = self.env.step(action)
+        reward = float(paid.item() if type(paid) is np.ndarray else paid)
+        # Some environments show nothing once they have ended.
+        if obs is not None:
+            self.obs = obs.copy() if type(obs) is np.ndarray else snapshot(obs)
         self.info = snapshot(info) if info else {}
         self.steps += 1
         for key, values in self.found.items():

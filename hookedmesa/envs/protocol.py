@@ -32,7 +32,7 @@ Stepped = tuple[Float[Tensor, " row"], Bool[Tensor, " row"]]
 class Batch(ABC):
     """Episodes in progress, one to a row. Nothing resets itself: rows that end are dropped.
 
-    Its methods are given tensors, and may return tensors or NumPy arrays.
+    Its methods may return tensors or NumPy arrays, and are given the kind that `observe` returns.
     """
 
     @abstractmethod

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 Env = gymnasium.Env[Any, Any]
 Factory = Callable[[], Env]
@@ -27,6 +28,15 @@ MOST_UNCOLLECTED = 512
 def family_of(env: Env) -> str | None:
     module = type(env.unwrapped).__module__
     return next((family for family in STEP_SECONDS if module.startswith(family)), None)
+
+
+def is_librarys(spec: EnvSpec | None) -> bool:
+    """Whether an id makes one of the known simulators itself, and nothing around it."""
+    if spec is None or spec.additional_wrappers:
+        return False
+    return str(getattr(spec.entry_point, "__module__", spec.entry_point)).startswith(
+        (*STEP_SECONDS,)
+    )
 
 
 @lru_cache(2)
@@ -60,7 +70,11 @@ class Simulators:
             _spares(self._id).append(env)
         else:
             env.close()
-            self._closed += 1
+            self._closed += self.family != CLASSIC
+
+    def close(self) -> None:
+        while _spares(self._id):
+            _spares(self._id).pop().close()
 
     def restores(self, env: Env) -> bool:
         """Whether `restored` can copy it. A saved Atari game lacks the action that may stick."""

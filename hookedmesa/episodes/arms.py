@@ -17,6 +17,7 @@ from hookedmesa.episodes.runner import (
     ControllerRunner,
     Move,
     NetworkRunner,
+    Packed,
     Runner,
     Values,
     joined,
@@ -143,11 +144,16 @@ def _cast(site: str, donated: Values, dtype: torch.dtype) -> Values:
 
 @dataclass
 class Runners:
-    """Makes them for a trial. Each network is fitted and packed once."""
+    """Makes them for a trial. Each network is fitted and packed once.
+
+    Attributes:
+        controllers: Those of the batch that is running.
+    """
 
     trial: Trial
     exact: bool = False
-    _ready: dict[HookedMesaPolicy, HookedMesaPolicy] = field(default_factory=dict)
+    controllers: list[ControllerRunner] = field(default_factory=list)
+    _ready: dict[HookedMesaPolicy, Packed] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Runners, (self.trial.on([]), self.exact)
@@ -159,10 +165,12 @@ class Runners:
         if isinstance(driver, Controller):
             if hooks:
                 raise InputError(f"{driver.info.name} is a controller, with no network to hook.")
-            return ControllerRunner(self.trial.fitted(driver), self.trial.env, self.trial.sample)
+            runner = ControllerRunner(self.trial.fitted(driver), self.trial.env, self.trial.sample)
+            self.controllers.append(runner)
+            return runner
         if driver not in self._ready:
-            fitted = self.trial.fitted(driver)
-            self._ready[driver] = fitted if self.exact else fitted.for_episodes()
+            plain = Packed(self.trial.fitted(driver), None) if self.exact else None
+            self._ready[driver] = plain or self.trial.packed(driver)
         return NetworkRunner(self._ready[driver], self.trial.sample, hooks)
 
     def of_arms(self, arms: Mapping[int, Arm], hooks: HookList) -> Runner:

@@ -5,7 +5,7 @@ import math
 import pickle
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from jaxtyping import Int
 from hookedmesa.envs.record import Moment, Readouts, join_readouts
 from hookedmesa.episodes.arms import Arm, Runners
 from hookedmesa.episodes.loop import Roster, Task, run_batch
-from hookedmesa.episodes.pairing import Evidence, RunAgainError, check_batch
+from hookedmesa.episodes.pairing import Evidence, RunAgainError, check_batch, stay_here
 from hookedmesa.episodes.watchers import Log, Watcher
 from hookedmesa.errors import InputError, option
 from hookedmesa.interventions.intervention import Intervened, members, weights_in
@@ -130,7 +130,7 @@ class Job:
         watchers = [each.blank() if isinstance(each, Log) else each for each in self.watchers]
         is_batch = len(batch) > 1 and env.repeats and not env.stepping.is_known
         if is_batch or not env.is_checked:
-            watchers.append(Evidence(keeps_actions=not env.stepping.is_known))
+            watchers.append(Evidence(env.stepping.is_known))
         arms = {number: self.arms[number] for number in np.unique(roster.arms).tolist()}
         moments = {p: self.moments[p] for p in roster.places.tolist() if p in self.moments}
         return Task(self.runners, arms, roster, moments, watchers, self.hooks, self.tolerant)
@@ -156,7 +156,7 @@ class Job:
         if not (is_known or trial.jobs or trial.dask):
             return
         with ExitStack() as stack:
-            stack.enter_context(sending_source_of(users if trial.dask else ()))
+            stack.enter_context(sending_source_of(users))
             try:
                 packed((self._task(batches[0]), self._agents if users else ()))
             # Only a user's object fails to pickle, and it may fail in any way.
@@ -164,17 +164,24 @@ class Job:
                 said = f"The environment or an agent cannot be sent to a worker: {error}."
                 if trial.dask is not None:
                     raise InputError(f"{said} Leave out {option('dask')}.") from error
-                env.stepping = replace(env.stepping, stays_here=True)
-                _log.warning("%s It uses one process.", said)
-                return
+                return stay_here(env, said)
             pool = open_workers(max(jobs, 1), trial.dask, forks=is_known, owner=env)
             tasks = (packed(self._task(batch)) for batch in batches)
-            for outcome in stack.enter_context(pool).in_order(_play_elsewhere, tasks):
+            outcomes = stack.enter_context(pool).in_order(_play_elsewhere, tasks)
+            for batch, outcome in zip(batches, outcomes, strict=True):
                 if isinstance(outcome, str):
                     if outcome:
                         _log.warning("A batch failed on a worker, and is run here. %s", outcome)
                     return
-                yield pickle.loads(outcome)
+                played: _Outcome = pickle.loads(outcome)
+                # What a worker imports for itself lacks whatever was changed in it since.
+                if users and batch is batches[0]:
+                    here = _play(self._task(batch[:1])).readouts
+                    if not np.isclose(
+                        here["return"][0], played.readouts["return"][0], equal_nan=True
+                    ):
+                        return stay_here(env, "An episode went otherwise on a worker.")
+                yield played
 
     def _attempt(self, label: str) -> list[tuple[np.ndarray, _Outcome]]:
         trial, batches, done = self.runners.trial, self._batches(), []
@@ -215,9 +222,9 @@ class Job:
                 except RunAgainError:
                     if self.is_tied_here:
                         raise InputError(
-                            f"Episodes of {env.name} turned out to affect one another, after your "
-                            "hooks had seen them. Pass a GymEnvironment or an Environment whose "
-                            "max_rows is set to 1."
+                            f"Episodes of {env.name} turned out to need running one at a time, "
+                            "after your hooks had seen them. Pass a GymEnvironment or an "
+                            "Environment whose max_rows is set to 1."
                         ) from None
         order = np.concatenate([batch for batch, _ in done]).argsort()
         joined = join_readouts([outcome.readouts for _, outcome in done])

@@ -1,6 +1,7 @@
 """The episode loop. It steps one batch."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -59,12 +60,18 @@ class Task:
     tolerant: bool = False
     failures: dict[int, str] = field(default_factory=dict)
 
-    def fail(self, place: int, why: str, error: BaseException | None = None) -> None:
+    def fail(
+        self,
+        place: int,
+        why: str,
+        error: BaseException | None = None,
+        kind: type[InputError] = InputError,
+    ) -> None:
         row = self.episodes.places.searchsorted(place)
         name, seed = self.arms[self.episodes.arms[row]].name, self.episodes.seeds[row]
         said = f"The episode of {name} on seed {seed} failed: {why}"
         if not self.tolerant:
-            raise error if isinstance(error, InputError) else InputError(said) from error
+            raise error if isinstance(error, InputError) else kind(said) from error
         self.failures.setdefault(place, said)
 
 
@@ -85,20 +92,24 @@ class _Scripts:
         return list(sent), torch.stack([*sent.values()] or [torch.zeros(())]).to(self._device)
 
 
+def _raised(error: BaseException) -> str:
+    return f"raised {type(error).__name__}: {str(error)[:300]}".rstrip(": .")
+
+
 def _without_broken(task: Task, step: Step, action: Values) -> tuple[Values, list[int]]:
     """The actions, with a harmless one for each that is no number, and the rows of those."""
     flat = action.reshape(len(action), -1)
     is_broken = (~flat.isfinite() | (flat == NO_CHOICE)).any(dim=1)
     rows: list[int] = is_broken.nonzero()[:, 0].tolist()
+    errors = ChainMap(*(each.batch.errors for each in task.runners.controllers))
     for row in rows:
-        why = f"its action at step {step.number} was NaN or infinite"
-        if not all(part[row].isfinite().all() for part in leaves(step.obs)):
-            task.fail(int(step.places[row]), f"{why}, as was part of its observation.")
-            continue
-        try:
-            task.fail(int(step.places[row]), f"{why}.")
-        except InputError as error:
-            raise NotFiniteError(*error.args) from None
+        place, why = int(step.places[row]), f"its action at step {step.number} was NaN or infinite"
+        if place in errors:
+            task.fail(place, f"at step {step.number}, it {_raised(errors[place])}.", errors[place])
+        elif not all(part[row].isfinite().all() for part in leaves(step.obs)):
+            task.fail(place, f"{why}, as was part of its observation.")
+        else:
+            task.fail(place, f"{why}.", kind=NotFiniteError)
     first = getattr(task.runners.trial.env.action_space, "start", 0)
     action = action.clone()
     action[is_broken] = torch.as_tensor(first).flatten().to(action)
@@ -110,7 +121,7 @@ def _blame_simulator(task: Task, step: Step, batch: Batch, broken: Bool[Tensor, 
         error = infos[row].get(FAILURE) if (infos := batch.infos()) else None
         why = "its reward was NaN or infinite"
         if error is not None:
-            why = f"the simulator raised {type(error).__name__}: {str(error)[:300]}".rstrip(": .")
+            why = f"the simulator or a readout {_raised(error)}"
         task.fail(int(step.places[row]), f"at step {step.number}, {why}.", error)
 
 
@@ -118,6 +129,7 @@ def run_batch(task: Task, advance: Advance = lambda steps: None) -> Readouts:
     """The readouts of its episodes."""
     trial, episodes = task.runners.trial, task.episodes
     env, device, started = trial.env, trial.device, len(episodes.places)
+    task.runners.controllers.clear()
     actor, scripts = task.runners.of_arms(task.arms, task.hooks), _Scripts(task)
     keep = [site for watcher in task.watchers for site in watcher.sites]
     watched = [(each, list(map(task.runners.of, each.followers))) for each in task.watchers]
@@ -186,5 +198,7 @@ def run_batch(task: Task, advance: Advance = lambda steps: None) -> Readouts:
                 batch.keep(kept)
                 places, arms, rows, seeds = places[kept], arms[kept], rows[kept], seeds[kept]
                 totals, running = totals[kept], running[kept]
+    for each_runner in task.runners.controllers:
+        each_runner.controller.finish(each_runner.batch)
     advance(started * (env.max_steps - number - 1))
     return readouts

@@ -5,18 +5,20 @@ not do, since they never reach what a good policy reaches.
 """
 
 import logging
+import random
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from hookedmesa.envs.gym_adapter import GymEnvironment
-from hookedmesa.envs.protocol import Batch, add_note
+from hookedmesa.envs.protocol import Batch, Environment, add_note
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.loop import Roster
 from hookedmesa.episodes.runner import Move
@@ -27,7 +29,11 @@ from hookedmesa.errors import InputError
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import leaves
 
-_SEEN, _INFO = "what was observed", "info "
+# How many of a batch's episodes there are for each that is played again, and how many must be
+# alike to show that the seed does nothing.
+ONE_IN, FEWEST_SEEDS = 16, 4
+_SEEN, _EARNED, _INFO = "what was observed", "what was earned", "info "
+_COUNTED = {"return", "steps"}
 _log = logging.getLogger("hookedmesa")
 Marks = dict[str, float]
 
@@ -44,15 +50,22 @@ def _numbers(info: Mapping[Any, Any], prefix: str = _INFO) -> Iterator[tuple[str
             yield from _numbers(value, f"{prefix}{key}.")
 
 
-def _marks(batch: Batch, with_infos: bool) -> dict[str, Float[np.ndarray, " row"]]:
+def _marks(
+    batch: Batch, reward: Float[Tensor, " row"], with_infos: bool
+) -> dict[str, Float[np.ndarray, " row"]]:
     """Numbers that stand for each row's step. Their sums stand for its episode."""
-    parts = (part.flatten(1).cpu().numpy() for part in leaves(batch.observe()))
-    seen = sum(np.nan_to_num(part, posinf=0, neginf=0).sum(axis=1, dtype=float) for part in parts)
-    marks = {_SEEN: np.asarray(seen)}
+    seen = np.hstack([part.flatten(1).cpu().numpy() for part in leaves(batch.observe())])
+    weighted = np.nan_to_num(seen, posinf=0, neginf=0) * np.linspace(1, 2, seen.shape[1])
+    marks = {_SEEN: weighted.sum(axis=1), _EARNED: reward.cpu().numpy()}
     for row, info in enumerate((with_infos and batch.infos()) or ()):
         for name, value in _numbers(info):
-            marks.setdefault(name, np.zeros_like(seen))[row] = value
+            marks.setdefault(name, np.zeros(len(seen)))[row] = value
     return marks
+
+
+def _global_streams() -> tuple[object, ...]:
+    state: Any = np.random.get_state()
+    return state[1].tobytes(), state[2:], random.getstate(), torch.get_rng_state().numpy().tobytes()
 
 
 class Played(NamedTuple):
@@ -62,25 +75,38 @@ class Played(NamedTuple):
 
 
 class Evidence(ActionLog):
-    """Of one batch: each episode's marks, and its actions if it may be played again."""
+    """Of one batch: each episode's marks, and if the environment is unknown, its actions too.
 
-    def __init__(self, keeps_actions: bool) -> None:
+    Attributes:
+        draws_globally: Whether a step drew from a random stream that all episodes share.
+    """
+
+    def __init__(self, is_known: bool) -> None:
         super().__init__()
-        self._keeps_actions = keeps_actions
+        self._is_known, self.draws_globally = is_known, False
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
-        if self._keeps_actions:
+        if not self._is_known:
             super().before(step, move, batch)
+            self._streams = _global_streams()
 
     def after(self, step: Step, reward: Float[Tensor, " row"], batch: Batch) -> None:
-        for name, values in _marks(batch, self._keeps_actions).items():
+        self.draws_globally |= not self._is_known and _global_streams() != self._streams
+        for name, values in _marks(batch, reward, not self._is_known).items():
             self.add(name, step.places.cpu().numpy(), values)
 
-    def of(self, roster: Roster, readouts: Readouts, row: int) -> Played:
-        place, (places, actions) = int(roster.places[row]), self.by_episode()
-        marks = {name: float(self.total(name, place + 1)[place]) for name in self.sums}
-        marks |= {name: float(column[row]) for name, column in readouts.items()}
-        return Played(int(roster.seeds[row]), actions[places == place], marks)
+    def marks(self, name: str, roster: Roster) -> Float[np.ndarray, " row"]:
+        return self.total(name, int(roster.places[-1]) + 1).take(roster.places)
+
+    def samples(self, roster: Roster, readouts: Readouts) -> Iterator[Played]:
+        """The best, the worst, the first that failed, and one in every few."""
+        earned, (places, actions) = self.marks(_EARNED, roster), self.by_episode()
+        ends = np.nan_to_num(earned).argmax(), np.nan_to_num(earned).argmin(), earned.argmax()
+        for row in dict.fromkeys([*range(0, len(earned), ONE_IN), *map(int, ends)]):
+            marks = {name: float(self.marks(name, roster)[row]) for name in self.sums}
+            if np.isfinite(readouts["return"][row]):
+                marks |= {name: float(readouts[name][row]) for name in readouts.keys() - _COUNTED}
+            yield Played(int(roster.seeds[row]), actions[places == roster.places[row]], marks)
 
 
 def _alone(trial: Trial, played: Played) -> Marks:
@@ -88,11 +114,11 @@ def _alone(trial: Trial, played: Played) -> Marks:
     with closing(start_batch(trial, [played.seed])) as batch:
         for action in played.actions:
             reward, ended = batch.step(action[None].to(trial.device))
-            marks.update({name: float(own[0]) for name, own in _marks(batch, True).items()})
-            marks.update({"return": float(reward[0]), "steps": 1})
+            marks.update({name: float(own[0]) for name, own in _marks(batch, reward, True).items()})
             if ended[0]:
                 break
-        return dict(marks) | {name: float(own[0]) for name, own in batch.readouts().items()}
+        readouts = {name: float(own[0]) for name, own in batch.readouts().items()}
+    return dict(marks) | {name: readouts[name] for name in readouts.keys() & played.marks}
 
 
 def _differing(trial: Trial, first: Marks, second: Marks) -> set[str]:
@@ -107,18 +133,12 @@ def _but_info(names: set[str]) -> set[str]:
     return {name for name in names if not name.startswith(_INFO)}
 
 
-def _are_one_episode(roster: Roster, readouts: Readouts, evidence: Evidence) -> bool:
-    seen = evidence.total(_SEEN, int(roster.places[-1]) + 1)[roster.places]
-    own = roster.arms == roster.arms[0]
-    marks = np.array([seen, *readouts.values()]).T[own]
-    return len(set(roster.seeds[own])) >= 4 and bool((marks == marks[0]).all())
-
-
 def _check_takes_its_seed(trial: Trial, first: Played | None, is_one_episode: bool) -> None:
     env = trial.env
     if first is not None and isinstance(env, GymEnvironment):
-        used = replace(trial, env=env.on_one_instance())
-        if _but_info(_differing(trial, _alone(used, first), _alone(used, first))):
+        with env.on_one_instance() as reused:
+            twice = [_alone(replace(trial, env=reused), first) for _ in range(2)]
+        if _but_info(_differing(trial, *twice)):
             cause = (
                 f"{env.name} gives another episode when one instance is reset twice with one seed, "
                 "and each episode here begins in a new instance."
@@ -135,45 +155,60 @@ def _check_takes_its_seed(trial: Trial, first: Played | None, is_one_episode: bo
         )
 
 
+def stay_here(env: Environment, reason: str) -> None:
+    env.stepping = replace(env.stepping, stays_here=True)
+    _log.warning("%s So the episodes run in one process.", reason)
+
+
+def _run_one_at_a_time(env: Environment, why: str) -> None:
+    env.max_rows = 1
+    add_note(env, f"Episodes of {env.name} were run one at a time, since {why}.")
+    raise RunAgainError
+
+
+def _does_not_repeat(env: Environment, rows: int) -> None:
+    env.repeats, env.is_checked = False, True
+    add_note(
+        env,
+        f"{env.name} does not repeat: the same seed and actions gave different episodes. Episodes "
+        "of one seed are therefore not paired, intervals hold that noise too, and these numbers "
+        "will differ from run to run.",
+    )
+    if rows > 1 and isinstance(env, GymEnvironment) and "max_rows" not in vars(env):
+        _run_one_at_a_time(
+            env,
+            "nothing shows that its instances leave one another alone. If they do, set max_rows on "
+            "a GymEnvironment of it",
+        )
+
+
 def check_batch(
     trial: Trial, roster: Roster, readouts: Readouts, evidence: Evidence, elsewhere: bool
 ) -> None:
     """Settle what the environment allows. Raises `RunAgainError` if the batch assumed more."""
-    env, sound = trial.env, np.flatnonzero(np.isfinite(readouts["return"]))
-    samples: Sequence[Played] = []
-    if not env.stepping.is_known and len(sound):
-        returns = readouts["return"][sound]
-        rows = dict.fromkeys(sound[np.array([0, returns.argmax(), returns.argmin()])].tolist())
-        samples = [evidence.of(roster, readouts, row) for row in rows]
+    env, rows = trial.env, len(roster.places)
+    if evidence.draws_globally and rows > 1 and env.stepping.seconds:
+        env.is_checked = False
+        _run_one_at_a_time(env, "it draws from a global random stream, and not from self.np_random")
+    samples = [] if env.stepping.is_known else list(evidence.samples(roster, readouts))
     for played in samples:
         again = _alone(trial, played)
-        if not (changed := _differing(trial, played.marks, again)):
-            continue
-        unsteady = _differing(trial, again, _alone(trial, played))
+        changed = _differing(trial, played.marks, again)
+        unsteady = _differing(trial, again, _alone(trial, played)) if changed else set[str]()
         if not _but_info(unsteady) and not changed - unsteady:
             continue
         if elsewhere:
-            env.stepping = replace(env.stepping, stays_here=True)
-            _log.warning("%s gives other episodes on a worker, so it uses one process.", env.name)
+            stay_here(env, f"{env.name} gives other episodes on a worker.")
             raise RunAgainError
-        if _but_info(unsteady) or len(roster.places) == 1:
-            env.repeats, env.is_checked = False, True
-            add_note(
-                env,
-                f"{env.name} does not repeat: the same seed and actions gave different episodes. "
-                "Episodes of one seed are therefore not paired, intervals hold that noise too, "
-                "and these numbers will differ from run to run.",
-            )
-            return
-        env.max_rows, env.is_checked = 1, True
-        add_note(
-            env,
-            f"Episodes of {env.name} affect one another, as they do through np.random or a class "
-            "attribute, so they were run one at a time. Each needs its own state and random stream "
-            "to run in a batch.",
-        )
-        raise RunAgainError
+        if _but_info(unsteady) or rows == 1:
+            return _does_not_repeat(env, rows)
+        env.is_checked = True
+        _run_one_at_a_time(env, "they affect one another, as through a class attribute or a file")
     if not env.is_checked:
-        is_one_episode = _are_one_episode(roster, readouts, evidence)
+        own = roster.arms == roster.arms[0]
+        marks = np.array([evidence.marks(_SEEN, roster), *readouts.values()]).T[own]
+        is_enough = len(set(roster.seeds[own])) >= FEWEST_SEEDS
+        is_one_episode = is_enough and bool((marks == marks[0]).all())
         _check_takes_its_seed(trial, samples[0] if samples else None, is_one_episode)
-        env.is_checked = len(set(roster.seeds[roster.arms == roster.arms[0]])) >= 4
+        env.is_checked = is_enough or env.max_rows < FEWEST_SEEDS
+    return None

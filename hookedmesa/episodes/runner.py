@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -25,6 +25,18 @@ from hookedmesa.policy.trees import Rows, count, take
 from hookedmesa.policy.wiring import Tap
 
 Values = Shaped[Tensor, "row ..."]
+# With fewer weights, working an action out is about as quick as looking it up.
+FEWEST_WEIGHTS_TO_LOOK_UP, MOST_OBSERVATIONS, MOST_OBSERVATION_BYTES = 2**18, 2**16, 512
+
+
+class Packed(NamedTuple):
+    """A policy that is fitted to its environment, with the actions that it is known to take.
+
+    Episodes of one seed meet the same observations until an intervention first parts them.
+    """
+
+    policy: HookedMesaPolicy
+    actions: dict[bytes, np.ndarray] | None
 
 
 class Move(NamedTuple):
@@ -95,7 +107,8 @@ class ControllerRunner(Runner):
         if controller.environment(env) is not env:
             raise InputError(f"{controller.info.name} has senses of its own, so it acts alone.")
         self.controller, self.has_state = controller, controller.has_memory
-        self._batch = Episodic(env.observation_space, env.action_space, sample, {})
+        self.needs_masks = controller.needs_masks
+        self.batch = Episodic(env.observation_space, env.action_space, sample)
         is_choice = isinstance(env.action_space, spaces.Discrete)
         shapes = {
             f"{OBSERVATION}.{key}".rstrip("."): space.shape or (1,)
@@ -122,7 +135,7 @@ class ControllerRunner(Runner):
             obs: Rows = {key: tap(f"{OBSERVATION}.{key}", part) for key, part in step.obs.items()}
         else:
             obs = tap(OBSERVATION, step.obs)
-        action = tap(ACTION, self.controller.act(step._replace(obs=obs), self._batch))
+        action = tap(ACTION, self.controller.act(step._replace(obs=obs), self.batch))
         return Move(action, {site: kept[site] for site in keep})
 
     def values(self, step: Step, wanted: Mapping[str, RowIndex]) -> dict[str, Values]:
@@ -131,19 +144,22 @@ class ControllerRunner(Runner):
         return {ACTION: self.move(step.only(wanted[ACTION])).action}
 
     def tell(self, step: Step, sent: Values, reward: Float[Tensor, " row"]) -> None:
-        self.controller.tell(step, sent, reward, self._batch)
+        self.controller.tell(step, sent, reward, self.batch)
 
 
 class NetworkRunner(Runner):
     """
     Args:
-        policy: It is fitted to the environment.
+        packed: The policy.
         sample: Whether it draws its actions.
         hooks: Besides those that are attached to it.
     """
 
-    def __init__(self, policy: HookedMesaPolicy, sample: bool, hooks: HookList = ()) -> None:
-        self.policy, self._samples = policy, sample
+    def __init__(self, packed: Packed, sample: bool, hooks: HookList = ()) -> None:
+        policy = self.policy = packed.policy
+        self._samples = sample
+        is_slow = sum(each.numel() for each in policy.net.parameters()) >= FEWEST_WEIGHTS_TO_LOOK_UP
+        self._known = packed.actions if is_slow and policy.device.type == "cpu" else None
         self.has_state, self.needs_masks = bool(policy.memories()), policy.head.masked
         self._passing = policy.attachments_for(hooks)
         self._hooked = bool(self._passing) or policy.has_hooks
@@ -217,7 +233,20 @@ class NetworkRunner(Runner):
         if stop == ACTION and (self._samples or step.mask is not None):
             own = step.only(rows)
             noise, mask = own.uniform if self._samples else None, own.mask
+        elif (
+            (start, stop) == (OBSERVATION, ACTION) and self._known is not None and _is_small(value)
+        ):
+            return self._looked_up(value, self._known)
         return self.policy.run(value, {}, None, noise, mask, start, stop).result
+
+    def _looked_up(self, obs: Values, known: dict[bytes, np.ndarray]) -> Values:
+        if len(known) > MOST_OBSERVATIONS:
+            known.clear()
+        keys = [row.tobytes() for row in obs.numpy()]
+        if new := {key: row for row, key in enumerate(keys) if key not in known}:
+            actions = self.policy.run(obs[list(new.values())], {}).result
+            known.update(zip(new, actions.numpy(), strict=True))
+        return torch.from_numpy(np.array([known[key] for key in keys]))
 
     def _in_order(self, sites: Collection[str]) -> list[str]:
         return sorted(sites, key=lambda site: (self.policy.stops[site], site == ACTION))
@@ -258,6 +287,10 @@ class NetworkRunner(Runner):
         if isinstance(order, slice):
             return carried
         return torch.empty_like(carried).index_copy_(0, order, carried)
+
+
+def _is_small(obs: Rows) -> TypeGuard[Tensor]:
+    return isinstance(obs, Tensor) and obs[0].nbytes <= MOST_OBSERVATION_BYTES
 
 
 def _instead(value: Values, _: Values) -> Values:

@@ -8,11 +8,12 @@ import torch
 from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
+from hookedmesa.envs.gym_batch import snapshot
 from hookedmesa.envs.protocol import Batch, Stepped
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.policy.step import Info
-from hookedmesa.policy.trees import Rows, take
+from hookedmesa.policy.trees import Rows, leaves, take
 
 
 class _Through(Batch):
@@ -45,7 +46,7 @@ class _UsersBatch(_Through):
 
     def __init__(self, inner: Batch, rows: int) -> None:
         super().__init__(inner)
-        self._rows = rows
+        self._rows, self._takes_tensors = rows, bool(leaves(inner.observe()))
 
     def _given(self, what: str, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -59,14 +60,18 @@ class _UsersBatch(_Through):
         return own[:, None] if what == "observe" and own.ndim == 1 else own
 
     def infos(self) -> Sequence[Info] | None:
-        return self._inner.infos()
+        return snapshot(self._inner.infos())  # type: ignore[no-any-return]
+
+    def _own_kind(self, value: Tensor) -> Any:
+        return value.clone() if self._takes_tensors else value.numpy(force=True).copy()
 
     def step(self, action: Shaped[Tensor, "row ..."]) -> Stepped:
-        reward, ended = (self._given("step", part) for part in self._inner.step(action.clone()))
+        stepped = self._inner.step(self._own_kind(action))
+        reward, ended = (self._given("step", part) for part in stepped)
         return reward.double(), ended.bool()
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
-        self._inner.keep(rows)
+        self._inner.keep(self._own_kind(rows))
         self._rows = len(rows)
 
 

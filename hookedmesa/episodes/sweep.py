@@ -34,7 +34,7 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.hooks import HookList
 from hookedmesa.policy.step import Step
 
-PILOT_SEEDS, LISTED_FAILURES = 4, 3
+PILOT_SEEDS, LISTED_FAILURES = 8, 3
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def check_pairing(agent: Agent, trial: Trial) -> None:
         if isinstance(driver, HookedMesaPolicy) and driver.has_hooks:
             driver = copy.deepcopy(driver)
             driver.reset_hooks(including_permanent=True)
-        seeds = list(dict.fromkeys([*trial.seeds, *range(PILOT_SEEDS)]))[:PILOT_SEEDS]
+        seeds = list(dict.fromkeys(trial.seeds))[:PILOT_SEEDS]
         pilot = replace(trial.on(seeds), jobs=1, dask=None, notes=[])
         _run([_completed([], driver, pilot, {})], pilot, is_pilot=True, tolerant=True)
 
@@ -123,13 +123,22 @@ def _run(
     for _, alike in groupby(enumerate(arms), key=lambda numbered: id(numbered[1].env)):
         group = dict(alike)
         first, own = group[min(group)], roster.only(np.flatnonzero(np.isin(numbers, [*group])))
-        there = replace(trial, env=first.env)
+        there = replace(trial, env=first.env, seeds=own.seeds.tolist())
         job = Job(Runners(there, exact), group, own, moments, watchers, hooks, tolerant)
         if not (first.env.is_checked or is_pilot) and (moments or job.is_tied_here):
             check_pairing(first.agent, there)
         if moments and not first.env.repeats:
             raise InputError(f"{first.env.name} does not repeat, so no arm can branch in it.")
-        readouts, failed = job.run(label)
+        try:
+            readouts, failed = job.run(label)
+        except InputError as error:
+            # The episode may have been broken by another, as when one closes what all use.
+            rows_before = first.env.max_rows
+            if error.__cause__ is not None and not is_pilot:
+                check_pairing(first.agent, there)
+            if first.env.max_rows == rows_before:
+                raise
+            readouts, failed = job.run(label)
         parts = {name: np.split(c, counts[[*group]].cumsum()[:-1]) for name, c in readouts.items()}
         found += [dict(zip(parts, own, strict=True)) for own in zip(*parts.values(), strict=True)]
         failures += failed

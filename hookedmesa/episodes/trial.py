@@ -19,7 +19,7 @@ from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.envs.recordings import MARKERS, Arrays
 from hookedmesa.envs.resolve import EnvSource, GymOptions, refuse_gym_options, resolve_environment
-from hookedmesa.episodes.runner import check_can_sample
+from hookedmesa.episodes.runner import Packed, check_can_sample
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.arrays import read_arrays
 from hookedmesa.formats.sources import PolicySource, load_policy
@@ -103,6 +103,8 @@ class Trial:
     dask: str | None = None
     better: str | None = None
     notes: list[str] = field(default_factory=list, compare=False)
+    # An analysis's own copies never change, so what is worked out for them holds for every sweep.
+    _own: dict[HookedMesaPolicy, Packed] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, *policies: Agent, **options: Unpack[TrialOptions]) -> Self:
@@ -188,6 +190,13 @@ class Trial:
             check_can_sample(driver)
         return driver if isinstance(driver, Controller) else self.env.fit(driver)
 
+    def packed(self, policy: HookedMesaPolicy) -> Packed:
+        fitted = self.fitted(policy)
+        return self._own.get(fitted) or Packed(fitted.for_episodes(), {})
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_own": {}}
+
 
 def seeds_in(env: Environment, count: int | None = None, start: int | None = None) -> list[int]:
     """So many in a row. A recording's seeds are the indices of its episodes."""
@@ -267,7 +276,10 @@ def prepare_agents(
             return replace(agent, policy=fitted(agent.policy))
         return trial.fitted(agent)  # type: ignore[type-var]
 
-    return trial, list(map(fitted, agents))
+    agents = list(map(fitted, agents))
+    networks = (each for each in agents if isinstance(each, HookedMesaPolicy))
+    trial._own.update({each: Packed(each.for_episodes(), {}) for each in networks})
+    return trial, agents
 
 
 def prepare(

@@ -17,7 +17,7 @@ from hookedmesa.formats.detect import read_policy
 from hookedmesa.formats.frameworks.checkpoint import encoder_of, head_named
 from hookedmesa.formats.normalizers import Normalizer, given_normalizer
 from hookedmesa.formats.options import LoadOptions
-from hookedmesa.policy.controllers import Controller, UsersController, method_of
+from hookedmesa.policy.controllers import Controller, Edited, UsersController, method_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.registry import REGISTRY, build
 
@@ -51,11 +51,17 @@ def _makes_the_agent(found: object) -> bool:
     return True
 
 
+def _made(make: Any, name: str) -> Any:
+    with user_code.running(name):
+        made = make()
+    # A closure cannot be copied, so each episode has one made for it.
+    return UsersController(made, make) if inspect.isfunction(made) else made
+
+
 def _from_user_code(reference: str, options: LoadOptions) -> HookedMesaPolicy | Controller:
     found = user_code.resolve(reference)
     if _makes_the_agent(found):
-        with user_code.running(reference):
-            found = found()
+        found = _made(found, reference)
     is_network = isinstance(found, nn.Module) and not isinstance(found, HookedMesaPolicy)
     if is_network and (options.head is not None or method_of(found) is None):
         options.refuse("activation", "module")
@@ -84,10 +90,12 @@ def _load(source: PolicySource, options: LoadOptions) -> HookedMesaPolicy | Cont
         options.refuse("obs_shape")
         return sb3.from_live_model(source, options)
     if not isinstance(source, str | Path):
+        if callable(source) and not isinstance(source, type) and _makes_the_agent(source):
+            return _load(_made(source, "Making the agent"), options)
         if method_of(source) is not None:
             return UsersController(source)
         kind = type(source).__name__
-        if hasattr(source, "interventions"):
+        if isinstance(source, Edited):
             raise InputError(_needs_network(source))
         raise InputError(
             f"A {kind} is not a policy. Wrap an nn.Module in HookedMesaPolicy, or pass a function "

@@ -11,7 +11,7 @@ from torch import Tensor
 from hookedmesa.envs.record import Episodes, Readouts
 from hookedmesa.errors import InputError
 from hookedmesa.formats.sources import load_agent
-from hookedmesa.policy.controllers import Controller
+from hookedmesa.policy.controllers import Controller, Edited
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.step import Step
 
@@ -20,7 +20,7 @@ Donor = Callable[[str, Step], Shaped[Tensor, "..."]]
 
 def as_agent(source: Any) -> Any:
     """An agent as it is, or whatever loads as one."""
-    if isinstance(source, HookedMesaPolicy | Controller) or hasattr(source, "interventions"):
+    if isinstance(source, HookedMesaPolicy | Controller | Edited):
         return source
     return load_agent(source)
 
@@ -109,7 +109,7 @@ class Resample:
     bank: Shaped[Tensor, "sample ..."]
 
     def __call__(self, site: str, step: Step) -> Shaped[Tensor, "row ..."]:
-        mixed = step.seeds * 1000003 + step.number * 7919
+        mixed = step.seeds.cpu().numpy() * 1000003 + step.number * 7919
         for _ in range(2):
             mixed = ((mixed >> 16) ^ mixed) % 2**32 * 0x45D9F3B % 2**32
-        return self.bank[(mixed % len(self.bank)).to(self.bank.device)]
+        return self.bank[torch.from_numpy(mixed % len(self.bank))]

@@ -40,14 +40,19 @@ def _by_onednn(weight: Float[Tensor, "out in"], bias: Tensor | None, finish: str
     laid_out = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 256)
     product = torch.ops.mkldnn._linear_pointwise.default
     bias = None if bias is None else bias.detach().contiguous()
+    return lambda x: cast(Tensor, product(x, laid_out, bias, finish, [], ""))
+
+
+def _padded(layers: Sequence[Layer]) -> Layer:
+    """oneDNN compiles and keeps a kernel, of nearly a megabyte, for each number of rows."""
 
     def run(x: Float[Tensor, "row in"]) -> Float[Tensor, "row out"]:
-        # oneDNN compiles and keeps a kernel, of nearly a megabyte, for each number of rows.
         rows = x.shape[0]
-        if not (spare := -rows % max(4, 1 << rows.bit_length() >> 4)):
-            return cast(Tensor, product(x, laid_out, bias, finish, [], ""))
-        padded = torch.constant_pad_nd(x, (0, 0, 0, spare))
-        return cast(Tensor, product(padded, laid_out, bias, finish, [], ""))[:rows]
+        if spare := -rows % max(4, 1 << rows.bit_length() >> 4):
+            x = torch.constant_pad_nd(x, (0, 0, 0, spare))
+        for layer in layers:
+            x = layer(x)
+        return x[:rows] if spare else x
 
     return run
 
@@ -93,7 +98,7 @@ class SameInAnyBatch(TorchFunctionMode):
             return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
         if name == "linear" and all(isinstance(p, nn.Parameter | None) for p in (weight, bias)):
             if (weight, bias) not in self._products:
-                self._products[weight, bias] = _by_onednn(weight, bias)
+                self._products[weight, bias] = _padded([_by_onednn(weight, bias)])
             rows = self._products[weight, bias](x.reshape(-1, x.shape[-1]))
             return rows.reshape(*x.shape[:-1], -1)
         return None
@@ -140,6 +145,8 @@ class Kernels:
 
     def _prepare(self, index: int, end: int, tapped: Collection[str]) -> list[Stage]:
         stages, chain = list[Stage](), positions(self._net)
+        # Products with no tap between them are padded once, and make one stage.
+        products: list[Layer] = []
         usual = _HAS_ONEDNN and all(map(_is_float32, self._net.parameters()))
         while index < end:
             (site, module), layer = chain[index], None
@@ -149,9 +156,14 @@ class Kernels:
                 fused = site not in tapped and _is_plain(following, nn.Tanh, nn.ReLU)
                 if (index, fused) not in self._layers:
                     self._layers[index, fused] = _linear(module, following if fused else None)
-                layer = self._layers[index, fused]
+                joins = bool(products) and stages[-1][0] not in tapped
+                products = [*(products if joins else ()), self._layers[index, fused]]
                 index += fused
-            elif packs and index and _is_plain(module, nn.Tanh):
+                stages[len(stages) - joins :] = [(chain[index][0], _padded(products))]
+                index += 1
+                continue
+            products = []
+            if packs and index and _is_plain(module, nn.Tanh):
                 # Digit for digit what the joined kernel gives.
                 layer = _tanh_from(lambda z: (2 * z).to_mkldnn().sigmoid().to_dense())
             elif module is not None and not _is_plain(module, *PASS_THROUGH):

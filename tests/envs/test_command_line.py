@@ -88,7 +88,7 @@ def test_readouts_from_info(tasks):
         (["--env", "tasks:Pendulum", "--info-readouts", "clok"], "it had: Parts, clock, text"),
         (["--env", "tasks:Pendulum", "--info-readouts", "text"], "not one number"),
         (["--env", "tasks:Pendulum", "--info-readouts", "clock:total"], "Unknown summary"),
-        (["--env", "Pendulum-v1", "--env-kwargs", "g=ten"], "the simulator raised TypeError"),
+        (["--env", "Pendulum-v1", "--env-kwargs", "g=ten"], "raised TypeError"),
         (["--frame-stack", "2"], "--frame-stack goes with a Gymnasium environment"),
         (["--observations", "a.npy", "--max-steps", "2"], "--max-steps goes with"),
     ],

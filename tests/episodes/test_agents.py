@@ -81,6 +81,11 @@ class Predicting:
         return np.tanh(state), state
 
 
+def integrating():
+    total = np.zeros(2)
+    return lambda obs: np.tanh(np.add(total, obs[:2], out=total))
+
+
 def begun(controller, method="__call__"):
     controller.reset()
     return getattr(controller, method)
@@ -100,6 +105,9 @@ def test_each_kind_of_agent_equals_a_plain_loop():
         (Integral(), integral),
         (Integral().__call__, integral),
         (Predicting(), integral),
+        (Predicting, integral),
+        (lambda: Integral(), integral),
+        (lambda: integrating(), integral),
         (chunks, plain_returns(planning)),
     ]:
         found = evaluate(agent, env=Walk, seeds=SEEDS).readouts["return"]
@@ -125,7 +133,7 @@ def test_a_live_model_is_an_agent():
     assert both.each[0].readouts["steps"].tolist() == both.each[1].readouts["steps"].tolist()
 
 
-stream = np.random.default_rng(0)
+stream, space = np.random.default_rng(0), gymnasium.spaces.Box(-1, 1, (1,))
 
 
 class OwnStream:
@@ -143,7 +151,9 @@ class OwnStream:
         lambda obs: [random.random()],
         lambda obs: torch.randn(1),
         lambda obs: stream.normal(size=1),
+        lambda obs: space.sample(),
         OwnStream(),
+        OwnStream,
     ],
 )
 def test_each_episode_has_its_own_random_stream(agent):
@@ -153,15 +163,25 @@ def test_each_episode_has_its_own_random_stream(agent):
     assert (np.random.get_state()[1] == before).all()
 
 
-def test_a_function_that_keeps_state_is_refused():
-    total = np.zeros(1)
+def test_state_that_episodes_would_share_is_refused():
+    class Averaging:
+        recent = deque(maxlen=3)  # noqa: RUF012
 
-    def integrating(obs):
-        total[:] += obs[2]
-        return total
+        def __call__(self, obs):
+            self.recent.append(obs[:2])
+            return np.mean(self.recent, axis=0)
 
-    with pytest.raises(InputError, match="Write it as a class"):
-        evaluate(integrating, seeds=4, **PENDULUM)
+    for agent in (integrating(), Averaging):
+        with pytest.raises(InputError, match="Write it as a class"):
+            evaluate(agent, env=Walk, seeds=4)
+
+
+def test_a_model_that_takes_masks_is_given_them():
+    def first_allowed(obs, action_masks):
+        return np.flatnonzero(action_masks)[-1]
+
+    episodes = rollout(first_allowed, range(4), env="Taxi-v4", max_steps=5)
+    assert (episodes.rewards[episodes.alive] > -10).all()
 
 
 @pytest.mark.parametrize(
@@ -171,7 +191,11 @@ def test_a_function_that_keeps_state_is_refused():
         (lambda obs: None, "Pendulum-v1", "gave None"),
         (lambda obs: 0.5, "CartPole-v1", "the actions are Discrete"),
         (lambda obs: 2, "CartPole-v1", "the actions are Discrete"),
-        (lambda obs: obs[9], "CartPole-v1", "lambda failed with IndexError"),
+        (
+            lambda obs: obs[9],
+            "CartPole-v1",
+            "lambda on seed 10000 failed: at step 0, it raised IndexError",
+        ),
         (steer, None, "does not say where it runs"),
         (object(), "CartPole-v1", "is not a policy"),
     ],

@@ -5,6 +5,7 @@ import time
 from itertools import count
 from typing import ClassVar
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -97,7 +98,9 @@ def test_without_repeats_only_what_needs_no_pairing_is_reported():
         def reset(self, *, seed=None, options=None):
             return super().reset(seed=next(other_seeds))
 
-    options = {"env": Unseeded, "seeds": 200}
+    options = {"env": GymEnvironment(Unseeded), "seeds": 200}
+    assert "one at a time" in str(evaluate(POLICY, env=Unseeded, seeds=4))
+    options["env"].max_rows = 256
     result = patch((POLICY, worse), **options)
     assert (result.audited.locus, result.registered) == ("net.3", None)
     assert "does not repeat" in " ".join(result.run.notes)
@@ -204,11 +207,11 @@ class Points(Batch):
         return self.place
 
     def step(self, action):
-        self.place[:, :2] += action.numpy() + [each.normal(size=2) for each in self.streams]
+        self.place[:, :2] += action + [each.normal(size=2) for each in self.streams]
         return -np.abs(self.place[:, 0]), np.abs(self.place[:, 1]) > 2
 
     def keep(self, rows):
-        self.place, self.streams = self.place[rows.numpy()], [self.streams[n] for n in rows]
+        self.place, self.streams = self.place[rows], [self.streams[n] for n in rows]
 
 
 class Plane(Environment):
@@ -261,3 +264,46 @@ def test_a_batch_that_loses_count_of_its_rows_is_named(monkeypatch):
     monkeypatch.setattr(Points, "keep", lambda self, rows: None)
     with pytest.raises(InputError, match=r"Points.observe gave shape \(8, 4\)"):
         evaluate(POLICY, env=Plane(), seeds=8)
+
+
+def test_a_rare_draw_from_a_global_stream_is_seen():
+    class Gusty(Walk):
+        def reset(self, *, seed=None, options=None):
+            np.random.seed(seed)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            self.state += np.random.normal() if self.np_random_seed == 5 else 0
+            return super().step(action)
+
+    found = evaluate(POLICY, env=Gusty, seeds=range(12)).readouts["return"]
+    assert found[5] == pytest.approx(alone(Gusty, 5), abs=1e-5)
+
+
+def test_an_instance_that_closes_what_the_others_use():
+    line = {"open": False}
+
+    class Connected(Walk):
+        def reset(self, *, seed=None, options=None):
+            line["open"] = True
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            assert line["open"]
+            return super().step(action)
+
+        def close(self):
+            line["open"] = False
+
+    found = evaluate(POLICY, env=Connected, seeds=range(6)).readouts["return"]
+    assert found == pytest.approx([alone(Walk, seed) for seed in range(6)], abs=1e-5)
+
+
+def test_an_id_of_ones_own_around_a_known_simulator_is_not_known():
+    gymnasium.register("Around-v0", "tests.episodes.test_pairing:around_cartpole")
+    assert not GymEnvironment("Around-v0").stepping.is_known
+    assert GymEnvironment("CartPole-v1").stepping.is_known
+
+
+def around_cartpole():
+    return gymnasium.make("CartPole-v1")

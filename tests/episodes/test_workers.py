@@ -164,10 +164,10 @@ def test_the_users_environment_is_built_anew_on_workers_and_checked(caplog, pool
     )
     plain = on_two("tables:make")["return"]
     assert pools == [False] and not caplog.text
-    # A new process does not know of this.
+    # A new process would not know of this, had it imported the module.
     sys.modules["tables"].SCALE = 2
     assert on_two("tables:make")["return"].tolist() == (2 * plain).tolist()
-    assert "gives other episodes on a worker" in caplog.text
+    assert not caplog.text
     stream = np.random.default_rng(0)
     drawn = on_two(lambda: Watched(lambda seed: stream.random()), info_readouts=["extra"])
     assert len(set(drawn["extra"])) == 16
