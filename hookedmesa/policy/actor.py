@@ -4,7 +4,6 @@ import copy
 import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -32,7 +31,7 @@ from hookedmesa.policy.sites import (
     is_critics,
 )
 from hookedmesa.policy.trees import Rows, Tree, count
-from hookedmesa.policy.wiring import Pass, Tap, Wiring
+from hookedmesa.policy.wiring import Pass, Tap, Wiring, keeping
 from hookedmesa.policy.wrapping import copied
 
 CRITIC_MEMORY = "critic.memory"
@@ -171,9 +170,9 @@ class Actor(nn.Module):
         wants_value = critic is not None and (whole or any(map(is_critics, taps)))
         wants_std = isinstance(distribution, Gaussian) and (whole or STD in taps or bool(noise))
         if wants_value:
-            taps = _also_reading(taps, parts["critic"].reads, read)
+            taps = keeping(taps, parts["critic"].reads, read)
         if wants_std and parts["distribution"].branch is not None:
-            taps = _also_reading(taps, parts["distribution"].branch.reads, read)
+            taps = keeping(taps, parts["distribution"].branch.reads, read)
 
         if start == OBSERVATION:
             encoder, dtype = parts["encoder"], self.dtype
@@ -195,7 +194,8 @@ class Actor(nn.Module):
                 stages = self.wiring.stages(self.net)[first:end]
         past = None
         if self.action_sites and own is not None:
-            past = PastAction(self.wiring, self.action_sites, taps, own)
+            again = Pass(self.net, (value,), self.memory)
+            past = PastAction(again, self.wiring, self.action_sites, taps, own)
             taps = past.taps
         with rounding:
             output, own = self.wiring.run(parts["net"], (value,), taps, self.memory, own, stages)
@@ -204,8 +204,8 @@ class Actor(nn.Module):
 
         action, centre, std = self._choose(output, taps, read, noise, mask, wants_std)
         if past is not None and own is not None:
-            again = Pass(self.net, (value,), self.memory)
-            own = past.state_after(again, self.head, action, output, own)
+            with rounding:
+                own = past.state_after(self.head, action, output, own)
         estimate = None
         if wants_value:
             estimate, others = self._estimate(taps, read, others)
@@ -221,7 +221,8 @@ class Actor(nn.Module):
         taps: Mapping[str, Tap],
     ) -> Float[Tensor, "row memory"] | None:
         """The next memory, had the module chosen `sent`. It is a pass, so it calls the taps."""
-        return self.run(obs, {**taps, ACTION: lambda _: sent}, memory).memory
+        whole = len(self.memories()) > 1
+        return self.run(obs, {**taps, ACTION: lambda _: sent}, memory, whole=whole).memory
 
     def _choose(
         self,
@@ -287,13 +288,3 @@ def _tapped(taps: Mapping[str, Tap], site: str, value: Tree) -> Tree:
     if type(value) is dict:
         value = {key: _tapped(taps, f"{site}.{key}", part) for key, part in value.items()}
     return taps[site](value) if site in taps else value
-
-
-def _also_reading(
-    taps: Mapping[str, Tap], sites: tuple[str, ...], read: dict[str, Tree]
-) -> dict[str, Tap]:
-    def keep(site: str, value: Tensor) -> Tensor:
-        read[site] = value = taps[site](value) if site in taps else value
-        return value
-
-    return {**taps, **{site: partial(keep, site) for site in sites}}

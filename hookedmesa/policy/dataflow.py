@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hookedmesa.policy.layers import CONVOLUTIONS, NOT_ACTIVATIONS, is_mlp, is_weighted
 from hookedmesa.policy.trees import Tree, leaves, mapped
-from hookedmesa.policy.wiring import Pass, Wiring
+from hookedmesa.policy.wiring import Pass, Wiring, keeping
 
 STEPS_TRIED = 6
 _COPIES = ("clone", "copy_", "_to_copy", "_unsafe_view")
@@ -120,16 +120,11 @@ def taped(run: Pass, wiring: Wiring) -> tuple[dict[str, Node], list[Node], list[
 def _decides_output(site: str, run: Pass, wiring: Wiring) -> bool:
     """Whether rows that swap this site swap their outputs, in later steps too."""
     own = swapped = run.first_state()
-    values: list[Tensor] = []
-
-    def keep(value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
-        values.append(value)
-        return value
-
+    kept: dict[str, Tensor] = {}
     for step in range(1 if own is None else STEPS_TRIED):
         turned = run._replace(inputs=mapped(partial(torch.roll, shifts=step, dims=0), run.inputs))
-        output, own = turned(wiring, {site: keep}, own)
-        patched, swapped = turned(wiring, {site: lambda _: values[-1].roll(1, 0)}, swapped)
+        output, own = turned(wiring, keeping({}, [site], kept), own)
+        patched, swapped = turned(wiring, {site: lambda _: kept[site].roll(1, 0)}, swapped)
         if not torch.allclose(patched, output.roll(1, 0), 1e-3, 1e-5, equal_nan=True):
             return False
     return True

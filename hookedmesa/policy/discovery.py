@@ -6,10 +6,9 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option, unknown_name
@@ -23,7 +22,7 @@ from hookedmesa.policy.past_action import action_sites
 from hookedmesa.policy.sites import Site, image_unit_axis
 from hookedmesa.policy.tracing import ROWS, trace
 from hookedmesa.policy.trees import Rows, Tree
-from hookedmesa.policy.wiring import Pass, Wiring
+from hookedmesa.policy.wiring import Pass, Wiring, keeping
 
 # One observation's shape by key, as `parts_of` keys an encoder's parts.
 Shapes = Mapping[str, tuple[int, ...]]
@@ -104,15 +103,10 @@ def _trace_actor(actor: Actor) -> Pass:
 def _trace_critic(actor: Actor, example: Rows, known: list[str]) -> Wiring:
     critic, read = actor.critic, dict[str, Tree]()
     assert critic is not None
-
-    def keep(site: str, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
-        read[site] = value
-        return value
-
     for site in critic.reads:
         if site not in known and site != named.NORMALIZED:
             raise unknown_name("site for the critic to read", site, known)
-    taps = {site: partial(keep, site) for site in critic.reads}
+    taps = keeping({}, critic.reads, read)
     with torch.no_grad():
         actor.run(example, taps, actor.first_memory(ROWS), start=named.NORMALIZED)
     try:

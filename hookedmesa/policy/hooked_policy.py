@@ -30,7 +30,7 @@ from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.memory import InitialState, Memory
 from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.trees import Tree, count, mapped
-from hookedmesa.policy.wiring import Tap
+from hookedmesa.policy.wiring import Tap, keeping
 from hookedmesa.registry import REGISTRY
 
 
@@ -304,13 +304,7 @@ class Call:
         return tap(self.shaped(value)).reshape(value.shape)
 
     def run(self, passing: Attachments, names: Collection[str], whole: bool = False) -> Outcome:
-        hooks, kept = self.policy.hook_taps(passing), self.kept
-
-        def keep(name: str, value: Tensor) -> Tensor:
-            kept[name] = value = hooks[name](value) if name in hooks else value
-            return value
-
-        taps = hooks | {name: partial(keep, name) for name in names}
+        taps = keeping(self.policy.hook_taps(passing), names, self.kept)
         if len(self.front) != 1:
             taps = {name: partial(self._with_front, tap) for name, tap in taps.items()}
         return self.policy.run(self.rows, taps, self.memory, mask=self.mask, whole=whole)

@@ -15,9 +15,11 @@ from torch import Tensor
 from hookedmesa.errors import InputError
 from hookedmesa.policy.dataflow import Node, Tape, taped, upstream
 from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.layers import RECURRENT
 from hookedmesa.policy.wiring import Pass, Tap, Wiring
 
-_MIXING = re.compile("mm$|mm_|mv$|matmul|linear|conv|einsum|embedding|rnn|gru|lstm|attention")
+_PRODUCTS = re.compile("mm$|mm_|mv$|matmul|linear|conv|einsum|embedding|attention")
+_WEIGHTED = re.compile(f"{_PRODUCTS.pattern}|rnn|gru|lstm")
 SECANT_STEPS = 40
 Outputs = Float[Tensor, "row output"]
 State = Float[Tensor, "row memory"]
@@ -37,7 +39,7 @@ def _earlier_forms(node: Node) -> list[Node]:
         pieces = [piece for piece in node.parents[0].parents if _is_computed(piece)]
         if same := [p for p in pieces if p.tensor.flatten().equal(node.tensor.flatten())]:
             return same[-1:]
-    while front and not _MIXING.search(node.operation):
+    while front and not _WEIGHTED.search(node.operation):
         node = max(front, key=lambda each: each.index)
         front.remove(node)
         # A choice among outputs is a form of them, though it is a single number.
@@ -76,9 +78,15 @@ def action_sites(run: Pass, wiring: Wiring) -> frozenset[str]:
     marks, output, state = taped(run, wiring)
     roots, forms = _remembered(output, state)
     if roots:
+        named = {name: node.index for name, node in marks.items() if node in forms}
+        # What a recurrent layer gives is its own memory, even where that is also the action.
+        last_read = max(node.index for node in upstream(state, forms) & forms)
+        for name in named.keys() & wiring.ports:
+            module = run.net.get_submodule(wiring.ports[name].path)
+            if isinstance(module, RECURRENT) and last_read <= named[name]:
+                return frozenset()
         first = min(root.index for root in roots)
-        later = [name for name, node in marks.items() if node in forms and node.index > first]
-        return frozenset([*later, wiring.prefix])
+        return frozenset([wiring.prefix, *(name for name in named if named[name] > first)])
     # No tape shows a way through NumPy or through Python's numbers.
     start = run.first_state()
     with Tape((run.inputs, start)) as tape:
@@ -142,57 +150,88 @@ def _solved(attempt: Callable[[Outputs], tuple[Outputs, State]], wanted: Outputs
     raise _cannot("its module could not have given that action. Let it remember what it returns")
 
 
+class Repeatable:
+    """A tap for several passes of one step. It is called again only for a new value."""
+
+    def __init__(self, tap: Tap) -> None:
+        self.tap = tap
+        self.first: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
+        if self.first is None:
+            self.first = (value, self.tap(value))
+        elif not value.equal(self.first[0]):
+            return self.tap(value)
+        return self.first[1]
+
+
+def _off_the_tape(tape: Tape, tap: Tap, value: Shaped[Tensor, "row ..."]) -> Tensor:
+    tape.paused = True
+    value.copy_(tap(value.clone()))
+    tape.paused = False
+    return value
+
+
+def _may_be_own_memory(
+    head: ActionHead, roots: list[Node], output: list[Node], before: list[Node], after: list[Node]
+) -> bool:
+    """Whether the roots build on the last state, and are kept in another form than the action.
+
+    `total = state + x; return k * total, total` may be an integrator, or the last action over k.
+    """
+    behind = upstream(roots)
+    products = {node for node in behind if _PRODUCTS.search(node.operation)}
+    if head.discrete or upstream(roots, products).isdisjoint(before):
+        return False
+    if not all(node.moves for node in upstream(output, roots) - set(roots)):
+        return True
+    squashed = {node for node in upstream(after, roots) if node.operation == "tanh"} - behind
+    return head.kind == "tanh" and not upstream(after, squashed).isdisjoint(roots)
+
+
 class PastAction:
     """One step of a module that remembers its action. Pass `taps` on in place of those given."""
 
     def __init__(
-        self, wiring: Wiring, sites: frozenset[str], taps: Mapping[str, Tap], state: State
+        self,
+        run: Pass,
+        wiring: Wiring,
+        sites: frozenset[str],
+        taps: Mapping[str, Tap],
+        state: State,
     ) -> None:
-        self._wiring, self._sites, self._given, self._state = wiring, sites, taps, state
-        self._seen: dict[str, tuple[Tensor, Tensor]] = {}
-        self.taps: dict[str, Tap] = {
-            **taps,
-            **{n: partial(self._noted, n) for n in taps if n in wiring.sites},
-        }
+        self._pass, self._wiring, self._sites, self._state = run, wiring, sites, state
+        self._inner = {name: Repeatable(taps[name]) for name in taps if name in wiring.sites}
+        self.taps = {**taps, **self._inner}
 
-    def _noted(self, site: str, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
-        self._seen[site] = value, self._given[site](value)
-        return self._seen[site][1]
-
-    def _again(self, tape: Tape, site: str, value: Shaped[Tensor, "row ..."]) -> Tensor:
-        """A tap is called again only for a new value, and leaves no trace on the tape."""
-        tape.paused = True
-        before, after = self._seen[site]
-        value.copy_(after if value.equal(before) else self._given[site](value.clone()))
-        tape.paused = False
-        return value
-
-    def _run(
-        self, run: Pass, edits: Mapping[int, Callable[[Tensor], object]]
-    ) -> tuple[Tape, Outputs, State]:
-        with Tape((run.inputs, self._state), edits) as tape:
-            taps = {n: partial(self._again, tape, n) for n in self._seen if n not in self._sites}
-            output, following = run(self._wiring, taps, self._state)
+    def _run(self, edits: Mapping[int, Callable[[Tensor], object]]) -> tuple[Tape, Outputs, State]:
+        others = self._inner.keys() - self._sites
+        with Tape((self._pass.inputs, self._state), edits) as tape:
+            taps = {name: partial(_off_the_tape, tape, self._inner[name]) for name in others}
+            output, following = self._pass(self._wiring, taps, self._state)
         assert following is not None
         return tape, output, following
 
     def state_after(
-        self,
-        run: Pass,
-        head: ActionHead,
-        sent: Shaped[Tensor, "row ..."],
-        output: Outputs,
-        own: State,
+        self, head: ActionHead, sent: Shaped[Tensor, "row ..."], output: Outputs, own: State
     ) -> State:
         """The next state, given the output that the head read and the module's `own` next state."""
         replaced = changed = _differs(sent, head.forward(output))
-        for site in self._sites & self._seen.keys():
-            changed = changed | _differs(*self._seen[site])
+        for site, tap in self._inner.items():
+            if site in self._sites and tap.first is not None:
+                changed = changed | _differs(*tap.first)
         if not changed.any():
             return own
-        tape, plain, following = self._run(run, {})
-        ends = tape.nodes_of(plain)
-        roots = _remembered(ends, tape.nodes_of(following))[0] or ends
+        tape, plain, following = self._run({})
+        ends, before, after = map(tape.nodes_of, (plain, self._state, following))
+        roots = _remembered(ends, after)[0] or ends
+        if _may_be_own_memory(head, roots, ends, before, after):
+            raise InputError(
+                "Another action was sent than this policy's, and what it keeps in its state may be "
+                "its last action or a memory of its own, such as an integrator. For the action, "
+                "compute the state from the action itself. For a memory, compute it apart from the "
+                "action, as in `return k * (state + x), state + x`."
+            )
         chosen = sent.detach() if head.first is None else sent - head.first
 
         def attempt(values: Shaped[Tensor, "row _width"]) -> tuple[Outputs, State]:
@@ -201,7 +240,7 @@ class PastAction:
                 raise _cannot("it reads the action in another layout than it returns")
             blocks = zip(roots, values.split(widths, dim=1), strict=True)
             edits = {root.index: partial(_overwrite, changed, block) for root, block in blocks}
-            return self._run(run, edits)[1:]
+            return self._run(edits)[1:]
 
         def state_for(wanted: Outputs) -> State:
             wanted = wanted.where(replaced, output.detach()).where(changed, plain)

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +15,15 @@ from hookedmesa.policy.layers import CONVOLUTIONS, is_chain, is_weighted, positi
 from hookedmesa.policy.side_by_side import check_side_by_side, same
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.trees import Tree, leaves, take
-from hookedmesa.policy.wiring import INPUT, Pass, Port, Wiring, action_output, call_network
+from hookedmesa.policy.wiring import (
+    INPUT,
+    Pass,
+    Port,
+    Wiring,
+    action_output,
+    call_network,
+    watching,
+)
 
 ROWS = 3
 
@@ -95,14 +102,9 @@ def _version(tensor: Shaped[Tensor, "..."] | None) -> int:
 def _watch(run: Pass, prefix: str, rows: int) -> tuple[_Watcher, Tree]:
     watcher = _Watcher(run.net, prefix)
     run = run._replace(inputs=take(run.inputs, slice(rows)))
-    with ExitStack() as stack, torch.no_grad():
-        for module in watcher.paths:
-            # TorchScript takes no hooks, so it has no sites inside it.
-            if not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(
-                    module.register_forward_pre_hook(watcher.before, with_kwargs=True)
-                )
-                stack.enter_context(module.register_forward_hook(watcher.after))
+    # TorchScript takes no hooks, so it has no sites inside it.
+    modules = [each for each in watcher.paths if not isinstance(each, torch.jit.ScriptModule)]
+    with watching(modules, watcher), torch.no_grad():
         result, _ = call_network(*run, run.first_state())
     return watcher, result
 

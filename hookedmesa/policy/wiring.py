@@ -1,7 +1,7 @@
 """Running a network with taps at its sites, also inside a `forward` that is its author's own."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -21,6 +21,16 @@ from hookedmesa.policy.trees import Tree, count, leaves, mapped, named_fields, w
 # A tap gets a site's rows, and gives those that go on. It may keep them, but not change them.
 Tap = Callable[[Tensor], Tensor]
 INPUT = -1
+
+
+def keeping(taps: Mapping[str, Tap], sites: Iterable[str], kept: dict[str, Tree]) -> dict[str, Tap]:
+    """`taps`, which also put each of `sites` in `kept` as it is after them."""
+
+    def keep(site: str, value: Tensor) -> Tensor:
+        kept[site] = value = taps[site](value) if site in taps else value
+        return value
+
+    return {**taps, **{site: partial(keep, site) for site in sites}}
 
 
 @dataclass(frozen=True)
@@ -45,30 +55,37 @@ class Port:
         return restored.clone(memory_format=torch.contiguous_format)
 
 
+@contextmanager
+def watching(modules: Iterable[nn.Module], watcher: Any) -> Iterator[None]:
+    """Call the watcher's `before` and `after` around each call of these modules."""
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(watcher.before, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(watcher.after))
+        yield
+
+
 class _Interceptor:
-    """The torch hooks of one pass."""
+    """The torch hooks that apply taps at their ports, for one pass."""
 
     def __init__(self, rows: int) -> None:
-        self.rows = rows
-        self.taps: dict[nn.Module, dict[tuple[int, int], tuple[Port, Tap]]] = {}
-        self.calls: Counter[nn.Module] = Counter()
+        self.rows, self.calls = rows, Counter[nn.Module]()
+        # By module and call, and then by leaf.
+        self.taps = defaultdict[tuple[nn.Module, int], dict[int, tuple[Port, Tap]]](dict)
         self.borrowed: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-
-    def _here(self, module: nn.Module) -> dict[int, tuple[Port, Tap]]:
-        call = self.calls[module] - 1
-        return {leaf: entry for (n, leaf), entry in self.taps[module].items() if n == call}
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if _active.get() is not self:
             return None
+        here = self.taps[module, self.calls[module]]
         self.calls[module] += 1
-        here = self._here(module)
         in_place = any(port.in_place for port, _ in here.values())
         if INPUT not in here and not in_place:
             return None
         original = leaves((args, kwargs))[0]
         if INPUT in here:
-            given = here[INPUT][0].through(here[INPUT][1], original, self.rows)
+            port, tap = here[INPUT]
+            given = port.through(tap, original, self.rows)
         else:
             given = original.clone()
         if in_place:
@@ -79,13 +96,12 @@ class _Interceptor:
     def after(self, module: nn.Module, args: Any, output: Tree) -> Tree:
         if _active.get() is not self:
             return None
-        outputs = {leaf: entry for leaf, entry in self._here(module).items() if leaf != INPUT}
         result = output
-        if outputs:
-            tensors = leaves(output)
-            for leaf, (port, tap) in sorted(outputs.items()):
+        for leaf, (port, tap) in sorted(self.taps[module, self.calls[module] - 1].items()):
+            if leaf != INPUT:
+                tensors = leaves(result)
                 tensors[leaf] = port.through(tap, tensors[leaf], self.rows)
-            result = with_leaves(output, tensors)
+                result = with_leaves(result, tensors)
         if module not in self.borrowed:
             return result
         # The caller may drop what an in-place call returns, and read its own tensor instead.
@@ -98,47 +114,12 @@ class _Interceptor:
 _active: ContextVar[_Interceptor | None] = ContextVar("active_interceptor", default=None)
 
 
-def _undisturbed(tap: Tap) -> Tap:
-    def run(value: Tensor) -> Tensor:
-        token = _active.set(None)
-        try:
-            return tap(value)
-        finally:
-            _active.reset(token)
-
-    return run
-
-
-@contextmanager
-def intercepting(
-    root: nn.Module, ports: Mapping[str, Port], taps: Mapping[str, Tap], rows: int
-) -> Iterator[dict[str, Tap]]:
-    """Apply the taps at `ports` during one call of `root`. Yields the other taps."""
-    interceptor, others = _Interceptor(rows), {}
-    tapped: dict[str, nn.Module] = {}
-    for name, tap in taps.items():
-        if name not in ports:
-            others[name] = _undisturbed(tap)
-            continue
-        port = ports[name]
-        tapped[name] = root.get_submodule(port.path)
-        entries = interceptor.taps.setdefault(tapped[name], {})
-        entries[port.call, port.leaf] = (port, _undisturbed(tap))
-    with ExitStack() as stack:
-        stack.callback(_active.reset, _active.set(interceptor))
-        for module in interceptor.taps:
-            stack.enter_context(
-                module.register_forward_pre_hook(interceptor.before, with_kwargs=True)
-            )
-            stack.enter_context(module.register_forward_hook(interceptor.after))
-        yield others
-    for name, module in tapped.items():
-        if interceptor.calls[module] != ports[name].calls:
-            raise InputError(
-                f"The module at {name} ran {interceptor.calls[module]} times on these "
-                f"observations, and {ports[name].calls} on others, so that site has no one value. "
-                "Use a site outside the part of the network that depends on the data."
-            )
+def _under(interceptor: _Interceptor | None, function: Callable[..., Any], *args: Any) -> Any:
+    token = _active.set(interceptor)
+    try:
+        return function(*args)
+    finally:
+        _active.reset(token)
 
 
 Layer = Callable[[Tensor], Tensor]
@@ -149,9 +130,10 @@ _OUTPUT_KEYS = ("logits", "action", "actions", "mean", "mu", "q_values")
 
 def as_layer(module: nn.Module) -> Layer:
     """`module` as a function that leaves its input alone."""
-    if module._modules or not type(module).__module__.startswith("torch.nn."):
-        return _called(module)
-    return module if has_torch_hooks(module) else module.forward
+    is_torchs = type(module).__module__.startswith("torch.nn.")
+    if is_torchs and not module._modules and not has_torch_hooks(module):
+        return module.forward
+    return lambda value: module(mapped(Tensor.clone, value))
 
 
 def action_output(result: Tree, rows: int) -> Shaped[Tensor, "row ..."]:
@@ -232,14 +214,7 @@ class Wiring:
     ) -> tuple[Shaped[Tensor, "row ..."], Float[Tensor, "row memory"] | None]:
         """The output and the next memory. For a chain, `stages` can be a part of it."""
         if self.ports and not self.ports.keys().isdisjoint(taps):
-            unedited = {n: partial(_unedited, n, taps[n]) for n in self.idle if n in taps}
-            with intercepting(net, self.ports, {**taps, **unedited}, count(inputs[0])) as others:
-                # Ports count a module's calls, which a stage's shortcut would hide from them.
-                whole = [
-                    (site, None if module is None else _called(module))
-                    for site, module in positions(net, self.prefix)
-                ]
-                return self.run(net, inputs, others, memory, state, whole)
+            return self._intercepted(net, inputs, taps, memory, state)
         if not self.is_chain:
             result, state = call_network(net, inputs, memory, state)
             value = action_output(result, count(inputs[0]))
@@ -251,6 +226,30 @@ class Wiring:
             if site in taps:
                 value = taps[site](value)
         return value, None
+
+    def _intercepted(
+        self, net: nn.Module, inputs: Sequence[Tree], taps: Mapping[str, Tap], *memory: Any
+    ) -> Any:
+        interceptor, others = _Interceptor(count(inputs[0])), {}
+        tapped: dict[str, nn.Module] = {}
+        for name, tap in taps.items():
+            tap = partial(_under, None, partial(_unedited, name, tap) if name in self.idle else tap)
+            if port := self.ports.get(name):
+                tapped[name] = net.get_submodule(port.path)
+                interceptor.taps[tapped[name], port.call][port.leaf] = (port, tap)
+            else:
+                others[name] = tap
+        # With torch hooks on it, a module is no longer run by a shortcut that they would miss.
+        with watching(set(tapped.values()), interceptor):
+            result = _under(interceptor, self.run, net, inputs, others, *memory)
+        for name, module in tapped.items():
+            if interceptor.calls[module] != self.ports[name].calls:
+                raise InputError(
+                    f"The module at {name} ran {interceptor.calls[module]} times on these "
+                    f"observations, and {self.ports[name].calls} on others, so that site has no "
+                    "one value. Use a site outside the part of the network that depends on the data."
+                )
+        return result
 
 
 class Pass(NamedTuple):
@@ -272,13 +271,10 @@ class Pass(NamedTuple):
 
 
 def _unedited(site: str, tap: Tap, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
-    if not torch.allclose(result := tap(value), value, 0, 0, equal_nan=True):
+    result = tap(value)
+    if not torch.allclose(result, value, 0, 0, equal_nan=True):
         raise InputError(
             f"Nothing that decides the action reads {site}, so an edit there would have no effect. "
             "Edit a site that feeds the action, such as one of the policy's hidden_layers."
         )
     return result
-
-
-def _called(module: nn.Module) -> Layer:
-    return lambda value: module(mapped(Tensor.clone, value))

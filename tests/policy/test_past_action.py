@@ -5,9 +5,19 @@ import torch
 from torch import nn
 from torch.nn.functional import one_hot
 
-from hookedmesa import ActionHead, Gaussian, HookedMesaPolicy, InputError
+from hookedmesa import (
+    ActionHead,
+    Branch,
+    Gaussian,
+    HookedMesaPolicy,
+    InputError,
+    Intervened,
+    Intervention,
+    Live,
+    rollout,
+)
 from tests.helpers import normal
-from tests.networks import KINDS, batch_for, policy_of
+from tests.networks import KINDS, Recurrent, batch_for, policy_of, walk
 
 OBS, STATE = normal(5, 3), normal(5, 4, seed=1) / 4
 SENT = normal(5, 2, seed=2).tanh() * 0.9
@@ -90,10 +100,11 @@ CONTINUOUS = {
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("in_episodes", [False, True])
 @pytest.mark.parametrize("form", CONTINUOUS)
-def test_the_state_is_what_it_would_be_had_the_module_chosen_the_action(form, mode):
+def test_the_state_is_what_it_would_be_had_the_module_chosen_the_action(form, in_episodes, mode):
     ending, head, expected = CONTINUOUS[form]
-    policy = keeper(ending, head)
+    policy = keeper(ending, head).for_episodes() if in_episodes else keeper(ending, head)
     assert policy.remembers_action
     with mode():
         torch.testing.assert_close(policy.memory_after(SENT, OBS, STATE, {}), expected(policy.net))
@@ -212,3 +223,110 @@ def test_torchscript_from_a_file_and_live():
     )
     for policy in (HookedMesaPolicy.from_pretrained("buffered.pt"), live):
         torch.testing.assert_close(policy.memory_after(SENT, OBS, STATE[:, :2], {}), SENT)
+
+
+def integrates(net, out, state):
+    total = state[:, :2] + out
+    return 0.5 * total, total.repeat(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("ending", "head"),
+    [(integrates, "identity"), (lambda n, o, s: ((t := s[:, :2] + o), pushed(s, t)), "tanh")],
+)
+def test_an_integrator_is_never_overwritten_with_the_action(ending, head):
+    policy = keeper(ending, head)
+    assert policy.step(OBS, STATE).state.equal(policy.net(OBS, STATE)[1])
+    for each in (policy, policy.for_episodes()):
+        with pytest.raises(InputError, match="integrator"):
+            each.memory_after(SENT, OBS, STATE, {})
+
+
+def test_the_two_ways_to_say_what_an_integrator_is():
+    own = keeper(lambda n, o, s: (0.5 * (s[:, :2] + o), (s[:, :2] + o).repeat(1, 2)))
+    assert own.memory_after(SENT, OBS, STATE, {}).equal(own.net(OBS, STATE)[1])
+    sent = keeper(lambda n, o, s: ((a := 0.5 * (s[:, :2] + o)), 2 * a.repeat(1, 2)))
+    torch.testing.assert_close(sent.memory_after(SENT, OBS, STATE, {}), 2 * SENT.repeat(1, 2))
+    squashed = keeper(lambda n, o, s: ((t := s[:, :2] + o), pushed(s, t.tanh())), "tanh")
+    torch.testing.assert_close(squashed.memory_after(SENT, OBS, STATE, {}), pushed(STATE, SENT))
+
+
+@pytest.mark.parametrize("cell", [nn.GRU, nn.LSTM])
+def test_a_recurrent_layer_that_gives_the_action_keeps_its_own_state(cell):
+    net = Recurrent(cell, 2, 2)
+    net.head = nn.Identity()
+    assert not HookedMesaPolicy(net, initial_state=net.initial_state).remembers_action
+
+
+def test_a_critics_memory_moves_on_when_the_actor_is_told_of_another_action():
+    critic = Keeper(lambda n, o, s: (o[:, :1], n.cell(o, s)))
+    first = lambda rows: torch.zeros(rows, 4)  # noqa: E731
+    policy = keeper(scaled_late, critic=Branch(critic, initial_state=first))
+    told = policy.memory_after(SENT, OBS, STATE.repeat(1, 2), {})
+    torch.testing.assert_close(told[:, 4:], critic(OBS, STATE)[1])
+
+
+class Told(nn.Module):
+    """A GRU that reads its last action, which is one-hot if it is discrete."""
+
+    def __init__(self, discrete, seed):
+        super().__init__()
+        self.discrete, self.width = discrete, 3 if discrete else 2
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            self.cell, self.last = nn.GRUCell(4 + self.width, 32), nn.Linear(32, self.width)
+
+    def forward(self, obs, state):
+        hidden = self.cell(torch.cat([obs, 3 * state[1]], 1), state[0])
+        out = 3 * self.last(hidden)
+        return out, (hidden, hot(out) if self.discrete else out.tanh())
+
+    def first(self, rows):
+        return torch.zeros(rows, 32), torch.zeros(rows, self.width)
+
+    def wrapped(self):
+        options = {"head": "argmax"} if self.discrete else {"distribution": Gaussian([-1.0])}
+        return HookedMesaPolicy(self, obs_shape=(4,), initial_state=self.first, **options)
+
+    @torch.no_grad()
+    def along(self, episodes):
+        """Its memory before each step, and its choice there, had it been told each action."""
+        state, memories, choices = self.first(len(episodes.seeds)), [], []
+        for obs, sent in zip(
+            episodes.observations.unbind(1), episodes.actions.unbind(1), strict=True
+        ):
+            memories.append(torch.cat(state, 1))
+            out, (hidden, _) = self(obs.float(), state)
+            choices.append(out.argmax(1) if self.discrete else out.tanh())
+            state = hidden, one_hot(sent, 3).float() if self.discrete else sent.float()
+        return (torch.stack(each, 1)[episodes.alive] for each in (memories, choices))
+
+
+@pytest.mark.parametrize("sample", [False, True])
+@pytest.mark.parametrize("discrete", [False, True])
+def test_hand_overs_samples_and_branches_agree_with_a_plain_loop(discrete, sample):
+    driver, donor = Told(discrete, 0), Told(discrete, 1)
+    turns = Intervention(
+        "action", donor=Live(donor.wrapped()), when=lambda step: step.obs[:, 0] > 0
+    )
+    agent = Intervened(driver.wrapped(), [turns], "both")
+    world = {"env": walk("vector", discrete), "jobs": 1, "sample": sample, "names_filter": "memory"}
+    whole = rollout(agent, range(9), **world)
+    (memory, own), (_, donated) = driver.along(whole), donor.along(whole)
+    torch.testing.assert_close(whole.cache["memory"][whole.alive], memory, atol=1e-4, rtol=0)
+    if not sample:
+        theirs, sent = whole.observations[whole.alive][:, 0] > 0, whole.actions[whole.alive]
+        torch.testing.assert_close(sent[theirs], donated[theirs], atol=1e-4, rtol=0)
+        torch.testing.assert_close(sent[~theirs], own[~theirs], atol=1e-4, rtol=0)
+
+    # Alone, and from a moment, an episode is the same to the last digit.
+    longest = int(whole.alive.sum(dim=1).argmax())
+    steps = int(whole.alive[longest].sum())
+    for start in (longest, whole.moment(longest, 3)):
+        again = rollout(agent, [start], **world)
+        assert again.cache["memory"][0, :steps].equal(whole.cache["memory"][longest, :steps])
+
+    # Another agent that takes over at a moment has been told of every action before it.
+    taken = rollout(donor.wrapped(), [whole.moment(longest, 3), 0], **world)
+    memory, _ = donor.along(taken)
+    torch.testing.assert_close(taken.cache["memory"][taken.alive], memory, atol=1e-4, rtol=0)
