@@ -1,17 +1,22 @@
 """The search for the order, signs and scales that line up two networks' units."""
 
+from itertools import pairwise
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from hookedmesa.matching.symmetry import Relabelling, Symmetry
 
-MAX_PASSES = 40
+PASSES = 40
 SETTLED = 1e-3
+# Float32 rounding, with room for a normaliser that has been folded in.
+EXACT_WITHIN = 1e-5
 
 # A Linear layer's weights, with its bias as one more column.
 Matrix = Float[Tensor, "_out _in_and_bias"]
 Rows = Float[Tensor, "unit weight"]
+Scales = list[Float[Tensor, " unit"]]
 
 
 def best_relabelling(scores: Float[Tensor, "unit unit"], symmetry: Symmetry) -> Relabelling:
@@ -22,21 +27,16 @@ def best_relabelling(scores: Float[Tensor, "unit unit"], symmetry: Symmetry) -> 
     return Relabelling(order, 1 - 2 * flipped.double())
 
 
-def whitening(residual: Rows) -> Float[Tensor, "..."]:
-    """What to multiply weights by so that they count in units of how much they disagree.
-
-    That is a matrix where there are enough units to estimate one, and otherwise a number.
-    """
+def _whitened(target: Rows, source: Rows, residual: Rows) -> tuple[Rows, Rows]:
+    """Both sides' weights, in units of how much they disagree."""
     units, size = residual.shape
     variance = residual.square().mean() + 1e-14
+    # Too few units to estimate a covariance.
     if 4 * size > units:
-        return variance.rsqrt()
+        return target * variance.rsqrt(), source * variance.rsqrt()
     values, vectors = torch.linalg.eigh(residual.T @ residual / units)
-    return torch.as_tensor(vectors * (values + 1e-3 * variance).rsqrt())
-
-
-def whitened(rows: Rows, factor: Float[Tensor, "..."]) -> Rows:
-    return rows @ factor if factor.ndim else rows * factor
+    factor = vectors * (values + 1e-3 * variance).rsqrt()
+    return target @ factor, source @ factor
 
 
 class UnitSearch:
@@ -93,11 +93,7 @@ class UnitSearch:
         for index in hidden[1:]:
             self._assign(index, self._incoming(index))
 
-    def _by_reliability(self, index: int, side: tuple[Rows, Rows]) -> tuple[Rows, Rows]:
-        factor = whitening(side[0] - self._relabelled(index, side[1]))
-        return whitened(side[0], factor), whitened(side[1], factor)
-
-    def settle(self, by_reliability: bool = False, passes: int = MAX_PASSES) -> None:
+    def settle(self, by_reliability: bool = False, passes: int = PASSES) -> None:
         """With `by_reliability`, weights that disagree a lot count for less."""
         stale = set(range(len(self.layers)))
         for _ in range(passes):
@@ -106,13 +102,23 @@ class UnitSearch:
                     stale.remove(index)
                     sides = [self._incoming(index), self._outgoing(index)]
                     if by_reliability:
-                        sides = [self._by_reliability(index, side) for side in sides]
+                        sides = [_whitened(a, b, a - self._relabelled(index, b)) for a, b in sides]
                     if self._assign(index, *sides):
-                        stale |= {index - 1, index + 1, *[index] * by_reliability}
+                        stale |= {index - 1, index + 1}
+                        if by_reliability:
+                            stale.add(index)
 
     def matched_source(self) -> list[Matrix]:
         hidden = (self._relabelled(i, self._incoming(i)[1]) for i in range(len(self.layers)))
         return [*hidden, self._incoming(len(self.layers))[1]]
+
+    def similarity(self) -> list[float]:
+        """Each layer's mean cosine between matched units' weights, in and out."""
+        target, source = (
+            [torch.cat([into, out[:, :-1].T], dim=1) for into, out in pairwise(side)]
+            for side in (self.target, self.matched_source())
+        )
+        return [float(cosines.mean()) for cosines in map(torch.cosine_similarity, target, source)]
 
 
 def _column_prices(gain: Float[Tensor, "unit unit"]) -> Float[Tensor, " unit"]:
@@ -136,10 +142,6 @@ def best_assignment(gain: Float[Tensor, "unit unit"]) -> Int[Tensor, " unit"]:
     # A price on each column leaves the optimum as it is, and makes the search five times shorter.
     costs = (_column_prices(gain.float()).double() - gain).numpy()
     return torch.from_numpy(linear_sum_assignment(costs)[1])
-
-
-# Float32 rounding, with room for a normaliser that has been folded in.
-EXACT_WITHIN = 1e-5
 
 
 def _exact_layers(
@@ -177,24 +179,6 @@ def one_layer_apart(
     return from_input + [Relabelling(layer.order, 1 / layer.factor) for layer in from_output[::-1]]
 
 
-PASSES = 40
-Scales = list[Float[Tensor, " unit"]]
-
-
-def to_unit_scale(matrices: list[Matrix], symmetries: list[Symmetry]) -> Scales:
-    """Scale each ReLU unit's incoming weights to length 1, in place. Returns the old lengths."""
-    lengths = []
-    for index, symmetry in enumerate(symmetries):
-        length = torch.ones(len(matrices[index]), dtype=torch.float64)
-        if symmetry == "scale":
-            length = matrices[index].norm(dim=1)
-            matrices[index + 1][:, :-1] *= length
-            length = length.masked_fill(length == 0, 1)
-            matrices[index] /= length[:, None]
-        lengths.append(length)
-    return lengths
-
-
 def _suggestion(
     products: tuple[Float[Tensor, " unit"], ...], size: int, lean: int
 ) -> tuple[Float[Tensor, " unit"], Float[Tensor, " unit"]]:
@@ -220,8 +204,7 @@ def _fit(
     misfit = {}
     for _ in range(PASSES):
         # Correlated inputs leave some directions of the first layer free to drift.
-        factor = whitening(target[0] - source[0] * scales[1][:-1, None])
-        a, b = whitened(target[0], factor), whitened(source[0], factor)
+        a, b = _whitened(target[0], source[0], target[0] - source[0] * scales[1][:-1, None])
         terms[0] = (a * a, a * b, b * b)
         for index in hidden:
             (aa, ab, bb), before = terms[index], 1 / scales[index]
@@ -248,6 +231,5 @@ def fit_scales(target: list[Matrix], source: list[Matrix], symmetries: list[Symm
     hidden = [index for index, symmetry in enumerate(symmetries) if symmetry == "scale"]
     if not hidden:
         return [matrix.new_ones(len(matrix)) for matrix in source[:-1]]
-    return min((_fit(target, source, hidden, lean) for lean in (0, -1, 1)), key=lambda fit: fit[0])[
-        1
-    ]
+    fits = [_fit(target, source, hidden, lean) for lean in (0, -1, 1)]
+    return min(fits, key=lambda fit: fit[0])[1]

@@ -12,14 +12,7 @@ from hookedmesa.errors import InputError
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.encoder import ObservationEncoder
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.layers import (
-    ACTIVATIONS,
-    NORMS,
-    PASS_THROUGH,
-    has_torch_hooks,
-    is_mlp,
-    positions,
-)
+from hookedmesa.policy.layers import NORMS, PASS_THROUGH, has_torch_hooks, is_mlp, positions
 
 Symmetry = Literal["sign", "scale", "order"]
 _EXTRA_SYMMETRY: dict[type[nn.Module], Symmetry] = {nn.Tanh: "sign", nn.ReLU: "scale"}
@@ -54,21 +47,19 @@ def _follows_order(module: nn.Module, width: int) -> bool:
     output. GroupNorm's groups, for one, tie units to their places."""
     if has_torch_hooks(module) or module.state_dict():
         return type(module) in (nn.PReLU, *NORMS) and not has_torch_hooks(module)
-    if type(module) in (*ACTIVATIONS.values(), *PASS_THROUGH, *NORMS):
+    if type(module) in (*PASS_THROUGH, *NORMS):
         return True
     random = torch.Generator().manual_seed(0)
-    rows, order = (
-        3 * torch.randn(4, width, generator=random),
-        torch.randperm(width, generator=random),
-    )
+    rows = 3 * torch.randn(4, width, generator=random)
+    order = torch.randperm(width, generator=random)
     with torch.no_grad():
         plain, reordered = module(rows.clone()), module(rows[:, order])
     return plain.shape == rows.shape and torch.allclose(plain[:, order], reordered, atol=1e-5)
 
 
 def _blocks_or_obstacle(policy: HookedMesaPolicy) -> list[Block] | str:
-    flat = isinstance(policy.encoder, ObservationEncoder) and policy.wiring.is_chain
-    if not flat or not is_mlp(policy.net):
+    flat = policy.knows_sites and isinstance(policy.encoder, ObservationEncoder)
+    if not (flat and policy.wiring.is_chain and is_mlp(policy.net)):
         return "it is not a Sequential of Linear layers and activations"
     found: list[Block] = []
     for name, module in positions(policy.net):
@@ -90,11 +81,11 @@ def _blocks_or_obstacle(policy: HookedMesaPolicy) -> list[Block] | str:
 
 
 def can_relabel(policy: HookedMesaPolicy) -> bool:
-    return policy.knows_sites and not isinstance(_blocks_or_obstacle(policy), str)
+    return not isinstance(_blocks_or_obstacle(policy), str)
 
 
 def blocks(policy: HookedMesaPolicy) -> list[Block]:
-    found = _blocks_or_obstacle(policy) if policy.knows_sites else "it is not a plain MLP"
+    found = _blocks_or_obstacle(policy)
     if isinstance(found, str):
         raise InputError(f"The units of {policy.info.name} cannot be reordered: {found}.")
     return found

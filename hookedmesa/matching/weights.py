@@ -5,28 +5,16 @@ so neither does the result.
 """
 
 import copy
-import hashlib
-import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from hookedmesa.errors import InputError, reading
-from hookedmesa.files import whole_file
-from hookedmesa.formats import container
+from hookedmesa.errors import InputError
 from hookedmesa.matching.lineage import require_same_layout, shared_lineage
-from hookedmesa.matching.search import (
-    Matrix,
-    UnitSearch,
-    fit_scales,
-    one_layer_apart,
-    to_unit_scale,
-)
+from hookedmesa.matching.search import Matrix, UnitSearch, fit_scales, one_layer_apart
 from hookedmesa.matching.symmetry import (
     Relabelling,
     Symmetry,
@@ -67,11 +55,8 @@ def _input_scaling(policy: HookedMesaPolicy, first_linear: str) -> tuple[Tensor,
         return None
     shift, one, other = output.flatten(1).double()
     scale = one - shift
-    if (
-        scale.shape != mean.shape
-        or not scale.all()
-        or not torch.allclose(other, shift - scale / 2, 1e-4, 1e-4)
-    ):
+    is_affine = torch.allclose(other, shift - scale / 2, 1e-4, 1e-4)
+    if scale.shape != mean.shape or not scale.all() or not is_affine:
         return None
     return mean - shift * std / scale, std / scale
 
@@ -91,18 +76,16 @@ def folded_matrices(policy: HookedMesaPolicy) -> list[Matrix]:
     return matrices
 
 
-def _similarity(target: list[Matrix], source: list[Matrix]) -> list[float]:
-    def products(first: list[Matrix], second: list[Matrix], index: int) -> Float[Tensor, " unit"]:
-        into = torch.linalg.vecdot(first[index], second[index])
-        return torch.as_tensor(
-            into + torch.linalg.vecdot(first[index + 1], second[index + 1], dim=0)[:-1]
-        )
-
-    def cosine(index: int) -> float:
-        lengths = (products(each, each, index).sqrt().clamp(min=1e-8) for each in (target, source))
-        return float((products(target, source, index) / next(lengths) / next(lengths)).mean())
-
-    return list(map(cosine, range(len(target) - 1)))
+def _to_unit_scale(matrices: list[Matrix], symmetries: list[Symmetry]) -> list[Tensor]:
+    """Scale each ReLU unit's incoming weights to length 1, in place. Returns the old lengths."""
+    lengths = [matrix.new_ones(len(matrix)) for matrix in matrices[:-1]]
+    for index, symmetry in enumerate(symmetries):
+        if symmetry == "scale":
+            length = matrices[index].norm(dim=1)
+            matrices[index + 1][:, :-1] *= length
+            lengths[index] = length.masked_fill(length == 0, 1)
+            matrices[index] /= lengths[index][:, None]
+    return lengths
 
 
 def _inner_residuals(search: UnitSearch) -> Float[Tensor, " matrix"]:
@@ -128,25 +111,26 @@ def _locked_in(search: UnitSearch) -> UnitSearch | None:
 
 def _searches(
     target: list[Matrix], source: list[Matrix], symmetries: list[Symmetry], starts: int
-) -> list[tuple[UnitSearch, list[float]]]:
-    """The searches worth keeping, best first, each with its layers' similarity."""
-    found: list[tuple[UnitSearch, list[float]]] = []
+) -> list[UnitSearch]:
+    """The searches worth keeping, best first."""
+    found: dict[float, UnitSearch] = {}
     with track("Matching units", starts + 1) as advance:
         for start in range(starts):
             search = UnitSearch(target, source, symmetries)
             search.begin(start)
             search.settle()
-            similarity = _similarity(target, search.matched_source())
-            if all(abs(fmean(similarity) - fmean(other)) > 1e-9 for _, other in found):
-                found.append((search, similarity))
+            similarity = search.similarity()
+            score = fmean(similarity)
             if min(similarity) >= NEAR_EXACT:
-                found = [(search, similarity)]
+                found = {score: search}
                 break
+            if all(abs(score - other) > 1e-9 for other in found):
+                found[score] = search
             advance(1)
-        found.sort(key=lambda entry: -fmean(entry[1]))
-        if (refined := _locked_in(found[0][0])) is not None:
-            return [(refined, _similarity(target, refined.matched_source()))]
-    return [entry for entry in found if fmean(entry[1]) >= fmean(found[0][1]) - RIVAL_MARGIN]
+        best = max(found)
+        if (refined := _locked_in(found[best])) is not None:
+            return [refined]
+    return [found[score] for score in sorted(found, reverse=True) if score >= best - RIVAL_MARGIN]
 
 
 def find_matchings(
@@ -160,7 +144,7 @@ def find_matchings(
     symmetries = [block.symmetry for block in blocks(target)[:-1]]
     goal, matrices = folded_matrices(target), folded_matrices(source)
     exact = one_layer_apart(goal, matrices, symmetries)
-    goal_lengths, lengths = (to_unit_scale(m, symmetries) for m in (goal, matrices))
+    goal_lengths, lengths = (_to_unit_scale(m, symmetries) for m in (goal, matrices))
     if symmetries[-1] == "scale":
         # Unit scaling leaves the network's whole gain in the last layer, where it would dominate.
         gain = goal[-1].norm(dim=1).mean().clamp(min=1e-12)
@@ -169,48 +153,17 @@ def find_matchings(
     if exact is not None:
         search = UnitSearch(goal, matrices, symmetries)
         search.layers = [Relabelling(layer.order, layer.factor.sign()) for layer in exact]
-        return [Matching(exact, _similarity(goal, search.matched_source()))]
+        return [Matching(exact, search.similarity())]
     matchings = []
-    for search, similarity in _searches(goal, matrices, symmetries, starts):
+    for search in _searches(goal, matrices, symmetries, starts):
         scales = fit_scales(goal, search.matched_source(), symmetries)
         parts = zip(search.layers, scales, goal_lengths, lengths, strict=True)
         layers = [
             Relabelling(layer.order, layer.factor * scale * wanted / own[layer.order])
             for layer, scale, wanted, own in parts
         ]
-        matchings.append(Matching(layers, similarity))
+        matchings.append(Matching(layers, search.similarity()))
     return matchings
-
-
-def cache_folder() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("HOOKEDMESA_CACHE") or shared / "hookedmesa")
-
-
-def _encode(matchings: list[Matching]) -> bytes:
-    tensors = {
-        f"{number}.{index}.{part}": values
-        for number, found in enumerate(matchings)
-        for index, layer in enumerate(found.layers)
-        for part, values in vars(layer).items()
-    }
-    fields = {"similarity": [found.similarity for found in matchings]}
-    content = container.encode("matching", 1, tensors, fields)
-    return hashlib.sha256(content).digest() + content
-
-
-def _decode(stored: bytes) -> list[Matching]:
-    if hashlib.sha256(stored[32:]).digest() != stored[:32]:
-        raise InputError("its checksum is wrong.")
-    tensors, fields = container.decode("matching", 1, stored[32:])
-
-    def layer(key: str) -> Relabelling:
-        return Relabelling(tensors[f"{key}.order"], tensors[f"{key}.factor"])
-
-    return [
-        Matching([layer(f"{number}.{index}") for index in range(len(similarity))], similarity)
-        for number, similarity in enumerate(fields["similarity"])
-    ]
 
 
 def matchings_of(target: HookedMesaPolicy, source: HookedMesaPolicy) -> list[Matching]:
@@ -221,18 +174,7 @@ def matchings_of(target: HookedMesaPolicy, source: HookedMesaPolicy) -> list[Mat
     require_same_layout(target, source, (target.info.name, source.info.name))
     if not (can_relabel(target) and can_relabel(source)):
         return [Matching([], list(shared_lineage(target, source).values()))]
-    sides = f"{target.fingerprint()} {source.fingerprint()}".encode()
-    # With the search's own source in the key, no result of another version of it is reused.
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    key = hashlib.sha256(sides + b"".join(map(Path.read_bytes, sources))).hexdigest()
-    path = cache_folder() / "matchings" / key
-    # The cache only saves time: a missing, damaged or read-only one must not stop a run.
-    with suppress(InputError, OSError), reading(path, "a matching"):
-        return _decode(path.read_bytes())
-    found = find_matchings(target, source)
-    with suppress(OSError), whole_file(path) as staging:
-        staging.write_bytes(_encode(found))
-    return found
+    return find_matchings(target, source)
 
 
 def match(policy: HookedMesaPolicy, to: HookedMesaPolicy) -> HookedMesaPolicy:
