@@ -1,7 +1,8 @@
 """Orthonormal bases within a layer: their coordinates, their files, and fitting one."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
@@ -9,9 +10,17 @@ import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from hookedmesa.errors import InputError, reading
 from hookedmesa.formats import container
+
+FORMAT_VERSION = 1
+STEPS = 200
+# Over the square root of the width, which is the scale of a direction's entries.
+LEARNING_RATE = 0.2
+Units = Float[Tensor, "*place unit"]
+Codes = Float[Tensor, "*place feature"]
 
 
 @dataclass(frozen=True)
@@ -45,9 +54,7 @@ class Basis:
         columns = torch.as_tensor(vectors, dtype=torch.float64)
         if columns.ndim not in (1, 2) or not columns.numel() or not columns.isfinite().all():
             raise InputError("Directions must be a finite vector, or a matrix of such columns.")
-        columns = torch.nn.functional.normalize(
-            columns.reshape(len(columns), -1), dim=0, eps=1e-300
-        )
+        columns = normalize(columns.reshape(len(columns), -1), dim=0, eps=1e-300)
         q, r = torch.linalg.qr(columns)
         if q.shape != columns.shape or (r.diagonal().abs() < 1e-8).any():
             raise InputError("The directions are zero, or linearly dependent.")
@@ -68,10 +75,10 @@ class Basis:
         return self.directions.shape[1]
 
     def columns(self, indices: range | list[int]) -> "Basis":
-        return Basis(self.directions[:, list(indices)], self.layer, self.protocol)
+        return replace(self, directions=self.directions[:, list(indices)])
 
     def to(self, device: str | torch.device) -> "Basis":
-        return Basis(self.directions.to(device), self.layer, self.protocol)
+        return replace(self, directions=self.directions.to(device))
 
     def encode(self, values: Float[Tensor, "*place unit"]) -> Float[Tensor, "*place rank"]:
         """The coordinates along each direction. The units of `values` are its last axis."""
@@ -118,10 +125,6 @@ class Spread:
         return (columns * (self.covariance @ columns)).sum(dim=0) / self.covariance.trace()
 
 
-Units = Float[Tensor, "*place unit"]
-Codes = Float[Tensor, "*place feature"]
-
-
 class Features(Protocol):
     """A `Basis`, a `Dictionary`, or anything else with these two methods. `decode` is affine."""
 
@@ -147,9 +150,6 @@ class Components:
 
     def decode(self, codes: Codes) -> Units:
         return self.basis.decode(codes) + self.mean.to(codes)
-
-
-FORMAT_VERSION = 1
 
 
 def basis_to_bytes(basis: Basis) -> bytes:
@@ -179,37 +179,29 @@ def load_basis(path: str | Path) -> Basis:
         return Basis(tensors["directions"], fields["layer"], fields["protocol"])
 
 
-STEPS = 200
-# Over the square root of the width, which is the scale of a direction's entries.
-LEARNING_RATE = 0.2
-# Of the directions, on the batch that a step's number picks.
-_Objective = Callable[[Tensor, int], Tensor]
-
-
-class _Descent:
-    def __init__(self, loss: _Objective, start: Basis) -> None:
-        self.loss, self.losses = loss, list[float]()
-        self.free: Float[Tensor, "unit rank"] = start.directions.clone().requires_grad_()
-        # The loss may be tiny in its own units, and Adam's steps should not shrink with it.
-        self.optimizer = torch.optim.Adam([self.free], LEARNING_RATE / start.width**0.5, eps=1e-20)
-        self.schedule = torch.optim.lr_scheduler.LinearLR(self.optimizer, 1.0, 0.02, STEPS)
-
-    def until(self, end: int) -> float:
-        """The summed loss over the later half of all its steps."""
-        for step in range(len(self.losses), end):
-            value = self.loss(torch.linalg.qr(self.free).Q, step)
-            [self.free.grad] = torch.autograd.grad(value, [self.free], materialize_grads=True)
-            self.optimizer.step()
-            self.schedule.step()
-            self.losses.append(value.item())
-        return sum(self.losses[end // 2 :])
+def _descend(loss: Callable[[Tensor, int], Tensor], free: Tensor) -> Iterator[float]:
+    """Train `free` in place, and yield each step's loss."""
+    # The loss may be tiny in its own units, and Adam's steps should not shrink with it.
+    optimizer = torch.optim.Adam([free], LEARNING_RATE / len(free) ** 0.5, eps=1e-20)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.02, STEPS)
+    for step in range(STEPS):
+        value = loss(torch.linalg.qr(free).Q, step)
+        [free.grad] = torch.autograd.grad(value, [free], materialize_grads=True)
+        optimizer.step()
+        schedule.step()
+        yield value.item()
 
 
 @torch.enable_grad()
-def learn_basis(loss: _Objective, starts: Sequence[Basis]) -> Basis:
-    """Every start takes a quarter of the steps, and the best one goes on."""
+def learn_basis(loss: Callable[[Tensor, int], Tensor], starts: Sequence[Basis]) -> Basis:
+    """Every start takes a quarter of the steps, and the best one goes on.
+
+    `loss` is that of some directions, on the batch that a step's number picks.
+    """
     if starts[0].rank in (0, starts[0].width):
         return starts[0]
-    best = min((_Descent(loss, start) for start in starts), key=lambda d: d.until(STEPS // 4))
-    best.until(STEPS)
-    return Basis.spanning(best.free.detach())
+    trained = [start.directions.clone().requires_grad_() for start in starts]
+    runs = {_descend(loss, free): free for free in trained}
+    best = min(runs, key=lambda run: sum(islice(run, STEPS // 8, STEPS // 4)))
+    list(best)
+    return Basis.spanning(runs[best].detach())

@@ -1,6 +1,6 @@
 """A sparse dictionary: many directions in a layer, of which a few are active at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,6 +13,16 @@ from hookedmesa.errors import InputError, check_count, reading
 from hookedmesa.formats import container
 from hookedmesa.progress import track
 from hookedmesa.workers import one_thread
+
+KIND, FORMAT_VERSION = "dictionary", 1
+DEFAULT_STEPS = 1500
+MAX_STEPS, MAX_SIZE = 1_000_000, 16384
+BATCH = 256
+# Over the square root of the width, which is the scale of a direction's entries.
+LEARNING_RATE = 0.06
+# How often, and up to what share of the fit, unused features are given a fresh start.
+REVIVE_EVERY, REVIVE_UNTIL = 100, 0.6
+Rows = Float[Tensor, "row unit"]
 
 
 @dataclass(frozen=True)
@@ -64,15 +74,10 @@ class Dictionary:
     def tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in ("directions", "encoder", "bias", "mean")}
 
-    def check_width(self, width: int, site: str) -> None:
-        if self.width != width:
-            raise InputError(
-                f"The dictionary has width {self.width}, but {site} has {width} units."
-            )
-
     def encode(self, values: Units) -> Codes:
         """Each feature's activation. The units of `values` are its last axis."""
-        self.check_width(values.shape[-1], "the site")
+        if (units := values.shape[-1]) != self.width:
+            raise InputError(f"The dictionary has width {self.width}, but the site has {units}.")
         scores = (values - self.mean.to(values)) @ self.encoder.to(values) + self.bias.to(values)
         highest, chosen = scores.topk(self.active, sorted=False)
         return torch.zeros_like(scores).scatter(-1, chosen, highest.relu())
@@ -85,9 +90,6 @@ class Dictionary:
         """That of one feature, counted from 1."""
         check_count("The number of a feature", number, 1, self.size)
         return Basis(Basis.spanning(self.directions[:, number - 1]).directions, self.layer)
-
-
-KIND, FORMAT_VERSION = "dictionary", 1
 
 
 def dictionary_to_bytes(dictionary: Dictionary) -> bytes:
@@ -123,17 +125,6 @@ def holds_dictionary(path: Path) -> bool:
         return bool((container.metadata_of(path.read_bytes()) or {}).get("kind") == KIND)
 
 
-DEFAULT_STEPS = 1500
-MAX_STEPS, MAX_SIZE = 1_000_000, 16384
-BATCH = 256
-# Over the square root of the width, which is the scale of a direction's entries.
-LEARNING_RATE = 0.06
-# How often, and up to what share of the fit, unused features are given a fresh start.
-REVIVE_EVERY, REVIVE_UNTIL = 100, 0.6
-
-Rows = Float[Tensor, "row unit"]
-
-
 @dataclass(frozen=True)
 class FitSettings:
     """How many features there are, how many are active at once, and how many steps Adam takes."""
@@ -156,66 +147,56 @@ class FitSettings:
         return FitSettings(size, active, steps)
 
 
-class _Autoencoder:
-    """On centred rows whose mean squared length is 1. Its weights have a row for each feature."""
+def _trained(rows: Rows, settings: FitSettings, frozen: bool) -> list[Tensor]:
+    """The directions and the encoder, with a row for each feature, the bias, and the offset.
 
-    def __init__(self, start: Float[Tensor, "feature unit"], active: int) -> None:
-        self.active = active
-        self.directions = functional.normalize(start, dim=1)
-        self.encoder = self.directions / active
-        self.bias, self.offset = torch.zeros(len(start)), torch.zeros(start.shape[1])
-
-    def __call__(self, rows: Rows) -> tuple[Rows, Int[Tensor, " used"]]:
-        """What the reconstruction misses, and the features that it used."""
-        scores = functional.linear(rows, self.encoder, self.bias)
-        highest, chosen = scores.topk(self.active, sorted=False)
-        rebuilt = functional.embedding_bag(
-            chosen, self.directions, per_sample_weights=highest.relu(), mode="sum"
-        )
-        return rows - rebuilt - self.offset, chosen[highest > 0]
-
-    def revive(self, unused: Int[Tensor, " unused"], missed: Rows, turn: bool) -> None:
-        """Point unused features at what the worst rows lack. Without `turn`, only listen afresh."""
-        if turn:
-            worst = missed.norm(dim=1).argsort(descending=True)[: len(unused)]
-            worst = worst[missed[worst].norm(dim=1) > 1e-6]
-            unused = unused[: len(worst)]
-            self.directions[unused] = functional.normalize(missed[worst], dim=1)
-        self.encoder[unused], self.bias[unused] = self.directions[unused] / self.active, 0
-
-
-def _trained(rows: Rows, settings: FitSettings, frozen: bool) -> _Autoencoder:
+    The rows are centred, and their mean squared length is 1.
+    """
     random, width = torch.Generator().manual_seed(0), rows.shape[1]
     start = torch.randn(settings.size, width, generator=random) / width**0.5
     if not frozen:
         # Features that start at real states are far less often left unused.
         start = rows[torch.randint(len(rows), (settings.size,), generator=random)] + start / 4
-    model = _Autoencoder(start, settings.active)
-    weights = [model.encoder, model.bias, model.offset]
-    if not frozen:
-        weights.append(model.directions)
-    for weight in weights:
-        weight.requires_grad_()
+    directions = functional.normalize(start, dim=1).requires_grad_(not frozen)
+    encoder = (directions / settings.active).requires_grad_()
+    bias, offset = (torch.zeros(size, requires_grad=True) for size in directions.shape)
+    weights = [directions, encoder, bias, offset]
     optimizer = torch.optim.Adam(weights, LEARNING_RATE / width**0.5, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (1 - step / settings.steps) / (1 - REVIVE_UNTIL))
     )
+
+    def revive(features: Int[Tensor, " _unused"], missed: Rows) -> None:
+        """Point them at what the worst rows lack, unless they are frozen, and listen afresh."""
+        if not frozen:
+            worst = missed.norm(dim=1).argsort(descending=True)[: len(features)]
+            worst = worst[missed[worst].norm(dim=1) > 1e-6]
+            features = features[: len(worst)]
+            directions[features] = functional.normalize(missed[worst], dim=1)
+        encoder[features], bias[features] = directions[features] / settings.active, 0
+
     unused = torch.ones(settings.size, dtype=torch.bool)
     with track("Fitting a dictionary", settings.steps) as advance:
         for step in range(1, settings.steps + 1):
+            batch = rows[torch.randint(len(rows), (BATCH,), generator=random)]
             with torch.enable_grad():
-                missed, used = model(rows[torch.randint(len(rows), (BATCH,), generator=random)])
+                scores = functional.linear(batch, encoder, bias)
+                highest, chosen = scores.topk(settings.active, sorted=False)
+                rebuilt = functional.embedding_bag(
+                    chosen, directions, per_sample_weights=highest.relu(), mode="sum"
+                )
+                missed = batch - rebuilt - offset
                 torch.autograd.backward(missed.square().sum() / BATCH)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-            model.directions /= model.directions.norm(dim=1, keepdim=True)
-            unused[used] = False
+            directions /= directions.norm(dim=1, keepdim=True)
+            unused[chosen[highest > 0]] = False
             if step % REVIVE_EVERY == 0 and step <= REVIVE_UNTIL * settings.steps:
-                model.revive(unused.nonzero()[:, 0], missed, turn=not frozen)
+                revive(unused.nonzero()[:, 0], missed)
                 unused[:] = True
             advance(1)
-    return model
+    return [weight.detach() for weight in weights]
 
 
 @torch.no_grad()
@@ -231,15 +212,12 @@ def fit_dictionary(
     rows = rows.float().cpu()
     mean = rows.mean(dim=0)
     scale = (rows - mean).square().sum(dim=1).mean().sqrt()
-    model = _trained((rows - mean) / scale, settings, frozen=random)
-    directions, encoder = model.directions.detach().T, model.encoder.detach().T
-    shift = model.offset * scale
-    bias = model.bias * scale + shift @ encoder
-
-    def in_order(order: Int[Tensor, " feature"]) -> Dictionary:
-        parts = (directions[:, order], encoder[:, order], bias[order])
-        return Dictionary(*parts, mean + shift, settings.active, layer)
-
-    unsorted = in_order(torch.arange(settings.size))
+    directions, encoder, bias, offset = _trained((rows - mean) / scale, settings, frozen=random)
+    shift = offset * scale
+    bias = bias * scale + shift @ encoder.T
+    unsorted = Dictionary(directions.T, encoder.T, bias, mean + shift, settings.active, layer)
     energy = torch.stack([unsorted.encode(part).square().sum(dim=0) for part in rows.split(1024)])
-    return in_order(energy.sum(dim=0).argsort(descending=True, stable=True))
+    order = energy.sum(dim=0).argsort(descending=True, stable=True)
+    return replace(
+        unsorted, directions=directions.T[:, order], encoder=encoder.T[:, order], bias=bias[order]
+    )

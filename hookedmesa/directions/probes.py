@@ -10,29 +10,31 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import pairwise_distances_argmin
 from threadpoolctl import threadpool_limits
-from torch import Tensor, nn
+from torch import nn
 
 from hookedmesa.directions.targets import Split, Target
 from hookedmesa.stats.bootstrap import allowing_undefined, resample_rows
 
-Targets = dict[str, Float[np.ndarray, "row component"]]
+MOST_ROWS, MOST_ITERATIONS = 4096, 60
+# Whitening leaves directions with less variance than this small, since they are mostly noise.
+SHRINKAGE = 0.01
+HIDDEN_UNITS, STEPS, BATCH = 32, 400, 256
+REGIONS = 256
+Values = Float[np.ndarray, "row component"]
+Labels = Int[np.ndarray, "row choice"]
+# The estimate, and then its value on each resample of the test episodes.
+Draws = Float[np.ndarray, " draw"]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """`r2_test[0]` is the estimate, and the rest are over resampled test episodes."""
-
     r2_train: float
-    r2_test: Float[np.ndarray, " draw"]
+    r2_test: Draws
     r2_shuffled: float
     weights: Float[np.ndarray, "component unit"]
 
 
-def r2_draws(
-    target: Float[np.ndarray, "row component"],
-    predicted: Float[np.ndarray, "row component"],
-    episode: Int[np.ndarray, " row"],
-) -> Float[np.ndarray, " draw"]:
+def r2_draws(target: Values, predicted: Values, episode: Int[np.ndarray, " row"]) -> Draws:
     """R², averaged over the components that vary."""
     varies = np.ptp(target, axis=0) > 0
     rows = resample_rows(int(episode.max()) + 1)
@@ -47,13 +49,12 @@ def r2_draws(
     spread = squares - total**2 / count
     # A resample can hold only episodes in which the target never moves, and then has no R².
     with allowing_undefined():
-        return np.asarray(
-            (1 - error / np.where(spread > 1e-12 * squares, spread, np.nan)).mean(axis=1)
-        )
+        defined = np.where(spread > 1e-12 * squares, spread, np.nan)
+        return np.asarray((1 - error / defined).mean(axis=1))
 
 
 def fit_probes(
-    features: Float[np.ndarray, "row unit"], targets: Targets, split: Split
+    features: Float[np.ndarray, "row unit"], targets: dict[str, Values], split: Split
 ) -> dict[str, Probe]:
     """Every target, and a shuffled copy of each, from one factorisation."""
     real = np.hstack(list(targets.values()))
@@ -64,30 +65,19 @@ def fit_probes(
     with threadpool_limits(1 if features.shape[1] <= 256 else None, "blas"):
         model.fit(features[split.train], both[split.train])
         predicted = features @ model.coef_.T + model.intercept_
-    train, test = split.train, split.test
 
-    def r2(rows: np.ndarray, columns: slice, episode: np.ndarray | None = None) -> np.ndarray:
-        episode = np.zeros(rows.sum(), dtype=int) if episode is None else episode
-        return r2_draws(both[rows, columns], predicted[rows, columns], episode)
+    def r2(rows: Bool[np.ndarray, " row"], columns: slice) -> float:
+        as_one_episode = np.zeros(rows.sum(), dtype=int)
+        return float(r2_draws(both[rows, columns], predicted[rows, columns], as_one_episode)[0])
 
-    probes, start = {}, 0
+    probes, end = {}, 0
     for name, target in targets.items():
-        columns = slice(start, start := start + target.shape[1])
-        shuffled = slice(columns.start + real.shape[1], columns.stop + real.shape[1])
-        probes[name] = Probe(
-            r2_train=float(r2(train, columns)[0]),
-            r2_test=r2(test, columns, split.test_episode),
-            r2_shuffled=float(r2(test, shuffled)[0]),
-            weights=model.coef_[columns],
-        )
+        start, end = end, end + target.shape[1]
+        own, shuffled = slice(start, end), slice(start + real.shape[1], end + real.shape[1])
+        tested = r2_draws(both[split.test, own], predicted[split.test, own], split.test_episode)
+        trained, by_chance = r2(split.train, own), r2(split.test, shuffled)
+        probes[name] = Probe(trained, tested, by_chance, model.coef_[own])
     return probes
-
-
-MOST_ROWS = 4096
-MOST_ITERATIONS = 60
-# Whitening leaves directions with less variance than this small, since they are mostly noise.
-SHRINKAGE = 0.01
-Labels = Int[np.ndarray, " row"]
 
 
 def standardised(
@@ -110,20 +100,20 @@ def whitened(
     return np.asarray(scaled @ (axes / np.sqrt(variances + SHRINKAGE)).astype(np.float32))
 
 
-def chance(labels: Int[np.ndarray, "row choice"], split: Split) -> float:
+def chance(labels: Labels, split: Split) -> float:
     """The balanced accuracy of a guess."""
     counts = [len(np.unique(column[split.train])) for column in labels.T]
     return float(np.mean([1 / count for count in counts if count > 1] or [np.nan]))
 
 
-def unshared(labels: Int[np.ndarray, "row choice"], split: Split) -> int:
+def unshared(labels: Labels, split: Split) -> int:
     """How many classes occur only in the training rows, or only in the test rows."""
     return sum(len(np.setxor1d(column[split.train], column[split.test])) for column in labels.T)
 
 
 def accuracy_draws(
-    labels: Int[np.ndarray, "row choice"], predicted: Int[np.ndarray, "test choice"], split: Split
-) -> Float[np.ndarray, " draw"]:
+    labels: Labels, predicted: Int[np.ndarray, "test choice"], split: Split
+) -> Draws:
     """The mean recall of the classes that both parts hold, over resampled test episodes."""
     rows = resample_rows(split.test_episodes)
     scores = [np.full(len(rows), np.nan)]
@@ -145,7 +135,7 @@ def accuracy_draws(
 
 
 def _predicted(
-    features: Float[np.ndarray, "row axis"], labels: Labels, split: Split
+    features: Float[np.ndarray, "row axis"], labels: Int[np.ndarray, " row"], split: Split
 ) -> Int[np.ndarray, " test"]:
     classes, random = np.unique(labels[split.train]), np.random.default_rng(0)
     if len(classes) == 1:
@@ -159,22 +149,14 @@ def _predicted(
     return np.asarray(model.predict(features[split.test]))
 
 
-def classify(
-    features: Float[np.ndarray, "row axis"], labels: Int[np.ndarray, "row choice"], split: Split
-) -> Float[np.ndarray, " draw"]:
+def classify(features: Float[np.ndarray, "row axis"], labels: Labels, split: Split) -> Draws:
     """The held-out balanced accuracy of logistic regression on `whitened` features."""
     predicted = np.stack([_predicted(features, column, split) for column in labels.T], axis=1)
     return accuracy_draws(labels, predicted, split)
 
 
-HIDDEN_UNITS = 32
-STEPS = 400
-BATCH = 256
-REGIONS = 256
-
-
 def _drawn_rows(
-    labels: Int[np.ndarray, "row choice"] | None, split: Split, count: int, seed: int
+    labels: Labels | None, split: Split, count: int, seed: int
 ) -> Int[np.ndarray, " drawn"]:
     """Training rows, in which each class is as likely as any other."""
     rows, chances = np.flatnonzero(split.train), None
@@ -194,23 +176,8 @@ def control_task(inputs: Float[np.ndarray, "row input"], target: Target, split: 
     return replace(target, values=target.values[rows], labels=labels)
 
 
-class _Probe(nn.Module):
-    """A hidden layer beside a linear map, so that what is linear needs no hidden unit."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.first, self.second = nn.Linear(inputs, HIDDEN_UNITS), nn.Linear(HIDDEN_UNITS, outputs)
-        self.linear = nn.Linear(inputs, outputs)
-
-    def forward(self, rows: Float[Tensor, "row axis"]) -> Float[Tensor, "row output"]:
-        output: Tensor = self.linear(rows) + self.second(self.first(rows).relu())
-        return output
-
-
 @torch.enable_grad()
-def fit_nonlinear(
-    features: Float[np.ndarray, "row axis"], target: Target, split: Split
-) -> Float[np.ndarray, " draw"]:
+def fit_nonlinear(features: Float[np.ndarray, "row axis"], target: Target, split: Split) -> Draws:
     """The held-out R², or for classes the balanced accuracy, on `whitened` features."""
     inputs, labels = torch.from_numpy(features), target.labels
     mean, std = (f(target.values[split.train], axis=0) for f in (np.mean, np.std))
@@ -218,11 +185,16 @@ def fit_nonlinear(
     sizes = [scaled.shape[1]] if labels is None else (labels.max(axis=0) + 1).tolist()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = _Probe(inputs.shape[1], sum(sizes))
-    optimizer = torch.optim.AdamW(model.parameters(), 0.02, weight_decay=0.1, fused=True)
+        hidden = nn.Sequential(
+            nn.Linear(inputs.shape[1], HIDDEN_UNITS), nn.ReLU(), nn.Linear(HIDDEN_UNITS, sum(sizes))
+        )
+        # What is linear then needs no hidden unit.
+        linear = nn.Linear(inputs.shape[1], sum(sizes))
+    weights = [*hidden.parameters(), *linear.parameters()]
+    optimizer = torch.optim.AdamW(weights, 0.02, weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.01, STEPS)
     for rows in _drawn_rows(labels, split, STEPS * BATCH, seed=0).reshape(STEPS, BATCH):
-        outputs = model(inputs[rows])
+        outputs = linear(inputs[rows]) + hidden(inputs[rows])
         if labels is None:
             losses = [nn.functional.mse_loss(outputs, scaled[rows])]
         else:
@@ -232,7 +204,7 @@ def fit_nonlinear(
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    outputs = model(inputs[split.test]).detach()
+    outputs = (linear(inputs[split.test]) + hidden(inputs[split.test])).detach()
     if labels is None:
         predicted = outputs.numpy() * std + mean
         return r2_draws(target.values[split.test], predicted, split.test_episode)

@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from hookedmesa.directions.basis import Basis, Features
@@ -40,17 +39,14 @@ class Replace(UnitEdit):
 
     units: Sequence[int] | None = None
 
-    @cached_property
-    def _index(self) -> Int[Tensor, " chosen"]:
-        return torch.as_tensor(self.units, dtype=torch.int64)
-
     def __call__(self, value: Values, donated: Values) -> Values:
         if self.units is None:
             return donated
         for unit in (min(self.units, default=0), max(self.units, default=0)):
             check_count("A unit's index", unit, 0, value.shape[-1] - 1)
         edited = value.clone()
-        edited[..., self._index] = donated[..., self._index]
+        index = torch.as_tensor(self.units, dtype=torch.int64)
+        edited[..., index] = donated[..., index]
         return edited
 
 
@@ -98,7 +94,6 @@ class InFeatures(UnitEdit):
         edit: Any function of (the site's coordinates, the donor's), such as `Replace([0])`.
 
     Example:
-        >>> import torch
         >>> from hookedmesa import Basis
         >>> doubled = InFeatures(Basis.spanning([1.0, 0.0]), lambda own, donated: 2 * own)
         >>> doubled(torch.ones(2), torch.zeros(2))

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option
+from hookedmesa.policy import sites
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution, Gaussian, disturbed
 from hookedmesa.policy.encoder import DictEncoder, Encoder
@@ -19,22 +20,11 @@ from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.kernels import Kernels
 from hookedmesa.policy.memory import Memory
 from hookedmesa.policy.past_action import PastAction
-from hookedmesa.policy.sites import (
-    ACTION,
-    LOGITS,
-    MEAN,
-    MEMORY,
-    NORMALIZED,
-    OBSERVATION,
-    STD,
-    VALUE,
-    is_critics,
-)
+from hookedmesa.policy.sites import ACTION, LOGITS, MEAN, MEMORY, NORMALIZED, OBSERVATION, STD
 from hookedmesa.policy.trees import Rows, Tree, count
-from hookedmesa.policy.wiring import Pass, Tap, Wiring, keeping
+from hookedmesa.policy.wiring import Pass, State, Tap, Wiring, keeping
 from hookedmesa.policy.wrapping import copied
 
-CRITIC_MEMORY = "critic.memory"
 # Given a width, uniform numbers between 0 and 1 for each row.
 Noise = Callable[[int], Tensor]
 
@@ -43,7 +33,7 @@ class Outcome(NamedTuple):
     """`result` is the action, or the value at which the pass was asked to stop."""
 
     result: Shaped[Tensor, "row ..."]
-    memory: Float[Tensor, "row memory"] | None = None
+    memory: State | None = None
     value: Float[Tensor, " row"] | None = None
     # The logits or the mean, and the deviation.
     centre: Float[Tensor, "row output"] | None = None
@@ -53,27 +43,18 @@ class Outcome(NamedTuple):
 class Actor(nn.Module):
     """action = head(net(encoder(obs))). It knows sites and taps, but nothing of hooks."""
 
+    encoder: Encoder
+    net: nn.Module
+    head: ActionHead
+    memory: Memory | None
+    distribution: ActionDistribution | None
+    critic: Branch | None
+    info: PolicyInfo
     wiring: Wiring
     critic_wiring: Wiring | None = None
     # The sites at which a pass can start or stop, each with the position that follows it.
     stops: dict[str, int]
-    # Where an edit changes the action after the module has put it in its state.
-    action_sites: frozenset[str] = frozenset()
     _kernels: Kernels | None = None
-
-    def __init__(
-        self,
-        encoder: Encoder,
-        net: nn.Module,
-        head: ActionHead,
-        memory: Memory | None,
-        distribution: ActionDistribution | None,
-        critic: Branch | None,
-        info: PolicyInfo,
-    ) -> None:
-        super().__init__()
-        self.encoder, self.net, self.head, self.memory = encoder, net, head, memory
-        self.distribution, self.critic, self.info = distribution, critic, info
 
     @property
     def _bound(self) -> Float[Tensor, " action"]:
@@ -96,7 +77,7 @@ class Actor(nn.Module):
     @property
     def remembers_action(self) -> bool:
         """Whether its next state depends on its action."""
-        return bool(self.action_sites)
+        return self.memory is not None and bool(self.wiring.action_sites)
 
     def branches(self) -> list[Branch]:
         """The networks that read its sites: the critic, and the spread of its actions."""
@@ -108,7 +89,7 @@ class Actor(nn.Module):
         both = (self.memory, None if self.critic is None else self.critic.memory)
         return [memory for memory in both if memory is not None]
 
-    def first_memory(self, rows: int) -> Float[Tensor, "row memory"] | None:
+    def first_memory(self, rows: int) -> State | None:
         parts = [memory.start(rows) for memory in self.memories()]
         return torch.cat(parts, dim=1) if parts else None
 
@@ -145,7 +126,7 @@ class Actor(nn.Module):
         self,
         value: Rows,
         taps: Mapping[str, Tap],
-        memory: Float[Tensor, "row memory"] | None = None,
+        memory: State | None = None,
         noise: Noise | None = None,
         mask: Bool[Tensor, "row output"] | None = None,
         start: str = OBSERVATION,
@@ -167,7 +148,7 @@ class Actor(nn.Module):
         parts: dict[str, Any] = self._modules
         critic, distribution = parts.get("critic"), parts.get("distribution")
         read: dict[str, Tree] = {}
-        wants_value = critic is not None and (whole or any(map(is_critics, taps)))
+        wants_value = critic is not None and (whole or any(map(sites.is_critics, taps)))
         wants_std = isinstance(distribution, Gaussian) and (whole or STD in taps or bool(noise))
         if wants_value:
             taps = keeping(taps, parts["critic"].reads, read)
@@ -193,9 +174,8 @@ class Actor(nn.Module):
             elif (start, stop) != (OBSERVATION, ACTION):
                 stages = self.wiring.stages(self.net)[first:end]
         past = None
-        if self.action_sites and own is not None:
-            again = Pass(self.net, (value,), self.memory)
-            past = PastAction(again, self.wiring, self.action_sites, taps, own)
+        if own is not None and self.wiring.action_sites:
+            past = PastAction(Pass(self.net, (value,), self.memory), self.wiring, taps, own)
             taps = past.taps
         with rounding:
             output, own = self.wiring.run(parts["net"], (value,), taps, self.memory, own, stages)
@@ -217,9 +197,9 @@ class Actor(nn.Module):
         self,
         sent: Shaped[Tensor, "row ..."],
         obs: Rows,
-        memory: Float[Tensor, "row memory"] | None,
+        memory: State | None,
         taps: Mapping[str, Tap],
-    ) -> Float[Tensor, "row memory"] | None:
+    ) -> State | None:
         """The next memory, had the module chosen `sent`. It is a pass, so it calls the taps."""
         whole = len(self.memories()) > 1
         return self.run(obs, {**taps, ACTION: lambda _: sent}, memory, whole=whole).memory
@@ -259,10 +239,10 @@ class Actor(nn.Module):
         critic, wiring = self.critic, self.critic_wiring
         assert critic is not None and wiring is not None
         if critic.memory is not None:
-            memory = _tapped(taps, CRITIC_MEMORY, memory)
+            memory = _tapped(taps, sites.CRITIC_MEMORY, memory)
         inputs = critic.inputs(read)
         output, following = wiring.run(critic.net, inputs, taps, critic.memory, memory)
-        value = _tapped(taps, VALUE, output.reshape(count(inputs[0])))
+        value = _tapped(taps, sites.VALUE, output.reshape(count(inputs[0])))
         return value, memory if following is None else following
 
     def require_distribution(self) -> None:

@@ -97,7 +97,8 @@ def upstream(nodes: Iterable[Node], stops: Collection[Node] = ()) -> set[Node]:
     while waiting:
         if (node := waiting.pop()) not in found:
             found.add(node)
-            waiting += [] if node in stops else node.parents
+            if node not in stops:
+                waiting += node.parents
     return found
 
 
@@ -119,9 +120,9 @@ def taped(run: Pass, wiring: Wiring) -> tuple[dict[str, Node], list[Node], list[
 
 def _decides_output(site: str, run: Pass, wiring: Wiring) -> bool:
     """Whether rows that swap this site swap their outputs, in later steps too."""
-    own = swapped = run.first_state()
+    own = swapped = None
     kept: dict[str, Tensor] = {}
-    for step in range(1 if own is None else STEPS_TRIED):
+    for step in range(1 if run.memory is None else STEPS_TRIED):
         turned = run._replace(inputs=mapped(partial(torch.roll, shifts=step, dims=0), run.inputs))
         output, own = turned(wiring, keeping({}, [site], kept), own)
         patched, swapped = turned(wiring, {site: lambda _: kept[site].roll(1, 0)}, swapped)
@@ -134,8 +135,7 @@ def _acts_unseen(site: str, run: Pass, wiring: Wiring) -> bool:
     """Whether it reaches the result by a way that no tape shows, such as NumPy or an `if`."""
 
     def result(shift: int) -> list[Float[Tensor, "row ..."]]:
-        taps = {site: lambda value: (value + shift).to(value.dtype)}
-        return leaves(run(wiring, taps, run.first_state()))
+        return leaves(run(wiring, {site: lambda value: (value + shift).to(value.dtype)}))
 
     for shift in (-100, 100, 1):
         # The user's code may check the value, as a Normal checks its scale.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.policy import sites as named
-from hookedmesa.policy.actor import CRITIC_MEMORY, Actor
+from hookedmesa.policy.actor import Actor
 from hookedmesa.policy.distributions import Categorical, Gaussian
 from hookedmesa.policy.encoder import Array, DictEncoder, ObservationEncoder, as_tensor, parts_of
 from hookedmesa.policy.hooks import Hookable, HookPoint, select
@@ -26,29 +26,35 @@ from hookedmesa.policy.wiring import Pass, Wiring, keeping
 
 # One observation's shape by key, as `parts_of` keys an encoder's parts.
 Shapes = Mapping[str, tuple[int, ...]]
+Observation = Array | Mapping[str, Array]
 
 
 class CannotRunError(InputError):
     """The network fails on observations of some shape, and may take another."""
 
 
-def guessed_shape(net: nn.Module) -> tuple[int, ...] | None:
-    """The width of the first weighted layer, if that takes vectors."""
-    first = next(filter(is_weighted, net.modules()), None)
+def _guessed_shape(actor: Actor) -> tuple[int, ...] | None:
+    """The width of the statistics or of the first weighted layer, if they are on vectors."""
+    if isinstance(actor.encoder, DictEncoder):
+        return None
+    given = [tuple(statistic.shape) for statistic in actor.encoder.buffers() if statistic.ndim]
+    if given and not is_mlp(actor.net):
+        return given[-1] if len(given[-1]) == 1 else None
+    first = next(filter(is_weighted, actor.net.modules()), None)
     if isinstance(first, nn.Linear):
         return (first.in_features,)
     return (first.input_size,) if isinstance(first, RECURRENT) else None
 
 
-def likely_sites(net: nn.Module) -> list[str]:
+def _likely_sites(actor: Actor) -> list[str]:
     """The names that hooks may use before the first observation has shown the real ones."""
-    roots = positions(net) if is_chain(net) else [("net", net)]
-    names = []
-    for name, root in roots:
+    names = [named.OBSERVATION, named.NORMALIZED]
+    for name, root in positions(actor.net) if is_chain(actor.net) else [("net", actor.net)]:
         for path, _ in [] if root is None else list(root.named_modules())[1:]:
             names += [f"{name}.{path}.input", f"{name}.{path}"]
         names.append(name)
-    return names
+    parts = {named.ACTION: actor.head, named.MEMORY: actor.memory, named.VALUE: actor.critic}
+    return names + [name for name, part in parts.items() if part is not None]
 
 
 def _examples(actor: Actor) -> Iterator[tuple[Rows, set[str]]]:
@@ -74,6 +80,7 @@ def _examples(actor: Actor) -> Iterator[tuple[Rows, set[str]]]:
 def _trace_actor(actor: Actor) -> Pass:
     """Set the actor's wiring, and give the pass that showed it."""
     failures, read = [], [site for branch in actor.branches() for site in branch.reads]
+    parts = parts_of(actor.encoder)
     for example, whole in _examples(actor):
         run = Pass(actor.net, (example,), actor.memory)
         try:
@@ -84,14 +91,12 @@ def _trace_actor(actor: Actor) -> Pass:
         except Exception as error:
             failures.append(error)
             continue
-        for key, part in parts_of(actor.encoder).items():
+        for key, part in parts.items():
             part.keeps_integers = key in whole
         if actor.memory is not None:
-            actor.action_sites = action_sites(run, actor.wiring)
+            actor.wiring = replace(actor.wiring, action_sites=action_sites(run, actor.wiring))
         return run
-    shapes = ", ".join(
-        f"{key} {part.shape}".strip() for key, part in parts_of(actor.encoder).items()
-    )
+    shapes = ", ".join(f"{key} {part.shape}".strip() for key, part in parts.items())
     recurrent = actor.memory is None and any(isinstance(m, RECURRENT) for m in actor.net.modules())
     hint = " A recurrent network takes (obs, state), and needs initial_state." if recurrent else ""
     cause = str(failures[0]).partition("\n")[0].rstrip(".")
@@ -154,23 +159,19 @@ def _output_sites(actor: Actor, run: Pass) -> list[Site]:
     if isinstance(distribution, Gaussian):
         if distribution.log_std is not None and len(distribution.log_std) not in (1, outputs):
             raise InputError(f"log_std needs one value for each of the {outputs} actions.")
-        found = [
-            Site(named.MEAN, (outputs,), "mean", cuts=True),
-            Site(named.STD, (outputs,), "std"),
-        ]
+        found.append(Site(named.MEAN, (outputs,), "mean", cuts=True))
+        found.append(Site(named.STD, (outputs,), "std"))
     elif distribution is not None:
-        found = [Site(named.LOGITS, (outputs,), "logits", cuts=True)]
+        found.append(Site(named.LOGITS, (outputs,), "logits", cuts=True))
     if isinstance(distribution, Categorical) and actor.head.kind == "argmax":
-        output, _ = run(actor.wiring, {}, run.first_state())
+        output, _ = run(actor.wiring, {})
         totals = output.sum(dim=1) / len(actor.head.sizes or [0])
         # A network that ends in a softmax gives probabilities, not logits.
-        distribution.of_probabilities = bool(
-            (output >= 0).all() & ((totals - 1).abs() < 1e-5).all()
-        )
+        distribution.of_probabilities = bool(output.min() >= 0 and (totals - 1).abs().max() < 1e-5)
     return [*found, Site(named.ACTION, actor.head.action_shape(outputs), "head", cuts=True)]
 
 
-def _discover(actor: Actor) -> dict[str, Site]:
+def _all_sites(actor: Actor) -> dict[str, Site]:
     run = _trace_actor(actor)
     found = _input_sites(actor)
     if actor.memory is not None:
@@ -184,13 +185,13 @@ def _discover(actor: Actor) -> dict[str, Site]:
         actor.critic_wiring = _trace_critic(actor, run.inputs[0], [site.name for site in found])
         own = [*actor.critic_wiring.sites.values(), Site(named.VALUE, (), "value")]
         if actor.critic.memory is not None:
-            own.insert(0, Site(CRITIC_MEMORY, (len(actor.critic.memory.initial),), "memory"))
+            own.insert(0, Site(named.CRITIC_MEMORY, (len(actor.critic.memory.initial),), "memory"))
         found += [replace(site, cuts=False, feeds_action=False) for site in own]
     return {site.name: site for site in found}
 
 
 @torch.inference_mode(False)
-def discover(actor: Actor, shapes: Shapes) -> dict[str, Site]:
+def _discover(actor: Actor, shapes: Shapes) -> dict[str, Site]:
     """Set `actor` up for observations of these shapes, and give its sites in order.
 
     A network that does not take them as they are is tried on them flattened, and without
@@ -198,15 +199,13 @@ def discover(actor: Actor, shapes: Shapes) -> dict[str, Site]:
     """
     flat = {key: (math.prod(shape),) for key, shape in shapes.items()}
     bare = {key: () if shape == (1,) else shape for key, shape in shapes.items()}
-    before, failures = actor.encoder, []
-    forms = [form for index, form in enumerate((shapes, flat, bare)) if not index or form != shapes]
-    training = actor.training
-    for form in forms:
+    before, training, failures = actor.encoder, actor.training, []
+    for form in [shapes, *(other for other in (flat, bare) if other != shapes)]:
         actor.encoder = copy.deepcopy(before)
         try:
             with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
                 _set_shapes(actor.eval(), form)
-                found = _discover(actor)
+                found = _all_sites(actor)
         except CannotRunError as error:
             failures.append(error)
             continue
@@ -223,9 +222,6 @@ def discover(actor: Actor, shapes: Shapes) -> dict[str, Site]:
     raise failures[0]
 
 
-Observation = Array | Mapping[str, Array]
-
-
 class ShapedActor(Actor, Hookable):
     _sites: dict[str, Site] | None = None
     # False until an observation's shape is certain, even if a guess has already given sites.
@@ -236,22 +232,13 @@ class ShapedActor(Actor, Hookable):
         declared = {key: part.shape for key, part in parts_of(self.encoder).items()}
         if None not in declared.values():
             return self.settle({key: shape or () for key, shape in declared.items()})
-        guess = None if isinstance(self.encoder, DictEncoder) else guessed_shape(self.net)
+        guess = _guessed_shape(self)
         if guess is not None and is_mlp(self.net):
             return self.settle({"": guess})
-        for statistic in () if isinstance(self.encoder, DictEncoder) else self.encoder.buffers():
-            if statistic.ndim:
-                guess = tuple(statistic.shape) if statistic.ndim == 1 else None
         with suppress(CannotRunError):
             if guess is not None:
-                return self._adopt(discover(self, {"": guess}))
-        names = [named.OBSERVATION, named.NORMALIZED, *likely_sites(self.net), named.ACTION]
-        names += [
-            n
-            for n, part in ((named.MEMORY, self.memory), (named.VALUE, self.critic))
-            if part is not None
-        ]
-        self.hook_dict = {name: HookPoint(name) for name in names}
+                return self._adopt(_discover(self, {"": guess}))
+        self.hook_dict = {name: HookPoint(name) for name in _likely_sites(self)}
         return None
 
     def settle(self, shapes: Shapes) -> None:
@@ -260,7 +247,7 @@ class ShapedActor(Actor, Hookable):
             return
         guessed = {"": self.sites[named.OBSERVATION].shape} if self._sites else None
         if shapes != guessed:
-            self._adopt(discover(self, shapes))
+            self._adopt(_discover(self, shapes))
         self._settled = True
 
     def _adopt(self, sites: dict[str, Site]) -> None:
@@ -332,26 +319,13 @@ class ShapedActor(Actor, Hookable):
             return encoder.as_rows(obs)  # type: ignore[union-attr,operator,no-any-return]
         return {key: part.as_rows(obs[key]) for key, part in parts_of(self.encoder).items()}
 
-    def _tensors(self, obs: Observation) -> dict[str, Tensor]:
-        if not isinstance(obs, Mapping):
-            return {"": as_tensor(obs).to(self.device)}
-        # Text, such as MiniGrid's mission, is no input to a network.
-        keys = [key for key, part in obs.items() if not isinstance(part, str)]
-        if self._settled:
-            keys = list(parts_of(self.encoder))
-        if missing := [key for key in keys if key not in obs]:
-            wanted = f"a dict with {', '.join(keys)}" if missing != [""] else "an array, not a dict"
-            raise InputError(f"The policy takes {wanted}.")
-        return {key: as_tensor(obs[key]).to(self.device) for key in keys}
-
-    def _settle_on(self, given: Mapping[str, Tensor]) -> None:
+    def _settle_on(self, shapes: Shapes) -> None:
         """Read it as a batch if the network takes that, and else as one observation."""
-        failures = []
-        shapes = [tuple(part.shape) for part in given.values()]
-        is_batch = len({shape[:1] for shape in shapes}) == 1 and max(map(len, shapes)) > 1
+        failures, given = [], shapes.values()
+        is_batch = len({shape[:1] for shape in given}) == 1 and max(map(len, given)) > 1
         for skipped in (1, 0) if is_batch else (0, 1):
             try:
-                return self.settle(dict(zip(given, (s[skipped:] for s in shapes), strict=True)))
+                return self.settle({key: shape[skipped:] for key, shape in shapes.items()})
             except CannotRunError as error:
                 failures.append(error)
         if self._sites is None:
@@ -360,22 +334,26 @@ class ShapedActor(Actor, Hookable):
 
     def split_batch(self, obs: Observation) -> tuple[Rows, tuple[int, ...]]:
         """Anything that a user passes as observations, as rows, and the axes that came in front."""
-        given = self._tensors(obs)
+        given = obs if isinstance(obs, Mapping) else {"": obs}
         if not self._settled:
-            self._settle_on(given)
+            # Text, such as MiniGrid's mission, is no input to a network.
+            keys = [key for key, part in given.items() if not (key and isinstance(part, str))]
+            self._settle_on({key: tuple(as_tensor(given[key]).shape) for key in keys})
         parts, rows, fronts = parts_of(self.encoder), {}, set()
-        if "" in given and "" not in parts:
-            raise InputError(f"The policy takes a dict with {', '.join(parts)}.")
+        if not parts.keys() <= given.keys():
+            wanted = "an array, not a dict" if "" in parts else f"a dict with {', '.join(parts)}"
+            raise InputError(f"The policy takes {wanted}.")
         for key, part in parts.items():
-            shape = given[key].shape
-            front = part.leading_axes(tuple(shape))
+            values = as_tensor(given[key]).to(self.device)
+            shape = tuple(values.shape)
+            front = part.leading_axes(shape)
             if front is None:
                 takes = " × ".join(map(str, part.shape or ()))
                 raise InputError(
                     f"The policy takes {key or 'observations'} of {takes} values, but got shape "
-                    f"{tuple(shape)}."
+                    f"{shape}."
                 )
-            flat = given[key] if len(front) == 1 else given[key].reshape(-1, *shape[len(front) :])
+            flat = values if len(front) == 1 else values.reshape(-1, *shape[len(front) :])
             rows[key] = part.as_rows(flat)
             fronts.add(front)
         if len(fronts) > 1:

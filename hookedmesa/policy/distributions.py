@@ -10,10 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from hookedmesa.errors import InputError
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.encoder import Array, as_tensor
-from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.heads import ActionHead, Outputs
 from hookedmesa.policy.trees import Tree
-
-Outputs = Float[Tensor, "row output"]
 
 
 class Gaussian(nn.Module):

@@ -1,6 +1,6 @@
 """From a network's output to the environment's action."""
 
-from typing import TypedDict
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,18 +14,7 @@ from hookedmesa.policy.step import NO_CHOICE, current_step
 HEAD_KINDS = ("identity", "tanh", "clip", "argmax", "binary")
 # What MaskablePPO puts in place of a forbidden action's logit.
 MASKED_LOGIT = -1e8
-
-
-class HeadSettings(TypedDict):
-    """The arguments that rebuild a head."""
-
-    kind: str
-    low: list[float] | None
-    high: list[float] | None
-    sizes: list[int] | None
-    masked: bool
-    unit_clip: bool
-    env_bounds: bool
+Outputs = Float[Tensor, "row output"]
 
 
 class ActionHead(nn.Module):
@@ -73,12 +62,8 @@ class ActionHead(nn.Module):
         self.has_bounds = low is not None or high is not None
         # Until it meets its environment, a `clip` that defers to it must leave actions alone.
         limit = np.inf if kind == "clip" and env_bounds and not unit_clip else 1
-        lows, highs = (
-            torch.from_numpy(
-                np.asarray(default if bound is None else bound).astype(np.float32)
-            ).flatten()
-            for bound, default in ((low, -limit), (high, limit))
-        )
+        lows = torch.from_numpy(np.array(-limit if low is None else low, np.float32)).flatten()
+        highs = torch.from_numpy(np.array(limit if high is None else high, np.float32)).flatten()
         scales = kind == "tanh" or unit_clip
         if not (lows <= highs).all() or (scales and not (highs - lows).isfinite().all()):
             raise InputError(f"Action bounds {lows.tolist()} to {highs.tolist()} are not usable.")
@@ -104,9 +89,7 @@ class ActionHead(nn.Module):
             return (outputs,)
         return () if self.sizes is None else (len(self.sizes),)
 
-    def allowed(
-        self, output: Float[Tensor, "row output"], mask: Bool[Tensor, "row output"] | None
-    ) -> Float[Tensor, "row output"]:
+    def allowed(self, output: Outputs, mask: Bool[Tensor, "row output"] | None) -> Outputs:
         return output if mask is None else output.masked_fill(~mask, MASKED_LOGIT)
 
     def forward(self, output: Float[Tensor, "*batch output"]) -> Shaped[Tensor, "..."]:
@@ -132,16 +115,11 @@ class ActionHead(nn.Module):
             chosen = torch.stack([group.argmax(dim=-1) for group in groups], dim=-1)
         return chosen if self.first is None else chosen + self.first
 
-    def settings(self) -> HeadSettings:
-        return HeadSettings(
-            kind=self.kind,
-            low=self.low.tolist() if self.has_bounds else None,
-            high=self.high.tolist() if self.has_bounds else None,
-            sizes=self.sizes,
-            masked=self.masked,
-            unit_clip=self.unit_clip,
-            env_bounds=self.env_bounds,
-        )
+    def settings(self) -> dict[str, Any]:
+        """The arguments that rebuild it."""
+        low, high = (self.low.tolist(), self.high.tolist()) if self.has_bounds else (None, None)
+        flags = {name: getattr(self, name) for name in ("masked", "unit_clip", "env_bounds")}
+        return {"kind": self.kind, "low": low, "high": high, "sizes": self.sizes, **flags}
 
     def with_bounds(self, low: ArrayLike, high: ArrayLike) -> "ActionHead":
         return ActionHead(self.kind, low, high, unit_clip=self.unit_clip).to(self.low)

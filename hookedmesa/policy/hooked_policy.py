@@ -18,14 +18,7 @@ from hookedmesa.policy.discovery import Observation, ShapedActor
 from hookedmesa.policy.distributions import ActionDistribution, Categorical, as_torch
 from hookedmesa.policy.encoder import Array, Encoder, as_tensor
 from hookedmesa.policy.heads import ActionHead
-from hookedmesa.policy.hooks import (
-    ActivationCache,
-    Attachments,
-    HookList,
-    HookPoint,
-    Selector,
-    select,
-)
+from hookedmesa.policy.hooks import ActivationCache, Attachments, HookList, Selector, select
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.memory import InitialState, Memory
 from hookedmesa.policy.sites import ACTION
@@ -103,9 +96,10 @@ class HookedMesaPolicy(ShapedActor):
     ) -> None:
         if not isinstance(net, nn.Module):
             raise InputError(f"The actor must be an nn.Module, not a {type(net).__name__}.")
-        action_head = wrapping.head_for(head, action_scale)
+        super().__init__()
+        head = wrapping.head_for(head, action_scale)
         if distribution == "default":
-            distribution = Categorical() if action_head.discrete else None
+            distribution = Categorical() if head.discrete else None
         if encoder is None:
             encoder = wrapping.encoder_for(obs_mean, obs_std, obs_clip, obs_categories, obs_shape)
         try:
@@ -118,13 +112,13 @@ class HookedMesaPolicy(ShapedActor):
                 f"The network cannot be copied ({error}). Take that attribute off the module, and "
                 "pass any memory in and out through initial_state."
             ) from error
-        memory = None if initial_state is None else Memory(initial_state)
-        super().__init__(
-            encoder, net, action_head, memory, distribution, branch, info or PolicyInfo()
-        )
+        self.encoder, self.net, self.head = encoder, net, head
+        self.memory = None if initial_state is None else Memory(initial_state)
+        self.distribution, self.critic, self.info = distribution, branch, info or PolicyInfo()
         wrapping.check_finite(self)
-        for network in (net, *([] if branch is None else [branch.net])):
-            wrapping.drop_shortcuts(network)
+        wrapping.drop_shortcuts(net)
+        if branch is not None:
+            wrapping.drop_shortcuts(branch.net)
         device = next((weight.device for weight in net.parameters()), torch.device("cpu"))
         self.to(device, wrapping.working_dtype(net)).eval()
         self._first_look()
@@ -274,6 +268,10 @@ class HookedMesaPolicy(ShapedActor):
         return states if len(states) > 1 else states[0]
 
 
+def _tracked(value: Tensor, hook: Any) -> Any:
+    return hook.tracked(value) if value.is_floating_point() else value
+
+
 class Call:
     """One call by a user, whose observations may have any axes in front, or none."""
 
@@ -323,12 +321,9 @@ class Call:
         )
         policy = self.policy
         scored = list(policy.wiring.sites)[-1] if policy.head.discrete else ACTION
-
-        def track(value: Tensor, hook: HookPoint) -> Tensor:
-            return hook.tracked(value) if value.is_floating_point() else value
-
         watched = [*names, scored]
-        action = self.run(policy.attachments_for([*fwd_hooks, (watched, track)]), watched).result
+        passing = policy.attachments_for([*fwd_hooks, (watched, _tracked)])
+        action = self.run(passing, watched).result
         score = self.kept[scored] if metric is None else metric(self.kept[scored])
         if score.numel() != 1:
             raise InputError(

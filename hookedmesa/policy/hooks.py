@@ -14,6 +14,7 @@ from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.policy.step import current_step
 from hookedmesa.policy.wiring import Tap
 
+Values = Shaped[Tensor, "*shape"]
 Hook = Callable[..., Tensor | None]
 Selector = str | Iterable[str] | Callable[[str], bool]
 DIRECTIONS = ("fwd", "bwd", "both")
@@ -54,20 +55,17 @@ class HookPoint:
     @property
     def step(self) -> int | None:
         """How many actions the episodes have taken."""
-        step = current_step.get()
-        return None if step is None else step.number
+        return getattr(current_step.get(), "number", None)
 
     @property
     def seeds(self) -> Int[Tensor, " row"] | None:
         """The seed of each row that the hook is given."""
-        step = current_step.get()
-        return None if step is None else step.seeds
+        return getattr(current_step.get(), "seeds", None)
 
     @property
     def rows(self) -> Int[Tensor, " row"] | None:
         """Each row's position among the seeds that were passed to `rollout`."""
-        step = current_step.get()
-        return None if step is None else step.rows
+        return getattr(current_step.get(), "rows", None)
 
     def add_hook(
         self, hook: Hook, dir: str = "fwd", is_permanent: bool = False, *, prepend: bool = False
@@ -95,9 +93,7 @@ class HookPoint:
         attachment.removed = True
         self.attachments = [other for other in self.attachments if other is not attachment]
 
-    def apply(
-        self, value: Shaped[Tensor, "*shape"], attachments: list[Attachment]
-    ) -> Shaped[Tensor, "*shape"]:
+    def apply(self, value: Values, attachments: list[Attachment]) -> Values:
         # A hook may work in place, and others hold this tensor too.
         value = value.clone()
         for attachment in attachments:
@@ -105,10 +101,17 @@ class HookPoint:
                 value = self.checked(attachment.hook(value, hook=self), value)
         for attachment in attachments:
             if attachment.backward and torch.is_grad_enabled():
-                value = self._watch_gradient(value, attachment)
+                value = self.tracked(value)
+                value.register_hook(partial(self._on_gradient, attachment))
         return value
 
-    def checked(self, result: object, given: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
+    def _on_gradient(self, attachment: Attachment, grad: Values) -> Values:
+        if attachment.removed:
+            return grad
+        grad = grad.clone()
+        return self.checked(attachment.hook(grad, hook=self), grad)
+
+    def checked(self, result: object, given: Values) -> Values:
         """The tensor that continues, after a hook has answered `given` with `result`."""
         if result is None:
             result = given
@@ -126,20 +129,7 @@ class HookPoint:
             raise InputError(f"A hook at {self.name} yielded NaN.")
         return result if result.dtype == given.dtype else result.to(given.dtype)
 
-    def _watch_gradient(
-        self, value: Shaped[Tensor, "*shape"], attachment: Attachment
-    ) -> Shaped[Tensor, "*shape"]:
-        def on_gradient(grad: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
-            if attachment.removed:
-                return grad
-            grad = grad.clone()
-            return self.checked(attachment.hook(grad, hook=self), grad)
-
-        value = self.tracked(value)
-        value.register_hook(on_gradient)
-        return value
-
-    def tracked(self, value: Shaped[Tensor, "*shape"]) -> Shaped[Tensor, "*shape"]:
+    def tracked(self, value: Values) -> Values:
         """`value` as its own node of the graph, so that its gradient can be read."""
         if not value.is_floating_point():
             raise InputError(f"{self.name} holds integers, which have no gradient.")
@@ -250,19 +240,18 @@ class Hookable:
             for name, attachments in self.attachments_for(fwd_hooks, bwd_hooks).items()
             for attachment in attachments
         ]
+        for point, attachment in added:
+            point.attachments.append(attachment)
         try:
-            for point, attachment in added:
-                point.attachments.append(attachment)
             yield self
         finally:
-            for point, attachment in added if reset_hooks_end else ():
-                point.detach(attachment)
-            if reset_hooks_end and clear_contexts:
-                self.clear_contexts()
+            if reset_hooks_end:
+                for point, attachment in added:
+                    point.detach(attachment)
+                if clear_contexts:
+                    self.clear_contexts()
 
-    def attachments_for(
-        self, fwd_hooks: HookList, bwd_hooks: HookList = ()
-    ) -> dict[str, list[Attachment]]:
+    def attachments_for(self, fwd_hooks: HookList, bwd_hooks: HookList = ()) -> Attachments:
         resolved: dict[str, list[Attachment]] = {}
         for hooks, backward in ((fwd_hooks, False), (bwd_hooks, True)):
             for selector, hook in hooks:

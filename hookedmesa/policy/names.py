@@ -26,9 +26,9 @@ def _by_path(name: str, sources: Sequence[str]) -> dict[str, str]:
         if len(set(zip(before, parts, strict=True))) > len(set(before)):
             labels = [[part, *label] for part, label in zip(parts, labels, strict=True)]
     # A folder's number alone, such as a seed's, would not read as a name.
-    is_wordy = all(any(map(str.isalpha, "".join(label))) for label in labels)
-    texts = [Path(*label, *[name] * (not is_wordy)).as_posix() for label in labels]
-    return dict(zip(sources, texts, strict=True))
+    if not all(any(map(str.isalpha, "".join(label))) for label in labels):
+        labels = [[*label, name] for label in labels]
+    return {source: Path(*label).as_posix() for source, label in zip(sources, labels, strict=True)}
 
 
 def told_apart(names: Sequence[str], sources: Sequence[str | None]) -> list[str]:

@@ -9,20 +9,19 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Shaped
 from torch import Tensor
 
 from hookedmesa.errors import InputError
 from hookedmesa.policy.dataflow import Node, Tape, taped, upstream
-from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.heads import ActionHead, Outputs
 from hookedmesa.policy.layers import RECURRENT
-from hookedmesa.policy.wiring import Pass, Tap, Wiring
+from hookedmesa.policy.wiring import Pass, State, Tap, Wiring
 
 _PRODUCTS = re.compile("mm$|mm_|mv$|matmul|linear|conv|einsum|embedding|attention")
 _WEIGHTED = re.compile(f"{_PRODUCTS.pattern}|rnn|gru|lstm")
 SECANT_STEPS = 40
-Outputs = Float[Tensor, "row output"]
-State = Float[Tensor, "row memory"]
+Values = Shaped[Tensor, "row ..."]
 
 
 def _is_computed(node: Node) -> bool:
@@ -93,15 +92,11 @@ def action_sites(run: Pass, wiring: Wiring) -> frozenset[str]:
         result, plain = run(wiring, {}, start)
     if result.untyped_storage().nbytes() > result.nbytes:
         return frozenset()
-    edits = {node.index: _scramble for node in tape.nodes_of(result) if _is_computed(node)}
-    with Tape((run.inputs, start), edits):
+    ends = [node.index for node in tape.nodes_of(result) if _is_computed(node)]
+    with Tape((run.inputs, start), dict.fromkeys(ends, lambda end: end.copy_(-0.7 * end))):
         _, moved = run(wiring, {}, start)
     assert plain is not None and moved is not None
     return frozenset([] if torch.allclose(plain, moved, equal_nan=True) else [wiring.prefix])
-
-
-def _scramble(tensor: Shaped[Tensor, "..."]) -> None:
-    tensor.copy_(-0.7 * tensor)
 
 
 def _cannot(reason: str) -> InputError:
@@ -111,9 +106,7 @@ def _cannot(reason: str) -> InputError:
     )
 
 
-def _outputs_for(
-    head: ActionHead, sent: Shaped[Tensor, "row ..."], like: Outputs
-) -> tuple[Outputs, Outputs]:
+def _outputs_for(head: ActionHead, sent: Values, like: Outputs) -> tuple[Outputs, Outputs]:
     """Two outputs for which the head gives `sent`. They are equal where only one does."""
     if head.kind == "binary":
         return (2 * sent - 1).to(like), (4 * sent - 2).to(like)
@@ -157,7 +150,7 @@ class Repeatable:
         self.tap = tap
         self.first: tuple[Tensor, Tensor] | None = None
 
-    def __call__(self, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
+    def __call__(self, value: Values) -> Values:
         if self.first is None:
             self.first = (value, self.tap(value))
         elif not value.equal(self.first[0]):
@@ -165,7 +158,7 @@ class Repeatable:
         return self.first[1]
 
 
-def _off_the_tape(tape: Tape, tap: Tap, value: Shaped[Tensor, "row ..."]) -> Tensor:
+def _off_the_tape(tape: Tape, tap: Tap, value: Values) -> Tensor:
     tape.paused = True
     value.copy_(tap(value.clone()))
     tape.paused = False
@@ -192,33 +185,24 @@ def _may_be_own_memory(
 class PastAction:
     """One step of a module that remembers its action. Pass `taps` on in place of those given."""
 
-    def __init__(
-        self,
-        run: Pass,
-        wiring: Wiring,
-        sites: frozenset[str],
-        taps: Mapping[str, Tap],
-        state: State,
-    ) -> None:
-        self._pass, self._wiring, self._sites, self._state = run, wiring, sites, state
+    def __init__(self, run: Pass, wiring: Wiring, taps: Mapping[str, Tap], state: State) -> None:
+        self._pass, self._wiring, self._state = run, wiring, state
         self._inner = {name: Repeatable(taps[name]) for name in taps if name in wiring.sites}
-        self.taps = {**taps, **self._inner}
+        self.taps: dict[str, Tap] = {**taps, **self._inner}
 
     def _run(self, edits: Mapping[int, Callable[[Tensor], object]]) -> tuple[Tape, Outputs, State]:
-        others = self._inner.keys() - self._sites
+        others = self._inner.keys() - self._wiring.action_sites
         with Tape((self._pass.inputs, self._state), edits) as tape:
             taps = {name: partial(_off_the_tape, tape, self._inner[name]) for name in others}
             output, following = self._pass(self._wiring, taps, self._state)
         assert following is not None
         return tape, output, following
 
-    def state_after(
-        self, head: ActionHead, sent: Shaped[Tensor, "row ..."], output: Outputs, own: State
-    ) -> State:
+    def state_after(self, head: ActionHead, sent: Values, output: Outputs, own: State) -> State:
         """The next state, given the output that the head read and the module's `own` next state."""
         replaced = changed = _differs(sent, head.forward(output))
         for site, tap in self._inner.items():
-            if site in self._sites and tap.first is not None:
+            if site in self._wiring.action_sites and tap.first is not None:
                 changed = changed | _differs(*tap.first)
         if not changed.any():
             return own
@@ -263,7 +247,7 @@ class PastAction:
         return found.where(changed, own)
 
 
-def _differs(a: Shaped[Tensor, "row ..."], b: Shaped[Tensor, "row ..."]) -> Bool[Tensor, "row 1"]:
+def _differs(a: Values, b: Values) -> Bool[Tensor, "row 1"]:
     """NaN does not count: an episode with such an action ends, and must not stop the others."""
     return ((a < b) | (a > b)).reshape(len(a), -1).any(dim=1, keepdim=True)
 

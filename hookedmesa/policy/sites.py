@@ -13,6 +13,7 @@ LOGITS = "distribution.logits"
 MEAN = "distribution.mean"
 STD = "distribution.std"
 ACTION = "action"
+CRITIC_MEMORY = "critic.memory"
 VALUE = "value"
 
 

@@ -1,7 +1,6 @@
 """Finding a network's sites, by watching it run on two rows and on three."""
 
-import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,7 +27,7 @@ from hookedmesa.policy.wiring import (
 ROWS = 3
 
 
-@dataclass
+@dataclass(eq=False)
 class _Call:
     """One call of a module, with copies of its first input and its outputs."""
 
@@ -86,9 +85,8 @@ class _Watcher:
 
     def after(self, module: nn.Module, args: Any, output: Tree) -> None:
         call = self.stack.pop()
-        call.in_place = (
-            _version(call.given) != call.version or getattr(module, "inplace", 0) is True
-        )
+        says_so = getattr(module, "inplace", False) is True
+        call.in_place = says_so or _version(call.given) != call.version
         call.returns_tensor = isinstance(output, Tensor)
         for leaf, tensor in enumerate(leaves(output)):
             call.tensors[leaf] = tensor.clone()
@@ -121,11 +119,11 @@ def _batch_axis(two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]) -> int
     return axis if length == 2 or same(two, three.narrow(axis, 0, length)) else None
 
 
-def _unit_axis(shape: tuple[int, ...], call: _Call, leaf: int, latest: nn.Module | None) -> int:
+def _unit_axis(shape: tuple[int, ...], module: nn.Module, latest: nn.Module | None) -> int:
     """Channels come first after a convolution, and last after any other weighted layer."""
-    if isinstance(call.module, CONVOLUTIONS):
+    if isinstance(module, CONVOLUTIONS):
         return -len(shape)
-    if len(shape) < 2 or is_weighted(call.module):
+    if len(shape) < 2 or is_weighted(module):
         return -1
     if isinstance(latest, CONVOLUTIONS):
         if shape[0] != latest.out_channels == shape[-1]:
@@ -134,24 +132,23 @@ def _unit_axis(shape: tuple[int, ...], call: _Call, leaf: int, latest: nn.Module
     return -len(shape) if latest is None and len(shape) > 2 else -1
 
 
-def _site_names(watcher: _Watcher) -> list[str]:
-    """A module that is called several times gets `#0`, `#1` and so on."""
-    calls = list({id(call): call for call, _ in watcher.events}.values())
-    totals, seen, numbered = Counter(call.name for call in calls), Counter[str](), {}
-    for call in calls:
-        numbered[id(call)] = (
-            f"{call.name}#{seen[call.name]}" if totals[call.name] > 1 else call.name
-        )
-        seen[call.name] += 1
-    taken = set(numbered.values())
-    names = []
+def _named_events(watcher: _Watcher) -> dict[str, tuple[_Call, int]]:
+    """By site. A module that is called several times gets `#0`, `#1` and so on."""
+    calls = defaultdict[str, list[_Call]](list)
+    for call in dict.fromkeys(call for call, _ in watcher.events):
+        calls[call.name].append(call)
+    named = {}
     for call, leaf in watcher.events:
-        name = numbered[id(call)]
+        name = call.name
+        if len(calls[name]) > 1:
+            name += f"#{calls[name].index(call)}"
         if leaf:
             name += ".input" if leaf == INPUT else f".output{leaf}"
-            name += "_" if name in taken else ""
-        names.append(name)
-    return names
+            # A submodule may have that name too.
+            if len(calls.get(name, ())) == 1:
+                name += "_"
+        named[name] = (call, leaf)
+    return named
 
 
 def trace(run: Pass, prefix: str, read: Sequence[str] = (), only_compared: bool = False) -> Wiring:
@@ -161,13 +158,13 @@ def trace(run: Pass, prefix: str, read: Sequence[str] = (), only_compared: bool 
     """
     check_side_by_side(run, only_compared)
     net, (small, _), (large, second) = run.net, _watch(run, prefix, 2), _watch(run, prefix, ROWS)
-    twins = dict(zip(_site_names(small), small.events, strict=True))
+    twins = _named_events(small)
     output = action_output(second, ROWS)
     sites: dict[str, Site] = {}
     ports: dict[str, Port] = {}
     modules: dict[str, nn.Module] = {}
     plain, latest = set(), None
-    for name, (call, leaf) in zip(_site_names(large), large.events, strict=True):
+    for name, (call, leaf) in _named_events(large).items():
         tensor, module = call.tensors[leaf], call.module
         # The network's own output is named below, and its next state is `memory`.
         if name not in twins or (module is net and not 0 < leaf < len(leaves(second))):
@@ -180,26 +177,22 @@ def trace(run: Pass, prefix: str, read: Sequence[str] = (), only_compared: bool 
         if leaf == 0 and call.returns_tensor and (axis, folded) == (0, ROWS):
             plain.add(name)
         owned = leaf == 0 and (is_weighted(module) or not module._modules)
-        parameters = sum(math.prod(p.shape) for p in module.parameters()) if owned else 0
+        parameters = sum(p.numel() for p in module.parameters()) if owned else 0
         kind = module._get_name() + {INPUT: " input", 0: ""}.get(leaf, " output")
-        sites[name] = Site(
-            name, shape, kind, _unit_axis(shape, call, leaf, latest), False, parameters
-        )
-        calls = large.counts[module]
-        ports[name] = Port(
-            large.paths[module], call.number, calls, leaf, axis, shape, call.in_place
-        )
+        sites[name] = Site(name, shape, kind, _unit_axis(shape, module, latest), False, parameters)
+        path, calls = large.paths[module], large.counts[module]
+        ports[name] = Port(path, call.number, calls, leaf, axis, shape, call.in_place)
         if leaf != INPUT:
             modules[name] = module
             latest = module if is_weighted(module) else latest
 
     stages = [name for name, _ in positions(net, prefix)]
+    has_hooks = net._forward_hooks or net._forward_pre_hooks
     chain = is_chain(net) and len(run.inputs) == 1 and bool(stages) and plain.issuperset(stages)
-    chain = chain and sites[stages[-1]].shape == output.shape[1:] and not net._forward_hooks
-    if chain and not net._forward_pre_hooks:
+    chain = chain and sites[stages[-1]].shape == output.shape[1:] and not has_hooks
+    if chain:
         ports = {name: port for name, port in ports.items() if name not in stages}
     else:
-        chain = False
         sites[prefix] = Site(prefix, tuple(output.shape[1:]), net._get_name())
         modules[prefix] = net
     return with_dataflow(Wiring(prefix, chain, sites, ports), modules, run, read)

@@ -66,9 +66,8 @@ def untrained_like(policy: HookedMesaPolicy, seed: int = 0) -> HookedMesaPolicy:
         torch.default_generator.manual_seed(2**31 + seed)
         for layer in layers:
             _make_weights_plain(layer)
-            if reset := getattr(
-                layer, "reset_parameters", getattr(layer, "_reset_parameters", None)
-            ):
+            reset = getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", None))
+            if reset is not None:
                 reset()
             else:
                 for weight in layer.parameters():

@@ -20,6 +20,9 @@ from hookedmesa.policy.trees import Tree, count, leaves, mapped, named_fields, w
 
 # A tap gets a site's rows, and gives those that go on. It may keep them, but not change them.
 Tap = Callable[[Tensor], Tensor]
+State = Float[Tensor, "row memory"]
+# The output, and the next memory.
+Result = tuple[Shaped[Tensor, "row ..."], State | None]
 INPUT = -1
 
 
@@ -163,7 +166,7 @@ def action_output(result: Tree, rows: int) -> Shaped[Tensor, "row ..."]:
 
 def call_network(
     net: nn.Module, inputs: Sequence[Tree], memory: Memory | None, state: Tensor | None
-) -> tuple[Tree, Float[Tensor, "row memory"] | None]:
+) -> tuple[Tree, State | None]:
     """What the network returns, and its next memory."""
     copies = mapped(Tensor.clone, tuple(inputs))
     if memory is None or state is None:
@@ -186,6 +189,7 @@ class Wiring:
         bottlenecks: For each depth that has one, a site that cuts the network, with the weighted
             layers since the one before. The last entry, `None`, has those that remain.
         idle: The ports that feed nothing. They can be read, but an edit is refused.
+        action_sites: Where an edit changes the action after the module has put it in its state.
     """
 
     prefix: str
@@ -196,6 +200,7 @@ class Wiring:
     pre: list[str] = field(default_factory=list)
     bottlenecks: dict[str | None, list[str]] = field(default_factory=dict)
     idle: set[str] = field(default_factory=set)
+    action_sites: frozenset[str] = frozenset()
 
     def stages(self, net: nn.Module) -> list[Stage]:
         return [
@@ -209,10 +214,10 @@ class Wiring:
         inputs: Sequence[Tree],
         taps: Mapping[str, Tap],
         memory: Memory | None = None,
-        state: Float[Tensor, "row memory"] | None = None,
+        state: State | None = None,
         stages: Sequence[Stage] | None = None,
-    ) -> tuple[Shaped[Tensor, "row ..."], Float[Tensor, "row memory"] | None]:
-        """The output and the next memory. For a chain, `stages` can be a part of it."""
+    ) -> Result:
+        """For a chain, `stages` can be a part of it."""
         if self.ports and not self.ports.keys().isdisjoint(taps):
             return self._intercepted(net, inputs, taps, memory, state)
         if not self.is_chain:
@@ -229,7 +234,7 @@ class Wiring:
 
     def _intercepted(
         self, net: nn.Module, inputs: Sequence[Tree], taps: Mapping[str, Tap], *memory: Any
-    ) -> Any:
+    ) -> Result:
         interceptor, others = _Interceptor(count(inputs[0])), {}
         tapped: dict[str, nn.Module] = {}
         for name, tap in taps.items():
@@ -241,13 +246,14 @@ class Wiring:
                 others[name] = tap
         # With torch hooks on it, a module is no longer run by a shortcut that they would miss.
         with watching(set(tapped.values()), interceptor):
-            result = _under(interceptor, self.run, net, inputs, others, *memory)
+            result: Result = _under(interceptor, self.run, net, inputs, others, *memory)
         for name, module in tapped.items():
-            if interceptor.calls[module] != self.ports[name].calls:
+            ran, usual = interceptor.calls[module], self.ports[name].calls
+            if ran != usual:
                 raise InputError(
-                    f"The module at {name} ran {interceptor.calls[module]} times on these "
-                    f"observations, and {self.ports[name].calls} on others, so that site has no "
-                    "one value. Use a site outside the part of the network that depends on the data."
+                    f"The module at {name} ran {ran} times on these observations, and {usual} on "
+                    "others, so that site has no one value. Use a site outside the part of the "
+                    "network that depends on the data."
                 )
         return result
 
@@ -259,12 +265,14 @@ class Pass(NamedTuple):
     inputs: tuple[Tree, ...]
     memory: Memory | None
 
-    def first_state(self) -> Float[Tensor, "row memory"] | None:
+    def first_state(self) -> State | None:
         return None if self.memory is None else self.memory.start(count(self.inputs[0]))
 
     def __call__(
-        self, wiring: Wiring, taps: Mapping[str, Tap], state: Float[Tensor, "row memory"] | None
-    ) -> tuple[Shaped[Tensor, "row ..."], Float[Tensor, "row memory"] | None]:
+        self, wiring: Wiring, taps: Mapping[str, Tap], state: State | None = None
+    ) -> Result:
+        """Without `state`, as the first step of an episode."""
+        state = self.first_state() if state is None else state
         # TorchScript would otherwise change its operations from one pass to the next.
         with torch.no_grad(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return wiring.run(self.net, self.inputs, taps, self.memory, state)

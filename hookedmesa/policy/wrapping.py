@@ -5,7 +5,7 @@ import io
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -20,8 +20,6 @@ from hookedmesa.policy.layers import is_chain, positions
 
 Statistic = Array | Mapping[str, Array] | None
 Shape = Sequence[int] | Mapping[str, Sequence[int]] | None
-
-
 Copied = TypeVar("Copied")
 
 
@@ -112,14 +110,13 @@ def encoder_for(
         return ObservationEncoder(shape, mean, std, clip, categories)  # type: ignore[arg-type]
     if len(keyed) < sum(given is not None for given in (shape, mean, std)):
         raise InputError("For dict observations, obs_shape, obs_mean and obs_std are all dicts.")
+    shapes, means, stds = (cast(Mapping[str, Any], given or {}) for given in (shape, mean, std))
     parts = {}
-    for key in dict.fromkeys(key for given in keyed for key in given):
-        own = [
-            given.get(key) if isinstance(given, Mapping) else None for given in (shape, mean, std)
-        ]
+    for key in {**shapes, **means, **stds}:
+        own = shapes.get(key), means.get(key), stds.get(key)
         # As in VecNormalize, only what is normalised is clipped.
         normalised = own[1] is not None or own[2] is not None or (mean is None and std is None)
-        parts[key] = ObservationEncoder(*own, clip if normalised else None)  # type: ignore[arg-type,call-arg]
+        parts[key] = ObservationEncoder(*own, clip if normalised else None)
     return DictEncoder(parts)
 
 

@@ -500,6 +500,11 @@ def test_a_site_that_the_data_skips_is_an_error_not_a_silent_miss():
         policy.run_with_hooks(torch.full((2, 4), 99.0), [("net.layer", lambda v, hook: 0 * v)])
 
 
+def test_a_dict_for_a_network_that_takes_an_array():
+    with pytest.raises(InputError, match="an array, not a dict"):
+        HookedMesaPolicy(Block(4))({"goal": normal(5, 4)})
+
+
 def test_whole_numbers_reach_an_embedding():
     net = nn.Sequential(nn.Embedding(9, 4), nn.Tanh(), nn.Linear(4, 3))
     states = torch.arange(9)
