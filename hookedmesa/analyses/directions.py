@@ -21,8 +21,7 @@ from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.episodes.sweep import check_pairing
 from hookedmesa.episodes.trial import Trial, private_copy, seeds_in
 from hookedmesa.errors import InputError, check_count, option
-from hookedmesa.formats.archives import ZIP_MAGIC
-from hookedmesa.formats.arrays import NPY_MAGIC, read_array
+from hookedmesa.formats.archives import NPY_MAGIC, ZIP_MAGIC, read_array
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.matching.weights import match
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy

@@ -13,9 +13,7 @@ import torch
 from hookedmesa.envs import simulators
 from hookedmesa.envs.channels import checked_names, known_names
 from hookedmesa.envs.gym_batch import GymBatch, Readout, Setup, had_column, parse_info_readouts
-from hookedmesa.envs.hints import check_saw_no_contact_forces, missing_wrapper
-from hookedmesa.envs.ids import has_older_bounds
-from hookedmesa.envs.plan import Plan, Request
+from hookedmesa.envs.plan import EnvRequest, Plan
 from hookedmesa.envs.protocol import (
     Batch,
     Environment,
@@ -24,11 +22,18 @@ from hookedmesa.envs.protocol import (
     misfit,
     observation_shapes,
 )
-from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Source
+from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Source, has_older_bounds
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.simulators import Env, Simulators
-from hookedmesa.envs.spaces import ARRAY_SPACES, array_spaces, fitted_to_spaces, unused_range
-from hookedmesa.envs.wrappers.actions import FrameSkip
+from hookedmesa.envs.spaces import (
+    ARRAY_SPACES,
+    array_spaces,
+    check_saw_no_contact_forces,
+    fitted_to_spaces,
+    missing_wrapper,
+    unused_range,
+)
+from hookedmesa.envs.wrappers.baselines import FrameSkip
 from hookedmesa.envs.wrappers.table import Wrap
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -97,7 +102,7 @@ class GymEnvironment(Environment):
         info_readouts: Sequence[str] = (),
     ) -> None:
         if not isinstance(source, Plan):
-            request = Request.of(source, env_kwargs, wrappers, frame_stack)
+            request = EnvRequest.of(source, env_kwargs, wrappers, frame_stack)
             source = Plan(request, request.source or "")
         self._functions = dict(readouts or {})
         entries = parse_info_readouts(info_readouts)

@@ -6,20 +6,22 @@ from typing import Any, Self
 
 import torch
 from gymnasium import Space
-from jaxtyping import Float, Int, Shaped
-from torch import Tensor
+from jaxtyping import Float, Shaped
+from torch import Tensor, nn
 
-from hookedmesa.envs.hints import check_precision
-from hookedmesa.envs.ids import NO_VELOCITY, task_of, without_simulator
-from hookedmesa.envs.recipe import HIDE_VELOCITY, Recipe, Source, in_words, users_source
-from hookedmesa.envs.wrappers.observations import TimeFeature
-from hookedmesa.envs.wrappers.table import (
-    Wrap,
-    Wrapping,
-    recorded_wrapping,
-    short_name,
-    users_wrapping,
+from hookedmesa.envs.recipe import (
+    HIDE_VELOCITY,
+    NO_VELOCITY,
+    EnvRecipe,
+    Source,
+    in_words,
+    task_of,
+    users_source,
+    without_simulator,
 )
+from hookedmesa.envs.spaces import check_precision
+from hookedmesa.envs.wrappers.baselines import TimeFeature
+from hookedmesa.envs.wrappers.table import Wrap, Wrapping, known_wrapper, short_name, users_wrapping
 from hookedmesa.errors import InputError, option, printable
 from hookedmesa.policy.encoder import ObservationEncoder
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -45,16 +47,8 @@ def _recorded_id(info: PolicyInfo) -> str | None:
 
 
 @dataclass(frozen=True)
-class Request:
-    """What the user said of the environment.
-
-    Attributes:
-        source: An id, or None to take the recorded one. With a function, no record is used.
-        kwargs: They go over the recorded ones.
-        wrappers: Each takes the place of a recorded one of its name, or else follows them.
-        keeps_recorded_wrappers: False if the user's are the only ones.
-        frame_stack: None to take the recorded one.
-    """
+class EnvRequest:
+    """What the user said of the environment. Where that is None, the record is taken."""
 
     source: Source | None
     kwargs: Mapping[str, Any]
@@ -77,26 +71,30 @@ class Request:
         return cls(source and users_source(source), kwargs or {}, own, keeps, frame_stack)
 
     def _wrappers(self, name: str, recorded: Sequence[WrapperRecord]) -> list[Wrapping]:
+        """Each of the user's takes the place of a recorded one of its name, or else follows."""
         found, users = [], list(self.wrappers)
         for record in recorded if self.keeps_recorded_wrappers else ():
-            short, known = short_name(record.name), recorded_wrapping(record)
-            same = [w for w in users if w.name == short or (known and w.wrap == known.wrap)]
-            wrapper = users.pop(users.index(same[0])) if same else known
-            if wrapper is None:
+            short, known = short_name(record.name), known_wrapper(record.name)
+            wrapper = next((w for w in users if w.name == short or w.wrap == known), None)
+            if wrapper is not None:
+                users = [each for each in users if each is not wrapper]
+            elif known is not None:
+                wrapper = Wrapping(short, known)
+            else:
                 own = option("wrappers", f"MODULE:{printable(short)}")
                 raise InputError(
                     f"{name} was trained behind the wrapper {record.name!r}, which is not a known "
                     f"one. Name its code with {own}, {_by_hand()}."
                 )
             merged = wrapper.kwargs if wrapper.args else {**record.kwargs, **wrapper.kwargs}
-            found.append(Wrapping(wrapper.name, wrapper.wrap, merged, wrapper.args))
+            found.append(replace(wrapper, kwargs=merged))
         return found + users
 
-    def recipe(self, info: PolicyInfo, fallback: Source) -> Recipe:
+    def recipe(self, info: PolicyInfo, fallback: Source) -> EnvRecipe:
         """For this policy. `fallback` serves if neither it nor the user names an environment."""
         if callable(self.source):
             frames = 1 if self.frame_stack is None else self.frame_stack
-            return Recipe.of(self.source, self.kwargs, self.wrappers, frames)
+            return EnvRecipe.of(self.source, self.kwargs, self.wrappers, frames)
         record = info.environment or EnvironmentRecord()
         if record.unreadable:
             raise InputError(
@@ -109,12 +107,9 @@ class Request:
             recorded.insert(0, WrapperRecord(HIDE_VELOCITY))
         # A window for each seed is of no use.
         kwargs = {k: v for k, v in record.kwargs.items() if (k, v) != ("render_mode", "human")}
-        return Recipe.of(
-            name,
-            {**kwargs, **self.kwargs},
-            self._wrappers(info.name, recorded),
-            record.frame_stack if self.frame_stack is None else self.frame_stack,
-        )
+        wrappers = self._wrappers(info.name, recorded)
+        frames = record.frame_stack if self.frame_stack is None else self.frame_stack
+        return EnvRecipe.of(name, {**kwargs, **self.kwargs}, wrappers, frames)
 
     def first_source(self, infos: Sequence[PolicyInfo]) -> Source | None:
         return self.source or next(filter(None, map(_recorded_id, infos)), None)
@@ -125,16 +120,14 @@ def _label(info: PolicyInfo) -> str:
     return info.source or info.name
 
 
-def _remedies(first: Recipe, second: Recipe) -> str:
-    differing = {
-        option("env", "ID"): first.source != second.source,
-        option("env_kwargs", "NAME=VALUE"): first.kwargs != second.kwargs,
-        f"{option('wrappers', 'NAME')} ({option('wrappers', 'none')} drops the recorded ones)": (
-            first.wrappers != second.wrappers
-        ),
-        option("frame_stack", "N"): first.frame_stack != second.frame_stack,
+def _remedies(first: EnvRecipe, second: EnvRecipe) -> str:
+    flags = {
+        "source": option("env", "ID"),
+        "kwargs": option("env_kwargs", "NAME=VALUE"),
+        "wrappers": f"{option('wrappers', 'NAME')} or {option('wrappers', 'none')}",
+        "frame_stack": option("frame_stack", "N"),
     }
-    return " and ".join(flag for flag, differs in differing.items() if differs)
+    return " and ".join(flags[key] for key in flags if getattr(first, key) != getattr(second, key))
 
 
 def _recorded(record: EnvironmentRecord) -> str:
@@ -145,14 +138,11 @@ def _recorded(record: EnvironmentRecord) -> str:
 class Plan:
     """One environment for some policies, to which each one's own record and the request lead.
 
-    Args:
-        request: What the user said.
-        fallback: The environment of a policy that records none.
-        infos: Those of the policies, if they are known yet.
+    `fallback` is the environment of a policy that records none.
     """
 
     def __init__(
-        self, request: Request, fallback: Source, infos: Sequence[PolicyInfo] = ()
+        self, request: EnvRequest, fallback: Source, infos: Sequence[PolicyInfo] = ()
     ) -> None:
         self.request, self.fallback, self.infos = request, fallback, infos
         known = infos or [PolicyInfo("A trial made without policies")]
@@ -162,7 +152,7 @@ class Plan:
             if _widest([own, self.recipe]) != self.recipe:
                 raise self._not_shared(info)
 
-    def _own(self, info: PolicyInfo) -> Recipe:
+    def _own(self, info: PolicyInfo) -> EnvRecipe:
         return self.request.recipe(info, self.fallback)
 
     @property
@@ -173,7 +163,7 @@ class Plan:
         telling = [r for r in records if r != EnvironmentRecord(str(source))]
         if callable(source) or not telling:
             return ()
-        if self.request == Request.of(None):
+        if self.request == EnvRequest.of(None):
             return (printable(f"The environment is {self.recipe}, from the side files."),)
         had = "; ".join(dict.fromkeys(map(_recorded, telling)))
         return (printable(f"The environment is {self.recipe}. The side files record {had}."),)
@@ -199,11 +189,18 @@ class Plan:
         check_precision(policy, space)
         if own == self.recipe:
             return policy
-        columns = _columns_of(own, self.recipe, shape)
-        part = _narrowed(policy, columns, shape[0]) if columns and shape else None
-        if part is None:
+        if shape is None or len(shape) != 1 or _widest([own, self.recipe]) != self.recipe:
             raise self._not_shared(policy.info)
-        return part
+        encoder, columns = policy.encoder, _columns_of(own, self.recipe, shape[0])
+        if isinstance(encoder, PartEncoder) and encoder.shape == shape:
+            return policy
+        if not isinstance(encoder, ObservationEncoder) or encoder.shape != (len(columns),):
+            raise self._not_shared(policy.info)
+        return policy.variant(
+            encoder=PartEncoder(encoder, columns, shape[0]).to(policy.device),
+            info=replace(policy.info, observation_space=None),
+            _sites=policy.sites | {OBSERVATION: replace(policy.site(OBSERVATION), shape=shape)},
+        )
 
     def remarks(self, info: PolicyInfo) -> list[str]:
         own = self._own(info)
@@ -214,12 +211,10 @@ class Plan:
 class PartEncoder(ObservationEncoder):
     """Gives some of an observation's values to a policy's own encoder."""
 
-    columns: Int[Tensor, " column"]
-
     def __init__(self, own: ObservationEncoder, columns: Sequence[int], width: int) -> None:
         super().__init__()
         self.own, self.precise, self.shape = own, own.precise, (width,)
-        self.register_buffer("columns", torch.tensor(columns), persistent=False)
+        self.columns = nn.Buffer(torch.tensor(columns), persistent=False)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -237,11 +232,11 @@ class PartEncoder(ObservationEncoder):
         return str(self.own)
 
 
-def _is_timed(recipe: Recipe) -> bool:
+def _is_timed(recipe: EnvRecipe) -> bool:
     return bool(recipe.wrappers) and recipe.wrappers[-1].wrap is TimeFeature
 
 
-def _widest(recipes: Sequence[Recipe]) -> Recipe:
+def _widest(recipes: Sequence[EnvRecipe]) -> EnvRecipe:
     """The first, with the time feature and the deepest stack that any of them has.
 
     Those only add values, so policies that differ in them can share episodes, each on its own part.
@@ -252,26 +247,9 @@ def _widest(recipes: Sequence[Recipe]) -> Recipe:
     return replace(first, wrappers=wrappers, frame_stack=max(r.frame_stack for r in recipes))
 
 
-def _columns_of(own: Recipe, shared: Recipe, shape: tuple[int, ...] | None) -> list[int] | None:
-    """Where `own`'s observation lies in `shared`'s, which has this shape. None if it does not."""
-    if shape is None or len(shape) != 1 or _widest([own, shared]) != shared:
-        return None
-    frame = shape[0] // shared.frame_stack
-    kept = frame - (_is_timed(shared) and not _is_timed(own))
+def _columns_of(own: EnvRecipe, shared: EnvRecipe, width: int) -> list[int]:
+    """Where `own`'s observation lies in `shared`'s, which is this wide."""
+    frame = width // shared.frame_stack
+    kept = frame - 1 if _is_timed(shared) and not _is_timed(own) else frame
     newest = range(shared.frame_stack - own.frame_stack, shared.frame_stack)
     return [index * frame + column for index in newest for column in range(kept)]
-
-
-def _narrowed(policy: HookedMesaPolicy, columns: list[int], width: int) -> HookedMesaPolicy | None:
-    """`policy` as one that takes `width` values. None unless it takes as many as `columns`."""
-    own = policy.encoder
-    if isinstance(own, PartEncoder) and own.shape == (width,):
-        return policy
-    if not isinstance(own, ObservationEncoder) or own.shape != (len(columns),):
-        return None
-    site = replace(policy.site(OBSERVATION), shape=(width,))
-    return policy.variant(
-        encoder=PartEncoder(own, columns, width).to(policy.device),
-        info=replace(policy.info, observation_space=None),
-        _sites=policy.sites | {OBSERVATION: site},
-    )

@@ -1,31 +1,124 @@
-"""How to make an environment: an id or a function, its arguments, wrappers and a frame stack."""
+"""How to make an environment: an id or a function, its arguments, wrappers and a frame stack; and
+what stands in for a retired id."""
 
+import importlib.util
+import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import DependencyNotInstalled
 
 from hookedmesa import user_code
-from hookedmesa.envs.ids import (
-    NO_VELOCITY,
-    current_version,
-    needing_simulators,
-    quieten_mujoco,
-    task_of,
-)
 from hookedmesa.envs.simulators import Env
 from hookedmesa.envs.wrappers.atari import as_whole_games
-from hookedmesa.envs.wrappers.observations import FrameStack, without_contact_forces
-from hookedmesa.envs.wrappers.table import Wrap, Wrapping, users_wrapping
+from hookedmesa.envs.wrappers.baselines import FrameStack, without_contact_forces
+from hookedmesa.envs.wrappers.table import Wrapping, left_out, users_wrapping
 from hookedmesa.errors import InputError, option
 
 Source = str | Callable[..., Env]
 HIDE_VELOCITY = "MaskVelocityWrapper"
 NO_CONTACT_FORCES = Wrapping("contact forces of 0", without_contact_forces)
+# The packages that register ids when they are imported, and what those ids look like.
+_REGISTERS = {
+    "ale_py": re.compile(r"ALE/.*|\w+(-ram)?(NoFrameskip|Deterministic)-v\d"),
+    "minigrid": re.compile(r"(MiniGrid|BabyAI)-.*"),
+}
+# Older Atari ids, such as Pong-v4, look like any other.
+_MAYBE_ATARI = re.compile(r"[A-Za-z]+(-ram)?-v[04]")
+# The extra that installs each module.
+_EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "imageio": "mujoco", "minigrid": "minigrid"}
+_EXTRAS |= {"ale_py": "atari", "cv2": "atari"}
+# The RL Zoo registers these itself, as a task behind a wrapper.
+NO_VELOCITY = re.compile(r"(?<=\w)NoVel(?=-v\d+$)")
+# The upper bounds that LunarLander-v2 declared for the very observations that version 3 gives.
+_OLD_LANDER_BOUNDS = ({1, 1.5, 3.14, 5}, {1, 3.14, 5, 90})
+
+
+@contextmanager
+def needing_simulators(what: str) -> Iterator[None]:
+    """Turn a failed import of a simulator into its install command."""
+    try:
+        yield
+    except (DependencyNotInstalled, ImportError) as error:
+        failed = error if isinstance(error, ImportError) else error.__cause__
+        module = (getattr(failed, "name", None) or "").partition(".")[0].lower()
+        if module not in _EXTRAS:
+            raise
+        raise InputError(
+            f'{what} needs {module}. Install it with: pip install "hookedmesa[{_EXTRAS[module]}]"'
+        ) from error
+
+
+def task_of(name: str) -> str:
+    """An id without its version."""
+    return re.sub(r"(NoVel)?-v\d+$", "", name)
+
+
+def has_older_bounds(name: str, trained: gymnasium.Space[Any] | None) -> bool:
+    """Whether an earlier version of this task declared the space that a policy records."""
+    if not (name.startswith("LunarLander") and isinstance(trained, gymnasium.spaces.Box)):
+        return False
+    return {round(bound, 2) for bound in trained.high.flatten().tolist()} in _OLD_LANDER_BOUNDS
+
+
+def _register(name: str) -> None:
+    packages = [package for package, ids in _REGISTERS.items() if ids.fullmatch(name)]
+    is_new = all(task_of(known) != task_of(name) for known in gymnasium.registry)
+    if is_new and _MAYBE_ATARI.fullmatch(name) and importlib.util.find_spec("ale_py"):
+        packages.append("ale_py")
+    for package in packages:
+        with needing_simulators(name):
+            module = importlib.import_module(package)
+        if package == "ale_py":
+            # It prints a banner otherwise.
+            module.ALEInterface.setLoggerMode(module.LoggerMode.Error)
+
+
+def _quieten_mujoco(spec: Any) -> None:
+    """It would print each warning for every episode, and log it to a file in the current folder."""
+    if str(getattr(spec, "entry_point", "")).startswith("gymnasium.envs.mujoco"):
+        mujoco = importlib.import_module("mujoco")
+        if mujoco.get_mju_user_warning() is None:
+            mujoco.set_mju_user_warning(_warn_once)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    if "is deprecated" not in message:
+        logging.getLogger("hookedmesa").warning("MuJoCo: %s", message)
+
+
+def without_simulator(name: str) -> str:
+    """`ale_py:Pong-v4` is `Pong-v4`, since that package is imported whenever it is needed."""
+    package, _, rest = name.partition(":")
+    return rest if rest and package in _REGISTERS else name
+
+
+def _runs(spec: Any) -> bool:
+    # Gymnasium keeps the ids of tasks that it has dropped, with a function that raises an error.
+    dropped = getattr(spec.entry_point, "__module__", None) == "gymnasium.envs"
+    return not dropped and spec.id != "Pusher-v4"  # That one does not run on MuJoCo 3.
+
+
+def _current_version(name: str) -> str:
+    """`name` itself, or else the oldest later version of its task that still runs."""
+    _register(name)
+    if name in gymnasium.registry and _runs(gymnasium.registry[name]):
+        return name
+    asked = re.fullmatch(r"(.+)-v(\d{1,4})", name)
+    later = {
+        each.version: each.id
+        for each in gymnasium.registry.values()
+        if asked and task_of(each.id) == asked[1] and _runs(each)
+        if each.version is not None and each.version >= int(asked[2])
+    }
+    return later[min(later)] if later else name
 
 
 def users_source(given: Source) -> Source:
@@ -60,7 +153,7 @@ class _Named:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EnvRecipe:
     """Calling it makes a new environment. Two are equal if they make the same one.
 
     Attributes:
@@ -77,25 +170,22 @@ class Recipe:
 
     @classmethod
     def of(
-        cls,
-        source: Source,
-        kwargs: Mapping[str, Any] | None = None,
-        wrappers: Sequence[str | Wrap] | str = (),
-        frame_stack: int = 1,
+        cls, source: Source, kwargs: Mapping[str, Any], wrappers: Sequence[Wrapping], frames: int
     ) -> Self:
         """`source` names no module: it is an id, or has been through `users_source`."""
-        listed = map(users_wrapping, [wrappers] if isinstance(wrappers, str) else wrappers)
-        acting = tuple(wrapper for wrapper in listed if not wrapper.is_left_out)
+        acting = tuple(wrapper for wrapper in wrappers if wrapper.wrap is not left_out)
         if not isinstance(source, str):
-            return cls(source, dict(kwargs or {}), acting, frame_stack)
+            return cls(source, dict(kwargs), acting, frames)
         if NO_VELOCITY.search(source) and source not in gymnasium.registry:
             source, acting = NO_VELOCITY.sub("", source), (users_wrapping(HIDE_VELOCITY), *acting)
-        version = current_version(source)
-        if version.hides_contact_forces:
+        current = _current_version(source)
+        retired = None if current == source else source
+        # From MuJoCo 2.0 on, mujoco-py gave 0 for all contact forces.
+        if retired and current in ("Ant-v4", "Humanoid-v4", "HumanoidStandup-v4"):
             acting = (NO_CONTACT_FORCES, *acting)
-        retired = None if version.id == source else source
-        kwargs, spec = {**version.kwargs, **(kwargs or {})}, gymnasium.registry.get(version.id)
-        return cls(version.id, kwargs, acting, frame_stack, retired, spec)
+        if retired and current == "Ant-v4":
+            kwargs = {"use_contact_forces": True, "contact_cost_weight": 0.0, **kwargs}
+        return cls(current, dict(kwargs), acting, frames, retired, gymnasium.registry.get(current))
 
     def blamed(self, what: str) -> AbstractContextManager[None]:
         """Failures become one line, except in a function whose caller wants its traceback."""
@@ -110,7 +200,7 @@ class Recipe:
         spec = replace(self.spec, order_enforce=False) if self.spec else self.source
         try:
             with needing_simulators(self.source):
-                quieten_mujoco(spec)
+                _quieten_mujoco(spec)
                 return gymnasium.make(spec, **{"disable_env_checker": True, **self.kwargs})
         except gymnasium.error.UnregisteredEnv as error:
             raise InputError(
@@ -165,16 +255,12 @@ def _refuse_running_statistics(env: Env) -> None:
     while isinstance(wrapper, gymnasium.Wrapper):
         if _keeps_learning(env, wrapper):
             name = type(wrapper).__name__
-            remedy = (
-                "Leave it out, and pass the statistics of training as "
-                f"{option('normalizer', 'FILE')}; or give it those and stop its updates, as "
-                "update_running_mean = False does."
-            )
-            if "reward" in name.lower():
-                remedy = "Leave it out: only training needs it, and returns are the task's own."
+            remedy = "only training needs it, and returns are the task's own"
+            if "reward" not in name.lower():
+                remedy = f"pass the statistics of training as {option('normalizer', 'FILE')}"
             raise InputError(
                 f"The environment's {name} keeps updating its statistics, so they are not those "
-                f"of training. {remedy}"
+                f"of training. Leave it out: {remedy}. Or give it those and stop its updates."
             )
         wrapper = wrapper.env
 

@@ -1,6 +1,6 @@
 """Telling where the episodes are in an array of recorded observations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,11 +51,9 @@ def _distance(first: Float[np.ndarray, "... c"], second: Float[np.ndarray, "... 
 
 def _is_filler(arrays: Arrays, front: int) -> Bool[np.ndarray, "..."]:
     """Rows that are all NaN or all zero, or that have several channels and are all -1."""
-    flat = [array.reshape(*array.shape[:front], -1) for array in arrays.values()]
-    width = sum(array.shape[-1] for array in flat)
-    tests: list[Callable[[np.ndarray], np.ndarray]]
-    tests = [np.isnan, lambda a: a == 0, *[lambda a: a == -1] * (width > 2)]
-    return np.asarray(np.any([np.all([t(a).all(-1) for a in flat], axis=0) for t in tests], axis=0))
+    rows = np.concatenate([a.reshape(*a.shape[:front], -1) for a in arrays.values()], axis=-1)
+    filler = np.isnan(rows).all(-1) | ~rows.any(-1)
+    return np.asarray(filler | (rows == -1).all(-1) if rows.shape[-1] > 2 else filler)
 
 
 def _unpadded_lengths(arrays: Arrays) -> Int[np.ndarray, " episode"]:
@@ -81,10 +79,8 @@ def _by_episode(arrays: Arrays, lengths: Shaped[np.ndarray, "..."] | None) -> Re
         values /= np.where(values[alive].std(axis=0) > 0, values[alive].std(axis=0), 1)
         along, across = alive[:, 1:], alive[1:] & alive[:-1]
         in_time = _distance(values[:, 1:][along], values[:, :-1][along])
-        if (
-            episodes > 2
-            and _distance(values[1:][across], values[:-1][across]) < 0.6 * in_time < np.inf
-        ):
+        between = _distance(values[1:][across], values[:-1][across])
+        if episodes > 2 and between < 0.6 * in_time < np.inf:
             raise InputError(
                 "The observations seem to be (step, environment, ...), as a vector environment "
                 f"gives them: rows are more alike along the first axis than the second. {_SETTLE}"
@@ -125,9 +121,8 @@ def _by_step(arrays: Arrays, markers: Arrays, is_discrete: bool) -> Recording:
     if kept:
         _refuse_interleaved(rows)
     count = min(kept, BLOCKS)
-    return Recording(
-        rows, np.diff(np.arange(count + 1) * kept // max(count, 1)), False, total - kept
-    )
+    edges = np.arange(count + 1) * kept // max(count, 1)
+    return Recording(rows, np.diff(edges), False, total - kept)
 
 
 def read_layout(arrays: Arrays, markers: Arrays, front: int, is_discrete: bool) -> Recording:

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 import gymnasium
 
 from hookedmesa.envs.gym_adapter import MAX_STEP_CAP, GymEnvironment
-from hookedmesa.envs.plan import Plan, Request
+from hookedmesa.envs.plan import EnvRequest, Plan
 from hookedmesa.envs.protocol import Environment
 from hookedmesa.envs.recipe import Source
 from hookedmesa.envs.wrappers.table import Wrap
@@ -72,7 +72,7 @@ def resolve_environment(
         return env.for_policies(infos) if isinstance(env, GymEnvironment) else env
     if isinstance(env, gymnasium.Env):
         raise InputError("Each seed needs its own environment: pass a function that makes one.")
-    request = Request.of(
+    request = EnvRequest.of(
         env, options.get("env_kwargs"), options.get("wrappers"), options.get("frame_stack")
     )
     source = request.first_source(infos) or _by_default(infos)

@@ -1,6 +1,7 @@
 """Holding a policy against an environment's spaces, before the first step."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,12 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import DIVIDES_BYTES
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_ATARI_SCREEN = (210, 160, 3)
+_CONTACT_FORCES = 78
+# Those of one frame of Ant and of Humanoid, without and with a time feature.
+_WIDTHS_WITH_FORCES = (111, 112, 376, 377)
+# A key of `PolicyInfo.training`.
+SAW_CONTACT_FORCES = "saw_contact_forces"
 
 
 def array_spaces(space: Space[Any]) -> dict[str, Space[Any]]:
@@ -67,10 +74,6 @@ def _dividing_bytes(policy: HookedMesaPolicy) -> HookedMesaPolicy:
     return divided
 
 
-def _is_unit_box(space: spaces.Box) -> bool:
-    return bool((space.low == -1).all() and (space.high == 1).all())
-
-
 def _has_a_bound(space: Space[Any]) -> bool:
     return isinstance(space, spaces.Box) and bool(np.isfinite([space.low, space.high]).any())
 
@@ -115,7 +118,7 @@ def _fitted_head(policy: HookedMesaPolicy, space: Space[Any]) -> ActionHead:
         return head
     if head.kind == "clip" or head.env_bounds:
         return head.with_bounds(space.low, space.high)
-    if head.kind == "tanh" and not _is_unit_box(space):
+    if head.kind == "tanh" and ((space.low != -1) | (space.high != 1)).any():
         raise InputError(
             f"its actions run from -1 to 1, the environment's are {space}, and its file does not "
             f"say whether they were rescaled. Pass {option('action_bounds', 'env')} if they were, "
@@ -129,13 +132,9 @@ def _same_bounds(trained: spaces.Box, given: spaces.Box) -> bool:
     return all(a.size == b.size and np.allclose(a.flatten(), b.flatten(), 1e-4) for a, b in pairs)
 
 
-def _same_ranges(trained: spaces.Box, given: spaces.Box) -> bool:
+def _ranges(box: spaces.Box) -> Float[np.ndarray, "2 value"]:
     """In any order, as stacks and images have several; and with float32's limit for no bound."""
-    ours, theirs = (
-        np.sort(np.clip(np.array([box.low, box.high], float).reshape(2, -1), -1e38, 1e38))
-        for box in (trained, given)
-    )
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-4)
+    return np.sort(np.clip(np.array([box.low, box.high], float).reshape(2, -1), -1e38, 1e38))
 
 
 def _check_recorded_actions(trained: Space[Any] | None, given: Space[Any]) -> None:
@@ -150,21 +149,28 @@ def _check_recorded_actions(trained: Space[Any] | None, given: Space[Any]) -> No
         )
 
 
-def _check_recorded_observations(trained: Space[Any] | None, given: Space[Any]) -> None:
-    theirs, flag = array_spaces(given), option("normalizer", "FILE")
-    for key, space in ({} if trained is None else array_spaces(trained)).items():
-        other = theirs.get(key)
-        if not (isinstance(space, spaces.Box) and isinstance(other, spaces.Box)):
+def _recorded_boxes(
+    policy: HookedMesaPolicy, given: Space[Any]
+) -> Iterator[tuple[str, spaces.Box, spaces.Box]]:
+    """Each key, with the observations that the policy's file records and those that are given."""
+    trained, theirs = policy.info.observation_space, array_spaces(given)
+    for key, own in ({} if trained is None else array_spaces(trained)).items():
+        if isinstance(own, spaces.Box) and isinstance(other := theirs.get(key), spaces.Box):
+            yield key, own, other
+
+
+def _check_recorded_observations(policy: HookedMesaPolicy, space: Space[Any]) -> None:
+    for key, own, given in _recorded_boxes(policy, space):
+        if own.low.size == given.low.size and np.allclose(_ranges(own), _ranges(given), 1e-4):
             continue
-        if not _same_ranges(space, other):
+        cause = f"NormalizeObservation, pass its statistics as {option('normalizer', 'FILE')}"
+        if _has_a_bound(own):
             cause = "a wrapper such as RescaleObservation, give the environment that wrapper"
-            if not _has_a_bound(space):
-                cause = f"NormalizeObservation, pass its statistics as {flag}"
-            raise InputError(
-                f"it was trained on {key or 'observations'} in {space}, and these are in {other}. "
-                f"If it was trained behind {cause}. Pass {option('normalizer', 'none')} if it "
-                "takes these observations as they are."
-            )
+        raise InputError(
+            f"it was trained on {key or 'observations'} in {own}, and these are in {given}. If it "
+            f"was trained behind {cause}. Pass {option('normalizer', 'none')} if it takes these "
+            "observations as they are."
+        )
 
 
 def fitted_to_spaces(
@@ -177,7 +183,7 @@ def fitted_to_spaces(
     given = array_spaces(observations)
     check_shapes(policy, {key: tuple(space.shape or ()) for key, space in given.items()})
     if not any_bounds:
-        _check_recorded_observations(policy.info.observation_space, observations)
+        _check_recorded_observations(policy, observations)
     if policy.info.training.get(DIVIDES_BYTES) and observations.dtype == np.uint8:
         policy = _dividing_bytes(policy)
     head = _fitted_head(policy, actions)
@@ -201,9 +207,7 @@ def unused_range(policy: HookedMesaPolicy, actions: Space[Any]) -> list[str]:
         ]
     if head.kind not in ("tanh", "clip") or not isinstance(actions, spaces.Box):
         return []
-    low, high = (
-        bound.cpu().float().expand(policy.outputs).numpy() for bound in (head.low, head.high)
-    )
+    low, high = (end.cpu().float().expand(policy.outputs).numpy() for end in (head.low, head.high))
     if not actions.is_bounded() or _same_bounds(spaces.Box(low, high), actions):
         return []
     return [f"The head of {policy.info.name} is {head}, and the environment's range is {actions}."]
@@ -222,3 +226,60 @@ def as_target(
         for column, count in zip(columns, counts, strict=True)
     ]
     return torch.cat(codes, dim=-1).double()
+
+
+def missing_wrapper(policy: HookedMesaPolicy, space: Space[Any], simulator: str) -> str:
+    """A sentence, or nothing if the shapes agree or suggest no wrapper."""
+    encoder = parts_of(policy.encoder).get("")
+    if encoder is None or encoder.shape is None or encoder.categories:
+        return ""
+    if space.shape is None:
+        image = "ImgObsWrapper" if len(encoder.shape) == 3 else "FlatObsWrapper"
+        name = image if simulator == "minigrid" else "FlattenObservation"
+        return f"If it was trained behind {name}, pass {option('wrappers', name)}."
+    if encoder.takes(space.shape):
+        return ""
+    takes, has = math.prod(encoder.shape), math.prod(space.shape)
+    if simulator == "ale_py" and space.shape == _ATARI_SCREEN:
+        usual = f"{option('wrappers', 'AtariWrapper')} and {option('frame_stack', 'N')}"
+        return f"For Atari's usual preprocessing, pass {usual}."
+    if takes == has + 1:
+        return f"If it was also given the time, pass {option('wrappers', 'TimeFeatureWrapper')}."
+    if takes > has and takes % has == 0:
+        flag = option("frame_stack", "N").replace("N", str(takes // has))
+        return f"If it was trained on stacked frames, pass {flag}."
+    return ""
+
+
+def check_precision(policy: HookedMesaPolicy, space: Space[Any]) -> None:
+    """On a float64 task without bounds, float32 is the only trace of NormalizeObservation."""
+    # A config lists the wrappers, and older simulators did give float32.
+    for key, own, given in () if policy.info.environment else _recorded_boxes(policy, space):
+        is_raw = parts_of(policy.encoder)[key].mean is None
+        single = own.dtype == np.float32 and given.dtype == np.float64
+        if is_raw and single and own.shape == given.shape and not _has_a_bound(own):
+            raise InputError(
+                f"{policy.info.name} was trained on float32 observations, and this environment "
+                "gives float64. If NormalizeObservation made that change, pass its statistics as "
+                f"{option('normalizer', 'FILE')}. If not, pass {option('normalizer', 'none')}."
+            )
+
+
+def has_contact_forces(obs: Shaped[np.ndarray, "..."]) -> bool:
+    """Whether these could be Ant's or Humanoid's, whose last values are then not all 0."""
+    fits = obs.ndim > 0 and any(obs.shape[-1] % width == 0 for width in _WIDTHS_WITH_FORCES)
+    return fits and bool(np.abs(obs[..., -_CONTACT_FORCES:-1]).max() > 1e-6)
+
+
+def check_saw_no_contact_forces(policy: HookedMesaPolicy, name: str) -> None:
+    """Their mean is 0 only if they always were. Without one, a last observation may show them."""
+    mean = getattr(policy.encoder, "mean", None)
+    by_mean = mean is not None and has_contact_forces(mean.cpu().numpy())
+    if by_mean or policy.info.training.get(SAW_CONTACT_FORCES):
+        flags = option("env", name)
+        if name.startswith("Ant"):
+            flags += f" and {option('env_kwargs', 'use_contact_forces=True')}"
+        raise InputError(
+            f"{policy.info.name} saw contact forces in training, which most builds of its retired "
+            f"environment gave as 0. Pass {flags}."
+        )

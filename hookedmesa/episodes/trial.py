@@ -21,7 +21,7 @@ from hookedmesa.envs.recordings import MARKERS, Arrays
 from hookedmesa.envs.resolve import EnvSource, GymOptions, refuse_gym_options, resolve_environment
 from hookedmesa.episodes.runner import Packed, check_can_sample
 from hookedmesa.errors import InputError, check_count, option, unknown_name
-from hookedmesa.formats.arrays import read_arrays
+from hookedmesa.formats.archives import read_arrays
 from hookedmesa.formats.sources import PolicySource, load_policy
 from hookedmesa.interventions.donors import as_agent
 from hookedmesa.interventions.intervention import Agent, Intervened, members

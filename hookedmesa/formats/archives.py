@@ -1,19 +1,25 @@
-"""Opening zip archives and torch files within limits."""
+"""Opening zip archives, torch files and NumPy's .npy and .npz files within limits."""
 
 import io
+import math
 import pickle
 import re
 import warnings
 import zipfile
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from jaxtyping import Shaped
 
-from hookedmesa.errors import MAX_FILE_BYTES, InputError
-from hookedmesa.formats.inert_pickle import Record, check_pickles
+from hookedmesa.envs.recordings import MARKERS
+from hookedmesa.errors import MAX_FILE_BYTES, InputError, reading
+from hookedmesa.formats.inert_pickle import check_pickles, stand_in
 
 MAX_MEMBERS = 10_000
-ZIP_MAGIC = b"PK\x03\x04"
+ZIP_MAGIC, NPY_MAGIC = b"PK\x03\x04", b"\x93NUMPY"
 _OLD_TORCH_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 # What training scripts keep beside their weights. Each is read as a Record, and never imported.
 _PLAIN_DATA = (
@@ -25,7 +31,6 @@ _PLAIN_DATA = (
     *("numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace"),
     *("pathlib.PosixPath", "pathlib.WindowsPath", "tianshou.utils.statistics.RunningMeanStd"),
 )
-_STAND_INS: list[Any] = [(type("Record", (Record,), {"origin": n}), n) for n in _PLAIN_DATA]
 
 
 def open_zip(content: bytes) -> zipfile.ZipFile:
@@ -44,8 +49,9 @@ def open_zip(content: bytes) -> zipfile.ZipFile:
     return archive
 
 
-def load_tensors(content: bytes) -> Any:
-    """A torch file's tensors and plain values. A NumPy value is a Record, for `as_array`."""
+def load_tensors(content: bytes, any_class: bool = False) -> Any:
+    """A torch file's tensors and plain values. A NumPy value is a Record, for `as_array`. With
+    `any_class`, so is every other object."""
     if content.startswith(ZIP_MAGIC):
         archive = open_zip(content)
         # torch.load does not look at checksums, so it would take damaged weights.
@@ -61,11 +67,14 @@ def load_tensors(content: bytes) -> Any:
             "torch.save did not write it, and no other pickle is loaded, since one can run code. "
             "Save the weights with torch.save(network.state_dict(), FILE)."
         )
+    names = list(_PLAIN_DATA)
+    if any_class:
+        names += torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
     try:
         # A newer pickle protocol draws a warning, and then the error below.
         with (
             warnings.catch_warnings(action="ignore", category=UserWarning),
-            torch.serialization.safe_globals(_STAND_INS),
+            torch.serialization.safe_globals([(stand_in(name), name) for name in set(names)]),
         ):
             return torch.load(io.BytesIO(content), weights_only=True, map_location="cpu")
     except pickle.UnpicklingError as error:
@@ -80,7 +89,41 @@ def load_tensors(content: bytes) -> Any:
         ) from error
 
 
-def check_size(tensors: list[torch.Tensor]) -> None:
-    """A strided tensor can claim far more values than its file holds."""
-    if sum(tensor.numel() for tensor in tensors) * 4 > MAX_FILE_BYTES:
-        raise InputError(f"its weights are larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+def _parse_npy(content: bytes) -> Shaped[np.ndarray, "..."]:
+    stream, npy = io.BytesIO(content), np.lib.format
+    is_first_version = npy.read_magic(stream) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if dtype.kind not in "biuf":
+        raise InputError(f"it holds values of type {dtype}, not numbers.")
+    if math.prod(shape) * dtype.itemsize > MAX_FILE_BYTES:
+        raise InputError(f"its array is larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+    return np.asarray(np.load(io.BytesIO(content), allow_pickle=False))
+
+
+def parse_arrays(
+    content: bytes, names: Sequence[str] = (), beside: Sequence[str] = ()
+) -> dict[str, Shaped[np.ndarray, "..."]]:
+    """An .npy's array under "", or an .npz's by name. If it has any of `names`, only those are
+    read, and any of `beside`."""
+    if not content.startswith(ZIP_MAGIC):
+        return {"": _parse_npy(content)}
+    archive = open_zip(content)
+    stored = {member.removesuffix(".npy"): member for member in archive.namelist()}
+    wanted = [*names, *beside] if stored.keys() & names else list(stored)
+    return {name: _parse_npy(archive.read(stored[name])) for name in wanted if name in stored}
+
+
+def read_array(path: Path, names: tuple[str, ...]) -> Shaped[np.ndarray, "..."]:
+    """An .npy's array; or an .npz's only array, or else the first of `names` that it has."""
+    with reading(path, "a .npy or .npz file"):
+        arrays = parse_arrays(path.read_bytes(), names)
+        if len(arrays) != 1 and not arrays.keys() & names:
+            raise InputError(f"it holds {', '.join(arrays)}. Name the one to use {names[0]!r}.")
+        return next(iter(arrays.values()))
+
+
+def read_arrays(path: Path) -> dict[str, Shaped[np.ndarray, "..."]]:
+    """Recorded observations, with any arrays that say where episodes are."""
+    with reading(path, "a .npy or .npz file"):
+        return parse_arrays(path.read_bytes(), ("observations", "obs"), MARKERS)

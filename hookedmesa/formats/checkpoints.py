@@ -200,14 +200,10 @@ def _policy_files(folder: Path) -> list[Path]:
     files = [path for path in entries if path.name.endswith(_SUFFIXES + _EXPORTS)]
     files = [path for path in files if path.is_file() and not _NOT_A_POLICY.search(_stem(path))]
     # ML-Agents writes Name/Name-500.onnx, with the trainer's state beside it and a copy above.
-    unity = [p for p in files if re.fullmatch(rf"{re.escape(_folder_name(p))}-\d+\.onnx", p.name)]
+    unity = [p for p in files if re.search(r"/([^/]+)/\1-\d+\.onnx$", p.absolute().as_posix())]
     owned = {path.parent for path in unity}
     rest = [p for p in files if p.parent not in owned and p.with_suffix("") not in owned]
     return unity + ([path for path in rest if path.suffix not in _EXPORTS] or rest)
-
-
-def _folder_name(path: Path) -> str:
-    return path.absolute().parent.name
 
 
 def _run_of(path: Path, top: Path) -> Path:

@@ -1,26 +1,110 @@
-"""Telling a policy file's format from its content."""
+"""Telling a policy file's format, and the framework that wrote it, from its content."""
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
-from hookedmesa.errors import InputError, on_reading, reading
+from hookedmesa.errors import InputError, NotFiniteError, on_reading, option, reading
 from hookedmesa.files import sha256_of
-from hookedmesa.formats import container, native, sb3
+from hookedmesa.formats import container, native
 from hookedmesa.formats.archives import ZIP_MAGIC, load_tensors, open_zip
-from hookedmesa.formats.frameworks import mesa
-from hookedmesa.formats.frameworks.read import FRAMEWORKS, read_checkpoint
+from hookedmesa.formats.frameworks import (
+    cleanrl,
+    mesa,
+    rl_games,
+    rsl_rl,
+    sample_factory,
+    skrl,
+    state_dicts,
+    tianshou,
+)
+from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.graphs.read import read_graph
+from hookedmesa.formats.layers import UnknownLayoutError, is_bystander, is_network
 from hookedmesa.formats.options import LoadOptions
+from hookedmesa.formats.sb3.zips import from_saved_policy, from_zip
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
+# The first that recognises a file reads it.
+FRAMEWORKS = {
+    "Mesa": (mesa.wrote, mesa.read),
+    "rl_games": (rl_games.wrote, rl_games.read),
+    "Sample Factory": (sample_factory.wrote, sample_factory.read),
+    "skrl": (skrl.wrote, skrl.read),
+    "Tianshou": (tianshou.wrote, tianshou.read),
+    "rsl_rl": (rsl_rl.wrote, rsl_rl.read),
+    "CleanRL": (cleanrl.wrote, cleanrl.read),
+    "torch-ac": (cleanrl.torch_ac_wrote, cleanrl.read_torch_ac),
+    "PFRL": (cleanrl.pfrl_wrote, cleanrl.read_pfrl),
+}
 _FORMATS = (
     f"hookedmesa, Stable-Baselines3, TorchScript, ONNX, {', '.join(FRAMEWORKS)} or a state dict"
 )
+
+
+def _by_framework(file: Checkpoint) -> HookedMesaPolicy:
+    file.options.refuse("obs_shape")
+    # Before the statistics and bounds that diverge with the weights are found unusable.
+    for key, tensor in file.state.items():
+        if isinstance(tensor, Tensor) and not is_bystander(key) and tensor.isnan().any():
+            raise NotFiniteError(f"The weights {key} hold NaN values.")
+    try:
+        for name, (wrote, read) in FRAMEWORKS.items():
+            if wrote(file):
+                file.format = name
+                return read(file)
+        return state_dicts.read(file)
+    except UnknownLayoutError as error:
+        problem = str(error)
+    except InputError:
+        raise
+    # The file itself was read whole, so whatever a reader trips over is a matter of layout.
+    except Exception as error:
+        cause = f"no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+        problem = f"it is laid out unlike a usual {file.format} file ({cause[:160]})."
+    flags = option("module", "my_agent:make")
+    if file.options.head is None:
+        flags += f" and {option('head', 'NAME')}"
+    if file.options.activation is not None:
+        flags += f" in place of {option('activation')}"
+    raise InputError(
+        f"{problem} Put these three lines in my_agent.py, with your own class, and pass {flags}: "
+        "`from my_training_code import Actor`, `def make():`, `    return Actor(8, 4)`."
+    )
+
+
+def _holds_networks(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(map(is_network, value.values()))
+
+
+def _from_checkpoint(saved: Any, path: Path, options: LoadOptions) -> HookedMesaPolicy:
+    """From what `torch.load` gave."""
+    # CleanRL's DDPG and TD3 save the actor first, then their critics.
+    if isinstance(saved, tuple | list) and saved:
+        if is_network(saved[0]) and "action_scale" in saved[0]:
+            saved = {"actor": saved[0], **{f"qf{n}": each for n, each in enumerate(saved[1:], 1)}}
+        else:
+            saved = {f"item {n}": each for n, each in enumerate(saved)}
+    if not isinstance(saved, Mapping):
+        raise InputError(f"it holds a {type(saved).__name__}, not a policy.")
+    inner = [name for name, value in saved.items() if _holds_networks(value)]
+    if len(inner) == 1 and not is_network(saved) and not _holds_networks(saved):
+        saved = {**saved, inner[0]: None, **saved[inner[0]]}
+    if not is_network(saved) and not _holds_networks(saved):
+        keys = ", ".join(map(str, list(saved)[:6]))
+        raise InputError(
+            f"it is a torch file, but holds no layers' tensors (keys: {keys}). Save the weights "
+            "with torch.save(network.state_dict(), FILE)."
+        )
+    file = Checkpoint(saved, path, options)
+    return _by_framework(file) if options.module is None else state_dicts.into_own_class(file)
 
 
 def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy:
@@ -33,21 +117,19 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
         archive = open_zip(content)
         names = archive.namelist()
         if "policy.pth" in names:
-            options.refuse("obs_shape")
-            return sb3.from_zip(archive, path, options)
-        root = names[0].partition("/")[0]
-        if f"{root}/data.pkl" not in names:
+            return from_zip(archive, path, options)
+        pickled = f"{names[0].partition('/')[0]}/data.pkl"
+        if pickled not in names:
             raise InputError(f"it is a zip archive, but not of a policy ({_FORMATS}).")
-        if sb3.is_saved_policy(archive.read(f"{root}/data.pkl")):
-            return sb3.from_saved_policy(content, path, options)
-        return read_checkpoint(load_tensors(content), path, options)
+        if all(mark in archive.read(pickled) for mark in (b"_dummy_schedule", b"action_space")):
+            return from_saved_policy(load_tensors(content, any_class=True), path, options)
     if content[4:9] == b"\0\0\0\0{":
         if container.metadata_of(content) is None:
-            return read_checkpoint(safetensors.torch.load(content), path, options)
+            return _from_checkpoint(safetensors.torch.load(content), path, options)
         options.refuse_all()
         return native.policy_from_bytes(content)
-    if content.startswith(b"\x80"):
-        return read_checkpoint(load_tensors(content), path, options)
+    if content.startswith((ZIP_MAGIC, b"\x80")):
+        return _from_checkpoint(load_tensors(content), path, options)
     if content.startswith(b"version https://git-lfs"):
         raise InputError("it is a Git LFS pointer, not the policy itself. Run `git lfs pull`.")
     # JSON may have a byte order mark, and be UTF-16.

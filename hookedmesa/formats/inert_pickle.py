@@ -48,12 +48,10 @@ def _check(stream: io.BytesIO, length: int) -> None:
         elif name.endswith("GET") or name == "DUP":
             stack.append(stack[-1] if argument is None else memo[argument])
         else:
-            marked = pickletools.markobject in before
-            start = (
-                marks.pop() - before.index(pickletools.markobject)
-                if marked
-                else len(stack) - len(before)
-            )
+            if pickletools.markobject in before:
+                start = marks.pop() - before.index(pickletools.markobject)
+            else:
+                start = len(stack) - len(before)
             parts, stack[start:] = stack[start:], []
             whole = parts.pop(0) if name in _CHANGING else _Extent()
             added = sum(part.size for part in parts)
@@ -97,9 +95,13 @@ class Record:
         return self.origin.rpartition(".")[2]
 
 
+def stand_in(origin: str) -> type[Record]:
+    return type("Record", (Record,), {"origin": origin})
+
+
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Record]:
-        return type("Record", (Record,), {"origin": f"{module}.{name}"})
+        return stand_in(f"{module}.{name}")
 
     def persistent_load(self, pid: Any) -> Any:
         return pid

@@ -1,4 +1,4 @@
-"""Rebuilding layers from the tensors of a state dict."""
+"""Finding a policy's state dict in a checkpoint, and rebuilding layers from its tensors."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from hookedmesa.errors import InputError
+from hookedmesa.errors import MAX_FILE_BYTES, InputError
 
 State = Mapping[str, Any]
 Activation = Callable[[], nn.Module]
@@ -16,10 +16,28 @@ Layer = TypeVar("Layer", bound=nn.Module)
 # A module without weights has a key with this ending, whose value is its name in the file.
 WEIGHTLESS = "weightless"
 _NUMBERED = r"\d{1,4}\.(weight|bias|running_mean|running_var|num_batches_tracked)"
+_BYSTANDER = re.compile(
+    r"optim|(?<!actor)(?<!actor_)critic|target|teacher|discriminator"
+    r"|(?<![a-z])(value|vf|v(?!\d)|qf\d?|q\d|old|rnd|amp|disc|ema)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 class UnknownLayoutError(InputError):
     """The tensors do not show how they are put together. Their own class would."""
+
+
+def is_network(value: Any) -> bool:
+    """Whether it is a state dict with a layer in it."""
+    return isinstance(value, Mapping) and any(
+        isinstance(tensor, Tensor) and tensor.ndim > 1 and re.search("weight|_W$", str(key))
+        for key, tensor in value.items()
+    )
+
+
+def is_bystander(name: str) -> bool:
+    """Whether its name shows that a network only helps to train the policy."""
+    return _BYSTANDER.search(name) is not None
 
 
 def under(state: State, prefix: str) -> dict[str, Any]:
@@ -54,10 +72,6 @@ def layer_norm(
     return layer
 
 
-def named_linear(state: State, name: str) -> nn.Linear:
-    return linear(state[f"{name}.weight"], state.get(f"{name}.bias"))
-
-
 def filled(layer: Layer, state: State) -> Layer:
     """A layer that was built on the meta device, with all of `state` and nothing else."""
     tensors = {key: _parameter(t).data if t.is_floating_point() else t for key, t in state.items()}
@@ -71,20 +85,6 @@ def filled(layer: Layer, state: State) -> Layer:
 
 def batch_norm(state: State) -> nn.BatchNorm1d:
     return filled(nn.BatchNorm1d(len(state["running_mean"]), device="meta"), state)
-
-
-def recurrent_layer(state: State) -> nn.LSTM | nn.GRU | None:
-    """From keys like `weight_ih_l0`. None if there are no keys."""
-    if not state:
-        return None
-    rows, width = state["weight_hh_l0"].shape
-    if rows not in (3 * width, 4 * width):
-        raise UnknownLayoutError("its recurrent layer is neither an LSTM nor a GRU.")
-    kind = nn.LSTM if rows == 4 * width else nn.GRU
-    depth = sum(key.startswith("weight_hh_l") for key in state)
-    inputs, bias = state["weight_ih_l0"].shape[1], "bias_hh_l0" in state
-    layer: nn.LSTM | nn.GRU = kind(inputs, width, depth, bias, device="meta")
-    return filled(layer, state)
 
 
 def _numbered_layer(state: State, activation: Activation) -> nn.Module:
@@ -101,7 +101,7 @@ def _numbered_layer(state: State, activation: Activation) -> nn.Module:
     raise UnknownLayoutError(f"a weight of shape {tuple(weight.shape)} belongs to {kind}.")
 
 
-class Parts(dict[str, Any]):
+class StateDict(dict[str, Any]):
     """A state dict that gives up what is built from it, so that what nobody took is left over."""
 
     def has(self, pattern: str) -> bool:
@@ -113,8 +113,8 @@ class Parts(dict[str, Any]):
         for key in [key for key in self if re.match(pattern, key)]:
             del self[key]
 
-    def take(self, prefix: str) -> "Parts":
-        return Parts({key: self.pop(prefix + key) for key in under(self, prefix)})
+    def take(self, prefix: str) -> "StateDict":
+        return StateDict({key: self.pop(prefix + key) for key in under(self, prefix)})
 
     def linear(self, name: str) -> nn.Linear:
         prefix = name and f"{name}."
@@ -126,7 +126,17 @@ class Parts(dict[str, Any]):
         return filled(layer, self.take(f"{name}."))
 
     def recurrent(self, prefix: str) -> nn.LSTM | nn.GRU | None:
-        return recurrent_layer(self.take(prefix))
+        """From keys like `weight_ih_l0`. None if there are none."""
+        if not (state := self.take(prefix)):
+            return None
+        rows, width = state["weight_hh_l0"].shape
+        if rows not in (3 * width, 4 * width):
+            raise UnknownLayoutError("its recurrent layer is neither an LSTM nor a GRU.")
+        kind = nn.LSTM if rows == 4 * width else nn.GRU
+        depth = sum(key.startswith("weight_hh_l") for key in state)
+        inputs, bias = state["weight_ih_l0"].shape[1], "bias_hh_l0" in state
+        layer: nn.LSTM | nn.GRU = kind(inputs, width, depth, bias, device="meta")
+        return filled(layer, state)
 
     def layers(self, prefix: str, activation: Activation) -> list[nn.Module]:
         """A Sequential's modules from keys like `0.weight`, with `activation` in each gap.
@@ -155,6 +165,26 @@ class Parts(dict[str, Any]):
                 modules.append(weightless(activation))
             modules.append(layer)
         return modules
+
+
+def listed_modules(state: Mapping[Any, Any]) -> list[str]:
+    """Those that torch lists in a state dict. None, if its keys were renamed afterwards."""
+    listed = dict.fromkeys(getattr(state, "_metadata", None) or ())
+    owners = (str(key).rpartition(".")[0] for key in state if isinstance(state[key], Tensor))
+    return list(listed) if all(owner in listed for owner in owners) else []
+
+
+def parts_in(state: Mapping[Any, Any]) -> StateDict:
+    """Its tensors and its modules without weights, less torch.compile's and DataParallel's keys."""
+    found: dict[str, Any] = {str(key): v for key, v in state.items() if isinstance(v, Tensor)}
+    # A strided tensor can claim far more values than its file holds.
+    if sum(tensor.numel() for tensor in found.values()) * 4 > MAX_FILE_BYTES:
+        raise InputError(f"its weights are larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+    listed = listed_modules(state)
+    parents = {"", *(name.rpartition(".")[0] for name in (*found, *listed))}
+    found |= {f"{name}.{WEIGHTLESS}": name for name in listed if name not in parents}
+    parts = StateDict({key.replace("_orig_mod.", ""): value for key, value in found.items()})
+    return parts.take("module.") if all(key.startswith("module.") for key in parts) else parts
 
 
 def weightless(activation: Activation) -> nn.Module:

@@ -1,19 +1,22 @@
-"""Observation statistics that are kept apart from a policy's weights."""
+"""Observation statistics: reading them, and noticing those that a checkpoint may have had."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float, Shaped
+from torch import Tensor
 
 from hookedmesa.errors import InputError, NotFiniteError, reading
-from hookedmesa.formats.archives import ZIP_MAGIC, open_zip
-from hookedmesa.formats.arrays import parse_arrays
+from hookedmesa.formats.archives import ZIP_MAGIC, parse_arrays
 from hookedmesa.formats.inert_pickle import Record, as_array, as_mapping, attributes, read_pickle
-from hookedmesa.formats.options import NO_NORMALIZER, LoadOptions
+from hookedmesa.formats.layers import State, UnknownLayoutError, is_bystander, is_network
+from hookedmesa.formats.options import NO_NORMALIZER, LoadOptions, checked_shape
+from hookedmesa.policy.encoder import ObservationEncoder
 
 # Arrays by key. A plain array has the key "".
 Keyed = dict[str, np.ndarray]
@@ -30,6 +33,18 @@ _BOOKKEEPING = {
     *("count", "obs_count", "ret_count", "ret_mean", "ret_var", "ret_rms"),
     *("norm_reward", "clip_reward", "gamma", "training"),
 }
+OWN_STATISTICS = "Observations are normalised with the checkpoint's statistics."
+_STATISTICS = re.compile(
+    r"normali[sz]|(?<![a-z])(norm|rms|scaler)(?![a-z])|preprocessor|mean_?std|^(mean|var)$"
+    r"|(?<![a-z])(obs?|observation|state|input|running)s?_?(mean|std|var|stat|filter|scal|shift)",
+    re.IGNORECASE,
+)
+_OF_SOMETHING_ELSE = re.compile(
+    r"rew|ret(urn)?s?(?![a-z])|adv|grad|privileged|(layer|batch|weight)_?norm|action|score|loss"
+    r"|beta",
+    re.IGNORECASE,
+)
+_DATA_SUFFIXES = (".pkl", ".pickle", ".npz", ".npy", ".json", ".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -60,15 +75,10 @@ class Normalizer:
 
 @dataclass(frozen=True)
 class Usage:
-    """What a VecNormalize remembers of its run, which can tie it to a model.
-
-    Attributes:
-        last_raw: The newest observation of each environment, before it was normalised.
-        observations: How many went into the statistics.
-        returns: How many went into the statistics of rewards. A reset counts in only one of them.
-    """
+    """What a VecNormalize remembers of its run, which can tie it to a model."""
 
     last_raw: Keyed
+    # How many went into the statistics. A reset counts in only one of the two.
     observations: float
     returns: float
     frozen: bool
@@ -194,8 +204,7 @@ def read_statistics(path: Path) -> Statistics:
     with reading(path, "a normaliser (.pkl, .npz or .json)"):
         content = path.read_bytes()
         if content.startswith(ZIP_MAGIC):
-            names = tuple(name.removesuffix(".npy") for name in open_zip(content).namelist())
-            return _from_fields(parse_arrays(content, names), str(path))
+            return _from_fields(parse_arrays(content), str(path))
         if not content.startswith(b"\x80"):
             return _from_fields(json.loads(content, object_pairs_hook=_without_repeats), str(path))
         pickled = read_pickle(content)
@@ -231,3 +240,84 @@ def given_normalizer(options: LoadOptions) -> Normalizer | None:
     if options.normalizer == NO_NORMALIZER:
         return Normalizer()
     return read_normalizer(Path(options.normalizer))
+
+
+def encoder_of(statistics: Normalizer, shape: tuple[int, ...] | None = None) -> ObservationEncoder:
+    """An image's `shape` is (channel, height, width), and it may come with its channels last."""
+    mean, std, clip = statistics.mean, statistics.std, statistics.clip
+    is_image = shape is not None and len(checked_shape(shape)) == 3 and shape[0] <= shape[-1]
+    return ObservationEncoder(shape, mean, std, clip, channels_first=is_image)
+
+
+def as_numbers(values: Float[Tensor, "..."]) -> Float[np.ndarray, "..."]:
+    return values.detach().double().numpy()
+
+
+def running_statistics(state: State) -> Normalizer | None:
+    """rl_games's running mean and variance, which Sample Factory shares."""
+    if not state:
+        return None
+    if unknown := set(state) - {"running_mean", "running_var", "count"}:
+        raise UnknownLayoutError(f"its normaliser has an unknown part ({min(unknown)}).")
+    std = np.sqrt(as_numbers(state["running_var"]) + 1e-5)
+    return Normalizer(OWN_STATISTICS, as_numbers(state["running_mean"]), std, 5.0)
+
+
+def named_values(saved: Any, depth: int = 4) -> Iterator[tuple[str, Any]]:
+    """A checkpoint's entries, and what lies within those that may be about its observations."""
+    for key, value in saved.items():
+        if is_bystander(name := str(key)) or _OF_SOMETHING_ELSE.search(name):
+            continue
+        yield name, value
+        inner = value.state if isinstance(value, Record) else value
+        if isinstance(inner, list | tuple):
+            inner = {f"{name}[{index}]": each for index, each in enumerate(inner[:8])}
+        if depth and isinstance(inner, Mapping) and not is_network(inner):
+            yield from named_values(inner, depth - 1)
+
+
+def _length(value: Any) -> int | None:
+    """That of an array of real numbers."""
+    if isinstance(value, Record) and value.class_name in ("_reconstruct", "_frombuffer"):
+        try:
+            return as_array(value).size
+        except (ValueError, TypeError):
+            return None
+    if isinstance(value, list | tuple) and all(isinstance(each, float) for each in value):
+        return len(value)
+    return value.numel() if isinstance(value, Tensor) and value.ndim else None
+
+
+def input_widths(state: State) -> set[int]:
+    """Those that a layer takes and no layer gives, and that of the first layer."""
+    shapes = [v.shape for k, v in state.items() if "weight" in k and getattr(v, "ndim", 0) == 2]
+    fed = {outputs for outputs, _ in shapes}
+    return {inputs for n, (_, inputs) in enumerate(shapes) if n == 0 or inputs not in fed}
+
+
+def statistics_in(saved: State, widths: set[int]) -> str | None:
+    """An entry that may hold observation statistics, or turns them on, in words."""
+    for name, value in named_values(saved):
+        if _length(value) in widths:
+            return f"its entry {name} is as wide as an observation, and may have normalised it"
+        holds = value is True or isinstance(value, Tensor | Record)
+        holds = holds or (isinstance(value, Mapping | list | tuple) and len(value) > 0)
+        if type(value) in (int, float) and name.endswith(("scale", "shift", "mean", "std")):
+            holds = value not in (0, 1)
+        # Mixed-precision training saves a "scaler" of gradients.
+        of_gradients = isinstance(value, Mapping) and "growth_factor" in value
+        if holds and _STATISTICS.search(name) and not of_gradients:
+            return f"its entry {name} shows a normaliser, but not how it was applied"
+    return None
+
+
+def statistics_beside(path: Path) -> str | None:
+    """A file that is named like observation statistics, and is no checkpoint of the same series."""
+    series = re.sub(r"\d+", "", path.name)
+    for other in sorted(path.parent.iterdir()):
+        name = other.stem.removeprefix(path.stem)
+        if other.suffix not in _DATA_SUFFIXES or re.sub(r"\d+", "", other.name) == series:
+            continue
+        if _STATISTICS.search(name) and not (is_bystander(name) or _OF_SOMETHING_ELSE.search(name)):
+            return f"{other.name} lies beside it, and does not say how it was applied"
+    return None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from inspect import signature
+from inspect import getclosurevars, isfunction, signature
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from torch import nn
 from hookedmesa import user_code
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.layers import ACTIVATIONS
+from hookedmesa.policy.wrapping import copied
 
 MAX_OBSERVATION_VALUES = 2**20
 NO_NORMALIZER = "none"
@@ -62,6 +64,15 @@ def activation_named(name: str) -> Callable[[], nn.Module]:
     return made if given else kind
 
 
+def head_named(name: str) -> ActionHead:
+    """`argmax:3,2` is for a multi-discrete action. `clip` keeps to the environment's bounds."""
+    kind, _, sizes = name.partition(":")
+    if sizes and not (kind == "argmax" and re.fullmatch(r"\d{1,6}(,\d{1,6})*", sizes)):
+        raise InputError(f"The head {name} is not understood. Sizes are written as argmax:3,2.")
+    groups = [int(size) for size in sizes.split(",")] if sizes else None
+    return ActionHead(kind, sizes=groups, env_bounds=kind == "clip")
+
+
 @dataclass(frozen=True)
 class LoadOptions:
     """The keywords of `from_pretrained`, for what a file does not record.
@@ -94,12 +105,26 @@ class LoadOptions:
             raise InputError(f"{option('obs_shape')} takes sizes such as 3,84,84; not {given}.")
         return checked_shape(tuple(map(int, sizes)))
 
-    def user_callable(self) -> Callable[..., Any] | None:
-        """What `module` names, not yet called. An nn.Module is given as it is."""
-        found = user_code.resolve(self.module) if isinstance(self.module, str) else self.module
-        if found is not None and not callable(found):
-            raise InputError(f"{option('module')} names a {type(found).__name__}, not a callable.")
-        return found
+    def build_module(self, /, *args: Any, **kwargs: Any) -> nn.Module:
+        """What `module` names, called with these arguments, to be given a file's weights."""
+        made: Any = user_code.resolve(self.module) if isinstance(self.module, str) else self.module
+        is_new = callable(made) and not isinstance(made, nn.Module)
+        if is_new:
+            with user_code.running(f"Calling {option('module')}"), torch.random.fork_rng([]):
+                made = made(*args, **kwargs)
+        if not isinstance(made, nn.Module):
+            raise InputError(f"{option('module')} gives a {type(made).__name__}, not an nn.Module.")
+        if is_new and not isinstance(made, HookedMesaPolicy):
+            return made
+        # The user's own object must keep its weights. But a copy shares its functions with it.
+        held = [value for module in made.modules() for value in vars(module).values()]
+        for function in filter(isfunction, held):
+            if any(isinstance(v, nn.Module) for v in getclosurevars(function).nonlocals.values()):
+                raise InputError(
+                    f"{function.__qualname__} would go on using the layers that it was made with, "
+                    "and not the file's weights. Make it a method."
+                )
+        return copied(made)
 
     def bounded(self, head: ActionHead) -> ActionHead:
         """The head with `action_bounds`."""
@@ -114,15 +139,13 @@ class LoadOptions:
             pair: Any = map(float, bounds.split(",")) if isinstance(bounds, str) else bounds
             return head.with_bounds(*pair)
         except (TypeError, ValueError) as error:
-            raise InputError(
-                f"{name} takes env, or LOW,HIGH such as -2,2; not {bounds}."
-            ) from error
+            raise InputError(f"{name} takes env, or LOW,HIGH as in -2,2; not {bounds}.") from error
 
-    def choose_activation(self, recorded: str | None, usual: str = "") -> type[nn.Module]:
+    def choose_activation(self, recorded: str | None) -> type[nn.Module]:
         if not recorded and not self.activation:
             raise InputError(
                 "the activation is not recorded, and a wrong one changes the actions. Pass "
-                f"{option('activation', 'NAME')}{usual}."
+                f"{option('activation', 'NAME')}."
             )
         choices = {activation_class(name) for name in (recorded, self.activation) if name}
         if len(choices) != 1:
@@ -137,10 +160,3 @@ class LoadOptions:
 
     def refuse_all(self) -> None:
         self.refuse(*vars(self))
-
-
-def missing_normalizer(evidence: str) -> InputError:
-    return InputError(
-        f"{evidence}, but no statistics were found. Pass {option('normalizer', 'FILE')}, or "
-        f"{option('normalizer', 'none')} if the policy takes raw observations."
-    )

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,7 @@ _NAMED_FOR = re.compile(
 
 @dataclass(frozen=True)
 class ZooRun:
-    """
-    Attributes:
-        folder: Where its side files are, and so its vecnormalize.pkl.
-        normalizes: Whether a VecNormalize changed its observations.
-        environment: What it was trained in, apart from the normaliser.
-    """
+    """`folder` holds its side files. `normalizes` if a VecNormalize changed its observations."""
 
     folder: Path
     normalizes: bool
@@ -48,19 +44,13 @@ def _optional_settings(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def _recorded_id(folder: Path, args: dict[str, Any]) -> str | None:
-    if isinstance(args.get("env"), str):
-        return str(args["env"])
-    named = _NAMED_FOR.fullmatch(folder.name)
-    return named and named["id"]
-
-
 def _is_named_for(model: Path, folder: Path, args: dict[str, Any]) -> bool | None:
     """None if the model's name says nothing either way."""
     if _CHECKPOINT.fullmatch(model.stem) or (folder != model.parent and folder.name == model.stem):
         return True
-    named, recorded = _NAMED_FOR.fullmatch(model.stem), _recorded_id(folder, args)
-    if named is None or recorded is None:
+    named, by_folder = _NAMED_FOR.fullmatch(model.stem), _NAMED_FOR.fullmatch(folder.name)
+    recorded = args.get("env") or (by_folder and by_folder["id"])
+    if named is None or not isinstance(recorded, str):
         return None
     task = re.sub(r"-v\d+$", "", recorded).replace("/", "-")
     return named["task"].endswith(task) and named["algo"] in (None, args.get("algo", named["algo"]))
@@ -93,21 +83,15 @@ def _own_folder(model: Path) -> Path | None:
     return owned[0] if owned else None
 
 
-def _literal(text: str) -> Any:
-    """The value of `{'a': 1}` or `dict(a=1)`, which the Zoo would evaluate."""
-    node = ast.parse(text.strip(), mode="eval").body
-    if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
-        return {str(each.arg): ast.literal_eval(each.value) for each in node.keywords}
-    return ast.literal_eval(node)
-
-
 def _normalizes(setting: Any) -> bool:
     value = setting
-    if isinstance(setting, str):
-        try:
-            value = _literal(setting)
-        except (SyntaxError, ValueError, RecursionError):
-            value = setting
+    # The Zoo evaluates text such as `{'norm_obs': True}` or `dict(norm_obs=True)`.
+    with suppress(SyntaxError, ValueError, RecursionError):
+        node = ast.parse(str(setting).strip(), mode="eval").body
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:
+            value = {each.arg: ast.literal_eval(each.value) for each in node.keywords}
+        else:
+            value = ast.literal_eval(node)
     value = value.get("norm_obs", True) if isinstance(value, dict) else value
     if value not in (None, True, False):
         raise InputError(f"normalize is {str(setting)[:80]!r}, which is not true, false or a dict.")
@@ -116,9 +100,7 @@ def _normalizes(setting: Any) -> bool:
 
 def _plain_kwargs(value: Any) -> dict[str, Any]:
     """Raises a TypeError unless they are JSON data."""
-    if not isinstance(value, dict | None):
-        raise TypeError
-    return dict(json.loads(json.dumps(value or {})))
+    return dict(json.loads(json.dumps({**(value or {})})))
 
 
 def _wrapper(entry: Any) -> WrapperRecord:

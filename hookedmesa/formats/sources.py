@@ -11,12 +11,11 @@ from torch import nn
 
 from hookedmesa import user_code
 from hookedmesa.errors import InputError, on_reading, option, printable
-from hookedmesa.formats import sb3
 from hookedmesa.formats.checkpoints import newest_checkpoint
 from hookedmesa.formats.detect import read_policy
-from hookedmesa.formats.frameworks.checkpoint import encoder_of, head_named
-from hookedmesa.formats.normalizers import Normalizer, given_normalizer
-from hookedmesa.formats.options import LoadOptions
+from hookedmesa.formats.normalizers import Normalizer, encoder_of, given_normalizer
+from hookedmesa.formats.options import LoadOptions, head_named
+from hookedmesa.formats.sb3 import live
 from hookedmesa.policy.controllers import Controller, Edited, UsersController, method_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.registry import REGISTRY, build
@@ -86,9 +85,9 @@ def _load(source: PolicySource, options: LoadOptions) -> HookedMesaPolicy | Cont
         options.refuse_all()
         return source
     # An SBX model is one of Stable-Baselines3's too, but its networks are JAX's.
-    if sb3.is_live_model(source) and not _is_from_sbx(source):
+    if live.is_live_model(source) and not _is_from_sbx(source):
         options.refuse("obs_shape")
-        return sb3.from_live_model(source, options)
+        return live.from_live_model(source, options)
     if not isinstance(source, str | Path):
         if callable(source) and not isinstance(source, type) and _makes_the_agent(source):
             return _load(_made(source, "Making the agent"), options)

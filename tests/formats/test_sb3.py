@@ -12,6 +12,7 @@ from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from torch import nn
 
+from hookedmesa import InputError
 from tests.formats.sb3_kit import (
     BOUNDED,
     IMAGE,
@@ -149,11 +150,9 @@ def test_maskable_ppo_keeps_to_masks(actions, logits):
         assert_close(policy.step(obs, None, mask=masks).action, expected)
 
 
-def test_a_discrete_observation_is_coded_from_zero_whatever_its_start():
-    model, obs = model_of(PPO, Anything(spaces.Discrete(6, start=1))), np.arange(1, 6)
-    for policy in zipped_and_live(model):
-        assert policy.encoder.categories is None
-        assert_close(policy(obs), predict(model, obs))
+def test_discrete_observations_that_the_framework_cannot_code_are_refused():
+    with pytest.raises(InputError, match="only values from 0"):
+        load(model_of(PPO, Anything(spaces.Discrete(6, start=1))))
 
 
 def test_a_shared_extractor_feeds_the_critic():

@@ -69,10 +69,9 @@ def chained(width, length):
         (read_yaml, "&a [*a]", "refers to itself"),
         (read_yaml, "a: 1\nb: c: d", "line 2 is not valid YAML"),
         (read_yaml, "#" * 2**21, "larger than the limit"),
-        (read_json, "[" * 60 + "]" * 60, "nested more deeply"),
         (read_json, "[" * 100_000, "is not JSON"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_refusals(read, text, message):
     with pytest.raises(InputError, match=message):

@@ -206,8 +206,9 @@ def test_the_users_own_class(monkeypatch):
     close(load("weights.pt", module="own_class:Skip", head="identity")(OBS), expected)
     close(load("weights.pt", module="own_class:wrapped")(OBS), 3 * expected.tanh())
     own = sys.modules["own_class"].Skip()
+    nn.init.zeros_(own.inner.weight)
     close(load("weights.pt", module=own, head="identity")(OBS), expected)
-    assert not own.inner.weight.equal(A.weight)
+    assert not own.inner.weight.any()
 
     with pytest.raises(InputError, match=r"inner.weight has shape \(8, 6\)"):
         load("weights.pt", module="own_class:wide", head="identity")
@@ -230,3 +231,20 @@ def test_the_users_class_with_normalised_weights(norm):
 
     torch.save(make(seed=0).state_dict(), "weights.pt")
     close(load("weights.pt", module=make, head="identity")(OBS), make(seed=0)(OBS))
+
+
+class WithLambda(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(6, 2)
+        self.squashed = lambda obs: self.layer(obs).tanh()
+
+    def forward(self, obs):
+        return self.squashed(obs)
+
+
+def test_a_function_that_holds_layers_gets_the_files_weights_or_is_refused():
+    torch.save(keyed({"layer": layer(6, 2)}), "weights.pt")
+    close(load("weights.pt", module=WithLambda, head="identity")(OBS), layer(6, 2)(OBS).tanh())
+    with pytest.raises(InputError, match="Make it a method"):
+        load("weights.pt", module=WithLambda(), head="identity")

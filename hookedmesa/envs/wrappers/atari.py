@@ -6,14 +6,14 @@ import gymnasium
 import numpy as np
 
 from hookedmesa.envs.simulators import Env, Stepped
-from hookedmesa.envs.wrappers.actions import MAX_SKIP, FrameSkip, SameObservations
+from hookedmesa.envs.wrappers.baselines import MAX_SKIP, EpisodeWrapper, FrameSkip
 from hookedmesa.errors import check_count
 
 MAX_SIDE = 1024
 _NOOP, _FIRE = 0, 1
 
 
-class StickyActions(SameObservations):
+class StickyActions(EpisodeWrapper):
     """Now and then, the last action is taken again."""
 
     def __init__(self, env: Env, action_repeat_probability: float) -> None:
@@ -23,16 +23,17 @@ class StickyActions(SameObservations):
     def _begin(self, seed: int | None) -> None:
         self._held = _NOOP
 
-    def step(self, action: Any) -> Stepped:
+    def _sent(self, action: Any) -> Any:
         self._held = self._held if self.np_random.random() < self._chance else action
-        return self.env.step(self._held)
+        return self._held
 
 
-class _Opening(SameObservations):
+class FireStart(EpisodeWrapper):
     """Plays a few actions before the agent sees anything."""
 
     def _moves(self) -> list[int]:
-        raise NotImplementedError
+        # Some games wait for FIRE, and some for the action after it.
+        return [_FIRE, _FIRE + 1]
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
@@ -43,7 +44,9 @@ class _Opening(SameObservations):
         return obs, info
 
 
-class NoopStart(_Opening):
+class NoopStart(FireStart):
+    """Those actions are a random number that do nothing."""
+
     def __init__(self, env: Env, noop_max: int = 30) -> None:
         super().__init__(env)
         check_count("noop_max", noop_max, 1, MAX_SKIP)
@@ -53,13 +56,7 @@ class NoopStart(_Opening):
         return [_NOOP] * int(self.unwrapped.np_random.integers(1, self._most + 1))
 
 
-class FireStart(_Opening):
-    def _moves(self) -> list[int]:
-        # Some games wait for FIRE, and some for the action after it.
-        return [_FIRE, _FIRE + 1]
-
-
-class EndsAtLostLife(SameObservations):
+class EndsAtLostLife(EpisodeWrapper):
     """As EpisodicLifeEnv: after a lost life, a reset is only a step that does nothing."""
 
     def __init__(self, env: Env) -> None:
@@ -85,7 +82,7 @@ def _lives(env: Env) -> int:
     return int(env.get_wrapper_attr("ale").lives())
 
 
-class _Score(SameObservations):
+class _Score(EpisodeWrapper):
     """Counts the points of a game, also those of the steps that a reset plays."""
 
     def __init__(self, env: Env) -> None:
@@ -100,7 +97,7 @@ class _Score(SameObservations):
         return obs, reward, terminated, truncated, info
 
 
-class _WholeGame(SameObservations):
+class _WholeGame(EpisodeWrapper):
     """Resets at a lost life, as training does, and goes on. That serves, and empties a stack."""
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:

@@ -11,9 +11,8 @@ from gymnasium import wrappers
 
 from hookedmesa import user_code
 from hookedmesa.envs.simulators import Env
-from hookedmesa.envs.wrappers import actions, atari, observations
+from hookedmesa.envs.wrappers import atari, baselines
 from hookedmesa.errors import InputError, check_count, unknown_name
-from hookedmesa.policy.info import WrapperRecord
 
 Wrap = Callable[..., Env]
 
@@ -25,11 +24,11 @@ def _resized(env: Env, shape: int | list[int]) -> Env:
 
 
 def _stacked_on_new_axis(env: Env, stack_size: int, padding_type: str = "reset") -> Env:
-    check_count("The frame stack", stack_size, 1, observations.MAX_FRAMES)
+    check_count("The frame stack", stack_size, 1, baselines.MAX_FRAMES)
     return wrappers.FrameStackObservation(env, stack_size, padding_type=padding_type)
 
 
-def _left_out(env: Env, **_: Any) -> Env:
+def left_out(env: Env, **_: Any) -> Env:
     """It only logs, or shapes what training sees of rewards."""
     return env
 
@@ -50,20 +49,20 @@ _BASELINES: dict[str, Wrap] = {
     "MaxAndSkipEnv": atari.MaxAndSkip,
     "StickyActionEnv": atari.StickyActions,
     "WarpFrame": atari.small_and_grey,
-    "VecFrameStack": observations.FrameStack,
-    "TimeFeatureWrapper": observations.TimeFeature,
-    "HistoryWrapper": observations.History,
-    "HistoryWrapperObsDict": observations.History,
-    "MaskVelocityWrapper": observations.without_velocities,
-    "FrameSkip": actions.FrameSkip,
-    "ActionSmoothingWrapper": actions.ActionSmoothing,
-    "ActionNoiseWrapper": actions.ActionNoise,
-    "TruncatedOnSuccessWrapper": actions.EndOnSuccess,
-    "DoneOnSuccessWrapper": actions.EndOnSuccess,
+    "VecFrameStack": baselines.FrameStack,
+    "TimeFeatureWrapper": baselines.TimeFeature,
+    "HistoryWrapper": baselines.History,
+    "HistoryWrapperObsDict": baselines.History,
+    "MaskVelocityWrapper": baselines.without_velocities,
+    "FrameSkip": baselines.FrameSkip,
+    "ActionSmoothingWrapper": baselines.ActionSmoothing,
+    "ActionNoiseWrapper": baselines.ActionNoise,
+    "TruncatedOnSuccessWrapper": baselines.EndOnSuccess,
+    "DoneOnSuccessWrapper": baselines.EndOnSuccess,
     "YAMLCompatResizeObservation": _resized,
     "EpisodicLifeEnv": atari.EndsAtLostLife,
-    **dict.fromkeys(("ClipRewardEnv", "DelayedRewardWrapper"), _left_out),
-    **dict.fromkeys(("Monitor", "VecMonitor", "VecCheckNan"), _left_out),
+    **dict.fromkeys(("ClipRewardEnv", "DelayedRewardWrapper"), left_out),
+    **dict.fromkeys(("Monitor", "VecMonitor", "VecCheckNan"), left_out),
 }
 _GYMNASIUM_OWN = (
     "AtariPreprocessing ClipAction FilterObservation FlattenObservation GrayscaleObservation "
@@ -74,7 +73,7 @@ _GYMNASIUM: dict[str, Wrap] = {
     "GrayScaleObservation": wrappers.GrayscaleObservation,
     "ResizeObservation": _resized,
     "FrameStackObservation": _stacked_on_new_axis,
-    **dict.fromkeys(("ClipReward", "NormalizeReward", "RecordEpisodeStatistics"), _left_out),
+    **dict.fromkeys(("ClipReward", "NormalizeReward", "RecordEpisodeStatistics"), left_out),
 }
 _MINIGRID_OWN = (
     "DictObservationSpaceWrapper FlatObsWrapper FullyObsWrapper ImgObsWrapper "
@@ -95,7 +94,7 @@ _ONLY_IN_TRAINING = (
 )
 
 
-def _known(dotted: str) -> Wrap | None:
+def known_wrapper(dotted: str) -> Wrap | None:
     *module, name = dotted.split(".")
     return (_BY_MODULE.get(".".join(module[:2]), {}) if module else _BY_NAME).get(name)
 
@@ -116,16 +115,12 @@ class Wrapping:
     def __call__(self, env: Env) -> Env:
         return self.wrap(env, *self.args, **self.kwargs)
 
-    @property
-    def is_left_out(self) -> bool:
-        return self.wrap is _left_out
-
     def _arguments(self) -> str:
         with user_code.running(f"The wrapper {self}"):
             bound = inspect.signature(self.wrap).bind(None, *self.args, **self.kwargs)
         bound.apply_defaults()
-        ignored = next((name for wrap, name in _ONLY_IN_TRAINING if wrap is self.wrap), None)
-        return repr([pair for pair in bound.arguments.items() if pair[0] != ignored])
+        given = bound.arguments.items()
+        return repr([(k, v) for k, v in given if (self.wrap, k) not in _ONLY_IN_TRAINING])
 
     def __eq__(self, other: object) -> bool:
         same = isinstance(other, Wrapping) and self.wrap == other.wrap
@@ -134,12 +129,6 @@ class Wrapping:
     def __str__(self) -> str:
         given = [*map(repr, self.args), *(f"{key}={v!r}" for key, v in self.kwargs.items())]
         return f"{self.name}({', '.join(given)})" if given else self.name
-
-
-def recorded_wrapping(record: WrapperRecord) -> Wrapping | None:
-    """None if it is not a known wrapper."""
-    wrap = _known(record.name)
-    return wrap and Wrapping(short_name(record.name), wrap, record.kwargs)
 
 
 def users_wrapping(given: "str | Wrap") -> Wrapping:
@@ -157,7 +146,7 @@ def users_wrapping(given: "str | Wrap") -> Wrapping:
         raise InputError(
             f"{given!r} is not one wrapper with plain arguments, such as FrameSkip(skip=2)."
         ) from None
-    wrap = user_code.resolve(name) if ":" in name else _known(name)
+    wrap = user_code.resolve(name) if ":" in name else known_wrapper(name)
     if wrap is None:
         unknown = unknown_name("wrapper", name, sorted(_BY_NAME))
         raise InputError(f"{unknown} Name any other as module:callable.")

@@ -6,46 +6,63 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-from jaxtyping import Float
 from torch import Tensor, nn
 
-from hookedmesa.errors import InputError, NotFiniteError, option, unknown_name
-from hookedmesa.formats.frameworks import contents
-from hookedmesa.formats.frameworks.contents import is_bystander, is_network, parts_in
-from hookedmesa.formats.frameworks.networks import Layers, Trunk
-from hookedmesa.formats.frameworks.settings import Settings
+from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.formats.layers import (
     WEIGHTLESS,
     Activation,
-    Parts,
     State,
+    StateDict,
     UnknownLayoutError,
     awaits_activation,
+    is_bystander,
+    is_network,
     linear_layers,
+    listed_modules,
+    parts_in,
     weightless,
 )
-from hookedmesa.formats.normalizers import Normalizer, given_normalizer
+from hookedmesa.formats.networks import Layers, Residual, Trunk
+from hookedmesa.formats.normalizers import (
+    Normalizer,
+    encoder_of,
+    given_normalizer,
+    input_widths,
+    statistics_beside,
+    statistics_in,
+)
 from hookedmesa.formats.options import (
     LoadOptions,
     activation_named,
     activation_parameters,
-    checked_shape,
+    head_named,
 )
+from hookedmesa.formats.side_files import Settings
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution
-from hookedmesa.policy.encoder import Encoder, ObservationEncoder
+from hookedmesa.policy.encoder import Encoder
 from hookedmesa.policy.heads import HEAD_KINDS, ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 
 Distribution = ActionDistribution | Literal["default"] | None
-OWN_STATISTICS = "Observations are normalised with the checkpoint's statistics."
 PLAIN = "state dict"
+NATURE_CNN = ((8, 4), (4, 2), (3, 1))
 # Names that tell what a class's module without weights is.
 _INERT = re.compile(r"drop|flatten|identity|loss|criterion|mse", re.IGNORECASE)
 _ACTIVATION = r"(hidden)?(act(ivation|iv)?|nonlin(earity)?)(f|fn|func|function|layer)?"
 _LAST = rf"tanh|(log)?softmax|sigmoid|squash|(out(put)?|last|final|action)({_ACTIVATION})"
+
+
+def _main_entry(saved: State) -> str | None:
+    """The entry that holds the policy's state dict, if only one can."""
+    if is_network(saved):
+        return None
+    names = [name for name, value in saved.items() if is_network(value)]
+    names = [name for name in names if not is_bystander(name)] or names
+    usual = [name for name in names if name in ("model_state_dict", "model", "policy")]
+    return next(iter(names if len(names) == 1 else usual), None)
 
 
 class Checkpoint:
@@ -57,31 +74,24 @@ class Checkpoint:
         saved: The file's other entries.
         lists_modules: Whether the file lists every module, those without weights too.
         activation: That of the hidden layers, after `choose_activation`.
-        input_widths: Those that an observation may have.
-        notes: What the user should know.
+        ending: A module of this name, if the file has one, follows the actor's last layer.
     """
 
     def __init__(self, saved: Mapping[Any, Any], path: Path, options: LoadOptions) -> None:
         self.path, self.options, self.format = path, options, PLAIN
         self.saved = {str(name): value for name, value in saved.items()}
-        self.entry = contents.main_entry(self.saved)
+        self.entry = _main_entry(self.saved)
         own = self.saved.pop(self.entry) if self.entry else saved if is_network(saved) else {}
-        self.state, self.lists_modules = parts_in(own), bool(contents.listed_modules(own))
+        self.state, self.lists_modules = parts_in(own), bool(listed_modules(own))
         rest = {str(key): value for key, value in own.items() if not isinstance(value, Tensor)}
         self.saved = rest if own is saved else self.saved | rest
         self.activation: Activation = nn.ReLU
         self.notes: list[str] = []
-        self.input_widths = contents.input_widths(self.state)
+        self.input_widths = input_widths(self.state)
         self._missing: list[str] = []
-        self._ending = ""
+        self.ending = ""
 
-    def check_not_diverged(self) -> None:
-        """Before the statistics and bounds that diverge with the weights are found unusable."""
-        for key, tensor in self.state.items():
-            if isinstance(tensor, Tensor) and not is_bystander(key) and tensor.isnan().any():
-                raise NotFiniteError(f"The weights {key} hold NaN values.")
-
-    def expect(self, *names: str, state: Parts | None = None) -> None:
+    def expect(self, *names: str, state: StateDict | None = None) -> None:
         """The framework has modules without weights at these places, and the reader builds them."""
         for name in names:
             found = (self.state if state is None else state).pop(f"{name}.{WEIGHTLESS}", None)
@@ -90,7 +100,7 @@ class Checkpoint:
                     f"it resembles a file of {self.format}, but has no {name}."
                 )
 
-    def hidden_layers(self, prefix: str, state: Parts | None = None) -> list[nn.Module]:
+    def hidden_layers(self, prefix: str, state: StateDict | None = None) -> list[nn.Module]:
         """A Sequential that ends in its activation, unless the file shows that it does not."""
         state = self.state if state is None else state
         layers = state.layers(prefix, self.activation)
@@ -102,14 +112,29 @@ class Checkpoint:
     def output_layers(self, prefix: str) -> list[nn.Module]:
         """The Sequential that ends the actor, up to its last layer with weights."""
         layers = self.state.layers(prefix, self.activation)
-        self.ends_before(f"{prefix}{len(layers)}")
+        self.ending = f"{prefix}{len(layers)}"
         return layers
 
-    def ends_before(self, name: str) -> None:
-        """If the file has a module of this name, the head or the user must say what it is."""
-        self._ending = f"{name}.{WEIGHTLESS}"
+    def convolutions(
+        self, state: StateDict, name: str, kernels: Sequence[tuple[int, int]]
+    ) -> list[nn.Module]:
+        """Those at positions 0, 2 and so on, of these sizes and strides, and their activations."""
+        layers: list[nn.Module] = []
+        for index, (size, stride) in enumerate(kernels):
+            layer = state.convolution(f"{name}.{2 * index}", stride)
+            if layer.kernel_size != (size, size):
+                raise UnknownLayoutError("its convolutions are unusual, and strides are not saved.")
+            self.expect(f"{name}.{2 * index + 1}", state=state)
+            layers += [layer, self.activation()]
+        return [*layers, nn.Flatten()]
 
-    def take_entry(self, name: str) -> Parts:
+    def impala_stage(self, state: StateDict, first: str, inner: Sequence[str]) -> list[nn.Module]:
+        """A convolution, a pool and two residual blocks, whose four convolutions `inner` names."""
+        entry, a, b, c, d = (state.convolution(name, padding=1) for name in (first, *inner))
+        blocks = [Residual(self.activation(), x, self.activation(), y) for x, y in ((a, b), (c, d))]
+        return [entry, nn.MaxPool2d(3, 2, 1), *blocks]
+
+    def take_entry(self, name: str) -> StateDict:
         """The tensors of another entry of the file, if it has that."""
         return parts_in(self.saved.pop(name, None) or {})
 
@@ -179,8 +204,8 @@ class Checkpoint:
             self.options.refuse("normalizer")
         chosen = own or given_normalizer(self.options)
         if chosen is None and not evidence:
-            evidence = contents.statistics_in(self.saved, self.input_widths)
-            evidence = evidence or contents.statistics_beside(self.path)
+            evidence = statistics_in(self.saved, self.input_widths)
+            evidence = evidence or statistics_beside(self.path)
         if chosen is None and evidence:
             self.needs(
                 f"{option('normalizer', 'FILE')} ({evidence}; {option('normalizer', 'none')} if "
@@ -190,9 +215,11 @@ class Checkpoint:
         self.notes += chosen.notes
         return chosen
 
-    def _take_named_modules(self, depth: int) -> None:
-        """Those whose names show that they are inert, or one of the actor's `depth` activations."""
+    def _take_named_modules(self, depth: int) -> str | None:
+        """Those whose names show that they are inert, or one of the actor's `depth` activations.
+        It returns the name of the one that follows the last layer, if any does."""
         own = type(self.activation()).__name__.lower().replace("leaky", "l(eaky)?")
+        last: str | None = self.state.pop(f"{self.ending}.{WEIGHTLESS}", None)
         numbered = False
         for key in [key for key in self.state if key.endswith(WEIGHTLESS)]:
             name = re.sub(r"[\d_]", "", key.split(".")[-2].lower())
@@ -202,30 +229,24 @@ class Checkpoint:
             elif depth and is_activation:
                 del self.state[key]
                 depth, numbered = depth - 1, key.split(".")[-2][-1].isdigit()
-            elif self._ending not in self.state and (is_activation or re.fullmatch(_LAST, name)):
-                self._ending = key
+            elif last is None and (is_activation or re.fullmatch(_LAST, name)):
+                last = self.state.pop(key)
         if numbered and depth:
             raise UnknownLayoutError("it numbers its activations, and not every layer has one.")
+        return last
 
-    def _last_module(self, head: ActionHead) -> list[nn.Module] | None:
-        """What follows the actor's last layer. None if the head is that module."""
-        given, _, last = (self.options.activation or "").partition(",")
-        name = self.state.pop(self._ending, None)
-        if last and name is None and self.lists_modules:
-            raise InputError(f"no module follows its last layer, so leave out ',{last}'.")
-        if last or name is None:
-            return [weightless(activation_named(last))] if last else []
+    def _check_is_head(self, name: str, head: ActionHead) -> None:
+        """`name` is that of the module after the last layer, for which the head must stand."""
         if head.discrete:
             is_head = "tanh" not in name
         else:
             is_head = self.options.head == "tanh" and not re.search("sigmoid|softmax", name)
         if not is_head:
+            both = f"{self.options.activation or 'NAME'},LAST"
             self.needs(
-                f"{option('activation', (given or 'NAME') + ',LAST')} (its last layer is followed "
-                f"by {name}, which has no weights: LAST says what that is, such as tanh, sigmoid "
-                "or identity)"
+                f"{option('activation', both)} (its last layer is followed by {name}, which has no "
+                "weights: LAST says what that is, such as tanh, sigmoid or identity)"
             )
-        return None
 
     def check_complete(self) -> None:
         """Stop if a part of the file was not understood, or something is still to be said."""
@@ -241,10 +262,8 @@ class Checkpoint:
                 f"it has a part that is not understood ({left[0]}), and may act on it."
             )
         if self._missing:
-            raise InputError(
-                "it does not record all that decides its actions. Pass "
-                f"{'; and '.join(self._missing)}."
-            )
+            requests = "; and ".join(self._missing)
+            raise InputError(f"it does not record all that decides its actions. Pass {requests}.")
 
     def policy(
         self,
@@ -257,20 +276,23 @@ class Checkpoint:
         **about: Any,
     ) -> HookedMesaPolicy:
         """`about` holds further fields of its `PolicyInfo`."""
-        others = [key for key in self.state if key.endswith(WEIGHTLESS) and key != self._ending]
-        for key in filter(is_bystander, others):
-            del self.state[key]
-            # A value that may pass through an unknown module is left out.
-            critic = None if key.split(".")[-2].isdigit() else critic
-        self._take_named_modules(len(linear_layers([*trunk.layers, *trunk.after, *output])) - 1)
-        ending = self._last_module(head)
-        if ending is None and not head.discrete:
-            # Its noise came after that tanh, and here it would come before.
-            distribution = None
-        self.check_complete()
-        if ending:
+        for key in [key for key in self.state if key.endswith(WEIGHTLESS) and is_bystander(key)]:
+            if key != f"{self.ending}.{WEIGHTLESS}":
+                del self.state[key]
+                # A value that may pass through an unknown module is left out.
+                critic = None if key.split(".")[-2].isdigit() else critic
+        depth = len(linear_layers([*trunk.layers, *trunk.after, *output])) - 1
+        listed = self._take_named_modules(depth)
+        if named := (self.options.activation or "").partition(",")[2]:
+            if listed is None and self.lists_modules:
+                raise InputError(f"no module follows its last layer, so leave out ',{named}'.")
             at = max((n for n, m in enumerate(output, 1) if isinstance(m, nn.Linear)), default=0)
-            output = [*output[:at], *ending, *output[at:]]
+            output = [*output[:at], weightless(activation_named(named)), *output[at:]]
+        elif listed is not None:
+            self._check_is_head(listed, head)
+            # Its noise came after that tanh, and here it would come before.
+            distribution = distribution if head.discrete else None
+        self.check_complete()
         return HookedMesaPolicy(
             trunk.network(output),
             head=head,
@@ -280,33 +302,3 @@ class Checkpoint:
             distribution=distribution,
             info=PolicyInfo(format=self.format, notes=tuple(self.notes), **about),
         )
-
-
-def head_named(name: str) -> ActionHead:
-    """`argmax:3,2` is for a multi-discrete action. `clip` keeps to the environment's bounds."""
-    kind, _, sizes = name.partition(":")
-    if sizes and not (kind == "argmax" and re.fullmatch(r"\d{1,6}(,\d{1,6})*", sizes)):
-        raise InputError(f"The head {name} is not understood. Sizes are written as argmax:3,2.")
-    groups = [int(size) for size in sizes.split(",")] if sizes else None
-    return ActionHead(kind, sizes=groups, env_bounds=kind == "clip")
-
-
-def encoder_of(statistics: Normalizer, shape: tuple[int, ...] | None = None) -> ObservationEncoder:
-    """An image's `shape` is (channel, height, width), and it may come with its channels last."""
-    mean, std, clip = statistics.mean, statistics.std, statistics.clip
-    is_image = shape is not None and len(checked_shape(shape)) == 3 and shape[0] <= shape[-1]
-    return ObservationEncoder(shape, mean, std, clip, channels_first=is_image)
-
-
-def as_numbers(values: Float[Tensor, "..."]) -> Float[np.ndarray, "..."]:
-    return values.detach().double().numpy()
-
-
-def running_statistics(state: State) -> Normalizer | None:
-    """rl_games's running mean and variance, which Sample Factory shares."""
-    if not state:
-        return None
-    if unknown := set(state) - {"running_mean", "running_var", "count"}:
-        raise UnknownLayoutError(f"its normaliser has an unknown part ({min(unknown)}).")
-    std = np.sqrt(as_numbers(state["running_var"]) + 1e-5)
-    return Normalizer(OWN_STATISTICS, as_numbers(state["running_mean"]), std, 5.0)

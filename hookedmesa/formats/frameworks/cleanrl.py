@@ -1,19 +1,24 @@
-"""CleanRL's agents, each of which is told by the names that its script gives its layers."""
+"""CleanRL's agents, and those of train-procgen-pfrl and torch-ac: each is told by the names that
+its script gives its layers."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
+import torch
 from gymnasium import spaces
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
-from hookedmesa.formats.frameworks.checkpoint import Checkpoint, encoder_of, head_named
-from hookedmesa.formats.frameworks.images import NATURE_CNN, pixel_encoder, procgen_trunk, strided
-from hookedmesa.formats.frameworks.networks import OfBoth, Trunk, squashed_between
-from hookedmesa.formats.layers import Parts, UnknownLayoutError, linear_layers
-from hookedmesa.formats.networks import ExpectedValue
-from hookedmesa.formats.normalizers import read_normalizer
+from hookedmesa.formats.frameworks.checkpoint import NATURE_CNN, Checkpoint
+from hookedmesa.formats.layers import StateDict, UnknownLayoutError, linear_layers
+from hookedmesa.formats.networks import ExpectedValue, Trunk, squashed_between
+from hookedmesa.formats.normalizers import Normalizer, encoder_of, read_normalizer
+from hookedmesa.formats.options import head_named
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian
-from hookedmesa.policy.encoder import ObservationEncoder
+from hookedmesa.policy.encoder import Encoder
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION, NORMALIZED
@@ -22,6 +27,15 @@ SUFFIX = ".cleanrl_model"
 _NATURE_FEATURES = 64 * 7 * 7
 _OBSERVATION_CLIP = 10.0
 _RELU, _TANH = "CleanRL's default here is relu", "CleanRL's default here is tanh"
+
+
+class _OfBoth(nn.Module):
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.q = nn.Sequential(*layers)
+
+    def forward(self, obs: Float[Tensor, "row obs"], action: Float[Tensor, "row action"]) -> Any:
+        return self.q(torch.cat([obs, action], dim=1))
 
 
 def wrote(file: Checkpoint) -> bool:
@@ -43,7 +57,7 @@ def _looks_at_frames(file: Checkpoint) -> bool:
     return "network.0.weight" in file.state and file.state["network.0.weight"].ndim == 4
 
 
-def _two_layers(file: Checkpoint, state: Parts) -> list[nn.Module]:
+def _two_layers(file: Checkpoint, state: StateDict) -> list[nn.Module]:
     return [each for n in ("fc1", "fc2") for each in (state.linear(n), file.activation())]
 
 
@@ -57,7 +71,7 @@ def _off_policy(file: Checkpoint) -> HookedMesaPolicy:
     q = file.take_entry("qf1")
     if set(q) == {f"fc{n}.{p}" for n in "123" for p in ("weight", "bias")}:
         layers = [*_two_layers(file, q), q.linear("fc3")]
-        critic = Branch(OfBoth(*layers), (NORMALIZED, ACTION))
+        critic = Branch(_OfBoth(*layers), (NORMALIZED, ACTION))
     scale, centre = (state.pop(name).float().flatten() for name in ("action_scale", "action_bias"))
     low, high = ((centre + sign * scale).expand(mean.out_features).numpy() for sign in (-1, 1))
     head = file.recorded_head(ActionHead("tanh", low, high))
@@ -91,15 +105,32 @@ def _discrete_ppo(file: Checkpoint) -> HookedMesaPolicy:
     return file.policy(Trunk(), actor, head, file.normalizer(), critic)
 
 
-def _atari(
-    file: Checkpoint, convolutions: str, hidden: str
-) -> tuple[list[nn.Module], ObservationEncoder]:
+def _pixel_encoder(file: Checkpoint, image: tuple[int, ...]) -> Encoder:
+    """For a network that divides its image by 255, unless the user says otherwise."""
+    usual = Normalizer(std=np.array(255.0)) if file.options.normalizer is None else None
+    return encoder_of(file.normalizer(usual), image)
+
+
+def _procgen_trunk(file: Checkpoint, name: str, hidden: str) -> tuple[list[nn.Module], Encoder]:
+    """IMPALA's network as Procgen agents name it, for a square image."""
+    state, layers, last = file.state, list[nn.Module](), file.state.linear(hidden)
+    channels = state[f"{name}.0.conv.weight"].shape[1]
+    side = 8 * math.isqrt(last.in_features // len(state[f"{name}.2.conv.weight"]))
+    file.state.drop(rf"{name}\.\d\.max_pool2d\.")
+    for stage in range(3):
+        inner = [f"{name}.{stage}.res_block{b}.conv{c}" for b in range(2) for c in range(2)]
+        layers += file.impala_stage(state, f"{name}.{stage}.conv", inner)
+    layers += [nn.Flatten(), file.activation(), last, file.activation()]
+    return layers, _pixel_encoder(file, (channels, side, side))
+
+
+def _atari(file: Checkpoint, convolutions: str, hidden: str) -> tuple[list[nn.Module], Encoder]:
     frames, layer = file.state[f"{convolutions}.0.weight"].shape[1], file.state.linear(hidden)
     # The multi-agent script has six channels, and scales only four of them.
     if layer.in_features != _NATURE_FEATURES or frames > 4:
         raise UnknownLayoutError("its convolutions are not those of CleanRL's Atari agents.")
-    layers = [*strided(file, file.state, convolutions, NATURE_CNN), layer, file.activation()]
-    return layers, pixel_encoder(file, (frames, 84, 84))
+    layers = [*file.convolutions(file.state, convolutions, NATURE_CNN), layer, file.activation()]
+    return layers, _pixel_encoder(file, (frames, 84, 84))
 
 
 def _with_trunk(file: Checkpoint) -> HookedMesaPolicy:
@@ -109,7 +140,7 @@ def _with_trunk(file: Checkpoint) -> HookedMesaPolicy:
         layers, encoder = _atari(file, "conv", "fc1")
         return file.policy(Trunk(layers), [state.linear("fc_logits")], file.argmax(), encoder)
     if file.state.has(r"network\.0\.conv\."):
-        layers, encoder = procgen_trunk(file, "network", "network.5")
+        layers, encoder = _procgen_trunk(file, "network", "network.5")
         file.expect("network.3", "network.4", "network.6")
     elif _looks_at_frames(file) and "network.7.weight" in state:
         layers, encoder = _atari(file, "network", "network.7")
@@ -138,3 +169,43 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     if "actor_mean.0.weight" in file.state:
         return _continuous_ppo(file)
     return _with_trunk(file) if file.state.has(r"(network|conv)\.") else _discrete_ppo(file)
+
+
+def pfrl_wrote(file: Checkpoint) -> bool:
+    return all(map(file.state.has, (r"conv_seqs\.2\.res_block1\.", r"hidden_fc\.", r"logits_fc\.")))
+
+
+def read_pfrl(file: Checkpoint) -> HookedMesaPolicy:
+    """The IMPALA agent of train-procgen-pfrl, on which much work on Procgen builds."""
+    file.choose_activation(usual="IMPALA's network has relu")
+    layers, encoder = _procgen_trunk(file, "conv_seqs", "hidden_fc")
+    trunk, logits = Trunk(layers), file.state.linear("logits_fc")
+    critic = trunk.shared_by(file.state.linear("value_fc"))
+    return file.policy(trunk, [logits], file.argmax(), encoder, critic)
+
+
+def torch_ac_wrote(file: Checkpoint) -> bool:
+    kernels = [file.state.get(f"image_conv.{index}.weight") for index in (0, 3, 5)]
+    return all(weight is not None and weight.shape[2:] == (2, 2) for weight in kernels)
+
+
+def read_torch_ac(file: Checkpoint) -> HookedMesaPolicy:
+    """The MiniGrid agent of torch-ac's rl-starter-files, with or without memory."""
+    file.options.refuse("activation")
+    file.notes.append(
+        "It is read as rl-starter-files' ACModel: convolutions with ReLU, one max-pool, and Tanh "
+        "in the actor and the critic. It takes MiniGrid's image, unscaled."
+    )
+    first, second, third = (file.state.convolution(f"image_conv.{i}") for i in (0, 3, 5))
+    layers = [first, nn.ReLU(), nn.MaxPool2d(2), second, nn.ReLU(), third, nn.ReLU(), nn.Flatten()]
+    file.expect(*(f"image_conv.{index}" for index in (1, 2, 4, 6)))
+    cell = file.state.take("memory_rnn.")
+    trunk = Trunk(
+        layers, StateDict({f"{key}_l0": value for key, value in cell.items()}).recurrent("")
+    )
+    features = (cell["weight_ih"] if cell else file.state["actor.0.weight"]).shape[1]
+    # MiniGrid's view has an odd side.
+    side = 2 * math.isqrt(features // third.out_channels) + 5
+    actor, critic = (file.state.layers(n, nn.Tanh) for n in ("actor.", "critic."))
+    encoder = encoder_of(file.normalizer(), (first.in_channels, side, side))
+    return file.policy(trunk, actor, file.argmax(), encoder, trunk.shared_by(*critic))

@@ -4,38 +4,32 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option
-from hookedmesa.formats.frameworks.checkpoint import (
-    Checkpoint,
-    Distribution,
-    head_named,
-    running_statistics,
-)
-from hookedmesa.formats.frameworks.networks import (
-    Clamp,
-    Log,
-    Trunk,
-    denormalising,
-    squashed_between,
-)
-from hookedmesa.formats.frameworks.settings import Settings, read_settings, run_folders
+from hookedmesa.formats.frameworks.checkpoint import Checkpoint, Distribution
 from hookedmesa.formats.layers import (
     WEIGHTLESS,
-    Parts,
+    StateDict,
     UnknownLayoutError,
     halves,
     layer_norm,
     linear,
     linear_layers,
 )
-from hookedmesa.formats.normalizers import Normalizer
-from hookedmesa.formats.options import activation_class
+from hookedmesa.formats.networks import (
+    Clamp,
+    LogOfDeviation,
+    Trunk,
+    denormalising,
+    squashed_between,
+)
+from hookedmesa.formats.normalizers import Normalizer, running_statistics
+from hookedmesa.formats.options import activation_class, head_named
+from hookedmesa.formats.side_files import Settings, read_settings, run_folders
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.encoder import ObservationEncoder
 from hookedmesa.policy.heads import ActionHead
@@ -77,26 +71,14 @@ def _find_config(file: Checkpoint) -> Settings:
     return Settings()
 
 
-class _Order(NamedTuple):
-    """Where the RNN goes, in the words of the config."""
-
-    before_mlp: bool
-    concat_input: bool
-    concat_output: bool
-
-
-_ORDERS = [_Order(*flags) for flags in product((False, True), repeat=3)]
-
-
-def _fits(order: _Order, mlp: list[nn.Linear], rnn: nn.RNNBase, outputs_read: int) -> bool:
-    if order.before_mlp:
-        gives = rnn.hidden_size + order.concat_output * rnn.input_size
-        ends = (mlp[0].in_features, mlp[-1].out_features) if mlp else None
-        return not order.concat_input and ends == (gives, outputs_read)
-    inputs = mlp[0].in_features if mlp else rnn.input_size // (1 + order.concat_input)
-    reads = (mlp[-1].out_features if mlp else inputs) + order.concat_input * inputs
-    gives = rnn.hidden_size + order.concat_output * inputs
-    return (rnn.input_size, outputs_read) == (reads, gives)
+def _fits(trunk: Trunk, rnn: nn.RNNBase, outputs_read: int) -> bool:
+    """Whether the widths of its layers agree with their order, and with what is joined."""
+    first, last = linear_layers(trunk.layers), linear_layers(trunk.after)
+    inputs = first[0].in_features if first else rnn.input_size // (1 + trunk.joins_input)
+    reads = (first[-1].out_features if first else inputs) + (inputs if trunk.joins_input else 0)
+    gives = rnn.hidden_size + (inputs if trunk.joins_output else 0)
+    ends = (last[0].in_features, last[-1].out_features) if last else (gives, gives)
+    return (rnn.input_size, *ends) == (reads, gives, outputs_read)
 
 
 def _trunk(file: Checkpoint, role: str, outputs_read: int, network: Settings) -> Trunk:
@@ -109,25 +91,25 @@ def _trunk(file: Checkpoint, role: str, outputs_read: int, network: Settings) ->
         return Trunk(mlp)
     scales = state.take(f"{own}layer_norm.")
     norm = layer_norm(rnn.hidden_size, scales["weight"], scales["bias"], 1e-5) if scales else None
-    layers = linear_layers(mlp)
-    fitting = [order for order in _ORDERS if _fits(order, layers, rnn, outputs_read)]
+    orders = list(product((False, True), repeat=3))
     if network:
-        before, joins_input, joins_output = map(network["rnn"].flag, _Order._fields)
-        # Without an MLP there is no order, and before it there is nothing to join.
-        said = _Order(before and bool(layers), joins_input and not before, joins_output)
-        fitting = [order for order in fitting if order == said]
+        orders = [tuple(map(network["rnn"].flag, ("before_mlp", "concat_input", "concat_output")))]
+    fitting: list[Trunk] = []
+    for before_mlp, joins_input, joins_output in orders:
+        first, last = ([], mlp) if before_mlp else (mlp, [])
+        trunk = Trunk(first, rnn, last, norm, joins_input and not before_mlp, joins_output)
+        if _fits(trunk, rnn, outputs_read) and trunk not in fitting:
+            fitting.append(trunk)
     if len(fitting) != 1:
         raise InputError("its shapes do not show where its RNN goes. Put its own config beside it.")
-    [order] = fitting
-    first, last = ([], mlp) if order.before_mlp else (mlp, [])
-    return Trunk(first, rnn, last, norm, order.concat_input, order.concat_output)
+    return fitting[0]
 
 
 def _raw_clip(params: Settings, statistics: Normalizer) -> list[nn.Module]:
     """Isaac Lab's wrapper clips observations before they are normalised."""
     limit = params["env"].number("clip_observations", math.inf)
-    mean, std = (0.0, 1.0) if statistics.mean is None else (statistics.mean, statistics.std)
-    low, high = (torch.as_tensor((end - mean) / std) for end in (-limit, limit))  # type: ignore[operator]
+    mean, std = statistics.mean_or_0, statistics.std_or_1
+    low, high = (torch.as_tensor((end - mean) / std) for end in (-limit, limit))
     bound = statistics.clip or math.inf
     if (low <= -bound).all() and (high >= bound).all():
         return []
@@ -139,11 +121,11 @@ def _activation_layer(settings: Settings, name: str) -> list[nn.Module]:
     return [] if kind is nn.Identity else [kind()]
 
 
-def _noise(state: Parts, trunk: Trunk, params: Settings) -> Gaussian | None:
+def _noise(state: StateDict, trunk: Trunk, params: Settings) -> Gaussian | None:
     model = params["model"].text("name") or _LOG_STD_MODELS[0]
     layers = _activation_layer(params["network"]["space"]["continuous"], "sigma_activation")
     if model == "continuous_a2c":
-        layers.append(Log())
+        layers.append(LogOfDeviation())
     if "sigma" in state:
         noise = Gaussian(nn.Sequential(*layers)(state.pop("sigma").float()[None]))
     else:
@@ -218,12 +200,10 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     central = [file.saved.pop(name, None) for name in ("assymetric_vf_nets", "central_val_stats")]
     if file.state.has(r"actor_cnn\."):
         raise UnknownLayoutError("it has convolutions, and does not say how images are scaled.")
-    output, head = (
-        (state.linear("mu"), _continuous_head(file, params, custom))
-        if "mu.weight" in state
-        else _logits(file, params)
-    )
-    if head.discrete:
+    if "mu.weight" in state:
+        output, head = state.linear("mu"), _continuous_head(file, params, custom)
+    else:
+        output, head = _logits(file, params)
         file.recorded_head(head)
     separate, value = file.state.has(r"critic_mlp\.|c_rnn\."), state.linear("value")
     roles, clip = ["critic", "actor"] if separate else ["actor"], _raw_clip(params, statistics)

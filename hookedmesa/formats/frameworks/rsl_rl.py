@@ -7,34 +7,29 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from hookedmesa.formats.frameworks.checkpoint import (
-    OWN_STATISTICS,
-    Checkpoint,
-    as_numbers,
-    head_named,
-)
-from hookedmesa.formats.frameworks.networks import (
-    Affine,
-    Clamp,
-    Log,
-    Residual,
-    Trunk,
-    squashed_between,
-)
-from hookedmesa.formats.frameworks.settings import Settings, find_settings
+from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.layers import (
     WEIGHTLESS,
     Activation,
-    Parts,
     State,
+    StateDict,
     UnknownLayoutError,
     batch_norm,
     filled,
     halves,
     linear_layers,
 )
-from hookedmesa.formats.normalizers import Normalizer
-from hookedmesa.formats.options import activation_class
+from hookedmesa.formats.networks import (
+    Clamp,
+    LogOfDeviation,
+    Residual,
+    ScaleShift,
+    Trunk,
+    squashed_between,
+)
+from hookedmesa.formats.normalizers import OWN_STATISTICS, Normalizer, as_numbers
+from hookedmesa.formats.options import activation_class, head_named
+from hookedmesa.formats.side_files import Settings, find_settings
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.heads import ActionHead
@@ -61,11 +56,11 @@ def wrote(file: Checkpoint) -> bool:
     return marked and file.state.has(r"(actor|student)\.0\.weight")
 
 
-def _as_version_4(state: Parts, role: str) -> Parts:
+def _as_version_4(state: StateDict, role: str) -> StateDict:
     """One role's part of an older state dict, under the names that later versions give it."""
     names = {f"{role}.": "mlp.", f"memory_{role[0]}.": "rnn."}
     names[f"{role}_obs_normalizer."] = "obs_normalizer."
-    return Parts({new + k: v for old, new in names.items() for k, v in state.take(old).items()})
+    return StateDict({new + k: v for old, new in names.items() for k, v in state.take(old).items()})
 
 
 def _statistics(state: State) -> Normalizer | None:
@@ -76,7 +71,7 @@ def _statistics(state: State) -> Normalizer | None:
     return Normalizer(OWN_STATISTICS, mean, std + EPSILON)
 
 
-def _residual_mlp(state: Parts) -> list[nn.Module]:
+def _residual_mlp(state: StateDict) -> list[nn.Module]:
     layers = [batch_norm(state.take("mlp.input_norm.")), state.linear("mlp.input_layer")]
     while block := state.take(f"mlp.blocks.{len(layers) - 2}."):
         steps = [
@@ -90,7 +85,7 @@ def _residual_mlp(state: Parts) -> list[nn.Module]:
     return [*layers, state.linear("mlp.output_layer")]
 
 
-def _network(state: Parts, activation: Activation) -> tuple[Trunk, nn.Module]:
+def _network(state: StateDict, activation: Activation) -> tuple[Trunk, nn.Module]:
     residual = "mlp.input_layer.weight" in state
     *hidden, last = _residual_mlp(state) if residual else state.layers("mlp.", activation)
     return Trunk((), state.recurrent("rnn.rnn."), hidden), last
@@ -100,26 +95,23 @@ def _inputs(trunk: Trunk, last: nn.Module) -> int:
     return trunk.rnn.input_size if trunk.rnn else linear_layers([*trunk.after, last])[0].in_features
 
 
-def _critic(state: Parts, activation: Activation, inputs: int, actors: Normalizer) -> Branch | None:
+def _critic(
+    state: StateDict, activation: Activation, inputs: int, actors: Normalizer
+) -> Branch | None:
     """None if it reads other observations than the actor, as a privileged critic does."""
-    own = _statistics(state.take("obs_normalizer."))
+    own = _statistics(state.take("obs_normalizer.")) or Normalizer()
     if "mlp.0.weight" not in state:
         return None
     trunk, last = _network(state, activation)
     if state or _inputs(trunk, last) != inputs or linear_layers([last])[0].out_features != 1:
         return None
-    (mean, std), (its_mean, its_std) = (
-        (np.zeros(inputs), np.ones(inputs))
-        if each is None or each.mean is None
-        else (each.mean, each.std)
-        for each in (actors, own)
-    )
-    assert std is not None and its_std is not None
+    mean, its_mean = (np.full(inputs, each.mean_or_0) for each in (actors, own))
+    std, its_std = (np.full(inputs, each.std_or_1) for each in (actors, own))
     if np.allclose(mean, its_mean) and np.allclose(std, its_std):
         return trunk.critic(last)
-    if own is not None and actors.mean is not None:
+    if own.mean is not None and actors.mean is not None:
         return None
-    renormalise = Affine(torch.tensor(std / its_std), torch.tensor((mean - its_mean) / its_std))
+    renormalise = ScaleShift(torch.tensor(std / its_std), torch.tensor((mean - its_mean) / its_std))
     return Trunk([renormalise], trunk.rnn, trunk.after).critic(last)
 
 
@@ -146,9 +138,9 @@ def _output_kind(settings: Settings) -> str | None:
     return "identity" if {"stochastic", "distribution_cfg"} & set(settings.values) else None
 
 
-def _two_halves(file: Checkpoint, trunk: Trunk, last: nn.Module) -> tuple[nn.Linear, nn.Linear]:
+def _two_halves(file: Checkpoint, last: nn.Module) -> tuple[nn.Linear, nn.Linear]:
     """An Unflatten follows a last layer that gives two numbers for each action."""
-    file.state.drop(rf"mlp\.{len(trunk.after) + 1}\.{WEIGHTLESS}")
+    file.state.pop(f"{file.ending}.{WEIGHTLESS}", None)
     return halves(last)
 
 
@@ -162,7 +154,7 @@ def _drawing(
     if squashed:
         scale, centre = (state.pop(f"distribution.range_{name}") for name in ("scale", "offset"))
         head = file.recorded_head(ActionHead("tanh", centre - scale, centre + scale))
-        mean, spread = _two_halves(file, trunk, last)
+        mean, spread = _two_halves(file, last)
         return [mean], head, Gaussian(trunk.shared_by(spread, *squashed_between(low, high)))
     for name in set(_SPREADS) & set(state):
         log_std = state.pop(name) if "log" in name else state.pop(name).abs().log()
@@ -170,47 +162,44 @@ def _drawing(
     kind = _output_kind(settings) or file.head_name(_CHOICES, list(_KINDS.values()))
     if kind == "identity":
         return [last], ActionHead(), None
-    mean, spread = _two_halves(file, trunk, last)
+    mean, spread = _two_halves(file, last)
     if kind == "beta":
         bounds = drawn.get("action_range") or ((-1, 1) if drawn else (None, None))
         return [last, BetaMean()], ActionHead("tanh", *bounds), None
     form = drawn.text("std_type") or settings.text("noise_std_type") or (settings.path and "scalar")
-    layers = [spread, *([] if form == "log" else [Log()]), Clamp(low, high)]
+    layers = [spread, *([] if form == "log" else [LogOfDeviation()]), Clamp(low, high)]
     return [mean], ActionHead(), Gaussian(trunk.shared_by(*layers)) if form else None
 
 
-def _checked_head(
-    file: Checkpoint, settings: Settings, head: ActionHead, asked: bool
-) -> ActionHead:
+def _own_head(file: Checkpoint, settings: Settings, head: ActionHead, asked: bool) -> ActionHead:
+    """The user may name another where there is no config, or it names a class of their own."""
     name, drawn = _own_name(settings, _CLASSES[0]), _own_name(settings["distribution_cfg"], "")
-    unusual = None
-    if name.removesuffix("Recurrent") not in _CLASSES:
-        unusual = ("class", name)
-    elif drawn and _output_kind(settings) is None and head.kind != "tanh":
-        unusual = ("distribution", drawn)
+    own_class = name.removesuffix("Recurrent") not in _CLASSES
+    unusual = own_class or (drawn and _output_kind(settings) is None and head.kind != "tanh")
     if unusual:
-        file.confirm_usual(*unusual)
-        head = head if asked or head.kind == "tanh" else head_named(file.options.head or "identity")
-    elif not asked and settings.path is None and head.kind == "identity":
-        head = head_named(file.options.head or "identity")
-    elif not asked:
-        file.recorded_head(head)
-    limit = settings.number("clip_actions", math.inf)
-    if limit == math.inf or (
-        head.kind == "tanh" and max(-head.low.min(), head.high.max()) <= limit
-    ):
+        file.confirm_usual(*(("class", name) if own_class else ("distribution", drawn)))
+    if asked:
         return head
-    if head.kind == "tanh":
+    if head.kind == "identity" and (unusual or settings.path is None):
+        return head_named(file.options.head or "identity")
+    return file.recorded_head(head)
+
+
+def _clipped(head: ActionHead, settings: Settings) -> ActionHead:
+    """As Isaac Lab's wrapper clips actions."""
+    limit = settings.number("clip_actions", math.inf)
+    if head.kind != "tanh":
+        return head if limit == math.inf else ActionHead("clip", -limit, limit)
+    if max(-head.low.min(), head.high.max()) > limit:
         raise settings.not_understood("clip_actions")
-    return ActionHead("clip", -limit, limit)
+    return head
 
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
     file.state.drop(rf"distribution\.{WEIGHTLESS}")
-    role = (
-        "student" if file.state.has(r"student\.") or file.entry == "student_state_dict" else "actor"
-    )
-    critic = file.take_entry("critic_state_dict") if file.state.has(r"mlp\.") else Parts()
+    is_student = file.state.has(r"student\.") or file.entry == "student_state_dict"
+    role = "student" if is_student else "actor"
+    critic = file.take_entry("critic_state_dict") if file.state.has(r"mlp\.") else StateDict()
     if not file.state.has(r"mlp\."):
         critic = _as_version_4(file.state, "critic")
         file.state |= _as_version_4(file.state, role)
@@ -233,7 +222,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     if not residual:
         file.choose_activation(settings.text("activation"), _USUAL)
     trunk, last = _network(file.state, file.activation)
-    file.ends_before(f"mlp.{len(trunk.after) + 1}")
+    file.ending = f"mlp.{len(trunk.after) + 1}"
     for name in () if residual else (f"{role}_hidden_dims", "hidden_dims"):
         settings.check_widths(name, trunk.after)
     switches = ("empirical_normalization", f"{role}_obs_normalization", "obs_normalization")
@@ -244,7 +233,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
 
     asked = not file.state.has(r"(log_)?std$|distribution\.") and _output_kind(settings) is None
     output, head, noise = _drawing(file, settings, trunk, last)
-    head = _checked_head(file, settings, head, asked)
+    head = _clipped(_own_head(file, settings, head, asked), settings)
     groups = run["obs_groups"]
     own_groups = groups.get("critic") not in (None, groups.get("actor") or groups.get("policy"))
     named, value = run["critic"].text("activation"), None

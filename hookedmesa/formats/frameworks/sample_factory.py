@@ -10,19 +10,12 @@ import torch
 from torch import nn
 
 from hookedmesa.errors import InputError, option
-from hookedmesa.formats.frameworks.checkpoint import (
-    Checkpoint,
-    Distribution,
-    encoder_of,
-    head_named,
-    running_statistics,
-)
-from hookedmesa.formats.frameworks.images import NATURE_CNN, impala_stage, strided
-from hookedmesa.formats.frameworks.networks import Affine, Clamp, Trunk
-from hookedmesa.formats.frameworks.settings import Settings, find_settings
-from hookedmesa.formats.layers import WEIGHTLESS, Parts, halves
-from hookedmesa.formats.networks import ByKey
-from hookedmesa.formats.normalizers import Normalizer
+from hookedmesa.formats.frameworks.checkpoint import NATURE_CNN, Checkpoint, Distribution
+from hookedmesa.formats.layers import WEIGHTLESS, StateDict, halves
+from hookedmesa.formats.networks import ByKey, Clamp, ScaleShift, Trunk
+from hookedmesa.formats.normalizers import Normalizer, encoder_of, running_statistics
+from hookedmesa.formats.options import head_named
+from hookedmesa.formats.side_files import Settings, find_settings
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.encoder import DictEncoder, Encoder
 from hookedmesa.policy.heads import ActionHead
@@ -44,7 +37,7 @@ def wrote(file: Checkpoint) -> bool:
     return file.state.has(r"action_parameterization\.distribution_linear\.")
 
 
-def _encoder_layers(file: Checkpoint, state: Parts, config: Settings) -> list[nn.Module]:
+def _encoder_layers(file: Checkpoint, state: StateDict, config: Settings) -> list[nn.Module]:
     """Those for one key of the observation."""
     state |= state.take("enc.")
     if "conv_head.0.weight" not in state:
@@ -52,22 +45,20 @@ def _encoder_layers(file: Checkpoint, state: Parts, config: Settings) -> list[nn
         config.check_widths("encoder_mlp_layers", layers)
         return layers
     kind = config.text("encoder_conv_architecture")
-    if kind is None:
-        raise InputError("its strides follow from encoder_conv_architecture in config.json.")
     if kind in _KERNELS:
-        layers = strided(file, state, "conv_head", _KERNELS[kind])
+        layers = file.convolutions(state, "conv_head", _KERNELS[kind])
     elif kind == "resnet_impala":
         layers = []
         for at in (0, 4, 8):
             blocks = [f"conv_head.{at + block}.res_block_core" for block in (2, 3)]
             inner = [f"{block}.{index}" for block in blocks for index in (1, 3)]
-            layers += impala_stage(file, state, f"conv_head.{at}", inner)
+            layers += file.impala_stage(state, f"conv_head.{at}", inner)
             activations = [f"{block}.{index}" for block in blocks for index in (0, 2)]
             file.expect(f"conv_head.{at + 1}", *activations, state=state)
         file.expect("conv_head.12", state=state)
         layers += [file.activation(), nn.Flatten()]
     else:
-        raise config.not_understood("encoder_conv_architecture")
+        raise InputError("its strides need a known encoder_conv_architecture in config.json.")
     return [*layers, *file.hidden_layers("mlp_layers.", state)]
 
 
@@ -145,7 +136,7 @@ def _acting(
         mean, spread = halves(layer)
         return [mean], head, Gaussian(trunk.shared_by(spread, Clamp(*_LOG_STD_RANGE)))
     scale = config.number("continuous_tanh_scale", 0)
-    squash = [Affine(1 / scale), nn.Tanh(), Affine(scale)] if scale > 0 else []
+    squash = [ScaleShift(1 / scale), nn.Tanh(), ScaleShift(scale)] if scale > 0 else []
     return [layer, *squash], head, Gaussian(log_std.clamp(*_LOG_STD_RANGE))
 
 
@@ -165,9 +156,9 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
         )
     trunk = _trunk(file, "actor_" if separate else "", keys, config)
     value = file.state.linear("critic_linear")
-    critic = (
-        _trunk(file, "critic_", keys, config).critic(value) if separate else trunk.shared_by(value)
-    )
+    critic = trunk.shared_by(value)
+    if separate:
+        critic = _trunk(file, "critic_", keys, config).critic(value)
     if file.state.take("returns_normalizer."):
         file.notes.append("Its values are in the units of its normalised returns.")
     output, head, noise = _acting(file, trunk, config)

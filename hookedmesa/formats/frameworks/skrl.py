@@ -2,25 +2,23 @@
 
 import re
 
-import numpy as np
 from torch import nn
 
 from hookedmesa.errors import reading
 from hookedmesa.formats.archives import load_tensors
-from hookedmesa.formats.frameworks.checkpoint import (
-    OWN_STATISTICS,
-    Checkpoint,
-    Distribution,
-    as_numbers,
-    head_named,
+from hookedmesa.formats.frameworks.checkpoint import Checkpoint, Distribution
+from hookedmesa.formats.frameworks.state_dicts import chain_of
+from hookedmesa.formats.layers import (
+    WEIGHTLESS,
+    StateDict,
+    UnknownLayoutError,
+    is_network,
+    linear_layers,
 )
-from hookedmesa.formats.frameworks.contents import is_network
-from hookedmesa.formats.frameworks.networks import Affine, Trunk, denormalising
-from hookedmesa.formats.frameworks.settings import Settings, find_settings
-from hookedmesa.formats.frameworks.state_dicts import Chain, chain_of
-from hookedmesa.formats.layers import WEIGHTLESS, Parts, UnknownLayoutError, linear_layers
-from hookedmesa.formats.normalizers import Normalizer
-from hookedmesa.formats.options import activation_class
+from hookedmesa.formats.networks import ScaleShift, Trunk, denormalising
+from hookedmesa.formats.normalizers import OWN_STATISTICS, Normalizer, as_numbers
+from hookedmesa.formats.options import activation_class, head_named
+from hookedmesa.formats.side_files import Settings, find_settings
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.heads import ActionHead
@@ -91,7 +89,7 @@ def _after_output(model: Settings) -> list[nn.Module]:
     function = found["function"] or model.text("output_activation")
     scale = float(found["scale"] or model.number("output_scale", 1))
     layers = [] if function in (None, "", "softmax") else [activation_class(str(function))()]
-    return layers if scale == 1 else [*layers, Affine(scale)]
+    return layers if scale == 1 else [*layers, ScaleShift(scale)]
 
 
 def _acting(
@@ -122,18 +120,20 @@ def _acting(
     return after, head, None if "multivariate" in kind.lower() else Gaussian(log_std)
 
 
-def _separate_critic(file: Checkpoint, model: Settings, actor: Chain) -> Branch | None:
+def _separate_critic(file: Checkpoint, model: Settings, inputs: int) -> Branch | None:
     """None where it cannot be rebuilt with certainty, which leaves the actor as good as ever."""
     if not is_network(file.saved.get("value")) or model.text("output") not in (None, "ONE"):
         return None
-    state = Parts({key.replace("value", "out"): v for key, v in file.take_entry("value").items()})
+    state = StateDict(
+        {key.replace("value", "out"): v for key, v in file.take_entry("value").items()}
+    )
     try:
         named = _recorded_activation(model)
-        chain = chain_of(file, state, activation_class(named) if named else file.activation)
+        layers, *_ = chain_of(file, state, activation_class(named) if named else file.activation)
     except UnknownLayoutError:
         return None
-    fits = (chain.inputs, linear_layers(chain.modules)[-1].out_features) == (actor.inputs, 1)
-    return Trunk().critic(*chain.modules) if fits and not state else None
+    widths = linear_layers(layers)[0].in_features, linear_layers(layers)[-1].out_features
+    return Trunk().critic(*layers) if widths == (inputs, 1) and not state else None
 
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
@@ -146,26 +146,23 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     activation = file.choose_activation(_recorded_activation(model))
     after, head, noise = _acting(file, model, role)
     if activation is nn.Identity and model and file.state.has(rf"\w+_container\.\d+\.{WEIGHTLESS}"):
-        raise UnknownLayoutError(
-            f"it has modules between its layers that {model.path} does not name."
-        )
-    actor = chain_of(file, file.state, activation)
+        raise UnknownLayoutError(f"it has activations that {model.path} does not name.")
+    layers, critic, file.ending = chain_of(file, file.state, activation)
+    trunk, inputs = Trunk(layers[:-1]), linear_layers(layers)[0].in_features
     if "output_activation" in model.values:
-        file.state.pop(f"{actor.after}.{WEIGHTLESS}", None)
-    file.ends_before(actor.after)
+        file.state.pop(f"{file.ending}.{WEIGHTLESS}", None)
     if len(containers := _containers(model)) == 1:
-        containers[0].check_widths("layers", actor.trunk.layers)
+        containers[0].check_widths("layers", trunk.layers)
     own, states = (_scaler(file, name, agent) for name in _SCALERS)
-    if own is None and states is not None and np.asarray(states.mean).size == actor.inputs:
+    if own is None and states is not None and states.mean_or_0.size == inputs:
         own, states = states, None
     promised = any(agent.get(name) for name in _SCALERS) and not (own or states)
     # A policy that was stored apart from its agent may have lost its scaler.
     evidence = "its scaler is not in the file" if promised or not (config or file.entry) else None
     statistics = file.normalizer(own, evidence)
-    critic = actor.critic
     if critic is None and states is None:
-        critic = _separate_critic(file, config["models"]["value"], actor)
+        critic = _separate_critic(file, config["models"]["value"], inputs)
     values = _scaler(file, "value_preprocessor", agent)
     if critic is not None:
         critic = Branch(nn.Sequential(*critic.net.children(), *denormalising(values)), critic.reads)
-    return file.policy(actor.trunk, [actor.output, *after], head, statistics, critic, noise)
+    return file.policy(trunk, [layers[-1], *after], head, statistics, critic, noise)

@@ -1,32 +1,40 @@
-"""The state dict of a Sequential, or of a class whose layers can run in only one order."""
+"""A state dict of no framework: a Sequential's, that of a class whose layers can run in only one
+order, or that of a class that the user names."""
 
 import re
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from torch import nn
+from torch import Tensor, nn
 
-from hookedmesa.errors import option
-from hookedmesa.formats.frameworks.checkpoint import Checkpoint
-from hookedmesa.formats.frameworks.contents import is_network, named_values
-from hookedmesa.formats.frameworks.networks import Trunk
+from hookedmesa import user_code
+from hookedmesa.errors import InputError, option
+from hookedmesa.formats.frameworks.checkpoint import PLAIN, Checkpoint
 from hookedmesa.formats.layers import (
     WEIGHTLESS,
     Activation,
-    Parts,
+    State,
+    StateDict,
     UnknownLayoutError,
     awaits_activation,
+    is_bystander,
+    is_network,
     linear_layers,
+    parts_in,
     weightless,
 )
+from hookedmesa.formats.networks import Trunk
+from hookedmesa.formats.normalizers import encoder_of, input_widths, named_values
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Categorical, Gaussian
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.info import PolicyInfo
+from hookedmesa.policy.wrapping import check_finite
 
 _LOG_STD = r"(\w+\.)*(\w+_)?log_?std(_param(eter)?)?"
 MAX_PARTS = 64
+_ACTION_NOISE = r"(\w+\.)*(?!obs|state|input|running)(\w+_)?(log_?)?std(_\w+)?"
 _CRITIC = re.compile(r"critic|(?<![a-z])(value|val|vf|v)(?![a-z])", re.IGNORECASE)
 _SPREAD = re.compile(r"std|sigma|(?<![a-z])(log_?)?var", re.IGNORECASE)
 _ACTOR = re.compile(r"actor|policy|action|logits|(?<![a-z])(pi|mu|mean)(?![a-z])", re.IGNORECASE)
@@ -38,7 +46,7 @@ _BRANCHING = re.compile(
 
 
 @dataclass(frozen=True, eq=False)
-class _Part:
+class _Link:
     """A Linear layer, a ModuleList or a Sequential, up to its last weights.
 
     Attributes:
@@ -51,15 +59,15 @@ class _Part:
     after: str = ""
     closed: bool = False
 
-    @cached_property
+    @property
     def inputs(self) -> int:
         return linear_layers(self.modules)[0].in_features
 
-    @cached_property
+    @property
     def outputs(self) -> int:
         return linear_layers(self.modules)[-1].out_features
 
-    def follows(self, other: "_Part") -> bool:
+    def follows(self, other: "_Link") -> bool:
         """Whether its number says so, as fc2 follows fc1."""
         ours, theirs = (re.fullmatch(r"(\D*)(\d{1,4})(\D*)", p.name) for p in (self, other))
         if not ours or not theirs or ours.group(1, 3) != theirs.group(1, 3):
@@ -67,25 +75,7 @@ class _Part:
         return int(ours[2]) > int(theirs[2])
 
 
-@dataclass(frozen=True)
-class Chain:
-    """A network whose last module is `output`. `after` is as for its last part."""
-
-    trunk: Trunk
-    output: nn.Module
-    critic: Branch | None
-    after: str
-
-    @property
-    def modules(self) -> list[nn.Module]:
-        return [*self.trunk.layers, self.output]
-
-    @property
-    def inputs(self) -> int:
-        return linear_layers(self.modules)[0].in_features
-
-
-def _parts(file: Checkpoint, state: Parts, activation: Activation) -> list[_Part]:
+def _parts(file: Checkpoint, state: StateDict, activation: Activation) -> list[_Link]:
     """It takes every tensor out of `state`."""
     keys: dict[str, list[str]] = {}
     for key in [key for key in state if not key.endswith(WEIGHTLESS)]:
@@ -101,11 +91,11 @@ def _parts(file: Checkpoint, state: Parts, activation: Activation) -> list[_Part
     for name, own in keys.items():
         prefix = name and f"{name}."
         if {"weight"} <= set(own) <= {"weight", "bias"} and state[f"{prefix}weight"].ndim == 2:
-            parts.append(_Part(name, [state.linear(name)]))
+            parts.append(_Link(name, [state.linear(name)]))
             continue
         if not all(re.match(r"\d+\.", key) for key in own):
             raise UnknownLayoutError(f"its {name or own[0]} is not a Linear layer.")
-        inside = Parts({prefix + key: state.pop(prefix + key) for key in own})
+        inside = StateDict({prefix + key: state.pop(prefix + key) for key in own})
         modules = inside.layers(prefix, activation)
         if not linear_layers(modules):
             raise UnknownLayoutError(f"it does not say where {name or 'its layer'} goes.")
@@ -121,14 +111,14 @@ def _parts(file: Checkpoint, state: Parts, activation: Activation) -> list[_Part
         if is_list:
             modules = [each for layer in modules for each in (layer, weightless(activation))][:-1]
         closed = file.lists_modules and not continued and (has_positions or not is_list)
-        parts.append(_Part(name, modules, after, closed))
+        parts.append(_Link(name, modules, after, closed))
     return parts
 
 
-def _only_order(parts: list[_Part]) -> list[_Part] | None:
+def _only_order(parts: list[_Link]) -> list[_Link] | None:
     """None unless widths and numbers leave exactly one way to run them all in a row."""
     earlier = {part: set(filter(part.follows, parts)) for part in parts}
-    orders: list[list[_Part]] = [[]]
+    orders: list[list[_Link]] = [[]]
     for _ in parts:
         orders = [
             [*order, part]
@@ -147,7 +137,7 @@ def _only_order(parts: list[_Part]) -> list[_Part] | None:
     return None if restarts else order
 
 
-def _joined(order: list[_Part], activation: Activation) -> list[nn.Module]:
+def _joined(order: list[_Link], activation: Activation) -> list[nn.Module]:
     modules: list[nn.Module] = []
     for part in order[:-1]:
         modules += part.modules
@@ -160,7 +150,7 @@ def _joined(order: list[_Part], activation: Activation) -> list[nn.Module]:
     return [*modules, *order[-1].modules]
 
 
-def _critic(parts: list[_Part], actor: list[_Part], activation: Activation) -> Branch | None:
+def _critic(parts: list[_Link], actor: list[_Link], activation: Activation) -> Branch | None:
     order = _only_order(parts)
     if order is None or order[-1].outputs != 1 or any(part.closed for part in order[:-1]):
         return None
@@ -173,8 +163,10 @@ def _critic(parts: list[_Part], actor: list[_Part], activation: Activation) -> B
     return Trunk(before).shared_by(*layers)
 
 
-def chain_of(file: Checkpoint, state: Parts, activation: Activation) -> Chain:
-    """The actor in a state dict, with `activation` between its layers.
+def chain_of(
+    file: Checkpoint, state: StateDict, activation: Activation
+) -> tuple[list[nn.Module], Branch | None, str]:
+    """The actor in a state dict, any critic, and the name of a module that would end the actor.
 
     A critic's layers, and those that give a deviation, are told by their names. Modules without
     weights that have no place in the chain stay in `state`.
@@ -189,16 +181,14 @@ def chain_of(file: Checkpoint, state: Parts, activation: Activation) -> Chain:
     if order is None:
         names = ", ".join(part.name for part in parts[:8])
         raise UnknownLayoutError(f"its layers ({names}) do not show one order in which they run.")
-    *hidden, output = _joined(order, activation)
-    critic = _critic(critics, order, activation)
     for part in parts:
         followed = part in order[:-1] or (part in critics and part.outputs > 1)
         if (followed and awaits_activation(part.modules)) or part not in (*order, *critics):
             state.pop(f"{part.after}.{WEIGHTLESS}", None)
-    return Chain(Trunk(hidden), output, critic, order[-1].after)
+    return _joined(order, activation), _critic(critics, order, activation), order[-1].after
 
 
-def _has_two_ends(parts: list[_Part]) -> bool:
+def _has_two_ends(parts: list[_Link]) -> bool:
     """Whether names show a critic or a deviation that no actor's name tells apart."""
     return any(_SPREAD.search(p.name) for p in parts) or (
         any(_CRITIC.search(p.name) for p in parts)
@@ -221,12 +211,84 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
             f"The last Linear's output is the action. {option('head', 'NAME')} adds tanh, clip or "
             "argmax, if the code around the network did."
         )
-    chain = chain_of(file, file.state, activation)
-    file.ends_before(chain.after)
+    layers, critic, file.ending = chain_of(file, file.state, activation)
     # With tanh, the file does not say whether noise comes before it or after.
     noisy = len(spreads) == 1 and head.kind in ("identity", "clip")
     # Outputs may be Q-values, whose softmax is not how the agent explored.
-    has_logits = head.discrete and chain.critic is not None
+    has_logits = head.discrete and critic is not None
     noise = Gaussian(spreads[0]) if noisy else Categorical() if has_logits else None
-    parts = chain.trunk, [chain.output], head, file.normalizer(), chain.critic, noise
-    return file.policy(*parts, head_unstated=unstated)
+    trunk, statistics = Trunk(layers[:-1]), file.normalizer()
+    return file.policy(trunk, layers[-1:], head, statistics, critic, noise, head_unstated=unstated)
+
+
+def _prefixes(state: State, keys: list[str]) -> list[str]:
+    """Those under which `state` has all of `keys`."""
+    starts = [key.removesuffix(keys[0]) for key in state if f".{key}".endswith(f".{keys[0]}")]
+    found = [start for start in starts if all(start + key in state for key in keys)]
+    return [""] if "" in found else [start for start in found if not is_bystander(start)]
+
+
+def _choose_entry(file: Checkpoint, keys: list[str]) -> None:
+    """Of several networks, the class's keys show which one is meant."""
+    names = [name for name, value in file.saved.items() if is_network(value)]
+    fitting = [
+        name
+        for name in names
+        if not is_bystander(name) and _prefixes(parts_in(file.saved[name]), keys)
+    ]
+    if not _prefixes(file.state, keys) and len(fitting) == 1:
+        file.state = file.take_entry(fitting[0])
+        file.input_widths = input_widths(file.state)
+    elif not file.state:
+        raise InputError(f"it holds {', '.join(names)}. Save the one that acts by itself.")
+    # The class is the whole policy, so other networks play no part.
+    file.saved = {name: value for name, value in file.saved.items() if name not in names}
+
+
+def _fill(net: nn.Module, file: Checkpoint) -> None:
+    held, name = net.state_dict(keep_vars=True), type(net).__name__
+    keys = [key for key in held if isinstance(held[key], Tensor)]
+    own = parts_in({key: held[key] for key in keys})
+    if not own:
+        raise InputError(f"{name} has no weights to load.")
+    _choose_entry(file, list(own))
+    file.state.drop(rf".*\.{WEIGHTLESS}$")
+    prefixes = _prefixes(file.state, list(own))
+    if len(prefixes) > 1:
+        raise InputError(f"{name} fits both {prefixes[0]}* and {prefixes[1]}*. Give their parent.")
+    if not prefixes:
+        absent = next(key for key in own if key not in file.state)
+        raise InputError(f"{name} has {absent}, and the file has {', '.join([*file.state][:4])}.")
+    state = file.state.take(prefixes[0])
+    for key in [*(prefixes[0] + key for key in state if key not in own), *file.state]:
+        if not is_bystander(key) and not re.fullmatch(_ACTION_NOISE, key):
+            raise InputError(f"it has {key}, and {name} has no place for that.")
+    file.state.clear()
+    for key, tensor in own.items():
+        if not nn.parameter.is_lazy(tensor) and tensor.shape != state[key].shape:
+            raise InputError(
+                f"its {key} has shape {tuple(state[key].shape)}, and that of {name} has "
+                f"{tuple(tensor.shape)}."
+            )
+    extra = {key: file.saved[prefixes[0] + key] for key in held if key not in keys}
+    with user_code.running(f"Loading the weights into {name}"):
+        net.load_state_dict(dict(zip(keys, map(state.get, own), strict=True)) | extra)
+
+
+def into_own_class(file: Checkpoint) -> HookedMesaPolicy:
+    """The class may come wrapped in a HookedMesaPolicy, which then says all the rest."""
+    if file.options.activation is not None:
+        raise InputError(f"the class has its activations, so {option('activation')} is not used.")
+    made = file.options.build_module()
+    if isinstance(made, HookedMesaPolicy):
+        file.options.refuse("head", "normalizer", "obs_shape")
+        _fill(made.net, file)
+        check_finite(made)
+        made.info = replace(made.info, format=PLAIN)
+        return made
+    _fill(made, file)
+    head, statistics = file.any_head(), file.normalizer()
+    file.check_complete()
+    info = PolicyInfo(format=PLAIN, notes=tuple(file.notes))
+    encoder = encoder_of(statistics, file.options.observation_shape())
+    return HookedMesaPolicy(made, head=head, encoder=encoder, info=info)

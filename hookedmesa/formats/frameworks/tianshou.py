@@ -1,4 +1,4 @@
-"""The state dicts of Tianshou's policies and algorithms, from version 0.4 on."""
+"""The state dicts of Tianshou's policies and algorithms."""
 
 import re
 from dataclasses import replace
@@ -8,12 +8,16 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option
-from hookedmesa.formats.frameworks.checkpoint import OWN_STATISTICS, Checkpoint
-from hookedmesa.formats.frameworks.networks import Affine, Clamp, Layers, Trunk
+from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.inert_pickle import Record
-from hookedmesa.formats.layers import Parts, State, UnknownLayoutError, linear_layers, under
-from hookedmesa.formats.networks import ExpectedValue
-from hookedmesa.formats.normalizers import Normalizer, of_running_mean_std, read_normalizer
+from hookedmesa.formats.layers import State, StateDict, UnknownLayoutError, linear_layers, under
+from hookedmesa.formats.networks import Clamp, ExpectedValue, Layers, ScaleShift, Trunk
+from hookedmesa.formats.normalizers import (
+    OWN_STATISTICS,
+    Normalizer,
+    of_running_mean_std,
+    read_normalizer,
+)
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.heads import ActionHead
@@ -50,7 +54,7 @@ def _statistics(file: Checkpoint) -> Normalizer | None:
     return None
 
 
-def _last_layers(state: Parts, name: str) -> list[nn.Module]:
+def _last_layers(state: StateDict, name: str) -> list[nn.Module]:
     """An actor's or a critic's own MLP takes no activation argument, and always has ReLU."""
     return state.layers(f"{name}.model.", nn.ReLU)
 
@@ -59,7 +63,7 @@ def _q_network(file: Checkpoint) -> tuple[Trunk, list[nn.Module]]:
     state = file.state
     if rnn := state.recurrent("nn."):
         return Trunk([state.linear("fc1")], rnn), [state.linear("fc2")]
-    if not file.state.has(r"Q\."):
+    if not state.has(r"Q\."):
         *hidden, last = state.layers("model.model.", file.activation)
         return Trunk(hidden), [last]
     streams = [_last_layers(state, name) for name in "QV"]
@@ -104,12 +108,12 @@ def _continuous(
         raise InputError(f"The head {kind}:{largest} is not understood. Write it as tanh:2.")
     # A bounded actor's noise comes after its own tanh.
     if largest or (kind == "tanh" and noise is not None and not squashes):
-        output += [nn.Tanh(), Affine(float(largest or 1))]
+        output += [nn.Tanh(), ScaleShift(float(largest or 1))]
         kind = "tanh" if squashes else "clip"
     return output, ActionHead(kind, unit_clip=kind == "clip", env_bounds=kind == "tanh"), noise
 
 
-def _critic(file: Checkpoint, state: Parts, actor: State, trunk: Trunk) -> Branch | None:
+def _critic(file: Checkpoint, state: StateDict, actor: State, trunk: Trunk) -> Branch | None:
     """A value function. A Q-function reads the action too, and is left out."""
     own, last = under(state, _TRUNK), _last_layers(state, "last")
     layers = file.hidden_layers(_TRUNK, state)
@@ -129,28 +133,27 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     # Outside training, a NoisyLinear is a Linear with its mean weights.
     for key in [key for key in state if key.endswith((".mu_W", ".mu_bias"))]:
         state[key.replace(".mu_W", ".weight").replace(".mu_bias", ".bias")] = state.pop(key)
-    file.state.drop(r".*\.(sigma_W|sigma_bias|eps_p|eps_q)$")
-    squashes = file.state.has(r"critic\d?_old\.") and file.state.has(r"actor\.sigma")
-    has_target_q, has_critic = file.state.has(r"model_old\."), file.state.has("critic")
-    if file.options.head != "argmax" and file.state.has(r"model_old\.|support$|tau_hat$"):
+    state.drop(r".*\.(sigma_W|sigma_bias|eps_p|eps_q)$")
+    squashes = state.has(r"critic\d?_old\.") and state.has(r"actor\.sigma")
+    has_target_q, has_critic = state.has(r"model_old\."), state.has("critic")
+    if file.options.head != "argmax" and state.has(r"model_old\.|support$|tau_hat$"):
         file.options.refuse("head")
-    has_target_actor = file.state.has(r"actor_old\.")
+    has_target_actor = state.has(r"actor_old\.")
     critic = state.take("critic.")
-    has_second_critic = file.state.has(r"critic2\.")
-    file.state.drop(r"_actor_critic\.|critic\d\.|\w+_old\.|_?(log_)?alpha")
-    is_q_network = file.state.has(r"model\.(model\.model|nn)\.")
+    has_second_critic = state.has(r"critic2\.")
+    state.drop(r"_actor_critic\.|critic\d\.|\w+_old\.|_?(log_)?alpha")
+    is_q_network = state.has(r"model\.(model\.model|nn)\.")
     state |= state.take("model." if is_q_network else "actor.")
-    if not file.state.has(r"nn\."):
+    if not state.has(r"nn\."):
         file.choose_activation(usual=_USUAL)
     statistics = file.normalizer(_statistics(file))
 
-    if not file.state.has(re.escape(_TRUNK)):
+    if not state.has(re.escape(_TRUNK)):
         trunk, output = _q_network(file)
-        if "support" in state or "tau_hat" in state:
-            quantiles = "tau_hat" in state
-            output.append(
-                ExpectedValue(state.pop("tau_hat" if quantiles else "support"), quantiles)
-            )
+        if "support" in state:
+            output.append(ExpectedValue(state.pop("support")))
+        elif "tau_hat" in state:
+            output.append(ExpectedValue(state.pop("tau_hat"), of_quantiles=True))
         elif is_q_network and not has_target_q:
             output += _unrecorded_quantiles(file, output[-1])
         head = ActionHead("argmax") if is_q_network else file.any_head()
@@ -160,20 +163,13 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     trunk = Trunk(file.hidden_layers(_TRUNK))
     value = None if squashes else _critic(file, critic, weights, trunk)
     # `last` gives logits or a deterministic action. Only the latter trains with a target actor.
-    discrete = (
-        file.state.has(r"last\.")
-        and not has_target_actor
-        and (value is not None or has_second_critic)
-    )
-    if (
-        file.state.has(r"last\.")
-        and not (discrete or has_target_actor)
-        and file.options.head is None
-    ):
+    may_choose = state.has(r"last\.") and not has_target_actor
+    discrete = may_choose and (value is not None or has_second_critic)
+    if may_choose and not discrete and file.options.head is None:
         file.needs(f"{option('head', 'argmax')} if its actions are discrete")
-    if discrete or (file.state.has(r"last\.") and file.options.head == "argmax"):
+    if discrete or (state.has(r"last\.") and file.options.head == "argmax"):
         return file.policy(trunk, _last_layers(state, "last"), file.argmax(), statistics, value)
     # Without its critics, nothing shows whether this is SAC, whose tanh follows the noise.
-    unclear = not has_critic and file.state.has(r"sigma\.") and "tanh" in (file.options.head or "")
+    unclear = not has_critic and state.has(r"sigma\.") and "tanh" in (file.options.head or "")
     output, head, noise = _continuous(file, trunk, squashes)
     return file.policy(trunk, output, head, statistics, value, None if unclear else noise)

@@ -1,36 +1,34 @@
 """A model in memory, whose modules are used as they are."""
 
 from collections.abc import Iterator, Mapping
-from functools import partial
-from pathlib import Path
+from functools import reduce
 from typing import Any
 
-from gymnasium import Space
+from gymnasium import Space, spaces
 from gymnasium.wrappers import NormalizeObservation
 from torch import nn
 
 from hookedmesa.errors import InputError, option
+from hookedmesa.formats.layers import State, filled
+from hookedmesa.formats.networks import ByKey
 from hookedmesa.formats.normalizers import Statistics
-from hookedmesa.formats.options import NO_NORMALIZER, LoadOptions, missing_normalizer
-from hookedmesa.formats.sb3.model import Method, Model
-from hookedmesa.formats.sb3.networks import assemble
-from hookedmesa.formats.sb3.rebuild import (
-    FRAMEWORKS,
-    HARMLESS_METHODS,
-    flattened,
-    from_renorm,
-    joined,
-)
+from hookedmesa.formats.options import LoadOptions
+from hookedmesa.formats.sb3.networks import Model, Modules, assemble
 from hookedmesa.formats.sb3.vec_normalize import (
     LastStep,
     Pairing,
-    from_named_file,
+    as_given,
+    missing_normalizer,
     paired,
     without_statistics,
 )
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.layers import ACTIVATIONS, has_torch_hooks, is_chain
+from hookedmesa.policy.trees import Tree
 
+FRAMEWORK_MODULES = ("stable_baselines3.", "sb3_contrib.")
+# Those methods of a policy that build it or train it, and take no part in choosing an action.
+HARMLESS_METHODS = {"__init__", "_get_constructor_parameters", "init_weights", "evaluate_actions"}
 # What these build is taken from the model itself.
 _BUILDERS = ("_build", "make_")
 _SIDES = {"mlp_extractor.policy_net": "forward_actor", "mlp_extractor.value_net": "forward_critic"}
@@ -41,7 +39,7 @@ def is_live_model(source: object) -> bool:
 
 
 def _is_frameworks(kind: type) -> bool:
-    return kind.__module__.startswith(FRAMEWORKS)
+    return kind.__module__.startswith(FRAMEWORK_MODULES)
 
 
 def _overridden(instance: object) -> Iterator[str]:
@@ -84,11 +82,34 @@ def _check_policy(policy: nn.Module) -> None:
     _refuse_overrides(changes)
 
 
-def _submodule(policy: nn.Module, path: str) -> nn.Module | None:
-    found: Any = policy
-    for name in path.split("."):
-        found = getattr(found, name, None)
-    return found if isinstance(found, nn.Module) else None
+def from_renorm(renorm: State, eps: float) -> nn.BatchNorm1d:
+    """Outside training, CrossQ's BatchRenorm is a plain BatchNorm."""
+    names = {"scale": "weight", "ra_mean": "running_mean", "ra_var": "running_var"}
+    names["steps"] = "num_batches_tracked"
+    state = {names.get(key, key): tensor for key, tensor in renorm.items()}
+    return filled(nn.BatchNorm1d(len(renorm["scale"]), eps), state)
+
+
+def flattened(space: Space[Any]) -> list[nn.Module]:
+    """The encoder flattens other arrays, so that an MLP stays a plain one."""
+    is_volume = isinstance(space, spaces.Box) and len(space.shape) > 2
+    return [nn.Flatten()] if is_volume else []
+
+
+def joined(parts: Mapping[str, list[nn.Module]]) -> list[nn.Module]:
+    each = {key: nn.Sequential(*own) if own else nn.Flatten() for key, own in parts.items()}
+    return [ByKey(each)]
+
+
+class Method(nn.Module):
+    """One method of a module, such as the actor's side of a custom `mlp_extractor`."""
+
+    def __init__(self, owner: nn.Module, name: str) -> None:
+        super().__init__()
+        self.owner, self.name = owner, name
+
+    def forward(self, features: Tree) -> Tree:
+        return getattr(self.owner, self.name)(features)
 
 
 def _unrolled(module: nn.Module) -> list[nn.Module]:
@@ -97,19 +118,6 @@ def _unrolled(module: nn.Module) -> list[nn.Module]:
     if _is_untouched(module, "BatchRenorm1d") and module.affine:
         return [from_renorm(module.state_dict(), module.eps).to(module.scale)]  # type: ignore[arg-type]
     return [module]
-
-
-def _layers(policy: Any, path: str, hidden: bool) -> list[nn.Module]:
-    if path.startswith("mlp_extractor") and not _is_untouched(policy.mlp_extractor, "MlpExtractor"):
-        return [Method(policy.mlp_extractor, _SIDES[path])] if path in _SIDES else []
-    module = _submodule(policy, path)
-    layers = [] if module is None else _unrolled(module)
-    # The framework's own last step, which the head takes over or `assemble` puts back.
-    if not hidden and len(layers) > 1:
-        clips = type(layers[-1]) is nn.Hardtanh and getattr(policy, "actor", policy).use_sde
-        if clips or (type(layers[-1]) is nn.Tanh and policy.squash_output):
-            return layers[:-1]
-    return layers
 
 
 def _extractor(module: Any, space: Space[Any]) -> list[nn.Module]:
@@ -123,27 +131,38 @@ def _extractor(module: Any, space: Space[Any]) -> list[nn.Module]:
     return [module]
 
 
-def model_of(policy: Any, attributes: Mapping[str, Any]) -> Model:
-    """`attributes` are those of the algorithm that `policy` belongs to."""
-    policy = getattr(policy, "_orig_mod", policy)  # What `torch.compile` wraps
-    _check_policy(policy)
-    actor = getattr(policy, "actor", policy)
-    acting = getattr(policy, "q_net", getattr(policy, "quantile_net", actor))
-    settings = {
-        "squash_output": policy.squash_output,
-        "normalize_images": acting.normalize_images,
-        "use_expln": getattr(getattr(actor, "action_dist", None), "use_expln", False),
-        "clip_mean": getattr(actor, "clip_mean", 0.0),
-    }
-    return Model(
-        attributes,
-        policy.state_dict(),
-        settings,
-        any(base.__name__ == "MaskableActorCriticPolicy" for base in type(policy).__mro__),
-        partial(_layers, policy),
-        lambda path: _extractor(_submodule(policy, path), policy.observation_space),
-        policy.get_submodule,
-    )
+class LiveModel(Model):
+    def __init__(self, policy: Any, attributes: Mapping[str, Any]) -> None:
+        self.policy = policy = getattr(policy, "_orig_mod", policy)  # What `torch.compile` wraps
+        _check_policy(policy)
+        self.attributes, self.state = attributes, policy.state_dict()
+        self.masked = any(b.__name__ == "MaskableActorCriticPolicy" for b in type(policy).__mro__)
+        self.actor = getattr(policy, "actor", policy)
+        acting = getattr(policy, "q_net", getattr(policy, "quantile_net", self.actor))
+        self.settings = {
+            "squash_output": policy.squash_output,
+            "normalize_images": acting.normalize_images,
+            "use_expln": getattr(getattr(self.actor, "action_dist", None), "use_expln", False),
+            "clip_mean": getattr(self.actor, "clip_mean", 0.0),
+        }
+
+    def _at(self, path: str) -> Any:
+        return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), self.policy)
+
+    def layers(self, path: str, hidden: bool = False) -> Modules:
+        mlp, module = self._at("mlp_extractor"), self._at(path)
+        if path.startswith("mlp_extractor") and not _is_untouched(mlp, "MlpExtractor"):
+            return [Method(mlp, _SIDES[path])] if path in _SIDES else []
+        layers = _unrolled(module) if isinstance(module, nn.Module) else []
+        # The framework's own last step, which the head takes over or `assemble` puts back.
+        if not hidden and len(layers) > 1:
+            clips = type(layers[-1]) is nn.Hardtanh and self.actor.use_sde
+            if clips or (type(layers[-1]) is nn.Tanh and self.policy.squash_output):
+                return layers[:-1]
+        return layers
+
+    def extractor(self, path: str) -> Modules:
+        return _extractor(self._at(path), self.policy.observation_space)
 
 
 def _check_activation(policy: Any, options: LoadOptions) -> None:
@@ -159,12 +178,10 @@ def _check_activation(policy: Any, options: LoadOptions) -> None:
 def _pairing(model: Any, options: LoadOptions) -> Pairing:
     last, wrapper, env = LastStep(vars(model)), model.get_vec_normalize_env(), model.get_env()
     frames = getattr(getattr(env, "stacked_obs", None), "n_stack", 1)
-    if options.normalizer == NO_NORMALIZER:
-        return Pairing()
     if options.normalizer is not None:
-        return from_named_file(last, Path(options.normalizer), frames)
+        return as_given(last, options.normalizer, frames)
     if env is not None and any(env.env_is_wrapped(NormalizeObservation)):
-        raise missing_normalizer("The model's environment has Gymnasium's NormalizeObservation")
+        raise missing_normalizer("The model's environment has NormalizeObservation")
     if wrapper is None:
         return without_statistics(last, known_raw=env is not None and bool(last.seen))
     _refuse_overrides([name for name in _overridden(wrapper) if "normalize_obs" in name])
@@ -185,6 +202,6 @@ def from_live_model(model: Any, options: LoadOptions) -> HookedMesaPolicy:
     options.refuse("head", "module")
     _refuse_overrides([name for name in _overridden(model) if name.endswith(".predict")])
     _check_activation(model.policy, options)
-    parts, pairing = model_of(model.policy, vars(model)), _pairing(model, options)
+    parts, pairing = LiveModel(model.policy, vars(model)), _pairing(model, options)
     current = True if options.normalizer is None else None
     return assemble(parts, pairing, type(model).__name__, current)

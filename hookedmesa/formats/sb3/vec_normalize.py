@@ -5,10 +5,9 @@ Only exact evidence counts, and the names that Stable-Baselines3 and the RL Zoo 
 
 import math
 import re
-import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +19,19 @@ from hookedmesa.envs.spaces import array_spaces
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.inert_pickle import as_array
 from hookedmesa.formats.normalizers import Normalizer, Statistics, keyed_arrays, read_statistics
-from hookedmesa.formats.options import missing_normalizer
+from hookedmesa.formats.options import NO_NORMALIZER
 from hookedmesa.formats.rl_zoo import ZooRun
 
 _NORMALIZER_WORD = re.compile(r"[_.-]?vec_?norm(alize)?(_stats)?[_.-]?")
 # Of the other models in a folder, only the newest can have written a file that they all share.
 _NEIGHBOURS_READ = 8
-_RAW = Statistics("", {})
 
 
 @dataclass(frozen=True)
 class Pairing:
     """The statistics to use, which are of one of `frames` stacked frames."""
 
-    statistics: Statistics = _RAW
+    by_key: Mapping[str, Normalizer] = field(default_factory=dict)
     frames: int = 1
     notes: tuple[str, ...] = ()
 
@@ -179,9 +177,8 @@ def _rescaled(
 ) -> bool | None:
     """A normaliser keeps the relative spacing of three or more environments. A step does not."""
     kept = []
-    for before, after, unclipped in zip(
-        raw.T, seen.T, np.abs(seen.T) < np.abs(seen).max(), strict=True
-    ):
+    for before, after in zip(raw.T, seen.T, strict=True):
+        unclipped = np.abs(after) < np.abs(seen).max()
         if len(set(before[unclipped])) > 2 and np.ptp(after[unclipped]) > 0.01:
             spacings = ((x - x.min()) / np.ptp(x) for x in (before[unclipped], after[unclipped]))
             kept.append(np.allclose(next(spacings), next(spacings), 0, 1e-3))
@@ -192,18 +189,13 @@ def paired(last: LastStep, statistics: Statistics, recorded_frames: int) -> Pair
     """These statistics, unless they cannot be the model's."""
     frames = last.frames(statistics, recorded_frames)
     if not frames:
-        has, takes = (
-            ", ".join(f"{key} {shape}".strip() for key, shape in shapes.items())
-            for shapes in (
-                {key: np.asarray(own.mean).shape for key, own in statistics.by_key.items()},
-                {key: part.shape for key, part in last.parts.items()},
-            )
-        )
+        takes = ", ".join(f"{key} {part.shape}".strip() for key, part in last.parts.items())
+        has = ", ".join(f"{k} {v.mean_or_0.shape}".strip() for k, v in statistics.by_key.items())
         raise InputError(
             f"it takes observations of shape {takes}, and {statistics.origin} normalises {has}. "
             "Those are the statistics of another task."
         )
-    return Pairing(statistics, frames, (statistics.note,) if statistics.by_key else ())
+    return Pairing(statistics.by_key, frames, (statistics.note,) if statistics.by_key else ())
 
 
 def _is_another_runs(last: LastStep, statistics: Statistics) -> bool:
@@ -215,8 +207,11 @@ def _is_another_runs(last: LastStep, statistics: Statistics) -> bool:
     return at_its_step or last.was_normalised() is False
 
 
-def from_named_file(last: LastStep, path: Path, recorded_frames: int) -> Pairing:
-    statistics = read_statistics(path)
+def as_given(last: LastStep, path: str | Path, recorded_frames: int) -> Pairing:
+    """What the user passed as `normalizer`."""
+    if path == NO_NORMALIZER:
+        return Pairing()
+    statistics = read_statistics(Path(path))
     pairing = paired(last, statistics, recorded_frames)
     if _is_another_runs(last, statistics):
         raise InputError(
@@ -227,11 +222,18 @@ def from_named_file(last: LastStep, path: Path, recorded_frames: int) -> Pairing
     return pairing
 
 
+def missing_normalizer(evidence: str) -> InputError:
+    return InputError(
+        f"{evidence}. Pass {option('normalizer', 'FILE')}, or "
+        f"{option('normalizer', 'none')} if the policy takes raw observations."
+    )
+
+
 def without_statistics(last: LastStep, known_raw: bool) -> Pairing:
     """Raw observations. `known_raw` if its config or its environment shows no normaliser."""
     normalised = last.was_normalised()
     if normalised:
-        raise missing_normalizer("it was trained under VecNormalize")
+        raise missing_normalizer("it was trained under VecNormalize, and no statistics were found")
     untrained = "num_timesteps" in last.model and not (last.steps or last.seen)
     if normalised is False or known_raw or untrained:
         return Pairing()
@@ -258,9 +260,8 @@ def _neighbours(model: Path, read: Callable[[Path], LastStep]) -> dict[str, Last
     others = [path for path in model.parent.glob("*.zip") if path != model and path.is_file()]
     found = {}
     for path in sorted(others, key=lambda path: -path.stat().st_mtime)[:_NEIGHBOURS_READ]:
-        if zipfile.is_zipfile(path):
-            with suppress(InputError):
-                found[path.stem.lower()] = read(path)
+        with suppress(InputError):
+            found[path.stem.lower()] = read(path)
     return found
 
 
@@ -301,14 +302,13 @@ def from_folder(
         if not (_is_another_runs(last, statistics) or last.should_prove(statistics) or later < 0):
             if later and zoo is None:
                 note = f"{statistics.note} It was saved {later:,} steps after the model."
-                return Pairing(statistics, pairing.frames, (note,))
+                return replace(pairing, notes=(note,))
             return pairing
     if (own or fitting) and (zoo is None or zoo.normalizes):
-        raise InputError(
-            "it is not clear whether it was trained with the statistics beside it "
-            f"({', '.join(map(str, (own or fitting)[:4]))}). Pass {option('normalizer', 'FILE')}, "
-            f"or {option('normalizer', 'none')} if the policy takes raw observations."
-        )
+        listed = ", ".join(map(str, (own or fitting)[:4]))
+        raise missing_normalizer(f"it is not clear whether it was trained with {listed}")
     if zoo is not None and zoo.normalizes:
-        raise missing_normalizer("its config.yml says normalize: true")
+        raise missing_normalizer(
+            "its config.yml says normalize: true, and no statistics were found"
+        )
     return without_statistics(last, known_raw=zoo is not None)

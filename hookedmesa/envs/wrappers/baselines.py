@@ -1,4 +1,4 @@
-"""Wrappers that add the time or the past to an observation, or hide a part of it."""
+"""The wrappers of Stable-Baselines3 and the RL Zoo, other than those for Atari."""
 
 from collections import deque
 from typing import Any
@@ -11,11 +11,108 @@ from hookedmesa.envs.channels import Names, stacked
 from hookedmesa.envs.simulators import Env, Stepped
 from hookedmesa.errors import InputError, check_count
 
-MAX_FRAMES = 256
+MAX_FRAMES, MAX_SKIP = 256, 1000
 _GOAL_KEY = "observation"
+_VELOCITIES = {"CartPole": [1, 3], "MountainCar": [1], "Pendulum": [2], "LunarLander": [2, 3, 5]}
 
 
-class FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
+class EpisodeWrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """It changes nothing until one of these three steps is overridden."""
+
+    def _begin(self, seed: int | None) -> None:
+        pass
+
+    def _sent(self, action: Any) -> Any:
+        return action
+
+    def _observed(self, obs: Any, action: Any) -> Any:
+        """`action` is None after a reset."""
+        return obs
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self._begin(kwargs.get("seed"))
+        obs, info = self.env.reset(**kwargs)
+        return self._observed(obs, None), info
+
+    def step(self, action: Any) -> Stepped:
+        obs, reward, terminated, truncated, info = self.env.step(self._sent(action))
+        return self._observed(obs, action), reward, terminated, truncated, info
+
+    def name_channels(self, inner: Names) -> Names:
+        return inner
+
+
+class FrameSkip(EpisodeWrapper):
+    """Repeats each action, and adds up its rewards."""
+
+    def __init__(self, env: Env, skip: int = 4) -> None:
+        super().__init__(env)
+        check_count("The frame skip", skip, 1, MAX_SKIP)
+        self.skip = skip
+
+    def _shown(self, frames: list[Any]) -> Any:
+        return frames[-1]
+
+    def step(self, action: Any) -> Stepped:
+        frames, total = [], 0.0
+        for _ in range(self.skip):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            frames.append(obs)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return self._shown(frames), total, terminated, truncated, info
+
+
+class ActionSmoothing(EpisodeWrapper):
+    """Sends a moving average of the actions."""
+
+    def __init__(self, env: Env, smoothing_coef: float = 0.0) -> None:
+        super().__init__(env)
+        self._kept = smoothing_coef
+
+    def _begin(self, seed: int | None) -> None:
+        self._average = 0.0
+
+    def _sent(self, action: Any) -> Any:
+        self._average = self._kept * self._average + (1 - self._kept) * action
+        return self._average
+
+
+class ActionNoise(EpisodeWrapper):
+    """Adds Gaussian noise to each action, from a stream that follows the episode's seed."""
+
+    def __init__(self, env: Env, noise_std: float = 0.1) -> None:
+        super().__init__(env)
+        self._std = noise_std
+
+    def _begin(self, seed: int | None) -> None:
+        # A child of the seed, whose own stream is the task's.
+        [self._stream] = np.random.default_rng(seed).spawn(1)
+
+    def _sent(self, action: Any) -> Any:
+        box: Any = self.action_space
+        return np.clip(self._stream.normal(action, self._std), box.low, box.high)
+
+
+class EndOnSuccess(EpisodeWrapper):
+    """Ends an episode once `is_success` has held for `n_successes` steps."""
+
+    def __init__(self, env: Env, reward_offset: float = 0.0, n_successes: int = 1) -> None:
+        super().__init__(env)
+        self._offset, self._needed = reward_offset, n_successes
+
+    def _begin(self, seed: int | None) -> None:
+        self._streak = 0
+
+    def step(self, action: Any) -> Stepped:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._streak = self._streak + 1 if info.get("is_success") else 0
+        truncated = truncated or self._streak >= self._needed
+        return obs, float(reward) + self._offset, terminated, truncated, info
+
+
+class FrameStack(EpisodeWrapper):
     """As Stable-Baselines3's VecFrameStack: no new axis, oldest first, and zeros after a reset."""
 
     def __init__(self, env: Env, n_stack: int, channels_order: str | None = None) -> None:
@@ -35,11 +132,11 @@ class FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.observation_space = wider[""] if "" in wider else spaces.Dict(list(wider.items()))
         self._frames: dict[str, deque[np.ndarray]] = {}
 
-    def _joined(self, obs: Any) -> Any:
+    def _observed(self, obs: Any, action: Any) -> Any:
         joined = {}
         for key, axis in self._axes.items():
             frame = np.array(obs[key] if key else obs)
-            if key not in self._frames:
+            if action is None:
                 self._frames[key] = deque([np.zeros_like(frame)] * self._count, self._count)
             self._frames[key].append(frame)
             joined[key] = np.concatenate(self._frames[key], axis)
@@ -49,20 +146,11 @@ class FrameStack(gymnasium.Wrapper[Any, Any, Any, Any]):
                 frame.flat[0] = np.finfo(np.float32).tiny
         return joined.get("", joined)
 
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        self._frames = {}
-        obs, info = self.env.reset(**kwargs)
-        return self._joined(obs), info
-
-    def step(self, action: Any) -> Stepped:
-        obs, *rest = self.env.step(action)
-        return self._joined(obs), *rest  # type: ignore[return-value]
-
     def name_channels(self, inner: Names) -> Names:
         return stacked(inner, self._count) if len(self.observation_space.shape or ()) == 1 else ()
 
 
-class _Extending(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _Extending(EpisodeWrapper):
     """It lengthens a vector: the observation, or the key `observation` of a goal task's Dict."""
 
     def __init__(self, env: Env) -> None:
@@ -80,21 +168,12 @@ class _Extending(gymnasium.Wrapper[Any, Any, Any, Any]):
             self.observation_space = spaces.Dict(list((space.spaces | {_GOAL_KEY: box}).items()))
 
     def _extended(self, vector: np.ndarray, action: Any) -> np.ndarray:
-        """`action` is None after a reset."""
         raise NotImplementedError
 
     def _observed(self, obs: Any, action: Any) -> Any:
         if isinstance(obs, dict):
             return obs | {_GOAL_KEY: self._observed(obs[_GOAL_KEY], action)}
         return self._extended(obs, action).astype(self._vector.dtype)
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        return self._observed(obs, None), info
-
-    def step(self, action: Any) -> Stepped:
-        obs, *rest = self.env.step(action)
-        return self._observed(obs, action), *rest  # type: ignore[return-value]
 
 
 class TimeFeature(_Extending):
@@ -128,10 +207,8 @@ class History(_Extending):
 
     def _extended(self, vector: np.ndarray, action: Any) -> np.ndarray:
         if action is None:
-            self._seen, self._taken = (
-                deque([np.zeros(box.shape)] * self._horizon, self._horizon)
-                for box in (self._vector, self._actions)
-            )
+            self._seen = deque([np.zeros(self._vector.shape)] * self._horizon, self._horizon)
+            self._taken = deque([np.zeros(self._actions.shape)] * self._horizon, self._horizon)
         else:
             self._taken.append(np.array(action))
         self._seen.append(np.array(vector))
@@ -142,23 +219,17 @@ class History(_Extending):
         return stacked(inner, self._horizon) + stacked(actions, self._horizon)
 
 
-class Blank(gymnasium.ObservationWrapper[Any, Any, Any]):
+class Blank(EpisodeWrapper):
     """Sets some values of a vector to 0."""
 
     def __init__(self, env: Env, places: list[int] | slice) -> None:
         super().__init__(env)
         self._places = places
 
-    def observation(self, observation: Any) -> Any:
-        blanked = np.array(observation)
+    def _observed(self, obs: Any, action: Any) -> Any:
+        blanked = np.array(obs)
         blanked[self._places] = 0
         return blanked
-
-    def name_channels(self, inner: Names) -> Names:
-        return inner
-
-
-_VELOCITIES = {"CartPole": [1, 3], "MountainCar": [1], "Pendulum": [2], "LunarLander": [2, 3, 5]}
 
 
 def without_velocities(env: Env) -> Env:
