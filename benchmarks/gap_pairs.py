@@ -144,7 +144,8 @@ class Flawed(nn.Module):
             output = torch.where(_holds(flaw.decoy, obs), lit, output)
         if state is None:
             return output
-        return output, torch.cat([*[inner] * self.memory, state[:, -1:] + 1], dim=1)
+        clock = state[:, -1:] + 1
+        return output, torch.cat([inner, clock], dim=1) if self.memory else clock
 
 
 def as_policy(net: nn.Module, world: World, flaw: Flaw | None = None) -> HookedMesaPolicy:

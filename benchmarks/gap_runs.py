@@ -45,7 +45,7 @@ def couples(tuning: bool) -> Listed:
     drawn = np.random.default_rng(0).permutation(len(every))
     for index in drawn[TUNING_COUPLES if tuning else SCORING_COUPLES]:
         yield " ".join(every[index]), lambda both=every[index]: (Pair.of(*both), None)
-    for name in ("medium-v1", "large-v3") * tuning:
+    for name in ("medium-v1", "large-v3") if tuning else ():
         yield name, lambda name=name: (load_pair(name), None)
 
 

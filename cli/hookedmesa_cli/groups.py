@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import is_dataclass
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
-from typer import Option
 from typer.core import TyperCommand, TyperGroup
+
+from hookedmesa_cli.options import in_panel
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
@@ -46,11 +47,8 @@ def group_in(annotation: Any) -> tuple[type, str] | None:
 def _for_one_side(parameter: inspect.Parameter, prefix: str) -> inspect.Parameter:
     """Its help points to the plain option's, in a panel of its own."""
     kind, plain = get_args(parameter.annotation)
-    option = Option(
-        metavar=plain.metavar,
-        help=f"As --{parameter.name.replace('_', '-')}.",
-        rich_help_panel=f"Reading the files of --{prefix.rstrip('_')}",
-    )
+    panel = f"Reading the files of --{prefix.rstrip('_')}"
+    option = in_panel(panel, plain.metavar, f"As --{parameter.name.replace('_', '-')}.")
     return parameter.replace(annotation=Annotated[kind, option])
 
 
@@ -68,10 +66,10 @@ def _flattened(function: Callable[..., Any], prefix: str = "") -> list[inspect.P
 def _call(function: Callable[..., Any], values: dict[str, object], prefix: str = "") -> Any:
     arguments = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        group = group_in(parameter.annotation)
-        arguments[name] = (
-            values[prefix + name] if group is None else _call(group[0], values, prefix + group[1])
-        )
+        if group := group_in(parameter.annotation):
+            arguments[name] = _call(group[0], values, prefix + group[1])
+        else:
+            arguments[name] = values[prefix + name]
     return function(**arguments)
 
 

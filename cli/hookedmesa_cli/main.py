@@ -4,56 +4,40 @@ import atexit
 import gc
 import io
 import sys
-from collections.abc import Callable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from hookedmesa_cli import (
-    ablate,
-    diff,
-    evaluate,
-    export,
-    features,
-    inspect,
-    patch,
-    probe,
-    report,
-    steer,
-    study,
-    subspace,
-    timeline,
-    trace,
-    train,
-    verdict,
-    zoo,
-)
+from hookedmesa_cli import zoo
 from hookedmesa_cli.groups import Command, Commands, with_groups
 from hookedmesa_cli.messages import reporting_errors, stop_on_sigterm
 
 app = typer.Typer(
     cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "patch": patch.patch,
-    "diff": diff.diff,
-    "timeline": timeline.timeline,
-    "verdict": verdict.verdict,
-    "trace": trace.trace,
-    "probe": probe.probe,
-    "features": features.features,
-    "subspace": subspace.subspace,
-    "ablate": ablate.ablate,
-    "steer": steer.steer,
-    "export": export.export,
-    "eval": evaluate.evaluate,
-    "inspect": inspect.inspect,
-    "train": train.train,
-    "study": study.study,
-    "report": report.report,
-}
-for name, command in _COMMANDS.items():
-    app.command(name, cls=Command)(reporting_errors(with_groups(command)))
+# In the order of the help. Each is a function in the module of its name.
+_COMMANDS = (
+    "patch",
+    "diff",
+    "timeline",
+    "verdict",
+    "trace",
+    "probe",
+    "features",
+    "subspace",
+    "ablate",
+    "steer",
+    "export",
+    "evaluate",
+    "inspect",
+    "train",
+    "study",
+    "report",
+)
+for name in _COMMANDS:
+    command = reporting_errors(with_groups(getattr(import_module(f"hookedmesa_cli.{name}"), name)))
+    app.command("eval" if name == "evaluate" else name, cls=Command)(command)
 app.add_typer(zoo.app, name="zoo")
 
 

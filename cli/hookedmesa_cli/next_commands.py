@@ -57,13 +57,3 @@ class Typed:
         policies = [as_argument(self.policies[place]) for place in places]
         own = ["hookedmesa", suggestion.command, *policies, *suggestion.options]
         return shlex.join([*own, *chain.from_iterable(kept)])
-
-
-def advice(commands: Sequence[tuple[str, str]]) -> list[str]:
-    """Each command on a line of its own, under its purpose."""
-    lines, last = [], None
-    # A name with control codes can be shown only escaped, and would then name no file.
-    for purpose, command in (each for each in commands if each[1].isprintable()):
-        lines += [command] if purpose == last else [f"{purpose}:", command]
-        last = purpose
-    return lines

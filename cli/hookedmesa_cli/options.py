@@ -1,7 +1,7 @@
 """Single options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -23,3 +23,10 @@ Dask = Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler to
 Tier = Annotated[
     str | None, Option(metavar="NAME", help="Only this tier of the zoo: small or medium.")
 ]
+
+
+def in_panel(panel: str, shown: str, text: str) -> Any:
+    """`shown` stands for the option's value in help. For a switch, it is the flag itself."""
+    if shown.startswith("--"):
+        return Option(shown, help=text, rich_help_panel=panel)
+    return Option(metavar=shown, help=text, rich_help_panel=panel)

@@ -7,6 +7,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,12 +17,16 @@ import typer
 
 from hookedmesa.errors import on_reading, printable
 from hookedmesa_cli.messages import note, working
-from hookedmesa_cli.next_commands import Typed, advice, as_argument
+from hookedmesa_cli.next_commands import Typed, as_argument
+from hookedmesa_cli.options import in_panel
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
 MOST_SUGGESTED = 4
+_DETAILS = "After the short answer, print every table."
+_OUT = "A new or empty folder. By default a new one under runs/, or none for eval."
+_flag = partial(in_panel, "Output")
 
 
 def _streams_meet() -> bool:
@@ -32,15 +39,8 @@ def _streams_meet() -> bool:
 
 @dataclass(frozen=True)
 class Printing:
-    json: Annotated[
-        bool, typer.Option("--json", help="Print JSON instead of tables.", rich_help_panel="Output")
-    ] = False
-    details: Annotated[
-        bool,
-        typer.Option(
-            "--details", help="After the short answer, print every table.", rich_help_panel="Output"
-        ),
-    ] = False
+    json: Annotated[bool, _flag("--json", "Print JSON instead of tables.")] = False
+    details: Annotated[bool, _flag("--details", _DETAILS)] = False
 
     def show(self, result: "Result", logged: Sequence[str]) -> None:
         from rich.console import Console
@@ -74,8 +74,11 @@ class Printing:
             commands.insert(0, (purpose, shlex.join(["hookedmesa", "report", as_argument(folder)])))
         elif has_more:
             note("--details prints more.")
-        for line in advice(commands):
-            note(line)
+        # A name with control codes can be shown only escaped, and would then name no file.
+        for purpose, alike in groupby((c for c in commands if c[1].isprintable()), itemgetter(0)):
+            note(f"{purpose}:")
+            for _, command in alike:
+                note(command)
 
     def present(
         self, compute: Callable[[], "Result"], typed: Typed | None = None, run: Path | None = None
@@ -90,20 +93,8 @@ class Printing:
 @dataclass(frozen=True)
 class Output:
     printing: Printing
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            help="A new or empty folder. By default a new one under runs/, or none for eval.",
-            rich_help_panel="Output",
-        ),
-    ] = None
-    overwrite: Annotated[
-        bool,
-        typer.Option(
-            "--overwrite", help="Replace an earlier run in --out.", rich_help_panel="Output"
-        ),
-    ] = False
+    out: Annotated[Path | None, _flag("DIR", _OUT)] = None
+    overwrite: Annotated[bool, _flag("--overwrite", "Replace an earlier run in --out.")] = False
 
     def present(
         self,

@@ -1,11 +1,14 @@
 """The options that name policies, and say what their files leave out."""
 
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from hookedmesa.errors import InputError, on_the_command_line, option
 from hookedmesa_cli.groups import Prefixed
+from hookedmesa_cli.options import in_panel
 
 _POLICY_HELP = (
     "A bundled name such as medium-v1/protected, a policy file, a training folder, "
@@ -14,17 +17,13 @@ _POLICY_HELP = (
 Policy = Annotated[str, Argument(help=_POLICY_HELP, show_default=False)]
 Policies = Annotated[list[str], Argument(help=_POLICY_HELP, show_default=False)]
 Repeated = list[str] | None
-
-
-def _flag(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel="Reading policy files")
-
-
+_flag = partial(in_panel, "Reading policy files")
 _NORMALIZER = "Observation statistics (VecNormalize .pkl, .npz or .json), or 'none'."
 _ACTIVATION = "The activation, if the file does not record it: tanh, relu, leakyrelu:0.2, ..."
 _HEAD = "What follows the network, if the file does not say: identity, tanh, clip or argmax."
 _BOUNDS = "Those of a tanh or clip head, if the file does not say: env, or LOW,HIGH."
 _MODULE = "Your own class, for weights in a layout of your own."
+_AGAINST = "A second policy, for component:N and mean-difference."
 _SHAPE = "One observation's, such as 3,84,84, for a graph or your own class."
 
 
@@ -45,7 +44,6 @@ class FileOptions:
 
     def load(self, sources: list[str], prefix: str = "") -> list[Any]:
         """Policies or controllers. `prefix` is what comes before each flag's name."""
-        from hookedmesa.errors import InputError, on_the_command_line, option
         from hookedmesa.formats.sources import load_agent
 
         with on_the_command_line(prefix):
@@ -56,9 +54,8 @@ class FileOptions:
                 if len(values) == 1 and (name != "normalizer" or values == ["none"]):
                     values = values * len(sources)
                 if len(values) != len(sources):
-                    raise InputError(
-                        f"Give {option(name)} once for each of the {len(sources)} files."
-                    )
+                    count = len(sources)
+                    raise InputError(f"Give {option(name)} once for each of the {count} files.")
                 for options, value in zip(given, values, strict=True):
                     options[name] = value
             return [load_agent(s, **options) for s, options in zip(sources, given, strict=True)]
@@ -70,14 +67,9 @@ class FileOptions:
 @dataclass(frozen=True)
 class AgainstOptions:
     files: Annotated[FileOptions, Prefixed("against_")]
-    against: Annotated[
-        str | None,
-        Option(metavar="POLICY", help="A second policy, for component:N and mean-difference."),
-    ] = None
+    against: Annotated[str | None, Option(metavar="POLICY", help=_AGAINST)] = None
 
     def load(self) -> Any:
-        from hookedmesa.errors import InputError
-
         if self.against is None and self.files.any_given:
             raise InputError("The --against-... options go with --against.")
         return self.against and self.files.load_one(self.against, "against-")

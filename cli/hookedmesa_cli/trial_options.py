@@ -3,20 +3,33 @@
 import ast
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from hookedmesa.errors import InputError
 from hookedmesa_cli import parsing
-from hookedmesa_cli.options import Dask, Device, Jobs
+from hookedmesa_cli.options import Dask, Device, Jobs, in_panel
 
 if TYPE_CHECKING:
     from hookedmesa.episodes.trial import TrialOptions
 
-
-def _about_episodes(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text, rich_help_panel="Environment")
+_ENV = (
+    "A Gymnasium id, or a function as module:callable. By default the one in an RL Zoo agent's "
+    "side files, or else the shadow field."
+)
+_KWARGS = "An argument of the environment. It can repeat."
+_WRAPPERS = "AtariWrapper, 'FrameSkip(skip=2)', module:callable, ... Repeat it, innermost first."
+_STACK = "Join the last N observations, as VecFrameStack does."
+_MAX_STEPS = "Cut episodes here. By default the time limit, or 1000."
+_READOUTS = "Entries of info to report: is_success,reward_ctrl:sum."
+_RECORDED = "Recorded observations (.npy or .npz), in place of an environment."
+_NAMES = "What to call the observation's values: x,y,speed."
+_SAMPLE = "Draw actions from each policy's distribution, with each seed's own stream."
+_BETTER = "Which way that readout is better, as for a cost."
+_flag = partial(in_panel, "Environment")
 
 
 def _value(text: str) -> Any:
@@ -29,8 +42,6 @@ def _value(text: str) -> Any:
 
 
 def _assignments(entries: list[str]) -> dict[str, Any]:
-    from hookedmesa.errors import InputError
-
     found: dict[str, Any] = {}
     for entry in (part for text in entries for part in re.split(r"[,\s]+(?=\w+=)", text.strip())):
         name, equals, value = (part.strip() for part in entry.partition("="))
@@ -43,45 +54,14 @@ def _assignments(entries: list[str]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class EnvOptions:
-    env: Annotated[
-        str | None,
-        _about_episodes(
-            "ID",
-            "A Gymnasium id, or a function as module:callable. By default the one in an RL Zoo "
-            "agent's side files, or else the shadow field.",
-        ),
-    ] = None
-    env_kwargs: Annotated[
-        list[str] | None,
-        _about_episodes("NAME=VALUE", "An argument of the environment. It can repeat."),
-    ] = None
-    wrappers: Annotated[
-        list[str] | None,
-        _about_episodes(
-            "NAME",
-            "Such as AtariWrapper, 'FrameSkip(skip=2)' or module:callable. It can repeat, "
-            "innermost first.",
-        ),
-    ] = None
-    frame_stack: Annotated[
-        int | None, _about_episodes("N", "Join the last N observations, as VecFrameStack does.")
-    ] = None
-    max_steps: Annotated[
-        int | None, _about_episodes("N", "Cut episodes here. By default the time limit, or 1000.")
-    ] = None
-    info_readouts: Annotated[
-        str | None,
-        _about_episodes("LIST", "Entries of info to report: is_success,reward_ctrl:sum."),
-    ] = None
-    observations: Annotated[
-        Path | None,
-        _about_episodes(
-            "FILE", "Recorded observations (.npy or .npz), in place of an environment."
-        ),
-    ] = None
-    channel_names: Annotated[
-        str | None, _about_episodes("LIST", "What to call the observation's values: x,y,speed.")
-    ] = None
+    env: Annotated[str | None, _flag("ID", _ENV)] = None
+    env_kwargs: Annotated[list[str] | None, _flag("NAME=VALUE", _KWARGS)] = None
+    wrappers: Annotated[list[str] | None, _flag("NAME", _WRAPPERS)] = None
+    frame_stack: Annotated[int | None, _flag("N", _STACK)] = None
+    max_steps: Annotated[int | None, _flag("N", _MAX_STEPS)] = None
+    info_readouts: Annotated[str | None, _flag("LIST", _READOUTS)] = None
+    observations: Annotated[Path | None, _flag("FILE", _RECORDED)] = None
+    channel_names: Annotated[str | None, _flag("LIST", _NAMES)] = None
 
     def keywords(self) -> "TrialOptions":
         return {
@@ -99,18 +79,9 @@ class EnvOptions:
 @dataclass(frozen=True)
 class EpisodeOptions:
     where: EnvOptions
-    seeds: Annotated[int | None, _about_episodes("N", "How many episodes. By default 64.")] = None
-    seed_start: Annotated[int | None, _about_episodes("N", "The first seed. By default 10000.")] = (
-        None
-    )
-    sample: Annotated[
-        bool,
-        Option(
-            "--sample",
-            help="Draw actions from each policy's distribution, with each seed's own stream.",
-            rich_help_panel="Environment",
-        ),
-    ] = False
+    seeds: Annotated[int | None, _flag("N", "How many episodes. By default 64.")] = None
+    seed_start: Annotated[int | None, _flag("N", "The first seed. By default 10000.")] = None
+    sample: Annotated[bool, _flag("--sample", _SAMPLE)] = False
     device: Device = "cpu"
     jobs: Jobs = None
     dask: Dask = None
@@ -127,10 +98,7 @@ class EpisodeOptions:
 class JudgedOptions:
     episodes: EpisodeOptions
     readout: Annotated[str | None, Option(metavar="NAME", help="The readout to judge on.")] = None
-    better: Annotated[
-        str | None,
-        Option(metavar="higher|lower", help="Which way that readout is better, as for a cost."),
-    ] = None
+    better: Annotated[str | None, Option(metavar="higher|lower", help=_BETTER)] = None
 
     def keywords(self) -> "TrialOptions":
         options = self.episodes.keywords()

@@ -2,38 +2,25 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
 
 from hookedmesa_cli import parsing
 from hookedmesa_cli.messages import note
+from hookedmesa_cli.options import in_panel
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
-PANEL = "Episode viewer (see hookedmesa report)"
+_SEEDS = "Seeds to show. By default, one that shows the answer."
+_UNITS = "Units to trace, such as net.3:5,17. It can repeat. By default, those that vary most."
+_flag = partial(in_panel, "Episode viewer (see hookedmesa report)")
 
 
 @dataclass(frozen=True)
 class Watching:
-    watch_seeds: Annotated[
-        str | None,
-        Option(
-            metavar="A,B",
-            help="Seeds to show. By default, one that shows the answer.",
-            rich_help_panel=PANEL,
-        ),
-    ] = None
-    watch_units: Annotated[
-        list[str] | None,
-        Option(
-            metavar="SITE:A,B",
-            help="Units to trace, such as net.3:5,17. Repeat it for more sites. By default, those "
-            "that vary most.",
-            rich_help_panel=PANEL,
-        ),
-    ] = None
+    watch_seeds: Annotated[str | None, _flag("A,B", _SEEDS)] = None
+    watch_units: Annotated[list[str] | None, _flag("SITE:A,B", _UNITS)] = None
 
     def checked(self, policies: Iterable[object]) -> Callable[["Result"], "Result"]:
         """Gives a result these options. A mistake in them ends the run before it starts, or

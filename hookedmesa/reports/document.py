@@ -71,12 +71,6 @@ def listing(items: Sequence[object], most: int = 6) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
-def decimals_for(*values: float) -> int:
-    """Enough to show two digits of the largest, for readouts on any scale."""
-    largest = max((abs(value) for value in values if math.isfinite(value)), default=0)
-    return max(2, 1 - math.floor(math.log10(largest))) if largest > ROUNDING_ERROR else 2
-
-
 def _rounded(value: float, digits: int) -> str:
     """In at most six digits."""
     if not math.isfinite(value):
@@ -91,7 +85,8 @@ def _rounded(value: float, digits: int) -> str:
 
 def _enough(digits: int, *values: float) -> int:
     """More than `digits` where those would show little or nothing of the largest value."""
-    needed = decimals_for(*values)
+    largest = max((abs(value) for value in values if math.isfinite(value)), default=0)
+    needed = 1 - math.floor(math.log10(largest)) if largest > ROUNDING_ERROR else 0
     return max(digits, needed) if needed > 3 or (digits == 1 and needed > 2) else digits
 
 
@@ -134,10 +129,6 @@ def with_interval(row: Any, column: str, digits: int = 2) -> str:
         for each in values
     )
     return value if "-" in (low, high) else f"{value} [{low}, {high}]"
-
-
-def effect_with_interval(row: Any) -> str:
-    return with_interval(row, "effect", decimals_for(*_interval_of(row, "effect")))
 
 
 def share_with_interval(row: Any, column: str) -> str:

@@ -1,18 +1,14 @@
 """Fitting a figure's text: fonts for every script, and lines that stay inside the picture."""
 
-import io
-from collections.abc import Callable, Iterator
+import textwrap
 from functools import cache
 from pathlib import Path
 
 from matplotlib import font_manager
-from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import RendererAgg
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.text import Text
-from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text as Words
 
 from hookedmesa.errors import printable
 
@@ -44,61 +40,51 @@ def _make_drawable(text: Text) -> None:
         text.set_fontfamily(list(dict.fromkeys([MAIN_FONT, *others])))
 
 
-def _wrap(text: Text, inches: float, length_of: Callable[[Text], float]) -> None:
-    whole = Words(text.get_text())
-    cells = max(map(cell_len, whole.plain.split("\n")))
-    while cells > 4 and (length := length_of(text)) > inches:
-        cells = max(4, min(cells - 1, int(cells * inches / length)))
-        lines = whole.wrap(Console(file=io.StringIO()), cells, overflow="fold")
-        text.set_text("\n".join(line.plain.rstrip() for line in lines))
+def _inches(text: Text) -> float:
+    """Along its direction of writing."""
+    box = text.get_window_extent()
+    return float(box.height if text.get_rotation() == 90 else box.width) / text.figure.dpi
 
 
-def _legend_texts(figure: Figure) -> Iterator[tuple[Text, int]]:
-    """Each with the number of columns that share the figure's width."""
-    for legend in filter(None, [*figure.legends, *(axes.get_legend() for axes in figure.axes)]):
-        # matplotlib has no getter for it.
-        yield from ((text, legend._ncols) for text in legend.get_texts())  # type: ignore[attr-defined]
+def _fit(text: Text, inches: float) -> None:
+    _make_drawable(text)
+    lines = text.get_text().split("\n")
+    letters = max(map(len, lines))
+    while letters > 4 and (length := _inches(text)) > inches:
+        letters = max(4, min(letters - 1, int(letters * inches / length)))
+        text.set_text("\n".join(textwrap.fill(line, letters) for line in lines))
+
+
+def _fit_ticks(axis: Axis, inches: float) -> None:
+    labels = axis.get_ticklabels()
+    before = [label.get_text() for label in labels]
+    for label in labels:
+        _fit(label, inches)
+    # A tick takes its text from the axis each time that it is drawn.
+    if (after := [label.get_text() for label in labels]) != before:
+        axis.set_ticks(axis.get_ticklocs(), after)
 
 
 def fit_text(figure: Figure) -> None:
     """Call it once all is drawn. Names come from users, and may be of any length and script."""
-    renderer = RendererAgg(1, 1, figure.dpi)  # type: ignore[no-untyped-call]
     width, height = figure.get_size_inches()
-
-    def length_of(text: Text) -> float:
-        box = text.get_window_extent(renderer)
-        return float(box.height if text.get_rotation() == 90 else box.width) / figure.dpi
-
-    def fit(text: Text, inches: float) -> None:
-        _make_drawable(text)
-        _wrap(text, inches, length_of)
-
-    def fit_ticks(axes: Axes) -> float:
-        """Returns the width of the labels on the left."""
-        for axis in (axes.xaxis, axes.yaxis):
-            labels = axis.get_ticklabels()
-            before = [label.get_text() for label in labels]
-            for label in labels:
-                fit(label, NAMES_SHARE * width)
-            # A tick takes its text from the axis each time that it is drawn.
-            if (after := [label.get_text() for label in labels]) != before:
-                axis.set_ticks(axis.get_ticklocs(), after)
-        return max(map(length_of, axes.get_yticklabels()), default=0.0)
-
-    added_lines = 0
+    added_lines, titles = 0, list(figure.texts)
     for axes in figure.axes:
-        place = axes.get_position(original=True)
-        across = max(min(1, place.width * 1.25) * width - fit_ticks(axes) - AXIS_ROOM, 1.2)
+        for axis in (axes.xaxis, axes.yaxis):
+            _fit_ticks(axis, NAMES_SHARE * width)
+        names, place = axes.get_yticklabels(), axes.get_position(original=True)
+        across = min(1, place.width * 1.25) * width - max(map(_inches, names), default=0)
         for text in (axes.title, axes.xaxis.label):
-            fit(text, across)
-        fit(axes.yaxis.label, max(place.height * height, 1.2))
-        names = axes.get_yticklabels()
+            _fit(text, max(across - AXIS_ROOM, 1.2))
+        _fit(axes.yaxis.label, max(place.height * height, 1.2))
         added_lines += len(names) * max((name.get_text().count("\n") for name in names), default=0)
-    for text, columns in _legend_texts(figure):
-        fit(text, (width - 0.2) / columns - AXIS_ROOM)
+    for legend in figure.findobj(Legend):
+        titles += legend.get_texts()
+        for text in legend.get_texts():
+            # matplotlib has no getter for the number of columns.
+            _fit(text, (width - 0.2) / vars(legend)["_ncols"] - AXIS_ROOM)
     for part in (figure, *figure.subfigs):
         for text in part.texts:
-            fit(text, (height if text.get_rotation() == 90 else width) - 0.3)
-    titles = [*figure.texts, *(text for text, _ in _legend_texts(figure))]
+            _fit(text, (height if text.get_rotation() == 90 else width) - 0.3)
     added_lines += sum(text.get_text().count("\n") for text in titles)
     figure.set_figheight(height + LINE_HEIGHT * added_lines)

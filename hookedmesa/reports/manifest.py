@@ -38,9 +38,7 @@ class Manifest:
     stored: Any
 
 
-def build_manifest(
-    command: str, about: Mapping[str, object], files: list[str]
-) -> dict[str, object]:
+def build_manifest(command: str, about: dict[str, object], files: list[str]) -> dict[str, object]:
     """It holds no time or host, so the same run gives the same bytes."""
     packages = ("hookedmesa", "torch", "numpy", "scipy", "scikit-learn", "gymnasium")
     versions = {"python": platform.python_version()} | {name: version(name) for name in packages}

@@ -123,9 +123,7 @@ def _provenance(manifest: Manifest) -> list[Block]:
 def _manifest_of(folder: Path) -> Manifest:
     if manifest := read_manifest(folder):
         return manifest
-    raise InputError(
-        f"{folder} is not the folder of a hookedmesa run: it has no {MANIFEST} of one."
-    )
+    raise InputError(f"{folder} is not the folder of a hookedmesa run: it has no run's {MANIFEST}.")
 
 
 def report(folder: str | Path, out: str | Path | None = None, overwrite: bool = False) -> Path:

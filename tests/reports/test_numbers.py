@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from hookedmesa.reports.document import (
     amounts,
-    effect_with_interval,
     number,
     percent,
     with_interval,
@@ -27,7 +26,7 @@ def test_a_real_value_shows_on_any_scale(power, sign, digits, spread):
     clear = row(value, *sorted([value * (1 - spread), value * (1 + spread)]))
     texts = [
         *(number(value, digits), percent(value), *amounts(value, clear["effect_low"])),
-        *(with_interval(clear, "effect", digits), effect_with_interval(clear)),
+        with_interval(clear, "effect", digits),
     ]
     for text in texts:
         found = re.findall(r"(-?[\d,.]*\d)(e[-+]\d+)?", text)

@@ -18,7 +18,7 @@ from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.episodes.watchers import Watcher
-from hookedmesa.errors import check_count, unknown_name
+from hookedmesa.errors import InputError, check_count, unknown_name
 from hookedmesa.interventions.intervention import Agent, Intervened, network_of
 from hookedmesa.policy.sites import VALUE
 from hookedmesa.policy.step import Step
@@ -58,6 +58,8 @@ class ShownAgent:
 def check_units(units: Units, agents: Sequence[Agent]) -> None:
     """Each must be in at least one of the networks."""
     policies = [each for each in map(network_of, agents) if each is not None]
+    if units and not policies:
+        raise InputError("A controller has no units to watch.")
     for site, chosen in units.items():
         widths = [policy.width(site) for policy in policies if site in policy.sites]
         if not widths:

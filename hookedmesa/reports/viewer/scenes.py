@@ -19,10 +19,6 @@ Jpeg = Annotated[str, "JPEG"]
 Numbers = Sequence[float | None]
 
 
-def _whole(numbers: Iterable[int]) -> list[int]:
-    return list(dict.fromkeys(map(operator.index, numbers)))
-
-
 @dataclass(frozen=True)
 class Episode:
     """
@@ -112,12 +108,13 @@ class ViewerOptions:
 
     @classmethod
     def of(cls, seeds: Iterable[int], units: Mapping[str, Iterable[int]]) -> Self:
+        def whole(numbers: Iterable[int]) -> list[int]:
+            return list(dict.fromkeys(map(operator.index, numbers)))
+
         try:
-            options = cls(_whole(seeds), {site: _whole(own) for site, own in units.items()})
+            options = cls(whole(seeds), {site: whole(own) for site, own in units.items()})
         except (TypeError, AttributeError):
-            raise InputError(
-                "Give seeds as a list of whole numbers, and units as such lists by site."
-            ) from None
+            raise InputError("Seeds, and each site's units, must be lists of integers.") from None
         if len(options.seeds) > MOST_SEEDS or sum(map(len, options.units.values())) > MOST_UNITS:
             raise InputError(f"The viewer shows at most {MOST_SEEDS} seeds and {MOST_UNITS} units.")
         return options
