@@ -32,6 +32,7 @@ from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import percent
+from hookedmesa.reports.run import Run
 from hookedmesa.stats.ratios import mean_estimate, ratio_estimate
 
 # Of the episodes that are left once the gap is settled; less if the trial's seeds need the rest.
@@ -44,12 +45,11 @@ NOT_BEHAVIOUR = (
 
 
 def _gap_alone(pair: Pair[Agent], compared: Comparison) -> DiffResult:
-    """The result before any search."""
-    hybrids, words, better = compared.hybrids, Wording.of(compared), compared.better
+    """The result before any search. The run is described last, with what every episode showed."""
+    words, better = Wording.of(compared), compared.better
     means = compared.readouts.mean(axis=1).tolist()
-    settings = {"budget": hybrids.budget.total, "search_seed_start": compared.searched[0]}
     return DiffResult(
-        describe_run(pair.sides, hybrids.trial, (), (), **settings),
+        Run(),
         "no-gap",
         words.gap(compared),
         pair.names,
@@ -185,8 +185,9 @@ def diff_pair(
         result = _gap_alone(pair, compared)
         if compared.is_real:
             result = _with_findings(result, compared, plan)
-    budget = compared.budget
-    return replace(result, spent=Spent(budget.spent, budget.total, budget.steps))
+    budget, first = compared.budget, compared.searched[0]
+    run = describe_run(pair.sides, trial, budget=budget.total, search_seed_start=first)
+    return replace(result, run=run, spent=Spent(budget.spent, budget.total, budget.steps))
 
 
 def diff(

@@ -179,7 +179,8 @@ def typical_replays(trial: Trial, agents: Sequence[ShownAgent]) -> list[Replays]
     named = zip(agents, names, strict=False)
     shown = [replace(each, agent=replace(each.agent, name=name)) for each, name in named]
     seed, why = typical_seed(trial, shown)
-    why += f" Only the first {len(shown)} are shown." if agents[len(shown) :] else ""
+    if len(agents) > len(shown):
+        why += f" Only the first {len(shown)} are shown."
     return [Replays(" vs ".join(names), trial, shown, seed, why)]
 
 
