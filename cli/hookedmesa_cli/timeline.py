@@ -54,7 +54,7 @@ def timeline(
 
     def compute() -> "Result":
         import hookedmesa
-        from hookedmesa.analyses.timeline.run import TrainingRun
+        from hookedmesa.analyses.timeline import TrainingRun
 
         run = TrainingRun.of(checkpoints, order, load)
         watched = watching.checked([p for p in run.policies if not isinstance(p, Exception)])

@@ -1,21 +1,27 @@
-"""What analyses share: naming things, choosing a layer, and describing a run."""
+"""What analyses share: choosing a layer, describing a run, and tables of several policies."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import pandas as pd
 
 from hookedmesa.envs.protocol import Drawn, Picture
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
-from hookedmesa.interventions.intervention import Agent, Intervened, network_of
+from hookedmesa.interventions.intervention import Agent, Intervened, members, network_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import ACTION, Site, is_critics
+from hookedmesa.reports.document import Block, table
+from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import PolicyRecord, Run
 
 DRAWN_SEEDS = 4
+Own = TypeVar("Own", bound=Result)
 
 
 def listed(sources: Any) -> list[Any]:
@@ -54,15 +60,16 @@ def pictures_of(runs: Sequence[Intervened], trial: Trial) -> dict[str, Picture]:
 
 def describe_policy(agent: Agent) -> PolicyRecord:
     info = agent.info
-    return PolicyRecord(
-        *(info.name, info.tier, info.format, info.source, info.sha256),
-        fingerprint=agent.fingerprint() if isinstance(agent, HookedMesaPolicy) else None,
-        normalizer=str(agent.encoder) if isinstance(agent, HookedMesaPolicy) else None,
-        provenance=info.provenance,
-        notes=info.notes,
-        hidden_layers=len(agent.hidden_layers)
-        if isinstance(agent, HookedMesaPolicy) and agent.knows_sites
-        else None,
+    described = PolicyRecord(info.name, info.tier, info.format, info.source, info.sha256)
+    described = replace(described, provenance=info.provenance, notes=info.notes)
+    if not isinstance(agent, HookedMesaPolicy):
+        return described
+    hidden = len(agent.hidden_layers) if agent.knows_sites else None
+    return replace(
+        described,
+        fingerprint=agent.fingerprint(),
+        normalizer=str(agent.encoder),
+        hidden_layers=hidden,
     )
 
 
@@ -80,16 +87,37 @@ def describe_run(
         common["seed_list"] = seeds
     common |= {"sample": trial.sample, "device": str(trial.device)}
     remarks = [remark for each in map(network_of, agents) if each for remark in env.remarks(each)]
-    sampled = ["Actions were sampled, with each seed's own random stream."]
-    read = [*inputs, *(path for agent in agents for path in agent.info.inputs)]
-    read += [env.file] if isinstance(env, RecordedObservations) and env.file else []
-    return Run(
-        tuple(map(describe_policy, agents)),
-        common | settings,
-        tuple(
-            dict.fromkeys(
-                [*env.notes, *remarks, *(sampled if trial.sample else ()), *trial.notes, *notes]
-            )
-        ),
-        tuple(str(Path(path).resolve()) for path in read),
-    )
+    if trial.sample:
+        remarks.append("Actions were sampled, with each seed's own random stream.")
+    said = tuple(dict.fromkeys([*env.notes, *remarks, *trial.notes, *notes]))
+    read = [*inputs, *(path for each in agents for m in members(each) for path in m.info.inputs)]
+    if isinstance(env, RecordedObservations) and env.file:
+        read.append(env.file)
+    files = tuple(str(Path(path).resolve()) for path in read)
+    return Run(tuple(map(describe_policy, agents)), common | settings, said, files)
+
+
+def by_name(results: Sequence[Own]) -> dict[str, Own]:
+    names = Run(tuple(each.run.policies[0] for each in results)).names
+    return dict(zip(names, results, strict=True))
+
+
+def by_policy(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """One table, with a first column for the policy."""
+    return pd.concat(tables, names=["policy"]).reset_index(0).reset_index(drop=True)
+
+
+def joined_runs(results: Sequence[Result]) -> Run:
+    """The policies come first, in order, even if one repeats. Settings are those that all share."""
+    run, own = Run.joined(each.run for each in results), [each.run.policies[0] for each in results]
+    shared = {k: v for k, v in run.settings.items() if all(r.run.settings[k] == v for r in results)}
+    others = [policy for policy in run.policies if policy not in own]
+    return replace(run, policies=(*own, *others), settings=shared)
+
+
+def table_of(
+    title: str, rows: Sequence[Mapping[str, object]], terms: Mapping[str, str] | None = None
+) -> Block:
+    """Each row names its columns. One that is blank in every row is left out."""
+    header = [name for name in rows[0] if any(row[name] != "" for row in rows)]
+    return table(title, header, ([row[name] for name in header] for row in rows), terms)

@@ -1,48 +1,52 @@
 """What an edit does to a policy's readouts, against the same seeds without it."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 from hookedmesa.envs.record import Readouts
+from hookedmesa.episodes.arms import Arm
+from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
+from hookedmesa.interventions.intervention import Intervention
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.reports.document import with_interval
 from hookedmesa.stats.bootstrap import ROUNDING, allowing_undefined, mean_with_interval
-from hookedmesa.stats.ratios import ALPHA, Estimate, critical_t, t_statistic
+from hookedmesa.stats.ratios import ALPHA, Estimate, differs
 
 
-def _changes(edited: Readouts, baseline: Readouts, name: str) -> Float[np.ndarray, " episode"]:
-    """Less the episodes that failed, whose readouts are NaN."""
-    changes = edited[name] - baseline[name]
-    return np.asarray(changes[np.isfinite(changes)])
+def run_edits(
+    policy: HookedMesaPolicy,
+    edits: Iterable[tuple[str, Sequence[Intervention]]],
+    trial: Trial,
+    label: str,
+) -> list[Readouts]:
+    """An episode that fails gets NaN, and a note with its seed and the words beside its edit."""
+    arms = [Arm(interventions=edit, name=f"{policy.info.name} {words}") for words, edit in edits]
+    return sweep(policy, arms, trial, tolerant=True, label=label)
 
 
-def effect_columns(edited: Readouts, baseline: Readouts, trial: Trial) -> dict[str, float]:
-    """`effect` is the paired change in the trial's readout. Each judged one has columns too."""
-    judged, columns = trial.env.judged, dict[str, float]()
-    for prefix, name in {"effect": trial.judged_on, **{f"effect_{n}": n for n in judged}}.items():
-        changes = _changes(edited, baseline, name)
+def effect_columns(
+    edited: Readouts, unedited: Readouts, trial: Trial, among: int = 1
+) -> dict[str, float]:
+    """`effect` is the paired change in the trial's readout, and each judged one has columns too.
+    It `is_clear` if it is neither rounding, nor chance for one `among` so many. It leaves out the
+    episodes that `failed`."""
+    main, judged, columns = trial.judged_on, trial.env.judged, dict[str, float]()
+    ran = np.isfinite(edited[main])
+    for prefix, name in {"effect": main, **{f"effect_{n}": n for n in judged}}.items():
+        changes = (edited[name] - unedited[name])[np.isfinite(edited[name])]
         estimate = mean_with_interval(changes) if len(changes) > 1 else (math.nan,) * 3
         columns |= Estimate(*estimate).columns(prefix)
     with allowing_undefined():
-        return columns | {f"mean_{name}": float(np.nanmean(edited[name])) for name in judged}
-
-
-def tested_columns(
-    edited: Readouts, baseline: Readouts, trial: Trial, among: int
-) -> dict[str, float]:
-    """`effect_columns`; how many episodes the edit `failed`; and whether the effect `is_clear`
-    of rounding, and of chance when it is one `among` so many."""
-    name, columns = trial.judged_on, effect_columns(edited, baseline, trial)
-    changes = _changes(edited, baseline, name)
-    rounding = ROUNDING * np.nanmean(np.abs(baseline[name]))
+        columns |= {f"mean_{name}": float(np.nanmean(edited[name])) for name in judged}
+    rounding = ROUNDING * np.abs(unedited[main]).mean()
     is_clear = excludes_zero(columns) and abs(columns["effect"]) > rounding
     if is_clear and among > 1:
-        is_clear = abs(t_statistic(changes)) > critical_t(len(changes), ALPHA / among)
-    failed = int(np.isfinite(baseline[name]).sum()) - len(changes)
-    return columns | {"is_clear": bool(is_clear), "failed": failed}
+        is_clear = differs(unedited[main][ran], edited[main][ran], ALPHA / among)
+    return columns | {"is_clear": bool(is_clear), "failed": int((~ran).sum())}
 
 
 def excludes_zero(row: Any) -> bool:
@@ -50,15 +54,13 @@ def excludes_zero(row: Any) -> bool:
 
 
 def effect_text(row: Any) -> str:
-    """For a table, from a row of `tested_columns`."""
+    """For a table, from a row of `effect_columns`."""
     failed = f" ({row['failed']:.0f} failed)" if row["failed"] else ""
     return with_interval(row, "effect", 3) + failed
 
 
-def failure_text(deed: str, row: Any, seeds: object, others: int) -> str:
+def failure_text(deed: str, failed: float, seeds: object, others: int = 0) -> str:
     """Of an edit under which episodes failed, and of how many `others` did the same."""
     also = f", and some fail under {others} more" if others else ""
-    return (
-        f"{deed} makes {row['failed']:.0f} of {seeds} episodes fail or reach NaN{also}. Effects "
-        "are measured on the other episodes."
-    )
+    said = f"{deed} makes {failed:.0f} of {seeds} episodes fail or reach NaN{also}."
+    return said if failed == seeds and not others else f"{said} Effects leave those episodes out."

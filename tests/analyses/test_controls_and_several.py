@@ -14,7 +14,7 @@ from hookedmesa import (
     ablate,
     evaluate,
 )
-from hookedmesa.analyses.ablate.targets import random_sets
+from hookedmesa.analyses.ablate.run import random_sets
 from tests.helpers import cli, cli_json, normal
 from tests.networks import policy_of, walk
 

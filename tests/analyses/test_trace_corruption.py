@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hookedmesa import HookedMesaPolicy, InputError, rollout
-from hookedmesa.analyses.trace.corruption import corruption_of
+from hookedmesa.analyses.trace.restoring import corruption_of
 from hookedmesa.episodes.trial import prepare
 from hookedmesa.policy.encoder import ObservationEncoder
 from tests.networks import policy_of, walk

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from hookedmesa.analyses.common import by_name, by_policy, table_of
 from hookedmesa.analyses.effects import effect_text, excludes_zero, failure_text
-from hookedmesa.analyses.several import by_name, by_policy
 from hookedmesa.envs.recorded import NAME as RECORDING
 from hookedmesa.reports.canvas import (
     GREY,
@@ -19,7 +19,7 @@ from hookedmesa.reports.canvas import (
     Figures,
     bars,
     legend_below,
-    sheet,
+    panels,
     span_at_least,
 )
 from hookedmesa.reports.document import (
@@ -54,26 +54,25 @@ def _chance_range(row: Any) -> str:
 
 
 def _as_large(row: Any) -> str:
-    return f"{row['controls_as_large']:.0f} of {row['controls']:.0f}" if _has_controls(row) else "-"
+    return f"{row['controls_as_large']:.0f} of {row['controls']:.0f}" if _has_controls(row) else ""
 
 
-def _evidence(runs: Mapping[str, pd.DataFrame], readout: str) -> list[Block]:
+def _evidence(runs: Mapping[str, pd.DataFrame], readout: object) -> list[Block]:
     """One table for any number of policies, by their names."""
-    each, total = max(SHOWN // len(runs), 1), sum(map(len, runs.values()))
+    total = sum(map(len, runs.values()))
     rows = [
-        (name, row["target"], effect_text(row), _as_large(row))
+        {"policy": name, "ablated": row["target"], f"change in {readout} [95%]": effect_text(row)}
+        | {"controls as large": _as_large(row)}
         for name, run in runs.items()
-        for row in run.head(each).to_dict("records")
+        for row in run.head(max(SHOWN // len(runs), 1)).to_dict("records")
     ]
-    header = ("policy", "ablated", f"change in {readout} [95%]", "controls as large")
-    has_controls = any("controls" in run for run in runs.values())
-    kept = slice(0 if len(runs) > 1 else 1, 4 if has_controls else 3)
-    terms = {"controls": "random ones of the same size, ablated in the same way"}
-    terms = (terms if has_controls else {}) | meanings(readout)
+    terms = meanings(readout)
+    if any(row["controls as large"] for row in rows):
+        terms = {"controls": "random ones of the same size, ablated in the same way"} | terms
     title = f"The largest {len(rows)} of {total:,}" if total > len(rows) else ""
-    blocks = [table(title, header[kept], [row[kept] for row in rows], terms)]
+    shown = table_of(title, rows, terms)
     caution = "Each interval is for one ablation, so the largest of many tends to be overstated."
-    return [*blocks, Block("note", caution)] if total > len(runs) else blocks
+    return [shown, Block("note", caution)] if total > len(runs) else [shown]
 
 
 @dataclass(frozen=True, repr=False)
@@ -100,11 +99,8 @@ class AblationResult(Result):
     def _labelled(self) -> pd.DataFrame:
         """The targets that were run, with each channel's name after its number."""
         run = self.cells.dropna(subset="failed")
-        if "name" not in run:
-            return run
-        return run.assign(
-            target=run["target"] + (" (" + run["name"].astype("string") + ")").fillna("")
-        )
+        names = (" (" + run["name"].astype("string") + ")").fillna("") if "name" in run else ""
+        return run.assign(target=run["target"] + names)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"ablation.csv": self.cells}
@@ -112,27 +108,21 @@ class AblationResult(Result):
     def findings(self) -> dict[str, object]:
         return {"baseline": self.baseline, "attribution_agreement": self.attribution_agreement}
 
+    def _deed(self, row: Any) -> str:
+        place = "" if row["layer"].startswith("input") else f" of {row['layer']}"
+        return DEEDS[row["method"]].format(row["target"] + place)
+
     @property
     def sentence(self) -> str:
-        settings: Any = self.run.settings
-
-        def deed(row: Any) -> str:
-            place = "" if row["layer"].startswith("input") else f" of {row['layer']}"
-            return DEEDS[settings["method"]].format(row["target"] + place)
-
-        targets, rows, said = len(self.cells), self._labelled.to_dict("records"), []
-        first, failing = (
-            rows[0],
-            sorted((r for r in rows if r["failed"]), key=lambda r: -r["failed"]),
-        )
-        if failing:
-            said.append(
-                failure_text(deed(failing[0]), failing[0], settings["seeds"], len(failing) - 1)
-            )
+        rows, said = self._labelled.to_dict("records"), []
+        first, worst = rows[0], max(rows, key=lambda row: row["failed"])
+        if worst["failed"]:
+            seeds, others = self.run.settings["seeds"], sum(row["failed"] > 0 for row in rows) - 1
+            said.append(failure_text(self._deed(worst), worst["failed"], seeds, others))
         if not np.isnan(first["effect"]):
             change = f"by {with_interval(first, 'effect', 3)}, from {amounts(self.baseline)[0]}"
             most = f": the largest effect of {len(rows):,}" if len(rows) > 1 else ""
-            said.append(f"{deed(first)} changes {settings['readout']} {change}{most}.")
+            said.append(f"{self._deed(first)} changes {first['readout']} {change}{most}.")
             if most and excludes_zero(first) and not first["is_clear"]:
                 said.append("Among so many, that could be chance.")
             elif not first["is_clear"]:
@@ -143,13 +133,14 @@ class AblationResult(Result):
                 said.append(f"{counts}, {first['controls_as_large']:.0f} did as much.")
             kind = "sets" if first["target"].startswith(("unit", "channel")) else "directions"
             said.append(f"Random {kind} give {_chance_range(first)}.")
-        if (clear := next((row for row in rows if row["is_clear"]), first)) is not first:
+        clear = next((row for row in rows if row["is_clear"]), first)
+        if clear is not first:
             effect = with_interval(clear, "effect", 3)
             said.append(f"The largest clear effect is {effect}, for {clear['target']}.")
-        if targets > len(rows):
+        if len(self.cells) > len(rows):
             said.append(
-                f"The other {targets - len(rows):,} of {targets:,} were not run: they move the "
-                "action less on sampled states, and may still matter."
+                f"The other {len(self.cells) - len(rows):,} of {len(self.cells):,} were not run: "
+                "they move the action less on sampled states, and may still matter."
             )
         return " ".join(said)
 
@@ -176,7 +167,7 @@ class AblationResult(Result):
         return blocks
 
     def describe(self) -> list[Block]:
-        evidence = _evidence({"": self._labelled}, str(self.run.settings["readout"]))
+        evidence = _evidence({"": self._labelled}, self.run.settings["readout"])
         rest = as_detail(self.full_tables())
         return [Block("lead", self.sentence), *evidence, *provenance(self.run), *rest]
 
@@ -199,32 +190,18 @@ class AblationResult(Result):
         return [Suggestion(purpose, "ablate", options=(*options, "--seed-start", fresh))]
 
     def draw(self, name: str) -> "Figure":
-        run, settings, baseline = self._labelled, self.run.settings, self.baseline
-        shown, has_scatter = run.head(LISTED), len(run) > 2
-        heights = [0.9 + 0.26 * len(shown), 2.4][: 2 if has_scatter else 1]
-        figure = sheet(sum(heights) + 1)
-        figure.suptitle(f"{name}: {settings['method']} ablation at {settings['layer']}")
-        effects, *rest = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
-        bars(effects, shown["target"], shown, "effect")
-        effects.axvline(0, color=GREY, linewidth=0.6)
-        if "controls" in run:
-            ends, places = (
-                (shown["control_lowest"], shown["control_highest"]),
-                np.arange(len(shown)),
-            )
-            effects.hlines(
-                places + 0.25, *ends, ORANGE, linewidth=4, label="range of random controls"
-            )
+        shown, settings = self._labelled.head(LISTED), self.run.settings
+        title = f"{name}: {settings['method']} ablation at {settings['layer']}"
+        figure, [axes] = panels(height=1.6 + 0.26 * len(shown), title=title)
+        bars(axes, shown["target"], shown, "effect")
+        axes.axvline(0, color=GREY, linewidth=0.6)
+        if "controls" in shown:
+            spans = np.arange(len(shown)) + 0.25, shown["control_lowest"], shown["control_highest"]
+            axes.hlines(*spans, ORANGE, linewidth=4, label="range of random controls")
             legend_below(figure)
-        effects.set(xlabel=f"change in {settings['readout']}, from {amounts(baseline)[0]}")
-        span_at_least(effects, "x", baseline)
-        for axes in rest:
-            axes.scatter(run["attribution"], run["effect"].abs(), 12)
-            axes.set(xlabel="change in the action (attribution)", ylabel="size of the real effect")
-            axes.set_ylim(0, max(axes.get_ylim()[1], abs(baseline) / 20))
+        axes.set(xlabel=f"change in {settings['readout']}, from {amounts(self.baseline)[0]}")
+        span_at_least(axes, "x", self.baseline)
         return figure
-
-    MOST_TOLD = 3
 
     def figures(self) -> Figures:
         return {"ablation": partial(self.draw, self.run.policies[0].name)}
@@ -239,47 +216,45 @@ class Ablations(Result):
     each: tuple[AblationResult, ...]
 
     @property
-    def _named(self) -> dict[str, AblationResult]:
-        return by_name(self.each)
-
-    @property
     def cells(self) -> pd.DataFrame:
-        return by_policy({name: own.cells for name, own in self._named.items()})
+        return by_policy({name: own.cells for name, own in by_name(self.each).items()})
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"ablation.csv": self.cells}
 
     def findings(self) -> dict[str, object]:
-        return {"each": [{"policy": name} | own.findings() for name, own in self._named.items()]}
+        return {
+            "each": [{"policy": name} | own.findings() for name, own in by_name(self.each).items()]
+        }
 
     def describe(self) -> list[Block]:
-        named, readout = self._named, str(self.each[0].run.settings["readout"])
+        named, readout = by_name(self.each), self.each[0].run.settings["readout"]
+        runs = {name: own._labelled for name, own in named.items()}
         lead = " ".join(f"{name}: {own.sentence}" for name, own in named.items())
         if len(named) > MOST_TOLD:
-            ran = [own._labelled for own in self.each]
-            clear, failing = (sum(run[c].any() for run in ran) for c in ("is_clear", "failed"))
+            clear, failing = (
+                sum(r[c].any() for r in runs.values()) for c in ("is_clear", "failed")
+            )
             lead = f"In {clear} of {len(named)} policies, an ablation clearly changes {readout}."
             if failing:
                 lead += f" In {failing}, one makes episodes fail or reach NaN."
-            if unrun := len(self.cells) - sum(map(len, ran)):
+            if unrun := self.cells["failed"].isna().sum():
                 lead += f" {unrun:,} of the {len(self.cells):,} targets were not run."
-        evidence = _evidence({name: own._labelled for name, own in named.items()}, readout)
-        note = "Units are numbered as each policy has them, and are not matched between policies."
-        has_units = not self.cells["layer"].str.startswith("input").all()
-        rest = [
-            block
-            for name, own in named.items()
-            for block in (Block("heading", name), Block("text", own.sentence), *own.full_tables())
-        ]
-        notes = [Block("note", note)] if has_units else []
-        return [Block("lead", lead), *evidence, *notes, *provenance(self.run), *as_detail(rest)]
+        blocks = [Block("lead", lead), *_evidence(runs, readout)]
+        if not self.cells["layer"].str.startswith("input").all():
+            note = "Each policy numbers its own units, which are not matched between policies."
+            blocks.append(Block("note", note))
+        blocks += provenance(self.run)
+        for name, own in named.items():
+            opening = [Block("heading", name), Block("text", own.sentence)]
+            blocks += as_detail([*opening, *own.full_tables()])
+        return blocks
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
-        each = (own.suggestions() for own in self.each)
         return [
             found._replace(purpose=f"{found.purpose}, in {name}", policies=(place,))
-            for place, (name, own) in enumerate(zip(self._named, each, strict=True))
-            for found in own
+            for place, (name, own) in enumerate(by_name(self.each).items())
+            for found in own.suggestions()
         ][:1]
 
     @property
@@ -287,5 +262,5 @@ class Ablations(Result):
         return [each for own in self.each for each in own.replays]
 
     def figures(self) -> Figures:
-        named = enumerate(self._named.items(), 1)
+        named = enumerate(by_name(self.each).items(), 1)
         return {f"ablation-{n}": partial(own.draw, name) for n, (name, own) in named}

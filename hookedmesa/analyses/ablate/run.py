@@ -1,54 +1,210 @@
-"""Running the ablations."""
+"""What can be ablated, random controls of the same size, and running them."""
 
-from collections.abc import Sequence
-from typing import Unpack
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from hookedmesa.analyses.ablate.result import AblationResult, Ablations
-from hookedmesa.analyses.ablate.targets import Ablation, Targets
-from hookedmesa.analyses.channels import METHODS
-from hookedmesa.analyses.common import describe_run, listed
-from hookedmesa.analyses.directions import DirectionSource
-from hookedmesa.analyses.effects import tested_columns
-from hookedmesa.analyses.several import joined_runs
+from hookedmesa.analyses.channels import METHODS, Channels, stand_in
+from hookedmesa.analyses.common import describe_run, joined_runs, listed, site_to_edit
+from hookedmesa.analyses.directions import Directions, DirectionSource
+from hookedmesa.analyses.effects import (
+    effect_columns,
+    run_edits,
+)
 from hookedmesa.analyses.watch.playback import ShownAgent
 from hookedmesa.analyses.watch.replays import Replays, Scores, by_seed, each_alone, edited_replays
-from hookedmesa.episodes.sweep import sweep
+from hookedmesa.directions.basis import Basis
+from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
-from hookedmesa.errors import InputError, check_count, option, unknown_name
+from hookedmesa.errors import InputError, NotFiniteError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.edits import Replace
-from hookedmesa.interventions.intervention import Intervened
+from hookedmesa.interventions.donors import Constant, Resample
+from hookedmesa.interventions.edits import Replace, ReplaceSubspace
+from hookedmesa.interventions.intervention import Intervened, Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import OBSERVATION
 from hookedmesa.stats.bootstrap import mean_with_interval
 from hookedmesa.stats.ratios import Estimate
 
-DEFAULT_CONTROLS = 19
-MAX_CONTROLS = 199
-MAX_TARGETS = 4096
+MAX_CONTROLS, MAX_TARGETS = 199, 4096
+# Of the states on which targets are ranked.
+FEWEST_STATES, MOST_STATES = 128, 1024
 Units = Sequence[int | Sequence[int]]
 
 
-def _chosen(
-    targets: Targets, units: Units | None, directions: Sequence[DirectionSource], top: int | None
-) -> list[Ablation]:
-    if units is None and not directions:
-        if top is None and len(targets.every) > MAX_TARGETS:
-            raise InputError(
-                f"There are {len(targets.every):,} things to ablate, and the limit is "
-                f"{MAX_TARGETS:,}. Pass {option('units')} or {option('top', 'N')}."
-            )
-        return targets.each()
-    count = len(directions) + (0 if units is None else len(units))
-    check_count("The number of things to ablate", count, 1, MAX_TARGETS)
-    sets = {each.name: each for each in map(targets.units, () if units is None else units)}
-    found = [targets.find(source) for source in directions]
-    names = distinct([name for name, _ in found])
-    return [*sets.values(), *map(targets.subspace, names, (basis for _, basis in found))]
+class Ablation(NamedTuple):
+    """It removes `members`, which are units or channels; or else a subspace of this `rank`."""
+
+    name: str
+    arm: list[Intervention]
+    members: Sequence[int | str] = ()
+    rank: int = 0
+
+
+def random_sets(own: Sequence[int], pool: Sequence[int], count: int) -> list[list[int]]:
+    """Up to `count` different ones as large as `own`, from the rest of `pool` as far as it goes."""
+    taken, random, found = set(own), np.random.default_rng(0), list[list[int]]()
+    # A narrow layer has fewer sets than are asked for, and a whole layer has none.
+    for _ in range(20 * count if len(own) < len(pool) else 0):
+        others_first = sorted(random.permutation(pool).tolist(), key=taken.__contains__)
+        members = sorted(others_first[: len(own)])
+        if members not in found:
+            found.append(members)
+        if len(found) == count:
+            break
+    return found
+
+
+class Targets:
+    """The units and directions of one site of a policy, or the channels of its observation.
+
+    What replaces them comes from its episodes on `fitting`.
+    """
+
+    def __init__(
+        self,
+        policy: HookedMesaPolicy,
+        layer: str | None,
+        channels: bool,
+        method: str,
+        fitting: Trial,
+        against: PolicySource = None,
+    ) -> None:
+        self.policy, self.method = policy, method
+        self.of_channels = channels or layer == OBSERVATION
+        if self.of_channels and layer not in (None, OBSERVATION):
+            raise InputError(f"Pass {option('channels')} or {option('layer')}, not both.")
+        inputs = [policy.site(name) for name in policy.input_sites(OBSERVATION)]
+        widest = max(inputs, key=lambda site: site.size)
+        self.site = widest if self.of_channels else site_to_edit(policy, layer)
+        self.finder = Directions(policy, self.site, fitting, against)
+        self._noun = "channel" if self.of_channels else "unit"
+        self._input_sites, self._donors = inputs, dict[str, Constant | Resample]()
+
+    @cached_property
+    def channels(self) -> Channels:
+        return Channels(self.finder.states.obs, self.policy, self.finder.trial.env.channel_names)
+
+    @cached_property
+    def every(self) -> dict[int | str, str | None]:
+        """Each unit or channel, with its name if it has one."""
+        return self.channels.each() if self.of_channels else dict.fromkeys(range(self.site.units))
+
+    @cached_property
+    def _site_donor(self) -> Constant | Resample:
+        return stand_in(self.finder.values, self.method)
+
+    def _channel_donor(self, key: str) -> Constant | Resample:
+        """One for each array, since arms that share a donor are run together."""
+        if key not in self._donors:
+            values = self.channels.as_site(key, self.channels.seen[key]).to(self.policy.device)
+            self._donors[key] = stand_in(values, self.method, self.channels.is_discrete(key))
+        return self._donors[key]
+
+    def _of_members(self, members: Sequence[int | str]) -> Ablation:
+        name = f"{self._noun}{'s' if members[1:] else ''} {'+'.join(map(str, members))}"
+        if not self.of_channels:
+            edit = Replace(list(map(int, members)))
+            return Ablation(name, [Intervention(self.site.name, edit, self._site_donor)], members)
+        found = self.channels
+        arm = [
+            Intervention(found.site(key).name, found.edit(key, mask), self._channel_donor(key))
+            for key, mask in found.select(members)[1].items()
+        ]
+        return Ablation(name, arm, members)
+
+    def units(self, units: int | Sequence[int]) -> Ablation:
+        """One unit or channel, or a set of them."""
+        given = list(units) if isinstance(units, Iterable) else [units]
+        try:
+            members = sorted(set(map(operator.index, given)))
+        except TypeError:
+            raise InputError(f"A {self._noun} is a whole number, unlike {units!r}.") from None
+        if not members:
+            raise InputError(f"A set of {self._noun}s is empty.")
+        for unit in () if self.of_channels else members:
+            check_count("The index of a unit", unit, 0, self.site.units - 1)
+        return self._of_members(members)
+
+    def find(self, source: DirectionSource) -> tuple[str, Basis]:
+        if self.of_channels and len(self._input_sites) > 1:
+            known = ", ".join(site.name for site in self._input_sites)
+            raise InputError(f"Name one key's site with {option('layer')}: {known}.")
+        return self.finder.find(source)
+
+    def subspace(self, name: str, basis: Basis) -> Ablation:
+        arm = [Intervention(self.site.name, ReplaceSubspace(basis), self._site_donor)]
+        return Ablation(name, arm, rank=basis.rank)
+
+    def chosen(self, units: Units | None, directions: Sequence[DirectionSource]) -> list[Ablation]:
+        """By default, each unit or channel alone."""
+        if units is None and not directions:
+            return [self._of_members([member]) for member in self.every]
+        sets = {each.name: each for each in map(self.units, () if units is None else units)}
+        found = [self.find(source) for source in directions]
+        names = distinct([name for name, _ in found])
+        return [*sets.values(), *map(self.subspace, names, (basis for _, basis in found))]
+
+    def controls(self, ablation: Ablation, count: int) -> list[Ablation]:
+        """Up to `count` different ones. Targets of one size share most of theirs, by name."""
+        width, rank = self.site.units, ablation.rank
+        if not rank:
+            pool = [member for member in self.every if isinstance(member, int)]
+            own = [member for member in ablation.members if isinstance(member, int)]
+            return list(map(self._of_members, random_sets(own, pool, count)))
+        draws = range(1, count + 1) if rank < width else ()
+        spans = (np.random.default_rng(n).normal(size=(width, rank)) for n in draws)
+        return [
+            self.subspace(f"random subspace {n} of rank {rank}", Basis.spanning(span))
+            for n, span in enumerate(spans)
+        ]
+
+    @torch.no_grad()
+    def attributions(self, ablations: Sequence[Ablation], top: int) -> list[float]:
+        """How far each moves the action, on average over some states. Where that chooses the
+        `top`, there are as many states as cost no more than running those does."""
+        states, policy = self.finder.states, self.policy
+        count = len(states) * top // len(ablations) if top < len(ablations) else 0
+        order = torch.randperm(len(states), generator=torch.Generator().manual_seed(0))
+        rows = order[: min(max(count, FEWEST_STATES), MOST_STATES)]
+        obs, memory = states[rows].inputs(policy)
+        # An epsilon-greedy policy's logits hide most changes of its action values.
+        if not self.site.name.startswith("distribution"):
+            policy = policy.variant(distribution=None)
+
+        def tap(each: Intervention, value: Float[Tensor, "row ..."]) -> Float[Tensor, "row ..."]:
+            donor = each.donor
+            assert isinstance(donor, Constant | Resample)
+            new = donor.bank[rows.roll(1)] if isinstance(donor, Resample) else donor.value
+            donated = torch.as_tensor(new).to(value).expand_as(value)
+            return each.apply(self.policy.site(each.site), value, donated)
+
+        def outputs(arm: Sequence[Intervention]) -> Float[Tensor, "row output"]:
+            """The actions; or the logits less their mean, since a common shift chooses nothing."""
+            outcome = policy.run(obs, {each.site: partial(tap, each) for each in arm}, memory)
+            found = outcome.centre if policy.head.discrete else outcome.result
+            assert isinstance(found, Tensor)
+            found = found.flatten(1).nan_to_num(0, 0, 0)
+            return found - found.mean(1, keepdim=True) if policy.head.kind == "argmax" else found
+
+        unedited, moves = outputs([]), []
+        for each in ablations:
+            try:
+                moves.append(float((outputs(each.arm) - unedited).norm(dim=1).mean()))
+            except NotFiniteError:
+                moves.append(math.inf)
+        return moves
 
 
 def _control_columns(own: Scores, controls: Sequence[Scores]) -> dict[str, float]:
@@ -97,9 +253,9 @@ def _run(
             f"These need {len(random):,} random controls, and the limit is {MAX_TARGETS:,}. Lower "
             f"{option('controls', 'N')} or {option('top', 'N')}."
         )
-    arms = [*(each.arm for each in chosen), *random.values()]
-    [unedited] = sweep(policy, [[]], trial, label=f"Running {policy.info.name}")
-    runs = sweep(policy, arms, trial, tolerant=True, label="Ablating")
+    edits = [(f"without {each.name}", each.arm) for each in chosen]
+    edits += [(f"without {name}, a control,", arm) for name, arm in random.items()]
+    unedited, runs = baseline(policy, trial), run_edits(policy, edits, trial, "Ablating")
     changes = [run[readout] - unedited[readout] for run in runs]
     by_chance = dict(zip(random, changes[len(chosen) :], strict=True))
 
@@ -108,7 +264,7 @@ def _run(
         row: dict[str, object] = {"layer": arm[0].site, "target": name, "method": targets.method}
         row |= {"readout": readout, "attribution": attribution, "attribution_rank": place + 1}
         if place < top:
-            row |= tested_columns(runs[place], unedited, trial, among=len(chosen))
+            row |= effect_columns(runs[place], unedited, trial, among=len(chosen))
             row |= _control_columns(changes[place], [by_chance[c.name] for c in drawn[place]])
         if any(targets.every.values()):
             row["name"] = targets.every.get(members[0]) if len(members) == 1 else None
@@ -125,10 +281,9 @@ def _run(
         readout=readout,
         fit_seed_start=finder.trial.seeds[0],
     )
-    largest = int(table.index[0])
-    replays = _replays(policy, chosen[largest], trial, unedited[readout], runs[largest][readout])
-    mean = float(np.nanmean(unedited[readout]))
-    return AblationResult(described, table.reset_index(drop=True), mean, replays)
+    largest, before = int(table.index[0]), unedited[readout]
+    replays = _replays(policy, chosen[largest], trial, before, runs[largest][readout])
+    return AblationResult(described, table.reset_index(drop=True), float(before.mean()), replays)
 
 
 def ablate(
@@ -140,7 +295,7 @@ def ablate(
     channels: bool = False,
     method: str = "mean",
     top: int | None = None,
-    controls: int = DEFAULT_CONTROLS,
+    controls: int = 19,
     against: PolicySource = None,
     **options: Unpack[TrialOptions],
 ) -> AblationResult | Ablations:
@@ -170,7 +325,8 @@ def ablate(
     check_count("The number of controls", controls, 0, MAX_CONTROLS)
     directions = [directions] if isinstance(directions, str) else list(directions)
     sources, plans = listed(policy), list[tuple[Targets, Trial]]()
-    is_chosen = units is not None or bool(directions)
+    if units is None and not directions:
+        controls = 0
     # A recording scores agreement with the first of its policies, so each needs its own.
     for group in [sources] if options.get("observations") is None else [[s] for s in sources]:
         trial, policies = prepare(group, options)
@@ -181,7 +337,8 @@ def ablate(
     while plans:
         # Each holds its policy's states once it has run, so it is let go.
         targets, trial = plans.pop(0)
-        ablations = _chosen(targets, units, directions, top)
-        count = controls if is_chosen else 0
-        results.append(_run(targets, ablations, trial, top or len(ablations), count))
+        ablations = targets.chosen(units, directions)
+        count = min(top or len(ablations), len(ablations))
+        check_count(f"Without {option('top')}, the number of ablations", count, 1, MAX_TARGETS)
+        results.append(_run(targets, ablations, replace(trial, notes=[]), count, controls))
     return results[0] if len(results) == 1 else Ablations(joined_runs(results), tuple(results))

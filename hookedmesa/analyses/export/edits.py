@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from hookedmesa.analyses.ablate.targets import Targets
+from hookedmesa.analyses.ablate.run import Targets
 from hookedmesa.analyses.channels import ReplaceValues
 from hookedmesa.analyses.directions import Directions, DirectionSource
-from hookedmesa.analyses.steer.run import check_strengths, dose, single_direction, unit_length
+from hookedmesa.analyses.steer import check_strengths, dose, single_direction, unit_length
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.sources import PolicySource

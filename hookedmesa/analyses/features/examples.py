@@ -1,29 +1,99 @@
-"""The observations at which each feature is strongest, as a table and as pictures."""
+"""The observations at which each feature is strongest: finding, listing and drawing them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Shaped
+import torch
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from hookedmesa.analyses.features.watching import EXAMPLES, Example
+from hookedmesa.directions.dictionary import Dictionary
 from hookedmesa.envs.observed import is_image, labelled_channels, vectors
+from hookedmesa.envs.protocol import Batch
+from hookedmesa.episodes.runner import Move
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.episodes.watchers import Watcher
 from hookedmesa.policy.sites import Site, image_unit_axis
-from hookedmesa.policy.trees import Rows, leaves
+from hookedmesa.policy.step import Step
+from hookedmesa.policy.trees import Rows, leaves, mapped, take
 from hookedmesa.reports.canvas import PINK, Figures, on_one_scale, panels, sheet
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-SHOWN, DRAWN_CHANNELS = 8, 24
+EXAMPLES, SHOWN, DRAWN_CHANNELS = 5, 8, 24
+# Examples come from this many of the first episodes.
+EXAMPLE_EPISODES = 256
+_CODES_AT_ONCE = 2**22
 # How many deviations from its usual value make a channel worth naming.
 UNUSUAL = 1.0
-_COLUMNS = Example._fields[:-1]
+
+
+def in_parts(values: Float[Tensor, "row place unit"], features: int) -> tuple[Tensor, ...]:
+    return tuple(values.split(1 + _CODES_AT_ONCE // (values.shape[1] * max(1, features))))
+
+
+class Example(NamedTuple):
+    """`place` counts an image's positions row by row, or a sequence's tokens."""
+
+    feature: int
+    activation: float
+    seed: int
+    step: int
+    place: int
+    obs: Rows
+
+
+class TopStates(Watcher):
+    """For a single arm: the steps that excite each feature most, one to an episode."""
+
+    def __init__(self, site: Site, dictionary: Dictionary, trial: Trial) -> None:
+        self.site, self.sites, self.dictionary = site, [site.name], dictionary
+        self.seeds = trial.seeds[:EXAMPLE_EPISODES]
+        # For each episode and feature: its highest activation, and that one's step and place.
+        self._peaks = torch.zeros(len(self.seeds), dictionary.size)
+        self._steps, self._places = torch.zeros(2, *self._peaks.shape, dtype=torch.int64)
+        # The observations of the leaders, by step and episode.
+        self._seen: dict[int, Rows] = {}
+
+    def _leaders(self) -> tuple[Int[Tensor, " leader"], Int[Tensor, " leader"]]:
+        """Episodes and features. The sort is stable, so that a step never wins its place back."""
+        peaks, rows = self._peaks.T.sort(dim=1, descending=True, stable=True)
+        features, ranks = (peaks[:, :EXAMPLES] > 0).nonzero(as_tuple=True)
+        return rows[features, ranks], features
+
+    def before(self, step: Step, move: Move, batch: Batch) -> None:
+        watched = (step.running & (step.rows < len(self.seeds))).nonzero()[:, 0]
+        if not len(watched):
+            return
+        parts = in_parts(self.site.by_unit(move.kept[self.site.name])[watched], len(self._peaks.T))
+        rows = step.rows[watched].cpu()
+        found = [self.dictionary.encode(part).max(dim=1) for part in parts]
+        peaks, places = (torch.cat(column).cpu() for column in zip(*found, strict=True))
+        lower = peaks.float() <= self._peaks[rows]
+        self._peaks[rows] = self._peaks[rows].where(lower, peaks.float())
+        self._places[rows] = self._places[rows].where(lower, places)
+        self._steps[rows] = self._steps[rows].where(lower, step.number)
+
+        leaders = self._leaders()
+        wanted = set((self._steps[leaders] * EXAMPLE_EPISODES + leaders[0]).unique().tolist())
+        self._seen = {key: obs for key, obs in self._seen.items() if key in wanted}
+        for row, index in zip(rows.tolist(), watched.tolist(), strict=True):
+            if (key := step.number * EXAMPLE_EPISODES + row) in wanted:
+                self._seen[key] = mapped(lambda p: p.to("cpu", copy=True), take(step.obs, [index]))
+
+    def examples(self) -> list[Example]:
+        """By feature, counted from 1, and then by falling activation."""
+        at, found = self._leaders(), []
+        columns = *at, self._peaks[at], self._steps[at], self._places[at]
+        for row, feature, peak, step, place in zip(*(c.tolist() for c in columns), strict=True):
+            obs = self._seen[step * EXAMPLE_EPISODES + row]
+            found.append(Example(feature + 1, peak, self.seeds[row], step, place, obs))
+        return found
 
 
 def _as_picture(frame: Shaped[Tensor, "..."]) -> Float[np.ndarray, "height width *colour"]:
@@ -35,38 +105,29 @@ def _as_picture(frame: Shaped[Tensor, "..."]) -> Float[np.ndarray, "height width
     return values.numpy()
 
 
-@dataclass(frozen=True)
 class Gallery:
-    """`usual` and `deviation` are those of each channel that is no part of an image. `places` is
-    the site's shape without its units."""
+    """The `examples`, beside the `visited` observations that say what is usual."""
 
-    examples: list[Example]
-    channels: list[str]
-    usual: Float[np.ndarray, " channel"]
-    deviation: Float[np.ndarray, " channel"]
-    places: tuple[int, ...]
-
-    @staticmethod
-    def of(
-        examples: list[Example], site: Site, visited: Rows, names: Sequence[str] | None
-    ) -> "Gallery":
-        values = np.ma.masked_invalid(vectors(visited))
-        usual, deviation = values.mean(axis=0).filled(np.nan), values.std(axis=0).filled(0)
-        scale = np.where(deviation > 0, deviation, 1)
-        labels = [label for label, _ in labelled_channels(visited, names).values()]
-        places = tuple(np.delete(site.shape, site.unit_axis).tolist()) if site.shape else ()
-        return Gallery(examples, labels, usual, scale, places)
+    def __init__(
+        self, examples: list[Example], site: Site, visited: Rows, names: Sequence[str] | None
+    ) -> None:
+        self.examples, values = examples, np.ma.masked_invalid(vectors(visited))
+        self.channels = [label for label, _ in labelled_channels(visited, names).values()]
+        self._usual, deviation = values.mean(axis=0).filled(np.nan), values.std(axis=0).filled(0)
+        self._deviation = np.where(deviation > 0, deviation, 1)
+        self._places = np.delete(site.shape, site.unit_axis) if site.shape else ()
 
     def by_feature(self) -> dict[int, list[Example]]:
         return {key: list(own) for key, own in groupby(self.examples, lambda each: each.feature)}
 
     def table(self) -> pd.DataFrame:
+        observed = [f"obs: {channel}" for channel in self.channels]
         rows = [(*each[:-1], *vectors(each.obs)[0]) for each in self.examples]
-        return pd.DataFrame(rows, columns=[*_COLUMNS, *(f"obs: {c}" for c in self.channels)])
+        return pd.DataFrame(rows, columns=[*Example._fields[:-1], *observed])
 
     def _scores(self, examples: list[Example]) -> Float[np.ndarray, "example channel"]:
         values = np.vstack([vectors(each.obs) for each in examples])
-        scores = (values - self.usual) / self.deviation
+        scores = (values - self._usual) / self._deviation
         return np.asarray(np.nan_to_num(scores, posinf=1e6, neginf=-1e6))
 
     def traits(self, examples: list[Example]) -> str:
@@ -98,9 +159,9 @@ class Gallery:
         """A ring marks about where a convolution's feature peaked, on the last plane."""
         frame = leaves(example.obs)[part][0]
         axes.imshow(picture, cmap="gray", vmin=0, vmax=1)
-        if len(self.places) == 2 and frame.ndim == 3:
+        if len(self._places) == 2 and frame.ndim == 3:
             height, width = np.delete(frame.shape, image_unit_axis(tuple(frame.shape)))
-            row, column = (np.array(divmod(example.place, self.places[1])) + 0.5) / self.places
+            row, column = (np.array(divmod(example.place, self._places[1])) + 0.5) / self._places
             x, y = picture.shape[1] - (1 - column) * width, row * height
             axes.scatter([x - 0.5], [y - 0.5], 200, "none", edgecolors=PINK, linewidths=2)
 
@@ -119,13 +180,10 @@ class Gallery:
         return figure
 
     def figures(self) -> Figures:
-        shown = dict(list(self.by_feature().items())[:SHOWN])
-        if not shown:
-            return {}
-        drawn: Figures = (
-            {"feature-states": lambda: self._draw_states(shown)} if self.channels else {}
-        )
-        images = [n for n, part in enumerate(leaves(self.examples[0].obs)) if is_image(part)]
-        if images:
+        shown, drawn = dict(list(self.by_feature().items())[:SHOWN]), Figures()
+        if shown and self.channels:
+            drawn["feature-states"] = lambda: self._draw_states(shown)
+        parts = leaves(self.examples[0].obs) if shown else []
+        if images := [number for number, part in enumerate(parts) if is_image(part)]:
             drawn["feature-frames"] = lambda: self._draw_frames(shown, images[0])
         return drawn

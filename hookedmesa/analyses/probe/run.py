@@ -1,35 +1,238 @@
-"""Probing policies on their own episodes."""
+"""Fitting probes on the sites of policies, along their own episodes."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Unpack
+from functools import cache, partial
+from typing import NamedTuple, Unpack
 
+import numpy as np
 import pandas as pd
+import torch
+from jaxtyping import Float, Shaped
 from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d
 
 from hookedmesa.analyses.common import describe_run, listed, site_to_edit
 from hookedmesa.analyses.probe.concepts import Concepts, TargetSource, probe_direction
-from hookedmesa.analyses.probe.fitting import MOST_FEATURES, Prober, is_pooled
 from hookedmesa.analyses.probe.result import NextStep, ProbeResult, next_steps
 from hookedmesa.directions.basis import Basis
-from hookedmesa.directions.probes import unshared
-from hookedmesa.directions.targets import split_of
+from hookedmesa.directions.probes import (
+    chance,
+    classify,
+    control_task,
+    fit_nonlinear,
+    fit_probes,
+    standardised,
+    unshared,
+    whitened,
+)
+from hookedmesa.directions.targets import Target, split_of
 from hookedmesa.episodes.rollout import record
+from hookedmesa.episodes.states import States, activations_at, states_along
 from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.formats.sources import PolicySource, load_agent
-from hookedmesa.policy.controllers import Controller
+from hookedmesa.policy.controllers import Controller, UsersController
+from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
-from hookedmesa.policy.sites import MEMORY, Site
+from hookedmesa.policy.sites import MEMORY, NORMALIZED, OBSERVATION, Site
 from hookedmesa.policy.trees import leaves
+from hookedmesa.policy.variants import untrained_like
+from hookedmesa.progress import track
+from hookedmesa.stats.bootstrap import interval
+from hookedmesa.stats.ratios import Estimate
 
-MAX_PROBE_SEEDS = 1024
-MAX_TARGETS = 256
-Wanted = Mapping[str, TargetSource] | Sequence[str] | str | None
+MAX_PROBE_SEEDS, MAX_TARGETS = 1024, 256
+OVERFIT_ABOVE, SHUFFLED_ABOVE = 0.15, 0.05
+# A site with more values than this is averaged over neighbouring positions.
+MOST_FEATURES = 1024
+HELD_BYTES = 2**27
+Sources = Mapping[str, TargetSource]
+Wanted = Sources | Sequence[str] | str | None
+Row = dict[str, object]
+# The estimate, and then one for each resample of the test episodes.
+Draws = Float[np.ndarray, " draw"]
+Features = Float[np.ndarray, "row feature"]
+Fits = Mapping[str, "Fit"]
+NOT_FITTED = np.array([np.nan])
 
 
-def _by_name(targets: Wanted) -> dict[str, TargetSource] | None:
+class Fit(NamedTuple):
+    """The probes of one target at one site. `accuracy` is for classes."""
+
+    r2_train: float = np.nan
+    r2_shuffled: float = np.nan
+    r2: Draws = NOT_FITTED
+    accuracy: Draws = NOT_FITTED
+    nonlinear: Draws = NOT_FITTED
+    control: Draws = NOT_FITTED
+
+
+def _is_pooled(site: Site) -> bool:
+    return site.size > max(MOST_FEATURES, site.units)
+
+
+def _features_of(site: Site, values: Shaped[Tensor, "row ..."]) -> Float[Tensor, "row feature"]:
+    if not _is_pooled(site):
+        return values.reshape(len(values), -1).cpu()
+    places, units_first = max(1, MOST_FEATURES // site.units), values.movedim(site.unit_axis, 1)
+    if units_first.ndim == 4:
+        return adaptive_avg_pool2d(units_first, math.isqrt(places)).flatten(1).cpu()
+    return adaptive_avg_pool1d(units_first.flatten(2), places).flatten(1).cpu()
+
+
+def _finite(features: Float[Tensor, "row feature"]) -> Float[Tensor, "row more"]:
+    """A reading that is NaN or infinite becomes the mean, and is flagged in a column of its own."""
+    if (finite := features.isfinite()).all():
+        return features
+    mean = features.where(finite, torch.nan).nanmean(dim=0).nan_to_num()
+    flags = torch.cat([features.isnan(), features.isposinf(), features.isneginf()], dim=1)
+    return torch.cat([features.where(finite, mean), flags[:, flags.any(dim=0)]], dim=1)
+
+
+def _each_site(
+    policy: HookedMesaPolicy, states: States, sites: Sequence[Site]
+) -> Iterator[Features]:
+    """One pass gives as many of them as can be held."""
+    widest = max((min(site.size, max(MOST_FEATURES, site.units)) for site in sites), default=1)
+    at_once = max(1, HELD_BYTES // (4 * widest * len(states)))
+    for first in range(0, len(sites), at_once):
+        group = {site.name: partial(_features_of, site) for site in sites[first : first + at_once]}
+        found = activations_at(policy, states, group)
+        yield from (_finite(found.pop(name)).numpy() for name in group)
+
+
+class Prober:
+    """The steps of one agent's episodes, with their targets and their split."""
+
+    def __init__(
+        self, concepts: Concepts, wanted: Sources | None, outcome: bool, nonlinear: bool
+    ) -> None:
+        env, notes = concepts.env, concepts.notes
+        self.episodes, self.nonlinear = concepts.episodes, nonlinear
+        sources = dict(wanted or {name: name for name in concepts.defaults})
+        self.specs = {name: spec for name, spec in sources.items() if isinstance(spec, str)}
+        self._named = [name for name, spec in self.specs.items() if spec not in concepts.defaults]
+        if outcome and (ending := env.probing.outcome) is not None:
+            sources[ending.name] = lambda episodes: episodes.readouts[ending.readout]
+            notes.append(ending.caveat)
+        self.split = split_of(self.episodes, env)
+        self.targets, constant = dict[str, Target](), []
+        for name, source in sources.items():
+            target = concepts.target(source, name)
+            split = self.split.only(target.known)
+            if split.is_constant(target.values):
+                constant.append(name)
+                continue
+            self.targets[name] = target
+            if target.labels is not None and (lone := unshared(target.labels, split)):
+                notes.append(
+                    f"The training and the test episodes do not share {lone} of the classes of "
+                    f"{name}, so its accuracy leaves those out."
+                )
+        where = "over the training or the test episodes"
+        if constant and (wanted or not self.targets):
+            raise InputError(
+                f"The target {constant[0]!r} is constant {where}, so it has no score. If it is "
+                "rare, use more seeds."
+            )
+        if constant:
+            notes.append(f"Constant {where}, and so left out: {', '.join(constant)}.")
+
+    def _fit(
+        self, features: Features, controls: Mapping[str, Target], names: Collection[str] = ()
+    ) -> dict[str, Fit]:
+        """By default, for every target."""
+        targets = {name: self.targets[name] for name in names or self.targets}
+        whole = {name: target.values for name, target in targets.items() if target.known.all()}
+        ridges = fit_probes(features, whole, self.split) if whole else {}
+        white, fits = cache(lambda: whitened(features, self.split)), {}
+        for name, target in targets.items():
+            rows = slice(None) if name in whole else target.known
+            split = self.split.only(target.known)
+            if name not in whole:
+                ridges |= fit_probes(features[rows], {name: target.values}, split)
+            fit = Fit(ridges[name].r2_train, ridges[name].r2_shuffled, ridges[name].r2_test)
+            if target.labels is not None:
+                fit = fit._replace(accuracy=classify(white()[rows], target.labels, split))
+            if self.nonlinear:
+                fit = fit._replace(nonlinear=fit_nonlinear(white()[rows], target, split))
+            if name in controls:
+                fit = fit._replace(control=fit_nonlinear(white()[rows], controls[name], split))
+            fits[name] = fit
+        return fits
+
+    def _columns(self, target: Target, own: Fit, on_input: Fit, untrained: Fit) -> Row:
+        split = self.split.only(target.known)
+        row: Row = {"r2_train": own.r2_train, "r2_shuffled": own.r2_shuffled}
+
+        def add(name: str, draws: Draws) -> None:
+            row.update(Estimate(draws[0], *interval(draws, split.test_episodes)).columns(name))
+
+        add("r2_test", own.r2)
+        add("delta_r2_vs_input", own.r2 - on_input.r2)
+        add("delta_r2_vs_untrained", own.r2 - untrained.r2)
+        row["r2_untrained"] = untrained.r2[0]
+        row["overfit"] = bool(own.r2_train - own.r2[0] > OVERFIT_ABOVE)
+        row |= {"shuffled_flag": own.r2_shuffled > SHUFFLED_ABOVE, "n_samples": len(split.train)}
+        guess = 0.0 if target.labels is None else chance(target.labels, split)
+        if target.labels is not None:
+            add("balanced_accuracy", own.accuracy)
+            add("delta_accuracy_vs_input", own.accuracy - on_input.accuracy)
+            add("delta_accuracy_vs_untrained", own.accuracy - untrained.accuracy)
+            row |= {"accuracy_untrained": untrained.accuracy[0], "chance": guess}
+        if self.nonlinear:
+            add("nonlinear", own.nonlinear)
+            # A control that does worse than a guess is no credit to the target.
+            add("selectivity", own.nonlinear - np.maximum(own.control, guess))
+            row["nonlinear_control"] = own.control[0]
+            row["nonlinear_untrained"] = untrained.nonlinear[0]
+        return row
+
+    def _rows(self, layer: str, own: Fits, on_input: Fits, untrained: Fits) -> list[Row]:
+        return [
+            {"layer": layer, "feature": name}
+            | self._columns(target, *(each.get(name, Fit()) for each in (own, on_input, untrained)))
+            for name, target in self.targets.items()
+        ]
+
+    def _control_tasks(self, inputs: Features) -> dict[str, Target]:
+        return {
+            name: control_task(inputs[target.known], target, self.split.only(target.known))
+            for name, target in self.targets.items()
+            if self.nonlinear
+        }
+
+    def policy_rows(self, policy: HookedMesaPolicy, sites: Sequence[Site]) -> list[Row]:
+        untrained = untrained_like(policy)
+        states = states_along(self.episodes, [policy, untrained])
+        # A discrete observation's number means nothing to a linear map; its one-hot code does.
+        is_coded = any(part.categories for part in parts_of(policy.encoder).values())
+        layer = NORMALIZED if is_coded else OBSERVATION
+        input_sites = [policy.site(name) for name in policy.input_sites(layer)]
+        inputs = np.hstack(list(_each_site(policy, states, input_sites)))
+        controls = self._control_tasks(inputs)
+        on_input = self._fit(inputs, controls)
+        # A ridge all but ignores a channel in small units, and any layer would seem to gain on it.
+        if self._named and all(len(site.shape) == 1 for site in input_sites):
+            on_input |= self._fit(standardised(inputs, self.split.train), controls, self._named)
+        rows = self._rows(layer, on_input, on_input, {})
+        values = (_each_site(network, states, sites) for network in (policy, untrained))
+        with track(f"Probing {policy.info.name}", len(sites)) as advance:
+            for site, own, fresh in zip(sites, *values, strict=True):
+                fits = self._fit(own, controls)
+                rows += self._rows(site.name, fits, on_input, self._fit(fresh, {}))
+                advance(1)
+        return rows
+
+    def ceiling_rows(self, controller: Controller) -> list[Row]:
+        known = controller.knowledge(self.episodes.observations[self.episodes.alive]).numpy()
+        return self._rows("privileged", self._fit(known, self._control_tasks(known)), {}, {})
+
+
+def _by_name(targets: Wanted) -> Sources | None:
     if targets is None:
         return None
     if not isinstance(targets, Mapping):
@@ -41,43 +244,11 @@ def _by_name(targets: Wanted) -> dict[str, TargetSource] | None:
     return dict(targets)
 
 
-def _prober(
-    concepts: Concepts, wanted: Mapping[str, TargetSource] | None, outcome: bool, nonlinear: bool
-) -> Prober:
-    episodes, env, notes = concepts.episodes, concepts.env, concepts.notes
-    sources: dict[str, TargetSource] = {**(wanted or {name: name for name in concepts.defaults})}
-    if outcome and (ending := env.probing.outcome) is not None:
-        sources[ending.name] = lambda episodes: episodes.readouts[ending.readout]
-        notes.append(ending.caveat)
-    split = split_of(episodes, env)
-    targets = {name: concepts.target(source, name) for name, source in sources.items()}
-    constant = [name for name, t in targets.items() if split.only(t.known).is_constant(t.values)]
-    if constant:
-        problem = f"The target {constant[0]!r} is constant over the training or the test episodes"
-        if wanted is not None or len(constant) == len(targets):
-            raise InputError(f"{problem}, so it has no score. If it is rare, use more seeds.")
-        where = "Constant over the training or the test episodes"
-        notes.append(f"{where}, and so left out: {', '.join(constant)}.")
-    kept = {name: target for name, target in targets.items() if name not in constant}
-    for name, target in kept.items():
-        if target.labels is not None and (
-            lone := unshared(target.labels, split.only(target.known))
-        ):
-            notes.append(
-                f"The training and the test episodes do not share {lone} of the classes of {name}, "
-                "so its accuracy leaves those out."
-            )
-    named = [n for n in kept if isinstance(sources[n], str) and sources[n] not in concepts.defaults]
-    return Prober(episodes, kept, split, nonlinear, named)
-
-
 def _sites(policy: HookedMesaPolicy, layers: Sequence[str] | None) -> list[Site]:
     if layers is None:
         critic = [] if policy.critic_wiring is None else policy.critic_wiring.hidden
         layers = [*([MEMORY] if policy.has_memory else []), *policy.hidden_layers, *critic]
-    return [
-        policy.site(name) for name in dict.fromkeys([layers] if isinstance(layers, str) else layers)
-    ]
+    return list(map(policy.site, dict.fromkeys([layers] if isinstance(layers, str) else layers)))
 
 
 def probe(
@@ -110,7 +281,9 @@ def probe(
     """
     wanted = _by_name(targets)
     loaded = [load_agent(source) for source in listed(policies)]
-    trial, networks = prepare([a for a in loaded if not isinstance(a, Controller)], options)
+    # Only an environment's own controllers say what they know.
+    inside = [a for a in loaded if isinstance(a, UsersController) or not isinstance(a, Controller)]
+    trial, networks = prepare(inside, options)
     env, ready = trial.env, iter(networks)
     check_count("The number of seeds for probes", len(trial.seeds), 1, MAX_PROBE_SEEDS)
     if include_behavior_target and env.probing.outcome is None:
@@ -120,7 +293,7 @@ def probe(
         agents += filter(None, [env.probing.ceiling])
     sites = {network: _sites(network, layers) for network in networks}
     notes = []
-    if any(is_pooled(site) for own in sites.values() for site in own):
+    if any(_is_pooled(site) for own in sites.values() for site in own):
         pooled = f"Sites of more than {MOST_FEATURES:,} values"
         notes.append(f"{pooled} were averaged over neighbouring positions.")
     rows, steps = [], list[NextStep]()
@@ -131,14 +304,13 @@ def probe(
         readings = filter(Tensor.is_floating_point, leaves(concepts.episodes.observations))
         if not all(part.isfinite().all() for part in readings):
             notes.append("Probes see a NaN or infinite reading as its mean, with a flag beside it.")
-        prober = _prober(concepts, wanted, include_behavior_target, nonlinear)
+        prober = Prober(concepts, wanted, include_behavior_target, nonlinear)
         if isinstance(agent, Controller):
             own = prober.ceiling_rows(agent)
         else:
             own = prober.policy_rows(agent, sites[agent])
-            sources = wanted or {name: name for name in concepts.defaults}
-            specs = {name: spec for name, spec in sources.items() if isinstance(spec, str)}
-            steps += list(next_steps(position, own, specs, prober.targets))[: None if wanted else 1]
+            tests = next_steps(position, own, prober.specs, prober.targets)
+            steps += tests if wanted else tests[:1]
         rows += [{"policy": names[position]} | row for row in own]
     return ProbeResult(describe_run(agents, trial, notes), pd.DataFrame(rows), tuple(steps))
 

@@ -1,29 +1,119 @@
-"""Real episodes with the corruption, and with clean activations put back at some steps."""
+"""Real episodes with a corrupted observation, and with clean activations put back at some steps."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
+from itertools import compress, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor
 
-from hookedmesa.analyses.trace.corruption import Corruption
-from hookedmesa.episodes.sweep import sweep
+from hookedmesa.analyses.channels import ByKey, Channels, by_key, stand_in
+from hookedmesa.analyses.effects import run_edits
+from hookedmesa.episodes.states import visited_states
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, option
 from hookedmesa.interventions.donors import Live
 from hookedmesa.interventions.edits import Edit, Replace
 from hookedmesa.interventions.intervention import Intervention
+from hookedmesa.policy.encoder import as_tensor, parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.sites import MEMORY
+from hookedmesa.policy.sites import MEMORY, OBSERVATION
+from hookedmesa.policy.step import Step
+from hookedmesa.policy.trees import Rows, mapped
 from hookedmesa.stats.bootstrap import has_gap
 from hookedmesa.stats.ratios import Estimate, mean_estimate, ratio_estimate
+from hookedmesa.user_code import running
 
+# How a sentence says each method.
+_SAID = {"mean": "set to the mean", "zero": "set to zero", "resample": "resampled"}
+Corrupt = int | str | Iterable[int | str] | Callable[[Any], Any]
+WINDOWS, MOST_SINGLE_STEPS, MOST_WINDOWS, MOST_NAMED = 6, 16, 256, 24
+# The share of the loss that one step must account for, to be called the step of entry.
+JUMP = 0.5
 # A site's name, and the number of one of its units.
 Unit = tuple[str, int]
 Units = frozenset[Unit]
 Scores = Float[np.ndarray, " episode"]
+
+
+class Corruption(NamedTuple):
+    """`changed` goes from a step to the corrupted arrays of its observation, which have `keys`."""
+
+    description: str
+    changed: Callable[[Step], ByKey]
+    keys: tuple[str, ...]
+    notes: Sequence[str] = ()
+
+    def __call__(self, step: Step) -> Rows:
+        """The whole observation, laid out as the environment gives it."""
+        parts: ByKey = by_key(step.obs) | self.changed(step)
+        return parts.get("", parts)
+
+    def interventions(self, policy: HookedMesaPolicy) -> list[Intervention]:
+        """They leave `step.obs` alone, so a `Live` donor still sees the clean observation."""
+        encoders = parts_of(policy.encoder)
+
+        def donor(key: str, site: str, step: Step) -> Shaped[Tensor, "row ..."]:
+            return encoders[key].as_rows(self.changed(step)[key])
+
+        sites = dict(zip(encoders, policy.input_sites(OBSERVATION), strict=True))
+        return [Intervention(sites[key], donor=partial(donor, key)) for key in self.keys]
+
+
+def _by_function(function: Callable[[Any], Any], policy: HookedMesaPolicy) -> Corruption:
+    name, keys = getattr(function, "__name__", type(function).__name__), parts_of(policy.encoder)
+
+    def checked(key: str, given: Any, clean: Tensor) -> Shaped[Tensor, "row ..."]:
+        part = torch.empty(0) if given is None else as_tensor(given).to(clean.device)
+        # A reading that is not finite may be passed on.
+        if part.shape != clean.shape or (clean.isfinite() & ~part.isfinite()).any():
+            raise InputError(
+                f"The corruption {name} must return finite observations like those that it is "
+                f"given, with {key or 'the batch'} of shape {tuple(clean.shape)}."
+            )
+        return part
+
+    def changed(step: Step) -> ByKey:
+        with running(f"The corruption {name}"):
+            given = by_key(function(mapped(Tensor.clone, step.obs)))
+        return {key: checked(key, given.get(key), by_key(step.obs)[key]) for key in keys}
+
+    return Corruption(f"the observation passed through {name}", changed, tuple(keys))
+
+
+def corruption_of(
+    corrupt: Corrupt, method: str | None, policy: HookedMesaPolicy, fitting: Trial
+) -> Corruption:
+    """Means and resampled values are those of the policy's clean episodes on `fitting`."""
+    if callable(corrupt):
+        if method is not None:
+            raise InputError(f"A function decides the corrupted values, so {method} has no use.")
+        return _by_function(corrupt, policy)
+    entries = [corrupt] if isinstance(corrupt, str | int | np.number | float) else list(corrupt)
+    if not entries:
+        raise InputError(f"{option('corrupt')} must name at least one input.")
+    channels = Channels(visited_states([policy], fitting).obs, policy, fitting.env.channel_names)
+    method = method or "mean"
+    labels, masks = channels.select(entries)
+    notes = channels.unusual_readings(masks) if method == "mean" else []
+    masks = {key: mask.to(fitting.device) for key, mask in masks.items() if channels.site(key)}
+    discrete = set(filter(channels.is_discrete, masks))
+    seen = {key: channels.seen[key].to(fitting.device) for key in masks}
+    fillers = {key: stand_in(seen[key], method, key in discrete) for key in masks}
+
+    def changed(step: Step) -> ByKey:
+        clean = by_key(step.obs)
+        return {k: torch.where(mask, fillers[k](k, step), clean[k]) for k, mask in masks.items()}
+
+    how = _SAID[method]
+    if method == "mean" and discrete:
+        how = "set to the most common value" if discrete == set(masks) else "set to mean or mode"
+    return Corruption(f"{', '.join(labels)} {how}", changed, tuple(masks), notes)
 
 
 def by_site(units: Iterable[Unit]) -> dict[str, list[int]]:
@@ -33,24 +123,22 @@ def by_site(units: Iterable[Unit]) -> dict[str, list[int]]:
     return grouped
 
 
-@dataclass(frozen=True)
-class Restoration:
+class Restoration(NamedTuple):
     """What is put back at each of some sites, and at which steps. By default, at all of them."""
 
+    name: str
     edits: tuple[tuple[str, Edit], ...]
     steps: range | None = None
 
     @staticmethod
     def of(units: Iterable[Unit]) -> "Restoration":
-        chosen = by_site(units).items()
-        return Restoration(tuple((site, Replace(tuple(members))) for site, members in chosen))
+        chosen = by_site(units)
+        edits = tuple((site, Replace(tuple(members))) for site, members in chosen.items())
+        return Restoration(units_text(chosen), edits)
 
     @staticmethod
-    def whole(site: str) -> "Restoration":
-        return Restoration(((site, Replace()),))
-
-    def during(self, steps: range | None) -> "Restoration":
-        return Restoration(self.edits, steps)
+    def whole(site: str, steps: range | None = None) -> "Restoration":
+        return Restoration(site, ((site, Replace()),), steps)
 
     def interventions(self, clean: Live) -> list[Intervention]:
         steps = self.steps
@@ -58,14 +146,62 @@ class Restoration:
         return [Intervention(site, edit, clean, when) for site, edit in self.edits]
 
 
+def units_text(units: Mapping[str, Sequence[int]]) -> str:
+    return " and ".join(
+        f"{'units' if len(members) > 1 else 'unit'} {', '.join(map(str, members))} of {site}"
+        if len(members) <= MOST_NAMED
+        else f"{len(members)} units of {site}"
+        for site, members in units.items()
+    )
+
+
+class Restorer:
+    """The loss that a corruption causes on a trial's seeds, and the share that each restoration
+    wins back. It leaves out the seeds whose episodes the corruption `failed`."""
+
+    def __init__(self, policy: HookedMesaPolicy, corruption: Corruption, trial: Trial) -> None:
+        self.policy, self.corruption = policy, corruption
+        self.corrupting = corruption.interventions(policy)
+        edits = [("with clean inputs", []), (f"with {corruption.description}", self.corrupting)]
+        runs = run_edits(policy, edits, trial, "Corrupting")
+        scores = np.stack([run[trial.judged_on] for run in runs])
+        ran = np.isfinite(scores).all(axis=0)
+        if ran.sum() < 2:
+            raise InputError(f"Too few episodes finish to trace anything. {trial.notes[0]}")
+        self.trial, self.failed = trial.on(compress(trial.seeds, ran)), int((~ran).sum())
+        self.clean, self.corrupted = scores[:, ran]
+        self.lengths = np.stack([run["steps"][ran] for run in runs]).astype(int)
+        self._scores: dict[Restoration, Scores] = {}
+
+    def scores(self, restorations: Sequence[Restoration]) -> list[Scores]:
+        """The readout of each episode, for each. None is run twice."""
+        if new := [each for each in dict.fromkeys(restorations) if each not in self._scores]:
+            clean = Live(self.policy)
+            arms = [[*self.corrupting, *each.interventions(clean)] for each in new]
+            names = [f"with {each.name} restored" for each in new]
+            runs = run_edits(self.policy, zip(names, arms, strict=True), self.trial, "Restoring")
+            self._scores |= {e: run[self.trial.judged_on] for e, run in zip(new, runs, strict=True)}
+        return [self._scores[each] for each in restorations]
+
+    def share(self, scores: Scores) -> Estimate:
+        """0 is the corrupted policy's mean readout, and 1 the clean one's. An episode that fails
+        wins nothing back."""
+        return ratio_estimate(np.nan_to_num(scores - self.corrupted), self.clean - self.corrupted)
+
+    def shares(self, restorations: Sequence[Restoration]) -> list[Estimate]:
+        return [self.share(scores) for scores in self.scores(restorations)]
+
+
 @dataclass(frozen=True)
 class Loss:
-    """
+    """What a corruption does.
+
     Attributes:
         clean: The mean readout, and `corrupted` that under the corruption.
         change: From one to the other. `fitting_change` is that on the seeds of the search.
         is_clear: Whether both sets of seeds show it.
         word: `loss`, unless it is a gain or the readout has no better way; and then `change`.
+        failed: How many episodes it made fail, which are left out.
     """
 
     clean: float
@@ -73,85 +209,43 @@ class Loss:
     change: Estimate
     fitting_change: Estimate
     is_clear: bool
-    word: str = "change"
+    word: str
+    failed: int
 
     @staticmethod
-    def of(scored: "Restorer", fitting: "Restorer") -> "Loss":
+    def of(scored: Restorer, fitting: Restorer) -> "Loss":
         both = (scored, fitting)
         here, there = (mean_estimate(each.corrupted - each.clean) for each in both)
         shown = all(has_gap(each.clean, each.corrupted) for each in both)
         means = float(scored.clean.mean()), float(scored.corrupted.mean())
         is_clear, direction = shown and here.value * there.value > 0, scored.trial.direction()
         is_loss = direction is not None and not (is_clear and direction * here.value > 0)
-        return Loss(*means, here, there, is_clear, "loss" if is_loss else "change")
+        return Loss(*means, here, there, is_clear, "loss" if is_loss else "change", scored.failed)
 
 
-class Restorer:
-    """The loss that a corruption causes on a trial's seeds, and the share that each restoration
-    wins back. No restoration is run twice."""
-
-    def __init__(self, policy: HookedMesaPolicy, corruption: Corruption, trial: Trial) -> None:
-        self.policy, self.corruption, self.trial = policy, corruption, trial
-        self.corrupting = corruption.interventions(policy)
-        runs = sweep(policy, [[], self.corrupting], trial, label="Corrupting")
-        self.clean, self.corrupted = (run[trial.judged_on] for run in runs)
-        self.lengths = np.stack([run["steps"] for run in runs]).astype(int)
-        self._scores: dict[Restoration, Scores] = {}
-
-    def scores(self, restorations: Sequence[Restoration]) -> list[Scores]:
-        """The readout of each episode, for each."""
-        if new := [each for each in dict.fromkeys(restorations) if each not in self._scores]:
-            clean = Live(self.policy)
-            arms = [[*self.corrupting, *each.interventions(clean)] for each in new]
-            runs = sweep(self.policy, arms, self.trial, label="Restoring")
-            self._scores |= {e: run[self.trial.judged_on] for e, run in zip(new, runs, strict=True)}
-        return [self._scores[each] for each in restorations]
-
-    def share(self, scores: Scores) -> Estimate:
-        """0 is the corrupted policy's mean readout, and 1 the clean one's."""
-        return ratio_estimate(scores - self.corrupted, self.clean - self.corrupted)
-
-    def shares(self, restorations: Sequence[Restoration]) -> list[Estimate]:
-        return [self.share(scores) for scores in self.scores(restorations)]
-
-    def median_share(self, restorations: Sequence[Restoration]) -> Estimate:
-        """One random set can wreck a policy, and a mean would then flatter any other."""
-        return sorted(self.shares(restorations))[len(restorations) // 2]
-
-
-WINDOWS, MOST_SINGLE_STEPS, MOST_WINDOWS = 6, 16, 256
-# The share of the loss that one step must account for, to be called the step of entry.
-JUMP = 0.5
-
-
-@dataclass(frozen=True)
-class MemoryEntry:
-    """
-    Attributes:
-        step: The one whose observation puts the input into memory. Steps count from 0.
-        before: The share restored by a clean memory as it enters each step up to this one.
-        after: The same, up to the next step.
-    """
+class MemoryEntry(NamedTuple):
+    """The observation of `step`, counted from 0, puts the input into memory. A clean memory as it
+    enters each step up to that one restores the share `before`, and up to the next, `after`."""
 
     step: int
     before: Estimate
     after: Estimate
 
 
-def _memory_through(step: int) -> Restoration:
-    return Restoration.whole(MEMORY).during(range(step + 1))
-
-
 def memory_entry(fitting: Restorer, scoring: Restorer) -> MemoryEntry | None:
     """Found by bisection on the fitting seeds. None unless the other seeds confirm the jump."""
+
+    def through(step: int) -> Restoration:
+        return Restoration.whole(MEMORY, range(step + 1))
+
     early, late = 0, int(fitting.lengths.max()) - 1
-    if late < 1 or fitting.shares([_memory_through(late)])[0].value < JUMP:
+    if late < 1 or fitting.shares([through(late)])[0].value < JUMP:
         return None
     while late - early > 1:
         middle = (early + late) // 2
-        enough = fitting.shares([_memory_through(middle)])[0].value >= JUMP
+        enough = fitting.shares([through(middle)])[0].value >= JUMP
         early, late = (early, middle) if enough else (middle, late)
-    before, after = scoring.scores([_memory_through(early), _memory_through(late)])
+    before, after = scoring.scores([through(early), through(late)])
     if scoring.share(after - before + scoring.corrupted).low < JUMP:
         return None
     return MemoryEntry(early, scoring.share(before), scoring.share(after))

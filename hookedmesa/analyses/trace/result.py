@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.trace.restoring import Loss, MemoryEntry
-from hookedmesa.analyses.trace.scoring import CIRCUIT, UNKNOWN, WHOLE
+from hookedmesa.analyses.effects import failure_text
+from hookedmesa.analyses.trace.restoring import MOST_NAMED, Loss, MemoryEntry, units_text
 from hookedmesa.analyses.trace.search import ENOUGH, OVERSHOOT
 from hookedmesa.reports.canvas import GREY, ORANGE, Figures, in_percent, legend_below, panels
 from hookedmesa.reports.document import (
@@ -33,7 +33,9 @@ from hookedmesa.stats.ratios import Estimate
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_NAMED, MOST_COLUMNS = 24, 8
+UNKNOWN = Estimate(math.nan, math.nan, math.nan)
+WHOLE, SMALLEST, CIRCUIT = "whole site", "smallest set", "circuit"
+MOST_COLUMNS, MOST_LABELLED = 8, 10
 
 
 def _change(estimate: Estimate) -> str:
@@ -44,40 +46,26 @@ def _said(estimate: Estimate) -> str:
     return share_with_interval(estimate.columns("share"), "share")
 
 
-def _loss_text(found: Loss, corruption: str, readout: str) -> str:
-    change, (clean, corrupted) = _change(found.change), amounts(found.clean, found.corrupted)
-    if found.is_clear:
-        return (
-            f"With {corruption}, {readout} goes from {clean} to {corrupted}, a change of {change}."
-        )
+def _loss_text(found: Loss, corruption: object, readout: object) -> str:
     here, there = found.change, found.fitting_change
-    is_slight = min(here.low, there.low) > 0 or max(here.high, there.high) < 0
+    clean, corrupted = amounts(found.clean, found.corrupted)
+    if found.is_clear:
+        change = f"goes from {clean} to {corrupted}, a change of {_change(here)}"
+        return f"With {corruption}, {readout} {change}."
+    remedy = "More seeds, another readout"
+    if min(here.low, there.low) > 0 or max(here.high, there.high) < 0:
+        remedy = "That is slight beside the readout and its spread. Another readout"
     return (
         f"With {corruption}, there is no clear {found.word} to trace: {readout} changes by "
-        f"{change} from {clean}, and by {_change(there)} on the seeds of the search. "
-        + (
-            "That is slight beside the readout and its spread. Another readout"
-            if is_slight
-            else "More seeds, another readout"
-        )
-        + " or a stronger corruption may show one."
+        f"{_change(here)} from {clean}, and by {_change(there)} on the seeds of the search. "
+        f"{remedy} or a stronger corruption may show one."
     )
 
 
-def _circuit_text(
-    units: Mapping[str, Sequence[int]], restored: Estimate, control: Estimate, sites: Sequence[str]
-) -> str:
-    if not units:
-        return f"No set of units at {', '.join(sites)} was found to restore {ENOUGH:.0%} of that."
-    named = " and ".join(
-        f"{'units' if len(members) > 1 else 'unit'} {', '.join(map(str, members))} of {site}"
-        if len(members) <= MOST_NAMED
-        else f"{len(members)} units of {site}"
-        for site, members in units.items()
-    )
+def _circuit_text(units: Mapping[str, Sequence[int]], restored: Estimate, control: Estimate) -> str:
     said = (
-        f"Restoring {named} undoes {_said(restored)} of that, against {_said(control)} for the "
-        "median random set of the same size."
+        f"Restoring {units_text(units)} undoes {_said(restored)} of that, against "
+        f"{_said(control)} for the median random set of the same size."
     )
     if not ENOUGH <= restored.value <= OVERSHOOT:
         miss = f"falls short of {ENOUGH:.0%}" if restored.value < ENOUGH else "overshoots"
@@ -95,7 +83,7 @@ def _entry_text(found: MemoryEntry) -> str:
     )
 
 
-def by_window(cells: pd.DataFrame) -> pd.DataFrame:
+def _by_window(cells: pd.DataFrame) -> pd.DataFrame:
     """The map: a row for each target that has windows, and a column for each span of steps."""
     labelled = cells.assign(label=cells["site"] + ", " + cells["target"])
     grid = labelled.pivot(index="label", columns="steps", values="restored")
@@ -105,16 +93,11 @@ def by_window(cells: pd.DataFrame) -> pd.DataFrame:
 def _unit_tables(units: pd.DataFrame, agreement: float) -> list[Block]:
     tried = units.dropna(subset="alone")
     tried = tried.sort_values(["in_circuit", "attribution"], ascending=False, kind="stable")
-    rows = [
-        (
-            f"{row['site']} unit {row['unit']}",
-            "yes" if row["in_circuit"] else "",
-            number(row["attribution"]),
-            with_interval(row, "alone"),
-            with_interval(row, "without"),
-        )
-        for row in tried.to_dict("records")
-    ]
+    rows = []
+    for row in tried.to_dict("records"):
+        unit, inside = f"{row['site']} unit {row['unit']}", "yes" if row["in_circuit"] else ""
+        shares = with_interval(row, "alone"), with_interval(row, "without")
+        rows.append((unit, inside, number(row["attribution"]), *shares))
     header = ("unit", "in circuit", "attribution", "restored alone", "circuit without it")
     verdict = "undefined" if math.isnan(agreement) else number(agreement)
     note = (
@@ -122,26 +105,19 @@ def _unit_tables(units: pd.DataFrame, agreement: float) -> list[Block]:
         f"{verdict}. Units that act only together have attribution, but restore little alone."
     )
     terms = {"attribution": "a quick guess, from gradients, of the share that the unit restores"}
-    return [
-        table(f"{len(rows)} of {len(units)} units, each restored alone", header, rows, terms),
-        Block("text", note),
-    ]
+    title = f"{len(rows)} of {len(units)} units, each restored alone"
+    return [table(title, header, rows, terms), Block("text", note)]
 
 
 def _tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float, word: str) -> list[Block]:
     whole = cells[cells["steps"] == "all"].to_dict("records")
     # The circuit is usually one site's smallest set, which then needs no row of its own.
     same = {(c["site"], c["size"], c["restored"]) for c in whole if c["target"] == CIRCUIT}
-    rows = [
-        (
-            c["site"],
-            c["target"],
-            c["size"],
-            *(share_with_interval(c, k) for k in ("restored", "control")),
-        )
-        for c in whole
-        if c["target"] in (CIRCUIT, WHOLE) or (c["site"], c["size"], c["restored"]) not in same
-    ]
+    rows = []
+    for c in whole:
+        if c["target"] != SMALLEST or (c["site"], c["size"], c["restored"]) not in same:
+            shares = share_with_interval(c, "restored"), share_with_interval(c, "control")
+            rows.append((c["site"], c["target"], c["size"], *shares))
     header = ("layer", "restored", "units", f"{word} undone [95%]", "random units [95%]")
     terms = {
         "restored": "given the values that they would have on the uncorrupted input",
@@ -150,7 +126,7 @@ def _tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float, word: st
     }
     evidence = table("Tested on seeds that did not choose the units", header, rows, terms)
     blocks = []
-    grid = by_window(cells).drop(columns="all")
+    grid = _by_window(cells).drop(columns="all")
     for first in range(0, grid.shape[1], MOST_COLUMNS):
         part = grid.iloc[:, first : first + MOST_COLUMNS]
         lines = [(label, *map(number, values)) for label, *values in part.itertuples()]
@@ -158,15 +134,11 @@ def _tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float, word: st
     return [evidence, *as_detail([*blocks, *_unit_tables(units, agreement)])]
 
 
-MOST_LABELLED = 10
-
-
 def _draw_map(cells: pd.DataFrame) -> "Figure":
-    grid = by_window(cells)
+    grid = _by_window(cells)
     (rows, columns), shares = grid.shape, grid.to_numpy(float)
-    figure, [axes] = panels(
-        height=2 + 0.35 * rows, title="Where and when restoring units undoes the corruption"
-    )
+    title = "Where and when restoring units undoes the corruption"
+    figure, [axes] = panels(height=2 + 0.35 * rows, title=title)
     image = axes.imshow(shares, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
     every = -(-columns // MOST_LABELLED)
     axes.set_xticks(range(0, columns, every), grid.columns[::every], rotation=45, ha="right")
@@ -248,13 +220,21 @@ class TraceResult(Result):
             return np.nan
         return float(tried["attribution"].rank().corr(tried["alone"].rank()))
 
-    def _summary(self) -> list[str]:
-        settings = self.run.settings
-        said = [_loss_text(self.loss, str(settings["corruption"]), str(settings["readout"]))]
-        if self.loss.is_clear:
+    @property
+    def sentence(self) -> str:
+        settings, said = self.run.settings, []
+        if self.loss.failed:
+            said.append(failure_text("The corruption", self.loss.failed, settings["seeds"]))
+        said.append(_loss_text(self.loss, settings["corruption"], settings["readout"]))
+        if self.circuit:
             shares = self._of_circuit("restored"), self._of_circuit("control")
-            said.append(_circuit_text(self.circuit, *shares, list(self.smallest_sets)))
-        return said + ([] if self.memory_entry is None else [_entry_text(self.memory_entry)])
+            said.append(_circuit_text(self.circuit, *shares))
+        elif self.loss.is_clear:
+            sites = ", ".join(self.smallest_sets)
+            said.append(f"No set of units at {sites} was found to restore {ENOUGH:.0%} of that.")
+        if self.memory_entry is not None:
+            said.append(_entry_text(self.memory_entry))
+        return " ".join(said)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"trace.csv": self.cells, "units.csv": self.units}
@@ -265,7 +245,7 @@ class TraceResult(Result):
             {"step": found.step} | found.before.columns("before") | found.after.columns("after")
         )
         return {
-            "sentence": " ".join(self._summary()),
+            "sentence": self.sentence,
             "clean": self.loss.clean,
             "corrupted": self.loss.corrupted,
             **self.loss.change.columns("change"),
@@ -278,9 +258,7 @@ class TraceResult(Result):
         }
 
     def describe(self) -> list[Block]:
-        blocks = [
-            Block("lead", " ".join(self._summary()), terms=meanings(self.run.settings["readout"]))
-        ]
+        blocks = [Block("lead", self.sentence, terms=meanings(self.run.settings["readout"]))]
         if self.loss.is_clear:
             blocks += _tables(self.cells, self.units, self.attribution_agreement, self.loss.word)
         return [*blocks, *provenance(self.run)]

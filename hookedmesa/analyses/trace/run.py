@@ -1,9 +1,9 @@
-"""Running a trace."""
+"""Running a trace, and measuring what its search found on other seeds, beside random controls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, islice
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
@@ -12,42 +12,123 @@ import torch
 from hookedmesa.analyses.channels import METHODS
 from hookedmesa.analyses.common import describe_run, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
-from hookedmesa.analyses.trace.corruption import Corrupt, corruption_of
-from hookedmesa.analyses.trace.replay import StateSample
 from hookedmesa.analyses.trace.restoring import (
+    Corrupt,
     Loss,
     Restoration,
     Restorer,
+    Unit,
+    Units,
     by_site,
+    corruption_of,
     memory_entry,
     split_around,
     windows_of,
 )
-from hookedmesa.analyses.trace.result import TraceResult
-from hookedmesa.analyses.trace.scoring import (
-    CELL_COLUMNS,
-    UNIT_COLUMNS,
-    direction_row,
-    map_cells,
-    unit_sets,
-    unit_table,
-    whole_sites,
-)
-from hookedmesa.analyses.trace.search import rank_units, smallest_sets
+from hookedmesa.analyses.trace.result import CIRCUIT, SMALLEST, UNKNOWN, WHOLE, TraceResult
+from hookedmesa.analyses.trace.search import CachedStates, UnitRanking, rank_units, smallest_sets
 from hookedmesa.analyses.watch.playback import ShownAgent
 from hookedmesa.analyses.watch.replays import Replays, by_seed, each_alone, edited_replays
+from hookedmesa.directions.basis import Basis
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.donors import Live
+from hookedmesa.interventions.edits import ReplaceSubspace
 from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import ACTION, LOGITS, MEAN, MEMORY, STD, Site
 
+CONTROL_DRAWS, OTHER_CONTROL_DRAWS = 9, 3
+MOST_ATTRIBUTED, SPREAD_OUT, MOST_LEFT_OUT = 8, 4, 8
+_CELLS = ["site", "target", "size", "steps", "first_step", "last_step"]
+_CELLS += [*UNKNOWN.columns("restored"), *UNKNOWN.columns("control")]
+_UNITS = ["site", "unit", "in_circuit", "attribution"]
+_UNITS += [*UNKNOWN.columns("alone"), *UNKNOWN.columns("without")]
 
-def replays_of(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[Replays]:
+
+class MapRow(NamedTuple):
+    """`size` is its number of units, or its rank. `controls` are random ones of that size."""
+
+    site: str
+    name: str
+    size: int
+    restoration: Restoration
+    controls: Sequence[Restoration] = ()
+
+
+def _random_like(restorer: Restorer, units: Units, seed: int) -> Restoration:
+    """As many at each site, from among its other units as far as there are enough."""
+    random, drawn = np.random.default_rng(seed), list[Unit]()
+    for site, members in by_site(units).items():
+        shuffled = random.permutation(restorer.policy.width(site))
+        others_first = shuffled[np.isin(shuffled, members).argsort(kind="stable")]
+        drawn += [(site, int(unit)) for unit in others_first[: len(members)]]
+    return Restoration.of(drawn)
+
+
+def _set_rows(
+    restorer: Restorer, circuit: Units, within: Mapping[str, Units | None]
+) -> Iterator[MapRow]:
+    for name, units in [*((SMALLEST, units) for units in within.values()), (CIRCUIT, circuit)]:
+        if units:
+            draws = CONTROL_DRAWS if units == circuit else OTHER_CONTROL_DRAWS
+            controls = [_random_like(restorer, units, seed) for seed in range(draws)]
+            sites = " + ".join(site for site in within if site in by_site(units))
+            yield MapRow(sites, name, len(units), Restoration.of(units), controls)
+
+
+def _direction_row(restorer: Restorer, site: Site, name: str, basis: Basis) -> MapRow:
+    def restoring(label: str, span: Basis) -> Restoration:
+        return Restoration(label, ((site.name, ReplaceSubspace(span.to(restorer.trial.device))),))
+
+    randoms = (Basis.random(site.units, basis.rank, seed) for seed in range(CONTROL_DRAWS))
+    controls = [restoring("a random subspace", span) for span in randoms]
+    return MapRow(site.name, name, basis.rank, restoring(name, basis), controls)
+
+
+def _map(restorer: Restorer, targets: Sequence[MapRow], windows: Sequence[range]) -> pd.DataFrame:
+    """Each target over whole episodes, and then in each window."""
+    spans: list[range | None] = [None, *(windows if len(windows) > 1 else ())]
+    cells = [(t, steps) for t in targets for steps in (spans[:1] if t.name == SMALLEST else spans)]
+    wanted = [target.restoration._replace(steps=steps) for target, steps in cells]
+    shares = restorer.shares([*wanted, *(each for t in targets for each in t.controls)])
+    rows = []
+    for (target, steps), share in zip(cells, shares, strict=False):
+        first, last = (0, windows[-1][-1]) if steps is None else (steps[0], steps[-1])
+        label = "all" if steps is None else f"{first}-{last}" if last > first else str(first)
+        controls = [] if steps else sorted(restorer.shares(target.controls))
+        # One random set can wreck a policy, and a mean would then flatter any other.
+        median = controls[len(controls) // 2] if controls else UNKNOWN
+        rows.append((target.site, target.name, target.size, label, first, last, *share, *median))
+    return pd.DataFrame(rows, columns=_CELLS)
+
+
+def _unit_table(
+    restorer: Restorer, circuit: Units, rankings: Sequence[UnitRanking]
+) -> pd.DataFrame:
+    """Every unit's attribution. Some are restored alone, to check it: those of a small circuit,
+    the most attributed at its sites, and a few from the rest."""
+    attribution = {(r.site.name, u): a for r in rankings for u, a in enumerate(r.attributions)}
+    sites = set(by_site(circuit)) or {ranking.site.name for ranking in rankings}
+    ranked = sorted((u for u in attribution if u[0] in sites), key=lambda u: -abs(attribution[u]))
+    rest = ranked[MOST_ATTRIBUTED:]
+    members = sorted(circuit) if 1 < len(circuit) <= MOST_LEFT_OUT else []
+    tried = [*members, *ranked[:MOST_ATTRIBUTED], *rest[:: max(1, -(-len(rest) // SPREAD_OUT))]]
+    sets = [*({unit} for unit in tried), *(circuit - {unit} for unit in members)]
+    shares = restorer.shares([Restoration.of(units) for units in sets])
+    alone = dict(zip(tried, shares, strict=False))
+    without = dict(zip(members, shares[len(tried) :], strict=True))
+    rows = [
+        (*unit, unit in circuit, value, *alone.get(unit, UNKNOWN), *without.get(unit, UNKNOWN))
+        for unit, value in attribution.items()
+    ]
+    return pd.DataFrame(rows, columns=_UNITS)
+
+
+def _replays(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[Replays]:
     policy, trial, loss = scored.policy, scored.trial, scored.clean - scored.corrupted
     players = each_alone([policy], ["clean"], trial.seeds, [scored.clean])
     role = f"With {scored.corruption.description}. The channels below are the true ones."
@@ -55,10 +136,10 @@ def replays_of(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[R
     players.append(ShownAgent(corrupted, role, by_seed(trial.seeds, scored.corrupted), 0))
     sign, shows = np.sign(loss.mean()), "the corruption changes most"
     clarity = sign * loss
-    if circuit:
-        restoration = Restoration.of((site, unit) for site in circuit for unit in circuit[site])
-        [scores], arm = scored.scores([restoration]), restoration.interventions(Live(policy))
-        restored = Intervened(policy, [*scored.corrupting, *arm], "restored")
+    restoration = Restoration.of((site, unit) for site in circuit for unit in circuit[site])
+    if circuit and np.isfinite(scores := scored.scores([restoration])[0]).all():
+        arm = [*scored.corrupting, *restoration.interventions(Live(policy))]
+        restored = Intervened(policy, arm, "restored")
         role = "Corrupted too, with the circuit's units given their clean values at every step."
         players.append(ShownAgent(restored, role, by_seed(trial.seeds, scores), 0))
         clarity = np.minimum(clarity, sign * (scores - scored.corrupted))
@@ -88,7 +169,8 @@ def _confirming(fitting: Restorer, scored: Trial) -> Restorer:
         return fitting
     seeds, taken = fitting.trial.seeds, set(scored.seeds)
     unused = (seed for seed in count(seeds[-1] + 1) if seed not in taken)
-    return Restorer(fitting.policy, fitting.corruption, scored.on(islice(unused, 2 * len(seeds))))
+    trial = fitting.trial.on(islice(unused, 2 * len(seeds)))
+    return Restorer(fitting.policy, fitting.corruption, trial)
 
 
 def trace(
@@ -135,17 +217,16 @@ def trace(
     found = [finder.find(source) for source in directions]
 
     circuit, within, entry = dict[str, list[int]](), dict[str, list[int] | None](), None
-    cells = pd.DataFrame(columns=CELL_COLUMNS)
-    units = pd.DataFrame(columns=UNIT_COLUMNS)
+    cells, units = pd.DataFrame(columns=_CELLS), pd.DataFrame(columns=_UNITS)
     # A user's corruption may draw noise, and the same call should give the same result.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         scored = Restorer(ready, corruption, trial)
-        searched = Restorer(ready, corruption, fitting)
+        searched = Restorer(ready, corruption, replace(fitting, notes=[]))
         windows = windows_of(scored, window)
         loss = Loss.of(scored, searched)
         if loss.is_clear:
-            sample = StateSample(searched, sites)
+            sample = CachedStates(searched, sites)
             rankings = [rank_units(sample, site) for site in sites]
             smallest, own = smallest_sets(searched, _confirming(searched, trial), sample, rankings)
             circuit = {site: by_site(smallest)[site] for site in own if site in by_site(smallest)}
@@ -153,15 +234,13 @@ def trace(
             entry = memory_entry(searched, scored) if ready.has_memory else None
             if entry is not None and window is None:
                 windows = split_around(windows, entry.step)
-            targets = [
-                *whole_sites(scored, sites),
-                *unit_sets(scored, smallest, own),
-            ]
+            targets = [MapRow(s.name, WHOLE, s.units, Restoration.whole(s.name)) for s in sites]
+            targets += _set_rows(scored, smallest, own)
             for name, (_, basis) in zip(distinct([n for n, _ in found]), found, strict=True):
-                targets.append(direction_row(scored, sites[-1], name, basis))
-            cells = map_cells(scored, targets, windows)
-            units = unit_table(scored, smallest, rankings)
-        replays = replays_of(scored, circuit)
+                targets.append(_direction_row(scored, sites[-1], name, basis))
+            cells = _map(scored, targets, windows)
+            units = _unit_table(scored, smallest, rankings)
+        replays = _replays(scored, circuit)
     run = describe_run(
         [ready],
         trial,

@@ -2,34 +2,153 @@
 propose sets, and episodes decide."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
-from hookedmesa.analyses.trace.replay import StateSample, tiled
 from hookedmesa.analyses.trace.restoring import Restoration, Restorer, Unit, Units, by_site
+from hookedmesa.episodes.sweep import sweep
+from hookedmesa.episodes.watchers import StepSample
 from hookedmesa.errors import InputError
-from hookedmesa.policy.sites import Site
+from hookedmesa.policy.heads import MASKED_LOGIT
+from hookedmesa.policy.sites import Site, per_unit
+from hookedmesa.policy.trees import Rows, concatenated, take
 
+ENOUGH = 0.8
+# A set that carries the readout this far past the clean one does something other than restore it.
+OVERSHOOT = 1 / ENOUGH
+# Of the widest site: in the whole sample, and in one pass over copies of it.
+SAMPLE_VALUES, PASS_VALUES = 2**21, 2**23
+STATES, EPISODES, MOST_STEPS = (48, 384), (4, 32), 1024
+_THINNING_STREAM = 2
 # Between corrupted and clean. At either end alone, units that act only together have no gradient.
 POINTS = 8
 # Two units cancel if together they do less than this share of what the weaker does alone.
 CANCELLING = 0.05
 MOST_COMPARED = 1024
+# Leaving each unit out in turn takes as many arms as there are units.
+MOST_TRIED_SINGLY, GROUPS, PRUNING_ROUNDS = 12, 5, 6
+# Sets that grow.
+Ladder = list[Units]
+# Given the step's position and the site's value.
+TimedTap = Callable[[int, Tensor], Tensor]
+Outputs = Float[Tensor, "step sampled output"]
 
 
-@dataclass(frozen=True)
-class UnitRanking:
-    """
+def _tiled(values: Shaped[Tensor, "row ..."], copies: int) -> Shaped[Tensor, "all ..."]:
+    return values.repeat(copies, *[1] * (values.ndim - 1))
+
+
+class CachedStates:
+    """Observations to show again without a simulator, half of them from corrupted episodes.
+
+    The logits, or the action before it is squashed, stand in for behaviour. A policy with memory
+    gets whole episodes, one to a row. Any other gets single states, as rows of one step.
+
     Attributes:
-        attributions: The share of the change in the output that each unit is estimated to carry.
-        orders: Several ways to line up all the site's units, the most promising first.
+        clean: Each site's values at each step, as `corrupted` has them under the corruption.
+        gap: The clean output less the corrupted one.
     """
+
+    def __init__(self, restorer: Restorer, sites: Sequence[Site]) -> None:
+        # An epsilon-greedy policy's logits have no gradient, where its action values do.
+        self.policy, self.sites = restorer.policy.variant(distribution=None), sites
+        widest = max(site.size for site in restorer.policy.sites.values())
+        trial, steps, share = restorer.trial, restorer.trial.env.max_steps, 1.0
+        if self.policy.has_memory:
+            room = 8 * SAMPLE_VALUES // widest
+            steps = max(2, min(int(restorer.lengths.max()), MOST_STEPS, room // EPISODES[0]))
+            trial = trial.on(trial.seeds[: max(EPISODES[0], min(room // steps, EPISODES[1])) // 2])
+        else:
+            share = max(STATES[0], min(SAMPLE_VALUES // widest, STATES[1])) / restorer.lengths.sum()
+        sample = StepSample(share=share, stream=_THINNING_STREAM, steps=steps)
+        arms = [[], restorer.corrupting]
+        sweep(restorer.policy, arms, trial, watchers=[sample], label="Collecting states")
+        kept = [each.step for each in sample.entries]
+        numbers = torch.cat([torch.full_like(step.places, step.number) for step in kept])
+        columns = [(step.places, step.obs, restorer.corruption(step), step.mask) for step in kept]
+        rows, clean_obs, self._corrupted_obs, self._masks = concatenated(columns)
+        entries = torch.arange(len(rows), device=rows.device)
+        if not self.policy.has_memory:
+            numbers, rows = torch.zeros_like(entries), entries
+        table = entries.new_full((int(numbers.max()) + 1, int(rows.max()) + 1), -1)
+        table[numbers, rows] = entries
+        self._alive, self._table = table >= 0, table.clamp(min=0)
+        self.copies_at_once = max(1, PASS_VALUES // (table.numel() * widest))
+        self.clean, self._clean_output = self._cached(clean_obs)
+        self.corrupted, output = self._cached(self._corrupted_obs)
+        self.gap = self._clean_output - output
+
+    @torch.no_grad()
+    def _cached(self, obs: Rows) -> tuple[dict[str, list[Tensor]], Outputs]:
+        kept: dict[str, list[Tensor]] = {site.name: [] for site in self.sites}
+
+        def keep(site: str, _: int, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
+            kept[site].append(value.clone())
+            return value
+
+        return kept, self.outputs({site: partial(keep, site) for site in kept}, 1, obs)
+
+    def outputs(
+        self, taps: Mapping[str, TimedTap], copies: int, obs: Rows | None = None
+    ) -> Outputs:
+        """On `copies` of the corrupted sample, one after another. Zero once an episode is over."""
+        policy, given = self.policy, self._corrupted_obs if obs is None else obs
+        memory, found = policy.first_memory(copies * self._table.shape[1]), []
+        for number, entries in enumerate(self._table.repeat(1, copies)):
+            seen, mask = take((given, self._masks), entries)
+            timed = {site: partial(tap, number) for site, tap in taps.items()}
+            outcome = policy.run(policy.as_rows(seen), timed, memory)
+            assert outcome.centre is not None
+            memory = outcome.memory
+            found.append(self._centred(outcome.centre.flatten(1), mask))
+        return torch.stack(found) * self._alive.repeat(1, copies)[..., None]
+
+    def _centred(
+        self, output: Float[Tensor, "row output"], mask: Tensor | None
+    ) -> Float[Tensor, "row output"]:
+        """A shift that is common to the allowed logits of a choice chooses nothing."""
+        if self.policy.head.kind != "argmax":
+            return output
+        # Some networks rule out an action themselves, with a vast negative logit.
+        possible = output > MASKED_LOGIT / 100
+        allowed = (possible if mask is None else possible & mask).to(output)
+        output = output.masked_fill(~possible, 0)
+        sizes = self.policy.head.sizes or [output.shape[1]]
+        groups = zip(output.split(sizes, 1), allowed.split(sizes, 1), strict=True)
+        parts = [a * (g - (a * g).sum(1, True) / a.sum(1, True).clamp(min=1)) for g, a in groups]
+        return torch.cat(parts, 1)
+
+    @torch.no_grad()
+    def fidelity(self, sets: Sequence[Units]) -> list[float]:
+        """How near each set's restoration brings the output to the clean one: 1 at it, 0 as far
+        off as the corrupted one, and below 0 further. Overshooting counts against it."""
+        distances, rows = [], self._table.shape[1]
+        for first in range(0, len(sets), self.copies_at_once):
+            block = [by_site(units) for units in sets[first : first + self.copies_at_once]]
+            taps: dict[str, TimedTap] = {}
+            for site in (s for s in self.sites if any(s.name in units for units in block)):
+                chosen = self._alive.new_zeros(len(block), site.units)
+                for row, units in zip(chosen, block, strict=True):
+                    row[units.get(site.name, [])] = True
+                gate = per_unit(site, chosen.repeat_interleave(rows, dim=0))
+                taps[site.name] = partial(self._restored, site.name, gate, len(block))
+            outputs = self.outputs(taps, len(block)).unflatten(1, (len(block), rows))
+            distances += (outputs - self._clean_output[:, None]).norm(dim=3).sum((0, 2)).tolist()
+        whole = float(self.gap.norm(dim=2).sum())
+        return [1 - distance / whole if whole else 0.0 for distance in distances]
+
+    def _restored(self, site: str, gate: Tensor, copies: int, number: int, value: Tensor) -> Tensor:
+        return torch.where(gate, _tiled(self.clean[site][number], copies), value)
+
+
+class UnitRanking(NamedTuple):
+    """Each unit's estimated share of the change in the output, and several ways to line them up."""
 
     site: Site
     attributions: list[float]
@@ -37,7 +156,7 @@ class UnitRanking:
 
 
 def _pin(
-    sample: StateSample,
+    sample: CachedStates,
     site: Site,
     shares: Float[Tensor, "copy row"],
     moved: list[tuple[Tensor, Tensor]],
@@ -46,7 +165,7 @@ def _pin(
 ) -> Float[Tensor, "all ..."]:
     """The site, `shares` of the way from corrupted to clean. `moved` gets it and the change."""
     start, end = (
-        tiled(side[site.name][number], len(shares)) for side in (sample.corrupted, sample.clean)
+        _tiled(side[site.name][number], len(shares)) for side in (sample.corrupted, sample.clean)
     )
     between = start.lerp(end, shares.reshape(-1, *[1] * len(site.shape)).to(start))
     moved.append((between.requires_grad_(), end - start))
@@ -57,7 +176,7 @@ def _pin(
 # cuDNN's recurrent layers have no gradient in evaluation mode.
 @torch.backends.cudnn.flags(enabled=False)
 def _effects(
-    sample: StateSample, site: Site, probes: Float[Tensor, "probe step row output"]
+    sample: CachedStates, site: Site, probes: Float[Tensor, "probe step row output"]
 ) -> Float[Tensor, "probe row unit"]:
     """How far restoring each unit moves each row's output along each probe: the gradient, averaged
     along the way from the corrupted site to the clean one, times the unit's change."""
@@ -68,9 +187,8 @@ def _effects(
     for block in copies.split(sample.copies_at_once):
         which, shares = block[:, 0].to(probes.device), points[block[:, 1]].to(probes)
         moved: list[tuple[Tensor, Tensor]] = []
-        outputs = sample.outputs(
-            {site.name: partial(_pin, sample, site, shares, moved)}, len(block)
-        )
+        pin = partial(_pin, sample, site, shares, moved)
+        outputs = sample.outputs({site.name: pin}, len(block))
         if not outputs.requires_grad:
             break
         score = (outputs * probes[which].transpose(0, 1).flatten(1, 2)).sum()
@@ -106,7 +224,7 @@ def _pursuit(
     return order
 
 
-def rank_units(sample: StateSample, site: Site) -> UnitRanking:
+def rank_units(sample: CachedStates, site: Site) -> UnitRanking:
     clean, corrupted = (torch.cat(side[site.name]) for side in (sample.clean, sample.corrupted))
     if not clean.is_floating_point():
         raise InputError(f"{site.name} holds whole numbers. Trace a later site.")
@@ -136,32 +254,18 @@ def rank_units(sample: StateSample, site: Site) -> UnitRanking:
     return UnitRanking(site, attributions.tolist(), [[(site.name, u) for u in o] for o in lined_up])
 
 
-ENOUGH = 0.8
-# A set that carries the readout this far past the clean one does something other than restore it.
-OVERSHOOT = 1 / ENOUGH
-# Leaving each unit out in turn takes as many arms as there are units.
-MOST_TRIED_SINGLY, GROUPS, PRUNING_ROUNDS = 12, 5, 6
-# Sets that grow.
-Ladder = list[Units]
-
-
-def _sizes(most: int) -> list[int]:
-    """Each up to 16, and then steps of an eighth."""
-    sizes = [1]
-    while sizes[-1] < most:
-        sizes.append(min(most, sizes[-1] + max(1, sizes[-1] // 8)))
-    return sizes
-
-
-def _ladder(sample: StateSample, ranking: UnitRanking) -> Ladder:
+def _ladder(sample: CachedStates, ranking: UnitRanking) -> Ladder:
     """At each size, the start of whichever order brings the output nearest to the clean one."""
-    rungs = [[frozenset(o[:size]) for o in ranking.orders] for size in _sizes(ranking.site.units)]
+    sizes = [1]
+    while sizes[-1] < ranking.site.units:
+        sizes.append(sizes[-1] + max(1, sizes[-1] // 8))
+    rungs = [[frozenset(order[:size]) for order in ranking.orders] for size in sizes]
     sets = list(dict.fromkeys(units for rung in rungs for units in rung))
     fidelity = dict(zip(sets, sample.fidelity(sets), strict=True))
     return [max(rung, key=lambda units: round(fidelity[units], 4)) for rung in rungs]
 
 
-def _joint_ladder(sample: StateSample, ladders: Sequence[Ladder], most: int) -> Ladder:
+def _joint_ladder(sample: CachedStates, ladders: Sequence[Ladder], most: int) -> Ladder:
     """Sets of at most `most` units across sites. Each step climbs the ladder of the site that
     gains the most for each unit, by up to four rungs, since units may act only together."""
     heights, reached = [0] * len(ladders), 0.0
@@ -219,17 +323,13 @@ def _pruned(restorer: Restorer, units: Units, ladder: Ladder) -> Units:
         singly = len(spare) <= MOST_TRIED_SINGLY
         each = 1 if singly else math.ceil(len(spare) / GROUPS)
         groups = [frozenset(spare[first : first + each]) for first in range(0, len(spare), each)]
-        floors = dict(
-            zip(groups, _floors(restorer, [units - group for group in groups]), strict=True)
-        )
+        floors = dict(zip(groups, _floors(restorer, [units - g for g in groups]), strict=True))
         groups = sorted((g for g in groups if floors[g] >= ENOUGH), key=lambda g: -floors[g])
         if not groups:
             break
         fewer = [units.difference(*groups[:count]) for count in range(len(groups), 0, -1)]
         fewer = [kept for kept in fewer if kept]
-        units = next(
-            s for s, low in zip(fewer, _floors(restorer, fewer), strict=True) if low >= ENOUGH
-        )
+        units = fewer[[low >= ENOUGH for low in _floors(restorer, fewer)].index(True)]
         spare = [u for u in spare if u in units and (not singly or frozenset([u]) in groups)]
     return units
 
@@ -246,7 +346,7 @@ def _onward(units: Units | None, ladder: Ladder) -> Ladder:
 
 
 def smallest_sets(
-    restorer: Restorer, confirming: Restorer, sample: StateSample, rankings: Sequence[UnitRanking]
+    restorer: Restorer, confirming: Restorer, sample: CachedStates, rankings: Sequence[UnitRanking]
 ) -> tuple[Units, dict[str, Units | None]]:
     """The circuit, which is empty if nothing is enough, and the smallest set within each site.
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from hookedmesa.analyses.evaluate.run import evaluate
+from hookedmesa.analyses.evaluate import evaluate
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.probe.run import probe
 from hookedmesa.files import whole_file

@@ -14,8 +14,7 @@ from typing import Any
 
 import torch
 
-from hookedmesa.analyses.evaluate.result import Evaluation
-from hookedmesa.analyses.evaluate.run import evaluate
+from hookedmesa.analyses.evaluate import Evaluation, evaluate
 from hookedmesa.episodes.rollout import rollout
 from hookedmesa.errors import InputError, check_format_version, reading
 from hookedmesa.files import locked, sha256_of, whole_file

@@ -76,7 +76,7 @@ class ZooListing(Result):
 
 
 def _original_rows(root: Path) -> list[dict[str, object]]:
-    from hookedmesa.analyses.evaluate.run import evaluate
+    from hookedmesa.analyses.evaluate import evaluate
     from hookedmesa.mesa.zoo.loading import original_members
 
     rows = []

@@ -1,10 +1,10 @@
-"""Following a training run through its checkpoints."""
+"""`timeline`: when in a training run did the policy get worse, and how?"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,6 @@ from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.diff.visits import UserSignal
 from hookedmesa.analyses.pairs import Pair
-from hookedmesa.analyses.timeline.result import TimelineResult
 from hookedmesa.analyses.watch.replays import each_alone, typical_replays
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.sweep import baseline
@@ -24,17 +23,134 @@ from hookedmesa.errors import InputError, NotFiniteError, check_count, option
 from hookedmesa.formats.checkpoints import OrderError, checkpoints_in, in_training_order
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.donors import as_agent
-from hookedmesa.interventions.intervention import Agent
+from hookedmesa.interventions.intervention import Agent, network_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct, told_apart
 from hookedmesa.policy.wrapping import check_finite
 from hookedmesa.progress import track
-from hookedmesa.reports.document import amounts, listing
+from hookedmesa.reports.canvas import (
+    BLUE,
+    ORANGE,
+    Figures,
+    band,
+    legend_below,
+    panels,
+    span_at_least,
+)
+from hookedmesa.reports.document import (
+    Block,
+    amounts,
+    as_detail,
+    listing,
+    meanings,
+    table,
+    with_interval,
+)
+from hookedmesa.reports.notes import provenance
+from hookedmesa.reports.result import Result
+from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.bootstrap import mean_with_interval
 from hookedmesa.stats.drops import largest_drop
 
-MOST_CHECKPOINTS = 1000
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_CHECKPOINTS, MOST_SHOWN = 1000, 10
 Steps = Sequence[int | None]
+
+
+@dataclass(frozen=True, repr=False)
+class TimelineResult(Result):
+    """A run's readout at each checkpoint, and what explains its drop.
+
+    Attributes:
+        cells: A row for each checkpoint, in training order. One that `diverged` has no mean.
+        change: The positions before and after the drop. None if there is none.
+        explanation: What `diff` found between those two.
+    """
+
+    kind = "timeline"
+    run: Run
+    readout: str
+    opening: str
+    cells: pd.DataFrame
+    episodes: pd.DataFrame
+    change: tuple[int, int] | None
+    explanation: DiffResult | None
+    replays: Sequence[Replayable] = ()
+
+    @property
+    def sentence(self) -> str:
+        return self.opening + (f" {self.explanation.sentence}" if self.explanation else "")
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        explained = self.explanation.tables() if self.explanation else {}
+        return {"timeline.csv": self.cells, "episodes.csv": self.episodes} | explained
+
+    def findings(self) -> dict[str, object]:
+        return {
+            "readout": self.readout,
+            "sentence": self.sentence,
+            "change": self.change and dict(zip(("before", "after"), self.change, strict=True)),
+            "explanation": self.explanation and self.explanation.to_dict(),
+        }
+
+    def _table(self, title: str, cells: pd.DataFrame) -> Block:
+        marks = dict(zip(self.change or (), ("before", "after"), strict=False))
+        rows = [
+            (
+                row["checkpoint"],
+                "-" if pd.isna(row["step"]) else f"{row['step']:,}",
+                "diverged" if row["diverged"] else with_interval(row, "mean", 3),
+                marks.get(row["position"], ""),
+            )
+            for row in cells.to_dict("records")
+        ]
+        header = ("checkpoint", "step", f"{self.readout} [95%]", "")
+        return table(title, header, rows, meanings(self.readout))
+
+    def _tables(self) -> list[Block]:
+        """A long run shows its ends, the change, and some checkpoints between."""
+        count = len(self.cells)
+        again = "The change was measured again on fresh seeds, for the figures above"
+        title = again if self.explanation else ""
+        if count <= MOST_SHOWN:
+            return [self._table(title, self.cells)]
+        spaced = np.linspace(0, count - 1, MOST_SHOWN - 2).round().astype(int)
+        diverged = np.flatnonzero(self.cells["diverged"])[:1]
+        shown = self.cells.iloc[sorted({*spaced, *diverged, *(self.change or ())})]
+        whole = as_detail([self._table("Every checkpoint", self.cells)])
+        return [self._table(f"{len(shown)} of {count} checkpoints. {title}".strip(), shown), *whole]
+
+    def describe(self) -> list[Block]:
+        # The lead has the first finding's figures, so the checkpoints are the table in view.
+        evidence = [
+            replace(block, detail=block.detail or block.kind == "table")
+            for block in (self.explanation.evidence() if self.explanation else ())
+        ]
+        return [Block("lead", self.sentence), *self._tables(), *evidence, *provenance(self.run)]
+
+    def _draw(self) -> "Figure":
+        figure, (axes,) = panels(height=4, title=f"{self.readout} at each checkpoint")
+        numbered = self.cells["step"].notna().all()
+        x = self.cells["step" if numbered else "position"].to_numpy(float)
+        band(axes, x, self.cells, "mean", BLUE, markersize=4)
+        for place in np.flatnonzero(self.cells["diverged"])[:1]:
+            axes.axvline(x[place], color="black", linestyle=":", label="diverged to NaN")
+        if self.change:
+            before, after = x[list(self.change)]
+            axes.axvspan(before, after, color=ORANGE, alpha=0.15, label="the change explained")
+        if self.change or self.cells["diverged"].any():
+            legend_below(figure)
+        axes.set(xlabel="training step" if numbered else "checkpoint", ylabel=self.readout)
+        if not numbered and len(x) <= MOST_SHOWN:
+            axes.set_xticks(x, self.cells["checkpoint"], rotation=30, ha="right")
+        span_at_least(axes, "y", self.cells["mean"].abs().max())
+        return figure
+
+    def figures(self) -> Figures:
+        return {"timeline": self._draw} | (self.explanation.figures() if self.explanation else {})
 
 
 def _file_of(source: PolicySource) -> Path | None:
@@ -88,16 +204,16 @@ class TrainingRun:
         policies, names, files = list[Agent | NotFiniteError](), [], []
         for place in places:
             source = sources[place]
-            name = source.info.name if isinstance(source, HookedMesaPolicy) else None
+            name = Path(str(source)).stem
             try:
                 policy = load(sources, place) if load else as_agent(source)
-                if isinstance(policy, HookedMesaPolicy):
-                    check_finite(policy)
-                policies.append(policy)
                 name = policy.info.name
+                if (network := network_of(policy)) is not None:
+                    check_finite(network)
+                policies.append(policy)
             except NotFiniteError as error:
                 policies.append(error)
-            names.append(name or Path(str(source)).stem)
+            names.append(name)
             files.append(str(_file_of(source) or ""))
         names = distinct(told_apart(names, files))
         if known[0] is None and order != "given":
@@ -142,7 +258,7 @@ def _tables(
 def _divergence(run: TrainingRun, faults: Mapping[int, NotFiniteError]) -> str:
     first, *later = sorted(faults)
     after = f", after {run.label(first - 1)}" if first else ""
-    said = f"The run diverged at {run.label(first)}{after}: it is not finite. {faults[first]}"
+    said = f"The run diverged at {run.label(first)}{after}. {faults[first]}"
     return said + (f" So did {listing([run.label(n) for n in later])}." if later else "")
 
 

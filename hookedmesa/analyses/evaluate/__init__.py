@@ -1,1 +1,0 @@
-"""`evaluate`: how does a policy behave?"""

@@ -1,1 +1,0 @@
-"""`inspect`: what was understood of a policy?"""

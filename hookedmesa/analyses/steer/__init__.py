@@ -1,1 +1,0 @@
-"""`steer`: what happens when a direction is added to a layer?"""

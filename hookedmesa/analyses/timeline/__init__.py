@@ -1,1 +1,0 @@
-"""`timeline`: when in a training run did the policy get worse, and how?"""
