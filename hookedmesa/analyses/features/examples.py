@@ -115,7 +115,7 @@ class Gallery:
         self.channels = [label for label, _ in labelled_channels(visited, names).values()]
         self._usual, deviation = values.mean(axis=0).filled(np.nan), values.std(axis=0).filled(0)
         self._deviation = np.where(deviation > 0, deviation, 1)
-        self._places = np.delete(site.shape, site.unit_axis) if site.shape else ()
+        self._places: list[int] = list(np.delete(site.shape, site.unit_axis)) if site.shape else []
 
     def by_feature(self) -> dict[int, list[Example]]:
         return {key: list(own) for key, own in groupby(self.examples, lambda each: each.feature)}

@@ -319,7 +319,7 @@ def features(
     each["energy_share"] = (energy / energy.sum()).numpy()
     each["traits"] = [gallery.traits(examples[n]) if n in examples else "" for n in each["feature"]]
     fit = {"fit_seeds": len(fitting.seeds), "fit_seed_start": fitting.seeds[0]} | vars(settings)
-    run = describe_run([ready], trial, notes, layer=site.name, readout=readout, **fit)
+    run = describe_run([ready], trial, notes, (), layer=site.name, readout=readout, **fit)
     means = float(unedited[readout].mean()), float(unedited["return"].mean())
     matters = bool(has_gap(unedited[readout], runs[MEAN][readout]) or cells[-1]["failed"])
     return FeaturesResult(run, pd.DataFrame(cells), each, dictionary, gallery, *means, matters)
