@@ -134,16 +134,16 @@ class Features(Protocol):
 
 
 @dataclass(frozen=True)
-class Components:
+class PrincipalComponents:
     """Principal components, measured from the mean."""
 
     basis: Basis
     mean: Float[Tensor, " unit"]
 
     @staticmethod
-    def of(rows: Float[Tensor, "row unit"], rank: int) -> "Components":
+    def of(rows: Float[Tensor, "row unit"], rank: int) -> "PrincipalComponents":
         spread = Spread.of(rows)
-        return Components(Basis(spread.principal_directions()[:, :rank]), spread.mean)
+        return PrincipalComponents(Basis(spread.principal_directions()[:, :rank]), spread.mean)
 
     def encode(self, values: Units) -> Codes:
         return self.basis.encode(values - self.mean.to(values))

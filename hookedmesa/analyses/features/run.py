@@ -20,7 +20,7 @@ from hookedmesa.analyses.features.examples import (
     TopStates,
     in_parts,
 )
-from hookedmesa.directions.basis import Components, Features
+from hookedmesa.directions.basis import Features, PrincipalComponents
 from hookedmesa.directions.dictionary import (
     Dictionary,
     FitSettings,
@@ -285,9 +285,9 @@ def features(
     dictionary, random = (fit_dictionary(rows, settings, site.name, r) for r in (False, True))
     coders: dict[str, Features] = {
         DICTIONARY: dictionary,
-        COMPONENTS: Components.of(rows, settings.active),
+        COMPONENTS: PrincipalComponents.of(rows, settings.active),
         RANDOM: random,
-        MEAN: Components.of(rows, 0),
+        MEAN: PrincipalComponents.of(rows, 0),
     }
 
     fidelity, top_states = Fidelity(site, coders, trial), TopStates(site, dictionary, trial)
