@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.subspace.run import head_rows
-from hookedmesa.directions.basis import Basis, Components, Features
+from hookedmesa.directions.basis import Basis, Features, PrincipalComponents
 from hookedmesa.directions.dictionary import Dictionary, FitSettings, fit_dictionary
 from hookedmesa.interventions.edits import Edit, Replace, ReplaceSubspace
 from hookedmesa.mesa.study.follow_ons.scoring import (
@@ -94,7 +94,7 @@ def _fitted(splits: SeedSplits, table: MethodTable) -> Dictionary:
     table.add(1, "dead share", float(dead.float().mean()), 0.001)
     for name, features in (
         ("split by episode", dictionary),
-        (f"{settings.active} components", Components.of(training, settings.active)),
+        (f"{settings.active} components", PrincipalComponents.of(training, settings.active)),
         ("random dictionary", fit_dictionary(training, settings, random=True)),
     ):
         table.control(1, f"R², {name}", _explained(features, unseen))
