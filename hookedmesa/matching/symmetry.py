@@ -27,7 +27,7 @@ class Relabelling:
 
 
 @dataclass(frozen=True)
-class Block:
+class LinearBlock:
     """A Linear layer, and the modules between it and the next."""
 
     name: str
@@ -57,16 +57,16 @@ def _follows_order(module: nn.Module, width: int) -> bool:
     return plain.shape == rows.shape and torch.allclose(plain[:, order], reordered, atol=1e-5)
 
 
-def _blocks_or_obstacle(policy: HookedMesaPolicy) -> list[Block] | str:
+def _blocks_or_obstacle(policy: HookedMesaPolicy) -> list[LinearBlock] | str:
     flat = policy.knows_sites and isinstance(policy.encoder, ObservationEncoder)
     if not (flat and policy.wiring.is_chain and is_mlp(policy.net)):
         return "it is not a Sequential of Linear layers and activations"
-    found: list[Block] = []
+    found: list[LinearBlock] = []
     for name, module in positions(policy.net):
         if isinstance(module, nn.Linear):
             if type(module) is not nn.Linear or has_torch_hooks(module):
                 return f"{name} is a custom or hooked Linear layer"
-            found.append(Block(name, module, [], []))
+            found.append(LinearBlock(name, module, [], []))
         elif module is not None and found:
             found[-1].after.append(module)
         if found:
@@ -84,14 +84,16 @@ def can_relabel(policy: HookedMesaPolicy) -> bool:
     return not isinstance(_blocks_or_obstacle(policy), str)
 
 
-def blocks(policy: HookedMesaPolicy) -> list[Block]:
+def blocks(policy: HookedMesaPolicy) -> list[LinearBlock]:
     found = _blocks_or_obstacle(policy)
     if isinstance(found, str):
         raise InputError(f"The units of {policy.info.name} cannot be reordered: {found}.")
     return found
 
 
-def _follow(branch: Branch, block: Block, layer: Relabelling, like: Float[Tensor, "..."]) -> None:
+def _follow(
+    branch: Branch, block: LinearBlock, layer: Relabelling, like: Float[Tensor, "..."]
+) -> None:
     """Give a critic or a deviation that reads relabelled units the old ones back."""
     for site, adapter in zip(branch.reads, branch.adapters, strict=True):
         if site in block.sites:

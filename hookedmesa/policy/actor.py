@@ -22,14 +22,14 @@ from hookedmesa.policy.memory import Memory
 from hookedmesa.policy.past_action import PastAction
 from hookedmesa.policy.sites import ACTION, LOGITS, MEAN, MEMORY, NORMALIZED, OBSERVATION, STD
 from hookedmesa.policy.trees import Rows, Tree, count
-from hookedmesa.policy.wiring import Pass, State, Tap, Wiring, keeping
+from hookedmesa.policy.wiring import Forward, State, Tap, Wiring, keeping
 from hookedmesa.policy.wrapping import copied
 
 # Given a width, uniform numbers between 0 and 1 for each row.
 Noise = Callable[[int], Tensor]
 
 
-class Outcome(NamedTuple):
+class Decision(NamedTuple):
     """`result` is the action, or the value at which the pass was asked to stop."""
 
     result: Shaped[Tensor, "row ..."]
@@ -132,7 +132,7 @@ class Actor(nn.Module):
         start: str = OBSERVATION,
         stop: str = ACTION,
         whole: bool = False,
-    ) -> Outcome:
+    ) -> Decision:
         """The forward pass.
 
         Args:
@@ -175,12 +175,12 @@ class Actor(nn.Module):
                 stages = self.wiring.stages(self.net)[first:end]
         past = None
         if own is not None and self.wiring.action_sites:
-            past = PastAction(Pass(self.net, (value,), self.memory), self.wiring, taps, own)
+            past = PastAction(Forward(self.net, (value,), self.memory), self.wiring, taps, own)
             taps = past.taps
         with rounding:
             output, own = self.wiring.run(parts["net"], (value,), taps, self.memory, own, stages)
         if stop != ACTION:
-            return Outcome(output)
+            return Decision(output)
 
         action, centre, std = self._choose(output, taps, read, noise, mask, wants_std)
         if past is not None and own is not None:
@@ -191,7 +191,7 @@ class Actor(nn.Module):
             estimate, others = self._estimate(taps, read, others)
         if memory is not None:
             memory = torch.cat([part for part in (own, others) if part is not None], dim=1)
-        return Outcome(action, memory, estimate, centre, std)
+        return Decision(action, memory, estimate, centre, std)
 
     def memory_after(
         self,

@@ -14,19 +14,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hookedmesa.policy.layers import CONVOLUTIONS, NOT_ACTIVATIONS, is_mlp, is_weighted
 from hookedmesa.policy.trees import Tree, leaves, mapped
-from hookedmesa.policy.wiring import Pass, Wiring, keeping
+from hookedmesa.policy.wiring import Forward, Wiring, keeping
 
 STEPS_TRIED = 6
 _COPIES = ("clone", "copy_", "_to_copy", "_unsafe_view")
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class TapeNode:
     """A tensor that depends on the inputs. `moves` is whether its operation computes nothing."""
 
     index: int
     operation: str
-    parents: list["Node"]
+    parents: list["TapeNode"]
     tensor: Tensor
     moves: bool
 
@@ -41,9 +41,9 @@ class Tape(TorchDispatchMode):
         self, inputs: Tree, edits: Mapping[int, Callable[[Tensor], object]] | None = None
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.paused, self._edits, self._nodes = False, edits or {}, list[Node]()
-        self._latest: dict[object, Node] = {}
-        self._writes = defaultdict[object, list[Node]](list)
+        self.paused, self._edits, self._nodes = False, edits or {}, list[TapeNode]()
+        self._latest: dict[object, TapeNode] = {}
+        self._writes = defaultdict[object, list[TapeNode]](list)
         for tensor in leaves(inputs):
             self._add("input", [], tensor, moves=True)
 
@@ -52,15 +52,17 @@ class Tape(TorchDispatchMode):
         # Otherwise torch imports its compiler, which takes seconds.
         return False
 
-    def _add(self, operation: str, parents: list[Node], tensor: Tensor, moves: bool) -> Node:
-        node = Node(len(self._nodes), operation, parents, tensor, moves)
+    def _add(
+        self, operation: str, parents: list[TapeNode], tensor: Tensor, moves: bool
+    ) -> TapeNode:
+        node = TapeNode(len(self._nodes), operation, parents, tensor, moves)
         self._nodes.append(node)
         self._latest[_place(tensor)] = node
         if node.index in self._edits:
             self._edits[node.index](tensor)
         return node
 
-    def nodes_of(self, tree: Tree) -> list[Node]:
+    def nodes_of(self, tree: Tree) -> list[TapeNode]:
         """What made these tensors, and whatever has been written into their storage since."""
         found = []
         for place in map(_place, leaves(tree)):
@@ -91,7 +93,7 @@ def _place(tensor: Shaped[Tensor, "..."]) -> tuple[object, ...]:
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-def upstream(nodes: Iterable[Node], stops: Collection[Node] = ()) -> set[Node]:
+def upstream(nodes: Iterable[TapeNode], stops: Collection[TapeNode] = ()) -> set[TapeNode]:
     """`nodes` and all that they are computed from, as far back as `stops`."""
     found, waiting = set(), list(nodes)
     while waiting:
@@ -102,10 +104,12 @@ def upstream(nodes: Iterable[Node], stops: Collection[Node] = ()) -> set[Node]:
     return found
 
 
-def taped(run: Pass, wiring: Wiring) -> tuple[dict[str, Node], list[Node], list[Node]]:
+def taped(
+    run: Forward, wiring: Wiring
+) -> tuple[dict[str, TapeNode], list[TapeNode], list[TapeNode]]:
     """From one pass: the node of each site, those of the output, and those of the next memory."""
     state = run.first_state()
-    tape, marks = Tape((run.inputs, state)), dict[str, Node]()
+    tape, marks = Tape((run.inputs, state)), dict[str, TapeNode]()
 
     def mark(name: str, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
         value = value.clone()
@@ -118,7 +122,7 @@ def taped(run: Pass, wiring: Wiring) -> tuple[dict[str, Node], list[Node], list[
     return marks, tape.nodes_of(output), tape.nodes_of(state)
 
 
-def _decides_output(site: str, run: Pass, wiring: Wiring) -> bool:
+def _decides_output(site: str, run: Forward, wiring: Wiring) -> bool:
     """Whether rows that swap this site swap their outputs, in later steps too."""
     own = swapped = None
     kept: dict[str, Tensor] = {}
@@ -131,7 +135,7 @@ def _decides_output(site: str, run: Pass, wiring: Wiring) -> bool:
     return True
 
 
-def _acts_unseen(site: str, run: Pass, wiring: Wiring) -> bool:
+def _acts_unseen(site: str, run: Forward, wiring: Wiring) -> bool:
     """Whether it reaches the result by a way that no tape shows, such as NumPy or an `if`."""
 
     def result(shift: int) -> list[Float[Tensor, "row ..."]]:
@@ -153,7 +157,7 @@ def _rank(module: nn.Module | None, is_computed: bool) -> int:
 
 
 def with_dataflow(
-    wiring: Wiring, modules: Mapping[str, nn.Module], run: Pass, read: Sequence[str]
+    wiring: Wiring, modules: Mapping[str, nn.Module], run: Forward, read: Sequence[str]
 ) -> Wiring:
     """`wiring` with its hidden layers, its cuts and its idle sites.
 
@@ -161,7 +165,7 @@ def with_dataflow(
     """
     marks, output, state = taped(run, wiring)
 
-    def sites_behind(nodes: Iterable[Node]) -> list[str]:
+    def sites_behind(nodes: Iterable[TapeNode]) -> list[str]:
         found = upstream(nodes)
         return [name for name in wiring.sites if marks.get(name) in found]
 

@@ -22,7 +22,7 @@ from hookedmesa.policy.past_action import action_sites
 from hookedmesa.policy.sites import Site, image_unit_axis
 from hookedmesa.policy.tracing import ROWS, trace
 from hookedmesa.policy.trees import Rows, Tree
-from hookedmesa.policy.wiring import Pass, Wiring, keeping
+from hookedmesa.policy.wiring import Forward, Wiring, keeping
 
 # One observation's shape by key, as `parts_of` keys an encoder's parts.
 Shapes = Mapping[str, tuple[int, ...]]
@@ -77,12 +77,12 @@ def _examples(actor: Actor) -> Iterator[tuple[Rows, set[str]]]:
             yield drawn(torch.rand, whole)
 
 
-def _trace_actor(actor: Actor) -> Pass:
+def _trace_actor(actor: Actor) -> Forward:
     """Set the actor's wiring, and give the pass that showed it."""
     failures, read = [], [site for branch in actor.branches() for site in branch.reads]
     parts = parts_of(actor.encoder)
     for example, whole in _examples(actor):
-        run = Pass(actor.net, (example,), actor.memory)
+        run = Forward(actor.net, (example,), actor.memory)
         try:
             actor.wiring = trace(run, "net", read, only_compared=actor.head.kind == "argmax")
         except InputError:
@@ -115,7 +115,7 @@ def _trace_critic(actor: Actor, example: Rows, known: list[str]) -> Wiring:
     with torch.no_grad():
         actor.run(example, taps, actor.first_memory(ROWS), start=named.NORMALIZED)
     try:
-        wiring = trace(Pass(critic.net, tuple(critic.inputs(read)), critic.memory), "critic")
+        wiring = trace(Forward(critic.net, tuple(critic.inputs(read)), critic.memory), "critic")
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"The critic cannot run on {', '.join(critic.reads)}: {error}") from error
     if (outputs := list(wiring.sites.values())[-1].size) != 1:
@@ -150,7 +150,7 @@ def _input_sites(actor: Actor) -> list[Site]:
     ]
 
 
-def _output_sites(actor: Actor, run: Pass) -> list[Site]:
+def _output_sites(actor: Actor, run: Forward) -> list[Site]:
     outputs = list(actor.wiring.sites.values())[-1].size
     actor.head.check_fits(outputs)
     distribution, found = actor.distribution, []

@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 
 from hookedmesa.errors import InputError
 from hookedmesa.policy import wrapping
-from hookedmesa.policy.actor import Outcome
+from hookedmesa.policy.actor import Decision
 from hookedmesa.policy.discovery import Observation, ShapedActor
 from hookedmesa.policy.distributions import ActionDistribution, Categorical, as_torch
 from hookedmesa.policy.encoder import Array, Encoder, as_tensor
@@ -157,7 +157,7 @@ class HookedMesaPolicy(ShapedActor):
             fwd_hooks: Hooks for this pass.
             names_filter: The sites to keep in the result's `cache`.
         """
-        call = Call(self, obs, state, mask)
+        call = _UserCall(self, obs, state, mask)
         names = () if names_filter is None else select(self.hook_dict, names_filter)
         outcome = call.run(self.attachments_for(fwd_hooks), names, whole=True)
         value, centre, std = (None if part is None else call.shaped(part) for part in outcome[2:])
@@ -195,7 +195,7 @@ class HookedMesaPolicy(ShapedActor):
             state: For a policy with memory. `step` also gives the next one.
             mask: As for `step`.
         """
-        call = Call(self, obs, self._required(state), mask)
+        call = _UserCall(self, obs, self._required(state), mask)
         if not reset_hooks_end:
             with self.hooks(fwd_hooks, bwd_hooks, reset_hooks_end=False):
                 return self.run_with_hooks(obs, state=state, mask=mask)
@@ -239,7 +239,7 @@ class HookedMesaPolicy(ShapedActor):
             state: For a policy with memory. `step` also gives the next one.
             mask: As for `step`.
         """
-        call = Call(self, obs, self._required(state), mask)
+        call = _UserCall(self, obs, self._required(state), mask)
         names = self.hook_dict if names_filter is None else select(self.hook_dict, names_filter)
         if incl_bwd or metric is not None:
             action, kept = call.run_with_gradients(fwd_hooks, names, metric)
@@ -272,7 +272,7 @@ def _tracked(value: Tensor, hook: Any) -> Any:
     return hook.tracked(value) if value.is_floating_point() else value
 
 
-class Call:
+class _UserCall:
     """One call by a user, whose observations may have any axes in front, or none."""
 
     def __init__(
@@ -301,7 +301,7 @@ class Call:
     def _with_front(self, tap: Tap, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
         return tap(self.shaped(value)).reshape(value.shape)
 
-    def run(self, passing: Attachments, names: Collection[str], whole: bool = False) -> Outcome:
+    def run(self, passing: Attachments, names: Collection[str], whole: bool = False) -> Decision:
         taps = keeping(self.policy.hook_taps(passing), names, self.kept)
         if len(self.front) != 1:
             taps = {name: partial(self._with_front, tap) for name, tap in taps.items()}

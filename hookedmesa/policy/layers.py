@@ -12,16 +12,16 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 PASS_THROUGH = (nn.Identity, nn.Dropout, nn.AlphaDropout, nn.Dropout1d, nn.Dropout2d)
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.BatchNorm1d)
-SPATIAL_NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d)
+_SPATIAL_NORMS = (nn.BatchNorm2d, nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d)
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 RECURRENT = (nn.RNNBase, nn.RNNCellBase)
-POOLS = (
+_POOLS = (
     *(nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool1d, nn.AvgPool2d),
     *(nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d),
 )
 # These follow an activation without being one.
 NOT_ACTIVATIONS: tuple[type[nn.Module], ...]
-NOT_ACTIVATIONS = (*PASS_THROUGH, *NORMS, *SPATIAL_NORMS, *POOLS, nn.Flatten, nn.Unflatten)
+NOT_ACTIVATIONS = (*PASS_THROUGH, *NORMS, *_SPATIAL_NORMS, *_POOLS, nn.Flatten, nn.Unflatten)
 
 
 def is_chain(module: nn.Module) -> bool:

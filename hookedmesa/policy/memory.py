@@ -14,7 +14,7 @@ from hookedmesa.policy.trees import Tree, leaves, mapped, with_leaves
 InitialState = Callable[[int], Tree]
 
 
-class _Part(NamedTuple):
+class _Slot(NamedTuple):
     batch_axis: int
     shape: tuple[int, ...]
     dtype: torch.dtype | None
@@ -33,7 +33,7 @@ class Memory(nn.Module):
         two, three = initial_state(2), initial_state(3)
         if not leaves(three):
             raise InputError("initial_state(batch) must give a tensor, or a tuple or dict of them.")
-        self.parts = [_part(a, b) for a, b in zip(leaves(two), leaves(three), strict=True)]
+        self.parts = [_slot(a, b) for a, b in zip(leaves(two), leaves(three), strict=True)]
         self.layout = mapped(lambda _: torch.empty(0), three)
         rows = self.pack(three, 3).detach()
         if not (rows == self.pack(two, 2)[0]).all():
@@ -72,7 +72,7 @@ class Memory(nn.Module):
         return with_leaves(self.layout, tensors)
 
 
-def _part(two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]) -> _Part:
+def _slot(two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]) -> _Slot:
     sizes = list(zip(two.shape, three.shape, strict=False))
     if [pair for pair in sizes if pair[0] != pair[1]] != [(2, 3)]:
         raise InputError(
@@ -81,4 +81,4 @@ def _part(two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]) -> _Part:
         )
     axis = sizes.index((2, 3))
     shape = tuple(three.movedim(axis, 0).shape[1:])
-    return _Part(axis, shape, None if three.is_floating_point() else three.dtype)
+    return _Slot(axis, shape, None if three.is_floating_point() else three.dtype)

@@ -13,10 +13,10 @@ from jaxtyping import Bool, Shaped
 from torch import Tensor
 
 from hookedmesa.errors import InputError
-from hookedmesa.policy.dataflow import Node, Tape, taped, upstream
+from hookedmesa.policy.dataflow import Tape, TapeNode, taped, upstream
 from hookedmesa.policy.heads import ActionHead, Outputs
 from hookedmesa.policy.layers import RECURRENT
-from hookedmesa.policy.wiring import Pass, State, Tap, Wiring
+from hookedmesa.policy.wiring import Forward, State, Tap, Wiring
 
 _PRODUCTS = re.compile("mm$|mm_|mv$|matmul|linear|conv|einsum|embedding|attention")
 _WEIGHTED = re.compile(f"{_PRODUCTS.pattern}|rnn|gru|lstm")
@@ -24,11 +24,11 @@ SECANT_STEPS = 40
 Values = Shaped[Tensor, "row ..."]
 
 
-def _is_computed(node: Node) -> bool:
+def _is_computed(node: TapeNode) -> bool:
     return not all(each.moves for each in upstream([node]))
 
 
-def _earlier_forms(node: Node) -> list[Node]:
+def _earlier_forms(node: TapeNode) -> list[TapeNode]:
     """The pieces that it joins, or the one tensor of which it is a function without weights."""
     size, front = node.tensor.numel(), set(node.parents)
     if node.operation in ("cat", "stack", "clone") and len(front) > 1:
@@ -51,16 +51,18 @@ def _earlier_forms(node: Node) -> list[Node]:
     return []
 
 
-def _remembered(output: Sequence[Node], state: Sequence[Node]) -> tuple[list[Node], set[Node]]:
+def _remembered(
+    output: Sequence[TapeNode], state: Sequence[TapeNode]
+) -> tuple[list[TapeNode], set[TapeNode]]:
     """The earliest forms of the output that the state reads, side by side, and all its forms."""
-    earlier, waiting = dict[Node, list[Node]](), list(filter(_is_computed, output))
+    earlier, waiting = dict[TapeNode, list[TapeNode]](), list(filter(_is_computed, output))
     while waiting:
         node = waiting.pop()
         earlier[node] = _earlier_forms(node)
         waiting += earlier[node]
     read = upstream(state, earlier)
 
-    def earliest(pieces: Sequence[Node]) -> list[Node]:
+    def earliest(pieces: Sequence[TapeNode]) -> list[TapeNode]:
         found = [earliest(earlier.get(piece, [])) for piece in pieces]
         if not any(found) and read.isdisjoint(earlier.keys() & pieces):
             return []
@@ -69,7 +71,7 @@ def _remembered(output: Sequence[Node], state: Sequence[Node]) -> tuple[list[Nod
     return earliest(output), set(earlier)
 
 
-def action_sites(run: Pass, wiring: Wiring) -> frozenset[str]:
+def action_sites(run: Forward, wiring: Wiring) -> frozenset[str]:
     """The sites at which an edit changes the action after the state has read it.
 
     There are none if the next state does not depend on the action.
@@ -166,7 +168,11 @@ def _off_the_tape(tape: Tape, tap: Tap, value: Values) -> Tensor:
 
 
 def _may_be_own_memory(
-    head: ActionHead, roots: list[Node], output: list[Node], before: list[Node], after: list[Node]
+    head: ActionHead,
+    roots: list[TapeNode],
+    output: list[TapeNode],
+    before: list[TapeNode],
+    after: list[TapeNode],
 ) -> bool:
     """Whether the roots build on the last state, and are kept in another form than the action.
 
@@ -176,7 +182,7 @@ def _may_be_own_memory(
     products = {node for node in behind if _PRODUCTS.search(node.operation)}
     if head.discrete or upstream(roots, products).isdisjoint(before):
         return False
-    if not all(node.moves for node in upstream(output, roots) - set(roots)):
+    if head.unit_clip or not all(node.moves for node in upstream(output, roots) - set(roots)):
         return True
     squashed = {node for node in upstream(after, roots) if node.operation == "tanh"} - behind
     return head.kind == "tanh" and not upstream(after, squashed).isdisjoint(roots)
@@ -185,7 +191,7 @@ def _may_be_own_memory(
 class PastAction:
     """One step of a module that remembers its action. Pass `taps` on in place of those given."""
 
-    def __init__(self, run: Pass, wiring: Wiring, taps: Mapping[str, Tap], state: State) -> None:
+    def __init__(self, run: Forward, wiring: Wiring, taps: Mapping[str, Tap], state: State) -> None:
         self._pass, self._wiring, self._state = run, wiring, state
         self._inner = {name: Repeatable(taps[name]) for name in taps if name in wiring.sites}
         self.taps: dict[str, Tap] = {**taps, **self._inner}

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
 from hookedmesa.policy.trees import Tree, count, leaves, mapped, named_fields, take
-from hookedmesa.policy.wiring import Pass, action_output, call_network
+from hookedmesa.policy.wiring import Forward, action_output, call_network
 from hookedmesa.policy.wrapping import copied
 
 _REMEDY = "pass any memory in and out through initial_state"
@@ -41,7 +41,7 @@ def _unused_copy(net: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
-def check_side_by_side(run: Pass, only_compared: bool) -> None:
+def check_side_by_side(run: Forward, only_compared: bool) -> None:
     """With `only_compared`, as for an argmax, all of a row's outputs may move alike.
 
     A ValueError says that the network may yet take its inputs in another shape.
@@ -98,7 +98,7 @@ def _scaled(scale: int, tensor: Shaped[Tensor, "..."]) -> Shaped[Tensor, "..."]:
     return scale * tensor if tensor.is_floating_point() else tensor
 
 
-def _state_argument(run: Pass) -> str | None:
+def _state_argument(run: Forward) -> str | None:
     """An optional argument that takes something which the network returns, and changes a step."""
     net, rows = _unused_copy(run.net), count(run.inputs[0])
     if isinstance(net, torch.jit.ScriptModule):

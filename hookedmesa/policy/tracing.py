@@ -16,7 +16,7 @@ from hookedmesa.policy.sites import Site
 from hookedmesa.policy.trees import Tree, leaves, take
 from hookedmesa.policy.wiring import (
     INPUT,
-    Pass,
+    Forward,
     Port,
     Wiring,
     action_output,
@@ -28,7 +28,7 @@ ROWS = 3
 
 
 @dataclass(eq=False)
-class _Call:
+class _ModuleCall:
     """One call of a module, with copies of its first input and its outputs."""
 
     module: nn.Module
@@ -45,11 +45,11 @@ class _Call:
     returns_tensor: bool = False
 
 
-class _Watcher:
+class _Tracer:
     def __init__(self, net: nn.Module, prefix: str) -> None:
-        self.prefix, self.stack, self.counts = prefix, list[_Call](), Counter[nn.Module]()
+        self.prefix, self.stack, self.counts = prefix, list[_ModuleCall](), Counter[nn.Module]()
         self.paths = {module: path for path, module in net.named_modules()}
-        self.events: list[tuple[_Call, int]] = []
+        self.events: list[tuple[_ModuleCall, int]] = []
 
     def _name(self, module: nn.Module) -> str:
         if not self.stack:
@@ -68,7 +68,7 @@ class _Watcher:
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         given = next(iter(leaves((args, kwargs))), None)
         parent = self.stack[-1] if self.stack else None
-        call = _Call(
+        call = _ModuleCall(
             module,
             self._name(module),
             self.counts[module],
@@ -97,14 +97,14 @@ def _version(tensor: Shaped[Tensor, "..."] | None) -> int:
     return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
-def _watch(run: Pass, prefix: str, rows: int) -> tuple[_Watcher, Tree]:
-    watcher = _Watcher(run.net, prefix)
+def _watch(run: Forward, prefix: str, rows: int) -> tuple[_Tracer, Tree]:
+    tracer = _Tracer(run.net, prefix)
     run = run._replace(inputs=take(run.inputs, slice(rows)))
     # TorchScript takes no hooks, so it has no sites inside it.
-    modules = [each for each in watcher.paths if not isinstance(each, torch.jit.ScriptModule)]
-    with watching(modules, watcher), torch.no_grad():
+    modules = [each for each in tracer.paths if not isinstance(each, torch.jit.ScriptModule)]
+    with watching(modules, tracer), torch.no_grad():
         result, _ = call_network(*run, run.first_state())
-    return watcher, result
+    return tracer, result
 
 
 def _batch_axis(two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]) -> int | None:
@@ -132,13 +132,13 @@ def _unit_axis(shape: tuple[int, ...], module: nn.Module, latest: nn.Module | No
     return -len(shape) if latest is None and len(shape) > 2 else -1
 
 
-def _named_events(watcher: _Watcher) -> dict[str, tuple[_Call, int]]:
+def _named_events(tracer: _Tracer) -> dict[str, tuple[_ModuleCall, int]]:
     """By site. A module that is called several times gets `#0`, `#1` and so on."""
-    calls = defaultdict[str, list[_Call]](list)
-    for call in dict.fromkeys(call for call, _ in watcher.events):
+    calls = defaultdict[str, list[_ModuleCall]](list)
+    for call in dict.fromkeys(call for call, _ in tracer.events):
         calls[call.name].append(call)
     named = {}
-    for call, leaf in watcher.events:
+    for call, leaf in tracer.events:
         name = call.name
         if len(calls[name]) > 1:
             name += f"#{calls[name].index(call)}"
@@ -151,7 +151,9 @@ def _named_events(watcher: _Watcher) -> dict[str, tuple[_Call, int]]:
     return named
 
 
-def trace(run: Pass, prefix: str, read: Sequence[str] = (), only_compared: bool = False) -> Wiring:
+def trace(
+    run: Forward, prefix: str, read: Sequence[str] = (), only_compared: bool = False
+) -> Wiring:
     """The wiring of a network, given `ROWS` different rows of its inputs.
 
     Whatever it raises on those is passed on. Other networks read the sites in `read`.

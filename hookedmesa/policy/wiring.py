@@ -258,7 +258,7 @@ class Wiring:
         return result
 
 
-class Pass(NamedTuple):
+class Forward(NamedTuple):
     """A network with some inputs, to be run again and again without gradients."""
 
     net: nn.Module
