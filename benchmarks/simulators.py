@@ -4,10 +4,10 @@ import json
 import pickle
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -17,7 +17,7 @@ import hookedmesa
 from benchmarks.gym_loops import BATCH, LOOPS, Make, plain_loop
 from benchmarks.hook_libraries import LIBRARIES, PlainActor
 from benchmarks.measuring import run_python, timed
-from hookedmesa.episodes.trial import FIRST_FIT_SEED, Trial, prepare
+from hookedmesa.episodes.trial import FIRST_FIT_SEED, Trial, prepare, seeds_in
 
 EVAL_EPISODES = 512
 # The hook libraries run one batch in this many, and their time is scaled by the steps.
@@ -44,7 +44,7 @@ def compare_eval(file: str) -> dict[str, Any]:
     steps = np.mean([cell["steps"] for cell in cells])
     found = {"hookedmesa": {"seconds": ours.seconds, "mean_steps": steps, "peak_gb": ours.peak_gb}}
     with tempfile.NamedTemporaryFile() as job:
-        Path(job.name).write_bytes(pickle.dumps((make, actor, trial.env.seeds(EVAL_EPISODES))))
+        Path(job.name).write_bytes(pickle.dumps((make, actor, seeds_in(trial.env, EVAL_EPISODES))))
         for name in LOOPS:
             other = run_python(["-m", "benchmarks.gym_loops", name, job.name])
             found[name] = {
@@ -122,10 +122,9 @@ def compare_diff(first: str, second: str) -> dict[str, Any]:
     make, actors, _ = _plainly(first, second)
     log: list[tuple[int, list[Any]]] = []
     env = hookedmesa.GymEnvironment(partial(_Logged, make, log))
-    env.check_repeats()
-    log.clear()
-    with mock.patch.object(env, "start_sharing", env.start):
-        logged = hookedmesa.diff((first, second), env=env, jobs=1)
+    # Taken on trust, no episode of it is played again.
+    env.stepping, env.is_checked = replace(env.stepping, is_known=True), True
+    logged = hookedmesa.diff((first, second), env=env, jobs=1)
     ours, result = timed(lambda: hookedmesa.diff((first, second)))
     assert len(log) == result.spent.episodes and logged.spent == result.spent
 

@@ -22,6 +22,7 @@ import torch
 from benchmarks.command_table import measure_commands
 from benchmarks.hook_libraries import LIBRARIES, PlainActor, lens_model, torch_hooks
 from benchmarks.measuring import isolated, peak_gigabytes, run_python, timed
+from benchmarks.shortcuts import compare_shortcuts
 from benchmarks.simulators import agent, compare_ablate, compare_diff, compare_eval
 from benchmarks.sweeps import Job, Loop, Ours
 from hookedmesa import HookedMesaPolicy
@@ -43,7 +44,7 @@ def gigaflops() -> float:
     """The best float32 rate that a large product reaches, through BLAS or oneDNN."""
     threads = torch.get_num_threads()
     a, b = torch.randn(threads, 1024, 1024), torch.randn(threads, 1024, 1024)
-    onednn = Kernels(torch.nn.Sequential(torch.nn.Linear(1024, 1024)), ["net.0"], False)
+    onednn = Kernels(torch.nn.Sequential(torch.nn.Linear(1024, 1024)), ["net.0"])
     [(_, packed)] = onednn.stages(0, 1, ())
     products = (lambda: a @ b, lambda: a.view(-1, 1024) @ b[0], lambda: packed(a.view(-1, 1024)))
     return max(threads * 2 * 1024**3 / 1e9 / timed(product, 15)[0] for product in products)
@@ -199,6 +200,7 @@ PARTS = {
     "ppo": lambda: isolated(ppo_steps_a_second),
 }
 WITH_AGENTS = {
+    "shortcuts": compare_shortcuts,
     "eval": lambda at: compare_eval(agent(at, "Hopper-v3", "a2c")),
     "ablate": lambda at: isolated(compare_ablate, agent(at, LANDER, "ppo")),
     "diff": lambda at: isolated(compare_diff, agent(at, LANDER, "ppo"), agent(at, LANDER, "dqn")),

@@ -45,7 +45,7 @@ class RunAgainError(Exception):
 def _numbers(info: Mapping[Any, Any], prefix: str = _INFO) -> Iterator[tuple[str, float]]:
     for key, value in info.items():
         if isinstance(value, int | float | np.number | np.bool_):
-            yield f"{prefix}{key}", float(value)
+            yield f"{prefix}{key}", float(value % 2**53 if type(value) is int else value)
         elif isinstance(value, Mapping):
             yield from _numbers(value, f"{prefix}{key}.")
 
