@@ -19,6 +19,7 @@ from hookedmesa.policy.controllers import Controller, Episodic
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.hooks import HookList
+from hookedmesa.policy.past_action import Repeatable
 from hookedmesa.policy.sites import ACTION, OBSERVATION, Site
 from hookedmesa.policy.step import RowIndex, Step, current_step
 from hookedmesa.policy.trees import Rows, count, take
@@ -198,10 +199,10 @@ class NetworkRunner(Runner):
                 kept[site] = value
             return value
 
-        # For a second pass, which must neither call a hook again nor forget what it did.
-        keep_too = self.policy.remembers_action
-        keep, asked = [*keep, *hooks, *edits] if keep_too else keep, keep
-        taps = {site: partial(tap, site) for site in (*hooks, *edits, *keep)}
+        taps: dict[str, Tap] = {site: partial(tap, site) for site in (*hooks, *edits, *keep)}
+        if self.policy.remembers_action:
+            # `tell` may run this step again.
+            taps = {site: Repeatable(each) for site, each in taps.items()}
         memory = self._memory_at(step) if self.has_state else None
         token = current_step.set(step)
         try:
@@ -211,9 +212,8 @@ class NetworkRunner(Runner):
             )
         finally:
             current_step.reset(token)
-        move = Move(outcome.result, {site: kept[site] for site in asked}, memory)
-        again = {s: partial(_instead, kept[s]) for s in (*hooks, *edits)} if keep_too else {}
-        self._memory, self._last = outcome.memory, (step, move, again)
+        move = Move(outcome.result, {site: kept[site] for site in keep}, memory)
+        self._memory, self._last = outcome.memory, (step, move, taps)
         return move
 
     def tell(self, step: Step, sent: Values, reward: Float[Tensor, " row"]) -> None:
@@ -223,7 +223,11 @@ class NetworkRunner(Runner):
         sent = sent.to(move.action.dtype)
         other = (sent != move.action).reshape(len(sent), -1).any(dim=1, keepdim=True)
         if other.any():
-            told = self.policy.memory_after(sent, self.policy.as_rows(seen.obs), move.memory, taps)
+            obs, token = self.policy.as_rows(seen.obs), current_step.set(seen)
+            try:
+                told = self.policy.memory_after(sent, obs, move.memory, taps)
+            finally:
+                current_step.reset(token)
             assert told is not None
             self._memory = told.where(other, self._memory)
 
@@ -291,10 +295,6 @@ class NetworkRunner(Runner):
 
 def _is_small(obs: Rows) -> TypeGuard[Tensor]:
     return isinstance(obs, Tensor) and obs[0].nbytes <= MOST_OBSERVATION_BYTES
-
-
-def _instead(value: Values, _: Values) -> Values:
-    return value
 
 
 def check_can_sample(agent: HookedMesaPolicy | Controller) -> None:

@@ -14,6 +14,7 @@ from hookedmesa import (
     Intervened,
     Intervention,
     Live,
+    Moment,
     rollout,
 )
 from tests.helpers import normal
@@ -330,3 +331,14 @@ def test_hand_overs_samples_and_branches_agree_with_a_plain_loop(discrete, sampl
     taken = rollout(donor.wrapped(), [whole.moment(longest, 3), 0], **world)
     memory, _ = donor.along(taken)
     torch.testing.assert_close(taken.cache["memory"][taken.alive], memory, atol=1e-4, rtol=0)
+
+
+def test_a_hook_after_the_action_does_not_undo_what_a_branch_is_told():
+    net = Keeper(lambda n, o, s: (o, n.cell(o, s)))
+    net.last = nn.Linear(8, 2)
+    first = lambda rows: torch.zeros(rows, 4)  # noqa: E731
+    policy = HookedMesaPolicy(net, head="identity", obs_shape=(4,), initial_state=first)
+    start, world = [Moment(0, SENT[:2])], {"env": walk("vector"), "names_filter": "memory"}
+    plain = rollout(policy, start, **world)
+    watched = rollout(policy, start, fwd_hooks=[("net.cell", lambda value, hook: None)], **world)
+    assert watched.cache["memory"].equal(plain.cache["memory"])
