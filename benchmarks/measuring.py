@@ -52,14 +52,14 @@ def _held_gigabytes(process: psutil.Process) -> float:
 
 
 def run_python(arguments: Sequence[str]) -> Finished:
-    """In a new process, with compiled modules as after an installation."""
+    """In a new process, with compiled modules as after an installation, and an empty cache."""
     with (
         tempfile.TemporaryDirectory() as folder,
         tempfile.TemporaryFile("w+") as output,
         tempfile.TemporaryFile("w+") as errors,
     ):
         path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-        settings = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": path}
+        settings = {"HOOKEDMESA_CACHE": folder, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": path}
         start, peak = time.perf_counter(), 0.0
         process = psutil.Popen(
             [sys.executable, *arguments],

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 
-from hookedmesa import HookedMesaPolicy, linear_cka, match, relabel
+from hookedmesa import HookedMesaPolicy, Pair, linear_cka, match, relabel
 from hookedmesa.matching import weights as matchings
 from hookedmesa.matching.search import best_assignment
 from tests.helpers import normal, random_policy
@@ -67,6 +67,25 @@ def test_prices_leave_the_assignment_optimal(seed, size):
     gain = (normal(size, 2, seed=seed) @ normal(2, size, seed=seed + 1)).double().abs()
     best = gain[linear_sum_assignment(gain.numpy(), maximize=True)].sum()
     assert gain[torch.arange(size), best_assignment(gain)].sum() == pytest.approx(best)
+
+
+def test_matchings_are_kept_and_a_damaged_one_is_found_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOOKEDMESA_CACHE", str(tmp_path))
+    pair, searches, search = (
+        Pair.of(random_policy(), random_policy(seed=1)),
+        [],
+        matchings.find_matchings,
+    )
+    monkeypatch.setattr(
+        matchings, "find_matchings", lambda *sides: searches.append(1) or search(*sides)
+    )
+    first, kept = matchings.matchings_of(*pair.sides), matchings.matchings_of(*pair.sides)
+    assert len(searches) == 1
+    assert all(a.layers[1].order.equal(b.layers[1].order) for a, b in zip(first, kept, strict=True))
+    [path] = (tmp_path / "matchings").iterdir()
+    path.write_bytes(path.read_bytes()[:-1] + b"\x01")
+    matchings.matchings_of(*pair.sides)
+    assert len(searches) == 2
 
 
 def test_cka_ignores_rotation_and_sees_independence():
