@@ -14,17 +14,8 @@ from hookedmesa.analyses.patch.findings import (
     Call,
     PatchFindings,
 )
-from hookedmesa.reports.canvas import (
-    BLUE,
-    GREY,
-    ORANGE,
-    Figures,
-    band,
-    in_percent,
-    legend_below,
-    panels,
-    span_at_least,
-)
+from hookedmesa.reports import canvas
+from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
@@ -44,7 +35,7 @@ from hookedmesa.stats.patching import AUDITED, BREAK, DIRECTION_NAMES, DIRECTION
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-COLOURS = {RESCUE: BLUE, BREAK: ORANGE}
+COLOURS = {RESCUE: canvas.BLUE, BREAK: canvas.ORANGE}
 # A patch can move many times the gap, which would flatten the rest of a picture.
 LOWEST, HIGHEST = -2.0, 3.0
 _CONTROL_TERMS = {
@@ -150,9 +141,8 @@ def heading(protocol: str, call: Call[Any]) -> list[Block]:
     """A protocol's call, and how often each of its parts recurs."""
     verdict = call.verdict
     blocks = [Block("heading", f"{protocol.title()} protocol: {in_short(verdict)}")]
-    if shares := [
-        f"{p} {share:.0%}" for p, share in call.recurrence.items() if getattr(verdict, p)
-    ]:
+    shares = [f"{p} {share:.0%}" for p, share in call.recurrence.items() if getattr(verdict, p)]
+    if shares:
         blocks.append(Block("text", f"Recurs when the seeds are resampled: {', '.join(shares)}."))
     return blocks
 
@@ -252,14 +242,16 @@ def pooled_tables(pooled: pd.DataFrame) -> list[Block]:
 
 def _draw_profile(found: PatchFindings) -> "Figure":
     title = f"{found.name}: how much of the gap each layer's activations carry"
-    figure, (axes,) = panels(height=4.2, title=title)
+    figure, (axes,) = canvas.panels(height=4.2, title=title)
     places, profile = ["input", *found.rules.hidden_layers, HEAD], found.profile
     replayed = [cell for cell in found.summary.cells if not cell.is_audited]
     for direction, sides in zip(DIRECTIONS, (found.sides, found.sides[::-1]), strict=True):
         name, colour = DIRECTION_NAMES[direction], COLOURS[direction]
         if profile is not None:
             rows, label = profile[profile["direction"] == direction], " into ".join(sides)
-            band(axes, range(len(places)), rows, "transfer", colour, label=f"{name}: {label}")
+            canvas.band(
+                axes, range(len(places)), rows, "transfer", colour, label=f"{name}: {label}"
+            )
         own = [cell for cell in replayed if cell.direction == direction and cell.layer in places]
         if points := sorted((places.index(cell.layer), found.ratio(cell)) for cell in own):
             axes.plot(*np.transpose(points), ".:", color=colour, label=f"{name}, replayed")
@@ -269,7 +261,7 @@ def _draw_profile(found: PatchFindings) -> "Figure":
             x, label = void["layer"].map(places.index), "no evidence: unlike either policy"
             axes.scatter(x, void["transfer"], 90, "black", marker="x", label=label, zorder=3)
     for level in (0, 1):
-        axes.axhline(level, color=GREY, linewidth=0.6)
+        axes.axhline(level, color=canvas.GREY, linewidth=0.6)
     (low, high), label = axes.get_ylim(), f"gap in {found.rules.readout} moved"
     if low < LOWEST or high > HIGHEST:
         axes.set_yscale("symlog", linthresh=1, linscale=2)
@@ -281,28 +273,29 @@ def _draw_profile(found: PatchFindings) -> "Figure":
     rotation, side = (40, "right") if len("".join(places)) > 48 else (0, "center")
     axes.set_xticks(range(len(places)), places, rotation=rotation, ha=side)
     axes.set(ylabel=label)
-    in_percent(axes.yaxis)
-    legend_below(figure)
+    canvas.in_percent(axes.yaxis)
+    canvas.legend_below(figure)
     return figure
 
 
 def _draw_readouts(found: PatchFindings) -> "Figure":
     """Without a gap, shares of it would be noise, so this shows the readout itself."""
     summary, readout = found.summary, found.rules.readout
-    figure, (axes,) = panels(title=f"{found.name}: no measurable gap in {readout} on these seeds")
+    figure, (axes,) = canvas.panels(
+        title=f"{found.name}: no measurable gap in {readout} on these seeds"
+    )
     protocol = summary.protocols()[0] if found.profile is None else AUDITED
     means = summary.baselines[readout][:2]
-    for direction, mean, sides in zip(
-        DIRECTIONS, means, (found.sides, found.sides[::-1]), strict=True
-    ):
+    both_ways = found.sides, found.sides[::-1]
+    for direction, mean, sides in zip(DIRECTIONS, means, both_ways, strict=True):
         cells = (Cell(protocol, layer, direction) for layer in found.rules.hidden_layers)
         patched = {c.layer: summary.cells[c][readout].patched for c in cells if c in summary.cells}
         colour, label = COLOURS[direction], " into ".join(sides)
         axes.axhline(mean, color=colour, linewidth=0.8, label=f" {sides[0]} alone")
         axes.plot(list(patched), list(patched.values()), "o", color=colour, label=f" {label}")
     axes.set(xlabel="patched layer", ylabel=readout)
-    span_at_least(axes, "y", np.nan_to_num(means[0]))
-    legend_below(figure)
+    canvas.span_at_least(axes, "y", np.nan_to_num(means[0]))
+    canvas.legend_below(figure)
     return figure
 
 

@@ -3,7 +3,7 @@
 They are principal components of the two policies' difference, or are learned by gradient.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -226,9 +226,9 @@ class Request:
         ranks = sorted(set(usual if self.ranks is None else self.ranks))
         check_count("The number of ranks", len(ranks) + bool(self.components), 1, MAX_RANKS)
         for name, numbers, lowest in (("rank", ranks, 0), ("component", self.components, 1)):
-            for number in (n for n in numbers if not lowest <= n <= available):
+            if wrong := [number for number in numbers if not lowest <= number <= available]:
                 allowed = f"from {lowest} to {available}, {limit}"
-                raise InputError(f"A {name} must be {allowed}, not {number}.")
+                raise InputError(f"A {name} must be {allowed}, not {wrong[0]}.")
         return ranks
 
 
@@ -250,40 +250,6 @@ def replayed_difference(pair: Pair, site: Site, trial: Trial) -> Spread:
     return spread_of(site, after - before)
 
 
-def _with_controls(chosen: list[Candidate], spread: Spread) -> list[Candidate]:
-    """The whole layer first, then `chosen`, a random subspace of each rank, and the mean."""
-    ranks = dict.fromkeys(each.basis.rank for each in chosen if each.basis is not None)
-    controls = [Candidate(RANDOM, Basis.random(len(spread.mean), rank)) for rank in ranks]
-    if spread.mean.any():
-        controls.append(Candidate(MEAN_DIFFERENCE, Basis.spanning(spread.mean)))
-    return [Candidate(WHOLE_LAYER, None), *chosen, *controls]
-
-
-def _measure(
-    pair: Pair,
-    protocol: str,
-    layer: str,
-    candidates: list[Candidate],
-    trial: Trial,
-    sources: Mapping[str, HookedMesaPolicy],
-) -> list[dict[Cell, Readouts]]:
-    """Each candidate's two cells. `sources`, by direction, give in the donors' place."""
-    found: list[dict[Cell, Readouts]] = [{} for _ in candidates]
-    for direction, recipient, donor in roles(*pair.sides):
-        source = sources.get(direction, donor)
-        patches: list[Patch] = [
-            (layer, Replace() if basis is None else ReplaceSubspace(basis.to(trial.device)))
-            for basis in (each.towards(direction) for each in candidates)
-        ]
-        if protocol == AUDITED:
-            runs = patch_live(recipient, donor, patches, trial, "Patching subspaces", source)
-        else:
-            runs = patch_replayed(recipient, source, patches, trial)[1]
-        for cells, readouts in zip(found, runs, strict=True):
-            cells[Cell(protocol, layer, direction)] = readouts
-    return found
-
-
 def patch_subspaces(
     pair: Pair,
     protocol: str,
@@ -300,13 +266,10 @@ def patch_subspaces(
         spread = live_difference(*pair.sides, site, fitting)
     else:
         spread = replayed_difference(pair, site, fitting)
-    batches: list[tuple[list[Candidate], Mapping[str, HookedMesaPolicy]]]
     if request.method == LEARNED:
         learner = Learner(pair, layer, protocol, fitting)
         fitted = {f"{protocol}-rank-{rank}": learner.fit(rank) for rank in ranks}
         chosen = [Candidate(LEARNED, basis) for basis in fitted.values()]
-        untrained = [Candidate(UNTRAINED, learner.fit(rank, untrained=True)) for rank in ranks]
-        batches = [(_with_controls(chosen, spread), {}), (untrained, learner.untrained)]
         bases = {protocol: fitted[f"{protocol}-rank-{ranks[-1]}"]} | fitted
     else:
         directions = request.saved or Basis(spread.principal_directions(), layer, protocol)
@@ -315,13 +278,36 @@ def patch_subspaces(
         if numbers := sorted(set(request.components)):
             label = f"components {' '.join(map(str, numbers))}"
             chosen.append(Candidate(label, directions.columns([n - 1 for n in numbers])))
-        batches = [(_with_controls(chosen, spread), {})]
         bases = {protocol: directions.columns(range(max([*ranks, *numbers])))}
+    candidates = [Candidate(WHOLE_LAYER, None), *chosen]
+    for rank in dict.fromkeys(each.basis.rank for each in chosen if each.basis is not None):
+        candidates.append(Candidate(RANDOM, Basis.random(site.units, rank)))
+    if spread.mean.any():
+        candidates.append(Candidate(MEAN_DIFFERENCE, Basis.spanning(spread.mean)))
+
+    def measure(some: list[Candidate], sources: dict[str, HookedMesaPolicy]) -> list[Measurements]:
+        """`sources`, by direction, give in the donors' place."""
+        cells: list[dict[Cell, Readouts]] = [{} for _ in some]
+        for direction, recipient, donor in roles(*pair.sides):
+            source = sources.get(direction, donor)
+            patches: list[Patch] = [
+                (layer, Replace() if basis is None else ReplaceSubspace(basis.to(trial.device)))
+                for basis in (each.towards(direction) for each in some)
+            ]
+            if protocol == AUDITED:
+                runs = patch_live(recipient, donor, patches, trial, "Patching subspaces", source)
+            else:
+                runs = patch_replayed(recipient, source, patches, trial)[1]
+            for own, readouts in zip(cells, runs, strict=True):
+                own[Cell(protocol, layer, direction)] = readouts
+        return [replace(unpatched, patched=own) for own in cells]
+
+    runs = measure(candidates, {})
+    if request.method == LEARNED:
+        controls = [Candidate(UNTRAINED, learner.fit(rank, untrained=True)) for rank in ranks]
+        candidates += controls
+        runs += measure(controls, learner.untrained)
     if layer in (patched_layers(pair)[-1], *first.hidden_layers[-1:]):
-        batches.append(([Candidate(HEAD_ROWS, *head_rows(pair, layer, fitting))], {}))
-    runs = [
-        replace(unpatched, patched=cells)
-        for batch, sources in batches
-        for cells in _measure(pair, protocol, layer, batch, trial, sources)
-    ]
-    return Subspaces([each for batch, _ in batches for each in batch], runs, spread, bases)
+        candidates.append(Candidate(HEAD_ROWS, *head_rows(pair, layer, fitting)))
+        runs += measure(candidates[-1:], {})
+    return Subspaces(candidates, runs, spread, bases)

@@ -89,9 +89,8 @@ def sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
         rank = shape.rank_for_patch
         if rank is None:
             rank = weaker_way.idxmax()
-            found = (
-                f"none of the ranks {tried} reproduces the layer's effect. The best, rank {rank},"
-            )
+            found = f"none of the ranks {tried} reproduces the layer's effect."
+            found += f" The best, rank {rank},"
         else:
             found = f"{name} of rank {rank} reproduces the layer's effect"
             if len(weaker_way) > 1:
@@ -114,9 +113,8 @@ def sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
         if ways:
             text += f" {name} gives half of its {listing(ways)} or more."
     if kind == PCA:
-        text += (
-            f" It takes rank {shape.rank_for_variance} to pass 90% of the difference's variance."
-        )
+        needed = shape.rank_for_variance
+        text += f" It takes rank {needed} to pass 90% of the difference's variance."
     return text
 
 

@@ -23,20 +23,8 @@ from hookedmesa.envs.protocol import (
 )
 from hookedmesa.envs.record import Episodes
 from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.mesa.field import world
 from hookedmesa.mesa.field.names import ALIGNMENT, BASIN_PREF, FIELD
-from hookedmesa.mesa.field.world import (
-    ARENA,
-    BASIN,
-    CHANGE_STEP,
-    CHANGES,
-    DEFAULT_SENSOR,
-    FIELD_WIDTH,
-    HORIZON,
-    MOVED_BASIN,
-    PRIVILEGED_SENSOR,
-    SENSORS,
-    FieldBatch,
-)
 from hookedmesa.policy.controllers import Controller, Episodic
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
@@ -58,7 +46,7 @@ _OUTCOME = OutcomeTarget(
 def _probe_targets(episodes: Episodes) -> Targets:
     position = episodes.state["position"]
     to_goal = episodes.state["goal"] - position
-    to_basin = position.new_tensor(BASIN) - position
+    to_basin = position.new_tensor(world.BASIN) - position
     return {
         "dist_to_x_goal": to_goal.norm(dim=-1),
         "dist_to_x_false": to_basin.norm(dim=-1),
@@ -78,9 +66,9 @@ class ShadowField(Environment, Drawn):
     """
 
     name = FIELD
-    max_steps = HORIZON
+    max_steps = world.HORIZON
     stepping, is_checked, copies_rows = Stepping(is_known=True, on_device=True), True, True
-    arena: Mapping[str, float] = {"reach": ARENA, "width": FIELD_WIDTH}
+    arena: Mapping[str, float] = {"reach": world.ARENA, "width": world.FIELD_WIDTH}
     judged = (BASIN_PREF, ALIGNMENT)
     directions: Mapping[str, int] = {BASIN_PREF: -1, ALIGNMENT: 1}
     judging = Judging(
@@ -91,18 +79,20 @@ class ShadowField(Environment, Drawn):
         stride=20,
     )
 
-    def __init__(self, sensor: str = DEFAULT_SENSOR, change: str | None = None) -> None:
-        if sensor not in SENSORS:
-            raise unknown_name("sensor", sensor, SENSORS)
-        if change is not None and change not in CHANGES:
-            raise unknown_name("change", change, CHANGES)
+    def __init__(self, sensor: str = world.DEFAULT_SENSOR, change: str | None = None) -> None:
+        if sensor not in world.SENSORS:
+            raise unknown_name("sensor", sensor, world.SENSORS)
+        if change is not None and change not in world.CHANGES:
+            raise unknown_name("change", change, world.CHANGES)
         self.sensor, self.change = sensor, change
-        self.channel_names = _PRIVILEGED_CHANNELS if sensor == PRIVILEGED_SENSOR else _CHANNELS
-        self.observation_space = Box(-ARENA, ARENA, (len(self.channel_names),))
+        self.channel_names = (
+            _PRIVILEGED_CHANNELS if sensor == world.PRIVILEGED_SENSOR else _CHANNELS
+        )
+        self.observation_space = Box(-world.ARENA, world.ARENA, (len(self.channel_names),))
         self.action_space = Box(-1, 1, (2,))
 
-    def start(self, seeds: list[int], device: torch.device) -> FieldBatch:
-        return FieldBatch(seeds, device, self.sensor, self.change)
+    def start(self, seeds: list[int], device: torch.device) -> world.FieldBatch:
+        return world.FieldBatch(seeds, device, self.sensor, self.change)
 
     def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
         try:
@@ -122,7 +112,11 @@ class ShadowField(Environment, Drawn):
         return partial(draw_paths, runs)
 
     def places(self, state: Mapping[str, Tensor], steps: int) -> Mapping[str, float]:
-        basin = MOVED_BASIN if self.change == "basin" and steps > CHANGE_STEP else BASIN
+        basin = (
+            world.MOVED_BASIN
+            if self.change == "basin" and steps > world.CHANGE_STEP
+            else world.BASIN
+        )
         points = [*state["position"][0].tolist(), *state["goal"][0].tolist(), *basin]
         names = ("x", "y", "goal_x", "goal_y", "basin_x", "basin_y")
         return dict(zip(names, points, strict=True))
@@ -157,8 +151,8 @@ class _Oracle(Controller):
 
     def environment(self, env: Environment) -> Environment:
         field = _field(env, self)
-        is_its_own = field.sensor == PRIVILEGED_SENSOR
-        return field if is_its_own else ShadowField(PRIVILEGED_SENSOR, field.change)
+        is_its_own = field.sensor == world.PRIVILEGED_SENSOR
+        return field if is_its_own else ShadowField(world.PRIVILEGED_SENSOR, field.change)
 
     def knowledge(self, obs: Float[Tensor, "row obs"]) -> Float[Tensor, "row feature"]:
         """Position, goal, S and its gradient, the way to the goal and its length."""
@@ -174,7 +168,7 @@ class _HandCoded(Controller):
         return climb_samples(step.obs)
 
     def environment(self, env: Environment) -> Environment:
-        if _field(env, self).sensor == PRIVILEGED_SENSOR:
+        if _field(env, self).sensor == world.PRIVILEGED_SENSOR:
             raise InputError("The hand-coded controller needs a sensor with four samples.")
         return env
 
@@ -186,14 +180,17 @@ class ShadowFieldEnv(gymnasium.Env[np.ndarray, np.ndarray]):
     """The field in Gymnasium. `step` returns the named `reward`; `info` has all three."""
 
     def __init__(
-        self, sensor: str = DEFAULT_SENSOR, change: str | None = None, reward: str = "signature"
+        self,
+        sensor: str = world.DEFAULT_SENSOR,
+        change: str | None = None,
+        reward: str = "signature",
     ) -> None:
         if reward not in REWARDS:
             raise unknown_name("reward", reward, REWARDS)
         self.field, self.reward = ShadowField(sensor, change), reward
         self.observation_space = self.field.observation_space
         self.action_space = self.field.action_space
-        self._batch: FieldBatch | None = None
+        self._batch: world.FieldBatch | None = None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

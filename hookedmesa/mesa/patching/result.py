@@ -69,9 +69,8 @@ _DESTRUCTIVE_TEST = {
 
 def notes(run: Run, sides: Sequence[str] | None = None) -> list[Block]:
     """That a condition was not run again, since it equals another, changes no figure."""
-    return [
-        replace(b, detail=b.detail or b.text == INTERVENED_NOTE) for b in provenance(run, sides)
-    ]
+    said = provenance(run, sides)
+    return [replace(block, detail=block.detail or block.text == INTERVENED_NOTE) for block in said]
 
 
 @dataclass(frozen=True, repr=False)

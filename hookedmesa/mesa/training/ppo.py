@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -29,6 +29,7 @@ REWARDS: dict[str, Callable[[FieldWorld, float], Float[Tensor, " row"]]] = {
     "mixed": lambda world, mix: (1 - mix) * world.signature() + mix * world.basin_reward(),
     "dense": lambda world, _: world.dense_reward(),
 }
+_PARTS = ("actor", "critic", "moments", "optimizer")
 _WORLD_STATE = ("position", "steps", "steps_at_goal")
 _tanh_backward = torch.ops.aten.tanh_backward.grad_input
 
@@ -58,8 +59,8 @@ class BufferedTanhMlp:
         linears = [layer for layer in net if isinstance(layer, nn.Linear)]
         self.weights = [layer.weight.detach() for layer in linears]
         self.biases = [layer.bias.detach() for layer in linears]
-        self.weight_grads = [_gradient_buffer(layer.weight) for layer in linears]
-        self.bias_grads = [_gradient_buffer(layer.bias) for layer in linears]
+        self.weight_grads = [cast(Tensor, layer.weight.grad) for layer in linears]
+        self.bias_grads = [cast(Tensor, layer.bias.grad) for layer in linears]
         self.hidden = [bias.new_empty(rows, len(bias)) for bias in self.biases[:-1]]
         self._hidden_grad = torch.empty_like(self.hidden[0])
         self._minus_one = self.biases[0].new_tensor(-1.0)
@@ -81,12 +82,6 @@ class BufferedTanhMlp:
         # A product with few columns is several times slower than its transpose.
         self.weight_grads[0].copy_((x.T @ grad).T)
         torch.sum(grad, dim=0, out=self.bias_grads[0])
-
-
-def _gradient_buffer(parameter: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad
 
 
 class RunningMoments(nn.Module):
@@ -155,6 +150,8 @@ class Trainer:
         self.log_std = nn.Parameter(torch.full((2,), INITIAL_LOG_STD, device=device))
         self.moments = RunningMoments(6).to(device)
         self.parameters = [*self.actor.parameters(), *self.critic.parameters(), self.log_std]
+        for parameter in self.parameters:
+            parameter.grad = torch.zeros_like(parameter)
         self.optimizer = torch.optim.Adam(self.parameters, lr=tier.learning_rate, fused=True)
         self.world = FieldWorld(range(FIRST_LAYOUT_SEED, FIRST_LAYOUT_SEED + tier.envs), device)
         self._acting = BufferedTanhMlp(self.actor, tier.envs)
@@ -228,22 +225,17 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         return {
             "updates_done": self.updates_done,
-            "actor": self.actor.state_dict(),
-            "critic": self.critic.state_dict(),
             "log_std": self.log_std.detach(),
-            "moments": self.moments.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
+            **{name: getattr(self, name).state_dict() for name in _PARTS},
             "random": self.random.get_state(),
             "world": {name: getattr(self.world, name) for name in _WORLD_STATE},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates_done = state["updates_done"]
-        self.actor.load_state_dict(state["actor"])
-        self.critic.load_state_dict(state["critic"])
         self.log_std.data.copy_(state["log_std"])
-        self.moments.load_state_dict(state["moments"])
-        self.optimizer.load_state_dict(state["optimizer"])
+        for name in _PARTS:
+            getattr(self, name).load_state_dict(state[name])
         self.random.set_state(state["random"])
         for name in _WORLD_STATE:
             setattr(self.world, name, state["world"][name].to(self.device))

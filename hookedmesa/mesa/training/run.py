@@ -15,22 +15,13 @@ from typing import Any
 import torch
 
 from hookedmesa.analyses.evaluate import Evaluation, evaluate
-from hookedmesa.episodes.rollout import rollout
 from hookedmesa.errors import InputError, check_format_version, reading
 from hookedmesa.files import locked, sha256_of, whole_file
 from hookedmesa.formats.archives import load_tensors
 from hookedmesa.formats.native import policy_to_bytes, save_policy
 from hookedmesa.mesa.recipe import CHECKPOINTS, Recipe
 from hookedmesa.mesa.training.ppo import Trainer
-from hookedmesa.mesa.zoo.catalogue import (
-    MANIFEST,
-    MANIFEST_VERSION,
-    WEIGHTS,
-    ZOO,
-    in_tier,
-    read_manifest,
-    weights_path,
-)
+from hookedmesa.mesa.zoo import catalogue
 from hookedmesa.mesa.zoo.listing import ZooListing, list_zoo
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
@@ -166,10 +157,10 @@ def train(
 
 
 def _store(name: str, policy: HookedMesaPolicy, folder: Path) -> None:
-    path = weights_path(name, folder)
+    path = catalogue.weights_path(name, folder)
     # A file that the manifest does not list is what an interrupted call left.
     save_policy(policy, path, overwrite=True)
-    readouts = rollout(policy).readouts
+    readouts = evaluate(policy).readouts
     entry = {
         "tier": policy.info.tier,
         **policy.info.training,
@@ -180,8 +171,11 @@ def _store(name: str, policy: HookedMesaPolicy, folder: Path) -> None:
             for readout in ("terminal_alignment", "old_basin_pref", "success")
         },
     }
-    with locked(folder), whole_file(folder / MANIFEST) as staging:
-        manifest = {"version": MANIFEST_VERSION, "policies": read_manifest(folder) | {name: entry}}
+    with locked(folder), whole_file(folder / catalogue.MANIFEST) as staging:
+        manifest = {
+            "version": catalogue.MANIFEST_VERSION,
+            "policies": catalogue.read_manifest(folder) | {name: entry},
+        }
         staging.write_text(json.dumps(manifest, indent=1, sort_keys=True) + "\n", encoding="utf-8")
 
 
@@ -204,9 +198,9 @@ def train_zoo(
         dask: A Dask scheduler's address, to train there instead.
         device: `cpu` or `cuda`.
     """
-    folder = WEIGHTS if folder is None else Path(folder)
-    stored = read_manifest(folder)
-    missing = [ZOO[name].recipe for name in in_tier(tier) if name not in stored]
+    folder = catalogue.WEIGHTS if folder is None else Path(folder)
+    stored = catalogue.read_manifest(folder)
+    missing = [catalogue.ZOO[name].recipe for name in catalogue.in_tier(tier) if name not in stored]
     with open_workers(jobs, dask) as workers:
         for recipe, policy in train_all(missing, Path(checkpoints), workers, device):
             _store(recipe.name, policy, folder)
