@@ -180,7 +180,8 @@ def test_the_page_sets_out_each_run_and_couple():
     )
 
     pair = patch(("small-mixed-0.1", "small-mixed-0.9"), protocol="audited")
-    couple = result.replication["couples"].query("collapsed == 'small-mixed-0.9'")
+    couple = result.replication["couples"].query("protected == 'small-mixed-0.1'")
+    couple = couple.query("collapsed == 'small-mixed-0.9'")
     hidden = pair.profile[pair.profile["layer"].str.startswith("net.")]
     assert couple["transfer"].tolist() == pytest.approx(hidden["transfer"].tolist(), abs=1e-3)
     assert f"| small | shared | {pair.audited.call} |" in page

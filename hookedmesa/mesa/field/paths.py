@@ -14,7 +14,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 DRAWN_SEEDS = 4
-_DRAWN = ("position", "goal")
+
+
+def _path_and_goals(run: Episodes, seed: int) -> list[np.ndarray]:
+    row = run.seeds.index(seed)
+    return [run.state[name][row][run.alive[row]].numpy() for name in ("position", "goal")]
 
 
 def draw_paths(runs: Mapping[str, Episodes]) -> "Figure":
@@ -24,12 +28,11 @@ def draw_paths(runs: Mapping[str, Episodes]) -> "Figure":
     figure, all_axes = panels(len(seeds), width=2.6, height=2.9)
     grid = np.linspace(-ARENA, ARENA, 60)
     for axes, seed in zip(all_axes, seeds, strict=True):
-        for place, (label, run) in enumerate(runs.items()):
-            if seed in run.seeds:
-                row = run.seeds.index(seed)
-                path, goals = (run.state[n][row][run.alive[row]].numpy() for n in _DRAWN)
-                style, colour = "o-" if place < 2 else "o--", COLOURS[place % len(COLOURS)]
-                axes.plot(*path.T, style, c=colour, ms=4, markevery=[-1], label=f" {label}")
+        episodes = {label: _path_and_goals(r, seed) for label, r in runs.items() if seed in r.seeds}
+        for place, (label, (path, _)) in enumerate(episodes.items()):
+            style, colour = "o-" if place < 2 else "o--", COLOURS[place % len(COLOURS)]
+            axes.plot(*path.T, style, c=colour, ms=4, markevery=[-1], label=f" {label}")
+        path, goals = next(iter(episodes.values()))
         squared = (grid - goals[-1, 0]) ** 2 + (grid[:, None] - goals[-1, 1]) ** 2
         field = np.exp(-squared / (2 * FIELD_WIDTH**2))
         axes.imshow(field, "Greys", vmax=3, extent=(-ARENA, ARENA, -ARENA, ARENA), origin="lower")

@@ -3,8 +3,8 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
-from functools import partial
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -36,8 +36,8 @@ def _identity(subject: Subject) -> str:
     return f"{subject.info.name} {subject.info.source} {subject.fingerprint()}"
 
 
-def _as_json(seeds: int, task: Task) -> str:
-    return json_text(task[0](*task[1:], seeds))
+def _as_json(function: Callable[..., object], *arguments: object) -> str:
+    return json_text(function(*arguments))
 
 
 class TaskRunner:
@@ -59,14 +59,19 @@ class TaskRunner:
         for key, path in paths.items():
             with suppress(OSError, ValueError):
                 results[key] = json.loads(path.read_bytes())
-        waiting = {key: task for key, task in tasks.items() if key not in results}
-        texts = self.workers.in_order(partial(_as_json, self.seeds), waiting.values())
+        waiting = [key for key in tasks if key not in results]
+        running: dict[Future[str], Key] = {}
         with track(label, len(waiting)) as advance:
-            for key, text in zip(waiting, texts, strict=True):
-                with whole_file(paths[key]) as staging:
-                    staging.write_text(text, encoding="utf-8")
-                results[key] = json.loads(text)
-                advance(1)
+            while waiting or running:
+                while waiting and len(running) < self.workers.capacity():
+                    key = waiting.pop(0)
+                    running[self.workers.submit(_as_json, *tasks[key], self.seeds)] = key
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    key = running.pop(future)
+                    with whole_file(paths[key]) as staging:
+                        staging.write_text(future.result(), encoding="utf-8")
+                    results[key] = json.loads(future.result())
+                    advance(1)
         return {key: results[key] for key in tasks}
 
 
