@@ -11,7 +11,7 @@ from random import Random
 
 import onnx
 
-from hookedmesa.formats.graphs.onnx_operators import OPERATORS
+from hookedmesa.formats.graphs.onnx_graph import OPERATORS
 
 HUGE = (0, -1, 2**16, 2**24 + 1, 2**31 - 1, 2**40, 2**62)
 DEPTH = 200_000

@@ -28,7 +28,7 @@ from .episodes.sweep import check_environment as check_environment
 from .episodes.sweep import sweep as sweep
 from .episodes.trial import Trial as Trial
 from .errors import InputError as InputError
-from .formats.native import save_policy as save_policy
+from .formats.native.policy_file import save_policy as save_policy
 from .interventions.donors import Constant as Constant
 from .interventions.donors import Live as Live
 from .interventions.donors import Replay as Replay

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hookedmesa.errors import InputError, NotFiniteError, on_reading, option, reading
 from hookedmesa.files import sha256_of
-from hookedmesa.formats import container, native
+from hookedmesa.formats import container
 from hookedmesa.formats.archives import ZIP_MAGIC, load_tensors, open_zip
 from hookedmesa.formats.frameworks import (
     cleanrl,
@@ -28,6 +28,7 @@ from hookedmesa.formats.frameworks import (
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.graphs.read import read_graph
 from hookedmesa.formats.layers import UnknownLayoutError, is_bystander, is_network
+from hookedmesa.formats.native.policy_file import policy_from_bytes
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.formats.sb3.zips import from_saved_policy, from_zip
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -110,8 +111,6 @@ def _from_checkpoint(saved: Any, path: Path, options: LoadOptions) -> HookedMesa
 def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy:
     if (graph := read_graph(content, path, options)) is not None:
         options.refuse("module")
-        unstated = options.head is None and graph.head.kind == "identity"
-        graph.info = replace(graph.info, head_unstated=unstated)
         return graph
     if content.startswith(ZIP_MAGIC):
         archive = open_zip(content)
@@ -127,7 +126,7 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
         if container.metadata_of(content) is None:
             return _from_checkpoint(safetensors.torch.load(content), path, options)
         options.refuse_all()
-        return native.policy_from_bytes(content)
+        return policy_from_bytes(content)
     if content.startswith((ZIP_MAGIC, b"\x80")):
         return _from_checkpoint(load_tensors(content), path, options)
     if content.startswith(b"version https://git-lfs"):

@@ -28,6 +28,7 @@ from hookedmesa import (
 )
 from hookedmesa.analyses.export import run as exporting
 from hookedmesa.analyses.export.run import export
+from hookedmesa.policy.info import PolicyInfo
 from tests.helpers import cli, cli_json, normal, random_policy
 from tests.networks import KINDS, Block, Recurrent, policy_of, walk
 
@@ -149,6 +150,8 @@ class Offset(gymnasium.Wrapper):
 def test_spaces_that_do_not_start_at_zero(arm):
     policy = random_policy((16, 8, 4), head="argmax", obs_categories=[16])
     assert_both_files_act_alike(policy, arm, Offset)
+    with pytest.raises(InputError, match="start=-2"):
+        rollout("agent.onnx", [0], env=Offset)
 
 
 def test_masks_are_an_input_of_the_graph():
@@ -224,3 +227,42 @@ def test_the_command_replaces_no_file_unasked_and_never_its_input():
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
     assert "units 1+2" in cli(*edited, "agent.onnx", "--overwrite", "--out", "run").stdout
     assert Path("agent.onnx").read_bytes() != before[Path("agent.onnx")]
+
+
+@pytest.mark.parametrize("name", ["agent.onnx", "agent.safetensors"])
+def test_an_ablated_reading_may_be_infinite(name):
+    policy, obs = random_policy((4, 8, 2), head="identity"), normal(3, 4)
+    export(policy, name, interventions=[Intervention("input.obs", Replace([1]))])
+    found = HookedMesaPolicy.from_pretrained(name)(obs.index_fill(1, torch.tensor(1), torch.inf))
+    torch.testing.assert_close(found, policy(obs.index_fill(1, torch.tensor(1), 0)))
+
+
+def test_an_mlp_with_ablated_units_is_read_back_as_an_mlp():
+    policy, arm = random_policy((4, 8, 2)), [Intervention("net.1", Replace([1]), Constant(0.5))]
+    for name in ("agent.onnx", "agent.safetensors"):
+        export(policy, name, interventions=arm)
+    graph, stored = map(HookedMesaPolicy.from_pretrained, ("agent.onnx", "agent.safetensors"))
+    assert type(graph.net) is nn.Sequential
+    torch.testing.assert_close(graph(normal(3, 4)), stored(normal(3, 4)))
+
+
+@pytest.mark.parametrize("name", ["agent.onnx", "agent.safetensors"])
+@pytest.mark.parametrize(("unstated", "action"), [(False, 50), (True, 2)])
+def test_a_file_is_clipped_to_the_bounds_only_if_its_policy_was(name, unstated, action):
+    policy = random_policy((3, 8, 1), head="identity", info=PolicyInfo(head_unstated=unstated))
+    nn.init.zeros_(policy.net[-1].weight)
+    nn.init.constant_(policy.net[-1].bias, 50)
+    export(policy, name)
+    env = lambda: gymnasium.make("Pendulum-v1", max_episode_steps=2)  # noqa: E731
+    assert rollout(name, [0], env=env).actions.unique().tolist() == [action]
+
+
+def test_nested_interventions_are_built_in_and_a_controller_is_refused():
+    arms = [[Intervention("net.1", Replace([unit]))] for unit in (0, 1)]
+    nested = Intervened(Intervened(random_policy(), arms[0], "one"), arms[1], "two")
+    assert len(export(nested, "agent.safetensors").edits) == 2
+    for agent in (lambda obs: obs, Intervened(lambda obs: obs, [], "same")):
+        with pytest.raises(InputError, match="is a controller"):
+            export(agent, "agent.onnx")
+        with pytest.raises(InputError, match="controller"):
+            save_policy(agent, "other.safetensors")

@@ -11,6 +11,8 @@ from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
+from hookedmesa.formats.native.onnx_writer import OnnxActor, onnx_bytes
+from hookedmesa.formats.native.policy_file import policy_from_bytes, policy_to_bytes
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.distributions import EpsilonGreedy
 from hookedmesa.policy.encoder import ObservationEncoder, parts_of
@@ -38,12 +40,13 @@ class Agreement(NamedTuple):
     ties: int
 
 
-def stepping(policy: HookedMesaPolicy) -> FileActor:
-    states = [None]
+def _stepping(policy: HookedMesaPolicy) -> FileActor:
+    state = None
 
     def act(obs: Rows, mask: Mask) -> Shaped[Tensor, "row ..."]:
-        step = policy.step(obs, states.pop(), mask=mask)
-        states.append(step.state)
+        nonlocal state
+        step = policy.step(obs, state, mask=mask)
+        state = step.state
         return step.action
 
     return act
@@ -98,7 +101,7 @@ def _near_ties(head: ActionHead, outputs: Float[Tensor, "row output"]) -> Bool[T
 
 
 @torch.no_grad()
-def agreement(
+def _agreement(
     policy: HookedMesaPolicy, taps: Mapping[str, Tap], steps: Sequence[Rows], actor: FileActor
 ) -> Agreement:
     """Raises an InputError unless `actor` acts as `policy` does under `taps`."""
@@ -125,3 +128,29 @@ def agreement(
         else:
             largest = max(largest, float(error.max()))
     return Agreement(rows * len(steps), largest, ties)
+
+
+def checked_content(
+    edited: HookedMesaPolicy,
+    policy: HookedMesaPolicy,
+    taps: Mapping[str, Tap],
+    steps: Sequence[Rows],
+    trial: Trial | None,
+    as_onnx: bool,
+) -> tuple[bytes, Agreement]:
+    """The file of `edited`, if it acts as `policy` does under `taps`."""
+    content = onnx_bytes(edited, steps[0]) if as_onnx else policy_to_bytes(edited)
+    actor: FileActor
+    try:
+        if as_onnx:
+            actor = OnnxActor(content, edited, count(steps[0]))
+        else:
+            stored = policy_from_bytes(content)
+            actor = _stepping(stored if trial is None else trial.env.fit(stored))
+        return content, _agreement(policy, taps, steps, actor)
+    # An evaluator raises almost anything on a graph that it cannot run.
+    except Exception as error:
+        cause = str(error).partition("\n")[0][:200].rstrip(".")
+        raise InputError(
+            f"The file would not act as {policy.info.name} does, so it was not written: {cause}."
+        ) from error

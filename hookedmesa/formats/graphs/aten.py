@@ -4,7 +4,6 @@ Each takes the arguments of its ATen schema, so one that it does not know stops 
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,65 +16,40 @@ from hookedmesa.formats.graphs import layers, ops
 from hookedmesa.formats.graphs.budget import spend
 from hookedmesa.formats.graphs.layers import KINDS, Cell, Weight, activation, recurrent_layers
 from hookedmesa.formats.graphs.nodes import Value, constant, filled, unknown_operation
-from hookedmesa.formats.graphs.ops import (
-    add,
-    along,
-    cast,
-    clamp,
-    div,
-    each,
-    mul,
-    pointwise,
-    reduce,
-    sub,
-)
+from hookedmesa.formats.graphs.ops import add, along, cast, clamp, div, mul, pointwise, reduce, sub
 from hookedmesa.formats.graphs.program import ALONG_AN_AXIS, BINARY, REDUCTIONS, UNARY
 from hookedmesa.policy.layers import ACTIVATIONS
 
+_REGROUPING = "t transpose swapaxes movedim permute numpy_T mT squeeze unsqueeze flatten"
 # These share their numbers with their first argument.
 VIEWS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("view", "_unsafe_view"), ops.reshape),
-    **dict.fromkeys(("t", "transpose", "swapaxes"), ops.transpose),
+    **{name: partial(ops.viewed, getattr(torch.ops.aten, name)) for name in _REGROUPING.split()},
+    **dict.fromkeys(("view", "_unsafe_view", "reshape"), ops.reshape),
+    **dict.fromkeys(("view_as", "reshape_as"), lambda x, other: ops.reshape(x, other.shape)),
     **dict.fromkeys(("split", "split_with_sizes", "unsafe_split"), ops.split),
     **dict.fromkeys(
         ("chunk", "unsafe_chunk"), lambda x, n, dim=0: ops.split(x, -(-x.shape[dim] // n), dim)
     ),
-    "movedim": ops.move_axis,
-    "atleast_2d": lambda x: ops.reshape(x, (*[1] * (2 - x.rank), *x.shape)),
-    "broadcast_to": ops.expand,
-    "view_as": lambda x, other: ops.reshape(x, other.shape),
+    **dict.fromkeys(("expand", "broadcast_to"), lambda x, size, **_: ops.expand(x, size)),
+    "atleast_2d": partial(ops.viewed, torch.atleast_2d),
+    "contiguous": lambda x, **_: Value(x.node, x.shape),
     "unflatten": ops.unflatten,
-    "squeeze": ops.squeeze,
-    "unsqueeze": ops.unsqueeze,
-    "permute": ops.permute,
-    "numpy_T": lambda x: ops.permute(x, range(x.rank)[::-1]),
-    "mT": lambda x: ops.transpose(x, -2, -1),
     "select": ops.select,
     "slice": lambda x, dim=0, start=None, end=None, step=1: ops.sliced(x, dim, start, end, step),
     "narrow": lambda x, dim, start, n: ops.sliced(ops.sliced(x, dim, start, None), dim, 0, n),
     "unbind": lambda x, dim=0: [ops.squeeze(part, dim) for part in ops.split(x, 1, dim)],
-    "expand": lambda x, size, implicit=False: ops.expand(x, size),
     "expand_as": lambda x, other: ops.expand(x, other.shape),
-}
-# These give a view or a copy, as their argument's strides allow.
-VIEWS_IF_CONTIGUOUS: dict[str, Callable[..., Any]] = {
-    "reshape": ops.reshape,
-    "reshape_as": VIEWS["view_as"],
-    "flatten": ops.flatten,
-    "contiguous": lambda x, **_: Value(x.node, x.shape),
 }
 
 
 def _elu(x: Value, alpha: float = 1.0, scale: float = 1, input_scale: float = 1) -> Value:
-    inner = activation(nn.ELU, mul(x, input_scale), float(alpha))
     if input_scale != 1:
-        inner = pointwise("where", pointwise("gt", x, 0), x, inner)
-    return mul(inner, scale)
+        raise unknown_operation("an ELU that scales its input")
+    return mul(activation(nn.ELU, x, float(alpha)), scale)
 
 
 def _addmm(bias: Value, x: Value, weight: Value, beta: Any = 1, alpha: Any = 1) -> Value:
-    scaled = mul(layers.matmul(x, weight), alpha)
-    return add(scaled, mul(bias, beta))
+    return add(mul(layers.matmul(x, weight), alpha), mul(bias, beta))
 
 
 def _convolution(x: Value, weight: Value, bias: Weight, *settings: Any) -> Value:
@@ -85,30 +59,11 @@ def _convolution(x: Value, weight: Value, bias: Weight, *settings: Any) -> Value
     return layers.convolution(x, weight, bias, stride, padding, dilation, groups)
 
 
-def _max_pool(
-    axes: int,
-    x: Value,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-) -> Value:
-    gaps = layers.per_axis(dilation, axes)
-    return layers.pool("Max", axes, x, kernel, stride, padding, dilation=gaps, ceil_mode=ceil_mode)
-
-
-def _avg_pool(axes: int, x: Value, *settings: Any) -> Value:
-    names = ("ceil_mode", "count_include_pad", "divisor_override")
-    more = {k: v for k, v in zip(names, settings[3:], strict=False) if v is not None}
-    return layers.pool("Avg", axes, x, *settings[:3], **more)
-
-
-def _batch_norm(x: Value, weight: Weight, bias: Weight, *settings: Any) -> Value:
-    mean, var, training, _, eps = settings[:5]
-    if training or mean is None:
+def _batch_norm(x: Value, *args: Any) -> Value:
+    *tensors, training, _, eps, _ = args
+    if training:
         raise InputError("its BatchNorm uses each batch's statistics. Export it after .eval().")
-    return layers.batch_norm(x, weight, bias, mean, var, eps)
+    return layers.batch_norm(x, tensors, eps)
 
 
 def _recurrent(kind: str, x: Value, state: Any, weights: Sequence[Value], *settings: Any) -> Any:
@@ -135,63 +90,20 @@ def _bernoulli_loss(logits: Value, target: Value, *settings: Any) -> Value:
     return sub(activation(nn.Softplus, logits), mul(logits, target))
 
 
-def _attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    attn_mask: Weight = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-) -> Value:
+def _attention(query: Value, key: Value, value: Value, *settings: Any, scale: Any = None) -> Value:
+    mask, _, is_causal = (*settings, None, None, None)[:3]
     scores = layers.matmul(query, ops.transpose(key, -2, -1))
     scores = mul(scores, query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         spend(constants=math.prod(scores.shape[-2:]))
-        attn_mask = constant(torch.ones(scores.shape[-2:], dtype=torch.bool).tril())
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        scores = pointwise("where", attn_mask, scores, -math.inf)
-    elif attn_mask is not None:
-        scores = add(scores, attn_mask)
+        mask = constant(torch.ones(scores.shape[-2:], dtype=torch.bool).tril())
+    if mask is not None and mask.dtype == torch.bool:
+        scores = pointwise("where", mask, scores, -math.inf)
+    elif mask is not None:
+        scores = add(scores, mask)
     return layers.matmul(along("softmax", scores, -1), value)
 
 
-_LAYERS: dict[str, Callable[..., Any]] = {
-    **{name: partial(activation, kind) for name, kind in ACTIVATIONS.items()},
-    **dict.fromkeys(("matmul", "mm", "bmm", "mv"), layers.matmul),
-    **dict.fromkeys(("convolution", "_convolution"), _convolution),
-    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "_convolution_mode"), layers.convolution),
-    **{f"max_pool{axes}d": partial(_max_pool, axes) for axes in (1, 2)},
-    "max_pool2d_with_indices": lambda *args: (_max_pool(2, *args), None),
-    "adaptive_max_pool2d": lambda x, lengths: (layers.adaptive_pool("Max", 2, x, lengths), None),
-    "_adaptive_avg_pool2d": partial(layers.adaptive_pool, "Avg", 2),
-    **{f"avg_pool{axes}d": partial(_avg_pool, axes) for axes in (1, 2)},
-    **{f"adaptive_avg_pool{n}d": partial(layers.adaptive_pool, "Avg", n) for n in (1, 2)},
-    **{kind: partial(_recurrent, kind) for kind in KINDS},
-    **{f"{kind}_cell": partial(_cell, kind) for kind in KINDS},
-    "leaky_relu": partial(activation, nn.LeakyReLU),
-    "log_sigmoid": partial(activation, nn.LogSigmoid),
-    "elu": _elu,
-    "gelu": lambda x, approximate="none": activation(nn.GELU, x, approximate),
-    "prelu": lambda x, slope: layers.prelu(x, ops.reshape(slope, (-1, *[1] * (x.rank - 2)))),
-    "linear": layers.linear,
-    "addmm": _addmm,
-    "baddbmm": _addmm,
-    "embedding": lambda weight, index, *_: layers.embedding(weight, index),
-    "batch_norm": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, var, _, eps: (
-        layers.batch_norm(x, weight, bias, mean, var, eps),
-    ),
-    "layer_norm": layers.layer_norm,
-    "native_layer_norm": lambda *args: (layers.layer_norm(*args),),
-    "group_norm": layers.group_norm,
-    "native_group_norm": lambda x, weight, bias, *sizes: (
-        layers.group_norm(x, sizes[3], weight, bias, sizes[4]),
-    ),
-    "rms_norm": layers.rms_norm,
-    "binary_cross_entropy_with_logits": _bernoulli_loss,
-    "scaled_dot_product_attention": _attention,
-}
 # By TorchScript's numbers.
 DTYPES = {
     **{0: torch.uint8, 1: torch.int8, 2: torch.int16, 3: torch.int32, 4: torch.int64},
@@ -212,7 +124,7 @@ def _to(x: Value, *args: Any, dtype: int | None = None, copy: bool = False, **_:
 
 
 def _full(shape: Sequence[int], value: Any, dtype: int | None = None, **_: Any) -> Value:
-    return _typed(filled(shape, value), dtype)
+    return filled(shape, value, None if dtype is None else DTYPES[dtype])
 
 
 def _full_like(x: Value, shape: Sequence[int], value: Any, dtype: Any = None, **_: Any) -> Value:
@@ -227,14 +139,6 @@ def _tensor(values: Any, dtype: int | None = None, **_: Any) -> Value:
 
 def _sum(op: str, a: Any, b: Any, alpha: Any = 1) -> Value:
     return pointwise(op, a, b if alpha == 1 else mul(b, alpha))
-
-
-def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Value:
-    if rounding_mode is None:
-        return div(a, b)
-    if rounding_mode == "trunc":
-        a = sub(a, pointwise("fmod", a, b))
-    return pointwise("floor_divide", a, b)
 
 
 def _reduce(op: str, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
@@ -253,7 +157,10 @@ def _variance(
 ) -> Value:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
-    return ops.variance(x, dim, unbiased if correction is None else correction, keepdim)
+    centred = sub(x, reduce("mean", x, dim, True))
+    total = reduce("sum", mul(centred, centred), dim, keepdim)
+    count = x.node.size // total.node.size
+    return div(total, float(count - (unbiased if correction is None else correction)))
 
 
 def _norm(x: Value, p: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
@@ -294,6 +201,10 @@ def _broadcast(values: Sequence[Value]) -> list[Value]:
     return [ops.expand(value, shape) for value in values]
 
 
+def _copy(x: Value, new: Any, non_blocking: bool = False) -> Value:
+    return cast(ops.expand(constant(new), x.shape), x.dtype)
+
+
 def _normal(mean: Any, std: Any = 1.0, size: Any = None, **_: Any) -> Value:
     shape = size or ops.broadcast_shape([constant(mean), constant(std)])
     return ops.gaussian(mean, std, shape)
@@ -303,26 +214,54 @@ def _arange(*bounds: float, dtype: int | None = None, **_: Any) -> Value:
     return _typed(ops.arange(*((0, *bounds) if len(bounds) == 1 else bounds)), dtype)
 
 
-def _copy(x: Value, new: Any, non_blocking: bool = False) -> Value:
-    return cast(ops.expand(constant(new), x.shape), x.dtype)
-
-
 def _glu(x: Value, dim: int = -1) -> Value:
     values, gates = ops.split(x, x.shape[dim] // 2, dim)
     return mul(values, activation(nn.Sigmoid, gates))
 
 
-def _cross(a: Value, b: Value, dim: int = -1) -> Value:
-    def term(first: list[int], second: list[int]) -> Value:
-        pairs = ((a, first), (b, second))
-        return mul(*(ops.take(x, dim, _tensor(order)) for x, order in pairs))
+def _picked(method: str, x: Value, *args: Any, **keywords: Any) -> Value:
+    return ops.rearranged(x, lambda at: getattr(at, method)(*args, **keywords))
 
-    return sub(term([1, 2, 0], [2, 0, 1]), term([2, 0, 1], [1, 2, 0]))
+
+def _cross(a: Value, b: Value, dim: int = -1) -> Value:
+    roll = partial(_picked, "roll", dims=dim)
+    return sub(mul(roll(a, -1), roll(b, 1)), mul(roll(a, 1), roll(b, -1)))
 
 
 # An operation that returns its very argument stands for the same tensor.
 ATEN: dict[str, Callable[..., Any]] = {
-    **_LAYERS,
+    **{name: partial(activation, kind) for name, kind in ACTIVATIONS.items()},
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv"), layers.matmul),
+    **dict.fromkeys(("convolution", "_convolution"), _convolution),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "_convolution_mode"), layers.convolution),
+    **{f"max_pool{axes}d": partial(layers.pool, "Max", axes) for axes in (1, 2)},
+    "max_pool2d_with_indices": lambda *args: (layers.pool("Max", 2, *args), None),
+    "adaptive_max_pool2d": lambda x, lengths: (layers.adaptive_pool("Max", 2, x, lengths), None),
+    "_adaptive_avg_pool2d": partial(layers.adaptive_pool, "Avg", 2),
+    **{f"avg_pool{axes}d": partial(layers.pool, "Avg", axes) for axes in (1, 2)},
+    **{f"adaptive_avg_pool{n}d": partial(layers.adaptive_pool, "Avg", n) for n in (1, 2)},
+    **{kind: partial(_recurrent, kind) for kind in KINDS},
+    **{f"{kind}_cell": partial(_cell, kind) for kind in KINDS},
+    "leaky_relu": partial(activation, nn.LeakyReLU),
+    "log_sigmoid": partial(activation, nn.LogSigmoid),
+    "elu": _elu,
+    "gelu": lambda x, approximate="none": activation(nn.GELU, x, approximate),
+    "prelu": lambda x, slope: layers.prelu(x, ops.reshape(slope, (-1, *[1] * (x.rank - 2)))),
+    "linear": layers.linear,
+    "addmm": _addmm,
+    "baddbmm": _addmm,
+    "embedding": lambda weight, index, *_: layers.embedding(weight, index),
+    "batch_norm": _batch_norm,
+    "_native_batch_norm_legit_no_training": lambda x, *a: (layers.batch_norm(x, a[:4], a[5]),),
+    "layer_norm": layers.layer_norm,
+    "native_layer_norm": lambda *args: (layers.layer_norm(*args),),
+    "group_norm": layers.group_norm,
+    "native_group_norm": lambda x, weight, bias, *sizes: (
+        layers.group_norm(x, sizes[3], weight, bias, sizes[4]),
+    ),
+    "rms_norm": layers.rms_norm,
+    "binary_cross_entropy_with_logits": _bernoulli_loss,
+    "scaled_dot_product_attention": _attention,
     **{name: partial(pointwise, name) for name in f"{UNARY} {BINARY} where".split()},
     **{name: partial(_reduce, name) for name in REDUCTIONS.split()},
     **{
@@ -346,7 +285,7 @@ ATEN: dict[str, Callable[..., Any]] = {
     **{name: partial(_extreme, name) for name in ("max", "min")},
     **{f"{name}_scatter": partial(_scatter, name) for name in ("slice", "select")},
     **dict.fromkeys(("to", "type_as"), _to),
-    **dict.fromkeys(("div", "true_divide"), _div),
+    **dict.fromkeys(("div", "true_divide"), ops.divide),
     "_to_copy": partial(_to, copy=True),
     "rsub": lambda a, b, alpha=1: _sum("sub", b, a, alpha),
     "square": lambda x: mul(x, x),
@@ -356,12 +295,10 @@ ATEN: dict[str, Callable[..., Any]] = {
     "linalg_cross": _cross,
     "clamp_min": clamp,
     "clamp_max": lambda x, high: clamp(x, None, high),
-    "nan_to_num": partial(each, "nan_to_num"),
-    "masked_fill": lambda x, mask, value: pointwise(
-        "where", mask, cast(constant(value), x.dtype), x
-    ),
+    "nan_to_num": partial(ops.each, "nan_to_num"),
+    "masked_fill": lambda x, mask, new: pointwise("where", mask, cast(constant(new), x.dtype), x),
     "var": _variance,
-    "std": lambda *args, **options: each("sqrt", _variance(*args, **options)),
+    "std": lambda *args, **options: ops.each("sqrt", _variance(*args, **options)),
     "stack": ops.stack,
     "hstack": lambda values: ops.cat(values, int(values[0].rank > 1)),
     "broadcast_tensors": _broadcast,
@@ -369,15 +306,11 @@ ATEN: dict[str, Callable[..., Any]] = {
     "index_select": lambda x, dim, index: ops.take(x, dim, ops.flatten(index)),
     "index": _index,
     "index_put": _index_put,
-    "flip": lambda x, dims: ops.rearranged(x, lambda at: at.flip(dims)),
-    "roll": lambda x, shifts, dims=(): ops.rearranged(x, lambda at: at.roll(shifts, dims)),
+    **{name: partial(_picked, name) for name in ("flip", "roll", "repeat_interleave")},
     "triu": lambda x, diagonal=0: constant(x.tensor.triu(diagonal)),
     "tril": lambda x, diagonal=0: constant(x.tensor.tril(diagonal)),
     "repeat": ops.repeat,
     "tile": lambda x, counts: ops.repeat(x, [*[1] * (x.rank - len(counts)), *counts]),
-    "repeat_interleave": lambda x, count, dim=None, **_: ops.rearranged(
-        x, lambda at: at.repeat_interleave(operator.index(count), dim)
-    ),
     "einsum": lambda equation, values, path=None: ops.einsum(equation, values),
     "pad": ops.pad,
     "constant_pad_nd": lambda x, widths, value=0: ops.pad(x, widths, "constant", value),

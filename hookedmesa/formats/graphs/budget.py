@@ -6,8 +6,8 @@ both while a graph is read and when a stored program first runs.
 
 import math
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -23,11 +23,9 @@ from hookedmesa.policy.trees import leaves, mapped
 
 MAX_STEPS = 300_000
 MAX_NODES = 10_000
-MAX_LAYERS = 400
 MAX_ROW_VALUES = 2**24
 MAX_RESULT_VALUES = 2**26
 MAX_HELD_VALUES = 2**29
-MAX_CONSTANT_VALUES = MAX_FILE_BYTES // 4
 MAX_PRODUCTS = 2**34
 # Looking at a node takes about as long as this many multiplications.
 LOOKUP_COST = 2000
@@ -46,52 +44,37 @@ def check_limit(used: int, limit: int, what: str) -> None:
 
 
 @dataclass
-class _Spent:
-    """What one file has used. Steps and products add up over all the passes through it."""
+class FilePass:
+    """One pass through a file. Steps and products add up over all of them."""
 
-    steps: int = 0
-    products: int = 0
-    row_values: int = 0
-    constant_values: int = 0
+    spent: Counter[str] = field(default_factory=Counter)
+    # The size of batch that the file's shapes spell out, while it is followed on one row.
+    batch: int = 1
+    # Its nodes, by what they compute.
     known: dict[Hashable, Any] = field(default_factory=dict)
 
 
-_budget: ContextVar[_Spent] = ContextVar("graph_budget")
+this_pass: ContextVar[FilePass] = ContextVar("this_pass")
 
 
-@contextmanager
-def within_limits() -> Iterator[None]:
-    token = _budget.set(_Spent())
-    try:
-        yield
-    finally:
-        _budget.reset(token)
-
-
-def start_pass() -> None:
-    budget = _budget.get()
-    _budget.set(_Spent(budget.steps, budget.products))
-
-
-def known_nodes() -> dict[Hashable, Any]:
-    """Those of this pass, by what they compute."""
-    return _budget.get().known
+def start_pass(batch: int) -> None:
+    spent = this_pass.get().spent
+    del spent["rows"], spent["constants"]
+    this_pass.set(FilePass(spent, batch))
 
 
 def spend(steps: int = 1, rows: int = 0, constants: int = 0, products: int = 0) -> None:
     """Call it before the work that it counts."""
     if min(steps, rows, constants, products) < 0:
         raise ValueError("a size is negative")
-    budget = _budget.get()
-    budget.steps += steps
-    budget.row_values += rows
-    budget.constant_values += constants
-    budget.products += products + 16 * (rows + constants)
-    check_limit(budget.steps, MAX_STEPS, "steps to read")
-    check_limit(len(budget.known), MAX_NODES, "operations")
-    check_limit(budget.row_values, MAX_ROW_VALUES, "numbers for each observation")
-    check_limit(budget.constant_values, MAX_CONSTANT_VALUES, "constant numbers")
-    check_limit(budget.products, MAX_PRODUCTS, "multiplications")
+    spent = this_pass.get().spent
+    products += 16 * (rows + constants)
+    spent.update(steps=steps, rows=rows, constants=constants, products=products)
+    check_limit(spent["steps"], MAX_STEPS, "steps to read")
+    check_limit(len(this_pass.get().known), MAX_NODES, "operations")
+    check_limit(spent["rows"], MAX_ROW_VALUES, "numbers for each observation")
+    check_limit(spent["constants"], MAX_FILE_BYTES // 4, "constant numbers")
+    check_limit(spent["products"], MAX_PRODUCTS, "multiplications")
 
 
 def size_of(shape: Sequence[int]) -> int:

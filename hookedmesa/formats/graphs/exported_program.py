@@ -22,7 +22,6 @@ from hookedmesa.formats.graphs.passes import GraphFile, Input, Results
 from hookedmesa.formats.graphs.variables import Buffers, Variable, named_leaves, stored_tensor
 
 GRAPH = "models/model.json"
-_PLAIN = ("int", "ints", "bool", "bools", "string", "strings", "memory_format", "layout")
 _CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
 _STORED = ("parameter", "buffer", "tensor_constant")
 
@@ -40,26 +39,22 @@ def _dtype_number(code: int) -> int:
 def _argument(union: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
     spend()
     kind, content = _only(union)
+    if isinstance(content, list):
+        # The items of a list of optional or symbolic values say their own kinds.
+        is_tagged = kind.startswith(("sym_", "optional_"))
+        return [_argument(item if is_tagged else {kind[:-1]: item}, values) for item in content]
     match kind:
         case "none" | "device":
             return None
-        case "name":
-            return values[content]
-        case "tensor":
-            return values[content["name"]]
-        case "tensors":
-            return [values[item["name"]] for item in content]
+        case "name" | "tensor":
+            return values[content if kind == "name" else content["name"]]
         case "sym_int" | "sym_bool" | "sym_float" | "optional_tensor":
             return _argument(content, values)
-        case "sym_ints" | "optional_tensors":
-            return [_argument(item, values) for item in content]
         case "float":
             return float(content)
-        case "floats":
-            return [float(item) for item in content]
         case "scalar_type":
             return _dtype_number(content)
-        case _ if kind in _PLAIN:
+        case "int" | "bool" | "string" | "memory_format" | "layout":
             return content
     raise unknown_operation(f"an argument of the kind {kind}")
 

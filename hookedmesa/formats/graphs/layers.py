@@ -139,16 +139,18 @@ def convolution(
     return _on_images(make, x, axes, weight=weight, bias=bias)
 
 
-def pool(
-    kind: str, axes: int, x: Value, kernel: Any, stride: Any = (), padding: Any = 0, **more: Any
-) -> Value:
-    """`kind` is Max or Avg."""
-    row, kernel, padding = x.shape[-axes - 1 :], per_axis(kernel, axes), per_axis(padding, axes)
+def pool(kind: str, axes: int, x: Value, kernel: Any, stride: Any = (), *more: Any) -> Value:
+    """`kind` is Max or Avg. `more` begins with the padding, as in the function of that name."""
+    row, kernel = x.shape[-axes - 1 :], per_axis(kernel, axes)
+    padding, strides = per_axis(more[0] if more else 0, axes), per_axis(stride or kernel, axes)
     size = row[0] * _padded_size(row, padding)
     spend(products=size * size_of(kernel) * size_of(x.shape[: -axes - 1]))
+    rest = list(more[1:])
+    if kind == "Max":
+        # The module takes `return_indices` after the dilation.
+        rest = [per_axis(rest[0] if rest else 1, axes), False, *rest[1:]]
     module = getattr(nn, f"{kind}Pool{axes:d}d")
-    strides = per_axis(stride or kernel, axes)
-    return _on_images(lambda: module(kernel, strides, padding, **more), x, axes)
+    return _on_images(lambda: module(kernel, strides, padding, *rest), x, axes)
 
 
 def adaptive_pool(kind: str, axes: int, x: Value, lengths: Any) -> Value:
@@ -184,10 +186,9 @@ def rms_norm(x: Value, shape: Sequence[int], weight: Weight = None, eps: Any = N
     return scaled if weight is None else mul(scaled, weight)
 
 
-def batch_norm(
-    x: Value, weight: Weight, bias: Weight, mean: Value, var: Value, eps: float
-) -> Value:
+def batch_norm(x: Value, tensors: Sequence[Any], eps: float) -> Value:
     """With its running statistics it is only a scale and a shift for each channel."""
+    weight, bias, mean, var = tensors
     if x.shape[1:2] != mean.shape:
         raise MisfitError(x, (*x.shape[:1], *mean.shape, *x.shape[2:]))
     deviation = pointwise("sqrt", add(var, eps))

@@ -9,8 +9,7 @@ exported for one observation comes to take a batch.
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,18 +18,12 @@ from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
-from hookedmesa.formats.graphs.budget import (
-    LOOKUP_COST,
-    MAX_LAYERS,
-    MemoryLimit,
-    check_limit,
-    known_nodes,
-    size_of,
-    spend,
-)
+from hookedmesa.formats.graphs import budget
+from hookedmesa.formats.graphs.budget import MemoryLimit, check_limit, size_of, spend, this_pass
 from hookedmesa.formats.graphs.program import OPERATIONS, Json, Program, Reference, encoded
 from hookedmesa.policy.layers import is_weighted
 
+MAX_LAYERS = 400
 Shape = tuple[int, ...]
 
 
@@ -115,7 +108,7 @@ def constant(values: Any, name: str = "") -> Value:
     node = Node("constant", tensor[None], name=name)
     if not name and tensor.numel() <= 64:
         key = (tensor.dtype, tensor.shape, tensor.contiguous().numpy().tobytes())
-        node = known_nodes().setdefault(key, node)
+        node = this_pass.get().known.setdefault(key, node)
     return Value(node, tuple(tensor.shape))
 
 
@@ -186,13 +179,10 @@ def emit(
 ) -> Node:
     """The node for an operation's result. The same work on the same inputs gives the same node.
 
-    Args:
-        op: Called with `inputs` and then `settings`.
-        layer: Builds the module that it calls, which `identity` tells from others.
-        name: What the file calls that module.
+    `layer` builds the module that it calls, which `identity` tells from others.
     """
     key = (op, tuple(inputs), settings, identity)
-    known: dict[Hashable, Node] = known_nodes()
+    known: dict[Hashable, Node] = this_pass.get().known
     if key in known:
         spend()
         return known[key]
@@ -227,7 +217,7 @@ def upstream(ends: Iterable[Node], stops: Iterable[Node] = ()) -> list[Node]:
         elif node not in seen:
             seen.add(node)
             waiting += [(node, True), *((earlier, False) for earlier in reversed(node.inputs))]
-    spend(steps=0, products=LOOKUP_COST * len(order))
+    spend(steps=0, products=budget.LOOKUP_COST * len(order))
     return order
 
 
@@ -235,11 +225,12 @@ def unknown_operation(name: str) -> InputError:
     return InputError(f"it uses {name[:80]}, which hookedmesa cannot read.")
 
 
-@contextmanager
-def known_arguments(name: str) -> Iterator[None]:
+def applied(operation: Callable[..., Any] | None, name: str, args: Any, keywords: Any) -> Any:
     """An operation's Python signature lists the arguments that it understands."""
+    if operation is None:
+        raise unknown_operation(name)
     try:
-        yield
+        return operation(*args, **keywords)
     except TypeError as error:
         raise unknown_operation(f"a form of {name}") from error
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -13,19 +12,9 @@ from jaxtyping import Int
 from torch import Tensor
 from torch.nn import functional
 
-from hookedmesa.formats.graphs.budget import COPY_COST, MemoryLimit, size_of, spend
-from hookedmesa.formats.graphs.nodes import (
-    MisfitError,
-    Node,
-    Shape,
-    Value,
-    constant,
-    emit,
-    filled,
-    source,
-    unknown_operation,
-    working_dtype,
-)
+from hookedmesa.formats.graphs import nodes
+from hookedmesa.formats.graphs.budget import COPY_COST, MemoryLimit, size_of, spend, this_pass
+from hookedmesa.formats.graphs.nodes import MisfitError, Node, Shape, Value, constant, emit, filled
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 _CASTS = {torch.float32: "float", torch.int64: "long", torch.bool: "bool"}
@@ -87,11 +76,18 @@ def pointwise(op: str, *operands: Any) -> Value:
     real = all(value.dtype.is_floating_point for value in values)
     if op == "mul" and real and any(is_all(value, 0) for value in values):
         return filled(shape, 0.0)
-    nodes = [value.laid_out(aligned(value, shape)) for value in values]
-    return Value(emit(op, nodes), shape)
+    return Value(emit(op, [value.laid_out(aligned(value, shape)) for value in values]), shape)
 
 
 add, sub, mul, div = (partial(pointwise, op) for op in ("add", "sub", "mul", "div"))
+
+
+def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        return div(a, b)
+    if rounding_mode == "trunc":
+        a = sub(a, pointwise("fmod", a, b))
+    return pointwise("floor_divide", a, b)
 
 
 def each(op: str, x: Value, *settings: Any) -> Value:
@@ -99,8 +95,8 @@ def each(op: str, x: Value, *settings: Any) -> Value:
 
 
 def cast(x: Value, dtype: torch.dtype) -> Value:
-    wanted = working_dtype(dtype)
-    return x if working_dtype(x.dtype) == wanted else each(_CASTS[wanted], x)
+    wanted = nodes.working_dtype(dtype)
+    return x if nodes.working_dtype(x.dtype) == wanted else each(_CASTS[wanted], x)
 
 
 def clamp(x: Value, low: Any = None, high: Any = None) -> Value:
@@ -137,12 +133,6 @@ def norm(x: Value, order: float, axes: Any, keep: bool) -> Value:
     return pointwise("pow", total, 1 / order)
 
 
-def variance(x: Value, axes: Any, correction: float, keep: bool) -> Value:
-    centred = sub(x, reduce("mean", x, axes, True))
-    total = reduce("sum", mul(centred, centred), axes, keep)
-    return div(total, float(x.node.size // total.node.size - correction))
-
-
 def product(left: Value, right: Value) -> Value:
     """A matrix product in which neither side is a layer's weight."""
     a = left.shape if left.rank > 1 else (1, *left.shape)
@@ -152,15 +142,12 @@ def product(left: Value, right: Value) -> Value:
     # torch copies each side out to the full stack of matrices.
     copied = size_of(front) * (a[-2] + b[-1]) * a[-1] if size_of(front) > 1 else 0
     spend(products=size_of(shape) * a[-1] + COPY_COST * copied)
-    nodes = [
-        value.laid_out((1,) * (len(front) + 2 - len(own)) + own)
-        for value, own in ((left, a), (right, b))
-    ]
-    return Value(emit("matmul", nodes), shape)
+    a, b = ((1,) * (len(front) + 2 - len(own)) + own for own in (a, b))
+    return Value(emit("matmul", [left.laid_out(a), right.laid_out(b)]), shape)
 
 
 def noise(shape: Sequence[int], kind: str = "normal") -> Value:
-    return Value(source("noise", squeezed(tuple(shape)), kind), tuple(shape))
+    return Value(nodes.source("noise", squeezed(tuple(shape)), kind), tuple(shape))
 
 
 def gaussian(mean: Any, std: Any, shape: Sequence[int]) -> Value:
@@ -173,23 +160,15 @@ def draw(probabilities: Value, count: int) -> Value:
     return reduce("draw", probabilities, -1, True)
 
 
-# The batch size that a file's shapes spell out, while it is followed on one observation.
-written_batch: ContextVar[int] = ContextVar("written_batch", default=1)
-
-
-def _for_one_row(x: Value, shape: list[int]) -> list[int]:
-    batch = written_batch.get()
-    if batch == 1 or x.node.is_constant or math.prod(shape) == x.node.size:
-        return shape
-    multiples = [axis for axis, n in enumerate(shape) if n > 0 and n % batch == 0]
-    if -1 in shape:
-        multiples = [axis for axis in multiples if shape[axis] == batch and axis < shape.index(-1)]
-    return [n // batch if [axis] == multiples[:1] else n for axis, n in enumerate(shape)]
-
-
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     size_of([abs(length) for length in shape])
-    wanted = _for_one_row(x, list(shape))
+    wanted, batch = list(shape), this_pass.get().batch
+    if batch > 1 and not x.node.is_constant and math.prod(shape) != x.node.size:
+        # The first length that can hold the batch is taken to hold it.
+        for axis, length in enumerate(shape[: shape.index(-1)] if -1 in shape else shape):
+            if length == batch or (length % batch == 0 and -1 not in shape):
+                wanted[axis] //= batch
+                break
     if -1 in wanted:
         wanted[wanted.index(-1)] = x.node.size // -math.prod(wanted)
     if min(wanted, default=0) < 0 or math.prod(wanted) != x.node.size:
@@ -197,47 +176,31 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
     return Value(x.node, tuple(wanted))
 
 
-def flatten(x: Value, first: int = 0, last: int = -1) -> Value:
-    start, stop = x.axis(first), x.axis(last) + 1
-    return reshape(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
+def viewed(view: Callable[..., Tensor], x: Value, *args: Any) -> Value:
+    """`view` is one of torch's functions that only regroup or reorder axes."""
+    result = view(torch.empty(x.shape, device="meta"), *args)
+    shape = tuple(result.shape)
+    size_of(shape)
+    if result.is_contiguous():
+        return Value(x.node, shape)
+    axes = [axis for axis, length in enumerate(shape) if length != 1]
+    before = sorted(axes, key=result.stride, reverse=True)
+    order = (0, *(before.index(axis) + 1 for axis in axes))
+    return Value(emit("permute", [x.laid_out(squeezed(x.shape))], order), shape)
 
 
-def unflatten(x: Value, dim: int, sizes: Sequence[int]) -> Value:
-    return reshape(x, _with_axis(x.shape, x.axis(dim), sizes))
+flatten = partial(viewed, torch.flatten)
+squeeze = partial(viewed, torch.squeeze)
+unsqueeze = partial(viewed, torch.unsqueeze)
+permute = partial(viewed, torch.permute)
 
 
-def unsqueeze(x: Value, axis: int) -> Value:
-    at = range(x.rank + 1)[axis]
-    return reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
-
-
-def squeeze(x: Value, axes: int | Sequence[int] | None = None) -> Value:
-    listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
-    chosen = {x.axis(axis) for axis in listed}
-    return reshape(x, [n for axis, n in enumerate(x.shape) if n != 1 or axis not in chosen])
-
-
-def permute(x: Value, axes: Sequence[int]) -> Value:
-    order = [x.axis(axis) for axis in axes]
-    if sorted(order) != list(range(x.rank)):
-        raise ValueError(f"{order} is no order of {x.rank} axes")
-    moved, node = [axis for axis in order if x.shape[axis] != 1], x.node
-    if moved != sorted(moved):
-        positions = (0, *(sorted(moved).index(axis) + 1 for axis in moved))
-        node = emit("permute", [x.laid_out(squeezed(x.shape))], positions)
-    return Value(node, tuple(x.shape[axis] for axis in order))
+def unflatten(x: Value, axis: int, lengths: Sequence[int]) -> Value:
+    return reshape(x, _with_axis(x.shape, x.axis(axis), lengths))
 
 
 def transpose(x: Value, first: int = 0, second: int = -1) -> Value:
-    order = list(range(x.rank))
-    order[first], order[second] = order[second], order[first]
-    return permute(x, order)
-
-
-def move_axis(x: Value, start: int, end: int) -> Value:
-    order = list(range(x.rank))
-    order.insert(x.axis(end), order.pop(start))
-    return permute(x, order)
+    return viewed(torch.transpose, x, first, second)
 
 
 def expand(x: Value, shape: Sequence[int]) -> Value:
@@ -275,12 +238,12 @@ def split(x: Value, sizes: int | Sequence[int], axis: int = 0) -> list[Value]:
     return [sliced(x, axis, a, b) for a, b in zip(starts, [*starts[1:], length], strict=True)]
 
 
-def with_rows(nodes: list[Node]) -> list[Node]:
+def with_rows(inputs: list[Node]) -> list[Node]:
     """A constant has one row, and some operations do not broadcast it."""
-    other = next((node for node in nodes if not node.is_constant), None)
+    other = next((node for node in inputs if not node.is_constant), None)
     return [
         emit("for_each_row", [node, other], *node.shape) if other and node.is_constant else node
-        for node in nodes
+        for node in inputs
     ]
 
 
@@ -293,8 +256,8 @@ def cat(values: Sequence[Value], axis: int = 0) -> Value:
     if len(parts) == 1:
         return parts[0]
     shape = _with_axis(first, axis, [sum(part.shape[axis] for part in parts)])
-    nodes = [part.laid_out(around(part.shape, axis)[0]) for part in parts]
-    return Value(emit("cat", with_rows(nodes), around(shape, axis)[1]), shape)
+    inputs = [part.laid_out(around(part.shape, axis)[0]) for part in parts]
+    return Value(emit("cat", with_rows(inputs), around(shape, axis)[1]), shape)
 
 
 def stack(values: Sequence[Value], axis: int = 0) -> Value:
@@ -302,8 +265,8 @@ def stack(values: Sequence[Value], axis: int = 0) -> Value:
 
 
 def gather(x: Value, axis: int, index: Value) -> Value:
-    nodes = [value.laid_out(value.shape) for value in (x, index)]
-    return Value(emit("gather", with_rows(nodes), x.axis(axis) + 1), index.shape)
+    inputs = with_rows([x.laid_out(x.shape), index.laid_out(index.shape)])
+    return Value(emit("gather", inputs, x.axis(axis) + 1), index.shape)
 
 
 def from_the_start(index: Value, length: int) -> Value:
@@ -324,8 +287,7 @@ def take(x: Value, axis: int, index: Value) -> Value:
     if flat.shape == (1,):
         return Value(select(x, axis, int(index.tensor)).node, shape)
     layout, position = around(x.shape, axis)
-    nodes = [x.laid_out(layout), flat.laid_out(flat.shape)]
-    return Value(emit("take", nodes, position), shape)
+    return Value(emit("take", [x.laid_out(layout), flat.laid_out(flat.shape)], position), shape)
 
 
 def positions(shape: Sequence[int]) -> Value:
@@ -384,7 +346,7 @@ def einsum(equation: str, values: Sequence[Value]) -> Value:
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms, letters = given.split(","), list(dict.fromkeys(result + given.replace(",", "")))
     if not arrow or "." in equation or any(len(set(term)) < len(term) for term in terms):
-        raise unknown_operation(f"the einsum {equation}")
+        raise nodes.unknown_operation(f"the einsum {equation}")
     total = constant(1.0)
     for term, value in zip(terms, values, strict=True):
         lengths = dict(zip(term, value.shape, strict=True))

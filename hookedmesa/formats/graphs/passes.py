@@ -10,17 +10,10 @@ from typing import NamedTuple
 import torch
 
 from hookedmesa.errors import InputError, option
+from hookedmesa.formats.graphs import nodes
 from hookedmesa.formats.graphs.budget import start_pass
-from hookedmesa.formats.graphs.nodes import (
-    MisfitError,
-    Node,
-    Shape,
-    Value,
-    as_program,
-    source,
-    upstream,
-)
-from hookedmesa.formats.graphs.ops import cast, written_batch
+from hookedmesa.formats.graphs.nodes import MisfitError, Node, Shape, Value, as_program, upstream
+from hookedmesa.formats.graphs.ops import cast
 from hookedmesa.formats.graphs.patterns import fuse
 from hookedmesa.formats.options import LoadOptions
 
@@ -29,8 +22,7 @@ MAX_GUESSES = 300
 _WIDE = 5040
 _IMAGE_SIDES = (84, 64, 96, 128, 32, 42, 48, *range(3, 81))
 _WRONG_SHAPE = (ValueError, IndexError, RuntimeError, ZeroDivisionError)
-
-
+Shapes = dict[str, Shape]
 # The outputs, by name or position; and each changed buffer's first value, with its new one.
 Results = tuple[Mapping[str, Value], Mapping[str, tuple[Value, Value]]]
 
@@ -46,22 +38,21 @@ class Input:
 
 @dataclass(frozen=True)
 class GraphFile:
-    """What the reader of each kind of file gives.
-
-    Attributes:
-        run: Follows the file, given a value for each input and for any buffers by name.
-        weight_shapes: Hints at the inputs' shapes, for a file that does not record them.
-        takes_dict: Whether the observation is a dict even if only one key is read.
-        reset: The buffers whose first value the file's own code sets.
-        batch: The size of batch that its shapes spell out.
-    """
+    """What the reader of each kind of file gives."""
 
     kind: str
     inputs: Sequence[Input]
+    # Follows the file, given a value for each input and for any buffers by name.
     run: Callable[[Mapping[str, Value]], Results]
+    # Hints at the inputs' shapes, for a file that does not record them.
     weight_shapes: Sequence[Shape] = ()
+    # Whether the observation is a dict even if only one key is read.
     takes_dict: bool = False
+    # The buffers whose first value the file's own code sets.
     reset: Collection[str] = ()
+    # Whether its action is known to need nothing more.
+    has_head: bool = False
+    # The size of batch that its shapes spell out.
     batch: int = 1
     notes: tuple[str, ...] = ()
 
@@ -81,38 +72,39 @@ def _one_row(shape: Shape) -> Shape:
 
 def follow(file: GraphFile, fixed: Mapping[str, Value] | None = None) -> Trace:
     """`fixed` has constants that stand in for some inputs."""
-    start_pass()
-    nodes, given = {}, dict(fixed or {})
+    start_pass(file.batch)
+    inputs, given = {}, dict(fixed or {})
     for each in file.inputs:
         if each.name not in given:
             shape = each.shape or ()
-            nodes[each.name] = source("input", _one_row(shape), each.name)
-            given[each.name] = cast(Value(nodes[each.name], shape), each.dtype)
-    token = written_batch.set(file.batch)
-    try:
-        outputs, written = file.run(given)
-    finally:
-        written_batch.reset(token)
+            inputs[each.name] = nodes.source("input", _one_row(shape), each.name)
+            given[each.name] = cast(Value(inputs[each.name], shape), each.dtype)
+    outputs, written = file.run(given)
     ends = [*outputs.values(), *(new for _, new in written.values())]
     fuse([value.node for value in ends])
-    return Trace(nodes, outputs, written)
+    return Trace(inputs, outputs, written)
 
 
-def _corrected(inputs: Sequence[Input], misfit: MisfitError) -> Iterator[Input]:
-    """Shapes for one input that could put the misfit right."""
+def _with(file: GraphFile, shapes: Shapes) -> GraphFile:
+    inputs = [replace(each, shape=shapes.get(each.name, each.shape)) for each in file.inputs]
+    return replace(file, inputs=inputs)
+
+
+def _corrected(shapes: Shapes, misfit: MisfitError) -> Iterator[Shapes]:
+    """Changes to one input's shape that could put the misfit right."""
     found, wanted = misfit.value, misfit.wanted
     behind = {node.name for node in upstream([found.node]) if node.op == "input"}
-    for each in inputs:
-        if each.name not in behind or not each.shape or not found.shape or not wanted:
+    for name, shape in shapes.items():
+        if name not in behind or not 0 < len(shape) < 4 or not found.shape or not wanted:
             continue
-        if found.shape == each.shape and found.node.op == "input":
-            yield replace(each, shape=wanted)
+        if found.shape == shape and found.node.op == "input":
+            yield shapes | {name: wanted}
         elif found.node.op == "input" and math.prod(wanted) > wanted[-1]:
-            yield replace(each, shape=(math.prod(wanted[:-1]), wanted[-1]))
-        elif len(behind) == 1 or each.shape[-1] == _WIDE:
-            width, got = each.shape[-1], max(found.shape[-1], 1)
+            yield shapes | {name: (math.prod(wanted[:-1]), wanted[-1])}
+        elif len(behind) == 1 or shape[-1] == _WIDE:
+            width, got = shape[-1], max(found.shape[-1], 1)
             for guess in (width + wanted[-1] - got, width * wanted[-1] // got):
-                yield replace(each, shape=(*each.shape[:-1], guess))
+                yield shapes | {name: (*shape[:-1], guess)}
 
 
 def _first_guesses(weights: Sequence[Shape]) -> Iterator[Shape]:
@@ -131,60 +123,40 @@ def _rows_made(trace: Trace) -> int:
     return min((shape[0] for shape in shapes), default=1)
 
 
-def _reads_a_wide_guess(trace: Trace) -> bool:
-    ends = [value.node for value in trace.outputs.values()]
-    return any(node.op == "input" and _WIDE in node.shape for node in upstream(ends))
-
-
-def _guessed(file: GraphFile) -> GraphFile:
-    """The first shapes on which the file runs. The policy then refuses any others."""
-    unknown = {each.name for each in file.inputs if each.shape is None}
-    wide = [replace(each, shape=each.shape or (1, _WIDE)) for each in file.inputs]
-    first = next(each for each in wide if each.name in unknown)
-
-    def changed(inputs: Sequence[Input], new: Input) -> tuple[Input, ...]:
-        return tuple(new if each.name == new.name else each for each in inputs)
-
-    guesses = _first_guesses(file.weight_shapes)
-    waiting = deque(changed(wide, replace(first, shape=shape)) for shape in guesses)
-    tried, errors = set[tuple[Input, ...]](), list[Exception]()
+def _guessed(file: GraphFile, names: Sequence[str]) -> Shapes:
+    """The first shapes for these inputs on which the file runs."""
+    wide: Shapes = dict.fromkeys(names, (1, _WIDE))
+    waiting = deque(wide | {names[0]: shape} for shape in _first_guesses(file.weight_shapes))
+    tried: list[Shapes] = []
+    cause = ""
     while waiting and len(tried) < MAX_GUESSES:
-        inputs = waiting.popleft()
-        if inputs in tried or min(min(each.shape or (1,)) for each in inputs) < 1:
+        shapes = waiting.popleft()
+        lengths = [length for shape in shapes.values() for length in shape]
+        if shapes in tried or min(lengths) < 1:
             continue
-        tried.add(inputs)
+        tried.append(shapes)
         try:
-            trace = follow(replace(file, inputs=inputs))
-            if (rows := _rows_made(trace)) > 1:
-                waiting.appendleft(changed(inputs, replace(first, shape=(1, _WIDE // rows))))
-            elif not _reads_a_wide_guess(trace):
-                notes = _image_notes([each for each in inputs if each.name in unknown])
-                return replace(file, inputs=inputs, notes=notes)
+            trace = follow(_with(file, shapes))
         except InputError:
             raise
         except MisfitError as error:
-            free = [each for each in inputs if each.name in unknown and len(each.shape or ()) < 4]
-            corrections = [changed(inputs, new) for new in _corrected(free, error)]
+            corrections = list(_corrected(shapes, error))
             # Corrections of corrections may go on without end, so they wait their turn.
-            if any(_WIDE in (each.shape or ()) for each in free):
+            if _WIDE in lengths:
                 waiting.extendleft(corrections[::-1])
             else:
                 waiting.extend(corrections)
         except _WRONG_SHAPE as error:
-            errors.append(error)
-    cause = "".join(f" ({error})".splitlines()[0][:120] for error in errors[:1])
+            cause = cause or f" ({error})".splitlines()[0][:120]
+        else:
+            used = upstream(value.node for value in trace.outputs.values())
+            if (rows := _rows_made(trace)) > 1:
+                waiting.appendleft(shapes | {names[0]: (1, _WIDE // rows)})
+            elif not any(node.op == "input" and _WIDE in node.shape for node in used):
+                return shapes
     raise InputError(
-        f"it does not record the shape of {', '.join(sorted(unknown))}, and no usual one "
+        f"it does not record the shape of {', '.join(sorted(names))}, and no usual one "
         f"fits{cause}. Pass {option('obs_shape', 'SHAPE')}, or export it with torch.jit.trace."
-    )
-
-
-def _image_notes(guessed: Sequence[Input]) -> tuple[str, ...]:
-    return tuple(
-        f"The file does not record the size of its images, and {each.shape[1:]} fits. For "
-        f"another size, pass {option('obs_shape', 'SHAPE')}."
-        for each in guessed
-        if each.shape and len(each.shape) > 3
     )
 
 
@@ -215,15 +187,14 @@ def _for_one_observation(whole: GraphFile) -> GraphFile:
     shape = whole.inputs[0].shape or ()
     if len(shape) < 2 or shape[0] == 1:
         return whole
-    batch, inputs = shape[0], []
+    batch, shapes = shape[0], {}
     for index, each in enumerate(whole.inputs):
-        own = list(each.shape or ())
+        own = each.shape or ()
         # The state of a recurrent layer has its batch second.
         axis = int(index > 0 and len(own) == 3 and own[1] == batch)
-        own[axis : axis + 1] = [1 if length == batch else length for length in own[axis : axis + 1]]
-        inputs.append(replace(each, shape=tuple(own)))
+        shapes[each.name] = tuple(1 if (at, n) == (axis, batch) else n for at, n in enumerate(own))
     for written in (1, batch):
-        file = replace(whole, inputs=inputs, batch=written)
+        file = replace(_with(whole, shapes), batch=written)
         try:
             if _keeps_rows_apart(follow(file), whole, batch):
                 return file
@@ -242,12 +213,17 @@ def with_shapes(file: GraphFile, options: LoadOptions) -> GraphFile:
     """With a shape for every input."""
     if not file.inputs:
         raise InputError("it takes no observation.")
-    unknown = [each for each in file.inputs if each.shape is None]
+    unknown = [each.name for each in file.inputs if each.shape is None]
     if not unknown:
         options.refuse("obs_shape")
         return _for_one_observation(file)
-    if (shape := options.observation_shape()) is None:
-        return _guessed(file)
-    given = replace(unknown[0], shape=(1, *shape))
-    file = replace(file, inputs=[given if each is unknown[0] else each for each in file.inputs])
-    return _guessed(file) if unknown[1:] else file
+    if (shape := options.observation_shape()) is not None:
+        file = _with(file, {unknown.pop(0): (1, *shape)})
+    shapes = _guessed(file, unknown) if unknown else {}
+    notes = tuple(
+        f"The file does not record the size of its images, and {shape[1:]} fits. For another "
+        f"size, pass {option('obs_shape', 'SHAPE')}."
+        for shape in shapes.values()
+        if len(shape) > 3
+    )
+    return replace(_with(file, shapes), notes=notes)

@@ -180,6 +180,14 @@ def affine_of(node: Node) -> Affine | None:
     return found if found and torch.stack(found).isfinite().all() else None
 
 
+def clamp_as_activation(clamp: Node, given: Sequence[Node]) -> None:
+    """A clamp of a layer's units is one, unlike the floor under a length that is divided by."""
+    x, (low, high) = clamp.inputs[0], map(scalar, clamp.inputs[1:])
+    is_units = x.layer or x in given or affine_of(x)
+    if is_units and low is not None and high is not None and low < high:
+        become_layer(clamp, nn.Hardtanh(low, high), x)
+
+
 def _followed_by(layer: nn.Module, step: Affine) -> nn.Module:
     assert isinstance(layer, nn.Linear | nn.LayerNorm)
     bias = step.shift if layer.bias is None else layer.bias * step.scale + step.shift
@@ -207,6 +215,10 @@ def as_chain(start: Node, nodes: Sequence[Node]) -> tuple[nn.Sequential, dict[No
         if computed_input(node) is not previous or len(node.shape) != 1:
             return None
         last, step, previous = steps[-1][0] if steps else None, affine_of(node), node
+        if node.op == "where" and steps and node.inputs[2] is computed_input(node):
+            # Ablated units. An ablated input is not folded, since it may be infinite.
+            taken, values = (spread(each, node) for each in node.inputs[:2])
+            step = Affine(1 - taken, taken * values)
         if step and isinstance(last, nn.Linear | nn.LayerNorm):
             steps[-1] = (_followed_by(last, step), node)
         elif step:
@@ -235,19 +247,15 @@ _SOFTMAXES = ("softmax", "log_softmax")
 
 @dataclass(frozen=True)
 class Ending:
-    """
-    Attributes:
-        output: The vector that the head reads.
-        head: None if the graph has none.
-        logits: Whether the graph takes a softmax of `output`.
-        log_std: That of the noise which the graph adds to `output`.
-        assumed: Whether the graph stops at the softmax, and does not itself choose an action.
-    """
+    """The vector that the head reads, and the head if the graph has one."""
 
     output: Node
     head: ActionHead | None = None
+    # Whether the graph takes a softmax of `output`.
     logits: bool = False
+    # That of the noise which the graph adds to `output`.
     log_std: Float[Tensor, " action"] | None = None
+    # Whether the graph stops at the softmax, and does not itself choose an action.
     assumed: bool = False
 
 

@@ -64,10 +64,9 @@ QUERIES = {
     *("layout", "is_floating_point", "is_nested", "is_cuda", "is_cpu", "requires_grad"),
     *("is_contiguous", "_set_grad_enabled"),
 }
-_DTYPES = {
-    str(dtype): dtype
-    for dtype in (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
-}
+# How a tensor's numbers are held, as `to` takes it.
+_HELD_AS = ("float32", "float64", "int64", "int32", "uint8", "bool", "contiguous_format")
+_DTYPES = {f"torch.{name}": getattr(torch, name) for name in _HELD_AS}
 
 
 def plain_name(function: Any) -> str:

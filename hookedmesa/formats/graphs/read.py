@@ -2,31 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.archives import ZIP_MAGIC, open_zip
-from hookedmesa.formats.graphs.budget import within_limits
+from hookedmesa.formats.graphs import patterns
+from hookedmesa.formats.graphs.budget import FilePass, this_pass
 from hookedmesa.formats.graphs.exported_program import GRAPH, exported_file
 from hookedmesa.formats.graphs.nodes import Node, Value, as_program, sites_of, upstream
 from hookedmesa.formats.graphs.onnx_graph import onnx_file
 from hookedmesa.formats.graphs.ops import with_rows
 from hookedmesa.formats.graphs.passes import GraphFile, with_shapes
-from hookedmesa.formats.graphs.patterns import (
-    Ending,
-    affine_of,
-    as_chain,
-    as_vector,
-    become_layer,
-    ending_of,
-    scalar,
-    take_normalizer,
-)
-from hookedmesa.formats.graphs.roles import RANDOM, Reading, read_inputs
+from hookedmesa.formats.graphs.patterns import Ending, as_vector, ending_of, take_normalizer
+from hookedmesa.formats.graphs.roles import RANDOM, Roles, read_roles
 from hookedmesa.formats.graphs.torchscript import torchscript_file
 from hookedmesa.formats.normalizers import Normalizer, given_normalizer
 from hookedmesa.formats.options import LoadOptions
@@ -39,16 +29,19 @@ from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.memory import InitialState
 from hookedmesa.policy.sites import NORMALIZED
 
+# The site that holds each node's value.
+Sites = dict[Node, str]
+
 
 class _Network:
     """The actor or the critic: an output, and the memories that it reads with their next values."""
 
-    def __init__(self, output: Node, reading: Reading, stops: Sequence[Node] = ()) -> None:
-        self.output, self.states, self.starts = output, dict[Node, Node](), reading.starts
+    def __init__(self, output: Node, roles: Roles, stops: Sequence[Node] = ()) -> None:
+        self.output, self.states, self.starts = output, dict[Node, Node](), roles.starts
         self.nodes = upstream([output], stops)
-        while new := [n for n in self.nodes if n in reading.roles.states and n not in self.states]:
+        while new := [n for n in self.nodes if n in roles.states and n not in self.states]:
             for state in new:
-                following = Value(as_vector(reading.roles.states[state]), state.shape)
+                following = Value(as_vector(roles.states[state]), state.shape)
                 self.states[state] = with_rows([following.laid_out(state.shape), state])[0]
             self.nodes = upstream(self.ends, stops)
         self.observations = [n for n in self.nodes if n.op == "input" and n not in self.states]
@@ -59,30 +52,19 @@ class _Network:
 
     def initial_state(self) -> InitialState | None:
         rows = [self.starts.get(node, node.example).reshape(node.shape) for node in self.states]
-        return partial(_repeated, rows) if rows else None
+        if not rows:
+            return None
+        return lambda batch: tuple(row.float().expand(batch, *row.shape).clone() for row in rows)
 
-    def build(self, given: Sequence[Node], keyed: bool) -> tuple[nn.Module, dict[Node, str]]:
-        """The network, and the sites that hold nodes' values."""
+    def build(self, given: Sequence[Node], keyed: bool) -> tuple[nn.Module, Sites]:
         nodes = upstream(self.ends, given)
         for node in nodes:
             if node.op == "clamp":
-                _as_activation(node, given)
-        if len(given) == 1 and not keyed and (chain := as_chain(given[0], nodes)):
+                patterns.clamp_as_activation(node, given)
+        if len(given) == 1 and not keyed and (chain := patterns.as_chain(given[0], nodes)):
             return chain
         net = as_program([*given, *self.states], self.output, list(self.states.values()))
         return net, sites_of(net, nodes)
-
-
-def _as_activation(clamp: Node, given: Sequence[Node]) -> None:
-    """A clamp of a layer's units is one, unlike the floor under a length that is divided by."""
-    x, (low, high) = clamp.inputs[0], map(scalar, clamp.inputs[1:])
-    is_units = x.layer or x in given or affine_of(x)
-    if is_units and low is not None and high is not None and low < high:
-        become_layer(clamp, nn.Hardtanh(low, high), x)
-
-
-def _repeated(rows: Sequence[Tensor], batch: int) -> tuple[Tensor, ...]:
-    return tuple(row.float().expand(batch, *row.shape).clone() for row in rows)
 
 
 def _encoder(
@@ -104,15 +86,15 @@ def _encoder(
 
 
 def _encoders(
-    actor: _Network, ends: Sequence[Node], reading: Reading, options: LoadOptions
+    actor: _Network, ends: Sequence[Node], roles: Roles, file: GraphFile, options: LoadOptions
 ) -> tuple[dict[Node, tuple[str, ObservationEncoder]], tuple[str, ...]]:
     nodes, users = upstream(ends), defaultdict[Node, set[Node | None]](set)
     for user, inputs in [(None, ends), *((node, node.inputs) for node in nodes)]:
         for each in inputs:
             users[each].add(user)
-    declared = {each.name: each for each in reading.file.inputs}
+    declared = {each.name: each for each in file.inputs}
     encoders, notes = {}, dict[str, None]()
-    for name, given in reading.trace.inputs.items():
+    for name, given in roles.inputs.items():
         if given not in actor.observations:
             continue
         end, found = take_normalizer(given, users)
@@ -129,15 +111,11 @@ def _encoders(
     return encoders, tuple(notes)
 
 
-def _takes_dict(given: Sequence[Node], reading: Reading) -> bool:
-    return len(given) > 1 or reading.file.takes_dict
-
-
 def _critic(
-    value: Node, reading: Reading, actor: _Network, given: list[Node], sites: dict[Node, str]
+    value: Node, roles: Roles, actor: _Network, given: list[Node], sites: Sites, keyed: bool
 ) -> Branch | None:
     """None if the value needs an input or a memory that the actor has no site for."""
-    critic = _Network(value, reading, [*given, *sites])
+    critic = _Network(value, roles, [*given, *sites])
     if critic.observations or critic.states.keys() & actor.states.keys():
         return None
     used = dict.fromkeys([value, *(each for node in critic.nodes for each in node.inputs)])
@@ -147,7 +125,7 @@ def _critic(
         return None
     holds = {site: [node] for node, site in shared.items()} | {NORMALIZED: given}
     inputs = [node for site in reads for node in holds[site]]
-    net, _ = critic.build(inputs, NORMALIZED in reads and _takes_dict(given, reading))
+    net, _ = critic.build(inputs, NORMALIZED in reads and keyed)
     return Branch(net, reads, critic.initial_state())
 
 
@@ -170,11 +148,13 @@ def _distribution(ending: Ending, samples: Sequence[Node]) -> ActionDistribution
     return None
 
 
-def to_policy(reading: Reading, options: LoadOptions) -> HookedMesaPolicy:
-    roles, ending = reading.roles, ending_of(reading.roles.action)
-    if ending.assumed and options.head is not None:
+def _to_policy(file: GraphFile, options: LoadOptions) -> HookedMesaPolicy:
+    roles = read_roles(file)
+    ending = ending_of(roles.action)
+    is_stated = options.head is not None or file.has_head
+    if ending.assumed and is_stated:
         ending = Ending(as_vector(roles.action))
-    actor = _Network(ending.output, reading)
+    actor = _Network(ending.output, roles)
     if any(node.op in RANDOM for node in actor.nodes):
         raise InputError(
             "its action depends on random numbers, and it has no output for the most likely one. "
@@ -183,13 +163,13 @@ def to_policy(reading: Reading, options: LoadOptions) -> HookedMesaPolicy:
     if not actor.observations or not any(node.layer for node in actor.nodes):
         raise InputError("its action is not computed from an observation by any layer.")
     value = roles.value and as_vector(roles.value)
-    ends = actor.ends + ([] if value is None else _Network(value, reading).ends)
-    encoders, notes = _encoders(actor, ends, reading, options)
+    ends = actor.ends + ([] if value is None else _Network(value, roles).ends)
+    encoders, notes = _encoders(actor, ends, roles, file, options)
     given = list(encoders)
-    keyed = _takes_dict(given, reading)
+    keyed = len(given) > 1 or file.takes_dict
     net, sites = actor.build(given, keyed)
-    critic = None if value is None else _critic(value, reading, actor, given, sites)
-    notes += (*roles.notes, *reading.file.notes)
+    critic = None if value is None else _critic(value, roles, actor, given, sites, keyed)
+    notes += (*roles.notes, *file.notes)
     if ending.assumed:
         notes += (
             "It ends in a softmax, so its action is the most likely one. For the probabilities "
@@ -197,15 +177,16 @@ def to_policy(reading: Reading, options: LoadOptions) -> HookedMesaPolicy:
         )
     if value and not critic:
         notes += ("Its value reads inputs that its action does not, so it has no critic here.",)
-    parts = dict(encoders.values())
+    parts, head = dict(encoders.values()), _head(ending, roles.masked, options)
+    unstated = head.kind == "identity" and not is_stated
     return HookedMesaPolicy(
         net,
-        head=_head(ending, reading.masked, options),
+        head=head,
         initial_state=actor.initial_state(),
         critic=critic,
         distribution=_distribution(ending, roles.samples),
         encoder=DictEncoder(parts) if keyed else next(iter(parts.values())),
-        info=PolicyInfo(format=reading.file.kind, notes=notes),
+        info=PolicyInfo(format=file.kind, notes=notes, head_unstated=unstated),
     )
 
 
@@ -228,8 +209,11 @@ def _graph_file(content: bytes, path: Path) -> GraphFile | None:
 
 def read_graph(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy | None:
     """None if the file is no graph."""
-    with within_limits(), torch.inference_mode(False):
+    token = this_pass.set(FilePass())
+    try:
         if (file := _graph_file(content, path)) is None:
             return None
         options.refuse("activation")
-        return to_policy(read_inputs(with_shapes(file, options)), options)
+        return _to_policy(with_shapes(file, options), options)
+    finally:
+        this_pass.reset(token)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -24,19 +24,25 @@ _NO_ACTION_WORDS = {*_SPREAD_WORDS, "prob", "logp", "logprob", "logprobs", "negl
 _UNTOLD = re.compile(r"(output|out|linear|add|squeeze|view)?[\d._]*")
 
 
+MAX_ENDS = 64
+_MEMORY_WORDS = {"h", "c", "hx", "cx", "hidden", "cell", "state", "states", "memory", "history"}
+# The value of each within an episode. The memory is set back between episodes anyway.
+_FLAGS = {r"episode_starts?|dones?|is_init|resets?": 0, r"(not_done_)?masks?": 1}
+
+
 @dataclass(frozen=True)
 class Roles:
-    """
-    Attributes:
-        states: For each input that is a memory, its next value.
-        samples: The outputs that are drawn at random.
-    """
-
+    inputs: Mapping[str, Node]
     action: Node
     value: Node | None
+    # For each input that is a memory, its next value.
     states: Mapping[Node, Node]
+    # The outputs that are drawn at random.
     samples: tuple[Node, ...]
     notes: tuple[str, ...]
+    masked: bool = False
+    # The first value of each memory that does not start from zeros.
+    starts: Mapping[Node, Tensor] = field(default_factory=dict)
 
 
 def words(name: str) -> set[str]:
@@ -144,9 +150,8 @@ def _choose_action(outputs: Mapping[str, Node]) -> str:
     return next((name for name in alike if endings[name].head), first)
 
 
-def _choose_value(outputs: Mapping[str, Node], action: Node) -> str | None:
-    scalars = {name: node for name, node in outputs.items() if node.size == 1}
-    scalars = {name: node for name, node in scalars.items() if not is_random(node)}
+def _choose_value(outputs: Mapping[str, Node], action: Node) -> str:
+    scalars = {name: n for name, n in outputs.items() if n.size == 1 and not is_random(n)}
     labelled = [name for name, node in scalars.items() if _labels(name, node) & _VALUE_WORDS]
     # Beside a single action, an unnamed number could as well be its deviation.
     is_unlike_action = ending_of(action).output.size > 1 or len(outputs) == 2
@@ -157,14 +162,13 @@ def _choose_value(outputs: Mapping[str, Node], action: Node) -> str | None:
         if not _labels(name, node) & _SPREAD_WORDS
     ]
     found = labelled or unlabelled
-    return found[0] if len(found) == 1 else None
+    return found[0] if len(found) == 1 else ""
 
 
-def roles_of(trace: Trace) -> Roles:
+def _roles_of(trace: Trace) -> Roles:
     written = trace.written
     inputs = {name: node for name, node in trace.inputs.items() if name not in written}
-    outputs = {name: value.node for name, value in trace.outputs.items()}
-    outputs = {name: node for name, node in outputs.items() if not node.is_constant}
+    outputs = {name: each.node for name, each in trace.outputs.items() if not each.node.is_constant}
     pairs = _pair_states(inputs, outputs)
     others = {name: node for name, node in outputs.items() if name not in pairs.values()}
     if not others:
@@ -181,29 +185,12 @@ def roles_of(trace: Trace) -> Roles:
         also = f", and {value} the value" if value else ""
         notes.append(f"Its output {name} is the action{also}.")
     samples = tuple(filter(is_random, (action, *others.values())))
-    return Roles(action, None if value is None else others[value], states, samples, tuple(notes))
+    return Roles(trace.inputs, action, others.get(value), states, samples, tuple(notes))
 
 
-MAX_ENDS = 64
-_MEMORY_WORDS = {"h", "c", "hx", "cx", "hidden", "cell", "state", "states", "memory", "history"}
-# The value of each within an episode. The memory is set back between episodes anyway.
-_FLAGS = {r"episode_starts?|dones?|is_init|resets?": 0, r"(not_done_)?masks?": 1}
-
-
-@dataclass(frozen=True)
-class Reading:
-    """`starts` has the first value of each memory that does not start from zeros."""
-
-    file: GraphFile
-    trace: Trace
-    roles: Roles
-    masked: bool
-    starts: Mapping[Node, Tensor]
-
-
-def _is_action_mask(mask: Node, trace: Trace, roles: Roles) -> bool:
+def _is_action_mask(mask: Node, roles: Roles) -> bool:
     """Whether allowing one action of each group makes the graph choose that one."""
-    ending, nodes = ending_of(roles.action), list(trace.inputs.values())
+    ending, nodes = ending_of(roles.action), list(roles.inputs.values())
     behind = upstream([ending.output])
     if "mask" not in mask.name.lower() or mask.size != ending.output.size or mask.size < 2:
         return False
@@ -222,37 +209,29 @@ def _is_action_mask(mask: Node, trace: Trace, roles: Roles) -> bool:
     return True
 
 
-def _with_buffers(file: GraphFile) -> tuple[GraphFile, Trace, dict[str, Tensor]]:
-    """Each buffer that the file changes becomes an input. Gives their saved values too."""
-    trace, saved = follow(file), dict[str, Tensor]()
+def read_roles(file: GraphFile) -> Roles:
+    trace = follow(file)
     most = max(len(file.inputs), len(trace.outputs), len(trace.written))
     check_limit(most, MAX_ENDS, "inputs, outputs or memories")
+    # Each buffer that the file changes becomes an input.
+    starts = {}
     for name, (old, new) in trace.written.items():
         if old.node.size != new.node.size:
             raise InputError(f"its buffer {name} changes size from one step to the next.")
-        saved[name] = old.tensor
-    buffers = [Input(name, tuple(old.shape), old.dtype) for name, old in saved.items()]
-    file = replace(file, inputs=[*file.inputs, *buffers])
-    return file, follow(file) if buffers else trace, saved
-
-
-def read_inputs(file: GraphFile) -> Reading:
-    file, trace, saved = _with_buffers(file)
-    roles, fixed, masked = roles_of(trace), {}, False
+        file = replace(file, inputs=[*file.inputs, Input(name, old.shape, old.dtype)])
+        # A recurrent state is saved as the last step left it, which is not how an episode starts.
+        if name in file.reset or not words(name) & _MEMORY_WORDS:
+            starts[name] = old.tensor
+    roles = _roles_of(follow(file) if trace.written else trace)
+    fixed, masked = {}, False
     for each in file.inputs[1:]:
-        node = trace.inputs[each.name]
-        if _is_action_mask(node, trace, roles):
+        node = roles.inputs[each.name]
+        if _is_action_mask(node, roles):
             fixed[each.name], masked = filled(each.shape or (), 1, each.dtype), True
         for pattern, value in _FLAGS.items():
             if roles.states and node.size == 1 and re.fullmatch(pattern, each.name):
                 fixed[each.name] = filled(each.shape or (), value, each.dtype)
     if fixed:
-        trace = follow(file, fixed)
-        roles = roles_of(trace)
-    # A recurrent state is saved as the last step left it, which is not how an episode starts.
-    starts = {
-        trace.inputs[name]: value
-        for name, value in saved.items()
-        if name in file.reset or not words(name) & _MEMORY_WORDS
-    }
-    return Reading(file, trace, roles, masked, starts)
+        roles = _roles_of(follow(file, fixed))
+    by_node = {roles.inputs[name]: value for name, value in starts.items()}
+    return replace(roles, masked=masked, starts=by_node)

@@ -1,10 +1,14 @@
-"""TorchScript archives: scripted, traced or frozen. `torch.jit.load` would run their code."""
+"""TorchScript archives: scripted, traced or frozen.
+
+`torch.jit.load` would run their code, so it is parsed and followed. Only the statements and names
+listed here mean anything, and each costs a step of the file's budget, so no loop is endless.
+"""
 
 import ast
 import re
 import zipfile
 from collections import defaultdict, namedtuple
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,14 +17,15 @@ from jaxtyping import Shaped
 from torch import Tensor
 
 from hookedmesa.errors import InputError
+from hookedmesa.formats.graphs import variables
 from hookedmesa.formats.graphs.budget import spend
 from hookedmesa.formats.graphs.nodes import Value, constant, unknown_operation
 from hookedmesa.formats.graphs.passes import GraphFile, Input, Results
-from hookedmesa.formats.graphs.script_code import NO_GRAD, Code, Function
 from hookedmesa.formats.graphs.variables import Buffers, Variable, named_leaves, stored_tensor
 from hookedmesa.formats.inert_pickle import Record, read_pickle
 
 MAX_CODE_BYTES = 2**21
+MAX_ITEMS = 10_000
 _STORAGES = {
     **{"Float": torch.float32, "Double": torch.float64, "Half": torch.float16, "Bool": torch.bool},
     **{"BFloat16": torch.bfloat16, "Long": torch.int64, "Int": torch.int32, "Byte": torch.uint8},
@@ -30,6 +35,103 @@ _STATE = re.compile(r"(rnn_|lstm_)?(h|c|hx|cx|hidden|state|memory)(_?states?|_?i
 _RESET = re.compile(r"reset(?!_(parameters|noise))(_\w+)?")
 # How a `reset` is told to act on the one episode: by flags, or by indices.
 _RESET_ARGUMENTS = {"done": [True], "dones": [True], "env_ids": [0]}
+# Stands for a `torch.no_grad()` block, which changes no value.
+_NO_GRAD = object()
+Scope = dict[str, Any]
+
+
+def _as_number(kind: type, value: Any) -> Any:
+    number = value.read().tensor.item() if isinstance(value, Variable) else value
+    return kind(number) if isinstance(number, int | float) or kind is float else None
+
+
+def _extend(items: list[Any], more: Sequence[Any]) -> list[Any]:
+    spend(steps=len(more))
+    if len(items) + len(more) > MAX_ITEMS:
+        raise ValueError("a list is too long")
+    items.extend(more)
+    return items
+
+
+def _joined(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    return _extend(_extend([], first), second)
+
+
+def _plain(value: Any) -> Any:
+    """Comparing deeply nested lists could take any time."""
+    if not isinstance(value, list | tuple):
+        return value
+    if any(isinstance(item, list | tuple | dict) for item in value):
+        raise unknown_operation("a comparison of nested lists")
+    return _joined(value, ())
+
+
+def _raise(message: Any, *_: Any) -> None:
+    raise ValueError(f"its code raises an error: {message if isinstance(message, str) else ''}")
+
+
+_BUILTINS: dict[str, Callable[..., Any]] = {
+    **{kind.__name__: partial(_as_number, kind) for kind in (int, float, bool)},
+    "range": range,
+    "torch.__is__": lambda a, b: a is b,
+    "torch.__isnot__": lambda a, b: a is not b,
+    "torch.__not__": lambda a: not a,
+    "torch.__contains__": lambda items, item: _plain(item) in _plain(items),
+    "torch.__range_length": lambda *bounds: len(range(*bounds)),
+    "torch.__derive_index": lambda index, start, step: int(start) + int(index) * int(step),
+    "torch.format": lambda text, *_: text,
+    "torch.warn": lambda *_, **__: None,
+    "torch.device": lambda *_: "cpu",
+    # With gradients on, torch's attention layers take the path that is spelt out.
+    "torch.is_grad_enabled": lambda: True,
+    "ops.prim.requires_grad": lambda _: True,
+    "ops.prim.type": lambda device: device,
+    "torch.is_autocast_enabled": lambda *_: False,
+    "ops.prim.RaiseException": _raise,
+    "ops.prim.unchecked_unwrap_optional": lambda value: value,
+}
+# Where the first argument is a list, a dict or text.
+_ON_CONTAINERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("add_", "extend"), _extend),
+    "len": len,
+    "any": lambda items: any(_plain(items)),
+    "all": lambda items: all(_plain(items)),
+    "list": lambda items: _joined(items, ()),
+    "add": _joined,
+    "append": lambda items, item: _extend(items, [item]),
+    "slice": lambda items, start=None, end=None, step=1: _joined(items[start:end:step], ()),
+    "eq": lambda a, b: _plain(a) == _plain(b),
+    "ne": lambda a, b: _plain(a) != _plain(b),
+    "min": lambda items: min(_plain(items)),
+    "max": lambda items: max(_plain(items)),
+    "keys": lambda table: _joined(table.keys(), ()),
+    "values": lambda table: _joined(table.values(), ()),
+    "items": lambda table: _joined(table.items(), ()),
+    "_set_item": lambda items, key, item: items.__setitem__(_as_key(key), item),
+}
+
+
+def _as_key(key: Any) -> str | int:
+    if not isinstance(key, str | int):
+        raise unknown_operation(f"a {type(key).__name__} as a key")
+    return key
+
+
+def _operation(name: str, /, *args: Any, **keywords: Any) -> Any:
+    if name in _ON_CONTAINERS and args and isinstance(args[0], list | tuple | dict | str):
+        return _ON_CONTAINERS[name](*args, **keywords)
+    return variables.call(name, args, keywords)
+
+
+def _dotted(node: ast.expr) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _is_global(node: ast.expr, scope: Scope) -> bool:
+    first = _dotted(node).partition(".")[0]
+    return bool(first) and first not in scope
 
 
 def _is_tensor(value: Any) -> bool:
@@ -49,7 +151,7 @@ def _unwrapped(value: Any, leaf: Any) -> Any:
         return [_unwrapped(item, leaf) for item in value]
     if isinstance(value, dict):
         return {key: _unwrapped(item, leaf) for key, item in value.items()}
-    return leaf(value) if isinstance(value, Record) else value
+    return leaf(value) if isinstance(value, Record | Input) else value
 
 
 class _Archive:
@@ -139,8 +241,8 @@ class _Archive:
                         yield key
 
 
-class _Pass:
-    """The names that the code sees during one pass."""
+class _Interpreter:
+    """Follows the code once. All that the code may call is a `partial` that is made here."""
 
     def __init__(self, archive: _Archive, given: Mapping[str, Value]) -> None:
         self.archive, self.buffers = archive, Buffers(given)
@@ -153,28 +255,45 @@ class _Pass:
         path = self.archive.places[record][1]
         return self.buffers.get(path, partial(self.archive.tensor, record))
 
-    def function(self, name: str, *bound: Any) -> Function:
-        definition = self.archive.definitions.get(name)
-        if isinstance(definition, ast.FunctionDef):
-            checks = not name.startswith("__torch__.torch.nn.modules.rnn.")
-            return Function(partial(Code(self, definition, checks), *bound))
-        if isinstance(definition, ast.ClassDef) and "NamedTuple" in map(
-            ast.unparse, definition.bases
-        ):
-            fields = [ast.unparse(line.target) for line in definition.body]  # type: ignore[attr-defined]
-            return Function(namedtuple("Fields", fields))
+    def function(self, name: str, *bound: Any) -> partial[Any]:
+        match self.archive.definitions.get(name):
+            case ast.FunctionDef():
+                return partial(self.run, name, *bound)
+            case ast.ClassDef(bases=[ast.Name("NamedTuple")], body=lines):
+                fields = [ast.unparse(line).partition(":")[0] for line in lines]
+                return partial(namedtuple("Fields", fields))
         raise unknown_operation(name.removeprefix("__torch__."))
 
-    def saved(self, dotted: str) -> Any:
-        if dotted.startswith("CONSTANTS.c"):
-            return _unwrapped(self.archive.constants[int(dotted[11:])], self.loaded)
+    def run(self, name: str, /, *args: Any, **keywords: Any) -> Any:
+        function = self.archive.definitions[name]
+        parameters = [parameter.arg for parameter in function.args.args]
+        defaults = zip(parameters[::-1], function.args.defaults[::-1], strict=False)
+        scope = {parameter: self.evaluate(default, {}) for parameter, default in defaults}
+        scope |= dict(zip(parameters, args, strict=False)) | keywords
+        # Their own errors say less of a wrong shape than the reader finds out.
+        if name.startswith("__torch__.torch.nn.modules.rnn."):
+            scope["ops.prim.RaiseException"] = lambda *_: None
+        *body, last = function.body
+        self.follow(body, scope)
+        if not isinstance(last, ast.Return) or last.value is None:
+            raise ValueError(f"{function.name} returns nothing")
+        return self.evaluate(last.value, scope)
+
+    def named(self, dotted: str, scope: Scope) -> Any:
+        family, _, name = dotted.rpartition(".")
+        if dotted in _BUILTINS:
+            return partial(scope.get(dotted, _BUILTINS[dotted]))
+        if family in ("torch", "ops.prim"):
+            return partial(_operation, name)
+        if family == "CONSTANTS":
+            return _unwrapped(self.archive.constants[int(name[1:])], self.loaded)
         if dotted.startswith("__torch__.torch.autograd.grad_mode."):
-            return Function(lambda *_: NO_GRAD) if dotted.endswith("__new__") else None
+            return partial(lambda *_: _NO_GRAD) if name == "__new__" else None
         return self.function(dotted)
 
     def attribute(self, owner: Any, name: str) -> Any:
-        if owner is NO_GRAD:
-            return Function(lambda: None)
+        if owner is _NO_GRAD:
+            return partial(lambda: None)
         if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
             return getattr(owner, name)
         if not isinstance(owner, Record):
@@ -186,11 +305,94 @@ class _Pass:
             self.lists.append((value, value.copy()))
         return value
 
-    def assign(self, owner: Any, name: str, value: Any) -> None:
+    def keep(self, owner: Any, name: str, value: Any) -> None:
         if not (_is_tensor(owner.state[name]) and isinstance(value, Variable)):
             raise InputError(f"it keeps {name} between steps, and only tensors can be kept.")
         self.loaded(owner.state[name])
         self.buffers.replace(self.archive.places[owner.state[name]][1], value)
+
+    def follow(self, statements: Sequence[ast.stmt], scope: Scope) -> None:
+        spend()
+        for statement in statements:
+            spend()
+            match statement:
+                case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                    self.assign(target, self.evaluate(value, scope), scope)
+                case ast.Expr(value):
+                    self.evaluate(value, scope)
+                case ast.If(test, body, otherwise):
+                    self.follow(body if self.holds(test, scope) else otherwise, scope)
+                case ast.For(target, items, body, []):
+                    for item in self.evaluate(items, scope):
+                        self.assign(target, item, scope)
+                        self.follow(body, scope)
+                case ast.While(test, body, []):
+                    while self.holds(test, scope):
+                        self.follow(body, scope)
+                case ast.With([ast.withitem(manager, _)], body) if (
+                    self.evaluate(manager, scope) is _NO_GRAD
+                ):
+                    self.follow(body, scope)
+                case ast.Pass():
+                    pass
+                case _:
+                    raise unknown_operation(f"`{ast.unparse(statement).splitlines()[0]}`")
+
+    def holds(self, test: ast.expr, scope: Scope) -> bool:
+        return bool(_as_number(bool, self.evaluate(test, scope)))
+
+    def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
+        match target:
+            case ast.Name(name):
+                scope[name] = value
+            case ast.Tuple(targets):
+                for inner, item in zip(targets, value, strict=True):
+                    spend()
+                    self.assign(inner, item, scope)
+            case ast.Attribute(owner, name):
+                self.keep(self.evaluate(owner, scope), name, value)
+            case _:
+                raise unknown_operation(f"an assignment to `{ast.unparse(target)}`")
+
+    def evaluate(self, node: ast.expr, scope: Scope) -> Any:
+        spend()
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self.evaluate(operand, scope)
+            case ast.Name(name) if name in scope:
+                return scope[name]
+            case ast.Name("inf" | "nan" as name):
+                return float(name)
+            case ast.List(items) | ast.Tuple(items):
+                return [self.evaluate(item, scope) for item in items]
+            case ast.Dict(keys, items):
+                return {
+                    _as_key(key and self.evaluate(key, scope)): self.evaluate(item, scope)
+                    for key, item in zip(keys, items, strict=True)
+                }
+            case ast.Subscript(owner, index):
+                return self.evaluate(owner, scope)[_as_key(self.evaluate(index, scope))]
+            case ast.Name() | ast.Attribute() if _is_global(node, scope):
+                return self.named(_dotted(node), scope)
+            case ast.Attribute(owner, name) | ast.Call(
+                ast.Name("getattr"), [owner, ast.Constant(str(name))]
+            ):
+                return self.attribute(self.evaluate(owner, scope), name)
+            case ast.Call(ast.Name("annotate"), [ast.Name("int" | "float" as kind), inner]):
+                return _BUILTINS[kind](self.evaluate(inner, scope))
+            case ast.Call(ast.Name("annotate" | "unchecked_cast"), [_, inner]):
+                return self.evaluate(inner, scope)
+            case ast.Call(ast.Name("uninitialized")):
+                return None
+            case ast.Call(function, arguments, keywords):
+                called = self.evaluate(function, scope)
+                if isinstance(called, partial):
+                    args = [self.evaluate(argument, scope) for argument in arguments]
+                    named = {str(each.arg): self.evaluate(each.value, scope) for each in keywords}
+                    return called(*args, **named)
+        raise unknown_operation(f"`{ast.unparse(node)}`")
 
 
 def _after_reset(archive: _Archive) -> dict[str, Tensor]:
@@ -199,7 +401,7 @@ def _after_reset(archive: _Archive) -> dict[str, Tensor]:
     for path, definition in archive.definitions.items():
         if isinstance(definition, ast.FunctionDef) and _RESET.fullmatch(definition.name):
             methods[path.rpartition(".")[0]].append(definition)
-    names = _Pass(archive, {})
+    code = _Interpreter(archive, {})
     for owner in [archive.module] if archive.module.origin in methods else archive.places:
         for method in methods[owner.origin]:
             required = method.args.args[1 : len(method.args.args) - len(method.args.defaults)]
@@ -209,8 +411,8 @@ def _after_reset(archive: _Archive) -> dict[str, Tensor]:
                 for each in required
                 if each.arg in _RESET_ARGUMENTS
             }
-            names.attribute(owner, method.name).call(**given)
-    return {name: new.tensor for name, (_, new) in names.buffers.results(())[1].items()}
+            code.attribute(owner, method.name)(**given)
+    return {name: new.tensor for name, (_, new) in code.buffers.results(())[1].items()}
 
 
 def _reset(archive: _Archive) -> None:
@@ -226,14 +428,6 @@ def _reset(archive: _Archive) -> None:
         ) from error
 
 
-def _with_values(tree: Any, values: Iterator[Value]) -> Any:
-    if isinstance(tree, dict):
-        return {key: _with_values(item, values) for key, item in tree.items()}
-    if isinstance(tree, list):
-        return [_with_values(item, values) for item in tree]
-    return Variable(next(values)) if isinstance(tree, Input) else tree
-
-
 def torchscript_file(content: zipfile.ZipFile, root: str) -> GraphFile:
     archive = _Archive(content, root)
     _reset(archive)
@@ -242,12 +436,13 @@ def torchscript_file(content: zipfile.ZipFile, root: str) -> GraphFile:
     inputs = [Input(name, leaf.shape, leaf.dtype) for name, leaf in leaves if type(leaf) is Input]
 
     def run(given: Mapping[str, Value]) -> Results:
-        names = _Pass(archive, given)
-        values = _with_values(arguments, (given[each.name] for each in inputs))
-        returned = names.attribute(archive.module, "forward").call(**values)
-        if any(now != before for now, before in names.lists):
+        code = _Interpreter(archive, given)
+        waiting = (given[each.name] for each in inputs)
+        values = _unwrapped(arguments, lambda _: Variable(next(waiting)))
+        returned = code.attribute(archive.module, "forward")(**values)
+        if any(now != before for now, before in code.lists):
             raise InputError("it keeps a list between steps, and only tensors can be kept.")
-        return names.buffers.results(returned)
+        return code.buffers.results(returned)
 
     shapes = [tuple(record.args[2]) for record in archive.places if _is_tensor(record)]
     takes_dict = dict in map(type, arguments.values())

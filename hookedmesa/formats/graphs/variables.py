@@ -13,12 +13,12 @@ from torch import Tensor
 
 from hookedmesa.errors import InputError
 from hookedmesa.formats.graphs import ops
-from hookedmesa.formats.graphs.aten import ATEN, DTYPES, VIEWS, VIEWS_IF_CONTIGUOUS
+from hookedmesa.formats.graphs.aten import ATEN, DTYPES, VIEWS
 from hookedmesa.formats.graphs.budget import size_of, spend
-from hookedmesa.formats.graphs.nodes import Value, constant, known_arguments, unknown_operation
+from hookedmesa.formats.graphs.nodes import Value, applied, constant
 from hookedmesa.formats.graphs.passes import Results
 
-_REORDERING = {"t", "transpose", "swapaxes", "permute", "numpy_T", "mT", "movedim"}
+_VIEWS_IF_CONTIGUOUS = ("reshape", "reshape_as", "flatten", "contiguous")
 _NUMBER_OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "truediv")},
@@ -50,31 +50,30 @@ class Variable:
     view: Callable[[Value], Value] = lambda value: value
     # The value of the base from which `held` was taken.
     seen: Value | None = None
-    contiguous: bool = True
     # Whether torch may have made a copy, and not a view.
     doubtful: bool = False
+    contiguous: bool = True
 
     def read(self) -> Value:
         if self.base is not None and (current := self.base.read()) is not self.seen:
-            self._require_certain()
-            self.held, self.seen = self.view(current), current
+            self.held, self.seen = self._view_of(current), current
         return self.held
 
     def write(self, value: Value) -> None:
+        whole = (self.base or self).read()
+        changed = ops.overwritten(whole, self._view_of(ops.positions(whole.shape)).tensor, value)
         if self.base is None:
-            self.held = ops.overwritten(self.held, ops.positions(self.held.shape).tensor, value)
-            return
-        self._require_certain()
-        whole = self.base.read()
-        places = self.view(ops.positions(whole.shape)).tensor
-        self.base.write(ops.overwritten(whole, places, value))
+            self.held = changed
+        else:
+            self.base.write(changed)
 
-    def _require_certain(self) -> None:
+    def _view_of(self, value: Value) -> Value:
         if self.doubtful:
             raise InputError(
                 "it changes a reshaped tensor in place, and the file does not say whether that "
                 "was a copy. Write the statement without the in-place operation."
             )
+        return self.view(value)
 
 
 def _values(given: Any) -> Any:
@@ -87,43 +86,31 @@ def _values(given: Any) -> Any:
 def _viewed(name: str, base: Variable, view: Callable[[Value], Any]) -> Any:
     whole = base.read()
     result = view(whole)
-
-    def variable(value: Value, pick: Callable[[Value], Value]) -> Variable:
-        in_order = name not in _REORDERING or value.node is whole.node
-        contiguous = base.contiguous and in_order and value.node.size == whole.node.size
-        doubtful = name in VIEWS_IF_CONTIGUOUS and not base.contiguous
-        return Variable(value, base, pick, whole, contiguous, doubtful)
-
     if isinstance(result, Value):
-        return variable(result, view)
+        doubtful = name in _VIEWS_IF_CONTIGUOUS and not base.contiguous
+        contiguous = base.contiguous and result.node is whole.node
+        return Variable(result, base, view, whole, doubtful, contiguous)
     return [
-        variable(part, partial(lambda index, value: view(value)[index], index))
+        Variable(part, base, partial(lambda i, value: view(value)[i], index), whole, False, False)
         for index, part in enumerate(result)
     ]
-
-
-def _on_numbers(name: str, args: Sequence[Any]) -> Any:
-    result = _NUMBER_OPERATIONS[name](*args)
-    if isinstance(result, int) and abs(result) > torch.iinfo(torch.int64).max:
-        raise OverflowError("a whole number is too large")
-    return result
 
 
 def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """The result of `torch.<name>`, with a `Variable` for each tensor."""
     if name in _NUMBER_OPERATIONS and all(isinstance(arg, int | float) for arg in args):
-        return _on_numbers(name, args)
+        number = _NUMBER_OPERATIONS[name](*args)
+        if isinstance(number, int) and abs(number) > torch.iinfo(torch.int64).max:
+            raise OverflowError("a whole number is too large")
+        return number
     given, options = _values(args), {key: _values(value) for key, value in keywords.items()}
     if name in _QUESTIONS:
         return _QUESTIONS[name](*given, **options)
-    if view := VIEWS.get(name) or VIEWS_IF_CONTIGUOUS.get(name):
+    if view := VIEWS.get(name):
         return _viewed(name, args[0], lambda value: view(value, *given[1:], **options))
     in_place = name.endswith("_") and not name.endswith("__")
     operation = ATEN.get(name) or ATEN.get(name[:-1] if in_place else name)
-    if operation is None:
-        raise unknown_operation(f"torch.{name}")
-    with known_arguments(f"torch.{name}"):
-        result = operation(*given, **options)
+    result = applied(operation, f"torch.{name}", given, options)
     if given and result is given[0]:
         return args[0]
     if in_place:

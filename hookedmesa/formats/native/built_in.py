@@ -76,16 +76,6 @@ class EditedEnds(nn.Module):
             value = self.normalizers[self.keys.index(key)](raw, value.dtype)
         return self._tapped(NORMALIZED + suffix, value)
 
-    def _remembered(self, state: Tree, rows: int) -> Tree:
-        if self.memory is None or MEMORY not in self.taps:
-            return state
-        packed, start, tensors = self.taps[MEMORY](self.memory.pack(state, rows)), 0, []
-        for tensor, part in zip(leaves(state), self.memory.parts, strict=True):
-            block = packed[:, start : (start := start + tensor.numel() // rows)]
-            moved = block.reshape(-1, *part.shape).movedim(0, part.batch_axis)
-            tensors.append(moved.contiguous().to(tensor.dtype))
-        return with_leaves(state, tensors)
-
     def forward(self, obs: Tree, *state: Tree) -> Tree:
         rows = count(obs)
         if isinstance(obs, dict):
@@ -94,7 +84,9 @@ class EditedEnds(nn.Module):
             obs = self._input("", obs)
         if not state:
             return self._tapped("net", action_output(self.actor(obs), rows))
-        result, following = self.actor(obs, self._remembered(state[0], rows))
+        if self.memory is not None and MEMORY in self.taps:
+            state = (self.memory.unpack(self.taps[MEMORY](self.memory.pack(state[0], rows))),)
+        result, following = self.actor(obs, *state)
         return self._tapped("net", action_output(result, rows)), following
 
 
@@ -156,12 +148,8 @@ def _at_the_ends(policy: HookedMesaPolicy, taps: Mapping[str, Tap]) -> dict[str,
 
 
 def with_taps_built_in(policy: HookedMesaPolicy, taps: Mapping[str, Tap]) -> HookedMesaPolicy:
-    """It has no critic, and no deviation that depends on the state.
-
-    Args:
-        policy: Any that `save_policy` can store.
-        taps: By site. Each does the same tensor operations whatever its rows hold.
-    """
+    """It has no critic, and no deviation that depends on the state. Each tap must do the same
+    tensor operations whatever its rows hold."""
     ends, distribution = _at_the_ends(policy, taps), policy.distribution
     if isinstance(distribution, Gaussian) and distribution.branch is not None:
         distribution = None
@@ -171,7 +159,8 @@ def with_taps_built_in(policy: HookedMesaPolicy, taps: Mapping[str, Tap]) -> Hoo
     net, parts = _edited_layers(stored, inner), parts_of(policy.encoder)
     if ends:
         net = EditedEnds(policy, net, ends)
-        for key, part in ((key, parts[key]) for key in net.keys):
+        for key in net.keys:
+            part = parts[key]
             parts[key] = ObservationEncoder(
                 part.shape, raw_shape=part.raw_shape, channels_first=part.channels_first
             )

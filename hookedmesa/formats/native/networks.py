@@ -17,16 +17,9 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from hookedmesa.errors import InputError
+from hookedmesa.formats.graphs import program
 from hookedmesa.formats.graphs.budget import MAX_STEPS, check_limit
-from hookedmesa.formats.graphs.program import (
-    QUERIES,
-    Json,
-    Program,
-    decoded,
-    encoded,
-    operation_name,
-    plain_name,
-)
+from hookedmesa.formats.graphs.program import Json, Program, decoded, encoded, plain_name
 from hookedmesa.policy import layers
 from hookedmesa.policy.trees import Tree, leaves, mapped
 
@@ -116,9 +109,9 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frame, kwargs = self.stack[-1], kwargs or {}
-        if frame is None or plain_name(func) in QUERIES:
+        if frame is None or plain_name(func) in program.QUERIES:
             return func(*args, **kwargs)
-        if (name := operation_name(func)) is None:
+        if (name := program.operation_name(func)) is None:
             raise InputError(f"its {frame.module._get_name()} calls {plain_name(func)}")
         frame.steps.append({"operation": name, "arguments": encoded([args, kwargs], frame.refer)})
         result = func(*args, **kwargs)

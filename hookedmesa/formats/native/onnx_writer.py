@@ -2,7 +2,6 @@
 
 import io
 import warnings
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -11,28 +10,17 @@ from jaxtyping import Bool, Shaped
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
+from hookedmesa.formats.graphs.onnx_graph import PRODUCER
 from hookedmesa.formats.native.policy_file import policy_from_bytes, policy_to_bytes
-from hookedmesa.policy.encoder import ObservationEncoder, parts_of
+from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.trees import Rows, Tree, count, leaves, take, with_leaves
 from hookedmesa.policy.wiring import action_output
 
 OPSET = 17
 OBS, MASK, ACTION = "obs", "action_masks", "action"
 STATE_IN, STATE_OUT = "state_in_{}", "state_out_{}"
-
-
-def require_onnx() -> None:
-    if find_spec("onnx") is None:
-        raise InputError("Writing ONNX needs the onnx package: pip install onnx")
-
-
-def _in_layout(part: ObservationEncoder, obs: Tensor) -> Tensor:
-    """As `as_rows`, whose count of rows a trace would keep as a constant."""
-    assert part.shape is not None
-    if obs.shape[1:] == part.shape or (part.channels_first and obs.ndim == len(part.shape) + 1):
-        return part.as_rows(obs)
-    return obs.reshape(-1, *part.shape)
 
 
 class _Exported(nn.Module):
@@ -52,10 +40,13 @@ class _Exported(nn.Module):
 
     def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
         parts, dtype = parts_of(self.encoder), self.head.low.dtype
-        inputs = {
-            key: part(part.raw(_in_layout(part, obs), dtype), dtype)
-            for (key, part), obs in zip(parts.items(), given, strict=False)
-        }
+        inputs: dict[str, Tree] = {}
+        for (key, part), obs in zip(parts.items(), given, strict=False):
+            assert part.shape is not None
+            is_image = part.channels_first and obs.ndim == len(part.shape) + 1
+            # Of any other shape, `as_rows` would leave the count of rows in the trace.
+            rows = part.as_rows(obs) if is_image else obs.reshape(-1, *part.shape)
+            inputs[key] = part(part.raw(rows, dtype), dtype)
         obs, state = inputs.get("", inputs), list(given[len(parts) :][: len(self.batch_axes)])
         if state:
             result, following = self.net(obs, with_leaves(self.start, self._shifted(state, 1)))
@@ -74,11 +65,13 @@ def _inputs(policy: HookedMesaPolicy, obs: Rows) -> dict[str, Tensor]:
     return {key or OBS: part.raw(given[key], policy.dtype) for key, part in parts}
 
 
-def _finished(exported: bytes, description: str) -> bytes:
+def _finished(exported: bytes, info: PolicyInfo) -> bytes:
     import onnx
 
     model = onnx.load_from_string(exported)
-    model.doc_string = description
+    model.doc_string = info.provenance or ""
+    if not info.head_unstated:
+        model.producer_name, model.producer_version = PRODUCER, ""
     # Torch writes `movedim` with axes counted from the end, which runtimes refuse.
     for order in (each for node in model.graph.node for each in node.attribute):
         if order.name == "perm":
@@ -88,11 +81,7 @@ def _finished(exported: bytes, description: str) -> bytes:
 
 
 def onnx_bytes(policy: HookedMesaPolicy, obs: Rows) -> bytes:
-    """
-    Args:
-        policy: Any that `save_policy` can store. Its critic is left out.
-        obs: Some observations, in the layout that the file is to take.
-    """
+    """`obs` are some observations, in the layout that the file is to take."""
     from onnx.checker import ValidationError
     from onnx.shape_inference import InferenceError
 
@@ -123,7 +112,7 @@ def onnx_bytes(policy: HookedMesaPolicy, obs: Rows) -> bytes:
                 # torch.export cannot follow the head's checks, nor keep attention's batch open.
                 dynamo=False,
             )
-            return _finished(stream.getvalue(), policy.info.provenance or "")
+            return _finished(stream.getvalue(), policy.info)
         except (RuntimeError, ValidationError, InferenceError) as error:
             cause = str(error).partition("\n")[0][:200]
             raise InputError(

@@ -230,7 +230,7 @@ def policy_to_bytes(policy: HookedMesaPolicy) -> bytes:
         raise InputError(
             f"Only a HookedMesaPolicy can be saved, and this is of type {type(policy).__name__}. "
             "Wrap a network in one, or use export(), which takes any source of a policy and "
-            "builds in constant edits. A mix that runs two policies has no file: save each."
+            "builds in constant edits. A controller or a mix of two policies has no file."
         )
     if policy.has_hooks:
         raise InputError(
@@ -241,6 +241,8 @@ def policy_to_bytes(policy: HookedMesaPolicy) -> bytes:
     policy = deepcopy(policy).to("cpu", working_dtype(policy.net)).eval()
     # Each environment says anew where its discrete actions and observations start.
     policy.head.first = None
+    if policy.info.head_unstated and policy.head.kind == "identity":
+        policy = policy.variant(head=ActionHead("clip", env_bounds=True).to(policy.head.low))
     try:
         return _checked_content(policy)
     except (InputError, RuntimeError) as error:

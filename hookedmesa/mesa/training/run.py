@@ -18,7 +18,7 @@ from hookedmesa.analyses.evaluate import Evaluation, evaluate
 from hookedmesa.errors import InputError, check_format_version, reading
 from hookedmesa.files import locked, sha256_of, whole_file
 from hookedmesa.formats.archives import load_tensors
-from hookedmesa.formats.native import policy_to_bytes, save_policy
+from hookedmesa.formats.native.policy_file import policy_to_bytes, save_policy
 from hookedmesa.mesa.recipe import CHECKPOINTS, Recipe
 from hookedmesa.mesa.training.ppo import Trainer
 from hookedmesa.mesa.zoo import catalogue
