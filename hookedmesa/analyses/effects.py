@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hookedmesa.analyses.common import describe_run
+from hookedmesa.analyses.directions import Directions
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.sweep import sweep
@@ -13,6 +15,7 @@ from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.reports.document import with_interval
+from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import ROUNDING, allowing_undefined, mean_with_interval
 from hookedmesa.stats.ratios import ALPHA, Estimate, differs
 
@@ -26,6 +29,14 @@ def run_edits(
     """An episode that fails gets NaN, and a note with its seed and the words beside its edit."""
     arms = [Arm(interventions=edit, name=f"{policy.info.name} {words}") for words, edit in edits]
     return sweep(policy, arms, trial, tolerant=True, label=label)
+
+
+def describe_edits(
+    finder: Directions, trial: Trial, notes: Iterable[str], **settings: object
+) -> Run:
+    """For edits that `finder` fitted, and `trial` scored."""
+    settings |= {"readout": trial.judged_on, "fit_seed_start": finder.trial.seeds[0]}
+    return describe_run(finder.policies, trial, notes, finder.files, **settings)
 
 
 def effect_columns(

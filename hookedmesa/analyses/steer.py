@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Unpack
 
 import pandas as pd
 
-from hookedmesa.analyses.common import describe_run, pictures_of, site_to_edit
+from hookedmesa.analyses.common import pictures_of, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import (
+    describe_edits,
     effect_columns,
     effect_text,
     excludes_zero,
@@ -197,19 +198,9 @@ def steer(
         role = f"With {name} added to {site.name} at every step."
         for end in dict.fromkeys((whole[0], whole[-1])):
             agent = Intervened(ready, edits[end][1], f"strength {strengths[end]:g}")
-            players.append(
-                ShownAgent(agent, role, by_seed(trial.seeds, runs[end][trial.judged_on]), 0)
-            )
+            scores = by_seed(trial.seeds, runs[end][trial.judged_on])
+            players.append(ShownAgent(agent, role, scores, 0))
         pictures = pictures_of([player.agent for player in players], trial)
         replays = typical_replays(trial, players)
-    run = describe_run(
-        finder.policies,
-        trial,
-        inputs=finder.files,
-        fit_seed_start=fitting.seeds[0],
-        layer=site.name,
-        direction=name,
-        readout=trial.judged_on,
-        unit_length=length,
-    )
+    run = describe_edits(finder, trial, (), layer=site.name, direction=name, unit_length=length)
     return SteeringResult(run, pd.DataFrame(rows), float(before.mean()), pictures, replays)

@@ -29,7 +29,6 @@ from hookedmesa.reports.document import (
     as_detail,
     meanings,
     number,
-    table,
     with_interval,
 )
 from hookedmesa.reports.notes import provenance
@@ -144,31 +143,23 @@ class AblationResult(Result):
             )
         return " ".join(said)
 
-    def full_tables(self) -> list[Block]:
-        run, agreement = self._labelled, self.attribution_agreement
-        cells = run.head(LISTED).to_dict("records")
+    def full_table(self) -> Block:
+        run, agreement = self._labelled, number(self.attribution_agreement)
         rows = [
-            (c["target"], effect_text(c), f"{c['attribution']:.3g}", c["attribution_rank"])
-            for c in cells
+            {"target": row["target"], "effect [95%]": effect_text(row)}
+            | {"attribution": f"{row['attribution']:.3g}"}
+            | {"controls": _chance_range(row) if _has_controls(row) else ""}
+            for row in run.head(LISTED).to_dict("records")
         ]
-        title = f"The top {len(cells)} of {len(run)} ablations, out of {len(self.cells)} targets"
-        terms = {"attribution": "how far the ablation moves the action, on sampled states"}
-        blocks = [table(title, ("target", "effect [95%]", "attribution", "its rank"), rows, terms)]
-        controls = [
-            (c["target"], _chance_range(c), _as_large(c), with_interval(c, "excess", 3))
-            for c in filter(_has_controls, cells)
-        ]
-        if controls:
-            header = ("target", "their effects", "as large", "effect less their mean [95%]")
-            blocks.append(table("Random sets or subspaces of the same size", header, controls))
-        if not np.isnan(agreement):
-            check = f"Attribution against the real effects: rank correlation {number(agreement)}."
-            blocks.append(Block("text", check))
-        return blocks
+        title = f"The top {len(rows)} of {len(run)} ablations, out of {len(self.cells)} targets"
+        meaning = "how far the ablation moves the action, on sampled states"
+        if agreement != "-":
+            meaning += f"; its rank correlation with the effects' sizes is {agreement}"
+        return table_of(title, rows, {"attribution": meaning})
 
     def describe(self) -> list[Block]:
         evidence = _evidence({"": self._labelled}, self.run.settings["readout"])
-        rest = as_detail(self.full_tables())
+        rest = as_detail([self.full_table()])
         return [Block("lead", self.sentence), *evidence, *provenance(self.run), *rest]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
@@ -246,8 +237,8 @@ class Ablations(Result):
             blocks.append(Block("note", note))
         blocks += provenance(self.run)
         for name, own in named.items():
-            opening = [Block("heading", name), Block("text", own.sentence)]
-            blocks += as_detail([*opening, *own.full_tables()])
+            each = [Block("heading", name), Block("text", own.sentence), own.full_table()]
+            blocks += as_detail(each)
         return blocks
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:

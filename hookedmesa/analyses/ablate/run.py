@@ -15,9 +15,10 @@ from torch import Tensor
 
 from hookedmesa.analyses.ablate.result import AblationResult, Ablations
 from hookedmesa.analyses.channels import METHODS, Channels, stand_in
-from hookedmesa.analyses.common import describe_run, joined_runs, listed, site_to_edit
+from hookedmesa.analyses.common import joined_runs, listed, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import (
+    describe_edits,
     effect_columns,
     run_edits,
 )
@@ -242,7 +243,7 @@ def _replays(
 def _run(
     targets: Targets, ablations: Sequence[Ablation], trial: Trial, top: int, controls: int
 ) -> AblationResult:
-    policy, finder, readout = targets.policy, targets.finder, trial.judged_on
+    policy, readout = targets.policy, trial.judged_on
     scored = zip(targets.attributions(ablations, top), ablations, strict=True)
     ranked = sorted(scored, key=lambda each: -each[0])
     chosen = [ablation for _, ablation in ranked[:top]]
@@ -271,16 +272,9 @@ def _run(
         rows.append(row)
     table = pd.DataFrame(rows).sort_values("effect", key=abs, ascending=False, kind="stable")
     has_means = targets.of_channels and targets.method == "mean"
-    described = describe_run(
-        finder.policies,
-        trial,
-        targets.channels.unusual_readings() if has_means else (),
-        finder.files,
-        layer=OBSERVATION if targets.of_channels else targets.site.name,
-        method=targets.method,
-        readout=readout,
-        fit_seed_start=finder.trial.seeds[0],
-    )
+    notes = targets.channels.unusual_readings() if has_means else ()
+    layer = OBSERVATION if targets.of_channels else targets.site.name
+    described = describe_edits(targets.finder, trial, notes, layer=layer, method=targets.method)
     largest, before = int(table.index[0]), unedited[readout]
     replays = _replays(policy, chosen[largest], trial, before, runs[largest][readout])
     return AblationResult(described, table.reset_index(drop=True), float(before.mean()), replays)
@@ -339,6 +333,7 @@ def ablate(
         targets, trial = plans.pop(0)
         ablations = targets.chosen(units, directions)
         count = min(top or len(ablations), len(ablations))
-        check_count(f"Without {option('top')}, the number of ablations", count, 1, MAX_TARGETS)
+        what = f"The number of ablations, which {option('units')} or {option('top', 'N')} sets,"
+        check_count(what, count, 1, MAX_TARGETS)
         results.append(_run(targets, ablations, replace(trial, notes=[]), count, controls))
     return results[0] if len(results) == 1 else Ablations(joined_runs(results), tuple(results))

@@ -21,7 +21,7 @@ MOST_SIGNALS, MOST_PARTS, MOST_CHOICES, MOST_GROUPS = 24, 8, 6, 12
 CORRELATED_FROM = 0.75
 
 
-class Split(NamedTuple):
+class TreeSplit(NamedTuple):
     """`fit` is the share of a target's variance that lies between the two sides."""
 
     fit: float
@@ -77,7 +77,7 @@ class Proposer:
 
     def splits(
         self, target: Values, columns: Iterable[int], within: Chosen | None = None
-    ) -> list[Split]:
+    ) -> list[TreeSplit]:
         """For each column, the clause that best picks out high values of `target`, best first."""
         found = []
         for column in columns:
@@ -91,7 +91,9 @@ class Proposer:
                 above = _fit(len(rows) - cuts - 1, sums[-1] - sums[cuts], target)
                 side, best = divmod(int(np.append(below, above).argmax()), len(cuts))
                 threshold = _between(values, int(cuts[best]), int(cuts[best]) + 1)
-                found.append(Split((below, above)[side][best], Clause(column, not side, threshold)))
+                found.append(
+                    TreeSplit((below, above)[side][best], Clause(column, not side, threshold))
+                )
         return sorted(found, reverse=True)
 
     def box(self, target: Values, columns: list[int]) -> Rule | None:

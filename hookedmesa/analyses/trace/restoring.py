@@ -15,6 +15,7 @@ from torch import Tensor
 from hookedmesa.analyses.channels import ByKey, Channels, by_key, stand_in
 from hookedmesa.analyses.effects import run_edits
 from hookedmesa.episodes.states import visited_states
+from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, option
 from hookedmesa.interventions.donors import Live
@@ -162,14 +163,13 @@ class Restorer:
     def __init__(self, policy: HookedMesaPolicy, corruption: Corruption, trial: Trial) -> None:
         self.policy, self.corruption = policy, corruption
         self.corrupting = corruption.interventions(policy)
-        edits = [("with clean inputs", []), (f"with {corruption.description}", self.corrupting)]
-        runs = run_edits(policy, edits, trial, "Corrupting")
-        scores = np.stack([run[trial.judged_on] for run in runs])
-        ran = np.isfinite(scores).all(axis=0)
+        edit, said = (f"with {corruption.description}", self.corrupting), len(trial.notes)
+        runs = [baseline(policy, trial), *run_edits(policy, [edit], trial, "Corrupting")]
+        ran = np.isfinite(runs[1][trial.judged_on])
         if ran.sum() < 2:
-            raise InputError(f"Too few episodes finish to trace anything. {trial.notes[0]}")
+            raise InputError(f"Too few episodes finish to trace anything. {trial.notes[said]}")
         self.trial, self.failed = trial.on(compress(trial.seeds, ran)), int((~ran).sum())
-        self.clean, self.corrupted = scores[:, ran]
+        self.clean, self.corrupted = (run[trial.judged_on][ran] for run in runs)
         self.lengths = np.stack([run["steps"][ran] for run in runs]).astype(int)
         self._scores: dict[Restoration, Scores] = {}
 

@@ -12,7 +12,7 @@ import pandas as pd
 from hookedmesa.analyses.effects import failure_text
 from hookedmesa.analyses.trace.restoring import MOST_NAMED, Loss, MemoryEntry, units_text
 from hookedmesa.analyses.trace.search import ENOUGH, OVERSHOOT
-from hookedmesa.reports.canvas import GREY, ORANGE, Figures, in_percent, legend_below, panels
+from hookedmesa.reports.canvas import Figures, in_percent, panels
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
@@ -73,14 +73,6 @@ def _circuit_text(units: Mapping[str, Sequence[int]], restored: Estimate, contro
     if not control.high < restored.low:
         said += " It is not clearly better than they are, so these units are not singled out."
     return said
-
-
-def _entry_text(found: MemoryEntry) -> str:
-    return (
-        f"The input enters memory at step {found.step}: restoring the memory that enters each step "
-        f"up to {found.step} undoes {_said(found.before)}, and up to {found.step + 1}, "
-        f"{_said(found.after)}."
-    )
 
 
 def _by_window(cells: pd.DataFrame) -> pd.DataFrame:
@@ -154,22 +146,6 @@ def _draw_map(cells: pd.DataFrame) -> "Figure":
     return figure
 
 
-def _draw_units(units: pd.DataFrame) -> "Figure":
-    figure, [axes] = panels(title="What each unit undoes alone")
-    tried = units.dropna(subset="alone")
-    for inside, colour, label in ((False, GREY, "other units"), (True, ORANGE, "in the circuit")):
-        own = tried[tried["in_circuit"] == inside]
-        axes.vlines(own["attribution"], own["alone_low"], own["alone_high"], colour, linewidth=1)
-        axes.scatter(own["attribution"], own["alone"], 18, colour, label=label)
-    axes.set(xlabel="guess from gradients (attribution)", ylabel="share undone, in real episodes")
-    # The whole loss stays in view, so that a trifle does not look like a finding.
-    for level in (0, 1):
-        axes.axhline(level, color=GREY, linewidth=0.6)
-    in_percent(axes.yaxis)
-    legend_below(figure)
-    return figure
-
-
 @dataclass(frozen=True, repr=False)
 class TraceResult(Result):
     """Shares run from 0, the corrupted policy's mean readout, to 1, the clean one's.
@@ -233,7 +209,11 @@ class TraceResult(Result):
             sites = ", ".join(self.smallest_sets)
             said.append(f"No set of units at {sites} was found to restore {ENOUGH:.0%} of that.")
         if self.memory_entry is not None:
-            said.append(_entry_text(self.memory_entry))
+            step, before, after = self.memory_entry
+            said.append(
+                f"The input enters memory at step {step}: restoring the memory that enters each "
+                f"step up to {step} undoes {_said(before)}, and up to {step + 1}, {_said(after)}."
+            )
         return " ".join(said)
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -264,20 +244,12 @@ class TraceResult(Result):
         return [*blocks, *provenance(self.run)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
-        return [
-            Suggestion(
-                f"To see whether the policy needs those units of {site}",
-                "ablate",
-                options=("--layer", site, "--units", "+".join(map(str, units))),
-            )
-            for site, units in self.circuit.items()
-            if len(units) <= MOST_NAMED
-        ][:1]
+        for site, units in self.circuit.items():
+            if len(units) <= MOST_NAMED:
+                purpose = f"To see whether the policy needs those units of {site}"
+                options = ("--layer", site, "--units", "+".join(map(str, units)))
+                return [Suggestion(purpose, "ablate", options=options)]
+        return []
 
     def figures(self) -> Figures:
-        if not self.loss.is_clear:
-            return {}
-        return {
-            "trace": lambda: _draw_map(self.cells),
-            "attribution": lambda: _draw_units(self.units),
-        }
+        return {"trace": lambda: _draw_map(self.cells)} if self.loss.is_clear else {}

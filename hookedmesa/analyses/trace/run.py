@@ -10,8 +10,9 @@ import pandas as pd
 import torch
 
 from hookedmesa.analyses.channels import METHODS
-from hookedmesa.analyses.common import describe_run, site_to_edit
+from hookedmesa.analyses.common import site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
+from hookedmesa.analyses.effects import describe_edits
 from hookedmesa.analyses.trace.restoring import (
     Corrupt,
     Loss,
@@ -241,14 +242,6 @@ def trace(
             cells = _map(scored, targets, windows)
             units = _unit_table(scored, smallest, rankings)
         replays = _replays(scored, circuit)
-    run = describe_run(
-        [ready],
-        trial,
-        corruption.notes,
-        finder.files,
-        corruption=corruption.description,
-        layers=[site.name for site in sites],
-        readout=trial.judged_on,
-        fit_seed_start=fitting.seeds[0],
-    )
+    settings = {"corruption": corruption.description, "layers": [site.name for site in sites]}
+    run = describe_edits(finder, trial, corruption.notes, **settings)
     return TraceResult(run, loss, circuit, within, cells, units, entry, replays)
