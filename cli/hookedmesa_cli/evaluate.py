@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+import hookedmesa
+from hookedmesa.errors import InputError
 from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import FileOptions, Policies
@@ -34,18 +36,13 @@ def evaluate(
     """
 
     def compute() -> "Result":
-        import hookedmesa
-
         agents, options = files.load(policies), trial.keywords()
         if sensor or change:
             if options["env"]:
-                raise hookedmesa.InputError(
-                    "--sensor and --change go with the shadow field, not --env."
-                )
+                raise InputError("--sensor and --change go with the shadow field, not --env.")
             options["env"] = hookedmesa.ShadowField(sensor or "local-probe-field", change)
         watched = watching.checked(agents)
-        result = hookedmesa.evaluate(agents, **options)
-        return watched(result)
+        return watched(hookedmesa.evaluate(agents, **options))
 
     # No other command takes a sensor or a change.
     output.present(compute, None, None if sensor or change else Typed([trial], policies, files))

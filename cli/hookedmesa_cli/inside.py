@@ -7,6 +7,7 @@ from typer import Option
 
 import hookedmesa
 from hookedmesa import user_code
+from hookedmesa.errors import InputError
 from hookedmesa_cli import options as o
 from hookedmesa_cli import parsing
 from hookedmesa_cli.next_commands import Typed
@@ -78,9 +79,7 @@ def ablate(
         watched = watching.checked(loaded)
         if changes:
             if any((layer, units, direction, channels, trial.readout, against.against)):
-                raise hookedmesa.InputError(
-                    "--changes acts on the world, and takes no options for ablation."
-                )
+                raise InputError("--changes acts on the world, and takes no options for ablation.")
             return watched(hookedmesa.world_changes(loaded, **trial.keywords()))
         result = hookedmesa.ablate(
             loaded,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from hookedmesa.errors import InputError, option
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.pair_options import Explaining
 from hookedmesa_cli.policy_options import FileOptions
@@ -42,8 +43,6 @@ def timeline(
 
     def load(sources: Sequence[Any], place: int) -> Any:
         # Each by itself, since one that has diverged must not stop the rest.
-        from hookedmesa.errors import InputError, option
-
         own = {}
         for name, values in vars(files).items():
             is_shared = name != "normalizer" or values == ["none"]
@@ -53,18 +52,11 @@ def timeline(
         return FileOptions(**own).load_one(str(sources[place]))
 
     def compute() -> "Result":
-        import hookedmesa
-        from hookedmesa.analyses.timeline import TrainingRun
+        from hookedmesa.analyses.timeline import TrainingRun, timeline
 
         run = TrainingRun.of(checkpoints, order, load)
         watched = watching.checked([p for p in run.policies if not isinstance(p, Exception)])
-        result = hookedmesa.timeline(
-            run,
-            at=at,
-            budget=explaining.budget,
-            signals=explaining.signals(),
-            **trial.keywords(),
-        )
-        return watched(result)
+        budget, signals = explaining.budget, explaining.signals()
+        return watched(timeline(run, at=at, budget=budget, signals=signals, **trial.keywords()))
 
     output.present(compute, "timeline")

@@ -17,11 +17,7 @@ from hookedmesa.analyses.ablate.result import AblationResult, Ablations
 from hookedmesa.analyses.channels import METHODS, Channels, stand_in
 from hookedmesa.analyses.common import joined_runs, listed, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
-from hookedmesa.analyses.effects import (
-    describe_edits,
-    effect_columns,
-    run_edits,
-)
+from hookedmesa.analyses.effects import describe_edits, effect_columns, run_edits
 from hookedmesa.analyses.watch.playback import ShownAgent
 from hookedmesa.analyses.watch.replays import Replays, Scores, by_seed, each_alone, edited_replays
 from hookedmesa.directions.basis import Basis
@@ -318,7 +314,7 @@ def ablate(
         check_count("top", top, 1, MAX_TARGETS)
     check_count("The number of controls", controls, 0, MAX_CONTROLS)
     directions = [directions] if isinstance(directions, str) else list(directions)
-    sources, plans = listed(policy), list[tuple[Targets, Trial]]()
+    sources, plans = listed(policy), []
     if units is None and not directions:
         controls = 0
     # A recording scores agreement with the first of its policies, so each needs its own.

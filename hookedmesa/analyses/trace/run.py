@@ -44,10 +44,10 @@ from hookedmesa.policy.sites import ACTION, LOGITS, MEAN, MEMORY, STD, Site
 
 CONTROL_DRAWS, OTHER_CONTROL_DRAWS = 9, 3
 MOST_ATTRIBUTED, SPREAD_OUT, MOST_LEFT_OUT = 8, 4, 8
-_CELLS = ["site", "target", "size", "steps", "first_step", "last_step"]
-_CELLS += [*UNKNOWN.columns("restored"), *UNKNOWN.columns("control")]
-_UNITS = ["site", "unit", "in_circuit", "attribution"]
-_UNITS += [*UNKNOWN.columns("alone"), *UNKNOWN.columns("without")]
+_CELL_COLUMNS = ["site", "target", "size", "steps", "first_step", "last_step"]
+_CELL_COLUMNS += [*UNKNOWN.columns("restored"), *UNKNOWN.columns("control")]
+_UNIT_COLUMNS = ["site", "unit", "in_circuit", "attribution"]
+_UNIT_COLUMNS += [*UNKNOWN.columns("alone"), *UNKNOWN.columns("without")]
 
 
 class MapRow(NamedTuple):
@@ -104,7 +104,7 @@ def _map(restorer: Restorer, targets: Sequence[MapRow], windows: Sequence[range]
         # One random set can wreck a policy, and a mean would then flatter any other.
         median = controls[len(controls) // 2] if controls else UNKNOWN
         rows.append((target.site, target.name, target.size, label, first, last, *share, *median))
-    return pd.DataFrame(rows, columns=_CELLS)
+    return pd.DataFrame(rows, columns=_CELL_COLUMNS)
 
 
 def _unit_table(
@@ -126,7 +126,7 @@ def _unit_table(
         (*unit, unit in circuit, value, *alone.get(unit, UNKNOWN), *without.get(unit, UNKNOWN))
         for unit, value in attribution.items()
     ]
-    return pd.DataFrame(rows, columns=_UNITS)
+    return pd.DataFrame(rows, columns=_UNIT_COLUMNS)
 
 
 def _replays(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[Replays]:
@@ -218,7 +218,7 @@ def trace(
     found = [finder.find(source) for source in directions]
 
     circuit, within, entry = dict[str, list[int]](), dict[str, list[int] | None](), None
-    cells, units = pd.DataFrame(columns=_CELLS), pd.DataFrame(columns=_UNITS)
+    cells, units = pd.DataFrame(columns=_CELL_COLUMNS), pd.DataFrame(columns=_UNIT_COLUMNS)
     # A user's corruption may draw noise, and the same call should give the same result.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
