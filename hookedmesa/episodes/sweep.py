@@ -142,8 +142,8 @@ def _run(
         parts = {name: np.split(c, counts[[*group]].cumsum()[:-1]) for name, c in readouts.items()}
         found += [dict(zip(parts, own, strict=True)) for own in zip(*parts.values(), strict=True)]
         failures += failed
-    if more := max(0, len(failures) - LISTED_FAILURES):
-        failures[LISTED_FAILURES:] = [f"{more:,} more episodes failed."]
+    if len(failures) > LISTED_FAILURES + 1:
+        failures[LISTED_FAILURES:] = [f"{len(failures) - LISTED_FAILURES:,} more episodes failed."]
     trial.notes.extend(failures)
     return found
 
