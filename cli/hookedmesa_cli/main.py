@@ -16,27 +16,16 @@ from hookedmesa_cli.messages import reporting_errors, stop_on_sigterm
 app = typer.Typer(
     cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-# In the order of the help. Each is a function in the module of its name.
+# In the order of the help. Each is a function in the module of its name, unless it names one.
 _COMMANDS = (
-    "patch",
-    "diff",
-    "timeline",
-    "verdict",
-    "trace",
-    "probe",
-    "features",
-    "subspace",
-    "ablate",
-    "steer",
-    "export",
-    "evaluate",
-    "inspect",
-    "train",
-    "study",
-    "report",
+    *("patch", "diff", "timeline", "verdict", "inside.trace", "inside.probe", "inside.features"),
+    *("subspace", "inside.ablate", "inside.steer", "export", "evaluate", "inside.inspect"),
+    *("train", "study", "report"),
 )
-for name in _COMMANDS:
-    command = reporting_errors(with_groups(getattr(import_module(f"hookedmesa_cli.{name}"), name)))
+for path in _COMMANDS:
+    module, name = path.partition(".")[0], path.rpartition(".")[2]
+    function = getattr(import_module(f"hookedmesa_cli.{module}"), name)
+    command = reporting_errors(with_groups(function))
     app.command("eval" if name == "evaluate" else name, cls=Command)(command)
 app.add_typer(zoo.app, name="zoo")
 
