@@ -123,7 +123,7 @@ class Setup:
         return list(dict.fromkeys(entry.key for entry in self.entries.values()))
 
 
-class Episode:
+class GymEpisode:
     """It keeps of its past only what its readouts need, and what it takes to be copied."""
 
     def __init__(self, setup: Setup, seed: int) -> None:
@@ -214,7 +214,7 @@ def had_column(key: str) -> str:
 class GymBatch(Batch):
     def __init__(self, setup: Setup, seeds: list[int]) -> None:
         self._names = (*setup.entries, *setup.functions, *map(had_column, setup.keys))
-        self._episodes = [Episode(setup, seed) for seed in seeds]
+        self._episodes = [GymEpisode(setup, seed) for seed in seeds]
         if len({id(episode.env.unwrapped) for episode in self._episodes}) < len(seeds):
             raise InputError("The environment factory must make a new environment at each call.")
         first = self._episodes[0].env

@@ -128,7 +128,7 @@ class RecordedObservations(Environment):
         spread = self.reference_actions.flatten(0, 1).var(dim=0, correction=0).sum().sqrt()
         self.action_spread = float(spread) or 1.0
         units = "episodes" if recording.are_episodes else "blocks of consecutive rows"
-        padding = f" {recording.padding:,} rows of padding were left out." * bool(recording.padding)
+        padding = f" {rows:,} rows of padding were left out." if (rows := recording.padding) else ""
         self.notes = (
             f"{int(self.lengths.sum()):,} recorded observations, as {len(self.lengths):,} {units}."
             f"{padding} Actions do not change what is observed next, so this says nothing of "

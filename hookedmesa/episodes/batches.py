@@ -4,10 +4,11 @@ import logging
 import math
 import pickle
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import closing, nullcontext
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from jaxtyping import Int
 
 from hookedmesa.envs.record import Moment, Readouts, join_readouts
 from hookedmesa.episodes.arms import Arm, Runners
-from hookedmesa.episodes.loop import Roster, Task, run_batch
+from hookedmesa.episodes.loop import Advance, Roster, Task, run_batch
 from hookedmesa.episodes.pairing import Evidence, RunAgainError, check_batch, stay_here
 from hookedmesa.episodes.watchers import Log, Watcher
 from hookedmesa.errors import InputError, option
@@ -50,9 +51,10 @@ class _Outcome(NamedTuple):
     failures: dict[int, str]
 
 
-def _play(task: Task, advance: Any = lambda steps: None) -> _Outcome:
+def _play(task: Task, advance: Advance = lambda steps: None) -> _Outcome:
     with torch.no_grad():
-        readouts = run_batch(task, advance)
+        # The loop sets the step that hooks can ask for, which must not outlive it.
+        readouts = copy_context().run(run_batch, task, advance)
     failed = np.isin(task.episodes.places, list(task.failures))
     for name in readouts.keys() - {"steps"}:
         readouts[name][failed] = np.nan
@@ -135,53 +137,63 @@ class Job:
         moments = {p: self.moments[p] for p in roster.places.tolist() if p in self.moments}
         return Task(self.runners, arms, roster, moments, watchers, self.hooks, self.tolerant)
 
+    def _workers_wanted(self, batches: int) -> int:
+        """0 if the batches are to run here."""
+        trial, env = self.runners.trial, self.runners.trial.env
+        steps = len(self.roster.places) * min(env.max_steps, RECKONED_STEPS)
+        worthwhile = int(steps * env.stepping.seconds / SECONDS_FOR_A_WORKER)
+        jobs = min(trial.jobs or min(default_jobs(), worthwhile), batches)
+        is_wanted = trial.dask is not None or (jobs > 1 and env.stepping.seconds)
+        # Copies that affect one another could meet in the threads of one Dask worker.
+        can_leave = env.repeats and env.max_rows > 1 and not env.stepping.stays_here
+        if not (is_wanted and can_leave and trial.device.type == "cpu"):
+            return 0
+        if self.is_tied_here and trial.dask is not None:
+            _log.warning("Hooks and functions of your own run in this process, not on Dask.")
+        return 0 if self.is_tied_here else max(jobs, 1)
+
+    def _can_be_sent(self, batch: np.ndarray) -> bool:
+        trial = self.runners.trial
+        try:
+            packed((self._task(batch), self._agents))
+        # Only a user's object fails to pickle, and it may fail in any way.
+        except Exception as error:
+            said = f"The environment or an agent cannot be sent to a worker: {error}."
+            if trial.dask is not None:
+                raise InputError(f"{said} Leave out {option('dask')}.") from error
+            stay_here(trial.env, said)
+            return False
+        return True
+
+    def _is_the_same_here(self, batch: np.ndarray, played: _Outcome) -> bool:
+        """What a worker imports for itself lacks whatever has been changed in it since."""
+        here = _play(self._task(batch[:1])).readouts["return"][0]
+        return bool(np.isclose(here, played.readouts["return"][0], equal_nan=True))
+
     def _elsewhere(self, batches: Sequence[np.ndarray]) -> Generator[_Outcome, None, None]:
         """For the first so many batches: all, none, or those before one that failed there."""
         trial, env = self.runners.trial, self.runners.trial.env
-        seconds = (
-            len(self.roster.places) * min(env.max_steps, RECKONED_STEPS) * env.stepping.seconds
-        )
-        jobs = trial.jobs or min(default_jobs(), int(seconds / SECONDS_FOR_A_WORKER))
-        jobs = min(jobs, len(batches)) if env.stepping.seconds else 1
-        # Copies that affect one another could meet in the threads of one Dask worker.
-        can_leave = env.repeats and env.max_rows > 1 and not env.stepping.stays_here
-        if trial.device.type != "cpu" or not can_leave or (jobs < 2 and trial.dask is None):
-            return
-        if self.is_tied_here:
-            if trial.dask is not None:
-                _log.warning("Hooks and functions of your own run in this process, not on Dask.")
+        if not (jobs := self._workers_wanted(len(batches))):
             return
         users = users_modules((env, self._agents, self.watchers))
         is_known = env.stepping.is_known and not users
         if not (is_known or trial.jobs or trial.dask):
             return
-        with ExitStack() as stack:
-            stack.enter_context(sending_source_of(users))
-            try:
-                packed((self._task(batches[0]), self._agents if users else ()))
-            # Only a user's object fails to pickle, and it may fail in any way.
-            except Exception as error:
-                said = f"The environment or an agent cannot be sent to a worker: {error}."
-                if trial.dask is not None:
-                    raise InputError(f"{said} Leave out {option('dask')}.") from error
-                return stay_here(env, said)
-            pool = open_workers(max(jobs, 1), trial.dask, forks=is_known, owner=env)
-            tasks = (packed(self._task(batch)) for batch in batches)
-            outcomes = stack.enter_context(pool).in_order(_play_elsewhere, tasks)
-            for batch, outcome in zip(batches, outcomes, strict=True):
-                if isinstance(outcome, str):
-                    if outcome:
-                        _log.warning("A batch failed on a worker, and is run here. %s", outcome)
-                    return
-                played: _Outcome = pickle.loads(outcome)
-                # What a worker imports for itself lacks whatever was changed in it since.
-                if users and batch is batches[0]:
-                    here = _play(self._task(batch[:1])).readouts
-                    if not np.isclose(
-                        here["return"][0], played.readouts["return"][0], equal_nan=True
-                    ):
-                        return stay_here(env, "An episode went otherwise on a worker.")
-                yield played
+        with sending_source_of(users):
+            if not (is_known or self._can_be_sent(batches[0])):
+                return
+            with open_workers(jobs, trial.dask, forks=is_known, owner=env) as workers:
+                tasks = (packed(self._task(batch)) for batch in batches)
+                for number, outcome in enumerate(workers.in_order(_play_elsewhere, tasks)):
+                    if isinstance(outcome, str):
+                        if outcome:
+                            _log.warning("A batch failed on a worker, and is run here. %s", outcome)
+                        return
+                    played: _Outcome = pickle.loads(outcome)
+                    if users and number == 0 and not self._is_the_same_here(batches[0], played):
+                        stay_here(env, "An episode went otherwise on a worker.")
+                        return
+                    yield played
 
     def _attempt(self, label: str) -> list[tuple[np.ndarray, _Outcome]]:
         trial, batches, done = self.runners.trial, self._batches(), []

@@ -1,7 +1,7 @@
 """The episode loop. It steps one batch."""
 
 import math
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from hookedmesa.envs.protocol import FAILURE, Batch
@@ -75,23 +75,6 @@ class Task:
         self.failures.setdefault(place, said)
 
 
-class _Scripts:
-    """The actions that each row is sent before its moment, whatever its agent chooses."""
-
-    def __init__(self, task: Task) -> None:
-        self._moments, self._device = task.moments, task.runners.trial.device
-        self.longest = max((len(each.actions) for each in task.moments.values()), default=0)
-
-    def at(self, step: Step) -> tuple[list[int], Values]:
-        own = [self._moments.get(place) for place in step.places.tolist()]
-        sent = {
-            row: each.actions[step.number]
-            for row, each in enumerate(own)
-            if each is not None and step.number < len(each.actions)
-        }
-        return list(sent), torch.stack([*sent.values()] or [torch.zeros(())]).to(self._device)
-
-
 def _raised(error: BaseException) -> str:
     return f"raised {type(error).__name__}: {str(error)[:300]}".rstrip(": .")
 
@@ -125,61 +108,88 @@ def _blame_simulator(task: Task, step: Step, batch: Batch, broken: Bool[Tensor, 
         task.fail(int(step.places[row]), f"at step {step.number}, {why}.", error)
 
 
-def run_batch(task: Task, advance: Advance = lambda steps: None) -> Readouts:
-    """The readouts of its episodes."""
-    trial, episodes = task.runners.trial, task.episodes
-    env, device, started = trial.env, trial.device, len(episodes.places)
-    task.runners.controllers.clear()
-    actor, scripts = task.runners.of_arms(task.arms, task.hooks), _Scripts(task)
-    keep = [site for watcher in task.watchers for site in watcher.sites]
-    watched = [(each, list(map(task.runners.of, each.followers))) for each in task.watchers]
-    followers = [follower for _, own in watched for follower in own]
-    for watcher, own in watched:
-        for follower in own:
-            follower.follows_critic = watcher.follows_critics
-    told = [each for each in (actor, *followers) if each.has_state]
-    needs_masks = any(each.needs_masks for each in (actor, *followers))
-    check_every = STEPS_BETWEEN_CHECKS[device.type] if env.stepping.on_device else 1
-    places, arms, rows, seeds = (torch.from_numpy(column).to(device) for column in episodes)
-    running = torch.ones(started, dtype=torch.bool, device=device)
-    totals, readouts = torch.zeros(started, dtype=torch.float64, device=device), Readouts()
+class _Agents:
+    """Everyone who is asked for an action in a batch, or looks on."""
 
-    with closing(start_batch(trial, episodes.seeds.tolist(), bool(task.moments))) as batch:
+    def __init__(self, task: Task) -> None:
+        task.runners.controllers.clear()
+        self._task, self._actor = task, task.runners.of_arms(task.arms, task.hooks)
+        self._sites = [site for watcher in task.watchers for site in watcher.sites]
+        self._followers = [list(map(task.runners.of, each.followers)) for each in task.watchers]
+        everyone = [self._actor]
+        for watcher, followers in zip(task.watchers, self._followers, strict=True):
+            for follower in followers:
+                follower.follows_critic = watcher.follows_critics
+                everyone.append(follower)
+        self._told = [each for each in everyone if each.has_state]
+        self.needs_masks = any(each.needs_masks for each in everyone)
+        self._last_moment = max((len(each.actions) for each in task.moments.values()), default=0)
+
+    def _scripted(self, step: Step) -> dict[int, Values]:
+        """By row, the actions of those that have yet to reach their moment."""
+        moments = map(self._task.moments.get, step.places.tolist())
+        return {
+            row: moment.actions[step.number]
+            for row, moment in enumerate(moments)
+            if moment is not None and step.number < len(moment.actions)
+        }
+
+    def move(self, step: Step) -> Move:
+        scripted = self._scripted(step) if step.number < self._last_moment else None
+        if not scripted:
+            return self._actor.move(step, self._sites)
+        sent = torch.stack(list(scripted.values())).to(step.rows.device)
+        must_see = self._actor.has_state or self._sites or self._task.hooks
+        if len(sent) == len(step.rows) and not must_see:
+            return Move(sent)
+        move = self._actor.move(step, self._sites)
+        action = move.action.to(torch.promote_types(move.action.dtype, sent.dtype), copy=True)
+        action[list(scripted)] = sent.to(action.dtype)
+        return move._replace(action=action)
+
+    def before(self, step: Step, move: Move, batch: Batch) -> None:
+        for watcher, followers in zip(self._task.watchers, self._followers, strict=True):
+            if step.number % watcher.stride == 0:
+                moves = [each.move(step) for each in followers]
+                watcher.before(step, move._replace(followers=moves), batch)
+
+    def after(self, step: Step, sent: Values, reward: Float[Tensor, " row"], batch: Batch) -> None:
+        for runner in self._told:
+            runner.tell(step, sent, reward)
+        for watcher in self._task.watchers:
+            watcher.after(step, reward, batch)
+
+
+def run_batch(task: Task, advance: Advance) -> Readouts:
+    """The readouts of its episodes."""
+    trial, roster, agents = task.runners.trial, task.episodes, _Agents(task)
+    env, device, started = trial.env, trial.device, len(roster.places)
+    check_every = STEPS_BETWEEN_CHECKS[device.type] if env.stepping.on_device else 1
+    places, arms, rows, seeds = (torch.from_numpy(column).to(device) for column in roster)
+    running = torch.ones(started, dtype=torch.bool, device=device)
+    totals = torch.zeros(started, dtype=torch.float64, device=device)
+    readouts: Readouts = defaultdict(lambda: np.empty(started))
+
+    with closing(start_batch(trial, roster.seeds.tolist(), bool(task.moments))) as batch:
         for number in range(env.max_steps):
-            seen = batch.observe(), batch.masks() if needs_masks else None
+            obs, masks = batch.observe(), batch.masks() if agents.needs_masks else None
             if device.type != "cpu":
-                seen = mapped(lambda tensor: tensor.to(device), seen)
-            step = Step(number, rows, seeds, seen[0], running, arms, places, batch.infos(), seen[1])
-            scripted, sent = scripts.at(step) if number < scripts.longest else ([], totals)
-            token = current_step.set(step)
-            try:
-                is_needed = len(scripted) < len(rows) or actor.has_state or keep or task.hooks
-                move = actor.move(step, keep) if is_needed else Move(sent)
-                looking = [
-                    (watcher, [each.move(step) for each in own])
-                    for watcher, own in watched
-                    if number % watcher.stride == 0
-                ]
-            finally:
-                current_step.reset(token)
-            action, broken = move.action, list[int]()
-            if scripted:
-                action = action.to(torch.promote_types(action.dtype, sent.dtype), copy=True)
-                action[scripted] = sent.to(action.dtype)
+                obs, masks = mapped(lambda tensor: tensor.to(device), (obs, masks))
+            step = Step(number, rows, seeds, obs, running, arms, places, batch.infos(), masks)
+            current_step.set(step)
+            move, broken = agents.move(step), list[int]()
             # NaN and infinity survive a sum. On an accelerator they are left to show in the reward.
-            if check_every == 1 and not NO_CHOICE / 2 < action.sum().item() < math.inf:
-                action, broken = _without_broken(task, step, action)
-            for watcher, moves in looking:
-                watcher.before(step, Move(action, move.kept, move.memory, moves), batch)
-            reward, ended = batch.step(action)
+            if check_every == 1 and not NO_CHOICE / 2 < move.action.sum().item() < math.inf:
+                action, broken = _without_broken(task, step, move.action)
+                move = move._replace(action=action)
+            agents.before(step, move, batch)
+            reward, ended = batch.step(move.action)
             if device.type != "cpu":
                 reward, ended = reward.to(device), ended.to(device)
-            for each in told:
-                each.tell(step, action, reward)
-            for watcher in task.watchers:
-                watcher.after(step, reward, batch)
+            agents.after(step, move.action, reward, batch)
             totals, running = totals + reward, ~ended
             advance(started)
+
             is_last = number + 1 == env.max_steps
             if (number + 1) % check_every and not is_last:
                 continue
@@ -188,17 +198,19 @@ def run_batch(task: Task, advance: Advance = lambda steps: None) -> Readouts:
                 running = running & totals.isfinite()
                 running[broken] = False
             if is_last or not running.all():
-                counted = {"return": totals, "steps": torch.full_like(totals, number + 1)}
-                found = batch.readouts()
-                at = episodes.places.searchsorted(places.cpu().numpy())
-                for name, values in (found | counted | found).items():
-                    readouts.setdefault(name, np.empty(started))[at] = values.cpu().numpy()
-                if is_last or not len(kept := running.nonzero()[:, 0]):
+                found = dict(batch.readouts())
+                found.setdefault("return", totals)
+                found.setdefault("steps", torch.full_like(totals, number + 1))
+                present = roster.places.searchsorted(places.cpu().numpy())
+                for name, values in found.items():
+                    readouts[name][present] = values.cpu().numpy()
+                kept = running.nonzero()[:, 0]
+                if is_last or not len(kept):
                     break
                 batch.keep(kept)
                 places, arms, rows, seeds = places[kept], arms[kept], rows[kept], seeds[kept]
                 totals, running = totals[kept], running[kept]
-    for each_runner in task.runners.controllers:
-        each_runner.controller.finish(each_runner.batch)
+    for runner in task.runners.controllers:
+        runner.controller.finish(runner.batch)
     advance(started * (env.max_steps - number - 1))
-    return readouts
+    return dict(readouts)

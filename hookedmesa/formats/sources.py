@@ -16,13 +16,14 @@ from hookedmesa.formats.detect import read_policy
 from hookedmesa.formats.normalizers import Normalizer, encoder_of, given_normalizer
 from hookedmesa.formats.options import LoadOptions, head_named
 from hookedmesa.formats.sb3 import live
-from hookedmesa.policy.controllers import Controller, Edited, UsersController, method_of
+from hookedmesa.policy.controllers import Composite, Controller, UsersController, method_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.registry import REGISTRY, build
 
 # A bundled name, a path, module:callable, a HookedMesaPolicy or a live Stable-Baselines3 model;
 # and where no sites are needed, any function, class or object that acts.
 PolicySource = Any
+Loaded = HookedMesaPolicy | Controller | Composite
 _log = logging.getLogger("hookedmesa")
 
 
@@ -57,7 +58,7 @@ def _made(make: Any, name: str) -> Any:
     return UsersController(made, make) if inspect.isfunction(made) else made
 
 
-def _from_user_code(reference: str, options: LoadOptions) -> HookedMesaPolicy | Controller:
+def _from_user_code(reference: str, options: LoadOptions) -> Loaded:
     found = user_code.resolve(reference)
     if _makes_the_agent(found):
         found = _made(found, reference)
@@ -75,13 +76,14 @@ def _from_user_code(reference: str, options: LoadOptions) -> HookedMesaPolicy | 
     agent = _load(found, options)
     if isinstance(agent, HookedMesaPolicy) and agent.info.source is None:
         agent = agent.variant()
-    if isinstance(agent, UsersController) or agent.info.source is None:
+        agent.info = replace(agent.info, name=reference, source=reference)
+    if isinstance(agent, UsersController):
         agent.info = replace(agent.info, name=reference, source=reference)
     return agent
 
 
-def _load(source: PolicySource, options: LoadOptions) -> HookedMesaPolicy | Controller:
-    if isinstance(source, HookedMesaPolicy | Controller):
+def _load(source: PolicySource, options: LoadOptions) -> Loaded:
+    if isinstance(source, Loaded):
         options.refuse_all()
         return source
     # An SBX model is one of Stable-Baselines3's too, but its networks are JAX's.
@@ -94,8 +96,6 @@ def _load(source: PolicySource, options: LoadOptions) -> HookedMesaPolicy | Cont
         if method_of(source) is not None:
             return UsersController(source)
         kind = type(source).__name__
-        if isinstance(source, Edited):
-            raise InputError(_needs_network(source))
         raise InputError(
             f"A {kind} is not a policy. Wrap an nn.Module in HookedMesaPolicy, or pass a function "
             "of one observation, or a class with __call__, act, predict or select_action."
@@ -119,16 +119,16 @@ def _load(source: PolicySource, options: LoadOptions) -> HookedMesaPolicy | Cont
     return policy
 
 
-def load_agent(source: PolicySource, **given: Any) -> HookedMesaPolicy | Controller:
-    """A policy, or a controller without a network. `given` are `LoadOptions`."""
+def load_agent(source: PolicySource, **given: Any) -> Loaded:
+    """Any agent. `given` are `LoadOptions`."""
     options = LoadOptions(**given)
-    if isinstance(source, HookedMesaPolicy | Controller):
+    if isinstance(source, Loaded):
         options.refuse_all()
         return source
     read: list[Path] = []
     with on_reading(read.append):
         agent = _load(source, replace(options, action_bounds=None))
-    if isinstance(agent, Controller):
+    if not isinstance(agent, HookedMesaPolicy):
         options.refuse_all()
         return agent
     if options.action_bounds is not None:
@@ -144,6 +144,6 @@ def load_agent(source: PolicySource, **given: Any) -> HookedMesaPolicy | Control
 
 def load_policy(source: PolicySource, **given: Any) -> HookedMesaPolicy:
     agent = load_agent(source, **given)
-    if isinstance(agent, Controller):
+    if not isinstance(agent, HookedMesaPolicy):
         raise InputError(_needs_network(agent))
     return agent

@@ -11,7 +11,6 @@ from torch import Tensor
 from hookedmesa.envs.record import Episodes, Readouts
 from hookedmesa.errors import InputError
 from hookedmesa.formats.sources import load_agent
-from hookedmesa.policy.controllers import Controller, Edited
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.step import Step
 
@@ -19,9 +18,7 @@ Donor = Callable[[str, Step], Shaped[Tensor, "..."]]
 
 
 def as_agent(source: Any) -> Any:
-    """An agent as it is, or whatever loads as one."""
-    if isinstance(source, HookedMesaPolicy | Controller | Edited):
-        return source
+    """Whatever loads as an `Agent`, a type that is not known this far down."""
     return load_agent(source)
 
 

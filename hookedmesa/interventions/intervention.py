@@ -13,7 +13,7 @@ from torch import Tensor
 from hookedmesa.errors import InputError
 from hookedmesa.interventions.donors import Constant, Donor, Live, OwnEpisodes, as_agent
 from hookedmesa.interventions.edits import Edit, Replace, UnitEdit
-from hookedmesa.policy.controllers import Controller, Edited
+from hookedmesa.policy.controllers import Composite, Controller
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.hooks import HookPoint
 from hookedmesa.policy.info import PolicyInfo
@@ -112,7 +112,7 @@ def as_site_rows(
 
 
 @dataclass(frozen=True, eq=False)
-class Intervened(Edited):
+class Intervened(Composite):
     """An agent together with interventions. It is an agent too, so it can be run and compared.
 
     Args:

@@ -47,7 +47,7 @@ class Episodic:
     errors: dict[int, BaseException] = field(default_factory=dict)
 
 
-class Edited:
+class Composite:
     """An agent that is made of others."""
 
 

@@ -271,11 +271,12 @@ def test_the_command_line_takes_functions_classes_and_what_makes_them():
         "def damp(obs):\n    return -obs[2:]\n\n"
         "class Damper:\n    def act(self, obs):\n        return damp(obs)\n\n"
         "def make():\n    return Damper()\n\ninstance = Damper()\n"
+        "import hookedmesa\nedited = hookedmesa.Intervened(damp, [], 'edited')\n"
     )
-    names = [f"my_controllers:{name}" for name in ("damp", "Damper", "make", "instance")]
+    names = [f"my_controllers:{name}" for name in ("damp", "Damper", "make", "instance", "edited")]
     world = ["--env", "Pendulum-v1", "--seeds", 4, "--max-steps", 10]
     returns = [cli_json("eval", name, *world)["readouts"]["return"] for name in names]
-    assert returns == [returns[0]] * 4
+    assert returns == [returns[0]] * 5
     assert cli_json("diff", *names[:2], *world)["call"] == "no-gap"
     assert cli_json("timeline", *names[:3], *world)["change"] is None
     assert "looks inside one network" in " ".join(cli("ablate", names[0], *world).stderr.split())

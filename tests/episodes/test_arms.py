@@ -136,7 +136,7 @@ class Wandering:
 )
 def test_an_untouched_branch_is_its_episode(name, wrappers, restores, monkeypatch):
     env = GymEnvironment(name, max_steps=36, wrappers=wrappers)
-    agent, steps, step = Wandering(env.action_space), [], gym_batch.Episode.step
+    agent, steps, step = Wandering(env.action_space), [], gym_batch.GymEpisode.step
     whole = rollout(agent, [3], env=env)
     length = int(whole.alive.sum())
     late = whole.moment(0, length * 2 // 3)
@@ -144,7 +144,7 @@ def test_an_untouched_branch_is_its_episode(name, wrappers, restores, monkeypatc
     last = late.actions[-1:]
     stray = (last + 1) % 3 if not last.is_floating_point() else -last
     starts = [Moment(3, torch.cat([late.actions[:-1], stray])), late]
-    monkeypatch.setattr(gym_batch.Episode, "step", lambda *own: steps.append(1) or step(*own))
+    monkeypatch.setattr(gym_batch.GymEpisode, "step", lambda *own: steps.append(1) or step(*own))
     branches = rollout(agent, starts, env=env)
     assert branches.observations[1, :length].equal(whole.observations[0])
     assert branches.readouts["return"][1] == whole.readouts["return"][0]

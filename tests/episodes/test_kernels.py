@@ -29,7 +29,7 @@ def cases():
         yield pytest.param(lambda k=kind: (policy_of(k, 7), batch_for(k, 70)), id=kind)
 
 
-@pytest.mark.parametrize("make", cases())
+@pytest.mark.parametrize("make", list(cases()))
 @torch.no_grad()
 def test_they_give_torchs_values_and_each_row_the_same_in_any_batch(make):
     policy, obs = make()
