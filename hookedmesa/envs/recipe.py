@@ -236,17 +236,35 @@ def in_words(kwargs: Mapping[str, Any], wrappers: Iterable[str], frame_stack: in
     return parts if frame_stack == 1 else [*parts, f"a stack of {frame_stack} frames"]
 
 
+def _moments(wrapper: Env) -> list[str | None]:
+    """The means that it or its parts hold, with None for those that are not of observations."""
+    found: list[str | None] = []
+    for holder in [
+        wrapper,
+        *(v for v in vars(wrapper).values() if not isinstance(v, gymnasium.Env)),
+    ]:
+        held = getattr(holder, "__dict__", {})
+        # Anyone's copy of RunningMeanStd.
+        if holder is not wrapper and {"mean", "count"} <= set(held):
+            found.append(str(held["count"]))
+        for name in held:
+            if re.fullmatch(r"(\w*_)?(mean|mu)", name):
+                is_wide = getattr(held[name], "shape", ()) == wrapper.observation_space.shape
+                found.append(str(held[name]) if is_wide else None)
+    return found
+
+
 def _keeps_learning(env: Env, wrapper: Env) -> bool:
     if hasattr(wrapper, "update_running_mean"):
         return bool(wrapper.update_running_mean)
-    # Anyone's copy of RunningMeanStd. Only a step shows whether its wrapper has frozen it.
-    held = vars(wrapper).values()
-    moments = [each for each in held if {"mean", "count"} <= set(getattr(each, "__dict__", ()))]
-    counts = [str(each.count) for each in moments]
-    if moments:
-        env.reset(seed=0)
-        env.step(env.action_space.sample())
-    return counts != [str(each.count) for each in moments]
+    if not _moments(wrapper):
+        return False
+    # Only a step shows whether they are frozen, and only a reset whether they outlast an episode.
+    env.reset(seed=0)
+    before = _moments(wrapper)
+    env.step(env.action_space.sample())
+    env.reset(seed=0)
+    return before != _moments(wrapper)
 
 
 def _refuse_running_statistics(env: Env) -> None:
@@ -261,6 +279,13 @@ def _refuse_running_statistics(env: Env) -> None:
             raise InputError(
                 f"The environment's {name} keeps updating its statistics, so they are not those "
                 f"of training. Leave it out: {remedy}. Or give it those and stop its updates."
+            )
+        if isinstance(wrapper, gymnasium.wrappers.NormalizeObservation) and not (
+            wrapper.obs_rms.mean.any() or (wrapper.obs_rms.var != 1).any()
+        ):
+            raise InputError(
+                "The environment's NormalizeObservation is frozen, and has no statistics. Set its "
+                "obs_rms to that of training."
             )
         wrapper = wrapper.env
 

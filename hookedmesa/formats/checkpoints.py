@@ -14,7 +14,10 @@ from hookedmesa.formats.side_files import MAX_JSON_BYTES
 
 MAX_FOLDER_DEPTH, MAX_ENTRIES = 4, 100_000
 _EXPORTS = (".onnx", ".pt2", ".jit")
-_SUFFIXES = (".zip", ".pt", ".pth", ".ckpt", ".safetensors", ".cleanrl_model", ".policy.json")
+_SUFFIXES = (
+    *(".zip", ".pt", ".pth", ".pt.tar", ".pth.tar", ".ckpt", ".safetensors"),
+    *(".cleanrl_model", ".policy.json"),
+)
 _NOT_A_POLICY = re.compile(
     r"(^|[_.-])(optim(izer)?|scheduler|(replay_?)?buffer|(vec_?)?normalizer?|rms|preprocessor)"
     r"([_.-]|$)|^(best_)?(value|critic|target)([_.-]|$)",
@@ -22,9 +25,10 @@ _NOT_A_POLICY = re.compile(
 )
 # Subfolders that belong to the run above them, and those that hold none of its checkpoints.
 _PART_OF_RUN = re.compile(r"nn|milestones|(saved_)?models?|checkpoints?|ckpts?|best(_model)?|eval")
+_ONE_CHECKPOINT = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch|iter(ation)?)[_=-]?\d+")
 _SKIPPED = re.compile(r"\..*|exported|wandb|videos?|git|__MACOSX")
 _RL_GAMES = re.compile(r"last_(?P<series>.+?)_?(ep|frame)_?\d+(_?rew.*)?")
-_BEST = re.compile(r"(.*[_-])?best([_-].*)?|policy")
+_BEST = re.compile(r"(.*[_-])?best([_-].*)?")
 _FINAL = re.compile(
     r"(.*[_.-])?(final|last|latest|end)([_.-].*)?|model|agent|policy|checkpoint|ckpt", re.IGNORECASE
 )
@@ -37,7 +41,7 @@ _NUMBER = re.compile(
 _UNITS = {"k": "e3", "m": "e6", "b": "e9"}
 # What a number is, by the word before it.
 _STEP = re.compile(r"(step|frame)s?$")
-_EPOCH = re.compile(r"(epoch|(?<![a-z])ep|iter|iteration|episode|update)s?$")
+_EPOCH = re.compile(r"(epoch|(?<![a-z])(ep?|itr?)|iter|iteration|episode|update)s?$")
 _SCORE = re.compile(r"(rew|reward|score|return|loss|acc|accuracy|success|rate|mean|avg)$")
 _RUN_ID = re.compile(r"(seed|run|trial|rank|(?<![a-z])v)$")
 
@@ -173,6 +177,13 @@ def in_training_order(paths: Sequence[Path]) -> list[CheckpointFile]:
     is_bare = not any(re.search(r"(?<![a-zA-Z\d])\d", name) for name in _names(paths))
     if unknown and len(series) > 1 and not (is_bare and len(unknown) == len(paths)):
         raise OrderError(f"Nothing says when {unknown[0]} was saved.")
+    patterns = {_NUMBER.sub("#", name) for name in _names(paths)}
+    if len(patterns) > len({re.sub(r"#[a-zA-Z]+", "#", each) for each in patterns}):
+        raise OrderError(f"The numbers in names such as {paths[-1]} have different units.")
+    # A shell puts v10 before v9.
+    numbers = [list(map(int, re.findall(r"\d+", name))) for name in _names(paths)]
+    if unknown and len(series) > 1 and len(patterns) == 1 and numbers != sorted(numbers):
+        raise OrderError(f"Names such as {paths[-1]} are not in the order of their numbers.")
     for before, after in pairwise(ordered):
         if (before.step or 0) > (after.step or 0):
             raise OrderError(
@@ -198,7 +209,8 @@ def _policy_files(folder: Path) -> list[Path]:
     if len(entries) > MAX_ENTRIES:
         raise InputError(f"{folder} holds more than the limit of {MAX_ENTRIES:,} files.")
     files = [path for path in entries if path.name.endswith(_SUFFIXES + _EXPORTS)]
-    files = [path for path in files if path.is_file() and not _NOT_A_POLICY.search(_stem(path))]
+    files = [path for path in files if path.is_file()]
+    files = [path for path in files if not _NOT_A_POLICY.search(_stem(path))] or files
     # ML-Agents writes Name/Name-500.onnx, with the trainer's state beside it and a copy above.
     unity = [p for p in files if re.search(r"/([^/]+)/\1-\d+\.onnx$", p.absolute().as_posix())]
     owned = {path.parent for path in unity}
@@ -208,7 +220,7 @@ def _policy_files(folder: Path) -> list[Path]:
 
 def _run_of(path: Path, top: Path) -> Path:
     folder = path.parent
-    while folder != top and _PART_OF_RUN.fullmatch(folder.name):
+    while folder != top and any(p.fullmatch(folder.name) for p in (_PART_OF_RUN, _ONE_CHECKPOINT)):
         folder = folder.parent
     return folder
 
@@ -230,7 +242,9 @@ def checkpoints_in(folder: str | Path) -> tuple[list[CheckpointFile], list[Path]
         raise _several(top, runs)
     # rl_games calls the best by the run's name, and Tianshou's examples call it policy.pth.
     bare = {found["series"] for path in files if (found := _RL_GAMES.fullmatch(path.stem))}
-    kept = [p for p in files if not _BEST.fullmatch(_stem(p)) and p.stem not in bare] or files
+    if not any(re.match(r"policy[_-]?\d", path.name) for path in files):
+        bare.add("policy")
+    kept = [p for p in files if not _BEST.fullmatch(_stem(p)) and _stem(p) not in bare] or files
     series, final = _series(kept)
     if len(series) > 1:
         raise _several(top, [each[-1].path for each in series])

@@ -48,6 +48,7 @@ FRAMEWORKS = {
 _FORMATS = (
     f"hookedmesa, Stable-Baselines3, TorchScript, ONNX, {', '.join(FRAMEWORKS)} or a state dict"
 )
+_ELSE = "Unpack it if it is compressed, or export the network to ONNX."
 
 
 def _by_framework(file: Checkpoint) -> HookedMesaPolicy:
@@ -102,7 +103,7 @@ def _from_checkpoint(saved: Any, path: Path, options: LoadOptions) -> HookedMesa
         keys = ", ".join(map(str, list(saved)[:6]))
         raise InputError(
             f"it is a torch file, but holds no layers' tensors (keys: {keys}). Save the weights "
-            "with torch.save(network.state_dict(), FILE)."
+            "as plain tensors, not quantised, with torch.save(network.state_dict(), FILE)."
         )
     file = Checkpoint(saved, path, options)
     return _by_framework(file) if options.module is None else state_dicts.into_own_class(file)
@@ -119,7 +120,7 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
             return from_zip(archive, path, options)
         pickled = f"{names[0].partition('/')[0]}/data.pkl"
         if pickled not in names:
-            raise InputError(f"it is a zip archive, but not of a policy ({_FORMATS}).")
+            raise InputError(f"it is a zip archive, but not of a policy ({_FORMATS}). {_ELSE}")
         if all(mark in archive.read(pickled) for mark in (b"_dummy_schedule", b"action_space")):
             return from_saved_policy(load_tensors(content, any_class=True), path, options)
     if content[4:9] == b"\0\0\0\0{":
@@ -134,7 +135,7 @@ def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy
     # JSON may have a byte order mark, and be UTF-16.
     if content.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{"):
         return mesa.from_json(json.loads(content), options)
-    raise InputError(f"it is not a policy in a known format ({_FORMATS}).")
+    raise InputError(f"it is not a policy in a known format ({_FORMATS}). {_ELSE}")
 
 
 def read_policy(path: Path, options: LoadOptions) -> HookedMesaPolicy:

@@ -1,8 +1,10 @@
 """Observation statistics: reading them, and noticing those that a checkpoint may have had."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,8 +13,8 @@ import numpy as np
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from hookedmesa.errors import InputError, NotFiniteError, reading
-from hookedmesa.formats.archives import ZIP_MAGIC, parse_arrays
+from hookedmesa.errors import InputError, NotFiniteError, option, reading
+from hookedmesa.formats.archives import NPY_MAGIC, ZIP_MAGIC, load_tensors, open_zip, parse_arrays
 from hookedmesa.formats.inert_pickle import Record, as_array, as_mapping, attributes, read_pickle
 from hookedmesa.formats.layers import State, UnknownLayoutError, is_bystander, is_network
 from hookedmesa.formats.options import NO_NORMALIZER, LoadOptions, checked_shape
@@ -33,18 +35,31 @@ _BOOKKEEPING = {
     *("count", "obs_count", "ret_count", "ret_mean", "ret_var", "ret_rms"),
     *("norm_reward", "clip_reward", "gamma", "training"),
 }
+_WRITE_THEM = "Write the statistics with np.savez(FILE, mean=..., std=...), and pass that."
 OWN_STATISTICS = "Observations are normalised with the checkpoint's statistics."
+_OBSERVATION = r"(?<![a-z])(obs?|observation|state|input)s?"
 _STATISTICS = re.compile(
-    r"normali[sz]|(?<![a-z])(norm|rms|scaler)(?![a-z])|preprocessor|mean_?std|^(mean|var)$"
-    r"|(?<![a-z])(obs?|observation|state|input|running)s?_?(mean|std|var|stat|filter|scal|shift)",
+    r"normali[sz]|(?<![a-z])(norm|rms|scaler|z_?filter)(?![a-z])|preprocessor|mean_?std"
+    rf"|^([sx]_)?(mean|var)$|clip_obs|({_OBSERVATION}|running)_?"
+    r"(mean|std|var|stat|filter|scal|shift|offset|norm|rms|clip|divis)",
     re.IGNORECASE,
 )
+_MOMENT = re.compile(
+    r"(?<![a-z])(mean|mu(?![a-z])|std|sigma|var|stat[si]|moment|scale)", re.IGNORECASE
+)
+_AMOUNT = r"(scale|shift|offset|mean|std|var|divisor)$|clip"
 _OF_SOMETHING_ELSE = re.compile(
     r"rew|ret(urn)?s?(?![a-z])|adv|grad|privileged|(layer|batch|weight)_?norm|action|score|loss"
     r"|beta",
     re.IGNORECASE,
 )
-_DATA_SUFFIXES = (".pkl", ".pickle", ".npz", ".npy", ".json", ".pt", ".pth")
+_READ_SUFFIXES = (".pkl", ".pickle", ".p", ".npz", ".npy", ".json")
+_DATA_SUFFIXES = (
+    *(*_READ_SUFFIXES, ".pt", ".pth", ".safetensors", ".joblib", ".gz"),
+    *(".yaml", ".yml", ".txt", ".csv"),
+)
+_CHECKPOINT_FOLDER = re.compile(r"nn|(saved_)?models?|checkpoints?|ckpts?|weights")
+MAX_STATISTICS_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -199,22 +214,31 @@ def of_running_mean_std(pickled: Record) -> Normalizer:
     return _normalizer(fields)
 
 
+def _parsed(content: bytes) -> Any:
+    if content.startswith(ZIP_MAGIC) and any("data.pkl" in n for n in open_zip(content).namelist()):
+        return load_tensors(content)
+    if content.startswith((ZIP_MAGIC, NPY_MAGIC)):
+        return parse_arrays(content)
+    if content.startswith(b"\x80"):
+        return read_pickle(content)
+    return json.loads(content, object_pairs_hook=_without_repeats)
+
+
 def read_statistics(path: Path) -> Statistics:
-    """A pickled VecNormalize or RunningMeanStd, or an .npz or JSON file of statistics."""
+    """A pickled VecNormalize or RunningMeanStd, or a file of statistics by name."""
     with reading(path, "a normaliser (.pkl, .npz or .json)"):
-        content = path.read_bytes()
-        if content.startswith(ZIP_MAGIC):
-            return _from_fields(parse_arrays(content), str(path))
-        if not content.startswith(b"\x80"):
-            return _from_fields(json.loads(content, object_pairs_hook=_without_repeats), str(path))
-        pickled = read_pickle(content)
+        pickled = _parsed(path.read_bytes())
+        if (fields := as_mapping(pickled)) is not None:
+            if "" in fields or is_network(fields) or any(map(is_network, fields.values())):
+                raise InputError(f"it is not a file of statistics alone. {_WRITE_THEM}")
+            return _from_fields(fields, str(path))
         if isinstance(pickled, Record) and pickled.class_name == "RunningMeanStd":
             own = of_running_mean_std(pickled)
             clipping = "no clip" if own.clip is None else f"clipped to ±{own.clip:g}"
             return Statistics(f"{path} ({clipping})", {"": own})
         if not (isinstance(pickled, Record) and "norm_obs" in (pickled.state or ())):
             raise InputError(
-                "it is a pickle, but not of a VecNormalize or RunningMeanStd. None of it was run."
+                f"it is not a VecNormalize or RunningMeanStd, and none of it was run. {_WRITE_THEM}"
             )
         if not pickled.origin.startswith("stable_baselines"):
             raise InputError(
@@ -263,10 +287,14 @@ def running_statistics(state: State) -> Normalizer | None:
     return Normalizer(OWN_STATISTICS, as_numbers(state["running_mean"]), std, 5.0)
 
 
-def named_values(saved: Any, depth: int = 4) -> Iterator[tuple[str, Any]]:
+def named_values(saved: Any, depth: int = 6) -> Iterator[tuple[str, Any]]:
     """A checkpoint's entries, and what lies within those that may be about its observations."""
     for key, value in saved.items():
-        if is_bystander(name := str(key)) or _OF_SOMETHING_ELSE.search(name):
+        name = about = str(key)
+        # These words also name networks that only help to train.
+        if math.prod(_shape(value)) > 1:
+            about = re.sub(r"(?<![a-z])(value|v|ema|old)(?![a-z])", "", name)
+        if is_bystander(about) or _OF_SOMETHING_ELSE.search(name):
             continue
         yield name, value
         inner = value.state if isinstance(value, Record) else value
@@ -276,16 +304,28 @@ def named_values(saved: Any, depth: int = 4) -> Iterator[tuple[str, Any]]:
             yield from named_values(inner, depth - 1)
 
 
-def _length(value: Any) -> int | None:
-    """That of an array of real numbers."""
+def _shape(value: Any) -> tuple[int, ...]:
+    """That of an array of real numbers, or else ()."""
     if isinstance(value, Record) and value.class_name in ("_reconstruct", "_frombuffer"):
-        try:
-            return as_array(value).size
-        except (ValueError, TypeError):
-            return None
-    if isinstance(value, list | tuple) and all(isinstance(each, float) for each in value):
-        return len(value)
-    return value.numel() if isinstance(value, Tensor) and value.ndim else None
+        with suppress(ValueError, TypeError):
+            return as_array(value).shape
+    # Whole numbers alone are mostly the sizes of layers.
+    if isinstance(value, list | tuple) and not all(isinstance(each, int) for each in value):
+        numbers = (
+            isinstance(v, int | float) or getattr(v, "class_name", "") == "scalar" for v in value
+        )
+        return (len(value),) if all(numbers) else ()
+    return tuple(value.shape) if isinstance(value, Tensor | np.ndarray) else ()
+
+
+def _is_as_wide(value: Any, widths: set[int]) -> bool:
+    """One number for each channel, or a few stacked, or a matrix that whitens."""
+    shape = _shape(value)
+    size = math.prod(shape)
+    return bool(shape) and any(
+        size == width or (width > 1 and width in shape and size in (2 * width, 3 * width, width**2))
+        for width in widths
+    )
 
 
 def input_widths(state: State) -> set[int]:
@@ -298,12 +338,14 @@ def input_widths(state: State) -> set[int]:
 def statistics_in(saved: State, widths: set[int]) -> str | None:
     """An entry that may hold observation statistics, or turns them on, in words."""
     for name, value in named_values(saved):
-        if _length(value) in widths:
+        if _is_as_wide(value, widths):
             return f"its entry {name} is as wide as an observation, and may have normalised it"
         holds = value is True or isinstance(value, Tensor | Record)
         holds = holds or (isinstance(value, Mapping | list | tuple) and len(value) > 0)
-        if type(value) in (int, float) and name.endswith(("scale", "shift", "mean", "std")):
-            holds = value not in (0, 1)
+        if type(value) in (int, float, str) and re.search(f"{_OBSERVATION}.*norm|norm.*_obs", name):
+            holds = str(value).lower() not in ("", "0", "0.0", "none", "false")
+        elif type(value) in (int, float) and re.search(_AMOUNT, name):
+            holds = value not in (0, math.inf) and (value != 1 or "clip" in name)
         # Mixed-precision training saves a "scaler" of gradients.
         of_gradients = isinstance(value, Mapping) and "growth_factor" in value
         if holds and _STATISTICS.search(name) and not of_gradients:
@@ -311,13 +353,35 @@ def statistics_in(saved: State, widths: set[int]) -> str | None:
     return None
 
 
-def statistics_beside(path: Path) -> str | None:
-    """A file that is named like observation statistics, and is no checkpoint of the same series."""
-    series = re.sub(r"\d+", "", path.name)
-    for other in sorted(path.parent.iterdir()):
+def _holds_moments(path: Path, widths: set[int]) -> bool:
+    """Whether it has something like a mean that is as wide as an observation."""
+    # It may be anyone's file, and broken in any way.
+    with suppress(Exception):
+        if path.suffix in _READ_SUFFIXES and path.stat().st_size < MAX_STATISTICS_BYTES:
+            entries = named_values({path.stem: _parsed(path.read_bytes())})
+            names = [name or path.stem for name, value in entries if _is_as_wide(value, widths)]
+            return any(map(_MOMENT.search, names))
+    return False
+
+
+def statistics_beside(path: Path, widths: set[int]) -> str | None:
+    """A file of what may be observation statistics, which is no checkpoint of the same series."""
+    series, others = re.sub(r"\d+", "", path.name), sorted(path.parent.iterdir())
+    if _CHECKPOINT_FOLDER.fullmatch(path.absolute().parent.name):
+        others += sorted(path.absolute().parent.parent.glob("*.*"))
+    for other in others:
         name = other.stem.removeprefix(path.stem)
         if other.suffix not in _DATA_SUFFIXES or re.sub(r"\d+", "", other.name) == series:
             continue
-        if _STATISTICS.search(name) and not (is_bystander(name) or _OF_SOMETHING_ELSE.search(name)):
+        if is_bystander(name) or _OF_SOMETHING_ELSE.search(name):
+            continue
+        if _STATISTICS.search(name) or _holds_moments(other, widths):
             return f"{other.name} lies beside it, and does not say how it was applied"
     return None
+
+
+def normalizer_request(evidence: str) -> str:
+    return (
+        f"{option('normalizer', 'FILE')} ({evidence}; {option('normalizer', 'none')} if it takes "
+        "raw observations)"
+    )

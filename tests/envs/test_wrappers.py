@@ -132,11 +132,45 @@ def test_statistics_that_keep_learning_are_refused(wrapper):
     def frozen(env):
         env = wrapper(env)
         setattr(env, "learns" if wrapper is Whitening else "update_running_mean", False)
+        if wrapper is NormalizeObservation:
+            env.obs_rms.mean += 1
         return env
 
     with pytest.raises(InputError, match=f"{wrapper.__name__} keeps updating"):
         GymEnvironment(lambda: TransformObservation(wrapper(pendulum()), np.negative, None))
     assert GymEnvironment("Pendulum-v1", wrappers=[frozen]).max_steps == 200
+
+
+class Centring(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.obs_mean = 0.0
+
+    def observation(self, obs):
+        self.obs_mean = 0.9 * self.obs_mean + 0.1 * obs
+        return obs - self.obs_mean
+
+
+class CentringEachEpisode(Centring):
+    def reset(self, **kwargs):
+        self.obs_mean = 0.0
+        return super().reset(**kwargs)
+
+
+def test_a_wrappers_own_mean_may_not_outlast_an_episode():
+    with pytest.raises(InputError, match="Centring keeps updating"):
+        GymEnvironment("Pendulum-v1", wrappers=[Centring])
+    assert GymEnvironment("Pendulum-v1", wrappers=[CentringEachEpisode]).max_steps == 200
+
+
+def test_statistics_that_were_frozen_empty_are_refused():
+    def frozen():
+        env = NormalizeObservation(pendulum())
+        env.update_running_mean = False
+        return env
+
+    with pytest.raises(InputError, match="has no statistics"):
+        GymEnvironment(frozen)
 
 
 def test_history_holds_observations_and_then_actions():

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from hookedmesa.formats.checkpoints import OrderError, in_training_order
+from hookedmesa.formats.checkpoints import OrderError, checkpoints_in, in_training_order
 
 
 def paths(names):
@@ -24,11 +24,27 @@ def paths(names):
         ("90/agent_90 100/agent_100", [90, 100]),
         ("Hopper-v4_seed_3_90 Hopper-v4_seed_3_100 final", [90, 100, None]),
         ("ppo_90 ppo_100 ppo", [90, 100, None]),
+        ("net_it9 net_it10", [9, 10]),
         ("net_9_4500 net_10_5000", [None, None]),
     ],
 )
 def test_the_order_does_not_depend_on_the_order_given(names, steps):
     assert in_training_order(paths(names)[::-1]) == list(zip(paths(names), steps, strict=True))
+
+
+@pytest.mark.parametrize("name", ["checkpoint-{}/model.pt", "net_{}.pth.tar", "target_reach_{}.pt"])
+def test_a_folder_of_one_run(tmp_path, name):
+    for step in (9, 10):
+        path = tmp_path / name.format(step)
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    assert [each.step for each in checkpoints_in(tmp_path)[0]] == [9, 10]
+
+
+def test_the_unnumbered_policy_of_a_series_is_its_last(tmp_path):
+    for path in paths("policy_9 policy_10 policy"):
+        (tmp_path / path).touch()
+    assert [each.step for each in checkpoints_in(tmp_path)[0]] == [9, 10, None]
 
 
 def test_a_resumed_run_that_keeps_counting():
@@ -41,6 +57,9 @@ def test_a_resumed_run_that_keeps_counting():
     [
         "a/net_100 a/net_200 b/net_50",
         "PPO_1/net_100 PPO_2/net_50",
+        "net_v10 net_v9",
+        "net_1mil net_500k",
+        "net_2h net_30min",
         "pretrain_900 tune_100",
         "net_1000_90 net_2000_20",
         "net_100 net_200 initial",

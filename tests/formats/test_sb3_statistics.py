@@ -33,6 +33,11 @@ def pendulums(copies=1):
     return make_vec_env(lambda: gymnasium.make("Pendulum-v1", max_episode_steps=14), copies)
 
 
+def unsettled():
+    """A raw model, whose last observations do not show that it is."""
+    return model_of(SAC, Anything(spaces.Box(-9, 9, (3,)))).learn(20)
+
+
 def run(algorithm, seed=0, steps=32, copies=1, callback=None, **settings):
     """A model that was trained under VecNormalize, that wrapper, and its actions on `OBS`."""
     env = VecNormalize(pendulums(copies), **{"clip_obs": 1.7, **settings})
@@ -79,7 +84,7 @@ def test_statistics_that_an_earlier_run_left_are_not_given_to_an_unsettled_zip()
     model, env, _ = run(SAC)
     evaluate_policy(model, env, 1)
     env.save("vecnormalize.pkl")
-    model_of(SAC, pendulums()).learn(20).save("model.zip")
+    unsettled().save("model.zip")
     with pytest.raises(InputError, match="not clear"):
         load("model.zip")
 
@@ -185,7 +190,7 @@ def test_an_unsettled_zip_asks_about_statistics_unless_they_are_named_for_anothe
     owner, env, _ = run(PPO)
     owner.save("ppo.zip")
     env.save("ppo_vecnormalize.pkl")
-    model = model_of(SAC, pendulums()).learn(20)
+    model = unsettled()
     model.save("sac.zip")
     assert_close(load("sac.zip")(OBS), predict(model, OBS))
     env.save("vecnormalize.pkl")

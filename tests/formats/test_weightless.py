@@ -142,6 +142,13 @@ def test_the_activation_is_asked_for_before_modules_are_held_against_it():
         loaded(listed(NAMED | {"elu": nn.ELU()}), activation=None)
 
 
+def test_a_last_leaky_relu_needs_its_slope():
+    net = actor(nn.LeakyReLU(0.3))
+    with pytest.raises(InputError, match="elu,leakyrelu:SLOPE"):
+        loaded(net.state_dict(), activation="elu,leakyrelu")
+    close(loaded(net.state_dict(), activation="elu,leakyrelu:0.3")(OBS), net(OBS))
+
+
 def test_a_critic_that_ends_in_an_unknown_module_is_left_out():
     critic = hidden(6, 8, 1)
     assert loaded(listed({"actor": actor(), "critic": critic})).critic is None

@@ -29,6 +29,7 @@ from hookedmesa.formats.normalizers import (
     encoder_of,
     given_normalizer,
     input_widths,
+    normalizer_request,
     statistics_beside,
     statistics_in,
 )
@@ -205,12 +206,9 @@ class Checkpoint:
         chosen = own or given_normalizer(self.options)
         if chosen is None and not evidence:
             evidence = statistics_in(self.saved, self.input_widths)
-            evidence = evidence or statistics_beside(self.path)
+            evidence = evidence or statistics_beside(self.path, self.input_widths)
         if chosen is None and evidence:
-            self.needs(
-                f"{option('normalizer', 'FILE')} ({evidence}; {option('normalizer', 'none')} if "
-                "it takes raw observations)"
-            )
+            self.needs(normalizer_request(evidence))
         chosen = chosen or Normalizer()
         self.notes += chosen.notes
         return chosen
@@ -286,6 +284,8 @@ class Checkpoint:
         if named := (self.options.activation or "").partition(",")[2]:
             if listed is None and self.lists_modules:
                 raise InputError(f"no module follows its last layer, so leave out ',{named}'.")
+            if ":" not in named and activation_named(named) is nn.LeakyReLU:
+                self.needs(option("activation", f"{self.options.activation}:SLOPE"))
             at = max((n for n, m in enumerate(output, 1) if isinstance(m, nn.Linear)), default=0)
             output = [*output[:at], weightless(activation_named(named)), *output[at:]]
         elif listed is not None:

@@ -74,10 +74,10 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
 
 
 def from_json(saved: Any, options: LoadOptions) -> HookedMesaPolicy:
-    options.refuse("normalizer", "head", "module", "obs_shape")
     declared = saved.get("format") if isinstance(saved, dict) else None
     if declared != JSON_FORMAT:
         raise InputError(f"it is JSON, but its format is {declared!r}, not {JSON_FORMAT!r}.")
+    options.refuse("normalizer", "head", "module", "obs_shape")
     activation = options.choose_activation(saved["activation"])
     _refuse_unknown(saved["normalization"], _STATISTICS, "normalization")
     modules: list[nn.Module] = []

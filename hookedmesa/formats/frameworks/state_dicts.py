@@ -35,6 +35,7 @@ from hookedmesa.policy.wrapping import check_finite
 _LOG_STD = r"(\w+\.)*(\w+_)?log_?std(_param(eter)?)?"
 MAX_PARTS = 64
 _ACTION_NOISE = r"(\w+\.)*(?!obs|state|input|running)(\w+_)?(log_?)?std(_\w+)?"
+_ACTION_SCALING = r"act(ion)?s?_(mean|scale|bias|shift|offset|stats|normali)"
 _CRITIC = re.compile(r"critic|(?<![a-z])(value|val|vf|v)(?![a-z])", re.IGNORECASE)
 _SPREAD = re.compile(r"std|sigma|(?<![a-z])(log_?)?var", re.IGNORECASE)
 _ACTOR = re.compile(r"actor|policy|action|logits|(?<![a-z])(pi|mu|mean)(?![a-z])", re.IGNORECASE)
@@ -211,6 +212,10 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
             f"The last Linear's output is the action. {option('head', 'NAME')} adds tanh, clip or "
             "argmax, if the code around the network did."
         )
+    for name, value in file.saved.items():
+        is_unit = isinstance(value, int | float) and value == ("scale" in name)
+        if re.match(_ACTION_SCALING, name) and head.kind in ("identity", "clip") and not is_unit:
+            raise UnknownLayoutError(f"its entry {name} may rescale the actions.")
     layers, critic, file.ending = chain_of(file, file.state, activation)
     # With tanh, the file does not say whether noise comes before it or after.
     noisy = len(spreads) == 1 and head.kind in ("identity", "clip")

@@ -18,7 +18,12 @@ from hookedmesa.formats.graphs.passes import GraphFile, with_shapes
 from hookedmesa.formats.graphs.patterns import Ending, as_vector, ending_of, take_normalizer
 from hookedmesa.formats.graphs.roles import RANDOM, Roles, read_roles
 from hookedmesa.formats.graphs.torchscript import torchscript_file
-from hookedmesa.formats.normalizers import Normalizer, given_normalizer
+from hookedmesa.formats.normalizers import (
+    Normalizer,
+    given_normalizer,
+    normalizer_request,
+    statistics_beside,
+)
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution, Categorical, Gaussian
@@ -86,7 +91,12 @@ def _encoder(
 
 
 def _encoders(
-    actor: _Network, ends: Sequence[Node], roles: Roles, file: GraphFile, options: LoadOptions
+    actor: _Network,
+    ends: Sequence[Node],
+    roles: Roles,
+    file: GraphFile,
+    path: Path,
+    options: LoadOptions,
 ) -> tuple[dict[Node, tuple[str, ObservationEncoder]], tuple[str, ...]]:
     nodes, users = upstream(ends), defaultdict[Node, set[Node | None]](set)
     for user, inputs in [(None, ends), *((node, node.inputs) for node in nodes)]:
@@ -102,8 +112,10 @@ def _encoders(
             options.refuse("normalizer")
         elif len(actor.observations) > 1 and options.normalizer not in (None, "none"):
             raise InputError(f"it has several inputs, and {option('normalizer')} fits only one.")
-        else:
+        elif options.normalizer is not None:
             found = given_normalizer(options) or found
+        elif not file.has_head and (evidence := statistics_beside(path, set(given.shape[-1:]))):
+            raise InputError(f"no normaliser was found in it. Pass {normalizer_request(evidence)}.")
         is_index = declared[name].shape == (1,) and not declared[name].dtype.is_floating_point
         start, encoder = _encoder(given, end, found, nodes, is_index)
         encoders[start] = (name, encoder)
@@ -148,7 +160,7 @@ def _distribution(ending: Ending, samples: Sequence[Node]) -> ActionDistribution
     return None
 
 
-def _to_policy(file: GraphFile, options: LoadOptions) -> HookedMesaPolicy:
+def _to_policy(file: GraphFile, path: Path, options: LoadOptions) -> HookedMesaPolicy:
     roles = read_roles(file)
     ending = ending_of(roles.action)
     is_stated = options.head is not None or file.has_head
@@ -164,7 +176,7 @@ def _to_policy(file: GraphFile, options: LoadOptions) -> HookedMesaPolicy:
         raise InputError("its action is not computed from an observation by any layer.")
     value = roles.value and as_vector(roles.value)
     ends = actor.ends + ([] if value is None else _Network(value, roles).ends)
-    encoders, notes = _encoders(actor, ends, roles, file, options)
+    encoders, notes = _encoders(actor, ends, roles, file, path, options)
     given = list(encoders)
     keyed = len(given) > 1 or file.takes_dict
     net, sites = actor.build(given, keyed)
@@ -203,7 +215,9 @@ def _graph_file(content: bytes, path: Path) -> GraphFile | None:
             raise InputError(
                 "it is a .pt2 file with pickled weights. Export it with a newer torch."
             )
-    is_onnx = content.startswith(b"\x08") and content[4:9] != b"\0\0\0\0{"
+    # TensorFlow's SavedModel begins alike, with the version 1.
+    is_onnx = content.startswith(b"\x08") and content[1:2] != b"\x01"
+    is_onnx = is_onnx and content[4:9] != b"\0\0\0\0{"
     return onnx_file(content, path) if is_onnx else None
 
 
@@ -214,6 +228,6 @@ def read_graph(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPo
         if (file := _graph_file(content, path)) is None:
             return None
         options.refuse("activation")
-        return _to_policy(with_shapes(file, options), options)
+        return _to_policy(with_shapes(file, options), path, options)
     finally:
         this_pass.reset(token)

@@ -32,7 +32,12 @@ _STORAGES = {
 }
 # An optional argument with such a name is a memory, which must not be left out.
 _STATE = re.compile(r"(rnn_|lstm_)?(h|c|hx|cx|hidden|state|memory)(_?states?|_?in|s|0)?")
-_RESET = re.compile(r"reset(?!_(parameters|noise))(_\w+)?")
+_RESET = re.compile(r"reset(?!_?(parameters|noise))\w*", re.IGNORECASE)
+# With arguments, these mostly make a state and return it.
+_LIKE_RESET = re.compile(
+    r"[a-z]+_reset|(clear|init|zero)(_?(hidden|state|memory|history|buffer)\w*)?"
+    r"|(on_)?((start|begin|new)_episode|episode_(start|begin))"
+)
 # How a `reset` is told to act on the one episode: by flags, or by indices.
 _RESET_ARGUMENTS = {"done": [True], "dones": [True], "env_ids": [0]}
 # Stands for a `torch.no_grad()` block, which changes no value.
@@ -395,11 +400,16 @@ class _Interpreter:
         raise unknown_operation(f"`{ast.unparse(node)}`")
 
 
+def _is_reset(method: ast.FunctionDef) -> bool:
+    is_bare = len(method.args.args) - len(method.args.defaults) == 1
+    return bool(_RESET.fullmatch(method.name) or (is_bare and _LIKE_RESET.fullmatch(method.name)))
+
+
 def _after_reset(archive: _Archive) -> dict[str, Tensor]:
     """What the outermost module's reset methods write, or if it has none, those of its parts."""
     methods = defaultdict[str, list[ast.FunctionDef]](list)
     for path, definition in archive.definitions.items():
-        if isinstance(definition, ast.FunctionDef) and _RESET.fullmatch(definition.name):
+        if isinstance(definition, ast.FunctionDef) and _is_reset(definition):
             methods[path.rpartition(".")[0]].append(definition)
     code = _Interpreter(archive, {})
     for owner in [archive.module] if archive.module.origin in methods else archive.places:

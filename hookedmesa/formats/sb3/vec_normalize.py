@@ -109,7 +109,8 @@ class LastStep:
             return False
         if stacked or seen.dtype != raw.dtype or (_outside(seen, box) and not _outside(raw, box)):
             return True
-        return _rescaled(raw.reshape(len(raw), -1), seen.reshape(len(raw), -1))
+        before, after = raw.reshape(len(raw), -1), seen.reshape(len(raw), -1)
+        return False if _is_one_step(before, after) else _rescaled(before, after)
 
     def frames(self, statistics: Statistics, recorded: int) -> int:
         """How many frames were stacked after the normaliser. 0 if it does not fit the model."""
@@ -170,6 +171,24 @@ def _newest_frame(
 def _outside(obs: Shaped[np.ndarray, "..."], box: spaces.Box) -> bool:
     low, high = (box.low.min(), box.high.max()) if may_be_stacked(box) else (box.low, box.high)
     return obs.shape[1:] == box.shape and bool(np.any((obs < low - 1e-3) | (obs > high + 1e-3)))
+
+
+def _is_one_step(
+    raw: Float[np.ndarray, "env channel"], seen: Float[np.ndarray, "env channel"]
+) -> bool:
+    """Whether the first two channels keep an exact law of a classic control task, which any
+    normaliser breaks: they are a cosine and a sine, or a position and its velocity."""
+    if raw.shape[1] < 2:
+        return False
+    (position, velocity), (first, second) = raw.T[:2], seen.T[:2]
+    laws = [
+        (np.hypot(first, second), np.ones_like(first)),  # Pendulum and Acrobot
+        (first, position + 0.02 * velocity),  # CartPole
+        (first, position + second),  # MountainCar
+    ]
+    # A normaliser gives these too: 0 for a constant channel, and 1 if that is its clip.
+    telling = ~np.isin(np.abs(seen[:, :2]), (0, 1)).any(axis=1)
+    return any(np.isclose(*sides, 1e-6, 0)[telling].any() for sides in laws)
 
 
 def _rescaled(
