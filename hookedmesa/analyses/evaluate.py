@@ -22,6 +22,7 @@ from hookedmesa.episodes.trial import TrialOptions, prepare_agents
 from hookedmesa.errors import check_count, option
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Agent, Intervened, unwrapped
+from hookedmesa.policy.names import distinct
 from hookedmesa.reports.canvas import BLUE, Figures, bars, panels, span_at_least
 from hookedmesa.reports.document import (
     Block,
@@ -275,7 +276,9 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
     if len(agents) > 1:
         trial.require_interval()
     results, players = [], list[ShownAgent]()
-    for agent, readouts in [(agent, baseline(agent, trial)) for agent in agents]:
+    names = distinct([agent.info.name for agent in agents])
+    played = [baseline(agent, trial, name) for agent, name in zip(agents, names, strict=True)]
+    for agent, readouts in zip(agents, played, strict=True):
         role = "With its interventions." if unwrapped(agent)[1] else ""
         shown = agent if isinstance(agent, Intervened) else Intervened(agent, [], agent.info.name)
         scores = by_seed(trial.seeds, readouts[trial.judged_on])

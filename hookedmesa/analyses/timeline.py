@@ -65,7 +65,8 @@ class TimelineResult(Result):
     """A run's readout at each checkpoint, and what explains its drop.
 
     Attributes:
-        cells: A row for each checkpoint, in training order. One that `diverged` has no mean.
+        cells: A row for each checkpoint, in training order. One that `diverged` has no mean, and
+            nor has one whose episodes failed.
         change: The positions before and after the drop. None if there is none.
         explanation: What `diff` found between those two.
     """
@@ -118,8 +119,8 @@ class TimelineResult(Result):
         if count <= MOST_SHOWN:
             return [self._table(title, self.cells)]
         spaced = np.linspace(0, count - 1, MOST_SHOWN - 2).round().astype(int)
-        diverged = np.flatnonzero(self.cells["diverged"])[:1]
-        shown = self.cells.iloc[sorted({*spaced, *diverged, *(self.change or ())})]
+        unscored = np.flatnonzero(self.cells["mean"].isna())[:1]
+        shown = self.cells.iloc[sorted({*spaced, *unscored, *(self.change or ())})]
         whole = as_detail([self._table("Every checkpoint", self.cells)])
         return [self._table(f"{len(shown)} of {count} checkpoints. {title}".strip(), shown), *whole]
 
@@ -241,7 +242,7 @@ class TrainingRun:
 
 
 def _tables(
-    run: TrainingRun, played: Mapping[int, Readouts], trial: Trial
+    run: TrainingRun, played: Mapping[int, Readouts], faults: Mapping[int, InputError], trial: Trial
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     places, readout = range(len(run.names)), trial.judged_on
     steps = np.array(run.steps, dtype=object)
@@ -250,16 +251,19 @@ def _tables(
     cells[["mean", "mean_low", "mean_high"]] = [
         mean_with_interval(played[n][readout]) if n in played else (np.nan,) * 3 for n in places
     ]
-    cells["diverged"] = [n not in played for n in places]
+    cells["diverged"] = [isinstance(faults.get(n), NotFiniteError) for n in places]
     episodes = [pd.DataFrame({"position": n, "seed": trial.seeds} | played[n]) for n in played]
     return cells, pd.concat(episodes, ignore_index=True)
 
 
-def _divergence(run: TrainingRun, faults: Mapping[int, NotFiniteError]) -> str:
+def _unscored(run: TrainingRun, faults: Mapping[int, InputError]) -> str:
     first, *later = sorted(faults)
     after = f", after {run.label(first - 1)}" if first else ""
-    said = f"The run diverged at {run.label(first)}{after}. {faults[first]}"
-    return said + (f" So did {listing([run.label(n) for n in later])}." if later else "")
+    verb = "diverged" if isinstance(faults[first], NotFiniteError) else "cannot be scored"
+    said = f"The run {verb} at {run.label(first)}{after}. {faults[first]}"
+    if later:
+        said += f" There is no score for {listing([run.label(n) for n in later])} either."
+    return said
 
 
 def _no_change(scores: Sequence[np.ndarray], trial: Trial) -> str:
@@ -306,7 +310,7 @@ def timeline(
     """Run each checkpoint of a training run, find the largest real drop, and explain it.
 
     Where it is not known which way the readout is better, that is the largest change either way.
-    A checkpoint that diverged to NaN is named, and the others are compared.
+    A checkpoint that diverged to NaN, or breaks the simulator, is named, and the rest are compared.
 
     Args:
         checkpoints: A training folder, or whatever `evaluate` takes.
@@ -326,7 +330,9 @@ def timeline(
     run = checkpoints
     if not isinstance(run, TrainingRun):
         run = TrainingRun.of(listed(checkpoints), order)
-    faults = {n: each for n, each in enumerate(run.policies) if isinstance(each, NotFiniteError)}
+    faults: dict[int, InputError] = {
+        n: each for n, each in enumerate(run.policies) if isinstance(each, NotFiniteError)
+    }
     sound = [n for n in range(len(run.policies)) if n not in faults]
     if not sound:
         raise faults[0]
@@ -339,19 +345,19 @@ def timeline(
     with track("Running checkpoints", len(policies)) as advance:
         for place, policy in policies.items():
             try:
-                played[place] = baseline(policy, trial)
-            except NotFiniteError as error:
+                played[place] = baseline(policy, trial, run.label(place))
+            except InputError as error:
                 faults[place] = error
             advance(1)
     if not played:
         raise faults[0]
     readout, places = trial.judged_on, list(played)
     scores = [played[place][readout] for place in places]
-    cells, episodes = _tables(run, played, trial)
+    cells, episodes = _tables(run, played, faults, trial)
     if at is None and (drop := largest_drop(np.array(scores), trial.direction())):
         change = places[drop[0]], places[drop[1]]
 
-    said, explanation = [_divergence(run, faults)] if faults else [], None
+    said, explanation = [_unscored(run, faults)] if faults else [], None
     if change and not faults.keys() & change:
         before, after = map(run.label, change)
         pair = Pair.of(policies[change[0]], policies[change[1]], (before, after))
@@ -369,7 +375,7 @@ def timeline(
         players = each_alone(both, names, trial.seeds, [played[n][readout] for n in ends])
         replays = typical_replays(trial, players)
         if change:
-            said.append("The change that was asked for cannot be run, since one side diverged.")
+            said.append("The change that was asked for cannot be run, since one side has no score.")
         elif len(places) > 1:
             said.append(_no_change(scores, trial))
     if faults and len(said) > 1 and at is None:

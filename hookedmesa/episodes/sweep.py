@@ -199,9 +199,9 @@ def sweep(
     return [join_readouts(parts) for parts in zip(*blocks, strict=True)]
 
 
-def baseline(agent: Agent, trial: Trial) -> Readouts:
-    """The readouts without any further intervention."""
-    return sweep(agent, [[]], trial, label=f"Running {agent.info.name}")[0]
+def baseline(agent: Agent, trial: Trial, name: str = "") -> Readouts:
+    """The readouts without any further intervention. `name` is for an episode that fails."""
+    return sweep(agent, [Arm(name=name)], trial, label=f"Running {agent.info.name}")[0]
 
 
 def check_environment(agent: PolicySource, **options: Unpack[TrialOptions]) -> None:

@@ -5,8 +5,7 @@ from itertools import combinations, pairwise
 import numpy as np
 from jaxtyping import Float
 
-from hookedmesa.stats.bootstrap import has_gap
-from hookedmesa.stats.ratios import ALPHA, critical_t, t_statistic
+from hookedmesa.stats.ratios import ALPHA, differs
 
 # A drop between neighbours that is under this part of the whole fall is a slope's step.
 SMALLEST_PART = 0.25
@@ -22,17 +21,14 @@ def largest_drop(
     """
     means, places = scores.mean(axis=1), range(len(scores))
 
-    def worsening(fall: float) -> float:
-        return abs(fall) if direction is None else direction * fall
-
     def size(pair: tuple[int, int]) -> float:
-        return worsening(means[pair[0]] - means[pair[1]])
+        fall = float(means[pair[0]] - means[pair[1]])
+        return abs(fall) if direction is None else direction * fall
 
     def largest(pairs: list[tuple[int, int]]) -> tuple[int, int] | None:
         for before, after in sorted(pairs, key=lambda pair: (-size(pair), pair[1] - pair[0])):
-            first, second = scores[before], scores[after]
-            needed = critical_t(len(first), ALPHA / len(pairs))
-            if worsening(t_statistic(first - second)) > needed and has_gap(first, second):
+            is_worse = size((before, after)) > 0
+            if is_worse and differs(scores[before], scores[after], ALPHA / len(pairs)):
                 return before, after
         return None
 

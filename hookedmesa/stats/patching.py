@@ -10,12 +10,15 @@ from jaxtyping import Float, Int
 
 from hookedmesa.errors import InputError
 from hookedmesa.stats.bootstrap import allowing_undefined, has_gap, interval, resample_rows
+from hookedmesa.stats.ratios import differs
 
 # A rescue patches the first policy into the second. Saved runs spell the two directions so.
 RESCUE, BREAK = DIRECTIONS = ("protected_to_collapsed", "collapsed_to_protected")
 DIRECTION_NAMES = {RESCUE: "rescue", BREAK: "break"}
 AUDITED = "audited"
 SMALLEST_DENOMINATOR = 1e-9
+# Where more of a cell's episodes fail, those that are left would flatter it.
+MOST_FAILED = 0.1
 # Summed distances between the actions of the patched policy, its recipient and its donor.
 ACTION_DISTANCES = ("distance_to_recipient", "distance_to_donor", "distance_between")
 
@@ -157,7 +160,8 @@ def _median_of_defined(values: Float[np.ndarray, "draw seed"]) -> Float[np.ndarr
 class Measurements:
     """Unless seeds are `paired`, one seed's episodes have nothing in common, and no ratio.
 
-    A reading that is not finite, as of an episode that failed, costs its seed in that cell.
+    A reading that is not finite, as of an episode that failed, costs its seed in that cell. A cell
+    that loses over `MOST_FAILED` of them has no figures.
     """
 
     seeds: list[int]
@@ -175,6 +179,11 @@ class Measurements:
         runs = (self.first, self.second, *self.patched.values())
         finite = np.isfinite([run[name] for run in runs for name in readouts]).all(axis=0)
         return [self.seeds[place] for place in np.flatnonzero(~finite)]
+
+    def has_slight_gap(self, readout: str) -> bool:
+        """Whether the two differ, but by too little beside the spread between seeds to judge."""
+        is_judged = self.summary.baselines[readout].has_gap
+        return not is_judged and differs(self.first[readout], self.second[readout])
 
     def success(self, cell: Cell, readout: str) -> Float[np.ndarray, " seed"]:
         recipient, donor = self.recipient_and_donor(cell.direction)
@@ -199,6 +208,8 @@ class Measurements:
                     statistics = [np.nanmean(success, axis=1), _median_of_defined(success)]
                 columns = [*statistics, patch_success(*means), means[0]]
                 draws[cell][readout] = np.stack(columns, axis=1)
+                if np.mean(~np.isfinite(patched[readout])) > MOST_FAILED:
+                    draws[cell][readout].fill(np.nan)
         return draws
 
     @cached_property

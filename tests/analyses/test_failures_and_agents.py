@@ -1,5 +1,6 @@
 """An edit or a checkpoint that fails costs only itself, and an agent is taken for what it is."""
 
+import copy
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -136,6 +137,36 @@ def test_a_checkpoint_whose_actions_are_nan_diverged(head):
     result = timeline([checkpoint(1), checkpoint(1e30)], env=env, seeds=4)
     assert result.cells["diverged"].tolist() == [False, True]
     assert result.sentence.startswith("The run diverged at policy (2)") and "NaN" in result.sentence
+
+
+def test_a_policy_that_breaks_the_simulator_is_named_and_spares_the_timeline(echo):
+    run = [copy.deepcopy(echo) for _ in range(3)]
+    run[1].net[2].weight.data *= 0.5
+    run[2].net[2].weight.data *= 5
+    options = brittle(lambda first, second, seen: first > 2 * seen)
+    with pytest.raises(InputError, match=r"policy \(3\) on seed 10003"):
+        evaluate(run, **options)
+    result = timeline(run, budget=400, **options)
+    assert result.change == (0, 1) and not result.cells["diverged"].any()
+    assert "cannot be scored at policy (3)" in result.sentence and "10003" in result.sentence
+    assert report(result.save("run"))
+    with pytest.raises(InputError, match="10003"):
+        timeline(run, **brittle(lambda *_: True))
+
+
+def test_probe_suggests_no_edit_of_a_site_that_feeds_nothing():
+    class Forked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.aside, self.out = nn.Linear(4, 8), nn.Linear(4, 2)
+
+        def forward(self, obs):
+            self.aside(obs)
+            return self.out(obs)
+
+    policy = HookedMesaPolicy(Forked(), head="clip")
+    result = probe(policy, targets=["obs:3"], layers=["net.aside"], env=task(), seeds=16)
+    assert result.cells["r2_test"].min() > 0.9 and not result.next_steps
 
 
 def test_an_sb3_checkpoint_whose_normaliser_is_nan_diverged():

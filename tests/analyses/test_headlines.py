@@ -90,7 +90,7 @@ def test_an_episode_without_a_score_costs_only_its_seed_and_is_named(reading):
 
 
 def test_a_patch_without_any_score_is_no_evidence():
-    assert "the rescue has no episode with a finite" in said(result(measured("audited", np.nan, 1)))
+    assert "the rescue fails or reaches NaN" in said(result(measured("audited", np.nan, 1)))
     assert "could not be compared" in said(result(measured("audited", 1, scale=np.nan)))
 
 

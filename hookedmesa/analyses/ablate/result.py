@@ -108,7 +108,7 @@ class AblationResult(Result):
         return {"baseline": self.baseline, "attribution_agreement": self.attribution_agreement}
 
     def _deed(self, row: Any) -> str:
-        place = "" if row["layer"].startswith("input") else f" of {row['layer']}"
+        place = "" if row["target"].startswith("channel") else f" of {row['layer']}"
         return DEEDS[row["method"]].format(row["target"] + place)
 
     @property

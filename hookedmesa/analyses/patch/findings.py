@@ -44,8 +44,9 @@ SETTLED_FROM = 0.8
 MOST_SIMULATED_SEEDS = 2048
 # Under this share of the gap, a sentence says "most".
 NEARLY_ALL = 0.9
+TOO_SLIGHT = "but by too little beside the spread between episodes to judge layers. Try diff."
 STATUS_WORDS = {
-    "fails": "has no episode with a finite score",
+    "fails": "fails or reaches NaN in too many episodes",
     "overshoots": "overshoots the donor",
     "moves away": "moves away from the donor",
     "unlike donor": "scores like the donor but does not act like it",
@@ -235,8 +236,10 @@ class PatchFindings:
 def no_gap_sentence(found: PatchFindings) -> str:
     readout = found.rules.readout
     first, second = amounts(*found.summary.baselines[readout][:2])
-    if found.measured and len(found.measured.seeds) - len(found.measured.failed(readout)) < 2:
-        return f"The two policies could not be compared: too few seeds have a finite {readout}."
+    if found.measured and np.isnan(found.summary.baselines[readout].first):
+        return f"The two policies could not be compared: no seed has a finite {readout}."
+    if found.measured and found.measured.has_slight_gap(readout):
+        return f"The two policies differ on {readout} ({first} and {second}), {TOO_SLIGHT}"
     sentence = (
         f"The two policies do not measurably differ on {readout} ({first} and {second}), so there "
         "is nothing to locate on these seeds."

@@ -281,9 +281,7 @@ def _draw_profile(found: PatchFindings) -> "Figure":
 def _draw_readouts(found: PatchFindings) -> "Figure":
     """Without a gap, shares of it would be noise, so this shows the readout itself."""
     summary, readout = found.summary, found.rules.readout
-    figure, (axes,) = canvas.panels(
-        title=f"{found.name}: no measurable gap in {readout} on these seeds"
-    )
+    figure, (axes,) = canvas.panels(title=f"{found.name}: no gap in {readout} to judge layers by")
     protocol = summary.protocols()[0] if found.profile is None else AUDITED
     means = summary.baselines[readout][:2]
     both_ways = found.sides, found.sides[::-1]

@@ -309,7 +309,9 @@ def probe(
             own = prober.ceiling_rows(agent)
         else:
             own = prober.policy_rows(agent, sites[agent])
-            tests = next_steps(position, own, prober.specs, prober.targets)
+            editable = {site.name for site in sites[agent] if site.feeds_action}
+            usable = [row for row in own if row["layer"] in editable]
+            tests = next_steps(position, usable, prober.specs, prober.targets)
             steps += tests if wanted else tests[:1]
         rows += [{"policy": names[position]} | row for row in own]
     return ProbeResult(describe_run(agents, trial, notes), pd.DataFrame(rows), tuple(steps))

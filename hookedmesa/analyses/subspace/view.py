@@ -3,12 +3,14 @@
 Each takes one protocol's rows: a subspace in a direction, with any `doubt` about its figure.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from hookedmesa.analyses.patch.findings import TOO_SLIGHT
 from hookedmesa.analyses.patch.view import COLOURS, no_evidence
 from hookedmesa.analyses.subspace.run import (
     CONTROLS,
@@ -43,6 +45,7 @@ class Shape:
         rank_for_variance: How many principal components hold 90% of the difference's variance.
         rank_for_patch: The lowest rank that was tried and reproduces the whole layer's effect.
         shortfall: Why patching the whole layer does not make it a locus, if it does not.
+        has_slight_gap: Whether the policies differ, though by too little for `has_gap`.
     """
 
     layer: str
@@ -51,6 +54,7 @@ class Shape:
     rank_for_variance: int
     rank_for_patch: int | None
     shortfall: str | None
+    has_slight_gap: bool
 
 
 def _rows(own: pd.DataFrame, kind: str, rank: int | None = None) -> pd.DataFrame:
@@ -67,6 +71,8 @@ def sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
     opening = f"At {shape.layer}"
     if protocol != AUDITED:
         opening += ", with recorded activations replayed"
+    if shape.has_slight_gap:
+        return f"The two policies differ on {own['readout'].iloc[0]}, {TOO_SLIGHT}"
     if not shape.has_gap:
         return (
             f"{opening}, there is nothing to find: on these seeds the two policies do not "
@@ -83,7 +89,9 @@ def sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
         kind, rank = chosen.sort_values("rank").iloc[-1][["subspace", "rank"]]
         found = f"patching {kind} (rank {rank})"
     else:
-        kind, weaker_way = fitted["subspace"].iloc[0], fitted.groupby("rank")["transfer"].min()
+        # A patch whose episodes fail has no figure, and is the worst.
+        weaker_way = fitted["transfer"].fillna(-math.inf).groupby(fitted["rank"]).min()
+        kind = fitted["subspace"].iloc[0]
         tried = f"tried ({listing(list(weaker_way.index), MOST_RANKS)})"
         name = "a learned subspace" if kind == LEARNED else "a subspace"
         rank = shape.rank_for_patch
@@ -181,7 +189,7 @@ def draw_ranks(everything: pd.DataFrame, shapes: dict[str, Shape]) -> "Figure":
         how = "live" if protocol == AUDITED else "replayed"
         title = f"Directions of {shape.layer}, from a {how} donor ({protocol})"
         if not shape.has_gap:
-            title += ": no measurable gap, so the shares are noise"
+            title += ": too little gap, so the shares are noise"
         axes.set(title=title, xlabel="number of directions (rank)", ylabel="gap moved")
         axes.axhline(0, color=GREY, linewidth=0.6)
         # A very wide interval may leave the picture, rather than flatten the curves.

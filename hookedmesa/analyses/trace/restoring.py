@@ -26,8 +26,7 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import MEMORY, OBSERVATION
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import Rows, mapped
-from hookedmesa.stats.bootstrap import has_gap
-from hookedmesa.stats.ratios import Estimate, mean_estimate, ratio_estimate
+from hookedmesa.stats.ratios import Estimate, differs, mean_estimate, ratio_estimate
 from hookedmesa.user_code import running
 
 # How a sentence says each method.
@@ -216,7 +215,7 @@ class Loss:
     def of(scored: Restorer, fitting: Restorer) -> "Loss":
         both = (scored, fitting)
         here, there = (mean_estimate(each.corrupted - each.clean) for each in both)
-        shown = all(has_gap(each.clean, each.corrupted) for each in both)
+        shown = all(differs(each.clean, each.corrupted) for each in both)
         means = float(scored.clean.mean()), float(scored.corrupted.mean())
         is_clear, direction = shown and here.value * there.value > 0, scored.trial.direction()
         is_loss = direction is not None and not (is_clear and direction * here.value > 0)

@@ -52,13 +52,10 @@ def _loss_text(found: Loss, corruption: object, readout: object) -> str:
     if found.is_clear:
         change = f"goes from {clean} to {corrupted}, a change of {_change(here)}"
         return f"With {corruption}, {readout} {change}."
-    remedy = "More seeds, another readout"
-    if min(here.low, there.low) > 0 or max(here.high, there.high) < 0:
-        remedy = "That is slight beside the readout and its spread. Another readout"
     return (
         f"With {corruption}, there is no clear {found.word} to trace: {readout} changes by "
         f"{_change(here)} from {clean}, and by {_change(there)} on the seeds of the search. "
-        f"{remedy} or a stronger corruption may show one."
+        "More seeds, another readout or a stronger corruption may show one."
     )
 
 

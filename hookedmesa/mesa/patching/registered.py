@@ -136,6 +136,8 @@ def shape_call(is_locus: bool, rank_for_variance: int, reproduced: Mapping[int, 
 def moved(summary: Summary, readout: str, cell: Cell) -> str:
     """What a replayed cell moves, with whichever other statistic keeps it from passing."""
     success = summary.cells[cell][readout]
+    if math.isnan(success.ratio):
+        return f"{DIRECTION_NAMES[cell.direction]} has no figure"
     share = share_with_interval(summary.transfer(cell, readout), "transfer")
     text = f"{DIRECTION_NAMES[cell.direction]} moves {share} of the gap"
     if success.ratio >= CLEARS and not clears(success):

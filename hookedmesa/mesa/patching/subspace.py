@@ -94,7 +94,8 @@ def judge(found: Subspaces, rules: Rules) -> tuple[list[dict[str, object]], Shap
     is_called = has_gap and any(each.kind == PCA for each in found.candidates)
     call = shape_call(not shortfall, for_variance, reproduced) if is_called else None
     fewest = min((rank for rank, works in reproduced.items() if works), default=None)
-    return rows, Shape(cells[0].layer, call, has_gap, for_variance, fewest, shortfall)
+    is_slight = found.runs[0].has_slight_gap(rules.readout)
+    return rows, Shape(cells[0].layer, call, has_gap, for_variance, fewest, shortfall, is_slight)
 
 
 def _doubt(row: Any) -> str:
