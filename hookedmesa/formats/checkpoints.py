@@ -16,7 +16,7 @@ MAX_FOLDER_DEPTH, MAX_ENTRIES = 4, 100_000
 _EXPORTS = (".onnx", ".pt2", ".jit")
 _SUFFIXES = (
     *(".zip", ".pt", ".pth", ".pt.tar", ".pth.tar", ".ckpt", ".safetensors"),
-    *(".cleanrl_model", ".policy.json"),
+    *("model.bin", ".cleanrl_model", ".policy.json"),
 )
 _NOT_A_POLICY = re.compile(
     r"(^|[_.-])(optim(izer)?|scheduler|(replay_?)?buffer|(vec_?)?normalizer?|rms|preprocessor)"
@@ -208,7 +208,7 @@ def _policy_files(folder: Path) -> list[Path]:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.") from error
     if len(entries) > MAX_ENTRIES:
         raise InputError(f"{folder} holds more than the limit of {MAX_ENTRIES:,} files.")
-    files = [path for path in entries if path.name.endswith(_SUFFIXES + _EXPORTS)]
+    files = [path for path in entries if path.name.lower().endswith(_SUFFIXES + _EXPORTS)]
     files = [path for path in files if path.is_file()]
     files = [path for path in files if not _NOT_A_POLICY.search(_stem(path))] or files
     # ML-Agents writes Name/Name-500.onnx, with the trainer's state beside it and a copy above.

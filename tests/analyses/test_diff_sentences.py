@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from hookedmesa import GymEnvironment, Pair, diff
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
-from hookedmesa.analyses.diff.confirm import Scored
+from hookedmesa.analyses.diff.confirm import Scored, telling_score
 from hookedmesa.analyses.diff.hybrids import Clause, Hybrids, Inputs, Parts, Rule, Schedule
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.wording import Wording
@@ -226,3 +226,8 @@ def test_an_episode_that_fails_costs_its_test_and_is_named(monkeypatch, kind, fr
     assert f"(seed {result.failed[0].seed})" in said(result)
     assert all(np.isfinite(s.value) for each in result.found for s in each.scores.values())
     assert DiffResult.from_json(result.to_dict()).failed == result.failed
+
+
+@pytest.mark.parametrize(("chance", "closed"), [(0.1, 0.15), (0.7, 0.8), (0.9, 0.97)])
+def test_a_place_must_hold_clearly_more_than_any_of_its_size(chance, closed):
+    assert closed < telling_score(chance) <= chance + 0.15

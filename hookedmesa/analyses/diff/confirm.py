@@ -17,13 +17,16 @@ RUNS = 4
 SMALLEST_EFFECT = 1e-3
 # Within this factor, two policies lose alike from an input, and two places hold the gap alike.
 ALIKE_WITHIN = 2
+# What a place that is most of the episode must add to chance, since nearly all holds nearly all.
+LEAST_LEAD = 0.1
 
 
 def telling_score(chance: float) -> float:
     """The part of the gap that a place must hold, where `chance` is what any place of its size
     would, for a step inside it to hold `ALIKE_WITHIN` times as much as a step outside."""
     chance = min(max(chance, 0.0), 1.0)
-    return ALIKE_WITHIN * chance / (1 + (ALIKE_WITHIN - 1) * chance)
+    score = ALIKE_WITHIN * chance / (1 + (ALIKE_WITHIN - 1) * chance)
+    return max(score, chance + LEAST_LEAD) if chance > 0.5 else score
 
 
 class Scored(Nominee[Candidate]):

@@ -175,7 +175,9 @@ class Visits:
         )
         self.drivers = np.repeat([0, 1], [own.shape[1], others.shape[1]])
         actions = torch.cat([own, others.flip(0)], dim=1).reshape(2, len(self.table), -1).cpu()
-        self.actions, self.discrete = actions.double().numpy(), not actions.is_floating_point()
+        # One agent may find no action in a state that only the other visits.
+        self.actions = np.nan_to_num(actions.double().numpy(), posinf=0, neginf=0)
+        self.discrete = not actions.is_floating_point()
         self.disagreement = disagreement(self.actions, self.discrete)
 
     def disagreement_by_part(self) -> Float[np.ndarray, "_part row"]:
