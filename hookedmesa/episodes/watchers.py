@@ -62,7 +62,8 @@ class Log(Watcher):
     def add(self, name: str, places: Int[np.ndarray, " row"], values: Any) -> None:
         """To the sums of the episodes at `places`, which rise."""
         self.sums[name] = self.total(name, int(places[-1]) + 1)
-        self.sums[name][places] += values
+        with np.errstate(invalid="ignore"):
+            self.sums[name][places] += values
 
     def total(self, name: str, episodes: int) -> Float[np.ndarray, " _place"]:
         """At least that many episodes' sums."""
