@@ -122,8 +122,8 @@ class Intervened(Composite):
 
     Example:
         >>> from hookedmesa import Live
-        >>> hand_over = Intervention("action", donor=Live(lambda obs: -obs[2:]),
-        ...                          when=lambda step: step.obs[:, 0] > 0.9)
+        >>> damp = Live(lambda obs: -obs[2:])
+        >>> hand_over = Intervention("action", donor=damp, when=lambda step: step.obs[:, 0] > 0.9)
         >>> Intervened(lambda obs: obs[2:], [hand_over], "swing, then damp").info.name
         'swing, then damp'
     """
