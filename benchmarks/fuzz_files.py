@@ -69,9 +69,11 @@ def _checkpoints() -> Iterator[Target]:
     yield Target("own.safetensors", "own.safetensors")
 
     statistics = {"mean": [1.0] * 6, "var": [2.0] * 6, "clip": 5}
-    np.savez("statistics.npz", **statistics)
-    Path("statistics.json").write_text(json.dumps(statistics))
-    for name in ("statistics.npz", "statistics.json"):
+    # Beside the other policies, these would stop their loads.
+    Path("apart").mkdir()
+    np.savez("apart/statistics.npz", **statistics)
+    Path("apart/statistics.json").write_text(json.dumps(statistics))
+    for name in ("apart/statistics.npz", "apart/statistics.json"):
         yield Target(name, "weights.pt", plain | {"normalizer": name})
 
     layers = [{"weight": each.weight.tolist(), "bias": each.bias.tolist()} for each in net[::2]]
