@@ -62,8 +62,8 @@ class ActionHead(nn.Module):
         self.has_bounds = low is not None or high is not None
         # Until it meets its environment, a `clip` that defers to it must leave actions alone.
         limit = np.inf if kind == "clip" and env_bounds and not unit_clip else 1
-        lows = torch.from_numpy(np.array(-limit if low is None else low, np.float32)).flatten()
-        highs = torch.from_numpy(np.array(limit if high is None else high, np.float32)).flatten()
+        ends = (-limit if low is None else low, limit if high is None else high)
+        lows, highs = (torch.tensor(np.asarray(end, np.float32)).flatten() for end in ends)
         scales = kind == "tanh" or unit_clip
         if not (lows <= highs).all() or (scales and not (highs - lows).isfinite().all()):
             raise InputError(f"Action bounds {lows.tolist()} to {highs.tolist()} are not usable.")
