@@ -6,6 +6,7 @@ not do, since they never reach what a good policy reaches.
 
 import logging
 import random
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
@@ -78,12 +79,14 @@ class Evidence(ActionLog):
     """Of one batch: each episode's marks, and if the environment is unknown, its actions too.
 
     Attributes:
-        draws_globally: Whether a step drew from a random stream that all episodes share.
+        draws: The steps during which a random stream that all episodes share moved.
+        beside_threads: Whether another thread, such as a Dask client's, may have moved it.
     """
 
     def __init__(self, is_known: bool) -> None:
         super().__init__()
-        self._is_known, self.draws_globally = is_known, False
+        self._is_known, self.beside_threads = is_known, False
+        self.draws: set[int] = set()
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         if not self._is_known:
@@ -91,7 +94,9 @@ class Evidence(ActionLog):
             self._streams = _global_streams()
 
     def after(self, step: Step, reward: Float[Tensor, " row"], batch: Batch) -> None:
-        self.draws_globally |= not self._is_known and _global_streams() != self._streams
+        if not self._is_known and _global_streams() != self._streams:
+            self.draws.add(len(self.entries) - 1)
+            self.beside_threads |= threading.active_count() > 1
         for name, values in _marks(batch, reward, not self._is_known).items():
             self.add(name, step.places.cpu().numpy(), values)
 
@@ -107,6 +112,23 @@ class Evidence(ActionLog):
             if np.isfinite(readouts["return"][row]):
                 marks |= {name: float(readouts[name][row]) for name in readouts.keys() - _COUNTED}
             yield Played(int(roster.seeds[row]), actions[places == roster.places[row]], marks)
+
+
+def _draws_globally(trial: Trial, roster: Roster, evidence: Evidence) -> bool:
+    """The environment's own draw, unlike another thread's, recurs on the same step."""
+    if not evidence.beside_threads:
+        return bool(evidence.draws)
+    places, actions = evidence.by_episode()
+    for place, seed in zip(roster.places, roster.seeds, strict=True):
+        with closing(start_batch(trial, [int(seed)])) as batch:
+            for number, action in enumerate(actions[places == place][: max(evidence.draws) + 1]):
+                before = _global_streams() if number in evidence.draws else None
+                _, ended = batch.step(action[None].to(trial.device))
+                if before is not None and _global_streams() != before:
+                    return True
+                if ended[0]:
+                    break
+    return False
 
 
 def _alone(trial: Trial, played: Played) -> Marks:
@@ -187,7 +209,7 @@ def check_batch(
 ) -> None:
     """Settle what the environment allows. Raises `RunAgainError` if the batch assumed more."""
     env, rows = trial.env, len(roster.places)
-    if evidence.draws_globally and rows > 1 and env.stepping.seconds:
+    if rows > 1 and env.stepping.seconds and _draws_globally(trial, roster, evidence):
         env.is_checked = False
         _run_one_at_a_time(env, "it draws from a global random stream, and not from self.np_random")
     samples = [] if env.stepping.is_known else list(evidence.samples(roster, readouts))

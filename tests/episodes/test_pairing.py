@@ -1,6 +1,7 @@
 """Environments as people write them: unseeded, on global streams, or refilling one buffer."""
 
 import random
+import threading
 import time
 from itertools import count
 from typing import ClassVar
@@ -266,7 +267,36 @@ def test_a_batch_that_loses_count_of_its_rows_is_named(monkeypatch):
         evaluate(POLICY, env=Plane(), seeds=8)
 
 
-def test_a_rare_draw_from_a_global_stream_is_seen():
+@pytest.fixture
+def another_thread():
+    stop = threading.Event()
+    threading.Thread(target=stop.wait).start()
+    yield
+    stop.set()
+
+
+@pytest.mark.usefixtures("another_thread")
+def test_another_threads_draw_is_not_laid_to_the_environment():
+    steps = count()
+
+    class Interrupted(Walk):
+        def step(self, action):
+            if next(steps) == 30:
+                thread = threading.Thread(target=random.random)
+                thread.start()
+                thread.join()
+            return super().step(action)
+
+    notes = evaluate(POLICY, env=Interrupted, seeds=range(12)).to_dict()["notes"]
+    assert next(steps) > 30
+    assert not any("one at a time" in note for note in notes)
+
+
+@pytest.mark.parametrize("has_threads", [False, True])
+def test_a_rare_draw_from_a_global_stream_is_seen(has_threads, request):
+    if has_threads:
+        request.getfixturevalue("another_thread")
+
     class Gusty(Walk):
         def reset(self, *, seed=None, options=None):
             np.random.seed(seed)
@@ -276,8 +306,9 @@ def test_a_rare_draw_from_a_global_stream_is_seen():
             self.state += np.random.normal() if self.np_random_seed == 5 else 0
             return super().step(action)
 
-    found = evaluate(POLICY, env=Gusty, seeds=range(12)).readouts["return"]
-    assert found[5] == pytest.approx(alone(Gusty, 5), abs=1e-5)
+    found = evaluate(POLICY, env=Gusty, seeds=range(12))
+    assert any("global random stream" in note for note in found.to_dict()["notes"])
+    assert found.readouts["return"][5] == pytest.approx(alone(Gusty, 5), abs=1e-5)
 
 
 def test_an_instance_that_closes_what_the_others_use():
