@@ -20,7 +20,10 @@ def csv_text(table: pd.DataFrame, float_format: str | None = None) -> str:
     """A text cell that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def as_text(value: object) -> object:
-        return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_START) else value
+        if not isinstance(value, str):
+            return value
+        text = value.encode(errors="backslashreplace").decode()
+        return f"'{text}" if text.startswith(_FORMULA_START) else text
 
     texts = table.select_dtypes(exclude=["number", "bool"])
     safe = table.assign(**{str(name): texts[name].map(as_text) for name in texts})

@@ -78,3 +78,7 @@ class PolicyInfo:
     action_space: Space[Any] | None = None
     environment: EnvironmentRecord | None = None
     head_unstated: bool = False
+
+    def __post_init__(self) -> None:
+        # A file's name need not be UTF-8, and pandas refuses such text if pyarrow is installed.
+        object.__setattr__(self, "name", str(self.name).encode(errors="backslashreplace").decode())

@@ -138,7 +138,7 @@ class Result(ABC):
     def _files(self) -> dict[str, bytes]:
         # A file name that is not UTF-8 is written with codes, as the terminal shows it.
         files = {
-            name: csv_text(table, self.float_format).encode(errors="backslashreplace")
+            name: csv_text(table, self.float_format).encode()
             for name, table in self.tables().items()
         }
         blocks = [*self.describe()]

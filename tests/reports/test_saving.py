@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from hookedmesa import InputError, report
+from hookedmesa import HookedMesaPolicy, InputError, report, save_policy
 from hookedmesa.files import SavedBeside, whole_file
 from hookedmesa.reports.canvas import band, bars, panels, span_at_least
 from hookedmesa.reports.document import Block, table
@@ -22,7 +22,7 @@ from hookedmesa.reports.manifest import check_output_folder, read_manifest
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import PolicyRecord, Run
 from hookedmesa.reports.viewer.scenes import Episode, Scene, Trace
-from tests.helpers import contents
+from tests.helpers import contents, random_policy
 
 FORKS = multiprocessing.get_context("fork")
 
@@ -40,7 +40,10 @@ class Plain(Result):
         if self.meeting:
             self.meeting.wait(60)
         values = {"v": [1, math.nan, math.inf], "v_low": -math.inf, "v_high": [2, None, math.inf]}
-        return {f"{n}.csv": pd.DataFrame({"policy": self.name, **values}) for n in range(2)}
+        return {
+            f"{n}.csv": pd.DataFrame({"policy": self.name, **values}, dtype=object)
+            for n in range(2)
+        }
 
     def describe(self):
         return [Block("lead", self.name), table("", ["policy"], [[self.name]])]
@@ -175,3 +178,9 @@ def test_what_cannot_be_drawn_costs_only_itself(broken, fault, kept, caplog):
     assert {path.stem for path in Path("run/reports").iterdir()} == kept | {"summary"}
     assert Path("run/0.csv").exists() and "the answer" in result._repr_html_()
     assert "could not be made" in page and "could not be made" in caplog.text
+
+
+def test_a_policy_is_named_in_text_that_any_table_holds():
+    file = os.fsdecode(b"caf\xe9.safetensors")
+    save_policy(random_policy((4, 8, 2)), file)
+    assert HookedMesaPolicy.from_pretrained(file).info.name == "caf\\udce9"
