@@ -26,7 +26,7 @@ COMMANDS = {
     "subspace": "subspace --protected {a} --collapsed {b} --ranks 1 --layer {layer}",
     "patch": "patch {a} {b} --no-explain",
     "diff": "diff {a} {b}",
-    "timeline": "timeline {a} {b}",
+    "timeline": "timeline {a} {b} --order given",
 }
 
 
