@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from hookedmesa.errors import InputError
+from hookedmesa.errors import InputError, encodable
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -22,7 +22,7 @@ def csv_text(table: pd.DataFrame, float_format: str | None = None) -> str:
     def as_text(value: object) -> object:
         if not isinstance(value, str):
             return value
-        text = value.encode(errors="backslashreplace").decode()
+        text = encodable(value)
         return f"'{text}" if text.startswith(_FORMULA_START) else text
 
     texts = table.select_dtypes(exclude=["number", "bool"])

@@ -59,6 +59,11 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def encodable(text: str) -> str:
+    """A file's name need not be UTF-8, and such text can be neither saved nor put in a table."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def check_count(name: str, value: int, lowest: int, highest: int) -> None:
     if not lowest <= value <= highest:
         raise InputError(f"{name} must be between {lowest:,} and {highest:,}, not {value:,}.")

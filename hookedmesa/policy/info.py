@@ -6,6 +6,8 @@ from typing import Any, Self
 
 from gymnasium import Space
 
+from hookedmesa.errors import encodable
+
 # A key of `PolicyInfo.training`: its framework divided any uint8 observation by 255.
 DIVIDES_BYTES = "divides_bytes"
 
@@ -80,5 +82,4 @@ class PolicyInfo:
     head_unstated: bool = False
 
     def __post_init__(self) -> None:
-        # A file's name need not be UTF-8, and pandas refuses such text if pyarrow is installed.
-        object.__setattr__(self, "name", str(self.name).encode(errors="backslashreplace").decode())
+        object.__setattr__(self, "name", encodable(str(self.name)))

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hookedmesa.errors import encodable
+
 
 def plain(value: object) -> Any:
     """`value` in JSON's own types. A table becomes its rows, and an undefined number None."""
@@ -21,7 +23,7 @@ def plain(value: object) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, str):
         # Bytes of a file's name that are not UTF-8 become codes, as in the tables.
-        return value.encode(errors="backslashreplace").decode()
+        return encodable(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if is_dataclass(value):
