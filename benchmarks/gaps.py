@@ -24,18 +24,11 @@ from benchmarks.gap_worlds import WORLDS
 from hookedmesa import Pair, diff
 from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import CARRIES, confirm
-from hookedmesa.analyses.diff.hybrids import (
-    Candidate,
-    Choices,
-    Clause,
-    Inputs,
-    Layers,
-    Parts,
-    Rule,
-)
+from hookedmesa.analyses.diff.hybrids import Candidate, Choices, Inputs, Layers, Parts
 from hookedmesa.analyses.diff.proposals import Proposer
 from hookedmesa.analyses.diff.wording import Wording
 from hookedmesa.analyses.pairs import prepare_pair
+from hookedmesa.analyses.rules import Clause, Rule
 from hookedmesa.episodes.rollout import record
 from hookedmesa.policy.variants import weighted_layers
 from hookedmesa.reports.json_text import plain

@@ -2,6 +2,8 @@ from .analyses.ablate.run import ablate as ablate
 from .analyses.diff.run import diff as diff
 from .analyses.evaluate import evaluate as evaluate
 from .analyses.export.run import export as export
+from .analyses.failures.monitor import Monitor as Monitor
+from .analyses.failures.monitor import load_monitor as load_monitor
 from .analyses.features.run import features as features
 from .analyses.inspect import inspect as inspect
 from .analyses.pairs import Pair as Pair
@@ -34,6 +36,7 @@ from .interventions.donors import Live as Live
 from .interventions.donors import Replay as Replay
 from .interventions.donors import Resample as Resample
 from .interventions.edits import Add as Add
+from .interventions.edits import Affine as Affine
 from .interventions.edits import InFeatures as InFeatures
 from .interventions.edits import Reconstruct as Reconstruct
 from .interventions.edits import Replace as Replace

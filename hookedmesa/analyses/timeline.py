@@ -13,8 +13,8 @@ from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.diff.comparison import DiffPlan, check_budget, seeds_from
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.run import diff_pair
-from hookedmesa.analyses.diff.visits import UserSignal
 from hookedmesa.analyses.pairs import Pair
+from hookedmesa.analyses.signals import UserSignal
 from hookedmesa.analyses.watch.replays import each_alone, typical_replays
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.sweep import baseline

@@ -63,6 +63,21 @@ _SAME_LAYOUT = (
 )
 
 
+# What people call the values that MuJoCo's models name by their joints.
+_SPOKEN = {
+    **dict.fromkeys(("root z position", "torso z"), "torso height"),
+    **dict.fromkeys(("root x velocity", "torso x velocity"), "forward speed"),
+    **dict.fromkeys(("root z velocity", "torso z velocity"), "vertical speed"),
+    "root y angle": "torso angle",
+    "root y angular velocity": "torso angular velocity",
+}
+
+
+def spoken(name: str) -> str:
+    """A channel's name in a sentence."""
+    return _SPOKEN.get(name, name)
+
+
 def _joint_names(model: Any) -> tuple[list[str], list[str]]:
     """Of a MuJoCo model's positions, and of its velocities."""
     positions, velocities = [], []

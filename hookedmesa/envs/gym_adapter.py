@@ -12,7 +12,14 @@ import torch
 
 from hookedmesa.envs import simulators
 from hookedmesa.envs.channels import checked_names, known_names
-from hookedmesa.envs.gym_batch import GymBatch, Readout, Setup, had_column, parse_info_readouts
+from hookedmesa.envs.gym_batch import (
+    GymBatch,
+    InfoReadout,
+    Readout,
+    Setup,
+    had_column,
+    parse_info_readouts,
+)
 from hookedmesa.envs.plan import EnvRequest, Plan
 from hookedmesa.envs.protocol import (
     Batch,
@@ -104,12 +111,22 @@ class GymEnvironment(Environment):
         if not isinstance(source, Plan):
             request = EnvRequest.of(source, env_kwargs, wrappers, frame_stack)
             source = Plan(request, request.source or "")
-        self._functions = dict(readouts or {})
-        entries = parse_info_readouts(info_readouts)
+        self._read(readouts or {}, parse_info_readouts(info_readouts))
+        self._follow(source, max_steps, channels)
+
+    def _read(self, functions: Mapping[str, Readout], entries: Mapping[str, InfoReadout]) -> None:
+        self._functions = dict(functions)
         self._entries = {name: e for name, e in entries.items() if name not in self._functions}
         _check_readout_names([*self._entries, *self._functions])
         self.judged = ("return", "steps", *self._entries, *self._functions)
-        self._follow(source, max_steps, channels)
+
+    def also_reading(
+        self, functions: Mapping[str, Readout], entries: Mapping[str, InfoReadout]
+    ) -> "GymEnvironment":
+        """The same, with more readouts."""
+        other = copy.copy(self)
+        other._read({**self._functions, **functions}, {**self._entries, **entries})
+        return other
 
     def _follow(self, plan: Plan, max_steps: int | None, channels: Sequence[str] | None) -> None:
         self._plan, self._given = plan, (max_steps, channels)
@@ -123,6 +140,8 @@ class GymEnvironment(Environment):
             self._limits, self.channel_names = _time_limits(sample), known_names(sample)
             self._simulator = type(sample.unwrapped).__module__.partition(".")[0]
             family = simulators.family_of(sample)
+            self.task = type(sample.unwrapped).__name__ if family else ""
+            self.task = "MiniGrid" if family == "minigrid." else self.task
         if channels is not None:
             self.channel_names = checked_names(channels, observation_shapes(self))
         usable = bool(array_spaces(self.observation_space))

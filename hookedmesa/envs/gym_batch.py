@@ -130,7 +130,7 @@ class GymEpisode:
         self.setup, self.seed, self.env = setup, seed, setup.simulators.take()
         with user_code.running(f"The reset on seed {seed}"):
             self.obs, self.info = snapshot(self.env.reset(seed=seed))
-        self.running, self.steps = True, 0
+        self.running, self.steps, self.timed_out = True, 0, False
         self.found: dict[str, list[Any]] = {key: [] for key in setup.keys}
         self.past = Trajectory([self.obs])
         self.replays = bool(setup.simulators.family) and not setup.simulators.restores(self.env)
@@ -162,6 +162,7 @@ class GymEpisode:
             self.past.rewards.append(reward)
             self.past.infos.append(self.info)
         if terminated or truncated or self.steps == self.setup.cap:
+            self.timed_out = not terminated
             self._end()
         return reward
 
@@ -228,6 +229,9 @@ class GymBatch(Batch):
 
     def infos(self) -> Sequence[Info]:
         return [episode.info for episode in self._episodes]
+
+    def timed_out(self) -> Bool[Tensor, " row"]:
+        return torch.tensor([episode.timed_out for episode in self._episodes])
 
     def masks(self) -> Bool[Tensor, "row output"]:
         return torch.from_numpy(np.array([np.hstack(e.mask()) for e in self._episodes], bool))

@@ -37,7 +37,7 @@ class Batch(ABC):
 
     @abstractmethod
     def observe(self) -> Rows:
-        """What each row sees now: an array, or a dict of them."""
+        """What each row sees now, also after its last step: an array, or a dict of them."""
 
     @abstractmethod
     def step(self, action: Shaped[Tensor, "row ..."]) -> Stepped:
@@ -50,6 +50,10 @@ class Batch(ABC):
     def readouts(self) -> dict[str, Shaped[Tensor, " row"]]:
         """Numbers beside `return` and `steps`, by name. Each row's are read when it ends."""
         return {}
+
+    def timed_out(self) -> Bool[Tensor, " row"] | None:
+        """Whether each row that has ended ran out of time. By default, if it took `max_steps`."""
+        return None
 
     def infos(self) -> Sequence[Info] | None:
         """The `info` that came with each row's current observation."""
@@ -173,6 +177,8 @@ class Environment(ABC):
 
     # 1 for each readout on which more is known to be better, and -1 for less.
     directions: Mapping[str, int] = {"return": 1, "success": 1, "is_success": 1}
+    # The class of its simulator, if that is one of the known ones.
+    task: str = ""
     stepping: Stepping = Stepping()
     judging: Judging = Judging()
     # What a reader of the results should know, and whether a seed and actions give one episode.

@@ -66,10 +66,12 @@ class Moment:
     Attributes:
         seed: The episode's.
         actions: Those that were sent before it.
+        cut: The most steps that a branch from it takes, counted from the episode's start.
     """
 
     seed: int
     actions: Shaped[Tensor, "_step ..."]
+    cut: int | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -25,8 +25,8 @@ from hookedmesa.episodes.runner import (
 )
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
-from hookedmesa.interventions.donors import Live
-from hookedmesa.interventions.edits import Replace, UnitEdit
+from hookedmesa.interventions.donors import Constant, Live
+from hookedmesa.interventions.edits import Affine, Replace, UnitEdit
 from hookedmesa.interventions.intervention import (
     Agent,
     Decider,
@@ -73,10 +73,11 @@ class _Span:
     """Neighbouring arms whose interventions can be applied in one call.
 
     Attributes:
-        own: Each arm's. They are one object, or differ only in their units or their `when`.
+        own: Each arm's. They are one object, or differ only in their numbers or their `when`.
         first: The first arm's position.
         counts: Whether it counts for `EDITED`.
         units: Which each arm replaces, if they differ.
+        affine: Their gains and offsets, with an axis for the arm in front, if they differ.
         decide: Their `when`, if they differ.
     """
 
@@ -85,24 +86,35 @@ class _Span:
     first: int
     counts: bool
     units: Bool[Tensor, "arm unit"] | None = None
+    affine: Affine | None = None
     decide: Decider | None = None
 
     def takes(self, other: Intervention) -> bool:
         mine = self.own[0]
         is_live = type(mine.donor) is Live and mine.donor == other.donor
-        if mine is other or mine.site != other.site or not (is_live or mine.donor is other.donor):
+        a, b = mine.edit, other.edit
+        is_affine = type(a) is Affine and type(b) is Affine and a.bounds is b.bounds
+        is_affine = is_affine and type(mine.donor) is type(other.donor) is Constant
+        is_alike = is_live or is_affine or mine.donor is other.donor
+        if mine is other or mine.site != other.site or not is_alike:
             return mine is other
         joint = isinstance(mine.when, JointCondition) and type(mine.when) is type(other.when)
-        replaces = type(mine.edit) is Replace and type(other.edit) is Replace
         return (
-            replaces
+            (is_affine or (type(a) is Replace and type(b) is Replace))
             and mine.replaces_all == other.replaces_all
             and (joint or mine.when is other.when)
         )
 
     def finish(self) -> None:
         mine = self.own[0]
-        if not mine.replaces_all and any(each.edit is not mine.edit for each in self.own):
+        edits: list[Any] = [each.edit for each in self.own]
+        differ = any(each is not mine.edit for each in edits)
+        if differ and type(mine.edit) is Affine:
+            last = torch.empty(1, *self.site.shape).movedim(self.site.unit_axis, -1)[0]
+            gains = torch.stack([each.gain.expand_as(last) for each in edits])
+            offsets = torch.stack([each.offset.expand_as(last) for each in edits])
+            self.affine = Affine(gains, offsets, mine.edit.bounds)
+        elif differ and not mine.replaces_all:
             none = torch.zeros(self.site.units, dtype=torch.bool)
             self.units = torch.stack([each.edit(none, ~none) for each in self.own])
         if isinstance(mine.when, JointCondition):
@@ -266,17 +278,24 @@ class _Intervening(Runner):
             edits |= {i: _Edit(*active[i], part) for i, part in zip(group, parts, strict=True)}
         return [edits[index] for index in range(len(active))]
 
+    def _own(self, span: _Span, rows: RowIndex) -> Int[Tensor, " chosen"]:
+        """Which of the span's arms each of the rows belongs to."""
+        arms = torch.from_numpy(self._arms)[rows if isinstance(rows, slice) else rows.cpu()]
+        return arms - span.first
+
     def _apply(self, edits: list[_Edit], acted: Tensor | None, value: Values) -> Values:
         edited = value.clone()
         for span, rows, donated in edits:
             each, before = span.own[0], edited[rows]
             given = _cast(span.site.name, donated, value.dtype)
+            if span.affine is not None:
+                own, (gains, offsets, bounds) = self._own(span, rows), vars(span.affine).values()
+                each = replace(each, edit=Affine(gains[own], offsets[own], bounds))
             if span.units is not None:
-                arms = torch.from_numpy(self._arms)[rows if isinstance(rows, slice) else rows.cpu()]
-                chosen = span.units[arms - span.first].to(value.device)
+                chosen = span.units[self._own(span, rows)].to(value.device)
                 after = given.where(per_unit(span.site, chosen), before)
             else:
-                with nullcontext() if type(each.edit) is Replace else self._rounding:
+                with nullcontext() if type(each.edit) in (Replace, Affine) else self._rounding:
                     after = each.apply(span.site, before, given)
             # An edit that is a function decides for itself where it acts.
             if acted is not None and span.counts and not isinstance(each.edit, UnitEdit):

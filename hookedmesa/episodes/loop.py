@@ -5,11 +5,12 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from hookedmesa.envs.protocol import FAILURE, Batch
@@ -21,7 +22,7 @@ from hookedmesa.episodes.watchers import Watcher
 from hookedmesa.errors import InputError, NotFiniteError
 from hookedmesa.policy.hooks import HookList
 from hookedmesa.policy.step import NO_CHOICE, Step, current_step
-from hookedmesa.policy.trees import leaves, mapped
+from hookedmesa.policy.trees import Rows, leaves, mapped
 
 # Looking at which rows have finished makes the host wait for an accelerator, so it is done rarely.
 STEPS_BETWEEN_CHECKS = {"cpu": 1, "cuda": 25}
@@ -160,6 +161,19 @@ class _Agents:
             watcher.after(step, reward, batch)
 
 
+def _cuts(task: Task) -> Int[Tensor, " place"] | None:
+    """The step at which each place's episode is cut, from the batch's first place on."""
+    places, trial = task.episodes.places, task.runners.trial
+    if not (cut := {place: each.cut for place, each in task.moments.items() if each.cut}):
+        return None
+    steps = [cut.get(place, trial.env.max_steps) for place in range(places[0], places[-1] + 1)]
+    return torch.tensor(steps, device=trial.device)
+
+
+def _rows_of(rows: Int[Tensor, " kept"], part: Values) -> Shaped[Tensor, "kept ..."]:
+    return part[rows.to(part.device)]
+
+
 def run_batch(task: Task, advance: Advance) -> Readouts:
     """The readouts of its episodes."""
     trial, roster, agents = task.runners.trial, task.episodes, _Agents(task)
@@ -169,10 +183,13 @@ def run_batch(task: Task, advance: Advance) -> Readouts:
     running = torch.ones(started, dtype=torch.bool, device=device)
     totals = torch.zeros(started, dtype=torch.float64, device=device)
     readouts: Readouts = defaultdict(lambda: np.empty(started))
+    sees_last, cuts = any(each.sees_last for each in task.watchers), _cuts(task)
+    seen: Rows | None = None
 
     with closing(start_batch(trial, roster.seeds.tolist(), bool(task.moments))) as batch:
         for number in range(env.max_steps):
-            obs, masks = batch.observe(), batch.masks() if agents.needs_masks else None
+            obs, seen = batch.observe() if seen is None else seen, None
+            masks = batch.masks() if agents.needs_masks else None
             if device.type != "cpu":
                 obs, masks = mapped(lambda tensor: tensor.to(device), (obs, masks))
             step = Step(number, rows, seeds, obs, running, arms, places, batch.infos(), masks)
@@ -188,6 +205,8 @@ def run_batch(task: Task, advance: Advance) -> Readouts:
                 reward, ended = reward.to(device), ended.to(device)
             agents.after(step, move.action, reward, batch)
             totals, running = totals + reward, ~ended
+            if cuts is not None:
+                running = running & (cuts[places - int(roster.places[0])] > number + 1)
             advance(started)
 
             is_last = number + 1 == env.max_steps
@@ -204,10 +223,14 @@ def run_batch(task: Task, advance: Advance) -> Readouts:
                 present = roster.places.searchsorted(places.cpu().numpy())
                 for name, values in found.items():
                     readouts[name][present] = values.cpu().numpy()
-                kept = running.nonzero()[:, 0]
+                kept, done = running.nonzero()[:, 0], (~running | is_last).nonzero()[:, 0]
+                seen = batch.observe() if sees_last else None
+                for watcher in task.watchers:
+                    watcher.ended(step, done, reward, seen, batch)
                 if is_last or not len(kept):
                     break
                 batch.keep(kept)
+                seen = mapped(partial(_rows_of, kept), seen)
                 places, arms, rows, seeds = places[kept], arms[kept], rows[kept], seeds[kept]
                 totals, running = totals[kept], running[kept]
     for runner in task.runners.controllers:

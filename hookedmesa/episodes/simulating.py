@@ -37,6 +37,9 @@ class _Through(Batch):
     def masks(self) -> Bool[Tensor, "row output"] | None:
         return None if (masks := self._inner.masks()) is None else self._given("masks", masks)
 
+    def timed_out(self) -> Bool[Tensor, " row"] | None:
+        return None if (late := self._inner.timed_out()) is None else self._given("timed_out", late)
+
     def close(self) -> None:
         self._inner.close()
 

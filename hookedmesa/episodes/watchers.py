@@ -14,7 +14,7 @@ from hookedmesa.envs.protocol import Batch
 from hookedmesa.episodes.runner import Move
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import Tree, concatenated, leaves, take
+from hookedmesa.policy.trees import Rows, Tree, concatenated, leaves, take
 
 
 class Watcher:
@@ -25,18 +25,30 @@ class Watcher:
         followers: Agents that see every step and do not act, whose moves it wants too.
         follows_critics: Whether their memory must include that of their critics.
         stride: How many steps apart it looks. Its followers then have no memory.
+        sees_last: Whether `ended` is to be given the observations after the last steps.
     """
 
     sites: Sequence[str] = ()
     followers: Sequence[Agent] = ()
     follows_critics: bool = False
     stride: int = 1
+    sees_last: bool = False
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         """The environment has not yet been sent the action."""
 
     def after(self, step: Step, reward: Float[Tensor, " row"], batch: Batch) -> None:
         """It has."""
+
+    def ended(
+        self,
+        step: Step,
+        rows: Int[Tensor, " ended"],
+        reward: Float[Tensor, " row"],
+        seen: Rows | None,
+        batch: Batch,
+    ) -> None:
+        """That was the last step of these rows. `seen` is what every row observes after it."""
 
 
 class Log(Watcher):

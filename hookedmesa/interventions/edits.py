@@ -86,6 +86,37 @@ class Add(UnitEdit):
 
 
 @dataclass(frozen=True)
+class Affine(UnitEdit):
+    """Multiply by a gain, and add an offset. It needs no donor.
+
+    Args:
+        gain: One number for each unit, or for each value, with the units last.
+        offset: Likewise.
+        bounds: The lowest and the highest result.
+
+    Example:
+        >>> Affine(torch.tensor([1.0, 2.0]), torch.tensor([0.5, 0.0]))(torch.ones(2), torch.ones(2))
+        tensor([1.5000, 2.0000])
+    """
+
+    gain: Float[Tensor, "..."]
+    offset: Float[Tensor, "..."]
+    bounds: tuple[Float[Tensor, "..."], Float[Tensor, "..."]] | None = None
+
+    def __call__(self, value: Values, donated: Values) -> Values:
+        for part in (self.gain, self.offset):
+            if part.shape != value.shape[value.ndim - part.ndim :]:
+                raise InputError(
+                    f"The gain and the offset must fit a site of shape {tuple(value.shape[1:])}, "
+                    f"and one has shape {tuple(part.shape)}."
+                )
+        if not value.is_floating_point():
+            raise InputError("Whole numbers cannot take a gain or an offset.")
+        edited = value * self.gain.to(value) + self.offset.to(value)
+        return edited if self.bounds is None else edited.clamp(*(b.to(value) for b in self.bounds))
+
+
+@dataclass(frozen=True)
 class InFeatures(UnitEdit):
     """Encode the site, edit the coordinates, and decode the change. What they miss is kept.
 

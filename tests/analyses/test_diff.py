@@ -9,10 +9,11 @@ from torch import nn
 from hookedmesa import Gaussian, HookedMesaPolicy, InputError, Pair, diff, evaluate, rollout
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import confirm
-from hookedmesa.analyses.diff.hybrids import Clause, Inputs, Rule, Schedule
+from hookedmesa.analyses.diff.hybrids import Inputs, Schedule
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.search import Search
 from hookedmesa.analyses.pairs import prepare_pair
+from hookedmesa.analyses.rules import Clause, Rule
 from hookedmesa.policy.info import PolicyInfo
 from tests.analyses.gap_kit import QUICK, STEPS, Echo, Lit, Pick, chain, task, written, wrong_where
 from tests.helpers import normal

@@ -11,10 +11,11 @@ from gymnasium import spaces
 from hookedmesa import GymEnvironment, Pair, diff
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import Scored, telling_score
-from hookedmesa.analyses.diff.hybrids import Clause, Hybrids, Inputs, Parts, Rule, Schedule
+from hookedmesa.analyses.diff.hybrids import Hybrids, Inputs, Parts, Schedule
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.wording import Wording
 from hookedmesa.analyses.pairs import prepare_pair
+from hookedmesa.analyses.rules import Clause, Rule
 from hookedmesa.analyses.search import Outcome
 from tests.analyses.gap_kit import QUICK, STEPS, Echo, task, written, wrong_where
 

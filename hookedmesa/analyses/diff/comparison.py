@@ -8,8 +8,9 @@ from itertools import count, islice
 import numpy as np
 
 from hookedmesa.analyses.diff.hybrids import Both, Budget, Hybrids
-from hookedmesa.analyses.diff.visits import Signals, Survey, UserSignal, Visits
+from hookedmesa.analyses.diff.visits import Survey, Visits
 from hookedmesa.analyses.pairs import Pair
+from hookedmesa.analyses.signals import Signals, UserSignal
 from hookedmesa.envs.record import Readouts, join_readouts
 from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import DEFAULT_SEEDS, FIRST_FIT_SEED, MAX_SEED, Trial

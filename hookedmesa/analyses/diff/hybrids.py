@@ -10,7 +10,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from hookedmesa.analyses.diff.visits import Sides, Signals, Table, Visits
+from hookedmesa.analyses.diff.visits import Sides, Visits
+from hookedmesa.analyses.rules import Rule, Where
 from hookedmesa.envs.observed import is_image
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.envs.record import Readouts
@@ -37,40 +38,6 @@ from hookedmesa.policy.variants import weighted_layers, with_weights
 
 Both = Float[np.ndarray, "2 seed"]
 _SCHEDULE_STREAM = 2
-
-
-class Clause(NamedTuple):
-    column: int
-    below: bool
-    threshold: float
-
-    def holds(self, table: Table) -> Bool[np.ndarray, " row"]:
-        return np.asarray((table[:, self.column] < self.threshold) == self.below)
-
-    def flipped(self) -> "Clause":
-        return self._replace(below=not self.below)
-
-
-@dataclass(frozen=True)
-class Rule:
-    """One or two thresholds, all of which hold."""
-
-    clauses: tuple[Clause, ...]
-
-    @classmethod
-    def of(cls, *clauses: Clause) -> Self:
-        return cls(tuple(sorted(clauses)))
-
-    @property
-    def columns(self) -> frozenset[int]:
-        return frozenset(clause.column for clause in self.clauses)
-
-    def holds(self, table: Table) -> Bool[np.ndarray, " row"]:
-        return np.asarray(self.clauses[0].holds(table) & self.clauses[-1].holds(table))
-
-    def complement(self) -> Self | None:
-        """The rule that holds wherever this one does not, if it can be written."""
-        return self.of(self.clauses[0].flipped()) if len(self.clauses) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -135,31 +102,6 @@ class Schedule(NamedTuple):
 
     rescue: Bool[np.ndarray, " _rescue_step"]
     broken: Bool[np.ndarray, " _break_step"]
-
-
-@dataclass(frozen=True, eq=False)
-class Where(JointCondition):
-    """The `when` of a rule, or of all other steps."""
-
-    rule: Rule
-    signals: Signals
-    inside: bool
-
-    @classmethod
-    def together(cls, conditions: Sequence[Self]) -> Decider:
-        if len({id(each.signals) for each in conditions}) > 1:
-            return lambda step, which: np.choose(which, [each(step) for each in conditions])
-        ends = np.array([[each.rule.clauses[0], each.rule.clauses[-1]] for each in conditions])
-        columns, below, thresholds = ends[..., 0].astype(int), ends[..., 1] > 0, ends[..., 2]
-        wanted, inside = set(columns.ravel().tolist()), np.array([e.inside for e in conditions])
-
-        def decide(step: Step, which: np.ndarray) -> np.ndarray:
-            table = conditions[0].signals.table(step, wanted)
-            values = table[np.arange(len(which))[:, None], columns[which]]
-            holds = ((values < thresholds[which]) == below[which]).all(axis=1)
-            return np.asarray(holds == inside[which])
-
-        return decide
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,11 @@ from jaxtyping import Int
 from hookedmesa.analyses.common import pictures_of
 from hookedmesa.analyses.diff.comparison import Comparison
 from hookedmesa.analyses.diff.confirm import Scored
-from hookedmesa.analyses.diff.hybrids import Both, Candidate, Choices, Inputs, Layers, Parts, Rule
+from hookedmesa.analyses.diff.hybrids import Both, Candidate, Choices, Inputs, Layers, Parts
 from hookedmesa.analyses.diff.result import Finding
-from hookedmesa.analyses.diff.visits import Signals
 from hookedmesa.analyses.diff.wording import Wording
+from hookedmesa.analyses.rules import Rule
+from hookedmesa.analyses.signals import Signals
 from hookedmesa.analyses.watch.playback import ShownAgent
 from hookedmesa.analyses.watch.replays import (
     Replays,

@@ -11,7 +11,7 @@ import numpy as np
 from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, check_budget, comparing
 from hookedmesa.analyses.diff.confirm import CARRIES, RUNS, confirm, telling_score
-from hookedmesa.analyses.diff.hybrids import Inputs, Rule, swappable_layers
+from hookedmesa.analyses.diff.hybrids import Inputs, swappable_layers
 from hookedmesa.analyses.diff.pictures import (
     plot_disagreement,
     plot_finding,
@@ -23,9 +23,11 @@ from hookedmesa.analyses.diff.pictures import (
 from hookedmesa.analyses.diff.proposals import Proposer
 from hookedmesa.analyses.diff.result import DiffResult, Finding, Spent
 from hookedmesa.analyses.diff.search import Search, hand_over_merit
-from hookedmesa.analyses.diff.visits import Signals, Survey, UserSignal, Visits, disagreement
+from hookedmesa.analyses.diff.visits import Survey, Visits, disagreement
 from hookedmesa.analyses.diff.wording import Wording, description, last_takeover, likeness
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
+from hookedmesa.analyses.rules import Rule
+from hookedmesa.analyses.signals import Signals, UserSignal
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions

@@ -20,11 +20,11 @@ from hookedmesa.analyses.diff.hybrids import (
     Inputs,
     Layers,
     Parts,
-    Rule,
     Runs,
     seed_effects,
 )
 from hookedmesa.analyses.diff.proposals import Proposer, in_turn
+from hookedmesa.analyses.rules import Rule
 from hookedmesa.analyses.search import Race, Racing, Scores
 from hookedmesa.interventions.intervention import members
 from hookedmesa.stats.ratios import t_statistic

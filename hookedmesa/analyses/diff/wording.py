@@ -11,10 +11,11 @@ from jaxtyping import Shaped
 
 from hookedmesa.analyses.diff.comparison import Comparison
 from hookedmesa.analyses.diff.confirm import CARRIES, SMALLEST_EFFECT, Scored
-from hookedmesa.analyses.diff.hybrids import Candidate, Choices, Inputs, Layers, Parts, Rule
+from hookedmesa.analyses.diff.hybrids import Candidate, Choices, Inputs, Layers, Parts
 from hookedmesa.analyses.diff.result import Call, Failure, Finding, Kind
 from hookedmesa.analyses.diff.search import Search
 from hookedmesa.analyses.diff.visits import Visits, disagreement
+from hookedmesa.analyses.rules import Rule
 from hookedmesa.analyses.search import first_failure
 from hookedmesa.errors import option
 from hookedmesa.reports.document import amounts, listing, percent
@@ -82,17 +83,12 @@ class Wording:
         return Phrase("time", span, f"in {span}", deed, {"steps": [first, end - 1]})
 
     def _region(self, rule: Rule) -> Phrase:
-        labels, channels = self.visits.signals.labels, self.visits.signals.channels
-        clauses, texts = [], []
-        for column, below, threshold in rule.clauses:
-            label, op = labels[column], "<" if below else ">="
-            is_channel = column < len(channels)
-            named = {"channel": channels[column], "label": label} if is_channel else {"name": label}
-            clauses.append(named | {"op": op, "threshold": threshold})
-            texts.append(f"{label} {op} {threshold:.10g}")
+        clauses, texts = rule.to_json(self.visits.signals), []
+        for clause, (column, below, threshold) in zip(clauses, rule.clauses, strict=True):
+            texts.append(f"{self.visits.signals.labels[column]} {clause['op']} {threshold:.10g}")
             # NaN is below no threshold, so it falls on the other side.
             if not below and np.isnan(self.visits.table[:, column]).any():
-                clauses[-1]["or_nan"] = True
+                clause["or_nan"] = True
                 texts[-1] += " (or NaN)"
         text, deed = " and ".join(texts), "letting {other} act just there"
         return Phrase("region", text, f"where {text}", deed, {"rule": clauses})

@@ -8,7 +8,6 @@ from typing import Unpack
 
 from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.diff.comparison import DiffPlan, check_budget
-from hookedmesa.analyses.diff.visits import UserSignal
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.analyses.patch.run import (
     PatchPlan,
@@ -20,6 +19,7 @@ from hookedmesa.analyses.patch.run import (
     whole,
     with_explanation,
 )
+from hookedmesa.analyses.signals import UserSignal
 from hookedmesa.episodes.sweep import check_pairing
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name

@@ -1,0 +1,1 @@
+"""`failures`: how one policy fails, and a warning before it does."""

@@ -1,0 +1,242 @@
+"""What counts as a failure: the user's word, or what is known of the task, or the scores."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import special
+
+from hookedmesa import user_code
+from hookedmesa.envs.gym_adapter import GymEnvironment
+from hookedmesa.envs.gym_batch import Trajectory, info_entry, parse_info_readouts
+from hookedmesa.envs.recorded import RecordedObservations
+from hookedmesa.episodes.endings import Endings
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.reports.document import amounts, listing
+
+# `return < 100`, `crashed`, `not is_success`, `module:callable`, or a function of one episode.
+FailureSource = str | Callable[[Trajectory], object] | None
+Failed = Bool[np.ndarray, " episode"]
+
+FAILED, SUCCESS = "failed", ("is_success", "success")
+_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+_COMPARISONS |= {"<": operator.lt, ">": operator.gt}
+# A last reward is a penalty or a bonus from this many times the size of an ordinary one.
+STANDS_OUT = 5
+# A way of ending is clearly worse if its episodes lose this share of their pairings with another's.
+CLEARLY_WORSE, CHANCE = 0.8, 0.02
+_WAYS = ("at the time limit", "early, with a penalty", "early, with a bonus", "early")
+_LATE, _PENALTY, _BONUS, _EARLY = range(4)
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """
+    Attributes:
+        verb: What a failing policy does, such as `falls`.
+        meaning: Which episodes count, and why, in a sentence.
+        test: Whether each episode failed.
+        at_once: Whether a failure ends its episode, so that one which goes on has not failed.
+    """
+
+    verb: str
+    meaning: str
+    source: Literal["user", "task", "scores"]
+    test: Callable[[Endings], Failed]
+    at_once: bool = False
+
+    def failed(self, endings: Endings) -> Failed:
+        return np.asarray(self.test(endings), bool)
+
+    def to_json(self) -> dict[str, object]:
+        return {"source": self.source, "meaning": self.meaning}
+
+
+def _number(endings: Endings, name: str) -> Float[np.ndarray, " episode"]:
+    """A readout, or else an entry of the last `info`, which is NaN where it is missing."""
+    if name in endings.readouts:
+        return endings.readouts[name]
+    found = [info_entry(info, name) for info in endings.last.infos or ()]
+    return np.array([np.nan if each is None else float(np.mean(each)) for each in found])
+
+
+def _compared(name: str, comparison: str, level: float, endings: Endings) -> Failed:
+    values = _number(endings, name)
+    if np.isnan(values).all() and name not in endings.readouts:
+        raise unknown_name("readout or last entry of info", name, endings.readouts)
+    return np.asarray(_COMPARISONS[comparison](np.nan_to_num(values), level))
+
+
+def _verdict_of(function: Callable[[Trajectory], object], episode: Trajectory) -> float:
+    said = function(episode)
+    if not isinstance(said, bool | np.bool_) and not (np.isscalar(said) and said in (0, 1)):
+        raise InputError(f"A failure's function must give true or false, and gave {said!r:.60}.")
+    return float(bool(said))
+
+
+def _parsed(text: str, trial: Trial) -> tuple[str, str, float]:
+    """A name, a comparison and a number."""
+    found = re.fullmatch(r"(not\s+)?([^<>=!]+?)\s*(?:(<=|>=|==|!=|<|>)\s*(\S+))?", text.strip())
+    try:
+        if found and found[3] and not found[1] and np.isfinite(float(found[4])):
+            return found[2], found[3], float(found[4])
+    except ValueError:
+        pass
+    if not found or found[3]:
+        raise InputError(
+            f"{option('failure').rstrip('=')} takes a test such as 'return<100', an entry of info "
+            f"such as crashed or 'not is_success', or module:callable. It was given {text!r}."
+        )
+    if found[1] or found[2] in SUCCESS:
+        return found[2], "==", 0.0
+    if found[2] in ("return", "steps"):
+        raise InputError(f"Say which {found[2]} is a failure, such as '{found[2]}<100'.")
+    is_entry = isinstance(trial.env, GymEnvironment) and found[2] not in trial.env.judged
+    return found[2] + (":max" if is_entry and ":" not in found[2] else ""), "!=", 0.0
+
+
+def users_criterion(trial: Trial, failure: FailureSource) -> tuple[Trial, Criterion | None]:
+    """The trial gains any readout that it takes."""
+    env, told = trial.env, "as you asked"
+    if failure is None:
+        return trial, None
+    if isinstance(env, RecordedObservations):
+        raise InputError(f"A recording shows no failures. Pass {option('env', 'ID')}.")
+    is_summary = isinstance(failure, str) and re.search(r":(last|sum|mean|min|max)$", failure)
+    if callable(failure) or (user_code.is_reference(str(failure)) and not is_summary):
+        function = failure if callable(failure) else user_code.resolve(failure)
+        if not isinstance(env, GymEnvironment):
+            raise InputError("A function of the episode needs Gymnasium. Name a readout instead.")
+        env = env.also_reading({FAILED: partial(_verdict_of, function)}, {})
+        meaning = f"A failure is whatever {getattr(function, '__name__', 'your function')} says."
+        test = partial(_compared, FAILED, "!=", 0.0)
+        return replace(trial, env=env), Criterion("fails", meaning, "user", test)
+    if not isinstance(failure, str):
+        raise InputError(f"A failure is a test in words, or a function, not {failure!r:.60}.")
+    name, comparison, level = _parsed(failure, trial)
+    said = f"{name.removesuffix(':max')} {comparison} {level:g}"
+    if isinstance(env, GymEnvironment) and name not in env.judged:
+        entries = parse_info_readouts([name])
+        # An entry that is given only when it holds has no last value in other episodes.
+        if name.endswith(":max") and comparison == "!=":
+            entries = parse_info_readouts([name.removesuffix("max") + "sum"])
+        env, [name] = env.also_reading({}, entries), entries
+    test = partial(_compared, name, comparison, level)
+    meaning = f"A failure is an episode with {said}, {told}."
+    return replace(trial, env=env), Criterion("fails", meaning, "user", test)
+
+
+def _stands_out(endings: Endings) -> Int[np.ndarray, " episode"]:
+    """-1 where the last reward is a penalty, 1 where it is a bonus, and else 0."""
+    usual = (endings.readouts["return"] - endings.rewards) / np.maximum(endings.steps - 1, 1)
+    is_large = np.abs(endings.rewards) > STANDS_OUT * np.abs(usual) + 1e-9
+    return np.asarray(np.nan_to_num(np.sign(endings.rewards) * is_large).astype(int))
+
+
+def _ends_early(endings: Endings) -> Failed:
+    return ~endings.timed_out
+
+
+def _is_penalised(endings: Endings) -> Failed:
+    return np.asarray(~endings.timed_out & (_stands_out(endings) < 0))
+
+
+def _is_late(endings: Endings) -> Failed:
+    return endings.timed_out
+
+
+def _is_unpaid(endings: Endings) -> Failed:
+    return np.asarray(endings.rewards <= 0)
+
+
+_UPRIGHT = "HopperEnv Walker2dEnv AntEnv HumanoidEnv InvertedPendulumEnv InvertedDoublePendulumEnv"
+_RACES = "MountainCarEnv Continuous_MountainCarEnv AcrobotEnv TaxiEnv CliffWalkingEnv"
+_KNOWN: dict[str, tuple[str, str, Callable[[Endings], Failed]]] = {
+    **dict.fromkeys(_UPRIGHT.split(), ("falls", "a fall, which ends the episode", _ends_early)),
+    **dict.fromkeys(_RACES.split(), ("runs out of time", "reaching the time limit", _is_late)),
+    **dict.fromkeys(("MiniGrid", "FrozenLakeEnv"), ("fails", "missing the goal", _is_unpaid)),
+    "CartPoleEnv": ("fails", "dropping the pole or leaving the track", _ends_early),
+    "LunarLander": ("crashes", "a crash, or flying out of view", _is_penalised),
+    "BipedalWalker": ("falls", "a fall, which ends the episode", _is_penalised),
+}
+
+
+def _ways(horizon: int | None, endings: Endings) -> Int[np.ndarray, " episode"]:
+    """Places in `_WAYS`. A task may end its own episodes at a `horizon`, and not say so."""
+    early = np.array([_EARLY, _BONUS, _PENALTY])[_stands_out(endings)]
+    is_late = endings.timed_out | ((endings.steps == horizon) & (early == _EARLY))
+    return np.where(is_late, _LATE, early)
+
+
+def _ends_so(ways: Sequence[int], horizon: int | None, endings: Endings) -> Failed:
+    return np.isin(_ways(horizon, endings), ways)
+
+
+def _is_clearly_below(own: np.ndarray, others: np.ndarray) -> bool:
+    """By the Mann-Whitney test."""
+    ordered = np.sort(others)
+    above = len(others) - (ordered.searchsorted(own) + ordered.searchsorted(own, "right")) / 2
+    share, n, m = above.mean() / len(others), len(own), len(others)
+    error = np.sqrt((n + m + 1) / (12 * n * m))
+    is_apart = share == 1 and special.comb(n + m, n) * CHANCE > 1
+    return bool(
+        is_apart or (share >= CLEARLY_WORSE and special.ndtr((0.5 - share) / error) < CHANCE)
+    )
+
+
+def _by_scores(endings: Endings, trial: Trial) -> Criterion | None:
+    readout = trial.judged_on if trial.direction() else "return"
+    scores, steps = endings.readouts[readout] * (trial.direction() or 1), endings.steps
+    longest, nearly = ((steps == steps.max() - less).sum() for less in (0, 1))
+    horizon = int(steps.max()) if longest >= max(3, 5 * nearly) else None
+    ways = _ways(horizon, endings)
+    groups = {int(way): scores[ways == way] for way in np.unique(ways)}
+    best = max(groups, key=lambda way: groups[way].mean())
+    bad = [way for way in groups if way != best and _is_clearly_below(groups[way], groups[best])]
+    why = f"those clearly score worst on {readout}"
+    if _PENALTY in groups and _PENALTY not in bad and (best != _PENALTY or len(groups) == 1):
+        bad, why = [*bad, _PENALTY], "that is how a task marks a failure"
+    elif [*groups] == [_EARLY] and np.ptp(scores) and np.ptp(steps):
+        is_survival = np.corrcoef(steps, scores)[0, 1] > 0.9
+        bad, why = [_EARLY] * bool(is_survival), f"the longer one lasts, the better its {readout}"
+    if not bad:
+        return None
+    if best not in bad:
+        means = [
+            endings.readouts[readout][own].mean() for own in (np.isin(ways, bad), ways == best)
+        ]
+        why += f" ({' against '.join(amounts(*means))} for those that end {_WAYS[best]})"
+    shown = [way for way in bad if way != _PENALTY or _EARLY not in bad]
+    ends = listing([_WAYS[way] for way in shown]).replace(" and ", ", or ")
+    meaning = f"A failure is taken to be an episode that ends {ends}: {why}."
+    # Whether a last reward stands out is a matter of degree.
+    if best == _LATE and _EARLY in bad:
+        bad.append(_PENALTY)
+    verb = "runs out of time" if bad == [_LATE] else "fails"
+    return Criterion(verb, meaning, "scores", partial(_ends_so, bad, horizon), _LATE not in bad)
+
+
+def criterion_for(trial: Trial, played: Sequence[Endings]) -> Criterion | None:
+    """For a user who named none, from the episodes of all the policies. None if nothing tells."""
+    if isinstance(trial.env, RecordedObservations):
+        return None
+    if trial.env.task in _KNOWN:
+        verb, what, test = _KNOWN[trial.env.task]
+        meaning = f"A failure on {trial.env.name} is {what}."
+        return Criterion(verb, meaning, "task", test, test in (_ends_early, _is_penalised))
+    endings = Endings.joined(played)
+    for name in SUCCESS:
+        if np.isfinite(_number(endings, name)).any():
+            meaning = f"A failure is an episode that ends without the task's {name}."
+            return Criterion("fails", meaning, "task", partial(_is_without, name))
+    return _by_scores(endings, trial)
+
+
+def _is_without(name: str, endings: Endings) -> Failed:
+    return np.asarray(np.nan_to_num(_number(endings, name)) == 0)

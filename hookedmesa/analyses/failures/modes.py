@@ -1,0 +1,285 @@
+"""The distinct ways in which episodes end badly, each a rule on the last observation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from scipy import special
+
+from hookedmesa.analyses.failures.criteria import Criterion, Failed
+from hookedmesa.analyses.rules import Chosen, Clause, Rule, Thresholds
+from hookedmesa.analyses.signals import Signals, Table
+from hookedmesa.envs.observed import is_image
+from hookedmesa.episodes.endings import Endings
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.interventions.intervention import Agent
+from hookedmesa.policy.sites import image_unit_axis
+from hookedmesa.policy.step import Step
+from hookedmesa.policy.trees import leaves
+from hookedmesa.reports.document import percent
+
+MOST_MODES, MOST_COLUMNS, MOST_STARTS, MOST_OTHERS = 5, 24, 8, 6000
+# A rule is sharp if this share of the states on which it holds are failures' last ones. One that
+# is not must cover a larger part of the failures to count as a mode.
+SHARP, LARGE_PART = 0.8, 0.2
+# On fresh episodes: the most of all other states on which a rule may hold, and its level.
+MOST_ELSEWHERE, CHANCE = 0.03, 0.01
+_OF_A_PICTURE = ("image brightness", "image centre from the top", "image centre from the left")
+_IDIOMS = {
+    ("CartPoleEnv", "cart position"): "the cart leaves the {} edge",
+    ("CartPoleEnv", "pole angle"): "the pole falls to the {}",
+    ("LunarLander", "x"): "it flies off to the {}",
+}
+
+
+def _in_picture(what: int, step: Step) -> Float[np.ndarray, " row"]:
+    """Its brightness, or where that is centred, from 0 at the top or the left to 1."""
+    images = next(filter(is_image, leaves(step.obs))).cpu().float()
+    if images.ndim > 3:
+        planes = images.movedim(image_unit_axis(images.shape[1:]), -1).flatten(3)
+        # Planes that are not colours are most likely frames, of which the last is newest.
+        images = planes.mean(dim=-1) if planes.shape[-1] == 3 else planes[..., -1]
+    if what == 0:
+        return images.mean(dim=(1, 2)).numpy()
+    profile = images.abs().sum(dim=3 - what)
+    centre = profile @ torch.linspace(0, 1, profile.shape[1]) / profile.sum(dim=1).clamp(min=1e-9)
+    return centre.numpy()
+
+
+def signals_for(agent: Agent, trial: Trial, endings: Endings) -> Signals:
+    """With three plain summaries of any picture."""
+    has_image = any(map(is_image, leaves(endings.last.obs)))
+    users = {name: partial(_in_picture, n) for n, name in enumerate(_OF_A_PICTURE) if has_image}
+    pairs = [slice(first, first + 2) for first in range(0, min(len(endings), 128), 2)]
+    steps = [step.only(rows) for step in (endings.last, endings.first) for rows in pairs]
+    return Signals(steps, trial, users, [agent])
+
+
+def whole_table(signals: Signals, step: Step) -> Table:
+    return signals.table(step, range(len(signals.labels)))
+
+
+def tiers(signals: Signals) -> list[list[int]]:
+    """The columns that a rule reads if it can, and then with those that it otherwise may."""
+    every = [column for column in range(len(signals.labels)) if column != signals.step_column]
+    plain = [column for column in every if column < signals.first_component]
+    found = dict.fromkeys(map(tuple, (every[: signals.step_column], plain, every)))
+    return [list(columns) for columns in found if columns]
+
+
+@dataclass(frozen=True)
+class Mode:
+    """
+    Attributes:
+        rule: It holds after the last step. None for the failures that no rule picks out.
+        members: The episodes that failed in this way.
+        elsewhere: The share of other states on which the rule holds.
+    """
+
+    rule: Rule | None
+    timed_out: bool
+    members: Failed
+    elsewhere: float = 0.0
+
+
+class _Contrast:
+    """Some failures' last states, against other states. Even episodes fit, and odd ones confirm."""
+
+    def __init__(
+        self, last: Table, group: Failed, others: Table, owners: Int[np.ndarray, " _other"]
+    ) -> None:
+        self.last, self.left, self.others = last, group.copy(), others
+        self.is_fit, self.others_fit = np.arange(len(last)) % 2 == 0, owners % 2 == 0
+        self.total = int(group.sum())
+
+    def _table(self, episodes: Failed, others: Chosen) -> tuple[Thresholds, np.ndarray]:
+        table = np.vstack([self.last[episodes], self.others[others]])
+        return Thresholds(table, margin=0), (np.arange(len(table)) < episodes.sum()).astype(float)
+
+    def _merit(self, rule: Rule, episodes: Failed, others: Chosen) -> tuple[float, float]:
+        """The failures that it covers times its precision, and that precision."""
+        hits = int(rule.holds(self.last)[episodes].sum())
+        precision = hits / max(1, hits + int(rule.holds(self.others)[others].sum()))
+        return hits * precision, precision
+
+    def _slack(self, rule: Rule, episodes: Failed) -> float:
+        """The room between the failures and the rest, of which a true limit leaves none."""
+        [(column, below, _), *_] = rule.clauses
+        own = self.last[episodes & rule.holds(self.last), column] * (-1 if below else 1)
+        rest = self.others[~rule.holds(self.others), column] * (-1 if below else 1)
+        if not (len(own) and len(rest)):
+            return np.inf
+        return float((own.min() - rest.max()) / (np.ptp(rest) + 1e-12))
+
+    def _searched(self, columns: list[int], episodes: Failed) -> Rule | None:
+        fitter, target = self._table(episodes, self.others_fit)
+        splits = fitter.splits(target, columns)
+        if not splits:
+            return None
+        best = [Rule.of(each.clause) for each in splits if each.fit >= 0.999 * splits[0].fit]
+        single = min(
+            best or [Rule.of(splits[0].clause)], key=partial(self._slack, episodes=episodes)
+        )
+        merit = self._merit(single, episodes, self.others_fit)[0]
+        if merit >= 0.9 * episodes.sum():
+            return single
+        columns = [each.clause.column for each in splits[:MOST_COLUMNS]]
+        loose = [
+            Clause(column, below, float(np.quantile(self.last[episodes, column], part)))
+            for column in columns
+            for below, part in ((True, 0.97), (False, 0.03), (True, 0.4), (False, 0.6))
+        ]
+        loose.sort(key=lambda clause: -fitter.fit(Rule.of(clause), target))
+        double = fitter.box(target, columns, loose[:MOST_STARTS]) or single
+        # Two thresholds always fit a little better than one.
+        is_better = self._merit(double, episodes, self.others_fit)[0] > 1.2 * merit + 1
+        return double if is_better else single
+
+    def _holds_up(self, rule: Rule, fresh: Failed) -> bool:
+        inside = rule.holds(self.others)[~self.others_fit]
+        hits, share = (
+            int(rule.holds(self.last)[fresh].sum()),
+            (inside.sum() + 1) / (len(inside) + 2),
+        )
+        by_chance = special.bdtrc(hits - 1, int(fresh.sum()), share) if hits else 1.0
+        is_sharp = self._merit(rule, fresh, ~self.others_fit)[1] >= SHARP
+        is_large = rule.holds(self.last)[self.left].sum() >= LARGE_PART * self.total
+        is_rare = inside.sum() <= MOST_ELSEWHERE * len(inside)
+        return bool(by_chance < CHANCE and is_rare and (is_sharp or is_large))
+
+    def _tightened(self, rule: Rule) -> Rule:
+        """With its thresholds placed by all episodes."""
+        fitter, target = self._table(self.left, np.ones(len(self.others), bool))
+        clauses = list(rule.clauses)
+        for place, clause in enumerate(clauses):
+            within = clauses[1 - place].holds(fitter.table) if clauses[1:] else None
+            for _, new in fitter.splits(target, [clause.column], within):
+                clauses[place] = new if new.below == clause.below else clause
+        return Rule.of(*clauses)
+
+    def next_rule(self, tiers: list[list[int]]) -> Rule | None:
+        fit, fresh = self.left & self.is_fit, self.left & ~self.is_fit
+        chosen, most = None, 0.0
+        for columns in tiers if fit.any() and fresh.any() else ():
+            rule = self._searched(columns, fit)
+            if rule is not None and self._holds_up(rule, fresh):
+                merit, precision = self._merit(rule, fit, self.others_fit)
+                chosen, most = (rule, merit) if merit > 1.5 * most else (chosen, most)
+                if precision >= SHARP:
+                    break
+        return chosen and self._tightened(chosen)
+
+
+@dataclass(frozen=True)
+class Modes:
+    """How one policy's episodes fail. `found` has the commonest way first."""
+
+    criterion: Criterion
+    signals: Signals
+    task: str
+    failed: Failed
+    found: Sequence[Mode]
+
+    @classmethod
+    def of(
+        cls,
+        endings: Endings,
+        criterion: Criterion,
+        trial: Trial,
+        signals: Signals,
+        states: Table,
+        owners: Int[np.ndarray, " _state"],
+    ) -> Self:
+        """
+        Args:
+            endings: From a log that `sees_last`.
+            criterion: What fails.
+            trial: That of the episodes.
+            signals: What a rule may read.
+            states: A sample of the episodes' states, as a `whole_table`.
+            owners: The episode of each.
+        """
+        failed, found = criterion.failed(endings), list[Mode]()
+        last, before = (
+            np.nan_to_num(whole_table(signals, s)) for s in (endings.last, endings.before)
+        )
+        drawn = np.random.default_rng(0).permutation(len(states))[:MOST_OTHERS]
+        others = np.vstack([before, last[~failed], np.nan_to_num(states[drawn])])
+        owners = np.concatenate([np.arange(len(last)), np.flatnonzero(~failed), owners[drawn]])
+        for timed_out in (False, True):
+            group = failed & (endings.timed_out == timed_out)
+            # An episode that runs out of time may have been stuck for long.
+            usable: Bool[np.ndarray, " _other"] = ~(failed & endings.timed_out)[owners]
+            contrast = _Contrast(last, group, others[usable], owners[usable])
+            while len(found) < MOST_MODES and (rule := contrast.next_rule(tiers(signals))):
+                members = contrast.left & rule.holds(last)
+                share = float(rule.holds(contrast.others).mean())
+                found.append(Mode(rule, timed_out, members, share))
+                contrast.left &= ~members
+            if contrast.left.any():
+                found.append(Mode(None, timed_out, contrast.left))
+        found.sort(key=lambda mode: -mode.members.sum())
+        return cls(criterion, signals, trial.env.task, failed, found)
+
+    @classmethod
+    def sampled(
+        cls,
+        agent: Agent,
+        trial: Trial,
+        endings: Endings,
+        criterion: Criterion,
+        steps: Sequence[Step],
+    ) -> Self:
+        """`steps` are a sample of the episodes', which their seeds tell apart."""
+        signals, order = signals_for(agent, trial, endings), endings.seeds.argsort()
+        states = np.vstack([whole_table(signals, step) for step in steps or [endings.first]])
+        seeds = torch.cat([step.seeds for step in steps or [endings.first]]).cpu().numpy()
+        owners = order[endings.seeds.searchsorted(seeds, sorter=order)]
+        return cls.of(endings, criterion, trial, signals, states, owners)
+
+    def words(self, mode: Mode) -> str:
+        """Such as "torso height drops below 0.7"."""
+        if mode.rule is None:
+            return "time runs out" if mode.timed_out else "no one or two thresholds mark its end"
+        [first, *second] = mode.rule.clauses
+        if mode.timed_out:
+            return f"time runs out with {mode.rule.words(self.signals, '')}"
+        is_limit = not second and mode.elsewhere < 1e-3
+        if not is_limit:
+            return f"it ends with {mode.rule.words(self.signals, '')}"
+        said = first.words(self.signals, "moves")
+        idiom = _IDIOMS.get((self.task, self.signals.labels[first.column]))
+        return f"{idiom.format('left' if first.below else 'right')} ({said})" if idiom else said
+
+    def ending(self, mode: Mode) -> dict[str, object]:
+        rule = mode.rule.to_json(self.signals) if mode.rule else []
+        return {"rule": rule, "condition": self.words(mode), "timed_out": mode.timed_out} | {
+            "elsewhere": mode.elsewhere if mode.rule else None
+        }
+
+    def how(self) -> str:
+        """It follows "It falls in 94% of episodes", and begins with a comma or is empty."""
+        is_news = self.criterion.verb != "runs out of time"
+        named = [mode for mode in self.found if mode.rule or (mode.timed_out and is_news)]
+        if not named:
+            return ""
+        parts = [mode.members.sum() / self.failed.sum() for mode in named]
+        if parts[0] >= 0.9 and (
+            len(named) == 1 or named[1].members.sum() < 0.02 * len(self.failed)
+        ):
+            always = "always" if parts[0] == 1 else "nearly always"
+            return f", {always} the same way: {self.words(named[0])}"
+        ways = [f"{self.words(m)} ({percent(p)})" for m, p in zip(named, parts, strict=True)]
+        if len(named) == 1:
+            return f". In {percent(parts[0])} of those, {self.words(named[0])}"
+        joined = "; ".join(ways[:-1]) + f"; or {ways[-1]}"
+        return f", in {len(named)} ways: {joined}"
+
+    def sentence(self, subject: str = "It") -> str:
+        part = "all" if self.failed.all() else percent(min(float(self.failed.mean()), 0.99))
+        share = f"{part if self.failed.any() else 'none'} of {len(self.failed):,} episodes"
+        return f"{subject} {self.criterion.verb} in {share}{self.how()}."
