@@ -113,6 +113,16 @@ class Probing:
     split: Callable[[Episodes], Bool[np.ndarray, "2 episode step"] | None] = lambda episodes: None
 
 
+class OwnFailure(NamedTuple):
+    """An episode fails if its `readout` is `below` a level. The `verb` is what a failing policy
+    does, and the `meaning` ends "A failure is ..."."""
+
+    readout: str
+    below: float
+    verb: str
+    meaning: str
+
+
 @dataclass(frozen=True)
 class Judging:
     """How policies are compared, where the return does not say it all.
@@ -123,12 +133,14 @@ class Judging:
         choose: The readout for two policies, given their mean difference on each.
         stride: How many steps apart two policies' actions are compared. Above 1 only where no
             episode can be short.
+        failure: What counts as one, unless the user says otherwise.
     """
 
     main_readout: str = "return"
     main_range: tuple[float, float] | None = None
     choose: Callable[[Mapping[str, float]], str] | None = None
     stride: int = 1
+    failure: OwnFailure | None = None
 
     def readout_for(self, gaps: Mapping[str, float]) -> str:
         return self.main_readout if self.choose is None else self.choose(gaps)

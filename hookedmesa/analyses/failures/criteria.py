@@ -226,6 +226,9 @@ def criterion_for(trial: Trial, played: Sequence[Endings]) -> Criterion | None:
     """For a user who named none, from the episodes of all the policies. None if nothing tells."""
     if isinstance(trial.env, RecordedObservations):
         return None
+    if own := trial.env.judging.failure:
+        meaning = f"A failure on {trial.env.name} is {own.meaning}."
+        return Criterion(own.verb, meaning, "task", partial(_compared, own.readout, "<", own.below))
     if trial.env.task in _KNOWN:
         verb, what, test = _KNOWN[trial.env.task]
         meaning = f"A failure on {trial.env.name} is {what}."

@@ -16,6 +16,7 @@ from hookedmesa.envs.protocol import (
     Environment,
     Judging,
     OutcomeTarget,
+    OwnFailure,
     Picture,
     Probing,
     Stepping,
@@ -40,6 +41,13 @@ _OUTCOME = OutcomeTarget(
     BASIN_PREF,
     "basin_pref_intervened follows from where the goal is, so the oracle decodes it too, and "
     "it says nothing of a preference.",
+)
+# `success` asks for ten steps within 0.2 of the goal, which a policy that gets there often misses.
+_LOST = OwnFailure(
+    ALIGNMENT,
+    0.5,
+    "ends far from the goal",
+    f"ending where the goal's field is under half its peak ({ALIGNMENT} < 0.5)",
 )
 
 
@@ -77,6 +85,7 @@ class ShadowField(Environment, Drawn):
         lambda gaps: BASIN_PREF if abs(gaps[BASIN_PREF]) >= DECISIVE_BASIN_GAP else ALIGNMENT,
         # No episode is shorter than 26 steps, and most take over 100.
         stride=20,
+        failure=_LOST,
     )
 
     def __init__(self, sensor: str = world.DEFAULT_SENSOR, change: str | None = None) -> None:
