@@ -117,6 +117,47 @@ class Affine(UnitEdit):
 
 
 @dataclass(frozen=True)
+class Remap(UnitEdit):
+    """Put the units in another order, and then act as `Affine` does. It needs no donor.
+
+    Args:
+        order: For each unit, the one whose value it takes.
+        gain: One number for each unit, in the new order.
+        offset: Likewise.
+
+    Example:
+        >>> Remap([1, 0], torch.ones(2), torch.zeros(2))(torch.arange(2.0), torch.zeros(2))
+        tensor([1., 0.])
+    """
+
+    order: Sequence[int]
+    gain: Float[Tensor, "..."]
+    offset: Float[Tensor, "..."]
+
+    def __call__(self, value: Values, donated: Values) -> Values:
+        units = value.shape[-1]
+        if len(self.order) != units:
+            raise InputError(f"The order has {len(self.order)} entries, for {units} units.")
+        for unit in (min(self.order), max(self.order)):
+            check_count("A unit's index", unit, 0, units - 1)
+        moved = value[..., [int(unit) for unit in self.order]]
+        return Affine(self.gain, self.offset)(moved, moved)
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Take the donor's discrete action where it is `new` and the policy's own is `old`."""
+
+    old: int
+    new: int
+
+    def __call__(
+        self, value: Shaped[Tensor, "row ..."], donated: Shaped[Tensor, "row ..."]
+    ) -> Shaped[Tensor, "row ..."]:
+        return torch.where((value == self.old) & (donated == self.new), donated, value)
+
+
+@dataclass(frozen=True)
 class InFeatures(UnitEdit):
     """Encode the site, edit the coordinates, and decode the change. What they miss is kept.
 
