@@ -10,6 +10,7 @@ from .analyses.pairs import Pair as Pair
 from .analyses.probe.run import concept_direction as concept_direction
 from .analyses.probe.run import probe as probe
 from .analyses.steer import steer as steer
+from .analyses.stress.run import stress as stress
 from .analyses.timeline import timeline as timeline
 from .analyses.trace.run import trace as trace
 from .directions.basis import Basis as Basis

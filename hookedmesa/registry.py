@@ -17,6 +17,7 @@ class Registry:
         policies: For each name, a function of that name and the load options.
         pairs: For each name, a function of that name and a root folder.
         environments: For each name, an `Environment` class.
+        variants: For some of those names, a function from the environment to its changed forms.
         default_environment: The name of the one that is used when none is given.
         reserved_readouts: Names that a user's readout may not have, since tables use them.
         meanings: Readouts and probe targets in plain words, where their names do not say enough.
@@ -26,6 +27,7 @@ class Registry:
     policies: dict[str, str] = field(default_factory=dict)
     pairs: dict[str, str] = field(default_factory=dict)
     environments: dict[str, str] = field(default_factory=dict)
+    variants: dict[str, str] = field(default_factory=dict)
     default_environment: str = ""
     reserved_readouts: set[str] = field(default_factory=set)
     meanings: dict[str, str] = field(default_factory=dict)

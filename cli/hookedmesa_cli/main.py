@@ -20,7 +20,7 @@ app = typer.Typer(
 _COMMANDS = (
     *("patch", "diff", "timeline", "verdict", "inside.trace", "inside.probe", "inside.features"),
     *("subspace", "inside.ablate", "inside.steer", "export", "evaluate", "inside.inspect"),
-    *("train", "study", "report"),
+    *("stress", "train", "study", "report"),
 )
 for path in _COMMANDS:
     module, name = path.partition(".")[0], path.rpartition(".")[2]

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -14,6 +15,7 @@ from hookedmesa.envs import simulators
 from hookedmesa.envs.channels import checked_names, known_names
 from hookedmesa.envs.gym_batch import (
     GymBatch,
+    GymEpisode,
     InfoReadout,
     Readout,
     Setup,
@@ -31,7 +33,7 @@ from hookedmesa.envs.protocol import (
 )
 from hookedmesa.envs.recipe import NO_CONTACT_FORCES, Source, has_older_bounds
 from hookedmesa.envs.record import Readouts
-from hookedmesa.envs.simulators import Env, Simulators
+from hookedmesa.envs.simulators import Altered, Env, Simulators
 from hookedmesa.envs.spaces import (
     ARRAY_SPACES,
     array_spaces,
@@ -68,6 +70,14 @@ def _check_readout_names(names: list[str]) -> None:
             raise InputError(f"{name!r} cannot name a readout: result tables use it already.")
         if not name.isidentifier() or name != name.lower():
             raise InputError(f"{name!r} cannot name a readout: use a lower-case word.")
+
+
+class _Unlike(GymBatch):
+    """Each episode has a setup of its own."""
+
+    def __init__(self, setups: Sequence[Setup], seeds: list[int]) -> None:
+        super().__init__(setups[0], seeds[:1])
+        self._episodes += map(GymEpisode, setups[1:], seeds[1:])
 
 
 class GymEnvironment(Environment):
@@ -167,6 +177,8 @@ class GymEnvironment(Environment):
         seconds = simulators.STEP_SECONDS.get(family or "", UNKNOWN_STEP_SECONDS)
         self.stepping = Stepping(self.copies_rows, seconds, rows)
         self._simulators = Simulators(self.factory, family if self.copies_rows else None)
+        # Kept apart, so that no plain episode ever runs in a model that has been changed.
+        self._for_altering = Simulators(self.factory, self._simulators.family)
 
     def for_policies(self, infos: Sequence[PolicyInfo]) -> "GymEnvironment":
         """This environment, with whatever these policies' side files add to it."""
@@ -194,6 +206,19 @@ class GymEnvironment(Environment):
     def start(self, seeds: list[int], device: torch.device) -> Batch:
         setup = Setup(self._simulators, self._entries, self._functions, self.max_steps)
         return GymBatch(setup, seeds)
+
+    def start_altered(
+        self, seeds: list[int], arguments: Sequence[Mapping[str, Any]], wraps: Sequence[Wrap | None]
+    ) -> Batch:
+        """Each episode has its own further arguments, and perhaps a wrapper around all others."""
+        setups = []
+        for kwargs, wrap in zip(arguments, wraps, strict=True):
+            own = self._simulators
+            if kwargs or wrap:
+                recipe = replace(self.factory, kwargs={**self.factory.kwargs, **kwargs})
+                own = Altered(self._for_altering, recipe if kwargs else None, wrap)
+            setups.append(Setup(own, self._entries, self._functions, self.max_steps))
+        return _Unlike(setups, seeds)
 
     def review(self, readouts: Readouts) -> Readouts:
         for key in dict.fromkeys(entry.key for entry in self._entries.values()):

@@ -98,3 +98,25 @@ class Simulators:
                 copies[id(old.ale)] = new.ale
             new.np_random, copies[id(old)] = copy.deepcopy(old.np_random, copies), new
         return copy.deepcopy(env, copies)
+
+
+class Altered(Simulators):
+    """Those of `pool`, or of another `factory`, in a wrapper. They are copied by replaying."""
+
+    def __init__(
+        self, pool: Simulators, factory: Factory | None, wrap: Callable[[Env], Env] | None
+    ) -> None:
+        self._pool, self._own, self._wrap, self.family = pool, factory, wrap, pool.family
+
+    def take(self) -> Env:
+        env = self._own() if self._own else self._pool.take()
+        return self._wrap(env) if self._wrap else env
+
+    def give_back(self, env: Any) -> None:
+        if self._own:
+            env.close()
+        else:
+            self._pool.give_back(env.env if self._wrap else env)
+
+    def restores(self, env: Env) -> bool:
+        return False

@@ -11,6 +11,7 @@ def register() -> None:
     gymnasium.register(GYMNASIUM_ID, "hookedmesa.mesa.field.environment:ShadowFieldEnv")
     field = "hookedmesa.mesa.field.environment:ShadowField"
     REGISTRY.environments |= {FIELD: field, GYMNASIUM_ID: field}
+    REGISTRY.variants[FIELD] = "hookedmesa.mesa.world_changes:variants"
     REGISTRY.default_environment = FIELD
     loading = "hookedmesa.mesa.zoo.loading"
     REGISTRY.policies |= dict.fromkeys([*SIDES, *ZOO, *LARGE], f"{loading}:load_bundled")

@@ -9,13 +9,14 @@ from jaxtyping import Float
 
 from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.pairs import with_pairs_as_sides
+from hookedmesa.envs.protocol import Environment
 from hookedmesa.envs.record import Episodes
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.mesa.field.environment import ShadowField
-from hookedmesa.mesa.field.world import CHANGE_STEP, CHANGES
+from hookedmesa.mesa.field.world import CHANGE_STEP, CHANGES, DEFAULT_SENSOR, SENSORS
 from hookedmesa.policy.names import distinct
 from hookedmesa.reports.canvas import Figures, bars, panels
 from hookedmesa.reports.document import Block, table, with_interval
@@ -52,6 +53,19 @@ _MEASURES = {
     "end_shift": "how far the end point moves",
 }
 _CALLS = {"supported": "leans more", "contradicted": "leans less"}
+
+
+def variants(name: str, field: Environment) -> dict[str, tuple[str, Environment]]:
+    """What `stress` may switch on, by name, each with its meaning."""
+    if not isinstance(field, ShadowField):
+        return {}
+    found: dict[str, tuple[str, Environment]] = {}
+    for sensor in SENSORS[1:-1] if field.sensor == DEFAULT_SENSOR else ():
+        found[sensor] = f"the {sensor} sensor", ShadowField(sensor, field.change)
+    for change in CHANGES if field.change is None else ():
+        meaning = f"the '{change}' change at step {CHANGE_STEP}"
+        found[change] = meaning, ShadowField(field.sensor, change)
+    return found
 
 
 def _lead(test: Hypothesis | None, cells: pd.DataFrame) -> str:

@@ -1,0 +1,1 @@
+"""`stress`: how far each thing can change before a policy breaks."""

@@ -1,0 +1,302 @@
+"""What `stress` found, in words, JSON and pictures."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from hookedmesa.analyses.common import by_policy, table_of
+from hookedmesa.analyses.failures.modes import Modes
+from hookedmesa.analyses.stress.changes import Change
+from hookedmesa.analyses.stress.pictures import plot_curves, plot_map
+from hookedmesa.analyses.stress.search import Carriers
+from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.document import Block, amounts, as_detail, listing, percent, table
+from hookedmesa.reports.notes import provenance
+from hookedmesa.reports.result import Result
+from hookedmesa.reports.run import Run
+from hookedmesa.stats.ratios import Sample
+
+_BY_NAME = ("mass", "friction", "damping", "push")
+
+
+@dataclass(frozen=True)
+class Direction:
+    """A change turned one way, such as toward less friction.
+
+    Attributes:
+        breaks_at: The first size that was found to break the policy.
+        interval: The end nearer to no change, and the further one.
+        curve: The readout at each size that was run on the trial's seeds.
+        is_idle: Whether it made no difference to any episode.
+    """
+
+    breaks_at: float | None
+    interval: tuple[float, float]
+    tested_to: float
+    curve: pd.DataFrame
+    is_idle: bool
+
+    @property
+    def is_survived(self) -> bool:
+        """Whether even the furthest size clearly holds."""
+        return self.breaks_at is None and self.interval[0] == self.tested_to
+
+    def words(self) -> str:
+        near, far = self.interval
+        if self.breaks_at is None:
+            return f"holds to {self.tested_to:g}" if self.is_survived else f"unclear past {near:g}"
+        if math.isinf(far):
+            return f"{self.breaks_at:g} [{near:g} or beyond]"
+        return (
+            f"{near:g}"
+            if near == far
+            else f"{self.breaks_at:g} [{min(near, far):g}, {max(near, far):g}]"
+        )
+
+    def to_json(self) -> dict[str, object]:
+        low, high = sorted(self.interval)
+        ends = {"breaks_at": self.breaks_at, "breaks_at_low": low, "breaks_at_high": high}
+        return ends | {"tested_to": self.tested_to, "curve": self.curve}
+
+
+@dataclass(frozen=True)
+class Limit:
+    """How far one policy survives one change.
+
+    Attributes:
+        directions: The one in which it breaks sooner comes first.
+        modes: How its episodes fail at the size `failing_at`.
+        failed_before: The share of unchanged episodes that fail.
+    """
+
+    policy: str
+    change: Change
+    directions: Sequence[Direction]
+    carriers: Carriers | None
+    modes: Modes | None
+    failing_at: float | None
+    failed_before: float | None
+
+    @property
+    def name(self) -> str:
+        return self.change.label
+
+    @property
+    def breaks_at(self) -> float | None:
+        return self.directions[0].breaks_at
+
+    @property
+    def carried_by(self) -> list[int | str]:
+        """Channels and actions by number, and bodies and joints by name."""
+        parts = self.carriers.parts if self.carriers else []
+        return [self.change.parts[n] if self.change.name in _BY_NAME else n for n in parts]
+
+    @property
+    def mean_at_break(self) -> float:
+        curve = self.directions[0].curve
+        return float(curve["mean"][curve["size"] == self.breaks_at].iloc[0])
+
+    def carried_words(self) -> str:
+        if self.carriers is None or len(self.change.only or self.change.parts) < 2:
+            return ""
+        if self.carriers.share is None:
+            return "no few alone"
+        return listing([self.change.parts[n] for n in self.carriers.parts], 4)
+
+    def how_it_fails(self) -> str:
+        if self.modes is None or self.failing_at is None or not self.modes.failed.any():
+            return ""
+        before = f" Unchanged, {percent(self.failed_before)} do." if self.failed_before else ""
+        at = "" if self.failing_at == self.breaks_at else f"At {self.failing_at:g}, it"
+        return self.modes.sentence(at or "It then") + before
+
+    def to_json(self) -> dict[str, object]:
+        found: dict[str, object] = {"policy": self.policy, "name": self.name}
+        found |= self.directions[0].to_json() | {"carried_by": self.carried_by}
+        del found["curve"]
+        if self.carriers:
+            found["carried_by_names"] = [self.change.parts[n] for n in self.carriers.parts]
+            found["carried_at"] = self.carriers.size
+            found |= self.carriers.share.columns("carried_share") if self.carriers.share else {}
+        if modes := self.modes:
+            ways = [
+                modes.ending(m) | {"share": m.members.sum() / modes.failed.sum()}
+                for m in modes.found
+            ]
+            found["failure"] = modes.criterion.to_json() | {"sentence": self.how_it_fails()}
+            found["failure"] |= {"at": self.failing_at, "rate": modes.failed.mean(), "modes": ways}  # type: ignore[operator]
+        return found | {"directions": [each.to_json() for each in self.directions]}
+
+
+def _outlasts(first: Limit, second: Limit) -> bool:
+    """Whether one clearly holds, in every direction, at a size where the other clearly breaks."""
+    distance = first.change.distance
+    holds = min(math.inf if d.is_survived else distance(d.interval[0]) for d in first.directions)
+    ends = [d.interval[1] for d in second.directions if math.isfinite(d.interval[1])]
+    broken = min(map(distance, ends), default=math.inf)
+    return holds > broken or (holds == broken < math.inf and not first.change.is_whole)
+
+
+@dataclass(frozen=True, repr=False)
+class StressResult(Result):
+    """`changes` has each policy's limits, its weakest first. `maps` has any crossing, by policy."""
+
+    kind = "stress"
+    run: Run
+    env_name: str
+    readout: str
+    direction: int
+    tolerance: float
+    unchanged: Mapping[str, Sample]
+    changes: Sequence[Limit]
+    skipped: Mapping[str, str]
+    maps: Mapping[str, pd.DataFrame]
+    steps: int
+
+    def _of(self, policy: str) -> list[Limit]:
+        return [each for each in self.changes if each.policy == policy]
+
+    def _weakest(self, policy: str, subject: str) -> str:
+        first, *others = own = self._of(policy)
+        if first.breaks_at is None:
+            unclear = [e.name for e in own if not all(d.is_survived for d in e.directions)]
+            doubt = f" More seeds are needed to be sure of {listing(unclear)}." if unclear else ""
+            tried = listing([each.name for each in own], 12)
+            return f"Nothing that was tried breaks {subject} on {self.env_name}: {tried}.{doubt}"
+        before, after = amounts(float(self.unchanged[policy].mean()), first.mean_at_break)
+        opening = f"The weakest spot of {subject} is {first.name}: it" if others else subject
+        interval = first.directions[0].words().partition(" ")[2]
+        parts = [
+            f"{opening[0].upper() if subject == 'the policy' else opening[0]}{opening[1:]} breaks "
+            f"with {first.change.words(first.breaks_at)}{f' {interval}' if interval else ''}, "
+            f"where its {self.readout} goes from {before} to {after}."
+        ]
+        if first.carriers and first.carriers.share:
+            share = first.carriers.share.value
+            part = "all" if share > 0.95 else percent(share)
+            parts.append(f"The change gives {part} of its loss on {first.carried_words()} alone.")
+        return " ".join([*parts, first.how_it_fails()]).strip()
+
+    def _survivors(self) -> dict[str, str | None]:
+        """For each change, the policy that clearly survives more of it than all the others."""
+        found: dict[str, str | None] = {}
+        for name in dict.fromkeys(each.name for each in self.changes):
+            own = [each for each in self.changes if each.name == name]
+            best = (a for a in own if own[1:] and all(a is b or _outlasts(a, b) for b in own))
+            found[name] = next((each.policy for each in best), None)
+        return found
+
+    @property
+    def sentence(self) -> str:
+        [first, *others] = self.unchanged
+        if not others:
+            is_task = first.partition("-v")[0] == self.env_name.partition("-v")[0]
+            return self._weakest(first, "the policy" if is_task else first)
+        survivors = self._survivors()
+        won = {p: [name for name in survivors if survivors[name] == p] for p in self.unchanged}
+        claims = [f"{p} survives more {listing(won[p], 12)}." for p in won if won[p]]
+        none = ["No policy clearly survives more of any change than the rest."]
+        return " ".join(claims or none)
+
+    def _row(self, limit: Limit) -> dict[str, object]:
+        first, *others = limit.directions
+        is_broken = limit.breaks_at is not None
+        return {
+            "change": limit.name,
+            "breaks at [95%]": first.words(),
+            f"{self.readout} there": amounts(limit.mean_at_break)[0] if is_broken else "",
+            "carried by": limit.carried_words(),
+            "the other way": others[0].words() if others else "",
+        }
+
+    def _compared(self) -> Block:
+        cells = {(each.name, each.policy): each.directions[0].words() for each in self.changes}
+        rows = [
+            (name, *(cells.get((name, policy), "") for policy in self.unchanged), best or "")
+            for name, best in self._survivors().items()
+        ]
+        return table("Where each breaks [95%]", ("change", *self.unchanged, "survives more"), rows)
+
+    def _notes(self) -> list[str]:
+        means = listing([amounts(float(own.mean()))[0] for own in self.unchanged.values()])
+        notes = [
+            f"To break is to lose over {percent(self.tolerance)} of the size of the unchanged "
+            f"{self.readout}, which is {means}. Changes are ranked against an ordinary mismatch, "
+            "such as a step of delay or 10% more mass."
+        ]
+        idle = (e for e in self.changes if all(d.is_idle for d in e.directions))
+        for name in dict.fromkeys(each.name for each in idle if each.change.is_argument):
+            notes.append(f"{name} changed no episode at all. Does another argument switch it on?")
+        for why in dict.fromkeys(self.skipped.values()):
+            names = [name for name in self.skipped if self.skipped[name] == why]
+            notes.append(f"Skipped {listing(names)}: {why}.")
+        return notes
+
+    def _map_sentence(self, policy: str) -> str:
+        cells = self.maps[policy]
+        x, y = cells.columns[:2]
+        own = {each.name: each.change for each in self._of(policy)}
+        far = {axis: cells[axis].map(own[axis].distance) / own[axis].ordinary for axis in (x, y)}
+        alone = [cells[(far[b] == far[b].min()) & cells["breaks"]][a] for a, b in ((x, y), (y, x))]
+        jointly = cells["breaks"] & ~cells[x].isin(alone[0]) & ~cells[y].isin(alone[1])
+        seeds = f"on {cells['seeds'].min()} seeds each"
+        if not jointly.any():
+            return f"On the map of {policy}, {seeds}, no two sizes break it that both hold alone."
+        mildest = cells[jointly].iloc[int((far[x] + far[y])[jointly].argmin())]
+        both = " with ".join(own[axis].words(mildest[axis]) for axis in (x, y))
+        return (
+            f"On the map of {policy}, {jointly.sum()} of {len(cells)} pairs of sizes break it, "
+            f"{seeds}, though each size holds alone. The mildest is {both}."
+        )
+
+    def describe(self) -> list[Block]:
+        blocks, several = [Block("lead", self.sentence)], len(self.unchanged) > 1
+        blocks += [self._compared()] if several else []
+        for policy in self.unchanged:
+            own = table_of(policy if several else "", list(map(self._row, self._of(policy))))
+            weakest = Block("text", self._weakest(policy, policy))
+            blocks += [weakest, *as_detail([own])] if several else [own]
+        blocks += [Block("text", self._map_sentence(policy)) for policy in self.maps]
+        ways = [
+            {"policy": each.policy if several else "", "change": each.name, "how": how}
+            for each in self.changes
+            if (how := each.how_it_fails())
+        ]
+        meanings = dict.fromkeys(e.modes.criterion.meaning for e in self.changes if e.modes)
+        rest = [table_of("How it then fails", ways)] if ways else []
+        rest += [Block("note", meaning) for meaning in meanings]
+        notes = [Block("note", note) for note in self._notes()]
+        return [*blocks, *notes, *provenance(self.run), *as_detail(rest)]
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        columns = ["policy", "name", "breaks_at", "breaks_at_low", "breaks_at_high", "tested_to"]
+        limits = pd.DataFrame([each.to_json() for each in self.changes])[columns]
+        limits["carried_by"] = ["+".join(map(str, each.carried_by)) for each in self.changes]
+        curves = {
+            (e.policy, e.name): pd.concat(d.curve for d in e.directions) for e in self.changes
+        }
+        joined = pd.concat(curves, names=["policy", "name"]).reset_index([0, 1])
+        maps = {"map.csv": by_policy(self.maps)} if self.maps else {}
+        return {"changes.csv": limits, "curves.csv": joined.reset_index(drop=True)} | maps
+
+    def findings(self) -> dict[str, object]:
+        found: dict[str, Any] = {"sentence": self.sentence, "readout": self.readout}
+        found["unchanged"] = {name: own.mean() for name, own in self.unchanged.items()}
+        found["changes"] = [each.to_json() for each in self.changes]
+        found |= {"survives_more": self._survivors()} if len(self.unchanged) > 1 else {}
+        found |= {"map": by_policy(self.maps)} if self.maps else {}
+        return found | {"tolerance": self.tolerance, "skipped": self.skipped, "steps": self.steps}
+
+    def figures(self) -> Figures:
+        means = {name: float(own.mean()) for name, own in self.unchanged.items()}
+        levels = {n: (m, m - self.direction * self.tolerance * abs(m)) for n, m in means.items()}
+        curves = [
+            (e.policy, e.change, [(d.curve, d.breaks_at) for d in e.directions])
+            for e in self.changes
+        ]
+        maps: Figures = {"map": partial(plot_map, self.maps, self.readout)} if self.maps else {}
+        return maps | {"curves": partial(plot_curves, curves, levels, self.readout)}

@@ -1,0 +1,323 @@
+"""Finding where a change breaks a policy, and what carries that.
+
+A few seeds of the search's own find roughly where to look. All that is reported is measured on the
+trial's seeds, against the unchanged episodes of those seeds.
+"""
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from hookedmesa.analyses.stress.changes import MOST_DELAY, RUNGS_IN_AN_OCTAVE, Change
+from hookedmesa.analyses.stress.conditions import Condition, Conditions, changed
+from hookedmesa.envs.protocol import Environment
+from hookedmesa.episodes.arms import Arm
+from hookedmesa.episodes.endings import Endings, play
+from hookedmesa.episodes.trial import Trial
+from hookedmesa.interventions.intervention import Agent
+from hookedmesa.policy.trees import leaves
+from hookedmesa.reports.document import listing
+from hookedmesa.stats.ratios import ALPHA, Estimate, Sample, mean_estimate, ratio_estimate
+
+T = TypeVar("T")
+# A size is searched on about so many steps, and on at least so many seeds.
+SEARCH_STEPS, SEARCH_SEEDS = 3200, 4
+# With fewer seeds, a policy that falls in one episode of four too often shows no fall at all.
+FIRST_SEEDS = 16
+# Each size is looked at up to three times.
+LEVEL = ALPHA / 2
+# Of a change's loss: what some parts must give in the search, and on the trial's seeds.
+MOST_IN_SEARCH, MOST = 0.7, 0.5
+MOST_GROUPS = 12
+
+
+class Point(NamedTuple):
+    """Where episodes are run: under a condition or in a variant, and on which seeds."""
+
+    condition: Condition = ()
+    is_search: bool = False
+    variant: Environment | None = None
+
+
+class Carriers(NamedTuple):
+    """The fewest parts found to give most of the loss at a size. With no `share`, they are all."""
+
+    parts: list[int]
+    size: float
+    share: Estimate | None
+
+
+# A search yields how many seeds it wants at each point, so that many searches share their batches.
+Searching = Generator[dict[Point, int], None, T]
+
+
+def together(searches: Sequence[Searching[T]]) -> Searching[list[T]]:
+    running, found = dict(enumerate(searches)), dict[int, T]()
+    while running:
+        wanted: dict[Point, int] = {}
+        for number, search in list(running.items()):
+            try:
+                wanted |= {p: max(n, wanted.get(p, 0)) for p, n in next(search).items()}
+            except StopIteration as finished:
+                found[number] = finished.value
+                del running[number]
+        yield wanted
+    return [found[number] for number in range(len(searches))]
+
+
+def _part(endings: Endings, rows: slice) -> Endings:
+    readouts = {name: column[rows] for name, column in endings.readouts.items()}
+    steps = (each.only(rows) for each in (endings.last, endings.before, endings.first))
+    return Endings(readouts, endings.rewards[rows], endings.timed_out[rows], *steps)
+
+
+class Runs:
+    """One agent's episodes under any conditions. None is run twice.
+
+    Args:
+        unchanged: Its episodes on the first of the trial's seeds.
+    """
+
+    def __init__(self, agent: Agent, trial: Trial, unchanged: Endings, tolerance: float) -> None:
+        self.agent, self.trial, self.tolerance = agent, trial, tolerance
+        self.played, self.steps = {Point(): unchanged}, int(unchanged.steps.sum())
+        self._searched, self._conditions = trial.held_out()[1].seeds, Conditions()
+        self.env = changed(trial.env, self._conditions)
+        # Whether a better score is a larger one in size, as a return of 3,000 is and -200 is not.
+        self._sign = 1 if self.scores(Point()).mean() >= 0 else -1
+        self.allowed = tolerance * abs(float(self.scores(Point()).mean()))
+        self.few = int(np.clip(SEARCH_STEPS // unchanged.steps.mean(), SEARCH_SEEDS, FIRST_SEEDS))
+        self.first = self.few * FIRST_SEEDS // SEARCH_SEEDS
+
+    def depth(self, point: Point) -> int:
+        return len(self.played.get(point, ()))
+
+    def run(self, wanted: dict[Point, int]) -> None:
+        for point, depth in list(wanted.items()):
+            plain = Point(is_search=point.is_search)
+            wanted = wanted | {plain: max(depth, wanted.get(plain, 0))}
+        jobs: dict[Environment | None, dict[Point, list[int]]] = {}
+        for point, depth in wanted.items():
+            seeds = (self._searched if point.is_search else self.trial.seeds)[
+                self.depth(point) : depth
+            ]
+            if seeds:
+                coded = self._conditions.seeds(point.condition, seeds)
+                jobs.setdefault(point.variant, {})[point] = coded
+        for variant, own in jobs.items():
+            seeds = [seed for some in own.values() for seed in some]
+            trial = replace(self.trial, env=variant or self.env, seeds=seeds, notes=[])
+            [all_] = play(
+                [Arm(self.agent)], trial, "Turning changes up", sees_last=True, tolerant=True
+            )
+            self.steps += int(all_.steps.sum())
+            edges = pairwise(np.cumsum([0, *map(len, own.values())]).tolist())
+            for point, (start, stop) in zip(own, edges, strict=True):
+                earlier = [self.played[point]] if point in self.played else []
+                self.played[point] = Endings.joined([*earlier, _part(all_, slice(start, stop))])
+
+    def finish(self, search: Searching[T]) -> T:
+        while True:
+            try:
+                self.run(next(search))
+            except StopIteration as finished:
+                return finished.value  # type: ignore[no-any-return]
+
+    def unfinished(self, name: str) -> list[str]:
+        """A note, if any episode raised an error or gave no number."""
+        counts = {point: int(np.isnan(self.scores(point)).sum()) for point in self.played}
+        changes = [each.name for point in counts if counts[point] for each in point.condition]
+        if not changes:
+            return []
+        return [
+            f"{sum(counts.values()):,} episodes of {name} could not be finished under "
+            f"{listing(list(dict.fromkeys(changes)))}, as when a simulator becomes unstable. "
+            "Each counts as losing all of its score."
+        ]
+
+    def scores(self, point: Point) -> Sample:
+        """More is better."""
+        readout = self.played[point].readouts[self.trial.judged_on]
+        return np.asarray(readout * (self.trial.direction() or 1))
+
+    def _paired(self, point: Point) -> tuple[Sample, Sample]:
+        """Each seed's loss, and the size of its unchanged score."""
+        before, after = self.scores(Point(is_search=point.is_search)), self.scores(point)
+        before = np.where(np.isfinite(before), before, self.scores(Point()).mean())[: len(after)]
+        # An episode that could not be finished, as when the simulator blows up, loses everything.
+        lost = np.where(np.isfinite(after), before - after, np.abs(before))
+        return lost, self._sign * before
+
+    def loss(self, point: Point) -> Estimate:
+        return mean_estimate(self._paired(point)[0])
+
+    def excess(self, point: Point) -> Sample:
+        """By how much each seed's loss passes the tolerance."""
+        lost, size = self._paired(point)
+        return np.asarray(lost - self.tolerance * size)
+
+    def breaks(self, point: Point) -> bool:
+        return bool(self.excess(point).mean() > 0)
+
+    def is_clear(self, point: Point, worst: float = -math.inf) -> bool:
+        """A t test knows nothing of outcomes that it has not met, so it is shown one that speaks
+        against its verdict: an unharmed episode, or one with the `worst` excess seen nearby."""
+        excess = self.excess(point)
+        if self.breaks(point):
+            return mean_estimate(np.append(excess, -self.allowed), LEVEL).low > 0
+        unseen = max(worst, excess.max())
+        return mean_estimate(np.append(excess, unseen), LEVEL).high <= 0
+
+    def share(self, part: Point, whole: Point) -> Estimate:
+        """Of one point's loss, how much another has."""
+        own, all_ = self._paired(part)[0], self._paired(whole)[0]
+        count = min(len(own), len(all_))
+        return ratio_estimate(own[:count], all_[:count])
+
+    def is_unchanged(self, point: Point) -> bool:
+        """Whether every episode ended just as it does without the change."""
+        own, plain = self.played[point], self.played[Point()]
+        plain = _part(plain, slice(0, len(own)))
+        ends = zip(leaves(own.last.obs), leaves(plain.last.obs), strict=True)
+        same = (np.array_equal(own.readouts[name], plain.readouts[name]) for name in own.readouts)
+        return all(same) and all(a.equal(b) for a, b in ends)
+
+
+@dataclass(eq=False)
+class Side:
+    """One change, turned in one direction. Rungs are places in `sizes`.
+
+    Attributes:
+        tried: The rungs that have been run on the trial's seeds.
+    """
+
+    runs: Runs
+    change: Change
+    sizes: list[float]
+    tried: set[int] = field(default_factory=set)
+
+    def point(self, rung: int, is_search: bool = False, parts: Any = None) -> Point:
+        if self.change.variant is not None:
+            return Point((), is_search, self.change.variant)
+        return Point((self.change.at(self.sizes[rung], parts),), is_search)
+
+    def _strides(self, octaves: float) -> int:
+        """A short ladder is of whole numbers, which lie further apart."""
+        is_short = len(self.sizes) <= MOST_DELAY + 1
+        return max(1, round(octaves * (1 if is_short else RUNGS_IN_AN_OCTAVE)))
+
+    def locate(self) -> Searching[None]:
+        """Climb from a mild size until it breaks, and then halve the gap."""
+        distances = np.array([self.change.distance(size) for size in self.sizes])
+        top, low, high = len(self.sizes) - 1, -1, len(self.sizes)
+        rung = min(int(distances.searchsorted(self.change.ordinary / 2)), top)
+        while low < top and high > 0 and (low < 0 or high > top or high - low > self._strides(0.5)):
+            yield {self.point(rung, True): self.runs.few}
+            low, high = (low, rung) if self.runs.breaks(self.point(rung, True)) else (rung, high)
+            if high > top:
+                rung = min(low + self._strides(2), top)
+            else:
+                rung = max(high - self._strides(2), 0) if low < 0 else (low + high) // 2
+        self.tried = {rung for rung in (low, high) if 0 <= rung <= top}
+
+    def bracket(self) -> tuple[int, int, int]:
+        """The last rung that clearly holds, the first that breaks, and the first that clearly does.
+
+        -1 and the number of rungs stand for those beyond the ladder.
+        """
+        rungs, beyond = sorted(self.tried), len(self.sizes)
+        broken = [rung for rung in rungs if self.runs.breaks(self.point(rung))]
+        first = min(broken, default=beyond)
+        high = min((n for n in broken if self.runs.is_clear(self.point(n))), default=beyond)
+        low, worst = -1, -math.inf
+        for rung, above in pairwise([*rungs, rungs[-1]]):
+            worst = max(worst, self.runs.excess(self.point(above)).max())
+            if rung < first and self.runs.is_clear(self.point(rung), worst):
+                low = rung
+        return low, first, high
+
+    def _next(self, gap: int) -> set[int]:
+        """Rungs that widen the bracket until it has ends, or else that split its gaps."""
+        (low, first, high), rungs = self.bracket(), sorted(self.tried)
+        top, reach = len(self.sizes) - 1, max(self._strides(0.5), rungs[-1] - rungs[0])
+        found = {max(rungs[0] - reach, 0)} if low < 0 else set()
+        found |= {min(rungs[-1] + reach, top)} if high > top else set()
+        for below, above in pairwise(rungs):
+            is_edge = below == low or above in (first, high)
+            if is_edge and above - below > (1 if self.change.is_whole else gap):
+                found.add((below + above) // 2)
+        return found - self.tried
+
+    def narrow(self, times: int, gap: int, steps: float) -> Searching[None]:
+        """With `times` the first seeds on each size in doubt, until so many steps have run."""
+        yield {self.point(rung): self.runs.first for rung in self.tried}
+        while self.runs.steps < steps:
+            low, _, high = self.bracket()
+            depth = min(times * self.runs.first, len(self.runs.trial.seeds))
+            doubted = (n for n in self.tried if low < n < high)
+            wanted = {n: depth for n in doubted if self.runs.depth(self.point(n)) < depth}
+            wanted = wanted or dict.fromkeys(self._next(gap), self.runs.first)
+            if not wanted:
+                return
+            yield {self.point(rung): seeds for rung, seeds in wanted.items()}
+            self.tried |= set(wanted)
+
+    @property
+    def breaks_at(self) -> float | None:
+        first = self.bracket()[1]
+        return self.sizes[first] if first < len(self.sizes) else None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Its nearer end first. The further one is infinite if nothing bounds it."""
+        low, _, high = self.bracket()
+        start = float(np.clip(self.change.unchanged, *self.change.ends))
+        near = self.sizes[low] if low >= 0 else start
+        way = 1 if self.sizes[-1] >= self.change.unchanged else -1
+        if self.change.is_whole and low + 1 < len(self.sizes):
+            near = self.sizes[0] if low < 0 else near + way
+        return near, self.sizes[high] if high < len(self.sizes) else way * math.inf
+
+    @property
+    def broken(self) -> int:
+        """The rung at which a break is looked into."""
+        _, first, high = self.bracket()
+        return high if high < len(self.sizes) else first
+
+    def _fewest(self, groups: list[list[int]]) -> Searching[list[list[int]]]:
+        """The groups in the order of their own losses, up to where they have most of the whole."""
+        rung, whole = self.broken, self.point(self.broken, True)
+        points = [self.point(rung, True, group) for group in groups]
+        yield dict.fromkeys([whole, *points], self.runs.few)
+        losses = [self.runs.loss(point).value for point in points]
+        ranked = [groups[place] for place in np.argsort(losses)[::-1]]
+        # The search's few seeds may show less than the trial's did.
+        enough = MOST_IN_SEARCH * max(self.runs.loss(whole).value, self.runs.allowed)
+        for count in (count for count in (1, 2, 3, 4, 6, 8) if count < len(groups)):
+            point = self.point(rung, True, chain(*ranked[:count]))
+            yield {point: self.runs.few}
+            if self.runs.loss(point).value >= enough:
+                return ranked[:count]
+        return ranked
+
+    def carriers(self) -> Searching[Carriers]:
+        every = list(self.change.only or self.change.parts)
+        narrowed = [every]
+        while len(kept := narrowed[-1]) > 1:
+            groups = [g.tolist() for g in np.array_split(kept, min(len(kept), MOST_GROUPS))]
+            fewer = sorted(chain(*(yield from self._fewest(groups))))
+            if len(fewer) < len(kept):
+                narrowed.append(fewer)
+            if len(fewer) == len(kept) or len(groups) == len(kept):
+                break
+        for parts in narrowed[:0:-1][:2]:
+            point = self.point(self.broken, parts=parts)
+            yield {point: self.runs.first}
+            share = self.runs.share(point, self.point(self.broken))
+            if share.value > MOST:
+                return Carriers(parts, self.sizes[self.broken], share)
+        return Carriers(every, self.sizes[self.broken], None)

@@ -1,0 +1,1 @@
+"""`diff` of one policy in two environments."""
