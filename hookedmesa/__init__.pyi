@@ -1,6 +1,7 @@
 from .analyses.ablate.run import ablate as ablate
 from .analyses.diff.run import diff as diff
 from .analyses.evaluate import evaluate as evaluate
+from .analyses.export.building import save_policy as save_policy
 from .analyses.export.run import export as export
 from .analyses.failures.monitor import Monitor as Monitor
 from .analyses.failures.monitor import load_monitor as load_monitor
@@ -31,7 +32,6 @@ from .episodes.sweep import check_environment as check_environment
 from .episodes.sweep import sweep as sweep
 from .episodes.trial import Trial as Trial
 from .errors import InputError as InputError
-from .formats.native.policy_file import save_policy as save_policy
 from .interventions.donors import Constant as Constant
 from .interventions.donors import Live as Live
 from .interventions.donors import Replay as Replay

@@ -36,6 +36,12 @@ def export(
     strength: Annotated[
         float | None, Option(metavar="S", help="In units of the layer's spread, as for steer.")
     ] = None,
+    monitor: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="A monitor, or the run of failures. ONNX then also gives risk."
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="Keep a record of the export here.", rich_help_panel="Output"),
@@ -70,6 +76,7 @@ def export(
             direction=direction,
             strength=strength,
             against=against.load(),
+            monitor=monitor,
             overwrite=overwrite,
             **trial.keywords(),
         )

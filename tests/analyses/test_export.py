@@ -187,7 +187,7 @@ def test_named_edits_are_those_that_steer_and_ablate_tried():
 @pytest.mark.parametrize("name", ["agent.onnx", "agent.safetensors"])
 @pytest.mark.parametrize("discrete", [False, True])
 def test_a_file_that_acts_otherwise_is_not_written(name, discrete, monkeypatch):
-    monkeypatch.setattr(exporting, "with_taps_built_in", lambda policy, taps: policy)
+    monkeypatch.setattr(exporting, "built_in", lambda agent, edits: agent.policy)
     policy = random_policy(head="argmax" if discrete else "tanh")
     Path(name).write_text("earlier")
     with pytest.raises(InputError, match="not written"):
@@ -201,7 +201,7 @@ def test_a_file_that_acts_otherwise_is_not_written(name, discrete, monkeypatch):
         ({"interventions": [Intervention("net.1", when=lambda step: True)]}, "some steps"),
         ({"interventions": [Intervention("net.1", lambda value, _: 2 * value)]}, "edit other"),
         ({"interventions": [Intervention("net.1", donor=Live(random_policy()))]}, "donor other"),
-        ({"interventions": [Intervention("action")]}, "cannot hold an edit of action"),
+        ({"interventions": [Intervention("action", donor=Live(lambda obs: obs))]}, "controller"),
         ({"interventions": [Intervention("net.1", Replace([16]))]}, "between 0 and 15"),
         ({"interventions": [Intervention("net.1", donor=Constant(np.nan))]}, "NaN"),
         ({"units": [1], "method": "resample"}, "zero or mean"),

@@ -1,30 +1,42 @@
-"""Holding a file's actions against the hooked policy's."""
+"""Holding a file's actions against the agent's."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
-from hookedmesa.episodes.arms import Arm
+from hookedmesa.analyses.export.conditions import least_not_below, place_of
+from hookedmesa.analyses.failures.monitor import Monitor
+from hookedmesa.analyses.rules import Where
+from hookedmesa.episodes.arms import Arm, Runners
 from hookedmesa.episodes.rollout import record
-from hookedmesa.episodes.trial import Trial
+from hookedmesa.episodes.runner import Runner
+from hookedmesa.episodes.trial import Driver, Trial
 from hookedmesa.errors import InputError
-from hookedmesa.formats.native.onnx_writer import OnnxActor, onnx_bytes
+from hookedmesa.formats.native.onnx_writer import OnnxActor, Risk, onnx_bytes
 from hookedmesa.formats.native.policy_file import policy_from_bytes, policy_to_bytes
-from hookedmesa.interventions.intervention import Intervention
-from hookedmesa.policy.distributions import EpsilonGreedy
+from hookedmesa.interventions.donors import Live
+from hookedmesa.interventions.intervention import Agent, Intervention, unwrapped
+from hookedmesa.policy.distributions import Categorical
 from hookedmesa.policy.encoder import ObservationEncoder, parts_of
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.trees import Rows, count, mapped, take
-from hookedmesa.policy.wiring import Tap
+from hookedmesa.policy.sites import LOGITS
+from hookedmesa.policy.step import Step
+from hookedmesa.policy.trees import Rows, Tree, concatenated, count, mapped, take
 
 TOLERANCE = 1e-4
+# A monitor computes in float64, and its graph in float32.
+RISK_TOLERANCE = 1e-3
 EPISODES = 8
 MOST_STATES = 500
 MOST_STEPS = 32
+# With a rule on the number of the step.
+MOST_COUNTED_STEPS = 2002
 # onnx's evaluator is slow on images, so a large network gets fewer states.
 MOST_VALUES = 2**22
 Mask = Bool[Tensor, "row output"] | None
@@ -33,14 +45,18 @@ FileActor = Callable[[Rows, Mask], Tensor]
 
 
 class Agreement(NamedTuple):
-    """For discrete actions, `largest_error` is 0 and `ties` counts those that rounding decided."""
+    """For discrete actions, `largest_error` is 0 and `ties` counts those that rounding decided.
+
+    `held` has, for each `when`, the number of states in which it held.
+    """
 
     states: int
     largest_error: float
     ties: int
+    held: tuple[int, ...] = ()
 
 
-def _stepping(policy: HookedMesaPolicy) -> FileActor:
+def stepping(policy: HookedMesaPolicy) -> FileActor:
     state = None
 
     def act(obs: Rows, mask: Mask) -> Shaped[Tensor, "row ..."]:
@@ -59,10 +75,21 @@ def _layout(policy: HookedMesaPolicy) -> tuple[int, int]:
     return (min(MOST_STEPS, states // EPISODES), EPISODES) if policy.has_memory else (1, states)
 
 
-def visited(policy: HookedMesaPolicy, trial: Trial, arm: Sequence[Intervention]) -> list[Rows]:
+def _network(agent: Agent) -> HookedMesaPolicy:
+    return cast(HookedMesaPolicy, unwrapped(agent)[0])
+
+
+def _interventions(agent: Agent) -> list[Intervention]:
+    """Its donors' too."""
+    arm = unwrapped(agent)[1]
+    donors = [each.donor.policy for each in arm if isinstance(each.donor, Live)]
+    return [*arm, *(each for donor in donors for each in _interventions(donor))]
+
+
+def _visited(agent: Agent, policy: HookedMesaPolicy, trial: Trial) -> list[Rows]:
     """Observations for each step: the start of some episodes, or without memory an even share."""
-    steps, rows = _layout(policy)
-    episodes = record(policy, trial.on(trial.seeds[:EPISODES]), arm=Arm(interventions=arm))
+    (steps, rows), arm = _layout(policy), Arm(interventions=unwrapped(agent)[1])
+    episodes = record(_network(agent), trial.on(trial.seeds[:EPISODES]), arm=arm)
     if policy.has_memory:
         last = episodes.alive.sum(dim=1) - 1
         each = torch.arange(len(last))
@@ -76,18 +103,49 @@ def _drawn(part: ObservationEncoder, rows: int, random: torch.Generator) -> Tens
     assert part.shape is not None
     uniform = torch.rand(rows, *part.shape, generator=random, dtype=torch.float64)
     if part.categories or part.keeps_integers:
-        return (uniform * torch.tensor(part.categories or 2)).floor()
-    mean, std = part.statistics()
+        first = 0 if part.first is None else part.first
+        return (uniform * torch.tensor(part.categories or 2)).floor() + first
+    mean, std = part.statistics() if part.input_shape == part.shape else (0, 1)
     shape = part.shape if part.channels_first else part.raw_shape or part.shape
     return (mean + std * (6 * uniform - 3)).reshape(rows, *shape)
 
 
-def invented(policy: HookedMesaPolicy) -> list[Rows]:
-    """Observations for each step, within three deviations of the normaliser's mean."""
+def invented(policy: HookedMesaPolicy, like: HookedMesaPolicy | None = None) -> list[Rows]:
+    """Observations for each step, within three deviations of its normaliser's mean, or `like`'s."""
     (steps, rows), random = _layout(policy), torch.Generator().manual_seed(0)
-    parts = parts_of(policy.encoder).items()
+    parts = (parts_of(policy.encoder) | parts_of((like or policy).encoder)).items()
     drawn = ({key: _drawn(part, rows, random) for key, part in parts} for _ in range(steps))
     return [step.get("", step) for step in drawn]
+
+
+def _at_thresholds(obs: Rows, when: Where, policy: HookedMesaPolicy) -> Tree:
+    """With more rows, in which the rule's channels lie just to each side of its thresholds."""
+    keys, parts = when.signals.keys, parts_of(policy.encoder)
+    given = obs if isinstance(obs, dict) else {"": obs}
+    # A rule counts its channels through every key, also those that no network reads.
+    given = {key: torch.zeros(count(obs), keys.count(key)) for key in keys} | given
+    added = take(given, torch.arange(EPISODES) % count(obs))
+    for bit, clause in enumerate(when.rule.clauses):
+        if (place := place_of(clause, when.signals)) is None:
+            continue
+        values, part = added[place[0]].view(EPISODES, -1), parts[place[0]]
+        if values.is_floating_point() and not part.categories:
+            above = np.float32(least_not_below(clause))
+            sides = torch.tensor([np.nextafter(above, np.float32(-np.inf)), above])
+            values[:, place[1]] = sides[torch.arange(EPISODES) >> bit & 1]
+    both: dict[str, Tensor] = concatenated([given, added])
+    return both.get("", both)
+
+
+def states(agent: Agent, policy: HookedMesaPolicy, trial: Trial | None) -> list[Rows]:
+    """For each step, those on which to check `policy`, which has `agent` built in."""
+    steps = invented(policy, _network(agent)) if trial is None else _visited(agent, policy, trial)
+    for when in (each.when for each in _interventions(agent) if isinstance(each.when, Where)):
+        assert isinstance(when, Where)
+        ends = [c.threshold for c in when.rule.clauses if place_of(c, when.signals) is None]
+        length = max(len(steps), math.ceil(min(max(ends, default=-1) + 2, MOST_COUNTED_STEPS)))
+        steps = [_at_thresholds(steps[at % len(steps)], when, policy) for at in range(length)]
+    return steps
 
 
 def _near_ties(head: ActionHead, outputs: Float[Tensor, "row output"]) -> Bool[Tensor, "row each"]:
@@ -100,54 +158,83 @@ def _near_ties(head: ActionHead, outputs: Float[Tensor, "row output"]) -> Bool[T
     return (first - second < TOLERANCE * first.abs().clamp(max=1)).T
 
 
+class _AsGiven(Trial):
+    """For networks that need no more fitting to an environment."""
+
+    def fitted(self, driver: Driver) -> Driver:
+        return driver
+
+
+def _moved(agent: Agent, runner: Runner, step: Step) -> tuple[Tensor, Bool[Tensor, "row _each"]]:
+    """The action, as in an episode, and which of its choices rounding could change."""
+    policy = _network(agent)
+    if not policy.head.discrete:
+        return runner.move(step).action, torch.zeros(len(step.rows), 1, dtype=torch.bool)
+    site = LOGITS if isinstance(policy.distribution, Categorical) else [*policy.wiring.sites][-1]
+    action, kept, *_ = runner.move(step, [site])
+    return action, _near_ties(policy.head, policy.head.allowed(kept[site], step.mask))
+
+
 @torch.no_grad()
-def _agreement(
-    policy: HookedMesaPolicy, taps: Mapping[str, Tap], steps: Sequence[Rows], actor: FileActor
-) -> Agreement:
-    """Raises an InputError unless `actor` acts as `policy` does under `taps`."""
-    if isinstance(policy.distribution, EpsilonGreedy):
-        policy = policy.variant(distribution=None)
+def agreement(agent: Agent, steps: Sequence[Rows], actor: FileActor) -> Agreement:
+    """Raises an InputError unless `actor` acts as `agent` does."""
+    policy, arm = _network(agent), _interventions(agent)
+    everyone = [agent, *(each.donor.policy for each in arm if isinstance(each.donor, Live))]
+    runners = list(map(Runners(_AsGiven(cast(Any, None), []), exact=True).of, everyone))
+    held = {each.when: 0 for each in arm if each.when is not None}
     rows, random = count(steps[0]), torch.Generator().manual_seed(0)
-    memory, largest, ties = policy.first_memory(rows), 0.0, 0
-    for obs in steps:
+    places, largest, ties = torch.arange(rows), 0.0, 0
+    for number, obs in enumerate(steps):
         mask = torch.rand(rows, policy.outputs, generator=random) < 0.7
         given = mask if policy.head.masked else None
-        hooked = policy.run(policy.as_rows(obs), taps, memory, mask=given)
-        action, memory = actor(mapped(Tensor.clone, obs), given), hooked.memory
-        if action.shape != hooked.result.shape:
+        step = Step(number, places, places, obs, places >= 0, 0 * places, places, None, given)
+        actions, near = zip(*map(_moved, everyone, runners, [step] * len(runners)), strict=True)
+        held = {when: n + int(torch.as_tensor(when(step)).sum()) for when, n in held.items()}
+        action = actor(mapped(Tensor.clone, obs), given)
+        if action.shape != actions[0].shape:
             raise InputError(f"its actions have the shape {tuple(action.shape)}")
-        wanted = hooked.result.double().reshape(rows, -1)
+        wanted = actions[0].double().reshape(rows, -1)
         error = (action.reshape(rows, -1) - wanted).abs()
         if policy.head.discrete:
-            assert hooked.centre is not None
-            if wrong := int(((error != 0) & ~_near_ties(policy.head, hooked.centre)).sum()):
+            if wrong := int(((error != 0) & ~torch.stack(near).any(dim=0)).sum()):
                 raise InputError(f"it chose another action in {wrong} of {rows} states")
             ties += int(error.any(dim=1).sum())
         elif not (error <= TOLERANCE * wanted.abs().amax(1, keepdim=True).clamp(min=1)).all():
             raise InputError(f"its actions differ by up to {float(error.max()):.2g}")
         else:
             largest = max(largest, float(error.max()))
-    return Agreement(rows * len(steps), largest, ties)
+    return Agreement(rows * len(steps), largest, ties, tuple(held.values()))
+
+
+def _check_risks(monitor: Monitor, steps: Sequence[Rows], found: Sequence[Tensor]) -> None:
+    state = None
+    for obs, risk in zip(steps, found, strict=True):
+        wanted, _, state = monitor.step(obs, state)
+        if risk.shape != wanted.shape or not (risk - wanted).abs().max() <= RISK_TOLERANCE:
+            raise InputError("its risk is not the monitor's")
 
 
 def checked_content(
-    edited: HookedMesaPolicy,
     policy: HookedMesaPolicy,
-    taps: Mapping[str, Tap],
+    agent: Agent,
     steps: Sequence[Rows],
     trial: Trial | None,
     as_onnx: bool,
+    monitor: Monitor | None = None,
 ) -> tuple[bytes, Agreement]:
-    """The file of `edited`, if it acts as `policy` does under `taps`."""
-    content = onnx_bytes(edited, steps[0]) if as_onnx else policy_to_bytes(edited)
-    actor: FileActor
+    """The file of `policy`, if it acts as `agent` does, and warns as `monitor` does."""
+    risk = None if monitor is None else Risk(monitor.net, monitor.shapes, monitor.site)
+    content = onnx_bytes(policy, steps[0], risk) if as_onnx else policy_to_bytes(policy)
     try:
-        if as_onnx:
-            actor = OnnxActor(content, edited, count(steps[0]))
-        else:
+        if not as_onnx:
             stored = policy_from_bytes(content)
-            actor = _stepping(stored if trial is None else trial.env.fit(stored))
-        return content, _agreement(policy, taps, steps, actor)
+            stored = stored if trial is None else trial.env.fit(stored)
+            return content, agreement(agent, steps, stepping(stored))
+        actor = OnnxActor(content, policy, count(steps[0]))
+        agreed = agreement(agent, steps, actor)
+        if monitor is not None:
+            _check_risks(monitor, steps, actor.risks)
+        return content, agreed
     # An evaluator raises almost anything on a graph that it cannot run.
     except Exception as error:
         cause = str(error).partition("\n")[0][:200].rstrip(".")

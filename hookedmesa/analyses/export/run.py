@@ -2,34 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Unpack
 
 import pandas as pd
-import torch
-from jaxtyping import Shaped
-from torch import Tensor
 
 from hookedmesa.analyses.ablate.run import Targets
-from hookedmesa.analyses.channels import ReplaceValues
 from hookedmesa.analyses.common import describe_policy, describe_run
 from hookedmesa.analyses.directions import DirectionSource
-from hookedmesa.analyses.export.check import Agreement, checked_content, invented, visited
+from hookedmesa.analyses.export.building import built_in, edit_words, on_cpu, title, weights_digest
+from hookedmesa.analyses.export.check import Agreement, checked_content, states
+from hookedmesa.analyses.export.switching import require_bounds
+from hookedmesa.analyses.failures.monitor import MONITOR_FILE, Monitor, load_monitor
 from hookedmesa.analyses.steer import check_strengths, dose, single_direction, unit_length
 from hookedmesa.episodes.sweep import sweep
-from hookedmesa.episodes.trial import Trial, TrialOptions, private_copy
+from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.files import require_writable, whole_file
 from hookedmesa.formats.graphs.onnx_graph import require_onnx
-from hookedmesa.formats.native.built_in import with_taps_built_in
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.donors import Constant
-from hookedmesa.interventions.edits import Add, Replace, ReplaceSubspace
-from hookedmesa.interventions.intervention import Intervention, as_site_rows, unwrapped
+from hookedmesa.interventions.donors import as_agent
+from hookedmesa.interventions.intervention import Agent, Intervened, Intervention, members
+from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.sites import Site
-from hookedmesa.policy.wiring import Tap
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import Block, Suggestion, meanings, number, table, with_interval
 from hookedmesa.reports.notes import provenance
@@ -46,7 +41,9 @@ class ExportResult(Result):
     """The file that was written, at `path`, and its check.
 
     Attributes:
+        name: What the file holds, with any hand-over.
         edits: What is built in, in words.
+        has_monitor: Whether the graph has the output `risk`.
         checked_on: Where the states of the check came from.
         cells: What the edits do to each readout. It is empty without edits or an environment.
     """
@@ -54,7 +51,9 @@ class ExportResult(Result):
     kind = "export"
     run: Run
     path: Path
+    name: str
     edits: tuple[str, ...]
+    has_monitor: bool
     checked_on: str
     check: Agreement
     cells: pd.DataFrame
@@ -64,17 +63,24 @@ class ExportResult(Result):
 
     def findings(self) -> dict[str, object]:
         checked = self.check._asdict() | {"source": self.checked_on}
-        return {"file": str(self.path), "edits": self.edits, "check": checked}
+        held = {"name": self.name, "edits": self.edits, "monitor": self.has_monitor}
+        return {"file": str(self.path), **held, "check": checked}
 
     def describe(self) -> list[Block]:
-        states, error, ties = self.check
-        lead = f"Wrote {self.run.policies[0].name} to {self.path}"
-        checked = f"On {states:,} states from {self.checked_on}, the file's actions are the "
+        count, error, ties, held = self.check
+        comma = "," if ", " in self.name and not self.name.endswith(")") else ""
+        lead = f"Wrote {self.name}{comma} to {self.path}"
+        checked = f"On {count:,} states from {self.checked_on}, the file's actions are the "
         checked += "edited policy's" if self.edits else "policy's"
-        if self.edits:
-            lead += f", with {' and '.join(self.edits)} built in"
+        if others := [edit for edit in self.edits if edit not in self.name]:
+            lead += f", with {' and '.join(others)} built in"
         if error or ties:
             checked += f", but for {ties} ties" if ties else f" to within {error:.0e}"
+        if held:
+            which = "Its condition" if len(held) == 1 else "Its conditions"
+            checked += f". {which} held in {' and '.join(f'{n:,}' for n in held)} of them"
+        if self.has_monitor:
+            checked += ". Its output risk is the monitor's, whose alarm is up above 0.5"
         blocks = [Block("lead", f"{lead}."), Block("text", f"{checked}.")]
         rows = []
         for row in self.cells.to_dict("records"):
@@ -102,7 +108,7 @@ def _check_target(path: Path, overwrite: bool) -> None:
         raise InputError(f"{path} exists. Choose another name, or pass {option('overwrite')}.")
 
 
-def _trial(policy: HookedMesaPolicy, names_edits: bool, options: TrialOptions) -> Trial | None:
+def trial_for(policy: Agent, names_edits: bool, options: TrialOptions) -> Trial | None:
     """None if nothing says where the policy runs. The default environment may fit by chance."""
     if options.get("device", "cpu") != "cpu":
         raise InputError(f"A file is written and checked on the CPU. Leave out {option('device')}.")
@@ -113,42 +119,29 @@ def _trial(policy: HookedMesaPolicy, names_edits: bool, options: TrialOptions) -
     return Trial.of(policy, **options) if is_wanted else None
 
 
-def _check_constant(each: Intervention) -> None:
-    if not isinstance(each, Intervention):
-        raise InputError(f"A {type(each).__name__} is not an Intervention.")
-    refusal = f"A file holds only constant edits, and that of {each.site}"
-    if each.when is not None:
-        raise InputError(f"{refusal} acts only at some steps.")
-    if type(each.edit) not in (Replace, ReplaceSubspace, Add, ReplaceValues):
-        raise InputError(f"{refusal} has an edit other than Replace, ReplaceSubspace and Add.")
-    if type(each.donor) is not Constant:
-        raise InputError(f"{refusal} has a donor other than Constant.")
-
-
-def _applied(
-    edits: Sequence[tuple[Intervention, Tensor]], site: Site, value: Shaped[Tensor, "row ..."]
-) -> Shaped[Tensor, "row ..."]:
-    for each, donated in edits:
-        value = each.apply(site, value, donated.to(value).expand_as(value))
-    return value
-
-
-def _taps(policy: HookedMesaPolicy, arm: Sequence[Intervention], stored: bool) -> dict[str, Tap]:
-    """As a rollout applies them, or if `stored` in operations that every runtime has."""
-    edits: dict[str, list[tuple[Intervention, Tensor]]] = {}
-    for each in arm:
-        assert isinstance(each.donor, Constant)
-        site = policy.site(each.site)
-        donated = as_site_rows(torch.as_tensor(each.donor.value).detach(), site, 1).contiguous()
-        # Any misfit is refused here, in the edit's own words.
-        zeros = torch.zeros(1, *site.shape, dtype=policy.dtype)
-        if not _applied([(each, donated)], site, zeros).isfinite().all():
-            raise InputError(f"The edit of {site.name} holds NaN or infinite values.")
-        if stored and isinstance(each.edit, Replace):
-            taken = each.edit(torch.zeros(site.units), torch.ones(site.units))
-            each = replace(each, edit=ReplaceValues(taken.bool()))
-        edits.setdefault(site.name, []).append((each, donated))
-    return {name: partial(_applied, own, policy.site(name)) for name, own in edits.items()}
+def _monitor_for(
+    source: Monitor | str | Path, policy: HookedMesaPolicy, edited: bool, as_onnx: bool
+) -> Monitor:
+    monitor = source if isinstance(source, Monitor) else load_monitor(source)
+    if not as_onnx:
+        own = "monitor.save(path) writes"
+        if not isinstance(source, Monitor):
+            own = f"is {Path(source, MONITOR_FILE) if Path(source).is_dir() else source}, and which"
+            own += " load_monitor opens"
+        raise InputError(
+            f"Only an {ONNX} file holds a monitor beside its policy. The monitor has a file of its "
+            f"own, which {own}."
+        )
+    name, parts = policy.info.name, parts_of(policy.encoder)
+    if monitor.policy is None:
+        if not all(key in parts and parts[key].takes(own) for key, own in monitor.shapes.items()):
+            raise InputError(f"The monitor reads other observations than {name} takes.")
+    elif edited or weights_digest(monitor.policy.net) != weights_digest(policy.net):
+        raise InputError(
+            f"The monitor reads {monitor.site} of the policy that it was fitted to, so it goes "
+            f"only with that one, unedited. Run failures on {name} as it is now, for its own."
+        )
+    return monitor
 
 
 def _check_keywords(**keywords: object) -> None:
@@ -198,13 +191,13 @@ def _effects(policy: HookedMesaPolicy, arm: list[Intervention], trial: Trial) ->
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def _left_out(policy: HookedMesaPolicy, edited: bool, as_onnx: bool) -> list[str]:
+def _left_out(driver: HookedMesaPolicy, built: HookedMesaPolicy, as_onnx: bool) -> list[str]:
     if as_onnx:
         return ["The graph gives the most likely action, and has no critic."]
-    lost = [] if policy.critic is None else ["the critic"]
-    if getattr(policy.distribution, "branch", None):
-        lost.append("a deviation that depends on the state, so it cannot sample")
-    return [f"A file with edits leaves out {', and '.join(lost)}."] if edited and lost else []
+    lost = ["the critic"] if driver.critic is not None and built.critic is None else []
+    if driver.distribution is not None and built.distribution is None:
+        lost.append("how actions are drawn, so it cannot sample")
+    return [f"A file with these edits leaves out {', and '.join(lost)}."] if lost else []
 
 
 def export(
@@ -219,16 +212,18 @@ def export(
     direction: DirectionSource | None = None,
     strength: float | None = None,
     against: PolicySource = None,
+    monitor: Monitor | str | Path | None = None,
     overwrite: bool = False,
     **options: Unpack[TrialOptions],
 ) -> ExportResult:
     """Write a policy with its normaliser, head and edits built in, if the file acts as it does.
 
     Args:
-        policy: A bundled name, a file, a policy or an `Intervened` one.
+        policy: A bundled name, a file, a policy, or an `Intervened` one such as a hybrid.
         path: It ends in `.onnx` or `.safetensors`.
-        interventions: Each is `Replace`, `ReplaceSubspace` or `Add`, with a `Constant` donor and
-            no `when`. They act before the edits below.
+        interventions: Each is `Replace`, `ReplaceSubspace`, `Add`, `Affine` or `Remap`, with a
+            `Constant` donor or, at `action`, a `Live` network. Its `when` may be a monitor, or a
+            rule on channels and the step's number. They act before the edits below.
         layer: Where those edits are. By default, the last hidden layer.
         units: To ablate, all together.
         channels: Whether `units` are the observation's channels.
@@ -236,6 +231,7 @@ def export(
         direction: As `steer` takes it. It is added with `strength`, or else ablated by `method`.
         strength: As in `steer`, which gives the same vector for the same seeds.
         against: A second policy, for directions in which the two differ.
+        monitor: One, its file or the folder of its run. An ONNX graph then also gives `risk`.
         overwrite: Whether `path` may exist.
         **options: The environment and the seeds, as for `Trial.of`.
 
@@ -253,49 +249,41 @@ def export(
     _check_keywords(**where, method=method, strength=strength, against=against)
     if strength is not None:
         check_strengths([strength])
-    driver, arm = unwrapped(policy)
-    arm += interventions
-    for each in arm:
-        _check_constant(each)
-    ready, fitted, finder = private_copy(driver, "cpu"), {}, None
+    given, fitted, finder = as_agent(policy), {}, None
+    agent = on_cpu(Intervened(given, interventions, given.info.name))
     names_edits = units is not None or direction is not None
-    if trial := _trial(ready, names_edits, options):
-        ready = trial.fitted(ready)
+    inputs = [] if monitor is None or isinstance(monitor, Monitor) else [monitor]
+    if trial := trial_for(agent, names_edits, options):
+        agent = on_cpu(agent, trial.fitted)
+    ready, arm = agent.policy, list(agent.interventions)
+    if monitor is not None:
+        monitor = _monitor_for(monitor, ready, bool(arm) or names_edits, as_onnx)
     if trial and names_edits:
         trial, fitting = trial.held_out()
         targets = Targets(ready, layer, channels, method or "mean", fitting, against)
         fitted = _named_edits(targets, method or "mean", units, direction, strength)
         finder = targets.finder
-    head = ready.head
-    if as_onnx and not head.has_bounds and (head.kind == "clip" or head.env_bounds):
-        raise InputError(
-            f"{ready.info.name} takes its actions' bounds from its environment, and ONNX needs "
-            f"them now. Pass {option('env', 'ID')}, or load it with "
-            f"{option('action_bounds', 'LOW,HIGH')}."
-        )
-    edits = (*(f"{type(e.edit).__name__} at {e.site}" for e in arm), *fitted)
+    if as_onnx:
+        require_bounds(ready, "ONNX")
+    edits, name = (*map(edit_words, arm), *fitted), title(agent)
     arm += fitted.values()
-    history = [ready.info.provenance, edits and f"Edited: {'; '.join(edits)}."]
-    info = replace(ready.info, provenance=" ".join(part for part in history if part) or None)
+    agent = replace(agent, interventions=arm) if arm or name != ready.info.name else ready
 
     ready.site("action")
-    steps = invented(ready) if trial is None else visited(ready, trial, arm)
-    edited = ready.variant(info=info)
-    if arm:
-        edited = with_taps_built_in(edited, _taps(ready, arm, stored=True))
-    taps = _taps(ready, arm, stored=False)
-    content, agreed = checked_content(edited, ready, taps, steps, trial, as_onnx)
+    built = built_in(agent, edits)
+    steps = states(agent, built, trial)
+    content, agreed = checked_content(built, agent, steps, trial, as_onnx, monitor)
     cells = _effects(ready, arm, trial) if trial and arm else pd.DataFrame(columns=COLUMNS)
-    notes = _left_out(ready, bool(arm), as_onnx)
+    notes = _left_out(ready, built, as_onnx)
     if trial is None:
         notes.append(f"With {option('env', 'ID')}, the file is checked on that task's own states.")
-        run = Run((describe_policy(ready),), {}, tuple(notes), ready.info.inputs)
+        run = Run(tuple(map(describe_policy, members(agent))), {}, tuple(notes), built.info.inputs)
     else:
-        policies, files = (finder.policies, finder.files) if finder else ([ready], [])
-        run = describe_run(policies, trial, notes, files)
+        policies, files = (finder.policies, finder.files) if finder else (members(agent), [])
+        run = describe_run(policies, trial, notes, [*files, *inputs])
     if path.resolve() in (Path(each).resolve() for each in run.inputs):
         raise InputError(f"{path} is an input of this export. Choose another name.")
     with whole_file(path, overwrite) as staging:
         staging.write_bytes(content)
     source = "random draws" if trial is None else trial.env.name
-    return ExportResult(run, path, edits, source, agreed, cells)
+    return ExportResult(run, path, name, edits, monitor is not None, source, agreed, cells)

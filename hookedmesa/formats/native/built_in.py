@@ -105,7 +105,7 @@ def _separate_calls(original: nn.Module, own: nn.Module, copies: Copies) -> None
             _separate_calls(called, own.get_submodule(step["module"]), copies)
 
 
-def _port(policy: HookedMesaPolicy, site: str) -> Port:
+def port_of(policy: HookedMesaPolicy, site: str) -> Port:
     if site in policy.wiring.ports:
         return policy.wiring.ports[site]
     path = ""
@@ -119,7 +119,7 @@ def _edited_layers(policy: HookedMesaPolicy, taps: Mapping[str, Tap]) -> nn.Modu
     _separate_calls(policy.net, net, copies)
     wanted = defaultdict[nn.Module, dict[int, tuple[Port, Tap]]](dict)
     for site, tap in taps.items():
-        port = _port(policy, site)
+        port = port_of(policy, site)
         wanted[copies[policy.net.get_submodule(port.path)][port.call]][port.leaf] = (port, tap)
     # Inner layers come first, while their paths still hold.
     for path, module in reversed(list(net.named_modules())):

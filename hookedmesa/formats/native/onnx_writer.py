@@ -1,35 +1,72 @@
 """A policy as an ONNX graph, from raw observations to the action, for a batch of any size."""
 
 import io
+import math
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from contextlib import ExitStack
+from copy import deepcopy
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Shaped
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
 from hookedmesa.formats.graphs.onnx_graph import PRODUCER
+from hookedmesa.formats.native.built_in import port_of
 from hookedmesa.formats.native.policy_file import policy_from_bytes, policy_to_bytes
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.trees import Rows, Tree, count, leaves, take, with_leaves
-from hookedmesa.policy.wiring import action_output
+from hookedmesa.policy.wiring import INPUT, action_output
 
 OPSET = 17
-OBS, MASK, ACTION = "obs", "action_masks", "action"
+OBS, MASK, ACTION, RISK = "obs", "action_masks", "action", "risk"
 STATE_IN, STATE_OUT = "state_in_{}", "state_out_{}"
+
+
+class Risk(NamedTuple):
+    """A monitor: `net` gives the logit, from the arrays in `shapes` or from a site's unit means."""
+
+    net: nn.Module
+    shapes: Mapping[str, tuple[int, ...]]
+    site: str | None
+
+
+class _RiskOutput(nn.Module):
+    def __init__(self, risk: Risk, policy: HookedMesaPolicy) -> None:
+        super().__init__()
+        self.net, self.shapes = deepcopy(risk.net).to(policy.dtype), risk.shapes
+        self.site = None if risk.site is None else policy.site(risk.site)
+        self.port = None if risk.site is None else port_of(policy, risk.site)
+        self.dtype = policy.dtype
+
+    def forward(self, obs: dict[str, Tensor], calls: list[Any]) -> Float[Tensor, " row"]:
+        """`calls` are the arguments and the output of each call of the site's layer."""
+        if self.site is None or self.port is None:
+            parts = (obs[key].reshape(-1, math.prod(shape)) for key, shape in self.shapes.items())
+            features = torch.cat([part.to(self.dtype) for part in parts], dim=1)
+        else:
+            given, output = calls[self.port.call]
+            value = given[0] if self.port.leaf == INPUT else output[self.port.leaf]
+            rows = value.movedim(self.port.batch_axis, 0).reshape(-1, *self.site.shape)
+            places = (-1, self.site.size // self.site.units, self.site.units)
+            features = rows.movedim(self.site.unit_axis, -1).reshape(places).mean(dim=1)
+        risk: Tensor = self.net(features).sigmoid().reshape(-1)
+        return risk.masked_fill(risk.isnan(), 1.0)
 
 
 class _Exported(nn.Module):
     """Its state is the difference from the initial one, so that every episode starts at zeros."""
 
-    def __init__(self, policy: HookedMesaPolicy) -> None:
+    def __init__(self, policy: HookedMesaPolicy, risk: Risk | None) -> None:
         super().__init__()
         # A stored forward asks its input for the number of rows, so a trace leaves that open.
-        self.net = policy_from_bytes(policy_to_bytes(policy)).net
+        stored = policy_from_bytes(policy_to_bytes(policy))
+        self.net, self.risk = stored.net, risk and _RiskOutput(risk, stored)
         self.encoder, self.head, memory = policy.encoder, policy.head, policy.memory
         self.start: Tree = None if memory is None else memory.unpack(memory.start(1))
         self.batch_axes = [] if memory is None else [part.batch_axis for part in memory.parts]
@@ -48,15 +85,25 @@ class _Exported(nn.Module):
             rows = part.as_rows(obs) if is_image else obs.reshape(-1, *part.shape)
             inputs[key] = part(part.raw(rows, dtype), dtype)
         obs, state = inputs.get("", inputs), list(given[len(parts) :][: len(self.batch_axes)])
-        if state:
-            result, following = self.net(obs, with_leaves(self.start, self._shifted(state, 1)))
-            state = self._shifted(leaves(following), -1)
-        else:
-            result = self.net(obs)
+        calls: list[Any] = []
+
+        def note(_: nn.Module, args: Tree, output: Tree) -> None:
+            calls.append([[each.clone() for each in leaves(side)] for side in (args, output)])
+
+        with ExitStack() as stack:
+            if self.risk and self.risk.port:
+                watched = self.net.get_submodule(self.risk.port.path)
+                stack.enter_context(watched.register_forward_hook(note))
+            if state:
+                result, following = self.net(obs, with_leaves(self.start, self._shifted(state, 1)))
+                state = self._shifted(leaves(following), -1)
+            else:
+                result = self.net(obs)
+        risk = [self.risk(dict(zip(parts, given, strict=False)), calls)] if self.risk else []
         output = action_output(result, count(obs))
         if self.head.masked:
             output = self.head.allowed(output, given[-1] > 0)
-        return self.head(output), *state
+        return self.head(output), *risk, *state
 
 
 def _inputs(policy: HookedMesaPolicy, obs: Rows) -> dict[str, Tensor]:
@@ -80,16 +127,17 @@ def _finished(exported: bytes, info: PolicyInfo) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def onnx_bytes(policy: HookedMesaPolicy, obs: Rows) -> bytes:
+def onnx_bytes(policy: HookedMesaPolicy, obs: Rows, risk: Risk | None = None) -> bytes:
     """`obs` are some observations, in the layout that the file is to take."""
     from onnx.checker import ValidationError
     from onnx.shape_inference import InferenceError
 
-    graph, rows = _Exported(policy).eval(), 2
+    graph, rows = _Exported(policy, risk).eval(), 2
     inputs = _inputs(policy, take(obs, [0] * rows))
     if taken := [name for name in inputs if name == MASK or name.startswith("state_in_")]:
         raise InputError(f"The observation's key {taken[0]!r} is the name of another ONNX input.")
-    outputs = [f"{ACTION}_out" if ACTION in inputs else ACTION]
+    outputs = [ACTION] if risk is None else [ACTION, RISK]
+    outputs = [f"{name}_out" if name in inputs else name for name in outputs]
     axes = dict.fromkeys([*inputs, *outputs], 0)
     for index, (first, axis) in enumerate(zip(leaves(graph.start), graph.batch_axes, strict=True)):
         inputs[STATE_IN.format(index)] = torch.zeros_like(first).repeat_interleave(rows, axis)
@@ -121,7 +169,11 @@ def onnx_bytes(policy: HookedMesaPolicy, obs: Rows) -> bytes:
 
 
 class OnnxActor:
-    """Runs such a file in onnx's own evaluator, and keeps its state from step to step."""
+    """Runs such a file in onnx's own evaluator, and keeps its state from step to step.
+
+    Attributes:
+        risks: Those of each step so far, if the graph has a monitor.
+    """
 
     def __init__(self, content: bytes, policy: HookedMesaPolicy, rows: int) -> None:
         import onnx
@@ -131,6 +183,7 @@ class OnnxActor:
         memory = policy.memory
         start = [] if memory is None else leaves(memory.unpack(memory.start(rows)))
         self.state = [np.zeros_like(part.numpy()) for part in start]
+        self.risks: list[Tensor] = []
 
     def __call__(
         self, obs: Rows, mask: Bool[Tensor, "row output"] | None
@@ -142,5 +195,8 @@ class OnnxActor:
         }
         with np.errstate(all="ignore"):
             outputs: Any = self.evaluator.run(None, given)
-        action, *self.state = outputs
+        action, *others = outputs
+        if len(others) > len(self.state):
+            self.risks.append(torch.from_numpy(np.array(others.pop(0))))
+        self.state = others
         return torch.from_numpy(np.array(action))

@@ -4,7 +4,6 @@ import math
 from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -229,8 +228,8 @@ def policy_to_bytes(policy: HookedMesaPolicy) -> bytes:
     if not isinstance(policy, HookedMesaPolicy):
         raise InputError(
             f"Only a HookedMesaPolicy can be saved, and this is of type {type(policy).__name__}. "
-            "Wrap a network in one, or use export(), which takes any source of a policy and "
-            "builds in constant edits. A controller or a mix of two policies has no file."
+            "Wrap a network in one, or use export(), which takes any source of a policy. "
+            "A controller has no file."
         )
     if policy.has_hooks:
         raise InputError(
@@ -274,17 +273,3 @@ def policy_from_bytes(content: bytes) -> HookedMesaPolicy:
             distribution=distribution,
             info=PolicyInfo(format="hookedmesa", environment=environment, **about),
         )
-
-
-def save_policy(policy: HookedMesaPolicy, path: str | Path, overwrite: bool = False) -> None:
-    """Write a policy for `from_pretrained`, with its normaliser, head, memory and critic.
-
-    Torch's own layers are stored by name, and a custom `forward` as the list of layers and tensor
-    operations that it calls. A policy that cannot be rebuilt from those is refused.
-
-    Args:
-        policy: One without hooks.
-        path: A new `.safetensors` file.
-        overwrite: Whether it may replace one.
-    """
-    container.write(Path(path), policy_to_bytes(policy), overwrite)

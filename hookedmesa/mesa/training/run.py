@@ -17,8 +17,9 @@ import torch
 from hookedmesa.analyses.evaluate import Evaluation, evaluate
 from hookedmesa.errors import InputError, check_format_version, reading
 from hookedmesa.files import locked, sha256_of, whole_file
+from hookedmesa.formats import container
 from hookedmesa.formats.archives import load_tensors
-from hookedmesa.formats.native.policy_file import policy_to_bytes, save_policy
+from hookedmesa.formats.native.policy_file import policy_to_bytes
 from hookedmesa.mesa.recipe import CHECKPOINTS, Recipe
 from hookedmesa.mesa.training.ppo import Trainer
 from hookedmesa.mesa.zoo import catalogue
@@ -159,7 +160,7 @@ def train(
 def _store(name: str, policy: HookedMesaPolicy, folder: Path) -> None:
     path = catalogue.weights_path(name, folder)
     # A file that the manifest does not list is what an interrupted call left.
-    save_policy(policy, path, overwrite=True)
+    container.write(path, policy_to_bytes(policy), overwrite=True)
     readouts = evaluate(policy).readouts
     entry = {
         "tier": policy.info.tier,
