@@ -5,6 +5,7 @@ from .analyses.export.building import save_policy as save_policy
 from .analyses.export.run import export as export
 from .analyses.failures.monitor import Monitor as Monitor
 from .analyses.failures.monitor import load_monitor as load_monitor
+from .analyses.failures.run import failures as failures
 from .analyses.features.run import features as features
 from .analyses.inspect import inspect as inspect
 from .analyses.pairs import Pair as Pair

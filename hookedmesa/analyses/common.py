@@ -12,7 +12,7 @@ from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
-from hookedmesa.interventions.intervention import Agent, Intervened, members, network_of
+from hookedmesa.interventions.intervention import Agent, Intervened, members, network_of, weights_in
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import ACTION, Site, is_critics
@@ -21,6 +21,7 @@ from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import PolicyRecord, Run
 
 DRAWN_SEEDS = 4
+QUICK_STEP_SECONDS, WEIGHTS_PER_STEP = 1e-4, 800_000
 Own = TypeVar("Own", bound=Result)
 
 
@@ -30,6 +31,13 @@ def listed(sources: Any) -> list[Any]:
     if not found:
         raise InputError("Name at least one policy.")
     return found
+
+
+def default_steps(agent: Agent, trial: Trial, usual: int) -> int:
+    """`usual` for a small network in a quick simulator. No clock has a say, so that the same
+    command gives the same answer on any machine."""
+    cost = max(1.0, trial.env.stepping.seconds / QUICK_STEP_SECONDS)
+    return int(round(usual / (cost + max(0, weights_in([agent]) / WEIGHTS_PER_STEP - 0.25)), -3))
 
 
 def site_to_edit(policy: HookedMesaPolicy, layer: str | None) -> Site:

@@ -102,6 +102,9 @@ class Signals:
             table[:, self.first_component :] = self.components(step.obs)[:, :extra]
         return table
 
+    def of_first_row(self, column: int, step: Step) -> float:
+        return float(self.table(step, [column])[0, column])
+
     def _users(self, name: str, step: Step) -> Float[np.ndarray, " row"]:
         with running(f"The signal {name!r}"):
             values = as_tensor(self.users[name](step)).cpu().double()

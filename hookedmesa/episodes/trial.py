@@ -2,9 +2,9 @@
 
 import copy
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Self, TypeVar, Unpack
 
@@ -211,6 +211,10 @@ def seeds_in(env: Environment, count: int | None = None, start: int | None = Non
         check_count("The number of seeds", count, 1, MAX_SEEDS)
         check_count("The first seed", start, 0, MAX_SEED - count + 1)
     return list(range(start, start + count))
+
+
+def seeds_from(first: int, taken: Collection[int]) -> Iterator[int]:
+    return (seed for n in count(first) if (seed := n % (MAX_SEED + 1)) not in taken)
 
 
 def checked_seeds(seeds: Iterable[int]) -> list[int]:

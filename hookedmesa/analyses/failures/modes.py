@@ -50,13 +50,13 @@ def _in_picture(what: int, step: Step) -> Float[np.ndarray, " row"]:
     return centre.numpy()
 
 
-def signals_for(agent: Agent, trial: Trial, endings: Endings) -> Signals:
+def signals_for(agent: Agent, trial: Trial, endings: Endings, sample: Sequence[Step]) -> Signals:
     """With three plain summaries of any picture."""
     has_image = any(map(is_image, leaves(endings.last.obs)))
     users = {name: partial(_in_picture, n) for n, name in enumerate(_OF_A_PICTURE) if has_image}
     pairs = [slice(first, first + 2) for first in range(0, min(len(endings), 128), 2)]
     steps = [step.only(rows) for step in (endings.last, endings.first) for rows in pairs]
-    return Signals(steps, trial, users, [agent])
+    return Signals([*steps, *sample], trial, users, [agent])
 
 
 def whole_table(signals: Signals, step: Step) -> Table:
@@ -235,7 +235,7 @@ class Modes:
         steps: Sequence[Step],
     ) -> Self:
         """`steps` are a sample of the episodes', which their seeds tell apart."""
-        signals, order = signals_for(agent, trial, endings), endings.seeds.argsort()
+        signals, order = signals_for(agent, trial, endings, steps), endings.seeds.argsort()
         states = np.vstack([whole_table(signals, step) for step in steps or [endings.first]])
         seeds = torch.cat([step.seeds for step in steps or [endings.first]]).cpu().numpy()
         owners = order[endings.seeds.searchsorted(seeds, sorter=order)]

@@ -63,6 +63,7 @@ class Monitor:
     ) -> None:
         self.net, self.shapes = net.double().requires_grad_(False), dict(shapes)
         self.policy, self.site = policy, site
+        self._fast: HookedMesaPolicy | None = None
         # As a `when`: by place, the last step that was seen, and the memory before and after it.
         self._memories: dict[int, tuple[int, Tensor, Tensor]] = {}
 
@@ -135,22 +136,31 @@ class Monitor:
             first[row] = after if number < step.number else before
         return first
 
-    @torch.no_grad()
     def __call__(self, step: Step) -> Bool[Tensor, " row"]:
+        return self.risk_at(step) > ALARM_ABOVE
+
+    @torch.no_grad()
+    def risk_at(self, step: Step) -> Float[Tensor, " row"]:
+        """For a `when` or a signal of your own. It keeps each episode's memory itself.
+
+        Args:
+            step: It must be given every one.
+        """
         if self.policy is None or self.site is None:
-            return self.alarm(step.obs)
+            return self.risk(step.obs)
+        self._fast = self._fast or self.policy.for_episodes()
         kept: dict[str, Tensor] = {}
         memory = self.policy.first_memory(len(step.rows)) if self.has_memory else None
         memory = memory if memory is None else self._memory_at(step, memory)
         taps = keeping({}, [self.site], kept)
-        after = self.policy.run(self.policy.as_rows(step.obs), taps, memory).memory
+        after = self._fast.run(self.policy.as_rows(step.obs), taps, memory).memory
         if memory is not None and after is not None:
             rows = zip(step.places.tolist(), memory, after, strict=True)
             self._memories |= {place: (step.number, old, new) for place, old, new in rows}
-        return self.risk_of(self.policy.site(self.site).unit_means(kept[self.site])) > ALARM_ABOVE
+        return self.risk_of(self.policy.site(self.site).unit_means(kept[self.site]))
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_memories": {}}
+        return vars(self) | {"_memories": {}, "_fast": None}
 
     def __repr__(self) -> str:
         return f"Monitor(reads {self.site or 'the observation'})"

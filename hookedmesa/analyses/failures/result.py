@@ -1,0 +1,238 @@
+"""What `failures` found, and how that is said."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hookedmesa.analyses.common import table_of
+from hookedmesa.analyses.failures.averting import Averted
+from hookedmesa.analyses.failures.criteria import Criterion
+from hookedmesa.analyses.failures.modes import Mode, Modes
+from hookedmesa.analyses.failures.monitor import MONITOR_FILE, Monitor
+from hookedmesa.analyses.failures.signs import LeadUp, Start
+from hookedmesa.analyses.failures.warning import Record, Warnings
+from hookedmesa.analyses.rules import Rule
+from hookedmesa.errors import InputError
+from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.document import Block, Suggestion, listing, percent, share_with_interval
+from hookedmesa.reports.notes import provenance
+from hookedmesa.reports.result import Result
+from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Replayable
+from hookedmesa.stats.ratios import Estimate
+
+EXAMPLES = 5
+Json = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class FailureMode:
+    """One way of failing. The four parts are as in the JSON, and None where nothing was confirmed.
+
+    Attributes:
+        share: Of the failures.
+        rate: Its share of all episodes.
+        seeds: Some on which it happens, the most typical first.
+        timed_out: Whether these episodes run out of time.
+        ending: The `rule` that holds after the last step.
+        start: The `rule` on the first observation that foretells it.
+        lead_up: The `rule` that is first to depart from sound episodes, and the `steps` ahead.
+        avoidable_until: The `steps` before the end at which a short `change` still averts it.
+    """
+
+    share: float
+    rate: float
+    sentence: str
+    seeds: list[int]
+    timed_out: bool
+    ending: Json | None
+    start: Json | None
+    lead_up: Json | None
+    avoidable_until: Json | None
+
+
+def _start(start: Start, modes: Modes) -> Json:
+    condition = start.rule.words(modes.signals, "")
+    sentence = (
+        f"It follows {percent(start.inside)} of the starts with {condition}, and "
+        f"{percent(start.outside)} of the others."
+    )
+    rule = start.rule.to_json(modes.signals)
+    return start._asdict() | {"rule": rule, "condition": condition, "sentence": sentence}
+
+
+def _lead_up(sign: LeadUp, modes: Modes, has_sound: bool) -> Json:
+    condition, steps = sign.clause.words(modes.signals, ""), f"{sign.steps:,} steps"
+    when = f"about {steps} earlier" if sign.steps > 1 else "only at the last step"
+    when = f"from the very start, about {steps} earlier" if sign.from_start else when
+    figures = {name: value for name, value in sign._asdict().items() if name != "clause"}
+    return figures | sign.clause.to_json(modes.signals) | {
+        "rule": Rule.of(sign.clause).to_json(modes.signals),
+        "condition": condition,
+        "compared_with": "sound episodes" if has_sound else "episodes that were not yet failing",
+        "sentence": f"The first sign is {condition}, {when}.",
+    }
+
+
+def _avoidable(averted: Averted) -> Json:
+    change = averted.change
+    sentence = (
+        f"As late as {averted.steps} steps before the end, {averted.words} averts it in "
+        f"{round(averted.saves * averted.episodes)} of {averted.episodes} fresh episodes."
+    )
+    return {
+        **{name: getattr(averted, name) for name in ("steps", "saves", "episodes", "others")},
+        "change": averted.words,
+        "action": {"index": change.part, "amount": change.amount, "steps": change.steps},
+        "sentence": sentence,
+    }
+
+
+def described(
+    modes: Modes,
+    mode: Mode,
+    seeds: Sequence[int],
+    start: Start | None,
+    sign: LeadUp | None,
+    averted: Averted | None,
+    has_sound: bool,
+) -> FailureMode:
+    parts = (
+        start and _start(start, modes),
+        sign and _lead_up(sign, modes, has_sound),
+        averted and _avoidable(averted),
+    )
+    share = float(mode.members.sum() / modes.failed.sum())
+    said = [f"In {percent(share)} of the failures, {modes.words(mode)}."]
+    said += [part["sentence"] for part in parts if part]
+    ending, rate = modes.ending(mode) if mode.rule else None, float(mode.members.mean())
+    return FailureMode(
+        share, rate, " ".join(said), list(seeds[:EXAMPLES]), mode.timed_out, ending, *parts
+    )
+
+
+def _figures_of(record: Record) -> dict[str, object]:
+    return {name: value for name, value in record._asdict().items() if name != "leads"}
+
+
+@dataclass(frozen=True, repr=False)
+class FailuresResult(Result):
+    """How one policy fails.
+
+    Attributes:
+        sentence: The answer in words.
+        criterion: Its `meaning` says what was counted as a failure. None if nothing could be.
+        modes: The distinct ways of failing, commonest first.
+        episodes: A row for each, with its readouts, whether it `failed`, and in which `mode`.
+        warnings: The monitor's `record` on fresh episodes, with the `critic`'s and a `channel`'s.
+    """
+
+    kind = "failures"
+
+    run: Run
+    sentence: str
+    criterion: Criterion | None
+    estimate: Estimate
+    modes: Sequence[FailureMode]
+    episodes: pd.DataFrame
+    warnings: Warnings | None = None
+    pictures: Figures = field(default_factory=dict)
+    replays: Sequence[Replayable] = ()
+
+    @property
+    def rate(self) -> float:
+        """The share of the episodes that fail."""
+        return self.estimate.value
+
+    @property
+    def monitor(self) -> Monitor | None:
+        """None if there were too few failures, or too few sound episodes. A note then says which."""
+        return self.warnings and self.warnings.monitor
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        rows = [
+            (place, mode.share, mode.rate, mode.sentence)
+            for place, mode in enumerate(self.modes, start=1)
+        ]
+        modes = pd.DataFrame(rows, columns=["mode", "share", "rate", "sentence"])
+        return {"modes.csv": modes, "episodes.csv": self.episodes}
+
+    def findings(self) -> dict[str, object]:
+        monitor = None
+        if (own := self.warnings) is not None:
+            monitor = _figures_of(own.record) | {"ahead": own.ahead, "on_sound": own.on_sound}
+            monitor["critic"] = own.critic and _figures_of(own.critic)
+            monitor["channel"] = own.channel and _figures_of(own.channel)
+        return self.estimate.columns("rate") | {
+            "sentence": self.sentence,
+            "episodes": len(self.episodes),
+            "failure": self.criterion and self.criterion.to_json(),
+            "modes": [vars(mode) for mode in self.modes],
+            "monitor": monitor,
+        }
+
+    def other_files(self) -> dict[str, bytes]:
+        try:
+            return {MONITOR_FILE: self.monitor.to_bytes()} if self.monitor else {}
+        # `failures` has noted that its policy cannot be stored.
+        except InputError:
+            return {}
+
+    def _ways(self) -> list[Block]:
+        blocks = []
+        for place, mode in enumerate(self.modes, start=1):
+            seeds = f" See {'seeds' if mode.seeds[1:] else 'seed'} {listing(mode.seeds[:3])}."
+            blocks.append(Block("text", f"{place}. {mode.sentence}{seeds}"))
+            if sign := mode.lead_up:
+                evidence = (
+                    f"{place}. On fresh episodes, {percent(sign['in_failures'])} show that sign, "
+                    f"against {percent(sign['in_sound'])} of like moments in {sign['compared_with']}."
+                )
+                if late := mode.avoidable_until:
+                    evidence += f" The other changes averted {percent(late['others'])} in the search."
+                blocks.append(Block("text", evidence, detail=True))
+        return blocks
+
+    def _warning(self, own: Warnings) -> Block:
+        records = {"monitor, on": own.record, "": own.critic, "best channel:": own.channel}
+        rows = [
+            {
+                "alarm": f"{name} {record.reads}".strip(),
+                "warned of": percent(record.recall),
+                "steps ahead": "-" if record.lead is None else f"{record.lead:,.0f}",
+                "false alarms": percent(record.false_alarms),
+            }
+            for name, record in records.items()
+            if record is not None
+        ]
+        falsely = f"of {own.record.sound} sound episodes, those in which it was ever raised"
+        if not own.on_sound:
+            falsely = (
+                f"too few episodes are sound, so this is of the beginnings of {own.record.sound}, "
+                "long before they fail"
+            )
+        terms = {
+            "warned of": f"of {own.record.failures} failures, at least {own.ahead} steps ahead",
+            "false alarms": falsely,
+        }
+        return table_of("Warnings, on fresh episodes", rows, terms)
+
+    def describe(self) -> list[Block]:
+        blocks = [Block("lead", self.sentence), *self._ways()]
+        if self.warnings is not None:
+            blocks.append(self._warning(self.warnings))
+        if self.criterion is not None:
+            rate = share_with_interval(self.estimate.columns("rate"), "rate")
+            blocks.append(Block("note", f"{self.criterion.meaning} The rate is {rate}."))
+        return [*blocks, *provenance(self.run)]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        fails = bool(np.any(self.episodes["failed"]))
+        return [Suggestion("To look for an edit that mends it", "repair")] if fails else []
+
+    def figures(self) -> Figures:
+        return self.pictures

@@ -1,0 +1,148 @@
+"""What foretells a way of failing: a kind of start, and the first thing to depart.
+
+Each is fitted on the even episodes, and told of only if it holds on the odd ones.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import stats
+
+from hookedmesa.analyses.failures.criteria import Failed
+from hookedmesa.analyses.failures.history import History, Places
+from hookedmesa.analyses.failures.modes import CHANCE, tiers
+from hookedmesa.analyses.rules import Chosen, Clause, Rule, Thresholds
+
+LAGS = (1, 2, 3, 5, 8, 12, 18, 27, 40, 60, 90, 135, 200, 300, 450, 700)
+# The first is longer than a stride, or the phase at which a walker trips would pass for a sign.
+WINDOWS = (100, 10)
+MOST_FAILURES, MOMENTS_FOR_EACH, MOST_TRIED, FEWEST = 200, 4, 3, 4
+# A sign is seen in at most this share of sound moments, and in so much more of the failures.
+MOST_IN_SOUND, LEAD_ON_FIT, LEAD_ON_FRESH = 0.2, 0.55, 0.4
+
+
+class Start(NamedTuple):
+    """On fresh episodes: the share that fails in this way `inside` the rule and `outside` it, and
+    the share of those failures that it `covers`."""
+
+    rule: Rule
+    inside: float
+    outside: float
+    covers: float
+
+
+class LeadUp(NamedTuple):
+    """On fresh episodes: the typical `steps` from the sign to the end, and the share of the
+    failures and of like moments of sound episodes that show it."""
+
+    clause: Clause
+    steps: int
+    from_start: bool
+    in_failures: float
+    in_sound: float
+
+
+def _is_commoner(among: Chosen, others: Chosen, alpha: float) -> bool:
+    counts = [[own.sum(), (~own).sum()] for own in (among, others)]
+    return bool(stats.fisher_exact(counts, alternative="greater").pvalue < alpha)
+
+
+def start_of(history: History, members: Failed) -> Start | None:
+    starts, columns = history.table[history.firsts].astype(float), tiers(history.signals)
+    fitter, fresh = Thresholds(starts[::2], margin=1), members[1::2]
+    for own in columns if 0 < members[::2].mean() < 1 else ():
+        if (rule := fitter.box(members[::2].astype(float), own)) is None:
+            continue
+        holds = rule.holds(starts[1::2])
+        if _is_commoner(fresh[holds], fresh[~holds], CHANCE / len(columns)):
+            start = Start(rule, fresh[holds].mean(), fresh[~holds].mean(), holds[fresh].mean())
+            if start.inside >= min(2 * start.outside, start.outside + 0.3):
+                return start
+    return None
+
+
+def _windows(
+    history: History, episodes: Places, lasts: Int[np.ndarray, " _episode"], width: int
+) -> tuple[Int[np.ndarray, "episode step"], Float[np.ndarray, "episode step signal"]]:
+    """The steps up to each of `lasts`, and the signals there."""
+    steps = np.maximum(lasts[:, None] - np.arange(width)[::-1], 0)
+    return steps, history.table[history.firsts[episodes, None] + steps]
+
+
+class _Comparison:
+    """Half of a mode's failures, against like moments of half of the sound episodes."""
+
+    def __init__(self, history: History, members: Failed, half: int, width: int) -> None:
+        own = np.arange(half, len(members), 2)
+        self.history, self.width = history, width
+        self.failures, self.sound = own[members[own]][:MOST_FAILURES], own[history.sound_lengths[own] > 0]
+
+    def at(self, lag: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The failures' windows of steps and of signals, and the sound windows of signals."""
+        lasts = np.maximum(self.history.lengths[self.failures] - lag, 0)
+        like = self.history.like_moments(np.tile(lasts, MOMENTS_FOR_EACH), self.sound)
+        steps, own = _windows(self.history, self.failures, lasts, self.width)
+        return steps, own, _windows(self.history, *like, self.width)[1]
+
+    def signs(self, lag: int, columns: list[int]) -> Iterator[tuple[Clause, float]]:
+        """Those that stand out by then, and by how much."""
+        _, own, sound = self.at(lag)
+        target = (np.arange(len(own) + len(sound)) < len(own)).astype(float)
+        for below, extreme in ((True, np.min), (False, np.max)):
+            table = np.vstack([extreme(own, axis=1), extreme(sound, axis=1)]).astype(float)
+            for _, clause in Thresholds(table, margin=0).splits(target, columns):
+                seen, falsely = (part.mean() for part in np.split(clause.holds(table), [len(own)]))
+                if clause.below == below and falsely <= MOST_IN_SOUND:
+                    yield from [(clause, seen - falsely)] if seen - falsely >= LEAD_ON_FIT else []
+
+    def measured(self, clause: Clause, lag: int) -> tuple[LeadUp, bool]:
+        """With whether chance is ruled out."""
+        steps, own, sound = self.at(lag)
+        holds, falsely = ((w[..., clause.column] < clause.threshold) == clause.below for w in (own, sound))
+        seen, falsely = holds.any(axis=1), falsely.any(axis=1)
+        # It may have held since before the window.
+        onsets = [
+            self._onset(clause, episode, int(row[first]))
+            for episode, row, first in zip(self.failures[seen], steps[seen], holds[seen].argmax(axis=1), strict=True)
+        ]
+        ahead = self.history.lengths[self.failures[seen]] - onsets
+        typical, at_once = (int(np.median(ahead)), np.median(onsets) == 0) if onsets else (0, False)
+        found = LeadUp(clause, typical, bool(at_once), seen.mean(), falsely.mean())
+        # The moments come from few episodes, so they count as no more than those.
+        return found, _is_commoner(seen, falsely[: len(self.sound)], CHANCE / MOST_TRIED)
+
+    def _onset(self, clause: Clause, episode: int, step: int) -> int:
+        first = self.history.firsts[episode]
+        without = np.flatnonzero(~clause.holds(self.history.table[first : first + step]))
+        return int(without[-1]) + 1 if len(without) else 0
+
+
+def _earliest(fit: _Comparison, columns: list[int]) -> list[tuple[Clause, int]]:
+    """Each sign with its lag, the earliest first. A sign stays until shortly before the end."""
+    lasting: dict[tuple[int, bool], tuple[int, float, Clause]] = {}
+    longest, before = np.quantile(fit.history.lengths[fit.failures], 0.9), None
+    for lag in (lag for lag in LAGS if lag < 1.5 * longest):
+        signs = {clause[:2]: (lag, lead, clause) for clause, lead in fit.signs(lag, columns)}
+        lasting |= {key: own for key, own in signs.items() if before is None or key in before}
+        before = signs
+    # Of signs that are about as early, the clearest is the best account.
+    ranked = sorted(
+        ((fit.measured(clause, lag)[0].steps * lead**2, clause, lag) for lag, lead, clause in lasting.values()),
+        reverse=True,
+    )
+    return [(clause, lag) for _, clause, lag in ranked[:MOST_TRIED]]
+
+
+def lead_up_of(history: History, members: Failed) -> LeadUp | None:
+    for columns in tiers(history.signals):
+        for width in WINDOWS:
+            fit, fresh = (_Comparison(history, members, half, width) for half in (0, 1))
+            if min(len(own) for each in (fit, fresh) for own in (each.failures, each.sound)) < FEWEST:
+                return None
+            for clause, lag in _earliest(fit, columns):
+                found, is_real = fresh.measured(clause, lag)
+                if is_real and found.in_failures - found.in_sound >= LEAD_ON_FRESH:
+                    return found
+    return None
