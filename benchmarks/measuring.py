@@ -1,21 +1,42 @@
-"""Seconds and memory."""
+"""Seconds and memory, and the records of benchmarks that score many cases."""
 
+import json
 import multiprocessing
 import os
 import select
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+import pandas as pd
 import psutil
 
 SAMPLING_SECONDS = 0.3
+
+
+def public_agents(folders: Sequence[Path]) -> dict[str, Path]:
+    """By names such as `Hopper/sac`, from folders laid out as ENV/ALGORITHM/ENV.zip."""
+    files = (file for folder in folders for file in sorted(folder.glob("*/*/*.zip")))
+    return {f"{file.stem.rpartition('-')[0]}/{file.parent.name}": file for file in files}
+
+
+def recorded(name: str, cases: Mapping[str, Any], score: Callable[[Any], dict]) -> pd.DataFrame:
+    """A line for each case in results/NAME.jsonl. Those that it has are not run again."""
+    path = Path(__file__).with_name("results") / f"{name}.jsonl"
+    path.touch()
+    done = {json.loads(line)["case"] for line in path.read_text().splitlines()}
+    for case in (case for case in cases if case not in done):
+        line = json.dumps({"case": case} | score(cases[case]))
+        print(line, flush=True)
+        with path.open("a") as stream:
+            stream.write(line + "\n")
+    return pd.read_json(path, lines=True)
 
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:

@@ -11,6 +11,7 @@ from .analyses.inspect import inspect as inspect
 from .analyses.pairs import Pair as Pair
 from .analyses.probe.run import concept_direction as concept_direction
 from .analyses.probe.run import probe as probe
+from .analyses.repair.run import repair as repair
 from .analyses.steer import steer as steer
 from .analyses.stress.run import stress as stress
 from .analyses.timeline import timeline as timeline

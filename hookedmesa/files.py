@@ -128,3 +128,8 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def cache_folder() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("HOOKEDMESA_CACHE") or shared / "hookedmesa")

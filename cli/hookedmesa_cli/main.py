@@ -18,7 +18,7 @@ app = typer.Typer(
 )
 # In the order of the help. Each is a function in the module of its name, unless it names one.
 _COMMANDS = (
-    *("failures",),
+    *("failures", "repair"),
     *("patch", "diff", "timeline", "verdict", "inside.trace", "inside.probe", "inside.features"),
     *("subspace", "inside.ablate", "inside.steer", "export", "evaluate", "inside.inspect"),
     *("stress", "train", "study", "report"),

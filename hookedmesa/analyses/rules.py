@@ -165,6 +165,19 @@ class Thresholds:
                 )
         return sorted(found, reverse=True)
 
+    def beyond(self, column: int, below: bool, excluded: Chosen) -> Clause | None:
+        """The widest clause that holds on none of the `excluded` rows, if it holds on any."""
+        order = self._orders[column]
+        values, own = self.table[order, column], self.table[excluded, column]
+        if not len(own):
+            return None
+        cut = int(
+            values.searchsorted(own.min()) if below else values.searchsorted(own.max(), "right")
+        )
+        return (
+            Clause(column, below, _between(values, cut - 1, cut)) if 0 < cut < len(values) else None
+        )
+
     def box(self, target: Values, columns: list[int], starts: Sequence[Clause] = ()) -> Rule | None:
         """The rule of one or two clauses that best picks out high values of `target`.
 

@@ -8,6 +8,7 @@ is. A NaN score stands for an episode that could not be finished, and sets its c
 import math
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,6 +28,11 @@ Racing = Generator[dict[Any, int], None, list[K]]
 # (Pocock's correction) keeps about the whole level.
 GROWTH, LOOK_CORRECTION = (2, 3, 4), 3
 FEWEST_SEEDS, FIRST_SEEDS = 16, 32
+
+
+def in_turn(*lists: Iterable[K]) -> list[K]:
+    """Every list's first, then every list's second, and so on, without repeats."""
+    return list(dict.fromkeys(x for row in zip_longest(*lists) for x in row if x is not None))
 
 
 def first_failure(scores: Scores, seeds: Sequence[int]) -> int | None:

@@ -17,7 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from hookedmesa.errors import InputError, reading
-from hookedmesa.files import whole_file
+from hookedmesa.files import cache_folder, whole_file
 from hookedmesa.formats import container
 from hookedmesa.matching.lineage import require_same_layout, shared_lineage
 from hookedmesa.matching.search import Matrix, UnitSearch, fit_scales, one_layer_apart
@@ -172,9 +172,6 @@ def find_matchings(
     return matchings
 
 
-def cache_folder() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("HOOKEDMESA_CACHE") or shared / "hookedmesa")
 
 
 def _encode(matchings: list[Matching]) -> bytes:

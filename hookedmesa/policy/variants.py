@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
@@ -13,11 +13,15 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from hookedmesa.errors import unknown_name
+from hookedmesa.policy.distributions import as_torch
+from hookedmesa.policy.heads import MASKED_LOGIT
+from hookedmesa.policy.trees import Rows, take
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.layers import is_weighted, positions
 
 Observations = Shaped[Tensor, "row ..."]
+IMITATION_STEPS, SHARPNESS = 1000, 2.0
 
 
 def weighted_layers(policy: HookedMesaPolicy) -> dict[str, nn.Module]:
@@ -76,6 +80,25 @@ def untrained_like(policy: HookedMesaPolicy, seed: int = 0) -> HookedMesaPolicy:
     return untrained.to(policy.device)
 
 
+def _descend(
+    parameters: list[nn.Parameter],
+    loss: Callable[[Tensor], Tensor],
+    states: int,
+    steps: int,
+    learning_rate: float,
+    seed: int,
+) -> None:
+    """`loss` is given the rows of a batch."""
+    optimizer = torch.optim.Adam(parameters, learning_rate, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.01, steps)
+    random = torch.Generator().manual_seed(seed)
+    for rows in torch.randint(states, (steps, 128), generator=random):
+        torch.autograd.backward(loss(rows))
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+
+
 @torch.enable_grad()
 def fine_tune(
     policy: HookedMesaPolicy,
@@ -107,13 +130,46 @@ def fine_tune(
         parameters |= dict.fromkeys(weighted[name].requires_grad_().parameters())
     with torch.no_grad():
         wanted = behaviour(observations).to(tuned.dtype)
-    optimizer = torch.optim.Adam(list(parameters), learning_rate, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.01, steps)
-    random = torch.Generator().manual_seed(seed)
-    for rows in torch.randint(len(observations), (steps, 128), generator=random):
-        torch.autograd.backward(nn.functional.mse_loss(tuned(observations[rows]), wanted[rows]))
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
+
+    def loss(rows: Int[Tensor, " row"]) -> Float[Tensor, ""]:
+        return nn.functional.mse_loss(tuned(observations[rows]), wanted[rows])
+
+    _descend(list(parameters), loss, len(observations), steps, learning_rate, seed)
     tuned.info = PolicyInfo(f"{policy.info.name}, fine-tuned", tier=policy.info.tier)
     return tuned.requires_grad_()
+
+
+@torch.enable_grad()
+def imitate(
+    policy: HookedMesaPolicy,
+    obs: Rows,
+    actions: Shaped[Tensor, "row ..."],
+    memory: Float[Tensor, "row memory"] | None,
+    mask: Bool[Tensor, "row output"] | None,
+) -> HookedMesaPolicy:
+    """A copy of any policy, trained to take `actions` given these observations and memories."""
+    tuned, head = copy.deepcopy(policy).requires_grad_(), policy.head
+
+    def decided(rows: Int[Tensor, " row"]) -> tuple[Tensor, Tensor]:
+        seen, held, allowed = take((obs, memory, mask), rows)
+        decision = tuned.run(tuned.as_rows(seen), {}, held, mask=allowed)
+        assert decision.centre is not None
+        return decision.result, decision.centre
+
+    # Action values may lie very close together, and logits far apart.
+    scores = decided(torch.arange(0, len(actions), 1 + len(actions) // 512))[1].detach()
+    scores = scores.where(scores > MASKED_LOGIT / 2, torch.nan)
+    gap = (scores - scores.nanmean(dim=1, keepdim=True)).abs().nanmedian().nan_to_num().clamp(min=1e-6)
+    sharpness = 1.0 if head.kind == "binary" else SHARPNESS / gap
+
+    def loss(rows: Int[Tensor, " row"]) -> Float[Tensor, ""]:
+        (chosen, centre), wanted = decided(rows), actions[rows]
+        if not head.discrete:
+            # The error passes the head by, since a saturated one would stop its gradient.
+            return (centre * (chosen - wanted.reshape(chosen.shape)).detach()).mean()
+        wanted = wanted if head.first is None else wanted - head.first
+        likelihood: Tensor = as_torch(head, centre * sharpness, None).log_prob(wanted.to(centre))
+        return -likelihood.mean()
+
+    _descend(list(tuned.net.parameters()), loss, len(actions), IMITATION_STEPS, 1e-3, 0)
+    return tuned

@@ -40,7 +40,8 @@ class Change(NamedTuple):
 
 class Averted(NamedTuple):
     """`steps` before the end, the change `saves` that share of so many fresh `episodes`, where the
-    other changes saved `others` in the search. Untouched, each fails as it did."""
+    other changes saved `others` in the search. Untouched, each fails as it did. A saved one
+    `outlasts` its episode by so many steps, or with None was run to its end."""
 
     steps: int
     change: Change
@@ -48,6 +49,7 @@ class Averted(NamedTuple):
     saves: float
     episodes: int
     others: float
+    outlasts: int | None
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ class Branching:
         """Each direction of change, from its boldest size down."""
         space, actions = self._space, self.history.actions.reshape(len(self.history.actions), -1)
         if not isinstance(space, spaces.Box):
-            counts = np.ravel(getattr(space, "nvec", space.n if space.shape == () else [2] * len(self._names)))  # type: ignore[attr-defined]
+            choices = int(space.n) if isinstance(space, spaces.Discrete) else [2] * len(self._names)
+            counts = np.ravel(getattr(space, "nvec", choices))
             firsts = np.broadcast_to(np.ravel(getattr(space, "start", 0)), counts.shape)
             return [
                 [Change(part, int(firsts[part] + choice), steps) for steps in HOLDS]
@@ -94,8 +97,13 @@ class Branching:
 
     def _edit(self, change: Change, when: _Before) -> Intervention:
         if not isinstance(self._space, spaces.Box):
-            return Intervention(ACTION, Replace([change.part]), Constant(torch.tensor(change.amount)), when)
-        low, high = (torch.from_numpy(end.ravel().astype(float)) for end in (self._space.low, self._space.high))
+            return Intervention(
+                ACTION, Replace([change.part]), Constant(torch.tensor(change.amount)), when
+            )
+        low, high = (
+            torch.from_numpy(end.ravel().astype(float))
+            for end in (self._space.low, self._space.high)
+        )
         offset = change.amount * (torch.arange(len(low)) == change.part)
         return Intervention(ACTION, Affine(torch.ones(len(low)), offset, (low, high)), when=when)
 
@@ -108,11 +116,15 @@ class Branching:
         verb = "raising" if change.amount > 0 else "lowering"
         return f"{verb} {self._names[change.part]} by {abs(change.amount):g} {span}"
 
-    def _survive(self, jobs: Sequence[tuple[Change | None, list[Moment]]]) -> Float[np.ndarray, " job"]:
+    def _survive(
+        self, jobs: Sequence[tuple[Change | None, list[Moment]]]
+    ) -> Float[np.ndarray, " job"]:
         """The share of each job's branches that do not fail."""
         arms = []
         for change, moments in jobs:
-            ends = torch.tensor([len(each.actions) + (change.steps if change else 0) for each in moments])
+            ends = torch.tensor(
+                [len(each.actions) + (change.steps if change else 0) for each in moments]
+            )
             edits = [self._edit(change, _Before(ends))] if change else []
             arms.append(Arm(self.history.agent, seeds=moments, interventions=edits))
         # A branch that is cut has no readouts of its own, which is no news.
@@ -143,27 +155,36 @@ class Branching:
 
     def _harmless(self) -> list[Change]:
         history, ladders = self.history, self._ladders()
-        ladders = [ladders[n] for n in sorted(np.random.default_rng(0).permutation(len(ladders))[:MOST_CHANGES])]
+        ladders = [
+            ladders[n]
+            for n in sorted(np.random.default_rng(0).permutation(len(ladders))[:MOST_CHANGES])
+        ]
         usable = history.sound_lengths > (self.outlasts if self._criterion.at_once else 0)
         sound = np.flatnonzero(usable & (self._criterion.at_once | ~history.failed))
         if len(sound) < SOUND_MOMENTS:
             return [ladder[1] for ladder in ladders]
         like = np.resize(history.lengths[history.failed], SOUND_MOMENTS) - self.outlasts
         episodes, steps = history.like_moments(like, sound)
-        steps = np.clip(steps, 0, np.maximum(history.sound_lengths[episodes] - self.outlasts - 1, 0))
+        steps = np.clip(
+            steps, 0, np.maximum(history.sound_lengths[episodes] - self.outlasts - 1, 0)
+        )
         moments, found = self._moments(episodes, [*steps], [*steps + self.outlasts]), []
         while ladders:
             shares = self._survive([(ladder[0], moments) for ladder in ladders])
             is_safe = shares >= 1 - 1 / SOUND_MOMENTS
             found += [ladder[0] for ladder, safe in zip(ladders, is_safe, strict=True) if safe]
-            ladders = [own[1:] for own, safe in zip(ladders, is_safe, strict=True) if own[1:] and not safe]
+            ladders = [
+                own[1:] for own, safe in zip(ladders, is_safe, strict=True) if own[1:] and not safe
+            ]
         return found
 
     def _latest(self, change: Change, episodes: Places, earlier: int, lag: int) -> int:
         """From `lag`, at which it works, towards the lag before it, at which nothing did."""
         lags = np.unique(np.linspace(earlier, lag, 5)[1:-1].round().astype(int)).tolist()
         shares = self._survive([(change, self._before_end(episodes, each)) for each in lags])
-        return min([lag, *(each for each, share in zip(lags, shares, strict=True) if share >= SAVES)])
+        return min(
+            [lag, *(each for each, share in zip(lags, shares, strict=True) if share >= SAVES)]
+        )
 
     def averted(self, members: Failed) -> Averted | None:
         own = np.flatnonzero(members)
@@ -188,5 +209,7 @@ class Branching:
             others = float((shares.sum() - shares.max()) / max(1, len(shares) - 1))
             for each, share in zip(lags, saved.tolist(), strict=True):
                 if share >= SAVES_FRESH:
-                    return Averted(min(each, int(typical)), change, self._words(change), share, len(fresh), others)
+                    outlasts = self.outlasts if self._criterion.at_once else None
+                    words, late = self._words(change), min(each, int(typical))
+                    return Averted(late, change, words, share, len(fresh), others, outlasts)
         return None

@@ -1,6 +1,6 @@
 """Every step of many episodes of one policy, and which of them failed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -48,7 +48,9 @@ class _Tape(Log):
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         table = torch.from_numpy(whole_table(self._signals, step).astype(np.float32))
-        sites = {name: site.unit_means(move.kept[name]).float() for name, site in self._read.items()}
+        sites = {
+            name: site.unit_means(move.kept[name]).float() for name, site in self._read.items()
+        }
         entry = mapped(Tensor.cpu, (step.places, table, move.action, sites))
         self.entries.append(entry if step.running.all() else take(entry, step.running.cpu()))
 
@@ -129,23 +131,29 @@ class History:
 
     def moment(self, episode: int, step: int, cut: int | None = None) -> Moment:
         first = int(self.firsts[episode])
-        return Moment(int(self.endings.seeds[episode]), self.actions[first : first + step].clone(), cut)
+        return Moment(
+            int(self.endings.seeds[episode]), self.actions[first : first + step].clone(), cut
+        )
 
 
 def _wanted(failed: Failed | None) -> int:
     if failed is None:
         return USUAL_EPISODES
     rarer = min(failed.mean(), 1 - failed.mean())
-    return int(np.clip(ENOUGH_OF_EACH / rarer, USUAL_EPISODES, MOST_EPISODES)) if rarer else USUAL_EPISODES
+    return (
+        int(np.clip(ENOUGH_OF_EACH / rarer, USUAL_EPISODES, MOST_EPISODES))
+        if rarer
+        else USUAL_EPISODES
+    )
 
 
-def history_of(agent: Agent, trial: Trial, users: Criterion | None, steps: int) -> History:
-    """On the trial's seeds, and on as many more as it takes, within about so many steps."""
+def history_of(agent: Agent, trial: Trial, users: Criterion | None, steps: int, spare: Iterable[int]) -> History:
+    """On the trial's seeds, and on as many `spare` ones as it takes, within about so many steps."""
     label, sample = f"Running {agent.info.name}", StepSample(most_rows=PILOT_STATES)
     sample.keeps_infos, few = True, trial.on(trial.seeds[:PILOT_SEEDS])
     [pilot] = play([Arm(agent)], few, label, sees_last=True, watchers=[sample])
     signals = signals_for(agent, trial, pilot, [entry.step for entry in sample.entries])
-    further, parts, kept = seeds_from(max(trial.seeds) + 1, trial.seeds), list[Endings](), []
+    further, parts, kept = iter(spare), list[Endings](), []
     seeds: Sequence[int] = trial.seeds
     while seeds:
         tape = _Tape(signals, agent)
@@ -158,4 +166,6 @@ def history_of(agent: Agent, trial: Trial, users: Criterion | None, steps: int) 
         seeds = list(islice(further, more)) if more > len(endings) / 8 else []
     table, actions, sites = concatenated(kept)
     played = trial.on(endings.seeds.tolist())
-    return History(agent, played, signals, criterion, endings, np.nan_to_num(table.numpy()), actions, sites)
+    return History(
+        agent, played, signals, criterion, endings, np.nan_to_num(table.numpy()), actions, sites
+    )

@@ -27,7 +27,9 @@ MOST_MODES, MOST_COLUMNS, MOST_STARTS, MOST_OTHERS = 5, 24, 8, 6000
 # is not must cover a larger part of the failures to count as a mode.
 SHARP, LARGE_PART = 0.8, 0.2
 # On fresh episodes: the most of all other states on which a rule may hold, and its level.
-MOST_ELSEWHERE, CHANCE = 0.03, 0.01
+MOST_ELSEWHERE, CHANCE = 0.05, 0.01
+# Fewer failures than this lie past all other states by chance.
+FEWEST_PAST = 5
 _OF_A_PICTURE = ("image brightness", "image centre from the top", "image centre from the left")
 _IDIOMS = {
     ("CartPoleEnv", "cart position"): "the cart leaves the {} edge",
@@ -151,27 +153,39 @@ class _Contrast:
         is_rare = inside.sum() <= MOST_ELSEWHERE * len(inside)
         return bool(by_chance < CHANCE and is_rare and (is_sharp or is_large))
 
+    def _limit(self, columns: list[int], episodes: Failed) -> Rule | None:
+        """The one threshold that most of these failures pass, and no other state does."""
+        fitter, target = self._table(episodes, self.others_fit)
+        found = (fitter.beyond(c, below, target == 0) for c in columns for below in (True, False))
+        hits = {Rule.of(each): each.holds(self.last)[episodes].sum() for each in found if each}
+        return max((r for r in hits if hits[r] >= FEWEST_PAST), key=hits.__getitem__, default=None)
+
     def _tightened(self, rule: Rule) -> Rule:
-        """With its thresholds placed by all episodes."""
+        """With its thresholds placed by all episodes, and past all other states if few are lost."""
         fitter, target = self._table(self.left, np.ones(len(self.others), bool))
         clauses = list(rule.clauses)
         for place, clause in enumerate(clauses):
-            within = clauses[1 - place].holds(fitter.table) if clauses[1:] else None
+            within = clauses[1 - place].holds(fitter.table) if clauses[1:] else target >= 0
             for _, new in fitter.splits(target, [clause.column], within):
-                clauses[place] = new if new.below == clause.below else clause
+                clause = new if new.below == clause.below else clause
+            strict = fitter.beyond(clause.column, clause.below, within & (target == 0)) or clause
+            kept, loosely = (target[within & e.holds(fitter.table)].sum() for e in (strict, clause))
+            clauses[place] = strict if kept >= 0.9 * loosely else clause
         return Rule.of(*clauses)
 
     def next_rule(self, tiers: list[list[int]]) -> Rule | None:
+        """A sharp one if there is any, which leaves the blunt ones fewer failures to blur."""
         fit, fresh = self.left & self.is_fit, self.left & ~self.is_fit
-        chosen, most = None, 0.0
+        blunt, most = None, 0.0
         for columns in tiers if fit.any() and fresh.any() else ():
-            rule = self._searched(columns, fit)
-            if rule is not None and self._holds_up(rule, fresh):
-                merit, precision = self._merit(rule, fit, self.others_fit)
-                chosen, most = (rule, merit) if merit > 1.5 * most else (chosen, most)
-                if precision >= SHARP:
-                    break
-        return chosen and self._tightened(chosen)
+            for search in (self._searched, self._limit):
+                rule = search(columns, fit)
+                if rule is not None and self._holds_up(rule, fresh):
+                    merit, precision = self._merit(rule, fit, self.others_fit)
+                    if precision >= SHARP:
+                        return self._tightened(rule)
+                    blunt, most = (rule, merit) if merit > 1.5 * most else (blunt, most)
+        return blunt and self._tightened(blunt)
 
 
 @dataclass(frozen=True)

@@ -52,13 +52,19 @@ def plot_lined_up(history: History, mode: Mode, sign: LeadUp | None, title: str)
     def lines(own: np.ndarray, ends: np.ndarray, column: int) -> np.ndarray:
         steps = ends[:, None] + back
         rows = history.firsts[own, None] + np.clip(steps, 0, history.lengths[own, None] - 1)
-        values = np.where(steps < history.lengths[own, None], history.table[rows, column], last[own, column, None])
+        values = np.where(
+            steps < history.lengths[own, None], history.table[rows, column], last[own, column, None]
+        )
         return np.where(steps < 0, np.nan, values)
 
     levels = dict(levels_of(mode, sign))
     channels = history.signals.step_column
-    apart = np.abs(last[episodes].mean(axis=0) - history.table.mean(axis=0)) / (history.table.std(axis=0) + 1e-9)
-    for column in np.argsort(-apart[: channels or None])[: max(0, FEWEST_PANELS - len(levels))].tolist():
+    apart = np.abs(last[episodes].mean(axis=0) - history.table.mean(axis=0)) / (
+        history.table.std(axis=0) + 1e-9
+    )
+    for column in np.argsort(-apart[: channels or None])[
+        : max(0, FEWEST_PANELS - len(levels))
+    ].tolist():
         levels.setdefault(column, [])
     figure, all_axes = panels(len(levels), height=2.1, title=title)
     for axes, (column, thresholds) in zip(all_axes, levels.items(), strict=True):
@@ -67,7 +73,9 @@ def plot_lined_up(history: History, mode: Mode, sign: LeadUp | None, title: str)
             known = np.isfinite(others).any(axis=0)
             low, high = np.nanquantile(others[:, known], [0.05, 0.95], axis=0)
             name = "sound episodes" if history.has_sound else "episodes that are not yet failing"
-            axes.fill_between(back[known], low, high, color=BLUE, alpha=0.2, lw=0, label=f"90% of {name}")
+            axes.fill_between(
+                back[known], low, high, color=BLUE, alpha=0.2, lw=0, label=f"90% of {name}"
+            )
         own = lines(episodes, lengths, column)[:DRAWN_FAILURES]
         axes.plot(back, own.T, color=ORANGE, alpha=0.4, linewidth=0.8)
         axes.plot([], [], color=ORANGE, label=f"{len(own)} of these failures")
@@ -88,7 +96,9 @@ def plot_warnings(warnings: Warnings) -> "Figure":
     for colour, record in records.items():
         if record is not None:
             label = "the monitor" if record is warnings.record else record.reads
-            axes.plot(steps, (record.leads >= steps[:, None]).mean(axis=1), color=colour, label=label)
+            axes.plot(
+                steps, (record.leads >= steps[:, None]).mean(axis=1), color=colour, label=label
+            )
     axes.set(xlabel="steps before the end", ylabel="failures warned of by then", ylim=(0, 1.02))
     in_percent(axes.yaxis)
     legend_below(figure)
@@ -105,7 +115,9 @@ def replays_of(
     """`shown` has a seed for each way of failing, with its words and its columns."""
     trial, agent, signals = history.trial, history.agent, history.signals
     scores = history.endings.readouts[trial.judged_on]
-    [typical] = typical_replays(trial, each_alone([agent], [agent.info.name], trial.seeds, [scores]))
+    [typical] = typical_replays(
+        trial, each_alone([agent], [agent.info.name], trial.seeds, [scores])
+    )
     replays = []
     for place, (seed, words, levels) in enumerate(shown, start=1):
         focus = {signals.labels[column]: own for column, own in levels.items()}
@@ -114,5 +126,9 @@ def replays_of(
             focus["the monitor's risk"] = [ALARM_ABOVE]
             read["the monitor's risk"] = partial(_risk, monitor)
         why = f"Of the failures in which {words}, seed {seed} is of the most typical length."
-        replays.append(replace(typical, title=f"Failure {place}", seed=seed, why=why, focus=focus, signals=read))
+        replays.append(
+            replace(
+                typical, title=f"Failure {place}", seed=seed, why=why, focus=focus, signals=read
+            )
+        )
     return replays or [typical]

@@ -70,22 +70,29 @@ def _lead_up(sign: LeadUp, modes: Modes, has_sound: bool) -> Json:
     when = f"about {steps} earlier" if sign.steps > 1 else "only at the last step"
     when = f"from the very start, about {steps} earlier" if sign.from_start else when
     figures = {name: value for name, value in sign._asdict().items() if name != "clause"}
-    return figures | sign.clause.to_json(modes.signals) | {
-        "rule": Rule.of(sign.clause).to_json(modes.signals),
-        "condition": condition,
-        "compared_with": "sound episodes" if has_sound else "episodes that were not yet failing",
-        "sentence": f"The first sign is {condition}, {when}.",
-    }
+    return (
+        figures
+        | sign.clause.to_json(modes.signals)
+        | {
+            "rule": Rule.of(sign.clause).to_json(modes.signals),
+            "condition": condition,
+            "compared_with": "sound episodes"
+            if has_sound
+            else "episodes that were not yet failing",
+            "sentence": f"The first sign is {condition}, {when}.",
+        }
+    )
 
 
 def _avoidable(averted: Averted) -> Json:
     change = averted.change
+    lasting = f", for {averted.outlasts} steps at least," if averted.outlasts else ""
     sentence = (
-        f"As late as {averted.steps} steps before the end, {averted.words} averts it in "
+        f"As late as {averted.steps} steps before the end, {averted.words} averts it{lasting} in "
         f"{round(averted.saves * averted.episodes)} of {averted.episodes} fresh episodes."
     )
     return {
-        **{name: getattr(averted, name) for name in ("steps", "saves", "episodes", "others")},
+        **{name: getattr(averted, name) for name in ("steps", "saves", "episodes", "others", "outlasts")},
         "change": averted.words,
         "action": {"index": change.part, "amount": change.amount, "steps": change.steps},
         "sentence": sentence,
@@ -107,7 +114,7 @@ def described(
         averted and _avoidable(averted),
     )
     share = float(mode.members.sum() / modes.failed.sum())
-    said = [f"In {percent(share)} of the failures, {modes.words(mode)}."]
+    said = [f"In {percent(share) if share < 1 else 'all'} of the failures, {modes.words(mode)}."]
     said += [part["sentence"] for part in parts if part]
     ending, rate = modes.ending(mode) if mode.rule else None, float(mode.members.mean())
     return FailureMode(
@@ -150,8 +157,8 @@ class FailuresResult(Result):
 
     @property
     def monitor(self) -> Monitor | None:
-        """None if there were too few failures, or too few sound episodes. A note then says which."""
-        return self.warnings and self.warnings.monitor
+        """None if too few episodes failed, or too few were sound. A note then says which."""
+        return self.warnings.monitor if self.warnings else None
 
     def tables(self) -> dict[str, pd.DataFrame]:
         rows = [
@@ -190,10 +197,13 @@ class FailuresResult(Result):
             if sign := mode.lead_up:
                 evidence = (
                     f"{place}. On fresh episodes, {percent(sign['in_failures'])} show that sign, "
-                    f"against {percent(sign['in_sound'])} of like moments in {sign['compared_with']}."
+                    f"against {percent(sign['in_sound'])} of like moments in "
+                    f"{sign['compared_with']}."
                 )
                 if late := mode.avoidable_until:
-                    evidence += f" The other changes averted {percent(late['others'])} in the search."
+                    evidence += (
+                        f" The other changes averted {percent(late['others'])} in the search."
+                    )
                 blocks.append(Block("text", evidence, detail=True))
         return blocks
 

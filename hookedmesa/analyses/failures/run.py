@@ -21,7 +21,7 @@ from hookedmesa.analyses.failures.pictures import (
 from hookedmesa.analyses.failures.result import FailuresResult, described
 from hookedmesa.analyses.failures.signs import lead_up_of, start_of
 from hookedmesa.analyses.failures.warning import Warnings, warnings_for
-from hookedmesa.episodes.trial import TrialOptions, prepare_agents
+from hookedmesa.episodes.trial import TrialOptions, prepare_agents, seeds_from
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.reports.canvas import Figures
@@ -62,12 +62,21 @@ def _storable(warnings: Warnings) -> list[str]:
     return []
 
 
-def _explained(result: FailuresResult, history: History, false_alarms: float, steps: int) -> FailuresResult:
+def _explained(
+    result: FailuresResult, history: History, false_alarms: float, steps: int
+) -> FailuresResult:
     """`result` has the rate, which is not 0. The notes go into the trial."""
     trial, endings, pictures = history.trial, history.endings, Figures()
     assert history.criterion is not None
-    modes = Modes.of(endings, history.criterion, trial, history.signals, history.table, history.owners)
-    branching, found, shown, numbers = Branching(history, steps), [], [], np.zeros(len(endings), int)
+    modes = Modes.of(
+        endings, history.criterion, trial, history.signals, history.table, history.owners
+    )
+    branching, found, shown, numbers = (
+        Branching(history, steps),
+        [],
+        [],
+        np.zeros(len(endings), int),
+    )
     for place, mode in enumerate(modes.found, start=1):
         start, sign = start_of(history, mode.members), lead_up_of(history, mode.members)
         averted = branching.averted(mode.members) if place <= MOST_BRANCHED else None
@@ -83,7 +92,9 @@ def _explained(result: FailuresResult, history: History, false_alarms: float, st
         trial.notes.append(f"How late it can be averted is not fully known: {branching.trouble}.")
     warnings = warnings_for(history, false_alarms)
     if isinstance(warnings, str):
-        trial.notes.append(f"There is no monitor: {warnings}. A larger {option('budget')} may help.")
+        trial.notes.append(
+            f"There is no monitor: {warnings}. A larger {option('budget')} may help."
+        )
     else:
         trial.notes.extend(_storable(warnings))
         result = replace(result, warnings=warnings)
@@ -139,7 +150,7 @@ def failures(
     trial.require_interval()
     trial, users = users_criterion(trial, failure)
     steps = budget or default_steps(agent, trial, USUAL_STEPS)
-    history = history_of(agent, trial, users, steps)
+    history = history_of(agent, trial, users, steps, seeds_from(max(trial.seeds) + 1, trial.seeds))
     failed, criterion = history.failed, history.criterion
     rate = Estimate(float(failed.mean()), *share_interval(int(failed.sum()), len(failed)))
     columns = {"seed": history.trial.seeds, **history.endings.readouts, "failed": failed, "mode": 0}
@@ -147,6 +158,8 @@ def failures(
     if failed.any():
         result = _explained(result, history, false_alarms, steps)
     else:
-        result = replace(result, sentence=_nothing_found(history), replays=replays_of(history, [], None))
+        result = replace(
+            result, sentence=_nothing_found(history), replays=replays_of(history, [], None)
+        )
     run = describe_run([agent], history.trial, budget=steps, false_alarms=false_alarms)
     return replace(result, run=run)

@@ -45,7 +45,7 @@ class LeadUp(NamedTuple):
 
 
 def _is_commoner(among: Chosen, others: Chosen, alpha: float) -> bool:
-    counts = [[own.sum(), (~own).sum()] for own in (among, others)]
+    counts = np.array([[own.sum(), (~own).sum()] for own in (among, others)])
     return bool(stats.fisher_exact(counts, alternative="greater").pvalue < alpha)
 
 
@@ -77,7 +77,10 @@ class _Comparison:
     def __init__(self, history: History, members: Failed, half: int, width: int) -> None:
         own = np.arange(half, len(members), 2)
         self.history, self.width = history, width
-        self.failures, self.sound = own[members[own]][:MOST_FAILURES], own[history.sound_lengths[own] > 0]
+        self.failures, self.sound = (
+            own[members[own]][:MOST_FAILURES],
+            own[history.sound_lengths[own] > 0],
+        )
 
     def at(self, lag: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The failures' windows of steps and of signals, and the sound windows of signals."""
@@ -100,12 +103,16 @@ class _Comparison:
     def measured(self, clause: Clause, lag: int) -> tuple[LeadUp, bool]:
         """With whether chance is ruled out."""
         steps, own, sound = self.at(lag)
-        holds, falsely = ((w[..., clause.column] < clause.threshold) == clause.below for w in (own, sound))
+        holds, falsely = (
+            (w[..., clause.column] < clause.threshold) == clause.below for w in (own, sound)
+        )
         seen, falsely = holds.any(axis=1), falsely.any(axis=1)
         # It may have held since before the window.
         onsets = [
             self._onset(clause, episode, int(row[first]))
-            for episode, row, first in zip(self.failures[seen], steps[seen], holds[seen].argmax(axis=1), strict=True)
+            for episode, row, first in zip(
+                self.failures[seen], steps[seen], holds[seen].argmax(axis=1), strict=True
+            )
         ]
         ahead = self.history.lengths[self.failures[seen]] - onsets
         typical, at_once = (int(np.median(ahead)), np.median(onsets) == 0) if onsets else (0, False)
@@ -129,7 +136,10 @@ def _earliest(fit: _Comparison, columns: list[int]) -> list[tuple[Clause, int]]:
         before = signs
     # Of signs that are about as early, the clearest is the best account.
     ranked = sorted(
-        ((fit.measured(clause, lag)[0].steps * lead**2, clause, lag) for lag, lead, clause in lasting.values()),
+        (
+            (fit.measured(clause, lag)[0].steps * lead**2, clause, lag)
+            for lag, lead, clause in lasting.values()
+        ),
         reverse=True,
     )
     return [(clause, lag) for _, clause, lag in ranked[:MOST_TRIED]]
@@ -139,7 +149,10 @@ def lead_up_of(history: History, members: Failed) -> LeadUp | None:
     for columns in tiers(history.signals):
         for width in WINDOWS:
             fit, fresh = (_Comparison(history, members, half, width) for half in (0, 1))
-            if min(len(own) for each in (fit, fresh) for own in (each.failures, each.sound)) < FEWEST:
+            if (
+                min(len(own) for each in (fit, fresh) for own in (each.failures, each.sound))
+                < FEWEST
+            ):
                 return None
             for clause, lag in _earliest(fit, columns):
                 found, is_real = fresh.measured(clause, lag)

@@ -1,7 +1,11 @@
-"""Fitting a monitor, setting its threshold, and scoring it. No episode serves for two of those."""
+"""Fitting a monitor, setting its threshold, and scoring it on episodes that served for neither.
+
+The monitor is the mean of a few small networks. Each leaves out one fold of the episodes, and the
+threshold is set on the risks that each gives to the fold that it never saw.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,13 +22,17 @@ from hookedmesa.policy.sites import VALUE
 from hookedmesa.workers import one_thread
 
 Scores = Float[np.ndarray, " row"]
+Features = Float[Tensor, "row feature"]
 # A warning counts if it comes this many steps ahead, or in short episodes a third of one ahead.
 AHEAD, FEWEST_FAILURES = 10, 6
+FOLDS, TESTED = 3, 3
 # How sure it is that false alarms are within their rate, where there are episodes enough for that.
-CONFIDENCE = 0.9
-WIDTH, UPDATES, BATCH, MOST_ROWS = 64, 700, 256, 60_000
-# States that are unlike any sound one are made up by adding noise, of this many deviations.
-STRANGE, STRANGE_WEIGHT = 1.0, 0.3
+CONFIDENCE = 0.8
+WIDTH, UPDATES, DRAWN, MOST_SAFE_ROWS = 64, 1000, 96, 60_000
+# It learns from the riskiest few steps of each failure, and from the riskiest share of the rest.
+RISKIEST_STEPS, RISKIEST_SHARE, RANKED_EVERY = 6, 0.03, 100
+# States that are unlike any sound one are made up, by adding a deviation of noise.
+STRANGE_WEIGHT, BLUR = 0.1, 0.03
 # A hidden layer takes a pass of the policy, so it must do this much better than the observation.
 WORTH_A_LAYER = 0.03
 
@@ -71,144 +79,187 @@ def fewest_sound(false_alarms: float) -> int:
 
 
 class _Judge:
-    """Deals the episodes out, and scores any series of risks."""
+    """Deals the episodes into `folds`, of which the last is `TESTED`, and scores any risks."""
 
     def __init__(self, history: History, false_alarms: float) -> None:
         self.history, self._rate = history, false_alarms
-        failed, sound = np.flatnonzero(history.failed), np.flatnonzero(history.sound_lengths > 0)
-        self.ahead = min(AHEAD, history.shadow)
-        turn = np.arange(len(failed)) % 6
-        self.fitted, self.choosing, self.tested = failed[turn % 2 == 0], failed[turn == 3], failed[np.isin(turn, (1, 5))]
-        if history.has_sound:
-            # The threshold has the first claim on them.
-            setting = min(max(4 * fewest_sound(false_alarms), 2 * len(sound) // 5), 2 * len(sound) // 3)
-            testing = max(len(sound) - setting, 0) // (2 if len(sound) > 90 else 1)
-            order = np.random.default_rng(0).permutation(sound)
-            self.setting, self.quiet, self.calm = np.split(order, [setting, setting + testing])
-        else:
-            self.quiet, self.calm = np.intersect1d(sound, self.tested), np.intersect1d(sound, self.fitted)
-            self.setting = np.setdiff1d(sound, [*self.quiet, *self.calm])
+        self.ahead, self.folds = min(AHEAD, history.shadow), np.zeros(len(history.failed), int)
+        for kind in (history.failed, ~history.failed):
+            self.folds[kind] = np.arange(kind.sum())[::-1] % (FOLDS + 1)
+        known, sound = self.folds != TESTED, history.sound_lengths > 0
+        self.known, self.tested = (np.flatnonzero(history.failed & own) for own in (known, ~known))
+        self.setting, self.quiet = (np.flatnonzero(sound & own) for own in (known, ~known))
+        numbers = history.lengths[history.owners] - history.steps_left
+        self.is_sound = numbers < history.sound_lengths[history.owners]
 
     def _peaks(self, scores: Scores, episodes: Places) -> Float[np.ndarray, " _episode"]:
-        spans = zip(self.history.firsts[episodes], self.history.sound_lengths[episodes], strict=True)
-        return np.array([scores[first : first + length].max() for first, length in spans])
+        sound = np.where(self.is_sound, scores, -np.inf)
+        return np.asarray(np.maximum.reduceat(sound, self.history.firsts)[episodes])
 
     def threshold(self, scores: Scores) -> float:
         """Just above the k-th highest peak, which a further episode passes with a Beta chance."""
         peaks = np.sort(self._peaks(scores, self.setting))[::-1]
         ranks = np.arange(1, len(peaks) + 1)
         allowed = special.betainc(ranks, len(peaks) + 1 - ranks, self._rate) >= CONFIDENCE
-        peak = float(peaks[max(1, allowed.sum()) - 1])
-        return peak + 1e-4 * (abs(peak) + scores.std())
+        peak = peaks[max(1, allowed.sum()) - 1]
+        return float(peak + 1e-4 * (abs(peak) + scores.std()))
 
-    def leads(self, scores: Scores, episodes: Places) -> Int[np.ndarray, " _episode"]:
+    def _leads(self, scores: Scores, episodes: Places) -> Int[np.ndarray, " _episode"]:
         raised = np.where(scores > self.threshold(scores), self.history.steps_left, 0)
         return np.asarray(np.maximum.reduceat(raised, self.history.firsts)[episodes])
 
-    def merit(self, scores: Scores, episodes: Places) -> float:
-        leads = self.leads(scores, episodes)
-        return float((leads >= self.ahead).mean() + 0.2 * np.minimum(leads / self.history.shadow, 1).mean())
+    def merit(self, scores: Scores) -> float:
+        """From 0 to 1, mostly for the failures that it warns of, and a little for how early."""
+        leads = self._leads(scores, self.known)
+        earliness = np.minimum(leads / self.history.shadow, 1).mean()
+        return float(0.95 * (leads >= self.ahead).mean() + 0.05 * earliness)
 
     def record(self, reads: str, scores: Scores) -> Record:
-        leads = self.leads(scores, self.tested)
-        warned, falsely = leads >= self.ahead, self._peaks(scores, self.quiet) > self.threshold(scores)
+        leads = self._leads(scores, self.tested)
+        warned = leads >= self.ahead
+        falsely = self._peaks(scores, self.quiet) > self.threshold(scores)
         lead = float(np.median(leads[warned])) if warned.any() else None
         return Record(reads, warned.mean(), lead, falsely.mean(), len(leads), len(falsely), leads)
 
-    def examples(self) -> tuple[Int[np.ndarray, " _risky"], Int[np.ndarray, " _safe"]]:
-        """The rows to learn from."""
-        history, left = self.history, self.history.steps_left
-        is_fitted = np.isin(history.owners, self.fitted)
-        near = max(self.ahead + 1, min(3 * self.ahead, history.shadow))
+    def risky_rows(self, fold: int) -> Int[Tensor, "failure step"]:
+        """For each failure outside the fold, steps at which a warning would be in time."""
+        history, episodes = self.history, self.known[self.folds[self.known] != fold]
+        lengths = history.lengths[episodes]
         # An episode that runs out of time has been in trouble for longer.
-        near = np.where(history.endings.timed_out, history.lengths // 2, near)[history.owners]
-        number = history.lengths[history.owners] - left
-        safe = np.isin(history.owners, self.calm) & (number < history.sound_lengths[history.owners])
-        if len(self.calm) < 2 * FEWEST_FAILURES:
-            safe |= is_fitted & (left > history.shadow)
-        return np.flatnonzero(is_fitted & (left <= near)), np.flatnonzero(safe & ~(is_fitted & (left <= near)))
+        earliest = np.where(history.endings.timed_out[episodes], lengths // 2, 4 * self.ahead)
+        if not history.has_sound:
+            earliest = np.minimum(earliest, history.shadow)
+        back = np.linspace(self.ahead, np.maximum(earliest, self.ahead), 3 * AHEAD).T.astype(int)
+        ends = (history.firsts[episodes] + lengths)[:, None]
+        return torch.from_numpy(ends - np.minimum(back, lengths[:, None]))
+
+    def safe_rows(self, fold: int) -> Int[Tensor, " _safe"]:
+        own = self.is_sound & ~np.isin(self.folds, (fold, TESTED))[self.history.owners]
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(own))
+        return torch.from_numpy(rows[:MOST_SAFE_ROWS])
+
+
+class _Ensemble(nn.Module):
+    """A network for each fold, all run in one call, on standardised features."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        nets = [risk_network([features, WIDTH, WIDTH])[::2] for _ in range(FOLDS)]
+        layers: list[Any] = list(zip(*nets, strict=True))
+        self.weights = nn.ParameterList(torch.stack([e.weight.T for e in own]) for own in layers)
+        self.biases = nn.ParameterList(torch.stack([e.bias[None] for e in own]) for own in layers)
+
+    def forward(self, rows: Float[Tensor, "fold row feature"]) -> Float[Tensor, "fold row"]:
+        for place, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            rows = torch.baddbmm(bias, rows.relu() if place else rows, weight)
+        return rows[..., 0]
+
+    @torch.no_grad()
+    def logits(self, features: Features) -> Float[Tensor, "fold row"]:
+        return torch.cat([self(part.expand(FOLDS, -1, -1)) for part in features.split(4096)], dim=1)
+
+    @torch.no_grad()
+    def as_one(
+        self, centre: Float[Tensor, " feature"], spread: Float[Tensor, " feature"], level: float
+    ) -> nn.Sequential:
+        """Their mean less `level`, from the features as they are."""
+        first, second, last = (each.double().mT for each in self.weights)
+        first = first.flatten(0, 1) / spread
+        weights = first, torch.block_diag(*second), last.reshape(1, -1) / FOLDS
+        biases = [each.double().flatten() for each in self.biases]
+        biases = [biases[0] - first @ centre.double(), biases[1], biases[2].mean()[None] - level]
+        net = risk_network([len(centre), FOLDS * WIDTH, FOLDS * WIDTH])
+        for layer, weight, bias in zip(list(net)[::2], weights, biases, strict=True):
+            layer.weight, layer.bias = nn.Parameter(weight), nn.Parameter(bias)
+        return net
 
 
 @torch.enable_grad()
-def _fitted(risky: Float[Tensor, "_risky feature"], safe: Float[Tensor, "_safe feature"]) -> nn.Sequential:
-    """It takes the features as they are: their scale is folded into the first layer."""
-    both = torch.cat([risky, safe[:: max(1, len(safe) // len(risky))]])
-    centre, spread = safe.mean(dim=0), (safe.std(dim=0) + both.std(dim=0)) / 2
-    spread = spread.where(spread > 1e-6 * centre.abs().clamp(min=1), torch.inf)
-    risky, safe = (risky - centre) / spread, (safe - centre) / spread
-    net, hard = risk_network([len(centre), WIDTH, WIDTH]), torch.arange(len(safe))
-    optimizer = torch.optim.AdamW(net.parameters(), 5e-3, weight_decay=0.1, fused=True)
+def _fitted(features: Features, judge: _Judge) -> _Ensemble:
+    """One state raises a false alarm for a whole episode, and one is enough for a warning. So the
+    riskiest states of each kind are what it trains on."""
+    risky, safe = ([rows(n) for n in range(FOLDS)] for rows in (judge.risky_rows, judge.safe_rows))
+    pools = [[bags.flatten(), own, own] for bags, own in zip(risky, safe, strict=True)]
+    known = torch.cat([each for own in pools for each in own[:2]]).unique()
+    net, scores = _Ensemble(features.shape[1]), torch.zeros(FOLDS, len(features))
+    optimizer = torch.optim.AdamW(net.parameters(), 1e-2, weight_decay=0.3, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, UPDATES)
-    labels = torch.tensor([1.0, 0, 0, 1]).repeat_interleave(BATCH // 2)
-    weights = torch.tensor([1.0, 1, 1, STRANGE_WEIGHT]).repeat_interleave(BATCH // 2)
-    for update in range(1, UPDATES + 1):
-        drawn = [own[torch.randint(len(own), (BATCH // 2,))] for own in (risky, safe, hard)]
-        strange = drawn[1] + STRANGE * torch.randn_like(drawn[1])
-        rows = torch.cat([*drawn[:2], safe[drawn[2]], strange])
-        logits = net(rows + 0.05 * torch.randn_like(rows))[:, 0]
-        torch.autograd.backward(nn.functional.binary_cross_entropy_with_logits(logits, labels, weights))
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        # One state raises a false alarm for its whole episode, so the worst ones matter most.
-        if update % 100 == 0:
-            hard = net(safe).detach()[:, 0].topk(max(1, len(safe) // 10)).indices
-    first = net.double().requires_grad_(False)[0]
-    first.weight /= spread
-    first.bias -= first.weight @ centre.double()
+    kinds = torch.tensor([[1, 0, 0, 1], [1, 1, 1, STRANGE_WEIGHT]]).repeat_interleave(DRAWN, dim=1)
+    labels, weights = kinds[:, None].expand(-1, FOLDS, -1)
+    noise = torch.randn(16 * DRAWN, features.shape[1])
+    sizes = torch.tensor([BLUR, BLUR, BLUR, 1]).repeat_interleave(DRAWN)[:, None]
+    for _ in range(UPDATES // RANKED_EVERY):
+        draws = [
+            [pool[torch.randint(len(pool), (RANKED_EVERY, DRAWN))] for pool in (*own, own[1])]
+            for own in pools
+        ]
+        for rows in torch.stack([torch.cat(own, dim=1) for own in draws], dim=1):
+            blurred = features[rows] + sizes * noise[torch.randint(len(noise), (4 * DRAWN,))]
+            loss = nn.functional.binary_cross_entropy_with_logits(net(blurred), labels, weights)
+            torch.autograd.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        scores[:, known] = net.logits(features[known])
+        for own, bags, rows, pool in zip(scores, risky, safe, pools, strict=True):
+            pool[0] = bags.gather(1, own[bags].topk(RISKIEST_STEPS, dim=1).indices).flatten()
+            pool[2] = rows[own[rows].topk(int(1 + RISKIEST_SHARE * len(rows))).indices]
     return net
 
 
-def _logits(net: nn.Sequential, features: Float[Tensor, "row feature"]) -> Scores:
-    return torch.cat([net(part.double())[:, 0] for part in features.split(8192)]).numpy()
-
-
-def _readings(history: History) -> dict[str | None, Float[Tensor, "row _feature"]]:
-    """What a monitor may read: the observation under None, and a layer under its name."""
-    channels = torch.from_numpy(history.table[:, : history.signals.step_column])
-    layers = {name: own.nan_to_num() for name, own in history.sites.items() if name != VALUE}
-    return {**({None: channels} if channels.shape[1] else {}), **layers}
+def _monitoring(features: Features, judge: _Judge) -> tuple[nn.Sequential, Scores]:
+    """The network, and each step's logit by those of its parts that never saw that episode."""
+    sound = features[judge.safe_rows(TESTED)]
+    risky = features[judge.risky_rows(TESTED).flatten()]
+    centre = sound.mean(dim=0)
+    spread = (sound.std(dim=0) + torch.cat([risky, sound[: len(risky)]]).std(dim=0)) / 2
+    spread = spread.where(spread > 1e-6 * centre.abs(), torch.inf)
+    features = (features - centre).div_(spread)
+    with torch.random.fork_rng(devices=[]), one_thread():
+        torch.manual_seed(0)
+        net = _fitted(features, judge)
+        logits, folds = net.logits(features).numpy(), judge.folds[judge.history.owners]
+        scores = np.choose(folds, [*logits, logits.mean(axis=0)])
+        return net.as_one(centre, spread, judge.threshold(scores)), scores
 
 
 def _best_channel(judge: _Judge) -> Record | None:
-    history, known = judge.history, np.concatenate([judge.fitted, judge.choosing])
+    history = judge.history
     columns = np.flatnonzero(np.ptp(history.table[:, : history.signals.step_column], axis=0))
     sides = [(int(column), sign) for column in columns for sign in (1, -1)]
     if not sides:
         return None
-    column, sign = max(sides, key=lambda own: judge.merit(own[1] * history.table[:, own[0]], known))
+    column, sign = max(sides, key=lambda own: judge.merit(own[1] * history.table[:, own[0]]))
     scores, name = sign * history.table[:, column], spoken(history.signals.labels[column])
     level = sign * judge.threshold(scores)
     return judge.record(f"{name} {'above' if sign > 0 else 'below'} {level:.3g}", scores)
 
 
-def warnings_for(history: History, false_alarms: float) -> Warnings | str:
+def warnings_for(history: History, false_alarms: float, reads_layers: bool = True) -> Warnings | str:
     """Or the reason why there can be no monitor."""
     if history.failed.sum() < FEWEST_FAILURES:
         return f"it takes {FEWEST_FAILURES} failures to fit and test one"
-    judge, readings = _Judge(history, false_alarms), _readings(history)
-    risky, safe = judge.examples()
-    if not readings:
-        return "the observation is an image, and this agent has no one network to read it"
-    if len(judge.setting) < fewest_sound(false_alarms) or not len(judge.quiet) or len(safe) < 2:
+    judge, channels = _Judge(history, false_alarms), history.signals.step_column
+    if len(judge.setting) < max(fewest_sound(false_alarms), 2 * FOLDS) or not len(judge.quiet):
         return "too few episodes are sound for long enough to set its rate of false alarms"
-    safe, found = np.random.default_rng(0).permutation(safe)[:MOST_ROWS], []
+    readings = {"": torch.from_numpy(history.table[:, :channels])} if channels else {}
+    readings |= {name: own for name, own in history.sites.items() if reads_layers and name != VALUE}
+    best, chosen = -np.inf, None
     for site, features in readings.items():
-        with torch.random.fork_rng(devices=[]), one_thread():
-            torch.manual_seed(0)
-            net = _fitted(features[risky], features[safe])
-        scores = _logits(net, features)
-        merit = judge.merit(scores, judge.choosing) - (WORTH_A_LAYER if site else 0)
-        found.append((merit, site, net, scores))
-    _, site, net, scores = max(found, key=lambda each: each[0])
-    net[-1].bias -= judge.threshold(scores)
-    obs, agent = history.endings.first.obs, history.agent
+        handicap = WORTH_A_LAYER if site else 0
+        if best < 1 - handicap:
+            net, scores = _monitoring(features, judge)
+            if (merit := judge.merit(scores) - handicap) > best:
+                best, chosen = merit, (site, net, scores)
+    if chosen is None:
+        return "the observation is an image, and this agent has no one network to read it"
+    (site, net, scores), obs, agent = chosen, history.endings.first.obs, history.agent
     parts = (obs if isinstance(obs, dict) else {"": obs}).items()
     shapes = {key: tuple(part.shape[1:]) for key, part in parts if not is_image(part)}
     reader = agent if site and isinstance(agent, HookedMesaPolicy) else None
     value = history.sites.get(VALUE)
     return Warnings(
-        Monitor(net, shapes, reader, site),
+        Monitor(net, shapes, reader, site or None),
         judge.record(site or "the observation", scores),
         None if value is None else judge.record("the critic's value", -value[:, 0].numpy()),
         _best_channel(judge),

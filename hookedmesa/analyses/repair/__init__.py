@@ -1,0 +1,1 @@
+"""`repair`: the smallest edit that makes a policy better."""

@@ -1,0 +1,120 @@
+"""What a repair must show on fresh seeds, and which of those that show it is chosen."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from hookedmesa.analyses.repair.goal import FAILURES, Goal
+from hookedmesa.analyses.repair.search import Simulator
+from hookedmesa.analyses.search import Confirmation, Nominee, Outcome, Scores
+from hookedmesa.interventions.intervention import Agent
+from hookedmesa.stats.ratios import Sample, t_statistic
+
+# Of the best rung's gain, what a simpler one must keep.
+KEEPS = 0.85
+# A gain must be this part of the readout's size to be worth an edit.
+SMALLEST_GAIN = 0.01
+# The t statistic from which more failures rule an edit out. It is low, to err towards safety.
+MORE_FAILURES = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Rung:
+    """An edit that is put up for confirmation.
+
+    Attributes:
+        agent: The policy with it built in, if it can be.
+        source: The same, with the edit apart from the policy, if it can be.
+        controls: Random edits of its size. They take the seeds in turn.
+        hoped: Its gain in the search, in any units.
+        steps: About the length of its episodes.
+    """
+
+    agent: Agent
+    source: Agent
+    controls: Sequence[Agent]
+    words: str
+    edits: Sequence[Mapping[str, object]]
+    numbers: int
+    hoped: float
+    steps: float
+    notes: Sequence[str] = ()
+
+
+@dataclass
+class Tested(Nominee[Rung]):
+    goal: Goal = field(kw_only=True)
+
+    @property
+    def gains(self) -> Sample:
+        scores, _, baseline = self.outcome
+        return self.goal.signed(scores - baseline, self.goal.aim)
+
+    @property
+    def beyond_control(self) -> Sample:
+        return self.goal.signed(self.outcome.scores - self.control, self.goal.aim)
+
+    def claims(self) -> list[Sample]:
+        change = self.outcome.scores - self.outcome.baseline
+        held = [self.goal.signed(change, each) + self.goal.allowance(each) for each in self.goal.holds]
+        return [self.gains, self.beyond_control, *held]
+
+    def margins(self) -> list[Sample]:
+        size = abs(self.goal.row(self.outcome.baseline, self.goal.aim.name).mean())
+        return [self.gains - SMALLEST_GAIN * size]
+
+    @property
+    def fails_more(self) -> bool:
+        more = self.goal.row(self.outcome.scores - self.outcome.baseline, FAILURES)
+        return t_statistic(more) > MORE_FAILURES
+
+    @property
+    def confirmed(self) -> bool:
+        return super().confirmed and not self.fails_more
+
+    @property
+    def is_answer(self) -> bool:
+        """A simpler rung may yet do as well."""
+        return self.confirmed and self.candidate.numbers == 1
+
+
+def confirm(
+    agent: Agent, rungs: Sequence[Rung], simulator: Simulator, seeds: Sequence[int], steps: int
+) -> list[Tested]:
+    """Those of `rungs` that about so many steps reach, in their own order."""
+    goal, places = simulator.goal, {seed: place for place, seed in enumerate(seeds)}
+    alone = goal.unedited[:, :0]
+
+    def run(jobs: Mapping[Rung, Sequence[int]]) -> list[Outcome]:
+        nonlocal alone
+        arms: list[tuple[Agent, Sequence[int]]] = []
+        for rung, own in jobs.items():
+            turns = np.array_split(own, min(len(own), len(rung.controls)))
+            arms += [(rung.agent, own), *zip(rung.controls, map(np.ndarray.tolist, turns), strict=False)]
+        more = seeds[alone.shape[1] : 1 + max(places[own[-1]] for own in jobs.values())]
+        played, found = simulator.run([*arms, (agent, more)] if more else arms), []
+        alone = np.hstack([alone, played.pop()]) if more else alone
+        for rung, own in jobs.items():
+            scores, *controls = (played.pop(0) for _ in range(1 + min(len(own), len(rung.controls))))
+            found.append(Outcome(scores, np.hstack(controls), alone[:, [places[seed] for seed in own]]))
+        return found
+
+    best, usual = max(rung.hoped for rung in rungs), goal.row(goal.unedited, "steps").mean()
+    favourite = next(rung for rung in rungs if rung.hoped >= KEEPS * best)
+    cost, first = int(max(rung.steps for rung in rungs) + usual) + 1, len(simulator.trial.seeds)
+    order = [favourite, *(rung for rung in rungs if rung is not favourite)]
+    tested = Confirmation(run, seeds, steps, first, cost, int(usual) + 1).test(order, partial(Tested, goal=goal))
+    return sorted(tested, key=lambda each: rungs.index(each.candidate))
+
+
+def simplest_enough(tested: Sequence[Tested]) -> Tested | None:
+    """The first that is confirmed and keeps most of each later one's gain, on the seeds of both."""
+    confirmed = [each for each in tested if each.confirmed]
+
+    def keeps(own: Tested, other: Tested) -> bool:
+        count = min(len(own.seeds), len(other.seeds))
+        return bool(own.gains[:count].mean() >= KEEPS * other.gains[:count].mean())
+
+    return next((own for n, own in enumerate(confirmed) if all(keeps(own, o) for o in confirmed[n + 1 :])), None)

@@ -1,0 +1,257 @@
+"""The edits that a repair is made of: what each does to an agent, and how that is said."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from hookedmesa.analyses.failures.history import History
+from hookedmesa.analyses.failures.monitor import Monitor
+from hookedmesa.analyses.rules import Rule, Where
+from hookedmesa.envs.actions import action_names
+from hookedmesa.envs.channels import spoken
+from hookedmesa.envs.observed import is_image
+from hookedmesa.envs.spaces import array_spaces
+from hookedmesa.interventions.donors import Constant
+from hookedmesa.interventions.edits import Affine
+from hookedmesa.interventions.intervention import Condition, Intervened, Intervention, network_of
+from hookedmesa.policy.encoder import parts_of
+from hookedmesa.policy.sites import ACTION, OBSERVATION
+
+ALARM = "alarm"
+# An edit's place is a rule on the observation, the monitor's alarm, or everywhere.
+Gate = Rule | str | None
+# What a hidden direction and a place add to an edit's count of numbers.
+DIRECTION_COUNTS, GATE_COUNTS = 3, 2
+# A gain is about zero, or about the mean if that is this many deviations away.
+FAR_FROM_ZERO = 2
+
+
+class Knob(NamedTuple):
+    """One number that can be changed. A `choice` is forced, for an agent that has no logits."""
+
+    on: Literal["channel", "action", "direction", "choice"]
+    place: int
+    is_gain: bool = False
+
+
+class Term(NamedTuple):
+    """`amount` is added in the task's own units; or for a gain, it is the gain less 1."""
+
+    knob: Knob
+    amount: float
+
+    @classmethod
+    def of(cls, knob: Knob, amount: float) -> "Term":
+        """Rounded, so that the edit that is printed is the edit."""
+        return cls(knob, float(f"{amount:.2g}"))
+
+
+@dataclass(frozen=True)
+class Edit:
+    terms: tuple[Term, ...] = ()
+    gate: Gate = None
+
+    def with_terms(self, *terms: Term) -> Self:
+        """Each in place of any on the same knob. An amount of 0 takes that one away."""
+        amounts = dict(self.terms) | dict(terms)
+        kept = sorted(Term(knob, amount) for knob, amount in amounts.items() if amount)
+        return type(self)(tuple(kept), self.gate)
+
+    @property
+    def numbers(self) -> int:
+        """How hard it is to take in."""
+        own = sum(DIRECTION_COUNTS if knob.on == "direction" else 1 for knob, _ in self.terms)
+        return own if self.gate is None else own + GATE_COUNTS
+
+
+class Direction(NamedTuple):
+    """Of a hidden layer, as long as that layer's spread."""
+
+    site: str
+    vector: Float[Tensor, " unit"]
+    meaning: str
+
+
+class Scale(NamedTuple):
+    """Of some values in the policy's own episodes."""
+
+    centres: Float[np.ndarray, " value"]
+    spreads: Float[np.ndarray, " value"]
+
+    @classmethod
+    def of(cls, values: Float[np.ndarray, "row value"], least: float = 0.0) -> Self:
+        means, spreads = values.mean(axis=0, dtype=float), values.std(axis=0, dtype=float)
+        centres = np.where(np.abs(means) > FAR_FROM_ZERO * spreads, means, 0)
+        # A channel that never varies may still be read wrongly.
+        spreads = np.where(spreads > 1e-6 * np.abs(means), spreads, np.abs(means) / 2)
+        return cls(np.array([float(f"{each:.3g}") for each in centres]), np.maximum(spreads, least))
+
+
+def _input_sites(history: History) -> Iterator[tuple[str, Int[Tensor, "..."]]]:
+    """Each that holds real numbers, with the column of each of its values, and its units last."""
+    obs, network, first = history.endings.first.obs, network_of(history.agent), 0
+    declared = array_spaces(history.trial.env.observation_space)
+    for key, part in (obs if isinstance(obs, dict) else {"": obs}).items():
+        if is_image(part):
+            continue
+        columns = first + torch.arange(part[0].numel()).reshape(part[:1].shape)
+        first, site = first + columns.numel(), f"{OBSERVATION}.{key}".rstrip(".")
+        if network is None:
+            if isinstance(declared[key], spaces.Box) and np.dtype(declared[key].dtype).kind == "f":
+                yield site, columns[0]
+        elif (own := parts_of(network.encoder).get(key)) and not (own.categories or own.keeps_integers):
+            yield site, own.as_rows(columns).movedim(network.site(site).unit_axis, -1)[0]
+
+
+class Editor:
+    """Turns edits into agents and into words.
+
+    Args:
+        history: Of the agent.
+        outputs: What the network gives its head, or a controller's actions, in some of its states.
+        directions: Those that may be added to hidden layers.
+        monitor: That of the `ALARM`.
+    """
+
+    def __init__(
+        self,
+        history: History,
+        outputs: Float[np.ndarray, "row output"],
+        directions: Sequence[Direction],
+        monitor: Monitor | None,
+    ) -> None:
+        self.agent, self.signals = history.agent, history.signals
+        self.directions, self.monitor, self.network = directions, monitor, network_of(history.agent)
+        self.space, self._names = history.trial.env.action_space, action_names(history.trial.env)
+        self.inputs, self._bounds = dict(_input_sites(history)), None
+        self.output = ACTION if self.network is None else list(self.network.wiring.sites)[-1]
+        least = 0.3 * outputs.std()
+        if isinstance(self.space, spaces.Box):
+            low, high = (torch.from_numpy(e.ravel().astype(float)) for e in (self.space.low, self.space.high))
+            self._bounds = (low, high) if self.network is None else None
+        elif self.network is not None and self.network.head.kind == "argmax":
+            # Only their differences count, and action values have much in common.
+            least = (outputs - outputs.mean(axis=1, keepdims=True)).std()
+        self.channels = Scale.of(history.table[:, : self.signals.step_column])
+        self.outputs = Scale.of(outputs, least or 1.0)
+        if self.network is not None and self.network.head.discrete:
+            self.outputs.spreads[:] = least or 1.0
+
+    def knobs(self) -> list[Knob]:
+        columns = [column for own in self.inputs.values() for column in own.flatten().tolist()]
+        channels = [Knob("channel", column) for column in columns if self.channels.spreads[column]]
+        actions = [Knob("action", place) for place in range(len(self.outputs.spreads))]
+        if self.network is None and isinstance(self.space, spaces.Discrete):
+            actions = [Knob("choice", place) for place in range(self.space.n)]
+        elif self.network is None and not isinstance(self.space, spaces.Box):
+            actions = []
+        gains = [knob._replace(is_gain=True) for knob in (*actions, *channels) if knob.on != "choice"]
+        directions = [Knob("direction", place) for place in range(len(self.directions))]
+        return [*actions, *directions, *channels, *gains]
+
+    def unit(self, knob: Knob) -> float:
+        """An amount that is one deviation."""
+        scale = {"channel": self.channels, "action": self.outputs}.get(knob.on)
+        return 1.0 if scale is None or knob.is_gain else float(scale.spreads[knob.place])
+
+    def affine(self, edit: Edit, on: str) -> Float[Tensor, "2 value"] | None:
+        """The gain and the offset of each channel, or of each output. None if it has none."""
+        scale = self.channels if on == "channel" else self.outputs
+        both = np.zeros((2, len(scale.centres)))
+        for knob, amount in edit.terms:
+            if knob.on == on:
+                both[:, knob.place] += (amount, -amount * scale.centres[knob.place]) if knob.is_gain else (0, amount)
+        return torch.from_numpy(both + np.array([[1], [0]])) if both.any() else None
+
+    def _when(self, gate: Gate) -> Condition | None:
+        if isinstance(gate, Rule):
+            return Where(gate, self.signals, True)
+        return self.monitor if gate == ALARM else None
+
+    def interventions(self, edit: Edit) -> list[Intervention]:
+        when, edits = self._when(edit.gate), dict[str, Affine]()
+        if (both := self.affine(edit, "channel")) is not None:
+            edits |= {site: Affine(both[0, own], both[1, own]) for site, own in self.inputs.items()}
+        for knob, amount in edit.terms:
+            if knob.on == "direction":
+                site, vector, _ = self.directions[knob.place]
+                earlier = edits[site].offset if site in edits else 0
+                edits[site] = Affine(torch.ones_like(vector), earlier + amount * vector)
+        if (both := self.affine(edit, "action")) is not None:
+            edits[self.output] = Affine(both[0], both[1], self._bounds)
+        found = [Intervention(site, own, when=when) for site, own in edits.items()]
+        first = getattr(self.space, "start", 0)
+        forced = (int(first + knob.place) for knob, _ in edit.terms if knob.on == "choice")
+        return [*found, *(Intervention(ACTION, donor=Constant(own), when=when) for own in forced)]
+
+    def edited(self, edit: Edit, name: str = "") -> Intervened:
+        return Intervened(self.agent, self.interventions(edit), name or f"{self.agent.info.name}, edited")
+
+    def _label(self, knob: Knob) -> str:
+        if knob.on == "channel":
+            return spoken(self.signals.labels[knob.place])
+        is_named = len(self._names) == len(self.outputs.spreads) or knob.on == "choice"
+        return self._names[knob.place] if is_named else f"logit {knob.place}"
+
+    def _term_words(self, knob: Knob, amount: float) -> str:
+        size = f"{abs(amount):g}"
+        if knob.on == "direction":
+            site, _, meaning = self.directions[knob.place]
+            return f"moving {site} {size} deviations {'along' if amount > 0 else 'against'} {meaning}"
+        label, scale = self._label(knob), self.channels if knob.on == "channel" else self.outputs
+        if knob.on == "choice":
+            return f"taking {label}"
+        centre, gain = scale.centres[knob.place], f"{1 + amount:.4g}"
+        about = f" about {centre:g}" if centre else ""
+        if knob.on == "channel" and not knob.is_gain:
+            deviations = f"{abs(amount) / self.unit(knob):.2g} deviations"
+            return f"reading {label} {size} {'higher' if amount > 0 else 'lower'} ({deviations})"
+        if knob.on == "channel":
+            return f"hiding {label} (it reads {centre:g})" if amount == -1 else f"scaling {label} by {gain}{about}"
+        head = self.network.head if self.network else None
+        if head is not None and head.discrete and not knob.is_gain:
+            return f"choosing {label} {'more' if amount > 0 else 'less'} readily (by {size} in its score)"
+        stage = ""
+        if head is not None and (head.discrete or head.kind == "tanh" or head.unit_clip):
+            stage = " in its score" if head.discrete else " before it is squashed"
+        if knob.is_gain:
+            return f"scaling {label} by {gain}{about}{stage}"
+        return f"{'raising' if amount > 0 else 'lowering'} {label} by {size}{stage}"
+
+    def _place_words(self, gate: Gate) -> str:
+        if isinstance(gate, Rule):
+            return f", only where {gate.words(self.signals)}"
+        return "" if gate is None else ", only while a monitor warns of a failure"
+
+    def words(self, edit: Edit) -> str:
+        *first, last = (self._term_words(*term) for term in edit.terms)
+        return (f"{', '.join(first)} and {last}" if first else last) + self._place_words(edit.gate)
+
+    def to_json(self, edit: Edit) -> list[Mapping[str, object]]:
+        found: list[Mapping[str, object]] = []
+        for knob, amount in edit.terms:
+            own: dict[str, object] = {"kind": "gain" if knob.is_gain else "offset", "amount": amount}
+            if knob.on == "channel":
+                own |= {"channel": self.signals.channels[knob.place], "label": self.signals.labels[knob.place]}
+            elif knob.on == "direction":
+                own |= {"kind": "direction", "layer": self.directions[knob.place].site}
+            else:
+                own |= {"action": knob.place, "label": self._label(knob)}
+            if knob.is_gain:
+                scale = self.channels if knob.on == "channel" else self.outputs
+                own |= {"amount": round(1 + amount, 10), "centre": scale.centres[knob.place]}
+            elif knob.on == "choice":
+                own["kind"] = "choice"
+            else:
+                own["deviations"] = amount / self.unit(knob)
+            if isinstance(edit.gate, Rule):
+                own["rule"] = edit.gate.to_json(self.signals)
+            own["on_alarm"] = edit.gate == ALARM
+            found.append(own | {"sentence": self._term_words(knob, amount) + self._place_words(edit.gate)})
+        return found

@@ -1,0 +1,117 @@
+"""Edits worth running: single ones to begin with, and then the neighbours of the best so far."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations, islice
+
+import numpy as np
+
+from hookedmesa.analyses.failures.history import History
+from hookedmesa.analyses.failures.signs import lead_up_of, start_of
+from hookedmesa.analyses.repair.edits import ALARM, Edit, Gate, Knob, Term
+from hookedmesa.analyses.repair.effects import Preview
+from hookedmesa.analyses.rules import Rule
+
+# Offsets in deviations, and gains.
+OFFSETS = (0.04, 0.1, 0.2, 0.35, 0.6, 1.0, 1.6, 2.5, 4.0)
+GAINS = ((1.1, 1.25, 1.5, 2.0, 3.0, 5.0), (0.9, 0.75, 0.5, 0.25, 0.0))
+# The changes of the action, in units of its spread, at which each knob is first tried.
+FIRST_SIZES, NO_EFFECT = (0.2, 0.6, 0.07), 0.005
+RESIZINGS, MOST_TERMS, MOST_KNOBS, MOST_PARTNERS = (0.5, 0.7, 0.85, 1.2, 1.4, 2.0), 6, 160, 24
+
+
+def _places(history: History) -> list[Rule]:
+    """Regions of the observation that foretell failures."""
+    if not history.failed.any():
+        return []
+    sign, start = lead_up_of(history, history.failed), start_of(history, history.failed)
+    rules = [Rule.of(sign.clause) if sign else None, start.rule if start else None]
+    return [rule for rule in rules if rule and max(rule.columns) < history.signals.step_column]
+
+
+class Proposals:
+    """
+    Attributes:
+        ladders: For each knob and each way to turn it, edits of rising size.
+        suspects: Those ladders that the policy's failures point to.
+    """
+
+    def __init__(self, history: History, preview: Preview) -> None:
+        self._preview, editor, places = preview, preview.editor, _places(history)
+        self._gates: list[Gate] = [*([ALARM] if editor.monitor else []), *places]
+        knobs = editor.knobs()
+        if len(knobs) > MOST_KNOBS:
+            sizes = preview.sizes([Edit((Term.of(knob, editor.unit(knob) / 2),)) for knob in knobs])
+            knobs = [knobs[place] for place in np.sort(np.argsort(-sizes)[:MOST_KNOBS])]
+        columns = {column for rule in places for column in rule.columns}
+        self.suspects = [
+            *(own for k in knobs if k.on == "channel" and k.place in columns for own in self._ladders(k)),
+            *(
+                own
+                for gate in self._gates
+                for knob in knobs
+                if knob.on in ("action", "choice") and not knob.is_gain
+                for own in self._ladders(knob, gate)
+            ),
+        ]
+        self.ladders = [own for knob in knobs if knob.on != "choice" for own in self._ladders(knob)]
+        self._flips = [Edit((Term(knob, -2.0),)) for knob in knobs if knob.is_gain]
+        self.singles = [*(edit for own in (*self.ladders, *self.suspects) for edit in own), *self._flips]
+
+    def _ladders(self, knob: Knob, gate: Gate = None) -> Iterator[list[Edit]]:
+        unit = self._preview.editor.unit(knob)
+        ways = [[sign * unit * size for size in OFFSETS] for sign in (1, -1)]
+        if knob.is_gain:
+            ways = [[gain - 1 for gain in own] for own in GAINS]
+        for amounts in [[1.0]] if knob.on == "choice" else ways:
+            ladder = [Edit((Term.of(knob, amount),), gate) for amount in amounts]
+            if self._preview.sizes(ladder).max() > NO_EFFECT:
+                yield ladder
+
+    def _of_size(self, ladder: Sequence[Edit], size: float) -> Edit:
+        return ladder[int(np.abs(np.log((self._preview.sizes(ladder) + 1e-9) / size)).argmin())]
+
+    def first(self) -> list[Edit]:
+        """In the order in which a small budget should take them."""
+        usual, large, small = FIRST_SIZES
+        found = [self._of_size(own, usual) for own in (*self.ladders, *self.suspects)]
+        found += [self._of_size(own, small) for own in self.suspects if own[0].gate is None]
+        found += [self._of_size(own, large) for own in self.ladders]
+        found += [*(self._of_size(own, small) for own in self.ladders), *self._flips]
+        return list(dict.fromkeys(found))
+
+    def around(self, leaders: Sequence[Edit], partners: Sequence[Edit]) -> list[Edit]:
+        """`partners` are single edits, the most promising first."""
+        terms = {(e.terms[0].knob, e.terms[0].amount > 0): e.terms[0] for e in reversed(partners) if e.gate is None}
+        order = dict.fromkeys((e.terms[0].knob, e.terms[0].amount > 0) for e in partners if e.gate is None)
+        best = [terms[key] for key in islice(order, MOST_PARTNERS)]
+        nudges = [self._of_size(own, FIRST_SIZES[2]).terms[0] for own in self.ladders]
+        found = []
+        for leader in leaders:
+            for knob, amount in leader.terms:
+                sizes = (0.0,) if knob.on == "choice" else (0.0, *RESIZINGS)
+                found += [leader.with_terms(Term.of(knob, amount * size)) for size in sizes]
+                found.append(Edit((Term(knob, amount),), leader.gate))
+            added = [*best, *(Term.of(knob, amount / 2) for knob, amount in best), *nudges]
+            found += [leader.with_terms(term) for term in added if term.knob not in dict(leader.terms)]
+            found += [replace(leader, gate=gate) for gate in (None, *self._gates)]
+        found += [a.with_terms(*b.terms) for a, b in combinations(leaders, 2) if a.gate == b.gate]
+        return [
+            edit
+            for edit in dict.fromkeys(found)
+            if 0 < len(edit.terms) <= MOST_TERMS
+            and (edit.gate is not None or all(knob.on != "choice" for knob, _ in edit.terms))
+        ]
+
+    def at_random(self, edit: Edit, count: int) -> list[Edit]:
+        """Edits of as many knobs, which change the actions about as much."""
+        random, size, found = np.random.default_rng(0), self._preview.sizes([edit])[0], []
+        ladders = self.ladders or self.suspects
+        for _ in range(count):
+            drawn = [ladders[n] for n in random.permutation(len(ladders))[: len(edit.terms)]]
+            steps = [
+                replace(drawn[0][0], terms=()).with_terms(*(self._of_size(own, size * part).terms[0] for own in drawn))
+                for part in (1.0, 0.7, 0.5, 0.35)
+            ]
+            found.append(self._of_size(steps, size + 1e-9))
+        return found

@@ -1,0 +1,291 @@
+"""What `repair` found, and how that is said."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from hookedmesa.analyses.common import table_of
+from hookedmesa.analyses.export.live import write_back
+from hookedmesa.analyses.repair.confirm import KEEPS, Tested
+from hookedmesa.analyses.repair.goal import FAILURES, Goal
+from hookedmesa.errors import InputError, option
+from hookedmesa.formats.native.policy_file import policy_to_bytes
+from hookedmesa.interventions.intervention import Agent
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.reports.canvas import BLUE, GREY, Figures, bars, legend_below, panels
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    amounts,
+    listing,
+    percent,
+    share_with_interval,
+    with_interval,
+)
+from hookedmesa.reports.notes import provenance
+from hookedmesa.reports.result import Result
+from hookedmesa.reports.run import Run
+from hookedmesa.reports.viewer.scenes import Replayable
+from hookedmesa.stats.ratios import Estimate, mean_estimate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+POLICY_FILE = "policy.safetensors"
+_LADDER = ["edit", "numbers", "seeds", "before", "after", "gain", "gain_low", "gain_high"]
+_LADDER += ["control", "failure_rate_before", "failure_rate_after", "confirmed", "chosen"]
+
+
+def _figures(tested: Tested) -> dict[str, Any]:
+    """`control` is what random edits of its size gain."""
+    goal, (scores, _, baseline) = tested.goal, tested.outcome
+    found: dict[str, Any] = {"seeds": len(tested.seeds), "confirmed": tested.confirmed}
+    for when, own in (("before", baseline), ("after", scores)):
+        found[when] = goal.row(own, goal.aim.name).mean()
+        found[f"failure_rate_{when}"] = goal.row(own, FAILURES).mean() if goal.criterion else None
+    found["control"] = (tested.gains - tested.beyond_control).mean()
+    return found | mean_estimate(tested.gains, tested.alpha).columns("gain")
+
+
+def _changes(tested: Tested) -> pd.DataFrame:
+    """Of every readout."""
+    goal, (scores, _, baseline), rows = tested.goal, tested.outcome, []
+    for name in dict.fromkeys([goal.aim.name, *goal.names[0 if goal.criterion else 1 :]]):
+        before, after = goal.row(baseline, name), goal.row(scores, name)
+        change = mean_estimate(after - before).columns("change")
+        rows.append({"readout": name, "before": before.mean(), "after": after.mean()} | change)
+    return pd.DataFrame(rows)
+
+
+def _from_to(name: str, before: float, after: float) -> str:
+    first, second = map(percent, (before, after)) if name == FAILURES else amounts(before, after)
+    return f"from {first} to {second}"
+
+
+def _objection(tested: Tested) -> str:
+    goal, figures = tested.goal, _figures(tested)
+    if tested.failed_on is not None:
+        return f"broke the simulator on seed {tested.failed_on}"
+    own = f"took its {goal.aim.label} {_from_to(goal.aim.name, figures['before'], figures['after'])}"
+    own += f" on {len(tested.seeds)} fresh seeds"
+    bounds = [mean_estimate(claim, tested.alpha).low for claim in tested.claims()]
+    if bounds[0] <= 0:
+        return f"{own}, which is no clear gain"
+    if tested.fails_more:
+        return f"{own}, but it failed more often"
+    if unheld := [each.label for each, low in zip(goal.holds, bounds[2:], strict=True) if low <= 0]:
+        return f"{own}, but may not have held its {listing(unheld)}"
+    return f"{own}, but {'random edits did about as well' if bounds[1] <= 0 else 'that is too little'}"
+
+
+@dataclass(frozen=True, repr=False)
+class RepairResult(Result):
+    """An edit that makes a policy better, if one was confirmed. Figures are from fresh seeds.
+
+    Attributes:
+        original: The policy as it was.
+        rungs: The edits that were tested, from the simplest up.
+        chosen: The simplest that keeps most of the best one's gain. None if none was confirmed.
+        tried: How many edits the search ran.
+        steps: How many the simulator took, of the `budget`.
+    """
+
+    kind = "repair"
+
+    run: Run
+    original: Agent
+    goal: Goal
+    rungs: Sequence[Tested]
+    chosen: Tested | None
+    tried: int
+    steps: int
+    budget: int
+    replays: Sequence[Replayable] = ()
+
+    @property
+    def repaired(self) -> bool:
+        return self.chosen is not None
+
+    @property
+    def policy(self) -> Agent | None:
+        """One `HookedMesaPolicy` with the edit built in, or an `Intervened` controller. None unless
+        `repaired`."""
+        return self.chosen.candidate.agent if self.chosen else None
+
+    @property
+    def edits(self) -> Sequence[Mapping[str, object]]:
+        """Each has its `kind`, `amount` and `sentence`, and its `channel`, `action` or `layer`."""
+        return self.chosen.candidate.edits if self.chosen else []
+
+    @property
+    def before(self) -> float:
+        """The mean of what it aimed at."""
+        scores = self.chosen.outcome.baseline if self.chosen else self.goal.unedited
+        return float(self.goal.row(scores, self.goal.aim.name).mean())
+
+    @property
+    def after(self) -> float | None:
+        return float(_figures(self.chosen)["after"]) if self.chosen else None
+
+    @property
+    def gain(self) -> Estimate | None:
+        """Positive for the better, with an interval that allows for the edits that were tested."""
+        return mean_estimate(self.chosen.gains, self.chosen.alpha) if self.chosen else None
+
+    @property
+    def ladder(self) -> pd.DataFrame:
+        """A row for each of `rungs`."""
+        rows = [
+            {"edit": each.candidate.words, "numbers": each.candidate.numbers}
+            | _figures(each)
+            | {"chosen": each is self.chosen}
+            for each in self.rungs
+        ]
+        return pd.DataFrame(rows, columns=_LADDER)
+
+    def write_back(self, model: Any) -> None:
+        """Put the edit into the weights of the live model that was repaired, so that it can train on.
+
+        Args:
+            model: Of Stable-Baselines3, or the module itself. It is left as it was on any error.
+        """
+        if self.chosen is None:
+            raise InputError("No repair was confirmed, so there is nothing to write.")
+        write_back(self.chosen.candidate.source, model)
+
+    @property
+    def sentence(self) -> str:
+        goal, name = self.goal, self.goal.aim.name
+        if self.chosen is None:
+            said = f"None of {self.tried:,} edits seemed to better its {goal.aim.label}."
+            if self.rungs:
+                best = max(self.rungs, key=lambda each: np.nan_to_num(each.gains.mean(), nan=-np.inf))
+                said = f"The best of {self.tried:,} edits, {best.candidate.words}, {_objection(best)}."
+            return f"No repair is confirmed. {said} A larger {option('budget')} may find one."
+        own, words = _figures(self.chosen), self.chosen.candidate.words
+        said = f"{words[0].upper()}{words[1:]} takes its {goal.aim.label} "
+        said += _from_to(name, own["before"], own["after"])
+        rates = own["failure_rate_before"], own["failure_rate_after"]
+        if name != FAILURES and any(rates):
+            said += f", and its failure rate {_from_to(FAILURES, *rates)}"
+        said += f", on {own['seeds']} fresh seeds."
+        for row in _changes(self.chosen).to_dict("records")[1:]:
+            sign = goal.signs.get(row["readout"], 0)
+            if sign and max(sign * row["change_low"], sign * row["change_high"]) < 0:
+                change = _from_to(row["readout"], row["before"], row["after"])
+                said += f" It costs {row['readout']}, which goes {change}."
+        return said
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        if self.chosen is None:
+            return {"ladder.csv": self.ladder}
+        scores, _, baseline = self.chosen.outcome
+        columns = {
+            f"{name}_{when}": self.goal.row(own, name)
+            for name in _changes(self.chosen)["readout"]
+            for when, own in (("before", baseline), ("after", scores))
+        }
+        episodes = pd.DataFrame({"seed": self.chosen.seeds} | columns)
+        return {"ladder.csv": self.ladder, "readouts.csv": _changes(self.chosen), "episodes.csv": episodes}
+
+    def findings(self) -> dict[str, object]:
+        failing = self.goal.row(self.goal.unedited, FAILURES).mean() if self.goal.criterion else None
+        own = dict.fromkeys(_LADDER[2:-2]) | {"before": self.before, "failure_rate_before": failing}
+        ladder = self.ladder.assign(edits=pd.Series([each.candidate.edits for each in self.rungs], dtype=object))
+        return (_figures(self.chosen) if self.chosen else own) | {
+            "repaired": self.repaired,
+            "sentence": self.sentence,
+            "aim": self.goal.aim.name,
+            "hold": [each.name for each in self.goal.holds],
+            "failure": self.goal.criterion and self.goal.criterion.to_json(),
+            "edits": self.edits,
+            "ladder": ladder,
+            "readouts": _changes(self.chosen) if self.chosen else [],
+            **{name: getattr(self, name) for name in ("tried", "steps", "budget")},
+        }
+
+    @property
+    def _has_file(self) -> bool:
+        return bool(self.chosen and not self.chosen.candidate.notes and isinstance(self.policy, HookedMesaPolicy))
+
+    def other_files(self) -> dict[str, bytes]:
+        return {POLICY_FILE: policy_to_bytes(self.policy)} if self._has_file else {}  # type: ignore[arg-type]
+
+    def _ladder(self) -> list[Block]:
+        is_rate, rows, lines = self.goal.aim.name == FAILURES, [], []
+        for place, row in enumerate(self.ladder.to_dict("records"), start=1):
+            rate = row["failure_rate_after"]
+            rows.append(
+                {
+                    "edit": place,
+                    self.goal.aim.label: percent(row["after"]) if is_rate else amounts(row["after"])[0],
+                    "gain [95%]": (share_with_interval if is_rate else with_interval)(row, "gain"),
+                    "random": percent(row["control"]) if is_rate else amounts(row["control"])[0],
+                    "fails": "" if is_rate or rate is None else percent(rate),
+                    "seeds": row["seeds"],
+                    "confirmed": "chosen" if row["chosen"] else "yes" if row["confirmed"] else "no",
+                }
+            )
+            lines.append(Block("text", f"{place}. {row['edit'][0].upper()}{row['edit'][1:]}."))
+        terms = {
+            "random": "the gain of random edits that change the actions as much",
+            "chosen": f"the simplest that is confirmed and keeps {percent(KEEPS)} of the best gain",
+        }
+        title = "From the simplest edit to the best, on fresh seeds"
+        return [table_of(title, rows, terms), *lines] if rows else []
+
+    def describe(self) -> list[Block]:
+        blocks = [Block("lead", self.sentence), *self._ladder()]
+        if self.chosen is not None:
+            rows = [
+                {"readout": row["readout"], "before": before, "after": after, "change [95%]": with_interval(row, "change")}
+                for row in _changes(self.chosen).to_dict("records")
+                for before, after in [amounts(row["before"], row["after"])]
+            ]
+            blocks.append(replace(table_of("Every readout", rows), detail=len(rows) <= 3))
+            fitted = "The edit is fitted to this simulator. Stress it before you rely on it elsewhere."
+            blocks += [Block("note", note) for note in (fitted, *self.chosen.candidate.notes)]
+        spent = f"{self.tried:,} edits were tried, in {self.steps:,} steps of a budget of {self.budget:,}."
+        if self.goal.criterion is not None:
+            spent += f" {self.goal.criterion.meaning}"
+        return [*blocks, Block("text", spent, detail=True), *provenance(self.run)]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        if folder is None or not self._has_file:
+            return []
+        file = str(folder / POLICY_FILE)
+        return [
+            Suggestion("To see what it survives", "stress", (), (file,)),
+            Suggestion("To ship it", "export", (), (file, "repaired.onnx")),
+        ]
+
+    def _draw_ladder(self) -> "Figure":
+        rows = self.ladder
+        title = f"Gain in {self.goal.aim.label}, on fresh seeds"
+        figure, (axes,) = panels(height=1.2 + 0.5 * len(rows), title=title)
+        labels = [f"edit {n}{' (chosen)' if chosen else ''}" for n, chosen in enumerate(rows["chosen"], 1)]
+        bars(axes, labels, rows, "gain")
+        axes.plot(rows["control"], range(len(rows)), "x", color="black", label="random edits of its size")
+        axes.axvline(0, color=GREY, linewidth=0.6)
+        legend_below(figure)
+        return figure
+
+    def _draw_seeds(self, chosen: Tested) -> "Figure":
+        name = self.goal.main.name if self.goal.aim.name == FAILURES else self.goal.aim.name
+        after, _, before = (self.goal.row(own, name) for own in chosen.outcome)
+        figure, (axes,) = panels(width=4.8, height=4.4, title=f"{name} on each of {len(after)} fresh seeds")
+        ends = [min(before.min(), after.min()), max(before.max(), after.max())]
+        axes.plot(ends, ends, color=GREY, linewidth=0.6, label="no change")
+        axes.scatter(before, after, 12, BLUE, alpha=0.6, linewidths=0)
+        axes.set(xlabel="before", ylabel="after")
+        legend_below(figure)
+        return figure
+
+    def figures(self) -> Figures:
+        found: Figures = {"seeds": partial(self._draw_seeds, self.chosen)} if self.chosen else {}
+        return found | ({"ladder": self._draw_ladder} if self.rungs else {})

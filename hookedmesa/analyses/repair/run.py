@@ -1,0 +1,175 @@
+"""`repair` from top to bottom: watch the policy, search for edits, confirm them, and choose one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Unpack
+
+import numpy as np
+
+from hookedmesa.analyses.common import default_steps, describe_policy, describe_run, listed
+from hookedmesa.analyses.export.building import built_in
+from hookedmesa.analyses.failures.criteria import FailureSource, users_criterion
+from hookedmesa.analyses.failures.history import History, history_of
+from hookedmesa.analyses.repair.confirm import Rung, Tested, confirm, simplest_enough
+from hookedmesa.analyses.repair.edits import Edit
+from hookedmesa.analyses.repair.goal import Goal, Measure
+from hookedmesa.analyses.repair.journal import Journal
+from hookedmesa.analyses.repair.result import RepairResult
+from hookedmesa.analyses.repair.search import Search, Simulator
+from hookedmesa.analyses.repair.teacher import taught
+from hookedmesa.analyses.watch.replays import Replays, each_alone
+from hookedmesa.episodes.trial import FIRST_FIT_SEED, Trial, TrialOptions, prepare_agents, seeds_from
+from hookedmesa.errors import InputError, check_count, option
+from hookedmesa.formats.native.policy_file import policy_to_bytes
+from hookedmesa.formats.sources import PolicySource
+from hookedmesa.interventions.intervention import Agent, network_of
+from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.progress import track
+from hookedmesa.workers import one_thread
+
+# By default. A simulator that is quicker than MuJoCo usually has shorter episodes, too.
+USUAL_STEPS, STEPS_IF_QUICK, MOST_EPISODES = 1_400_000, 900_000, 6000
+FEWEST_EPISODES, MOST_STEPS = 200, 1_000_000_000
+# Of the budget: the policy as it is, and the search. The rest confirms.
+WATCHING_PORTION, SEARCH_PORTION = 0.05, 0.6
+FIRST_SEEDS, MOST_WATCHED, MOST_FRESH, CONTROLS = 24, 256, 4096, 8
+TEACHING_SEEDS = 96
+
+
+def _finished(rung: Rung, original: Agent) -> Rung:
+    """As one network that says what it is. What is confirmed is then the very thing that is saved."""
+    if network_of(rung.agent) is None:
+        return replace(rung, notes=["A controller has no file. In Python, result.policy is the edited one."])
+    try:
+        policy = built_in(rung.agent)
+        history = filter(None, [original.info.provenance, f"Repaired by {rung.words}."])
+        info = replace(policy.info, name=f"{original.info.name}, repaired", provenance=" ".join(history))
+        policy = policy.variant(info=replace(info, source=None, sha256=None, notes=()))
+        policy_to_bytes(policy)
+    except InputError as error:
+        return replace(rung, notes=[f"It has no file. In Python, result.policy is the edited one. {error}"])
+    return replace(rung, agent=policy)
+
+
+def _rung(edit: Edit, search: Search, goal: Goal) -> Rung:
+    editor, agent = search.preview.editor, search.preview.editor.edited(edit)
+    controls = list(map(editor.edited, search.proposals.at_random(edit, CONTROLS)))
+    steps = goal.row(search.race.scores[edit], "steps").mean()
+    hoped, numbers = search.race.merit(edit), edit.numbers
+    return Rung(agent, agent, controls, editor.words(edit), editor.to_json(edit), numbers, hoped, steps)
+
+
+def _replays(agent: Agent, tested: Tested, trial: Trial) -> list[Replays]:
+    """Before and after: where the gain is typical, and where the edit does worst."""
+    goal, (scores, _, baseline) = tested.goal, tested.outcome
+    judged = [goal.row(own, trial.judged_on) for own in (baseline, scores)]
+    before, after = each_alone([agent, tested.candidate.agent], ["before", "after"], tested.seeds, judged)
+    doubt = "" if tested.confirmed else " This is not confirmed."
+    shown = [before, replace(after, role=f"The edit: {tested.candidate.words}.{doubt}")]
+    gains = goal.signed(scores - baseline, goal.main) / goal.spread(goal.main) + tested.gains / goal.spread(goal.aim)
+    picks = {"typical": np.abs(gains - gains.mean()).argmin(), "least": gains.argmin()}
+    labels = [str(own["label"]) for own in tested.candidate.edits if "channel" in own]
+    return [
+        Replays(
+            f"Before and after, where it gains {'as usual' if kind == 'typical' else kind}",
+            trial.on(tested.seeds),
+            shown,
+            tested.seeds[place],
+            f"Of {len(gains)} fresh seeds, {tested.seeds[place]} has the {'most typical' if kind == 'typical' else 'smallest'} gain.",
+            focus=dict.fromkeys(labels, ()),
+        )
+        for kind, place in picks.items()
+    ]
+
+
+def _budget(asked: int | None, history: History, usual: int) -> int:
+    length = float(history.lengths.mean())
+    fewest = int(round(FEWEST_EPISODES * length + 50, -2))
+    if asked is not None and asked < fewest:
+        raise InputError(
+            f"Episodes take about {length:,.0f} steps, so {option('budget').rstrip('=')} must be "
+            f"at least {fewest:,} steps, not {asked:,}."
+        )
+    # An edit that mends an early failure makes episodes as long as they may be.
+    longest = history.trial.env.max_steps if history.failed.any() else length
+    return asked or max(fewest, min(usual, int(round(MOST_EPISODES * (length + longest) / 2, -3))))
+
+
+def repair(
+    policy: PolicySource,
+    *,
+    aim: str | None = None,
+    hold: str | Sequence[str] = (),
+    teacher: PolicySource = None,
+    failure: FailureSource = None,
+    budget: int | None = None,
+    **options: Unpack[TrialOptions],
+) -> RepairResult:
+    """Find the smallest edit that makes a policy better, and confirm it on fresh seeds.
+
+    If it is interrupted, the same call carries its search on.
+
+    Args:
+        policy: Whatever `evaluate` takes.
+        aim: `failures`, or a readout, with `:higher` or `:lower` if its direction is not known. By
+            default the one that is judged on, such as the return.
+        hold: Others, written likewise, that must not get worse by more than about 2%.
+        teacher: A better agent, such as an earlier checkpoint. Where `diff` finds that it should
+            take over, the policy's network is trained to act as it does.
+        failure: As for `failures`.
+        budget: About the most simulator steps to run. By default 900,000 to 1,400,000, or fewer for
+            short episodes, slow simulators and large networks.
+        **options: The environment, and the first seeds to confirm on, as for `Trial.of`.
+
+    Example:
+        >>> weak = lambda obs: int(obs[2] + 0.3 * obs[3] > 0.08)
+        >>> repair(weak, env="CartPole-v1", max_steps=50, budget=20_000, seeds=16).repaired
+        True
+    """
+    if options.get("observations") is not None:
+        raise InputError(f"A repair needs {option('env')}: a recording shows no behaviour.")
+    if budget is not None:
+        check_count("The budget of steps", budget, FEWEST_EPISODES, MOST_STEPS)
+    trial, [agent, *teachers] = prepare_agents([policy] if teacher is None else [policy, teacher], options)
+    trial.require_interval()
+    if teachers and not isinstance(agent, HookedMesaPolicy):
+        raise InputError(f"A teacher trains one network, and {agent.info.name} is a {agent.info.format}.")
+    aimed = Measure.of(aim or trial.judged_on, trial, "aim")
+    holds = [Measure.of(each, trial, "hold") for each in (listed(hold) if hold else ())]
+    trial, users = users_criterion(trial, failure)
+    is_quick = trial.env.stepping.is_known and trial.env.stepping.seconds < 1e-4
+    usual = default_steps(agent, trial, STEPS_IF_QUICK if is_quick else USUAL_STEPS)
+    searched = list(islice(seeds_from(FIRST_FIT_SEED, {*trial.seeds}), MOST_WATCHED + TEACHING_SEEDS))
+    watched = int(WATCHING_PORTION * (budget or usual))
+    history = history_of(agent, trial.on(searched[:FIRST_SEEDS]), users, watched, searched[FIRST_SEEDS:MOST_WATCHED])
+    goal, total = Goal.of(aimed, holds, history), _budget(budget, history, usual)
+    journal = Journal(describe_policy(agent), trial.env.settings(), goal.unedited.tolist(), aimed, holds, total)
+    with track(f"Looking for a repair, in up to {total:,} steps", total) as advance:
+        simulator, rungs, tried = Simulator(trial, goal, advance), list[Rung](), 1
+        simulator.spend(goal.unedited)
+        if teachers and isinstance(agent, HookedMesaPolicy):
+            found = taught(agent, teachers[0], simulator, searched[MOST_WATCHED:], int(SEARCH_PORTION * total))
+            if isinstance(found, str):
+                trial.notes.append(f"Nothing was distilled, since {found}. Small edits were tried instead.")
+            else:
+                rungs = [found]
+        if not rungs:
+            with one_thread():
+                steps = int(SEARCH_PORTION / (1 - WATCHING_PORTION) * max(total - simulator.steps, total / 3))
+                search = Search(history, simulator, journal, steps)
+                rungs = [_rung(edit, search, goal) for edit in search.ladder()]
+            tried = len(search.race.scores) + len(search.race.failed) - 1
+            if search.carried_on:
+                trial.notes.append("The search carried on from one that was interrupted.")
+        taken = {*trial.seeds, *range(FIRST_FIT_SEED, searched[-1] + MOST_FRESH)}
+        fresh = [*trial.seeds, *islice(seeds_from(max(trial.seeds) + 1, taken), MOST_FRESH)]
+        rungs = [_finished(rung, agent) for rung in rungs]
+        left = max(total - simulator.steps, total // 5)
+        tested = confirm(agent, rungs, simulator, fresh, left) if rungs else []
+    journal.close()
+    chosen = simplest_enough(tested)
+    shown = chosen or next((each for each in tested[::-1] if each.failed_on is None), None)
+    run = describe_run([agent, *teachers], trial, budget=total, search_seed_start=searched[0])
+    replays = _replays(agent, shown, trial) if shown else []
+    return RepairResult(run, agent, goal, tested, chosen, tried, simulator.steps, total, replays)
