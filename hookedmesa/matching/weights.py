@@ -6,7 +6,6 @@ so neither does the result.
 
 import copy
 import hashlib
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -170,8 +169,6 @@ def find_matchings(
         ]
         matchings.append(Matching(layers, search.similarity()))
     return matchings
-
-
 
 
 def _encode(matchings: list[Matching]) -> bytes:

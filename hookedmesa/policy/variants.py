@@ -15,10 +15,10 @@ from torch.nn.utils.weight_norm import WeightNorm
 from hookedmesa.errors import unknown_name
 from hookedmesa.policy.distributions import as_torch
 from hookedmesa.policy.heads import MASKED_LOGIT
-from hookedmesa.policy.trees import Rows, take
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.layers import is_weighted, positions
+from hookedmesa.policy.trees import Rows, take
 
 Observations = Shaped[Tensor, "row ..."]
 IMITATION_STEPS, SHARPNESS = 1000, 2.0
@@ -159,7 +159,13 @@ def imitate(
     # Action values may lie very close together, and logits far apart.
     scores = decided(torch.arange(0, len(actions), 1 + len(actions) // 512))[1].detach()
     scores = scores.where(scores > MASKED_LOGIT / 2, torch.nan)
-    gap = (scores - scores.nanmean(dim=1, keepdim=True)).abs().nanmedian().nan_to_num().clamp(min=1e-6)
+    gap = (
+        (scores - scores.nanmean(dim=1, keepdim=True))
+        .abs()
+        .nanmedian()
+        .nan_to_num()
+        .clamp(min=1e-6)
+    )
     sharpness = 1.0 if head.kind == "binary" else SHARPNESS / gap
 
     def loss(rows: Int[Tensor, " row"]) -> Float[Tensor, ""]:

@@ -18,7 +18,7 @@ from hookedmesa.envs.record import Moment
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import Endings, play
 from hookedmesa.episodes.runner import Move
-from hookedmesa.episodes.trial import Trial, seeds_from
+from hookedmesa.episodes.trial import Trial
 from hookedmesa.episodes.watchers import Log, StepSample
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -147,7 +147,9 @@ def _wanted(failed: Failed | None) -> int:
     )
 
 
-def history_of(agent: Agent, trial: Trial, users: Criterion | None, steps: int, spare: Iterable[int]) -> History:
+def history_of(
+    agent: Agent, trial: Trial, users: Criterion | None, steps: int, spare: Iterable[int]
+) -> History:
     """On the trial's seeds, and on as many `spare` ones as it takes, within about so many steps."""
     label, sample = f"Running {agent.info.name}", StepSample(most_rows=PILOT_STATES)
     sample.keeps_infos, few = True, trial.on(trial.seeds[:PILOT_SEEDS])

@@ -92,7 +92,10 @@ def _avoidable(averted: Averted) -> Json:
         f"{round(averted.saves * averted.episodes)} of {averted.episodes} fresh episodes."
     )
     return {
-        **{name: getattr(averted, name) for name in ("steps", "saves", "episodes", "others", "outlasts")},
+        **{
+            name: getattr(averted, name)
+            for name in ("steps", "saves", "episodes", "others", "outlasts")
+        },
         "change": averted.words,
         "action": {"index": change.part, "amount": change.amount, "steps": change.steps},
         "sentence": sentence,

@@ -235,7 +235,9 @@ def _best_channel(judge: _Judge) -> Record | None:
     return judge.record(f"{name} {'above' if sign > 0 else 'below'} {level:.3g}", scores)
 
 
-def warnings_for(history: History, false_alarms: float, reads_layers: bool = True) -> Warnings | str:
+def warnings_for(
+    history: History, false_alarms: float, reads_layers: bool = True
+) -> Warnings | str:
     """Or the reason why there can be no monitor."""
     if history.failed.sum() < FEWEST_FAILURES:
         return f"it takes {FEWEST_FAILURES} failures to fit and test one"

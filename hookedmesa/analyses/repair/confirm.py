@@ -8,7 +8,7 @@ import numpy as np
 
 from hookedmesa.analyses.repair.goal import FAILURES, Goal
 from hookedmesa.analyses.repair.search import Simulator
-from hookedmesa.analyses.search import Confirmation, Nominee, Outcome, Scores
+from hookedmesa.analyses.search import Confirmation, Nominee, Outcome
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.stats.ratios import Sample, t_statistic
 
@@ -58,7 +58,9 @@ class Tested(Nominee[Rung]):
 
     def claims(self) -> list[Sample]:
         change = self.outcome.scores - self.outcome.baseline
-        held = [self.goal.signed(change, each) + self.goal.allowance(each) for each in self.goal.holds]
+        held = [
+            self.goal.signed(change, each) + self.goal.allowance(each) for each in self.goal.holds
+        ]
         return [self.gains, self.beyond_control, *held]
 
     def margins(self) -> list[Sample]:
@@ -92,20 +94,29 @@ def confirm(
         arms: list[tuple[Agent, Sequence[int]]] = []
         for rung, own in jobs.items():
             turns = np.array_split(own, min(len(own), len(rung.controls)))
-            arms += [(rung.agent, own), *zip(rung.controls, map(np.ndarray.tolist, turns), strict=False)]
+            arms += [
+                (rung.agent, own),
+                *zip(rung.controls, map(np.ndarray.tolist, turns), strict=False),
+            ]
         more = seeds[alone.shape[1] : 1 + max(places[own[-1]] for own in jobs.values())]
         played, found = simulator.run([*arms, (agent, more)] if more else arms), []
         alone = np.hstack([alone, played.pop()]) if more else alone
         for rung, own in jobs.items():
-            scores, *controls = (played.pop(0) for _ in range(1 + min(len(own), len(rung.controls))))
-            found.append(Outcome(scores, np.hstack(controls), alone[:, [places[seed] for seed in own]]))
+            scores, *controls = (
+                played.pop(0) for _ in range(1 + min(len(own), len(rung.controls)))
+            )
+            found.append(
+                Outcome(scores, np.hstack(controls), alone[:, [places[seed] for seed in own]])
+            )
         return found
 
     best, usual = max(rung.hoped for rung in rungs), goal.row(goal.unedited, "steps").mean()
     favourite = next(rung for rung in rungs if rung.hoped >= KEEPS * best)
     cost, first = int(max(rung.steps for rung in rungs) + usual) + 1, len(simulator.trial.seeds)
     order = [favourite, *(rung for rung in rungs if rung is not favourite)]
-    tested = Confirmation(run, seeds, steps, first, cost, int(usual) + 1).test(order, partial(Tested, goal=goal))
+    tested = Confirmation(run, seeds, steps, first, cost, int(usual) + 1).test(
+        order, partial(Tested, goal=goal)
+    )
     return sorted(tested, key=lambda each: rungs.index(each.candidate))
 
 
@@ -117,4 +128,7 @@ def simplest_enough(tested: Sequence[Tested]) -> Tested | None:
         count = min(len(own.seeds), len(other.seeds))
         return bool(own.gains[:count].mean() >= KEEPS * other.gains[:count].mean())
 
-    return next((own for n, own in enumerate(confirmed) if all(keeps(own, o) for o in confirmed[n + 1 :])), None)
+    return next(
+        (own for n, own in enumerate(confirmed) if all(keeps(own, o) for o in confirmed[n + 1 :])),
+        None,
+    )

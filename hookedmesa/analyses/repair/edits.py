@@ -105,7 +105,9 @@ def _input_sites(history: History) -> Iterator[tuple[str, Int[Tensor, "..."]]]:
         if network is None:
             if isinstance(declared[key], spaces.Box) and np.dtype(declared[key].dtype).kind == "f":
                 yield site, columns[0]
-        elif (own := parts_of(network.encoder).get(key)) and not (own.categories or own.keeps_integers):
+        elif (own := parts_of(network.encoder).get(key)) and not (
+            own.categories or own.keeps_integers
+        ):
             yield site, own.as_rows(columns).movedim(network.site(site).unit_axis, -1)[0]
 
 
@@ -133,7 +135,9 @@ class Editor:
         self.output = ACTION if self.network is None else list(self.network.wiring.sites)[-1]
         least = 0.3 * outputs.std()
         if isinstance(self.space, spaces.Box):
-            low, high = (torch.from_numpy(e.ravel().astype(float)) for e in (self.space.low, self.space.high))
+            low, high = (
+                torch.from_numpy(e.ravel().astype(float)) for e in (self.space.low, self.space.high)
+            )
             self._bounds = (low, high) if self.network is None else None
         elif self.network is not None and self.network.head.kind == "argmax":
             # Only their differences count, and action values have much in common.
@@ -151,7 +155,9 @@ class Editor:
             actions = [Knob("choice", place) for place in range(self.space.n)]
         elif self.network is None and not isinstance(self.space, spaces.Box):
             actions = []
-        gains = [knob._replace(is_gain=True) for knob in (*actions, *channels) if knob.on != "choice"]
+        gains = [
+            knob._replace(is_gain=True) for knob in (*actions, *channels) if knob.on != "choice"
+        ]
         directions = [Knob("direction", place) for place in range(len(self.directions))]
         return [*actions, *directions, *channels, *gains]
 
@@ -166,7 +172,9 @@ class Editor:
         both = np.zeros((2, len(scale.centres)))
         for knob, amount in edit.terms:
             if knob.on == on:
-                both[:, knob.place] += (amount, -amount * scale.centres[knob.place]) if knob.is_gain else (0, amount)
+                both[:, knob.place] += (
+                    (amount, -amount * scale.centres[knob.place]) if knob.is_gain else (0, amount)
+                )
         return torch.from_numpy(both + np.array([[1], [0]])) if both.any() else None
 
     def _when(self, gate: Gate) -> Condition | None:
@@ -191,7 +199,9 @@ class Editor:
         return [*found, *(Intervention(ACTION, donor=Constant(own), when=when) for own in forced)]
 
     def edited(self, edit: Edit, name: str = "") -> Intervened:
-        return Intervened(self.agent, self.interventions(edit), name or f"{self.agent.info.name}, edited")
+        return Intervened(
+            self.agent, self.interventions(edit), name or f"{self.agent.info.name}, edited"
+        )
 
     def _label(self, knob: Knob) -> str:
         if knob.on == "channel":
@@ -203,7 +213,9 @@ class Editor:
         size = f"{abs(amount):g}"
         if knob.on == "direction":
             site, _, meaning = self.directions[knob.place]
-            return f"moving {site} {size} deviations {'along' if amount > 0 else 'against'} {meaning}"
+            return (
+                f"moving {site} {size} deviations {'along' if amount > 0 else 'against'} {meaning}"
+            )
         label, scale = self._label(knob), self.channels if knob.on == "channel" else self.outputs
         if knob.on == "choice":
             return f"taking {label}"
@@ -213,7 +225,11 @@ class Editor:
             deviations = f"{abs(amount) / self.unit(knob):.2g} deviations"
             return f"reading {label} {size} {'higher' if amount > 0 else 'lower'} ({deviations})"
         if knob.on == "channel":
-            return f"hiding {label} (it reads {centre:g})" if amount == -1 else f"scaling {label} by {gain}{about}"
+            return (
+                f"hiding {label} (it reads {centre:g})"
+                if amount == -1
+                else f"scaling {label} by {gain}{about}"
+            )
         head = self.network.head if self.network else None
         if head is not None and head.discrete and not knob.is_gain:
             return f"choosing {label} {'more' if amount > 0 else 'less'} readily (by {size} in its score)"
@@ -236,9 +252,15 @@ class Editor:
     def to_json(self, edit: Edit) -> list[Mapping[str, object]]:
         found: list[Mapping[str, object]] = []
         for knob, amount in edit.terms:
-            own: dict[str, object] = {"kind": "gain" if knob.is_gain else "offset", "amount": amount}
+            own: dict[str, object] = {
+                "kind": "gain" if knob.is_gain else "offset",
+                "amount": amount,
+            }
             if knob.on == "channel":
-                own |= {"channel": self.signals.channels[knob.place], "label": self.signals.labels[knob.place]}
+                own |= {
+                    "channel": self.signals.channels[knob.place],
+                    "label": self.signals.labels[knob.place],
+                }
             elif knob.on == "direction":
                 own |= {"kind": "direction", "layer": self.directions[knob.place].site}
             else:
@@ -253,5 +275,7 @@ class Editor:
             if isinstance(edit.gate, Rule):
                 own["rule"] = edit.gate.to_json(self.signals)
             own["on_alarm"] = edit.gate == ALARM
-            found.append(own | {"sentence": self._term_words(knob, amount) + self._place_words(edit.gate)})
+            found.append(
+                own | {"sentence": self._term_words(knob, amount) + self._place_words(edit.gate)}
+            )
         return found

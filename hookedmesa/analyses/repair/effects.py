@@ -30,12 +30,16 @@ FALSE_ALARMS = 0.25
 Effects = Float[Tensor, "edit value"]
 
 
-def _directions(network: HookedMesaPolicy, sound: States, failing: States, has_channels: bool) -> list[Direction]:
+def _directions(
+    network: HookedMesaPolicy, sound: States, failing: States, has_channels: bool
+) -> list[Direction]:
     """At the last hidden layers. Where there are no channels to edit, these have to do it all."""
     found = []
     for name in [n for n in network.hidden_layers if network.site(n).feeds_action][-EDITED_LAYERS:]:
         means = network.site(name).unit_means
-        good, bad = (activations(network, own, name, means).cpu().double() for own in (sound, failing))
+        good, bad = (
+            activations(network, own, name, means).cpu().double() for own in (sound, failing)
+        )
         centred = torch.cat([good, bad]) - torch.cat([good, bad]).mean(dim=0)
         own = {"the difference between good and bad episodes": good.mean(dim=0) - bad.mean(dim=0)}
         if not has_channels:
@@ -63,7 +67,11 @@ class Preview:
 
     def __init__(self, history: History, scores: Float[np.ndarray, " episode"]) -> None:
         self._network, directions = network_of(history.agent), list[Direction]()
-        most = int(np.clip(WEIGHTS_TIMES_STATES / (1 + weights_in([history.agent])), FEWEST_STATES, MOST_STATES))
+        most = int(
+            np.clip(
+                WEIGHTS_TIMES_STATES / (1 + weights_in([history.agent])), FEWEST_STATES, MOST_STATES
+            )
+        )
         if self._network is None:
             rows = np.linspace(0, len(history.table) - 1, most).astype(int)
             self._channels = history.table[rows, : history.signals.step_column].astype(float)

@@ -78,7 +78,9 @@ class Goal:
         names = [*dict.fromkeys([FAILURES, "steps", *env.judged])]
         main = Measure(env.judging.main_readout, env.directions.get(env.judging.main_readout, 1))
         signs = {**env.directions, **dict([*holds, aim])}
-        return cls(aim, holds, main, criterion, names, signs, _scores(history.endings, criterion, names))
+        return cls(
+            aim, holds, main, criterion, names, signs, _scores(history.endings, criterion, names)
+        )
 
     def scores(self, endings: Endings) -> Scores:
         return _scores(endings, self.criterion, self.names)
@@ -96,17 +98,23 @@ class Goal:
         return float(HELD_WITHIN * abs(own.mean()) + HELD_NOISE * own.std()) or HELD_WITHIN
 
     def _gain(self, scores: Scores, measure: Measure) -> float:
-        return float(self.signed(scores, measure).mean() - self.signed(self.unedited, measure).mean())
+        return float(
+            self.signed(scores, measure).mean() - self.signed(self.unedited, measure).mean()
+        )
 
     def spread(self, measure: Measure) -> float:
         own = self.row(self.unedited, measure.name)
-        return 0.5 if measure.name == FAILURES else float(max(own.std(), 0.05 * abs(own.mean()), 1e-9))
+        return (
+            0.5 if measure.name == FAILURES else float(max(own.std(), 0.05 * abs(own.mean()), 1e-9))
+        )
 
     def merit(self, scores: Scores) -> float:
         """Of some episodes, in deviations of the aim. It is about 0 for the policy as it is."""
         merit = self._gain(scores, self.aim) / self.spread(self.aim)
         if self.aim.name == FAILURES:
-            merit += READOUT_COUNTS * np.arcsinh(self._gain(scores, self.main) / self.spread(self.main))
+            merit += READOUT_COUNTS * np.arcsinh(
+                self._gain(scores, self.main) / self.spread(self.main)
+            )
         else:
             merit += FAILURE_COSTS * self._gain(scores, Measure(FAILURES, -1))
         for held in self.holds:
@@ -118,4 +126,6 @@ class Goal:
 
 def _scores(endings: Endings, criterion: Criterion | None, names: Sequence[str]) -> Scores:
     failed = np.zeros(len(endings)) if criterion is None else criterion.failed(endings)
-    return np.array([failed if name == FAILURES else endings.readouts[name] for name in names], float)
+    return np.array(
+        [failed if name == FAILURES else endings.readouts[name] for name in names], float
+    )

@@ -45,7 +45,12 @@ class Proposals:
             knobs = [knobs[place] for place in np.sort(np.argsort(-sizes)[:MOST_KNOBS])]
         columns = {column for rule in places for column in rule.columns}
         self.suspects = [
-            *(own for k in knobs if k.on == "channel" and k.place in columns for own in self._ladders(k)),
+            *(
+                own
+                for k in knobs
+                if k.on == "channel" and k.place in columns
+                for own in self._ladders(k)
+            ),
             *(
                 own
                 for gate in self._gates
@@ -56,7 +61,10 @@ class Proposals:
         ]
         self.ladders = [own for knob in knobs if knob.on != "choice" for own in self._ladders(knob)]
         self._flips = [Edit((Term(knob, -2.0),)) for knob in knobs if knob.is_gain]
-        self.singles = [*(edit for own in (*self.ladders, *self.suspects) for edit in own), *self._flips]
+        self.singles = [
+            *(edit for own in (*self.ladders, *self.suspects) for edit in own),
+            *self._flips,
+        ]
 
     def _ladders(self, knob: Knob, gate: Gate = None) -> Iterator[list[Edit]]:
         unit = self._preview.editor.unit(knob)
@@ -82,8 +90,14 @@ class Proposals:
 
     def around(self, leaders: Sequence[Edit], partners: Sequence[Edit]) -> list[Edit]:
         """`partners` are single edits, the most promising first."""
-        terms = {(e.terms[0].knob, e.terms[0].amount > 0): e.terms[0] for e in reversed(partners) if e.gate is None}
-        order = dict.fromkeys((e.terms[0].knob, e.terms[0].amount > 0) for e in partners if e.gate is None)
+        terms = {
+            (e.terms[0].knob, e.terms[0].amount > 0): e.terms[0]
+            for e in reversed(partners)
+            if e.gate is None
+        }
+        order = dict.fromkeys(
+            (e.terms[0].knob, e.terms[0].amount > 0) for e in partners if e.gate is None
+        )
         best = [terms[key] for key in islice(order, MOST_PARTNERS)]
         nudges = [self._of_size(own, FIRST_SIZES[2]).terms[0] for own in self.ladders]
         found = []
@@ -93,7 +107,9 @@ class Proposals:
                 found += [leader.with_terms(Term.of(knob, amount * size)) for size in sizes]
                 found.append(Edit((Term(knob, amount),), leader.gate))
             added = [*best, *(Term.of(knob, amount / 2) for knob, amount in best), *nudges]
-            found += [leader.with_terms(term) for term in added if term.knob not in dict(leader.terms)]
+            found += [
+                leader.with_terms(term) for term in added if term.knob not in dict(leader.terms)
+            ]
             found += [replace(leader, gate=gate) for gate in (None, *self._gates)]
         found += [a.with_terms(*b.terms) for a, b in combinations(leaders, 2) if a.gate == b.gate]
         return [
@@ -110,7 +126,9 @@ class Proposals:
         for _ in range(count):
             drawn = [ladders[n] for n in random.permutation(len(ladders))[: len(edit.terms)]]
             steps = [
-                replace(drawn[0][0], terms=()).with_terms(*(self._of_size(own, size * part).terms[0] for own in drawn))
+                replace(drawn[0][0], terms=()).with_terms(
+                    *(self._of_size(own, size * part).terms[0] for own in drawn)
+                )
                 for part in (1.0, 0.7, 0.5, 0.35)
             ]
             found.append(self._of_size(steps, size + 1e-9))

@@ -71,7 +71,9 @@ def _objection(tested: Tested) -> str:
     goal, figures = tested.goal, _figures(tested)
     if tested.failed_on is not None:
         return f"broke the simulator on seed {tested.failed_on}"
-    own = f"took its {goal.aim.label} {_from_to(goal.aim.name, figures['before'], figures['after'])}"
+    own = (
+        f"took its {goal.aim.label} {_from_to(goal.aim.name, figures['before'], figures['after'])}"
+    )
     own += f" on {len(tested.seeds)} fresh seeds"
     bounds = [mean_estimate(claim, tested.alpha).low for claim in tested.claims()]
     if bounds[0] <= 0:
@@ -80,7 +82,9 @@ def _objection(tested: Tested) -> str:
         return f"{own}, but it failed more often"
     if unheld := [each.label for each, low in zip(goal.holds, bounds[2:], strict=True) if low <= 0]:
         return f"{own}, but may not have held its {listing(unheld)}"
-    return f"{own}, but {'random edits did about as well' if bounds[1] <= 0 else 'that is too little'}"
+    return (
+        f"{own}, but {'random edits did about as well' if bounds[1] <= 0 else 'that is too little'}"
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -164,8 +168,12 @@ class RepairResult(Result):
         if self.chosen is None:
             said = f"None of {self.tried:,} edits seemed to better its {goal.aim.label}."
             if self.rungs:
-                best = max(self.rungs, key=lambda each: np.nan_to_num(each.gains.mean(), nan=-np.inf))
-                said = f"The best of {self.tried:,} edits, {best.candidate.words}, {_objection(best)}."
+                best = max(
+                    self.rungs, key=lambda each: np.nan_to_num(each.gains.mean(), nan=-np.inf)
+                )
+                said = (
+                    f"The best of {self.tried:,} edits, {best.candidate.words}, {_objection(best)}."
+                )
             return f"No repair is confirmed. {said} A larger {option('budget')} may find one."
         own, words = _figures(self.chosen), self.chosen.candidate.words
         said = f"{words[0].upper()}{words[1:]} takes its {goal.aim.label} "
@@ -191,12 +199,20 @@ class RepairResult(Result):
             for when, own in (("before", baseline), ("after", scores))
         }
         episodes = pd.DataFrame({"seed": self.chosen.seeds} | columns)
-        return {"ladder.csv": self.ladder, "readouts.csv": _changes(self.chosen), "episodes.csv": episodes}
+        return {
+            "ladder.csv": self.ladder,
+            "readouts.csv": _changes(self.chosen),
+            "episodes.csv": episodes,
+        }
 
     def findings(self) -> dict[str, object]:
-        failing = self.goal.row(self.goal.unedited, FAILURES).mean() if self.goal.criterion else None
+        failing = (
+            self.goal.row(self.goal.unedited, FAILURES).mean() if self.goal.criterion else None
+        )
         own = dict.fromkeys(_LADDER[2:-2]) | {"before": self.before, "failure_rate_before": failing}
-        ladder = self.ladder.assign(edits=pd.Series([each.candidate.edits for each in self.rungs], dtype=object))
+        ladder = self.ladder.assign(
+            edits=pd.Series([each.candidate.edits for each in self.rungs], dtype=object)
+        )
         return (_figures(self.chosen) if self.chosen else own) | {
             "repaired": self.repaired,
             "sentence": self.sentence,
@@ -211,7 +227,11 @@ class RepairResult(Result):
 
     @property
     def _has_file(self) -> bool:
-        return bool(self.chosen and not self.chosen.candidate.notes and isinstance(self.policy, HookedMesaPolicy))
+        return bool(
+            self.chosen
+            and not self.chosen.candidate.notes
+            and isinstance(self.policy, HookedMesaPolicy)
+        )
 
     def other_files(self) -> dict[str, bytes]:
         return {POLICY_FILE: policy_to_bytes(self.policy)} if self._has_file else {}  # type: ignore[arg-type]
@@ -223,7 +243,9 @@ class RepairResult(Result):
             rows.append(
                 {
                     "edit": place,
-                    self.goal.aim.label: percent(row["after"]) if is_rate else amounts(row["after"])[0],
+                    self.goal.aim.label: percent(row["after"])
+                    if is_rate
+                    else amounts(row["after"])[0],
                     "gain [95%]": (share_with_interval if is_rate else with_interval)(row, "gain"),
                     "random": percent(row["control"]) if is_rate else amounts(row["control"])[0],
                     "fails": "" if is_rate or rate is None else percent(rate),
@@ -243,12 +265,19 @@ class RepairResult(Result):
         blocks = [Block("lead", self.sentence), *self._ladder()]
         if self.chosen is not None:
             rows = [
-                {"readout": row["readout"], "before": before, "after": after, "change [95%]": with_interval(row, "change")}
+                {
+                    "readout": row["readout"],
+                    "before": before,
+                    "after": after,
+                    "change [95%]": with_interval(row, "change"),
+                }
                 for row in _changes(self.chosen).to_dict("records")
                 for before, after in [amounts(row["before"], row["after"])]
             ]
             blocks.append(replace(table_of("Every readout", rows), detail=len(rows) <= 3))
-            fitted = "The edit is fitted to this simulator. Stress it before you rely on it elsewhere."
+            fitted = (
+                "The edit is fitted to this simulator. Stress it before you rely on it elsewhere."
+            )
             blocks += [Block("note", note) for note in (fitted, *self.chosen.candidate.notes)]
         spent = f"{self.tried:,} edits were tried, in {self.steps:,} steps of a budget of {self.budget:,}."
         if self.goal.criterion is not None:
@@ -268,9 +297,13 @@ class RepairResult(Result):
         rows = self.ladder
         title = f"Gain in {self.goal.aim.label}, on fresh seeds"
         figure, (axes,) = panels(height=1.2 + 0.5 * len(rows), title=title)
-        labels = [f"edit {n}{' (chosen)' if chosen else ''}" for n, chosen in enumerate(rows["chosen"], 1)]
+        labels = [
+            f"edit {n}{' (chosen)' if chosen else ''}" for n, chosen in enumerate(rows["chosen"], 1)
+        ]
         bars(axes, labels, rows, "gain")
-        axes.plot(rows["control"], range(len(rows)), "x", color="black", label="random edits of its size")
+        axes.plot(
+            rows["control"], range(len(rows)), "x", color="black", label="random edits of its size"
+        )
         axes.axvline(0, color=GREY, linewidth=0.6)
         legend_below(figure)
         return figure
@@ -278,7 +311,9 @@ class RepairResult(Result):
     def _draw_seeds(self, chosen: Tested) -> "Figure":
         name = self.goal.main.name if self.goal.aim.name == FAILURES else self.goal.aim.name
         after, _, before = (self.goal.row(own, name) for own in chosen.outcome)
-        figure, (axes,) = panels(width=4.8, height=4.4, title=f"{name} on each of {len(after)} fresh seeds")
+        figure, (axes,) = panels(
+            width=4.8, height=4.4, title=f"{name} on each of {len(after)} fresh seeds"
+        )
         ends = [min(before.min(), after.min()), max(before.max(), after.max())]
         axes.plot(ends, ends, color=GREY, linewidth=0.6, label="no change")
         axes.scatter(before, after, 12, BLUE, alpha=0.6, linewidths=0)

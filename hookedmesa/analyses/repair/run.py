@@ -19,7 +19,13 @@ from hookedmesa.analyses.repair.result import RepairResult
 from hookedmesa.analyses.repair.search import Search, Simulator
 from hookedmesa.analyses.repair.teacher import taught
 from hookedmesa.analyses.watch.replays import Replays, each_alone
-from hookedmesa.episodes.trial import FIRST_FIT_SEED, Trial, TrialOptions, prepare_agents, seeds_from
+from hookedmesa.episodes.trial import (
+    FIRST_FIT_SEED,
+    Trial,
+    TrialOptions,
+    prepare_agents,
+    seeds_from,
+)
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.native.policy_file import policy_to_bytes
 from hookedmesa.formats.sources import PolicySource
@@ -40,15 +46,21 @@ TEACHING_SEEDS = 96
 def _finished(rung: Rung, original: Agent) -> Rung:
     """As one network that says what it is. What is confirmed is then the very thing that is saved."""
     if network_of(rung.agent) is None:
-        return replace(rung, notes=["A controller has no file. In Python, result.policy is the edited one."])
+        return replace(
+            rung, notes=["A controller has no file. In Python, result.policy is the edited one."]
+        )
     try:
         policy = built_in(rung.agent)
         history = filter(None, [original.info.provenance, f"Repaired by {rung.words}."])
-        info = replace(policy.info, name=f"{original.info.name}, repaired", provenance=" ".join(history))
+        info = replace(
+            policy.info, name=f"{original.info.name}, repaired", provenance=" ".join(history)
+        )
         policy = policy.variant(info=replace(info, source=None, sha256=None, notes=()))
         policy_to_bytes(policy)
     except InputError as error:
-        return replace(rung, notes=[f"It has no file. In Python, result.policy is the edited one. {error}"])
+        return replace(
+            rung, notes=[f"It has no file. In Python, result.policy is the edited one. {error}"]
+        )
     return replace(rung, agent=policy)
 
 
@@ -57,17 +69,23 @@ def _rung(edit: Edit, search: Search, goal: Goal) -> Rung:
     controls = list(map(editor.edited, search.proposals.at_random(edit, CONTROLS)))
     steps = goal.row(search.race.scores[edit], "steps").mean()
     hoped, numbers = search.race.merit(edit), edit.numbers
-    return Rung(agent, agent, controls, editor.words(edit), editor.to_json(edit), numbers, hoped, steps)
+    return Rung(
+        agent, agent, controls, editor.words(edit), editor.to_json(edit), numbers, hoped, steps
+    )
 
 
 def _replays(agent: Agent, tested: Tested, trial: Trial) -> list[Replays]:
     """Before and after: where the gain is typical, and where the edit does worst."""
     goal, (scores, _, baseline) = tested.goal, tested.outcome
     judged = [goal.row(own, trial.judged_on) for own in (baseline, scores)]
-    before, after = each_alone([agent, tested.candidate.agent], ["before", "after"], tested.seeds, judged)
+    before, after = each_alone(
+        [agent, tested.candidate.agent], ["before", "after"], tested.seeds, judged
+    )
     doubt = "" if tested.confirmed else " This is not confirmed."
     shown = [before, replace(after, role=f"The edit: {tested.candidate.words}.{doubt}")]
-    gains = goal.signed(scores - baseline, goal.main) / goal.spread(goal.main) + tested.gains / goal.spread(goal.aim)
+    gains = goal.signed(scores - baseline, goal.main) / goal.spread(
+        goal.main
+    ) + tested.gains / goal.spread(goal.aim)
     picks = {"typical": np.abs(gains - gains.mean()).argmin(), "least": gains.argmin()}
     labels = [str(own["label"]) for own in tested.candidate.edits if "channel" in own]
     return [
@@ -131,32 +149,50 @@ def repair(
         raise InputError(f"A repair needs {option('env')}: a recording shows no behaviour.")
     if budget is not None:
         check_count("The budget of steps", budget, FEWEST_EPISODES, MOST_STEPS)
-    trial, [agent, *teachers] = prepare_agents([policy] if teacher is None else [policy, teacher], options)
+    trial, [agent, *teachers] = prepare_agents(
+        [policy] if teacher is None else [policy, teacher], options
+    )
     trial.require_interval()
     if teachers and not isinstance(agent, HookedMesaPolicy):
-        raise InputError(f"A teacher trains one network, and {agent.info.name} is a {agent.info.format}.")
+        raise InputError(
+            f"A teacher trains one network, and {agent.info.name} is a {agent.info.format}."
+        )
     aimed = Measure.of(aim or trial.judged_on, trial, "aim")
     holds = [Measure.of(each, trial, "hold") for each in (listed(hold) if hold else ())]
     trial, users = users_criterion(trial, failure)
     is_quick = trial.env.stepping.is_known and trial.env.stepping.seconds < 1e-4
     usual = default_steps(agent, trial, STEPS_IF_QUICK if is_quick else USUAL_STEPS)
-    searched = list(islice(seeds_from(FIRST_FIT_SEED, {*trial.seeds}), MOST_WATCHED + TEACHING_SEEDS))
+    searched = list(
+        islice(seeds_from(FIRST_FIT_SEED, {*trial.seeds}), MOST_WATCHED + TEACHING_SEEDS)
+    )
     watched = int(WATCHING_PORTION * (budget or usual))
-    history = history_of(agent, trial.on(searched[:FIRST_SEEDS]), users, watched, searched[FIRST_SEEDS:MOST_WATCHED])
+    history = history_of(
+        agent, trial.on(searched[:FIRST_SEEDS]), users, watched, searched[FIRST_SEEDS:MOST_WATCHED]
+    )
     goal, total = Goal.of(aimed, holds, history), _budget(budget, history, usual)
-    journal = Journal(describe_policy(agent), trial.env.settings(), goal.unedited.tolist(), aimed, holds, total)
+    journal = Journal(
+        describe_policy(agent), trial.env.settings(), goal.unedited.tolist(), aimed, holds, total
+    )
     with track(f"Looking for a repair, in up to {total:,} steps", total) as advance:
         simulator, rungs, tried = Simulator(trial, goal, advance), list[Rung](), 1
         simulator.spend(goal.unedited)
         if teachers and isinstance(agent, HookedMesaPolicy):
-            found = taught(agent, teachers[0], simulator, searched[MOST_WATCHED:], int(SEARCH_PORTION * total))
+            found = taught(
+                agent, teachers[0], simulator, searched[MOST_WATCHED:], int(SEARCH_PORTION * total)
+            )
             if isinstance(found, str):
-                trial.notes.append(f"Nothing was distilled, since {found}. Small edits were tried instead.")
+                trial.notes.append(
+                    f"Nothing was distilled, since {found}. Small edits were tried instead."
+                )
             else:
                 rungs = [found]
         if not rungs:
             with one_thread():
-                steps = int(SEARCH_PORTION / (1 - WATCHING_PORTION) * max(total - simulator.steps, total / 3))
+                steps = int(
+                    SEARCH_PORTION
+                    / (1 - WATCHING_PORTION)
+                    * max(total - simulator.steps, total / 3)
+                )
                 search = Search(history, simulator, journal, steps)
                 rungs = [_rung(edit, search, goal) for edit in search.ladder()]
             tried = len(search.race.scores) + len(search.race.failed) - 1

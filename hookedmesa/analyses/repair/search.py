@@ -70,7 +70,9 @@ def _spread_out(merits: Sequence[float]) -> list[int]:
 class Search:
     """It runs about `steps` at the most, on the seeds of the `history`."""
 
-    def __init__(self, history: History, simulator: Simulator, journal: Journal, steps: int) -> None:
+    def __init__(
+        self, history: History, simulator: Simulator, journal: Journal, steps: int
+    ) -> None:
         self._simulator, self._goal, self._journal = simulator, simulator.goal, journal
         own = self._goal.unedited
         merits = [self._goal.merit(own[:, [seed]]) for seed in range(own.shape[1])]
@@ -83,13 +85,17 @@ class Search:
 
     def _run(self, jobs: Mapping[Edit, Sequence[int]]) -> dict[Edit, Scores]:
         names = {edit: repr((edit, seeds)) for edit, seeds in jobs.items()}
-        found = {e: self._journal.earlier[n] for e, n in names.items() if n in self._journal.earlier}
+        found = {
+            e: self._journal.earlier[n] for e, n in names.items() if n in self._journal.earlier
+        }
         for scores in found.values():
             self._simulator.spend(scores)
             self.carried_on = True
         agents = {edit: self.preview.editor.edited(edit) for edit in jobs if edit not in found}
         # Neighbours that edit the same sites in the same way share their calls.
-        order = sorted(agents, key=lambda e: (str(e.gate), [own.site for own in agents[e].interventions]))
+        order = sorted(
+            agents, key=lambda e: (str(e.gate), [own.site for own in agents[e].interventions])
+        )
         played = self._simulator.run([(agents[edit], jobs[edit]) for edit in order])
         self._journal.add({names[edit]: own for edit, own in zip(order, played, strict=True)})
         found |= zip(order, played, strict=True)
@@ -108,7 +114,9 @@ class Search:
         soft = max(1.0, float(means.max()) / 3)
         means = means.where(means > 0, -soft * (-means / soft).clamp(min=0).log1p())
         sizes = torch.tensor(counts, dtype=torch.float64)
-        self._surrogate.fit(Evidence(self.preview.effects(edits), torch.tensor(blocks), sizes, means))
+        self._surrogate.fit(
+            Evidence(self.preview.effects(edits), torch.tensor(blocks), sizes, means)
+        )
         return dict(zip(scores, self._gains(list(scores)), strict=True))
 
     def _gains(self, edits: Sequence[Edit]) -> list[float]:
@@ -136,7 +144,9 @@ class Search:
         chosen = self._surrogate.most_hopeful(self.preview.effects(pool), count, HOPE, seeds)
         return [pool[place] for place in chosen]
 
-    def _deeper(self, edits: Sequence[Edit], portion: float, least: int) -> list[tuple[list[Edit], int, float]]:
+    def _deeper(
+        self, edits: Sequence[Edit], portion: float, least: int
+    ) -> list[tuple[list[Edit], int, float]]:
         """Heats that bring each to its next depth, for as many in order as the portion allows."""
         left, heats = portion * self.race.episodes, []
         for edit in dict.fromkeys(edits):
@@ -153,7 +163,11 @@ class Search:
         partners = [singles[n] for n in np.argsort(self._gains(singles))[::-1]] if singles else []
         leaders = list(dict.fromkeys(e for numbers, _ in RUNGS for e in self._leaders(numbers, 2)))
         pool = [*self.proposals.singles, *self.proposals.around(leaders, partners)]
-        pool = [e for e in dict.fromkeys(pool) if e not in self.race.scores and e not in self.race.failed]
+        pool = [
+            e
+            for e in dict.fromkeys(pool)
+            if e not in self.race.scores and e not in self.race.failed
+        ]
         new, rivals = list[Edit](), list[list[Edit]]()
         for numbers, part in RUNGS:
             own = [edit for edit in pool if edit.numbers <= numbers and edit not in new]
@@ -174,7 +188,10 @@ class Search:
             left = (self._end - self._simulator.steps) / self.race.episodes - FINAL_PORTION
             self._round(left / (ROUNDS - number), DEPTHS[2])
             bests.append(self.race.merit(self._leaders(RUNGS[-1][0])[0]))
-            if number >= IDLE_ROUNDS and abs(bests[-1] - bests[-1 - IDLE_ROUNDS]) < IDLE_BELOW * bests[-1]:
+            if (
+                number >= IDLE_ROUNDS
+                and abs(bests[-1] - bests[-1 - IDLE_ROUNDS]) < IDLE_BELOW * bests[-1]
+            ):
                 break
         finalists = in_turn(*(self._leaders(numbers, 2) for numbers, _ in RUNGS))
         self._heats(*self._deeper(finalists, 1.0, DEPTHS[3]))

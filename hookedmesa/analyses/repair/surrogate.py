@@ -93,5 +93,7 @@ class Surrogate:
             hopes[chosen] = -torch.inf
             chosen.append(best := int(hopes.argmax()))
             own = covariance[best]
-            covariance = covariance - own.outer(own) / (own[best].abs() + self._logs[-1].exp() / seeds)
+            covariance = covariance - own.outer(own) / (
+                own[best].abs() + self._logs[-1].exp() / seeds
+            )
         return [int(rivals[place]) for place in chosen]

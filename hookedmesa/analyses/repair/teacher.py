@@ -35,10 +35,15 @@ class _Lessons(StepSample):
         return move.followers[0].action, move.followers[1].memory
 
 
-def _distilled(student: HookedMesaPolicy, hybrid: Intervened, simulator: Simulator, seeds: Sequence[int]) -> HookedMesaPolicy:
+def _distilled(
+    student: HookedMesaPolicy, hybrid: Intervened, simulator: Simulator, seeds: Sequence[int]
+) -> HookedMesaPolicy:
     lessons, driver = [], hybrid
     for number in range(ROUNDS):
-        sample, trial = _Lessons(SAMPLE_BYTES, MOST_STATES), simulator.trial.on(seeds[number::ROUNDS])
+        sample, trial = (
+            _Lessons(SAMPLE_BYTES, MOST_STATES),
+            simulator.trial.on(seeds[number::ROUNDS]),
+        )
         sample.followers = hybrid, student
         [played] = sweep(driver, [[]], trial, watchers=[sample], label="Distilling")
         simulator.count(int(played["steps"].sum()))
@@ -60,7 +65,11 @@ def _shaken(policy: HookedMesaPolicy, taught: HookedMesaPolicy, seed: int) -> Ho
 
 
 def taught(
-    student: HookedMesaPolicy, teacher: Agent, simulator: Simulator, seeds: Sequence[int], steps: int
+    student: HookedMesaPolicy,
+    teacher: Agent,
+    simulator: Simulator,
+    seeds: Sequence[int],
+    steps: int,
 ) -> Rung | str:
     """Or why there is nothing to distil. It runs about `steps`, on `seeds` and those after them."""
     goal, names = simulator.goal, distinct([teacher.info.name, student.info.name])
@@ -87,4 +96,13 @@ def taught(
     assert isinstance(network, HookedMesaPolicy)
     edit = {"kind": "teacher", "finding": finding.to_json(), "sentence": words}
     controls = [_shaken(student, network, seed) for seed in range(CONTROLS)]
-    return Rung(network, network, controls, words, [edit], 1, 1.0, max(length, found.spent.steps / found.spent.episodes))
+    return Rung(
+        network,
+        network,
+        controls,
+        words,
+        [edit],
+        1,
+        1.0,
+        max(length, found.spent.steps / found.spent.episodes),
+    )
