@@ -44,7 +44,9 @@ def trained_on(file: Path, algorithm: str, factory, steps: int, copies: int = 1,
     fresh |= {} if rate is None else {"learning_rate": rate}
     if rate is not None and algorithm == "a2c":
         fresh["learning_rate"] = lambda left: rate * left
-    model = kind.load(file, env, "cpu", custom_objects=spaces | fresh, verbose=0, seed=0, tensorboard_log=None)
+    model = kind.load(
+        file, env, "cpu", custom_objects=spaces | fresh, verbose=0, seed=0, tensorboard_log=None
+    )
     model._setup_lr_schedule()
     return model.learn(steps)
 

@@ -52,7 +52,9 @@ def _in_picture(what: int, step: Step) -> Float[np.ndarray, " row"]:
     return centre.numpy()
 
 
-def signals_for(agent: Agent, trial: Trial, endings: Endings, sample: Sequence[Step] = ()) -> Signals:
+def signals_for(
+    agent: Agent, trial: Trial, endings: Endings, sample: Sequence[Step] = ()
+) -> Signals:
     """With three plain summaries of any picture."""
     has_image = any(map(is_image, leaves(endings.last.obs)))
     users = {name: partial(_in_picture, n) for n, name in enumerate(_OF_A_PICTURE) if has_image}

@@ -26,14 +26,12 @@ class Rung:
 
     Attributes:
         agent: The policy with it built in, if it can be.
-        source: The same, with the edit apart from the policy, if it can be.
         controls: Random edits of its size. They take the seeds in turn.
         hoped: Its gain in the search, in any units.
         steps: About the length of its episodes.
     """
 
     agent: Agent
-    source: Agent
     controls: Sequence[Agent]
     words: str
     edits: Sequence[Mapping[str, object]]

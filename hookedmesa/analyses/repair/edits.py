@@ -232,7 +232,8 @@ class Editor:
             )
         head = self.network.head if self.network else None
         if head is not None and head.discrete and not knob.is_gain:
-            return f"choosing {label} {'more' if amount > 0 else 'less'} readily (by {size} in its score)"
+            way = "more" if amount > 0 else "less"
+            return f"choosing {label} {way} readily (by {size} in its score)"
         stage = ""
         if head is not None and (head.discrete or head.kind == "tanh" or head.unit_clip):
             stage = " in its score" if head.discrete else " before it is squashed"

@@ -128,7 +128,9 @@ class Preview:
         decision = self._fast.run(obs, taps, memory)
         if not network.head.discrete or decision.centre is None:
             return decision.result.float().cpu().nan_to_num()
-        scores = decision.centre.float().cpu().nan_to_num() / (0.3 * self.editor.outputs.spreads[0])
+        scores: Tensor = decision.centre.float().cpu().nan_to_num() / (
+            0.3 * self.editor.outputs.spreads[0]
+        )
         if network.head.kind == "binary":
             return scores.sigmoid()
         groups = scores.split(network.head.sizes or scores.shape[1], dim=1)

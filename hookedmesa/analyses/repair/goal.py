@@ -90,7 +90,7 @@ class Goal:
 
     def signed(self, scores: Scores, measure: Measure) -> Float[np.ndarray, " seed"]:
         """So that more is better."""
-        return measure.sign * self.row(scores, measure.name)
+        return np.asarray(measure.sign * self.row(scores, measure.name))
 
     def allowance(self, held: Measure) -> float:
         """By how much it may get worse."""

@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.common import table_of
-from hookedmesa.analyses.export.live import write_back
 from hookedmesa.analyses.repair.confirm import KEEPS, Tested
 from hookedmesa.analyses.repair.goal import FAILURES, Goal
-from hookedmesa.errors import InputError, option
+from hookedmesa.errors import option
 from hookedmesa.formats.native.policy_file import policy_to_bytes
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -152,16 +151,6 @@ class RepairResult(Result):
         ]
         return pd.DataFrame(rows, columns=_LADDER)
 
-    def write_back(self, model: Any) -> None:
-        """Put the edit into the weights of the live model that was repaired, so that it can train on.
-
-        Args:
-            model: Of Stable-Baselines3, or the module itself. It is left as it was on any error.
-        """
-        if self.chosen is None:
-            raise InputError("No repair was confirmed, so there is nothing to write.")
-        write_back(self.chosen.candidate.source, model)
-
     @property
     def sentence(self) -> str:
         goal, name = self.goal, self.goal.aim.name
@@ -279,7 +268,7 @@ class RepairResult(Result):
                 "The edit is fitted to this simulator. Stress it before you rely on it elsewhere."
             )
             blocks += [Block("note", note) for note in (fitted, *self.chosen.candidate.notes)]
-        spent = f"{self.tried:,} edits were tried, in {self.steps:,} steps of a budget of {self.budget:,}."
+        spent = f"{self.tried:,} edits were tried, in {self.steps:,} of {self.budget:,} steps."
         if self.goal.criterion is not None:
             spent += f" {self.goal.criterion.meaning}"
         return [*blocks, Block("text", spent, detail=True), *provenance(self.run)]

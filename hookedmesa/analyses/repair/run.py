@@ -8,7 +8,7 @@ from typing import Unpack
 import numpy as np
 
 from hookedmesa.analyses.common import default_steps, describe_policy, describe_run, listed
-from hookedmesa.analyses.export.building import built_in
+from hookedmesa.analyses.export.building import EDITED_FROM, built_in, origin
 from hookedmesa.analyses.failures.criteria import FailureSource, users_criterion
 from hookedmesa.analyses.failures.history import History, history_of
 from hookedmesa.analyses.repair.confirm import Rung, Tested, confirm, simplest_enough
@@ -44,8 +44,8 @@ TEACHING_SEEDS = 96
 
 
 def _finished(rung: Rung, original: Agent) -> Rung:
-    """As one network that says what it is. What is confirmed is then the very thing that is saved."""
-    if network_of(rung.agent) is None:
+    """As one network that says what it is, so that the very thing that is saved is confirmed."""
+    if (network := network_of(original)) is None:
         return replace(
             rung, notes=["A controller has no file. In Python, result.policy is the edited one."]
         )
@@ -55,7 +55,9 @@ def _finished(rung: Rung, original: Agent) -> Rung:
         info = replace(
             policy.info, name=f"{original.info.name}, repaired", provenance=" ".join(history)
         )
-        policy = policy.variant(info=replace(info, source=None, sha256=None, notes=()))
+        training = {**info.training, EDITED_FROM: origin(network)}
+        info = replace(info, source=None, sha256=None, notes=(), training=training)
+        policy = policy.variant(info=info)
         policy_to_bytes(policy)
     except InputError as error:
         return replace(
@@ -69,9 +71,7 @@ def _rung(edit: Edit, search: Search, goal: Goal) -> Rung:
     controls = list(map(editor.edited, search.proposals.at_random(edit, CONTROLS)))
     steps = goal.row(search.race.scores[edit], "steps").mean()
     hoped, numbers = search.race.merit(edit), edit.numbers
-    return Rung(
-        agent, agent, controls, editor.words(edit), editor.to_json(edit), numbers, hoped, steps
-    )
+    return Rung(agent, controls, editor.words(edit), editor.to_json(edit), numbers, hoped, steps)
 
 
 def _replays(agent: Agent, tested: Tested, trial: Trial) -> list[Replays]:
@@ -83,22 +83,20 @@ def _replays(agent: Agent, tested: Tested, trial: Trial) -> list[Replays]:
     )
     doubt = "" if tested.confirmed else " This is not confirmed."
     shown = [before, replace(after, role=f"The edit: {tested.candidate.words}.{doubt}")]
-    gains = goal.signed(scores - baseline, goal.main) / goal.spread(
-        goal.main
-    ) + tested.gains / goal.spread(goal.aim)
-    picks = {"typical": np.abs(gains - gains.mean()).argmin(), "least": gains.argmin()}
-    labels = [str(own["label"]) for own in tested.candidate.edits if "channel" in own]
-    return [
-        Replays(
-            f"Before and after, where it gains {'as usual' if kind == 'typical' else kind}",
-            trial.on(tested.seeds),
-            shown,
-            tested.seeds[place],
-            f"Of {len(gains)} fresh seeds, {tested.seeds[place]} has the {'most typical' if kind == 'typical' else 'smallest'} gain.",
-            focus=dict.fromkeys(labels, ()),
-        )
-        for kind, place in picks.items()
-    ]
+    gains = np.array(
+        [
+            goal.merit(a[:, None]) - goal.merit(b[:, None])
+            for a, b in zip(scores.T, baseline.T, strict=True)
+        ]
+    )
+    picks = {"most typical": np.abs(gains - gains.mean()).argmin(), "smallest": gains.argmin()}
+    focus = {str(own["label"]): () for own in tested.candidate.edits if "channel" in own}
+    replays = []
+    for kind, place in picks.items():
+        seed, title = tested.seeds[place], f"Before and after, with the {kind} gain"
+        why = f"Of {len(gains)} fresh seeds, {seed} is the one with the {kind} gain."
+        replays.append(Replays(title, trial.on(tested.seeds), shown, seed, why, focus=focus))
+    return replays
 
 
 def _budget(asked: int | None, history: History, usual: int) -> int:

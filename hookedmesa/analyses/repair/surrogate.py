@@ -22,11 +22,11 @@ MOST_RIVALS = 150
 
 
 class Evidence(NamedTuple):
-    """Each row is the `mean` gain of one edit over a `block` of `count` seeds."""
+    """Each row is the `mean` gain of one edit over a `block` of so many `seeds`."""
 
     effects: Effects
     block: Int[Tensor, " row"]
-    count: Float[Tensor, " row"]
+    seeds: Float[Tensor, " row"]
     mean: Float[Tensor, " row"]
 
 
@@ -53,7 +53,7 @@ class Surrogate:
         """Its scales are those under which the evidence is most likely."""
         apart, self._evidence = _apart(evidence.effects, evidence.effects), evidence
         self._unit = float(evidence.mean.square().mean().sqrt()) or 1.0
-        gains, count = evidence.mean[:, None] / self._unit, evidence.count
+        gains, count = evidence.mean[:, None] / self._unit, evidence.seeds
         together = (evidence.block[:, None] == evidence.block) / count
         self._logs.requires_grad_()
         optimizer = torch.optim.Adam([self._logs], 0.25, betas=(0.6, 0.9))

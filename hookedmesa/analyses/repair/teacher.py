@@ -60,7 +60,7 @@ def _shaken(policy: HookedMesaPolicy, taught: HookedMesaPolicy, seed: int) -> Ho
     shaken, random = copy.deepcopy(policy), torch.Generator().manual_seed(seed)
     for own, new in zip(shaken.net.parameters(), taught.net.parameters(), strict=True):
         noise = torch.randn(own.shape, generator=random).to(own)
-        own += noise * (new - own).norm() / noise.norm()
+        own.add_(noise * (new - own).norm() / noise.norm())
     return shaken
 
 
@@ -97,7 +97,6 @@ def taught(
     edit = {"kind": "teacher", "finding": finding.to_json(), "sentence": words}
     controls = [_shaken(student, network, seed) for seed in range(CONTROLS)]
     return Rung(
-        network,
         network,
         controls,
         words,

@@ -1,0 +1,220 @@
+"""How often `repair` undoes a planted flaw, and what it gains on real agents.
+
+    python -m benchmarks.repairs planted|sound|public|trained|random --agents DIR... [--set tuning]
+
+`--agents` are RL Zoo agents, as ENV/ALGORITHM/ENV.zip. `trained` are checkpoints of short runs, and
+`random` is a baseline for `public`. Each repair is judged on a third set of seeds. A run carries on
+where it stopped.
+"""
+
+import argparse
+import logging
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from benchmarks.measuring import public_agents, recorded
+from benchmarks.more_training import THIRD_SEEDS
+from hookedmesa import (
+    Affine,
+    Arm,
+    HookedMesaPolicy,
+    Intervened,
+    Intervention,
+    Trial,
+    repair,
+    rollout,
+    sweep,
+)
+from hookedmesa.analyses.export.building import built_in
+from hookedmesa.analyses.failures.criteria import criterion_for
+from hookedmesa.episodes.endings import play
+from hookedmesa.stats.ratios import mean_estimate
+
+SEEDS = {"tuning": 0, "scoring": 1}
+# The sound policies, with how many flaws each gets.
+SOUND = {
+    **{"small-signature-terminal": 4, "medium-v1/protected": 4, "Pendulum/sac": 4},
+    **{"Pendulum/ppo": 3, "Acrobot/ppo": 3, "MountainCar/dqn": 3, "MountainCarContinuous/sac": 2},
+    **{"LunarLander/ppo": 4, "Hopper/trpo": 2, "Hopper/ars": 1},
+}
+# Those that fail in at least 2% of their episodes.
+FAILING = "Hopper/sac Hopper/a2c LunarLander/a2c LunarLander/dqn LunarLander/qrdqn Ant/ppo"
+FAILING += " Walker2d/a2c Walker2d/ars Walker2d/ppo Walker2d/sac Walker2d/trpo BipedalWalker/ppo"
+# Each is an algorithm, a task and its steps of training. Every method then gets `TRAINED_BUDGET`.
+RUNS = [("A2C", "CartPole-v1", 6000), ("PPO", "CartPole-v1", 4096), ("DQN", "CartPole-v1", 20_000)]
+RUNS += [("PPO", "Acrobot-v1", 10_240), ("PPO", "InvertedPendulum-v5", 10_240)]
+TRAINED_BUDGET, LEAST_LOSS, PLANTING_SEEDS = 100_000, 0.25, range(600_000, 600_016)
+OFFSETS, GAINS = 0.1 * 1.5 ** np.arange(9), (1.3 ** np.arange(1, 7), 0.75 ** np.arange(1, 7))
+
+
+class Knobs:
+    """Gains and offsets on a policy's channels and outputs, written apart from the product's."""
+
+    def __init__(self, policy: HookedMesaPolicy) -> None:
+        self.trial = Trial.of(policy, seeds=PLANTING_SEEDS)
+        self.policy, sites = self.trial.fitted(policy), ["input.obs", list(policy.wiring.sites)[-1]]
+        own = rollout(policy, PLANTING_SEEDS[:4], names_filter=sites)
+        values = [own.cache[site][own.alive] for site in sites]
+        if policy.head.discrete:
+            values[1] = values[1] - values[1].mean(dim=1, keepdim=True)
+        self.spreads = {site: each.std(dim=0) for site, each in zip(sites, values, strict=True)}
+        self.all = [
+            (site, n) for site in sites for n in self.spreads[site].nonzero()[:, 0].tolist()
+        ]
+
+    def ladder(self, random) -> tuple[tuple[str, int], list[tuple[float, float]]]:
+        """A random knob, with gains and offsets that grow."""
+        site, place = self.all[random.integers(len(self.all))]
+        way, is_score = random.integers(2), site != "input.obs" and self.policy.head.discrete
+        if random.random() < 0.6 or is_score:
+            spread = float(self.spreads[site][place]) * (1, -1)[way]
+            return (site, place), [(1.0, size * spread) for size in OFFSETS]
+        return (site, place), [(gain, 0.0) for gain in GAINS[way]]
+
+    def edited(self, changes) -> Intervened:
+        edits = {
+            site: Affine(torch.ones(len(own)), torch.zeros(len(own)))
+            for site, own in self.spreads.items()
+        }
+        for (site, place), (gain, offset) in changes:
+            edits[site].gain[place], edits[site].offset[place] = gain, offset
+        return Intervened(self.policy, [Intervention(*each) for each in edits.items()], "edited")
+
+    def means(self, agents, seeds=PLANTING_SEEDS) -> tuple[np.ndarray, int]:
+        played = sweep(None, [Arm(agent) for agent in agents], self.trial.on(seeds))
+        scores = [own[self.trial.judged_on].mean() for own in played]
+        return np.array(scores), int(sum(own["steps"].sum() for own in played))
+
+
+def third_set(before, after, **options) -> dict:
+    trial = Trial.of(before, seeds=THIRD_SEEDS, **options)
+    both = play([Arm(before), Arm(after)], trial, "")
+    criterion, (old, new) = criterion_for(trial, both), (e.readouts[trial.judged_on] for e in both)
+    fails = [float(criterion.failed(each).mean()) if criterion else None for each in both]
+    row = {
+        "before": old.mean(),
+        "after": new.mean(),
+        "fails_before": fails[0],
+        "fails_after": fails[1],
+    }
+    return row | mean_estimate(new - old).columns("gain")
+
+
+def _repaired(policy, **options) -> dict:
+    began = time.perf_counter()
+    result = repair(policy, **options)
+    row = {"repaired": result.repaired, "steps": result.steps, "budget": result.budget}
+    row |= {"seconds": round(time.perf_counter() - began), "sentence": result.sentence}
+    row["edited"] = [
+        [key, own[key]]
+        for own in result.edits
+        for key in ("channel", "action", "layer")
+        if key in own
+    ]
+    options.pop("budget", None)
+    return row | third_set(result.original, result.policy or result.original, **options)
+
+
+def _planted(case) -> dict:
+    """The smallest size of a random flaw that loses a quarter of the sound policy's score."""
+    source, seed = case
+    knobs, random = Knobs(HookedMesaPolicy.from_pretrained(source)), np.random.default_rng(seed)
+    [sound], _ = knobs.means([knobs.policy])
+    while True:
+        knob, ladder = knobs.ladder(random)
+        for size in ladder:
+            if knobs.means([flawed := knobs.edited([(knob, size)])])[0] < sound - LEAST_LOSS * abs(
+                sound
+            ):
+                row = _repaired(built_in(flawed))
+                [whole], _ = knobs.means([knobs.policy], THIRD_SEEDS)
+                where = ["channel" if knob[0] == "input.obs" else "action", knob[1]]
+                row |= {"planted": [*where, *size], "sound": whole, "right": where in row["edited"]}
+                return row | {"undone": bool(row["after"] >= whole - abs(whole) / 10)}
+
+
+def _at_random(policy, steps: int, **options) -> dict:
+    """The best, on 16 seeds, of as many edits of one to three numbers as the steps allow."""
+    knobs, random, best = Knobs(policy), np.random.default_rng(0), (-np.inf, None)
+    while steps > 0:
+        ladders = ([knobs.ladder(random) for _ in range(random.integers(1, 4))] for _ in range(8))
+        agents = [
+            knobs.edited([(knob, own[random.integers(5)]) for knob, own in each])
+            for each in ladders
+        ]
+        means, spent = knobs.means(agents)
+        steps, best = (
+            steps - spent,
+            max(best, (means.max(), agents[means.argmax()]), key=lambda e: e[0]),
+        )
+    return third_set(policy, best[1], **options)
+
+
+def _trained(run) -> dict:
+    import stable_baselines3 as sb3
+
+    algorithm, env, steps = run
+    model = getattr(sb3, algorithm)("MlpPolicy", env, seed=0, device="cpu").learn(steps)
+    policy = HookedMesaPolicy.from_pretrained(model)
+    row = _repaired(policy, env=env, budget=TRAINED_BUDGET)
+    model.learn(row["steps"], reset_num_timesteps=False)
+    return row | {
+        "trained_on": third_set(policy, HookedMesaPolicy.from_pretrained(model), env=env)["after"]
+    }
+
+
+def _random_baseline(spent, case) -> dict:
+    name, file = case
+    return _at_random(HookedMesaPolicy.from_pretrained(file), int(spent[name]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", choices=["planted", "sound", "public", "trained", "random"])
+    parser.add_argument("--set", choices=SEEDS, default="scoring")
+    parser.add_argument("--agents", type=Path, nargs="*", default=[])
+    parser.add_argument("--only", default="", help="Texts, of which a case's name must hold one.")
+    asked = parser.parse_args()
+    logging.disable(logging.WARNING)
+    files, seed = public_agents(asked.agents), SEEDS[asked.set]
+    sources = {name: files.get(name, name) for name in SOUND}
+    public = {name: files[name] for name in FAILING.split() if name in files}
+    options = {"seed_start": 800_000} if asked.set == "tuning" else {}
+    cases, score = public, partial(_repaired, **options)
+    if asked.cases == "planted":
+        flaws = [(name, number) for name, count in SOUND.items() for number in range(count)]
+        cases = {
+            f"{name} {number}": (sources[name], [seed, place])
+            for place, (name, number) in enumerate(flaws)
+        }
+        score = _planted
+    elif asked.cases == "sound":
+        cases = sources
+    elif asked.cases == "trained":
+        cases, score = (
+            {f"{env} {algorithm}": (algorithm, env, n) for algorithm, env, n in RUNS},
+            _trained,
+        )
+    elif asked.cases == "random":
+        spent = recorded(f"repairs-public-{asked.set}", {}, dict).set_index("case")["steps"]
+        cases, score = (
+            {name: (name, public[name]) for name in spent.index},
+            partial(_random_baseline, spent),
+        )
+    cases = {
+        name: own
+        for name, own in cases.items()
+        if any(text in name for text in asked.only.split(","))
+    }
+    rows = recorded(f"repairs-{asked.cases}-{asked.set}", cases, score)
+    with pd.option_context("display.precision", 2):
+        print(rows.drop(columns="sentence", errors="ignore").to_string(index=False))
+
+
+if __name__ == "__main__":
+    main()
