@@ -65,6 +65,10 @@ def with_statistics(part: ObservationEncoder, mean: Any, std: Any) -> Observatio
     return ObservationEncoder(part.shape, mean, std, part.clip, *layout)
 
 
+def with_parts(policy: HookedMesaPolicy, parts: dict[str, ObservationEncoder]) -> HookedMesaPolicy:
+    return policy.variant(encoder=parts[""] if "" in parts else DictEncoder(parts))
+
+
 def _into_normaliser(policy: HookedMesaPolicy, key: str, line: _Line) -> _Line | None:
     """Gives what a normaliser cannot do, for the first layer: orders, signs and gains of 0."""
     parts = parts_of(policy.encoder)
@@ -76,7 +80,7 @@ def _into_normaliser(policy: HookedMesaPolicy, key: str, line: _Line) -> _Line |
     hidden, limit = line.gain == 0, part.clip or torch.inf
     gain, offset = line.gain.masked_fill(hidden, 1), line.offset.masked_fill(hidden, 0)
     parts[key] = with_statistics(part, ((mean - offset) / gain)[back], (std / gain.abs())[back])
-    policy.encoder = parts[""] if "" in parts else DictEncoder(parts)
+    policy.encoder = with_parts(policy, parts).encoder
     constant = ((line.offset - mean) / std).clamp(-limit, limit)
     return _Line(line.order, line.gain.sign(), constant * hidden)
 

@@ -117,7 +117,8 @@ class MemoryLimit(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, plain_name(func)
-        if name in QUERIES:
+        # No program can ask for a deep copy, whose arguments hold all that was copied so far.
+        if name in QUERIES or name == "__deepcopy__":
             return func(*args, **kwargs)
         tensors = leaves((args, kwargs))
         if _may_be_large(name, tensors):

@@ -6,14 +6,14 @@ from typing import Any
 
 from gymnasium import Space, spaces
 from gymnasium.wrappers import NormalizeObservation
-from torch import nn
+from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.layers import State, filled
 from hookedmesa.formats.networks import ByKey
 from hookedmesa.formats.normalizers import Statistics
 from hookedmesa.formats.options import LoadOptions
-from hookedmesa.formats.sb3.networks import Model, Modules, assemble
+from hookedmesa.formats.sb3.networks import Model, Modules, assemble, networks_of
 from hookedmesa.formats.sb3.vec_normalize import (
     LastStep,
     Pairing,
@@ -196,6 +196,21 @@ def _pairing(model: Any, options: LoadOptions) -> Pairing:
             f"its training as {option('normalizer', 'FILE')}."
         )
     return paired(last, statistics, frames)
+
+
+def live_actor(model: Any) -> nn.Module:
+    """The model's own layers, of which `from_live_model` gives copies in the same order."""
+    return networks_of(LiveModel(model.policy, vars(model)), []).actor
+
+
+def follow_actor(model: Any) -> None:
+    """Bring up to date what would otherwise pull a changed actor back to its old weights."""
+    for name in ("actor", "q_net", "quantile_net"):
+        if (target := getattr(model.policy, f"{name}_target", None)) is not None:
+            target.load_state_dict(getattr(model.policy, name).state_dict())
+    # ARS trains a vector of its own.
+    if isinstance(getattr(model, "weights", None), Tensor):
+        model.weights = nn.utils.parameters_to_vector(model.policy.parameters()).detach()
 
 
 def from_live_model(model: Any, options: LoadOptions) -> HookedMesaPolicy:

@@ -199,7 +199,7 @@ def _q_learning(model: Model, front: Modules, path: str) -> _Networks:
     return _Networks(nn.Sequential(*front, *layers), False, None, exploration)
 
 
-def _networks_of(model: Model, front: Modules) -> _Networks:
+def networks_of(model: Model, front: Modules) -> _Networks:
     """`front` comes before everything else, for the actor and the critic alike."""
     if model.has("value_net"):
         return _actor_critic(model, front)
@@ -275,7 +275,7 @@ def _actions_sent(space: Space[Any]) -> Space[Any]:
 def assemble(model: Model, pairing: Pairing, name: str, current: bool | None) -> HookedMesaPolicy:
     """`current` is as for `_telling_bounds`, or None if the observations' bounds tell nothing."""
     encoder, front = _encoding(model, pairing)
-    networks, fields, bounds = _networks_of(model, front), model.attributes, None
+    networks, fields, bounds = networks_of(model, front), model.attributes, None
     if current is not None:
         bounds = _telling_bounds(fields["observation_space"], current, bool(pairing.by_key))
     last = [keyed_arrays(fields.get(name)).get("") for name in ("_last_obs", "_last_original_obs")]
