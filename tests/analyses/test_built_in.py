@@ -195,6 +195,13 @@ def test_the_check_reaches_a_side_that_no_episode_does(clause, monkeypatch):
         save_policy(agent, "agent.safetensors")
 
 
+def test_the_check_reaches_an_alarm_that_no_episode_sets_off():
+    policy, monitor = mlp(), monitor_of()
+    monitor.net[0].bias -= 30
+    agent = Intervened(policy, [affine("net.2", policy, when=monitor)], "")
+    assert export(agent, "agent.safetensors", env=walk("vector"), seeds=2).check.held[0] > 0
+
+
 def test_a_rule_on_an_info_value_is_refused():
     agent = Intervened(mlp(), [Intervention("net.1", when=where((INFO, True, 0)))], "")
     with pytest.raises(InputError, match="a rule on x"):

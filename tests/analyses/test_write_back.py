@@ -80,6 +80,10 @@ def test_a_model_that_cannot_take_the_edit_stays_as_it_was():
         with pytest.raises(InputError, match=reason):
             write_back(agent, model)
         assert weights(model).equal(before)
+    model.env.obs_rms.mean += 10
+    with pytest.raises(InputError, match="VecNormalize of its training"):
+        write_back(other, model, original=policy)
+    model.env.obs_rms.mean -= 10
     write_back(other, model, original=policy)
     assert model.policy.mlp_extractor.policy_net[0].weight.equal(other.net[0].weight)
 

@@ -14,7 +14,6 @@ from hookedmesa import (
     Gaussian,
     HookedMesaPolicy,
     InputError,
-    Intervened,
     relabel,
     save_basis,
     save_policy,
@@ -108,9 +107,7 @@ def test_branches_that_read_a_site_inside_a_custom_module():
     assert_alike(policy, again(policy), normal(4, 4))
 
 
-@pytest.mark.parametrize(
-    "other", [Intervened(random_policy(), [], "edited"), nn.Linear(2, 2), "small-reward", None]
-)
+@pytest.mark.parametrize("other", [nn.Linear(2, 2), "small-reward", None])
 def test_what_is_no_policy_is_refused_with_what_to_do(other):
     with pytest.raises(InputError, match=f"{type(other).__name__}.*export"):
         save_policy(other, "policy.safetensors")

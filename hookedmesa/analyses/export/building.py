@@ -35,6 +35,7 @@ from hookedmesa.interventions.intervention import (
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import DIVIDES_BYTES
+from hookedmesa.policy.names import name_apart
 from hookedmesa.policy.sites import ACTION, OBSERVATION, Site
 
 # A key of `PolicyInfo.training`: the `origin` of the policy that was edited.
@@ -99,7 +100,11 @@ def on_cpu(agent: Agent, fit: Callable[[HookedMesaPolicy], HookedMesaPolicy] | N
         check_storable(each)
         if isinstance(each.donor, Live):
             arm[index] = replace(each, donor=Live(on_cpu(each.donor.policy, fit)))
-    return Intervened(ready, arm, agent.info.name) if isinstance(agent, Intervened) else ready
+    if not isinstance(agent, Intervened):
+        return ready
+    own = Intervened(ready, arm, "" if agent.name == driver.info.name else agent.name)
+    name_apart(members(own))
+    return own
 
 
 def _applied(site: Site, edits: Sequence[Intervention], value: Tensor) -> Shaped[Tensor, "row ..."]:
@@ -120,9 +125,6 @@ def _plain(policy: HookedMesaPolicy, each: Intervention) -> Intervention:
     own = each if isinstance(each.donor, Constant) else replace(each, donor=Constant())
     if not _applied(site, [own], torch.zeros(1, *site.shape, dtype=policy.dtype)).isfinite().all():
         raise InputError(f"The edit of {site.name} holds NaN or infinite values.")
-    is_image = site.name == OBSERVATION and len(site.shape) > 1
-    if is_image and policy.info.training.get(DIVIDES_BYTES):
-        raise InputError(f"Whether its images are bytes is not known. Pass {option('env', 'ID')}.")
     if isinstance(each.edit, Replace) and not (site.name == ACTION and policy.head.discrete):
         taken = each.edit(torch.zeros(site.units), torch.ones(site.units))
         each = replace(each, edit=ReplaceValues(taken.bool()))
@@ -149,6 +151,15 @@ def _edited(policy: HookedMesaPolicy, arm: list[Intervention]) -> HookedMesaPoli
 def _joined(agent: Agent) -> HookedMesaPolicy:
     driver, arm = unwrapped(agent)
     assert isinstance(driver, HookedMesaPolicy)
+    if any(each.when is not None or each.site in (OBSERVATION, ACTION) for each in arm):
+        for member in members(agent):
+            assert isinstance(member, HookedMesaPolicy)
+            is_image = any(len(part.shape or ()) > 1 for part in parts_of(member.encoder).values())
+            if is_image and member.info.training.get(DIVIDES_BYTES):
+                raise InputError(
+                    f"{member.info.name} divides its images by 255 if they come as bytes, which "
+                    f"only its environment tells. Export it with {option('env', 'ID')}."
+                )
     inner, last = list[Intervention](), list[Intervention]()
     for each in (_plain(driver, each) for each in arm):
         if isinstance(each.donor, Live):
@@ -184,7 +195,7 @@ def built_in(agent: Agent, edits: Sequence[str] | None = None) -> HookedMesaPoli
     history = [driver.info.provenance, f"It is {said}." if said != driver.info.name else None]
     history.append(f"Edited: {others}." if others else None)
     info = replace(
-        driver.info,
+        policy.info,
         name=agent.info.name or said,
         sha256=None,
         provenance=" ".join(filter(None, history)) or None,

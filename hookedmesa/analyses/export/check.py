@@ -137,14 +137,28 @@ def _at_thresholds(obs: Rows, when: Where, policy: HookedMesaPolicy) -> Tree:
     return both.get("", both)
 
 
+def _around_alarm(obs: Rows, monitor: Monitor, policy: HookedMesaPolicy) -> Tree:
+    """With more rows, of which half set it off. They are sought ever further from the mean."""
+    parts, pool = parts_of(policy.encoder), {}
+    for key, values in (obs if isinstance(obs, dict) else {"": obs}).items():
+        mean, is_coded = values.double().mean(dim=0), key in parts and parts[key].categories
+        far = [mean + factor * (values - mean) for factor in (1, -1, 3, -3, 10, -10)]
+        pool[key] = torch.cat([values.double()] * len(far) if is_coded else far)
+    alarm = monitor.step(pool.get("", pool), None).alarm.long()
+    sides = [each.argsort(stable=True)[: EPISODES // 2] for each in (alarm, -alarm)]
+    return concatenated([obs, take(pool.get("", pool), torch.cat(sides))])
+
+
 def states(agent: Agent, policy: HookedMesaPolicy, trial: Trial | None) -> list[Rows]:
     """For each step, those on which to check `policy`, which has `agent` built in."""
     steps = invented(policy, _network(agent)) if trial is None else _visited(agent, policy, trial)
-    for when in (each.when for each in _interventions(agent) if isinstance(each.when, Where)):
-        assert isinstance(when, Where)
-        ends = [c.threshold for c in when.rule.clauses if place_of(c, when.signals) is None]
-        length = max(len(steps), math.ceil(min(max(ends, default=-1) + 2, MOST_COUNTED_STEPS)))
-        steps = [_at_thresholds(steps[at % len(steps)], when, policy) for at in range(length)]
+    for when in dict.fromkeys(each.when for each in _interventions(agent)):
+        if isinstance(when, Monitor):
+            steps = [_around_alarm(obs, when, policy) for obs in steps]
+        elif isinstance(when, Where):
+            ends = [c.threshold for c in when.rule.clauses if place_of(c, when.signals) is None]
+            length = max(len(steps), math.ceil(min(max(ends, default=-1) + 2, MOST_COUNTED_STEPS)))
+            steps = [_at_thresholds(steps[at % len(steps)], when, policy) for at in range(length)]
     return steps
 
 

@@ -124,14 +124,11 @@ def _monitor_for(
 ) -> Monitor:
     monitor = source if isinstance(source, Monitor) else load_monitor(source)
     if not as_onnx:
-        own = "monitor.save(path) writes"
+        own = "Write the monitor's own with monitor.save(path)"
         if not isinstance(source, Monitor):
-            own = f"is {Path(source, MONITOR_FILE) if Path(source).is_dir() else source}, and which"
-            own += " load_monitor opens"
-        raise InputError(
-            f"Only an {ONNX} file holds a monitor beside its policy. The monitor has a file of its "
-            f"own, which {own}."
-        )
+            file = Path(source, MONITOR_FILE) if Path(source).is_dir() else source
+            own = f"The monitor's own is {file}, which load_monitor opens"
+        raise InputError(f"Only an {ONNX} file holds a monitor beside its policy. {own}.")
     name, parts = policy.info.name, parts_of(policy.encoder)
     if monitor.policy is None:
         if not all(key in parts and parts[key].takes(own) for key, own in monitor.shapes.items()):

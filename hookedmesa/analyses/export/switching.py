@@ -4,6 +4,7 @@ An edit inside the driver that has a `when` becomes one more version of the driv
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice, product
 
 import torch
@@ -14,10 +15,11 @@ from hookedmesa.analyses.export import conditions
 from hookedmesa.analyses.export.conditions import AlarmIsUp, Encoding, Observed, RuleHolds
 from hookedmesa.analyses.failures.monitor import Monitor
 from hookedmesa.analyses.rules import Where
+from hookedmesa.envs.plan import PartEncoder
 from hookedmesa.errors import InputError, option
 from hookedmesa.interventions.donors import Constant, Live
 from hookedmesa.interventions.edits import Replace, Switch
-from hookedmesa.interventions.intervention import Intervention, as_site_rows
+from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder, parts_of
 from hookedmesa.policy.heads import ActionHead, Outputs
@@ -45,10 +47,8 @@ class Member(nn.Module):
 
     def __init__(self, policy: HookedMesaPolicy, dtype: torch.dtype) -> None:
         super().__init__()
-        memory = policy.memory
         self.encoding, self.net = Encoding(policy.encoder, dtype), policy.net
-        self.layout = None if memory is None else memory.layout
-        self.batch_axes = [] if memory is None else [part.batch_axis for part in memory.parts]
+        self.layout = None if policy.memory is None else policy.memory.layout
 
     def forward(self, obs: Observed, state: State) -> tuple[Outputs, State]:
         if not state:
@@ -91,10 +91,13 @@ class Switching(nn.Module):
                 self.when.append(AlarmIsUp(when, parts, dtype))
         self.driver = nn.ModuleList(Member(each, dtype) for each in versions)
         self.donor = nn.ModuleList(Member(each, dtype) for each in donors)
-        self.heads = nn.ModuleList(each.head for each in (driver, *donors))
+        self.heads = nn.ModuleList(each.head for each in donors)
         self.counts = any(map(conditions.counts_steps, whens))
-        self.site, self.head_of_driver = driver.site(ACTION), [driver.head]
-        self.axes = [Member(each, dtype).batch_axes for each in (driver, *donors)]
+        self.site, self.head = driver.site(ACTION), driver.head
+        self.axes = [
+            [] if each.memory is None else [part.batch_axis for part in each.memory.parts]
+            for each in (driver, *donors)
+        ]
         # Without their donors and conditions, which a copy of this module should not carry.
         self.last = [
             (
@@ -121,7 +124,7 @@ class Switching(nn.Module):
 
     def _logits(self, edit: object, own: Outputs, donated: Outputs) -> Outputs:
         """A discrete action is handed over by taking the logits that choose it."""
-        [head] = self.head_of_driver
+        head = self.head
         if isinstance(edit, Switch):
             first = 0 if head.first is None else head.first
             is_old = own.argmax(dim=1, keepdim=True) == edit.old - first
@@ -137,12 +140,12 @@ class Switching(nn.Module):
     def forward(self, obs: Rows, state: Sequence[Tensor] = ()) -> Tree:
         given, remaining = obs if isinstance(obs, dict) else {"": obs}, iter(state)
         own, *theirs = (list(islice(remaining, len(axes))) for axes in self.axes)
-        step, discrete = list(remaining), self.head_of_driver[0].discrete
+        step, discrete = list(remaining), self.head.discrete
         holds = [when(given, step) > 0.5 for when in self.when]
         value, following = self._driven(given, own, holds)
         if self.last and not discrete:
-            value = self.heads[0](value)
-        donors = zip(self.donor, list(self.heads)[1:], theirs, strict=True)
+            value = self.head(value)
+        donors = zip(self.donor, self.heads, theirs, strict=True)
         for each, is_live, when in self.last:
             if is_live:
                 donor, head, memory = next(donors)
@@ -213,8 +216,6 @@ def _check_action_edits(networks: Sequence[HookedMesaPolicy], last: Sequence[Int
                 "A file can only hand a discrete action over to another network. Edit the logits, "
                 f"at {list(driver.wiring.sites)[-1]}."
             )
-        if isinstance(each.donor, Constant):
-            as_site_rows(torch.as_tensor(each.donor.value), driver.site(ACTION), 1)
 
 
 def switching(
@@ -243,6 +244,8 @@ def switching(
         own = leaves([memory.unpack(memory.start(rows)) for memory in memories])
         return (*own, torch.zeros(rows, 1)) if net.counts else tuple(own)
 
+    # A network that is shown a part of the observation was trained with other wrappers.
+    widest = next((p for p in (driver, *donors) if not isinstance(p.encoder, PartEncoder)), driver)
     distribution = driver.distribution
     if last or (isinstance(distribution, Gaussian) and distribution.branch is not None):
         distribution = None
@@ -252,5 +255,5 @@ def switching(
         encoder=parts[""] if "" in parts else DictEncoder(parts),
         initial_state=first_state if memories or net.counts else None,
         distribution=distribution,
-        info=driver.info,
+        info=replace(driver.info, environment=widest.info.environment),
     )

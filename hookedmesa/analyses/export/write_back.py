@@ -12,6 +12,7 @@ from hookedmesa.analyses.export.building import (
     built_in,
     on_cpu,
     origin,
+    title,
     weights_digest,
 )
 from hookedmesa.analyses.export.check import FileActor, Mask, agreement, states, stepping
@@ -19,7 +20,8 @@ from hookedmesa.analyses.export.folding import folded, with_parts, with_statisti
 from hookedmesa.analyses.export.run import trial_for
 from hookedmesa.episodes.trial import Trial, TrialOptions, private_copy
 from hookedmesa.errors import InputError, option
-from hookedmesa.formats.sb3.live import follow_actor, is_live_model, live_actor
+from hookedmesa.formats.options import LoadOptions
+from hookedmesa.formats.sb3.live import follow_actor, from_live_model, is_live_model, live_actor
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.donors import as_agent
 from hookedmesa.interventions.edits import Affine
@@ -29,16 +31,32 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import NORMALIZED
 from hookedmesa.policy.trees import Rows
 
+# In deviations.
+MOST_DRIFT = 0.5
 _DOES_NOT_FOLD = (
     "its edits do not fold into the model's weights. Gains and offsets before the head do, if "
     "they have no `when` and only Linear or recurrent layers read them"
 )
 
 
+def _check_normaliser(current: HookedMesaPolicy, statistics: dict[str, Any]) -> None:
+    """Running statistics may have moved a little since the policy was taken from the model."""
+    for key, part in parts_of(current.encoder).items():
+        mean, std = with_statistics(part, *statistics[key]).statistics()
+        own_mean, own_std = part.statistics()
+        if ((own_mean - mean).abs() + (own_std - std).abs() > MOST_DRIFT * std).any():
+            raise InputError(
+                "the model normalises its observations otherwise than the policy that was edited. "
+                "Give it the VecNormalize of its training"
+            )
+
+
 def _as_it_stands(model: Any, wanted: HookedMesaPolicy, was: dict[str, Any]) -> HookedMesaPolicy:
     """The model as a policy. A bare module is taken to have the original's normaliser."""
     if is_live_model(model):
-        return private_copy(model, "cpu")
+        current = from_live_model(model, LoadOptions()).cpu()
+        _check_normaliser(current, was["statistics"])
+        return current
     parts = {
         key: with_statistics(part, *was["statistics"][key])
         for key, part in parts_of(wanted.encoder).items()
@@ -174,6 +192,6 @@ def write_back(
         _write(given, driver, model, was, trial)
     except InputError as error:
         raise InputError(
-            f"{given.info.name} was not written into the model, which is as it was: "
+            f"{title(given)} was not written into the model, which is as it was: "
             f"{str(error).rstrip('.')}."
         ) from error
