@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from hookedmesa_cli.failure_options import Failing
 from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.pair_options import Explaining, TwoPolicies
@@ -16,11 +17,12 @@ def diff(
     *,
     two: TwoPolicies,
     explaining: Explaining,
+    failing: Failing,
     trial: JudgedOptions,
     watching: Watching,
     output: Output,
 ) -> None:
-    """Find where one policy loses to another, whatever their architectures.
+    """Find how and where one policy loses to another, whatever their architectures.
 
     Example: hookedmesa diff sac.zip ppo.zip --env Pendulum-v1
 
@@ -35,8 +37,12 @@ def diff(
             raise hookedmesa.InputError("diff takes two policies, or one --pair NAME.")
         watched = watching.checked(pairs[0].sides)
         result = hookedmesa.diff(
-            pairs[0], budget=explaining.budget, signals=explaining.signals(), **trial.keywords()
+            pairs[0],
+            budget=explaining.budget,
+            signals=explaining.signals(),
+            failure=failing.failure,
+            **trial.keywords(),
         )
         return watched(result)
 
-    output.present(compute, "diff", Typed([trial], two.sources(), two.files))
+    output.present(compute, "diff", Typed([trial], two.sources(), two.files, failing))

@@ -6,6 +6,7 @@ from typer import Option
 
 import hookedmesa
 from hookedmesa.errors import InputError
+from hookedmesa_cli.failure_options import Failing
 from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.policy_options import FileOptions, Policies
@@ -25,6 +26,7 @@ def evaluate(
         str | None, Option(metavar="NAME", help="One of the shadow field's five changes.")
     ] = None,
     *,
+    failing: Failing,
     trial: JudgedOptions,
     files: FileOptions,
     watching: Watching,
@@ -42,7 +44,8 @@ def evaluate(
                 raise InputError("--sensor and --change go with the shadow field, not --env.")
             options["env"] = hookedmesa.ShadowField(sensor or "local-probe-field", change)
         watched = watching.checked(agents)
-        return watched(hookedmesa.evaluate(agents, **options))
+        return watched(hookedmesa.evaluate(agents, failure=failing.failure, **options))
 
     # No other command takes a sensor or a change.
-    output.present(compute, None, None if sensor or change else Typed([trial], policies, files))
+    typed = None if sensor or change else Typed([trial], policies, files, failing)
+    output.present(compute, None, typed)

@@ -12,7 +12,7 @@ class Failing:
         str | None,
         Option(
             metavar="TEST",
-            help="What counts as a failure: 'return<100', an entry of info, or module:callable. "
-            "By default, what is known of the task, or else the ending that scores worst.",
+            help="What counts as a failure: a test such as 'cost>5', an entry of info, or "
+            "module:callable. By default, what is known of the task, or the worst ending.",
         ),
     ] = None

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field, fields
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from hookedmesa_cli.failure_options import Failing
 from hookedmesa_cli.groups import group_in
 from hookedmesa_cli.policy_options import FileOptions
 
 if TYPE_CHECKING:
     from hookedmesa.reports.document import Suggestion
+
+_TAKE_A_FAILURE = ("diff", "failures", "repair")
 
 
 def as_argument(path: object) -> str:
@@ -40,20 +43,28 @@ class Typed:
         shared: The groups of options that the next command takes too.
         policies: In the order of the run's.
         files: How they were read.
+        failing: For those commands that take it.
     """
 
     shared: Sequence[object] = ()
     policies: Sequence[str] = ()
     files: FileOptions = field(default_factory=FileOptions)
+    failing: Failing = field(default_factory=Failing)
 
     def line(self, suggestion: "Suggestion") -> str:
         places = suggestion.policies
         given = {name: values for name, values in vars(self.files).items() if values}
-        files = FileOptions(**{k: [v[p % len(v)] for p in places] for k, v in given.items()})
-        carried = chain.from_iterable(map(_given, (*self.shared, files)))
+        own_values = {k: [v[p % len(v)] for p in places] for k, v in given.items()}
+        # One value serves all the files, unless it is a normaliser, which belongs to one.
+        once = {k: v[:1] for k, v in own_values.items() if len(set(v)) == 1 and k != "normalizer"}
+        failing = [self.failing] if suggestion.command in _TAKE_A_FAILURE else []
+        groups = (*self.shared, *failing, FileOptions(**own_values | once))
+        carried = chain.from_iterable(map(_given, groups))
         # What the suggestion sets itself, such as more seeds, replaces what was typed.
         replaced = {*suggestion.options, "--better" if "--readout" in suggestion.options else ""}
         kept = [words for words in carried if len(words) == 1 or words[0] not in replaced]
         policies = [as_argument(self.policies[place]) for place in places]
+        if suggestion.command == "repair" and policies[1:]:
+            policies.insert(1, "--teacher")
         own = ["hookedmesa", suggestion.command, *policies, *suggestion.options]
         return shlex.join([*own, *chain.from_iterable(kept)])

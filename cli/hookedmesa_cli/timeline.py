@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from hookedmesa.errors import InputError, option
+from hookedmesa_cli.failure_options import Failing
+from hookedmesa_cli.next_commands import Typed
 from hookedmesa_cli.output import Output
 from hookedmesa_cli.pair_options import Explaining
 from hookedmesa_cli.policy_options import FileOptions
@@ -32,6 +34,7 @@ def timeline(
     *,
     explaining: Explaining,
     files: FileOptions,
+    failing: Failing,
     trial: JudgedOptions,
     watching: Watching,
     output: Output,
@@ -40,6 +43,9 @@ def timeline(
 
     Example: hookedmesa timeline logs/rl_model_*_steps.zip --env CartPole-v1
     """
+    # They are filled in training order, as the checkpoints are read.
+    named: list[str] = []
+    read_with: dict[str, list[str]] = {name: [] for name in vars(files)}
 
     def load(sources: Sequence[Any], place: int) -> Any:
         # Each by itself, since one that has diverged must not stop the rest.
@@ -49,6 +55,8 @@ def timeline(
             if values and len(values) != len(sources) and not (len(values) == 1 and is_shared):
                 raise InputError(f"Give {option(name)} once for each of the {len(sources)} files.")
             own[name] = values and [values[place % len(values)]]
+            read_with[name] += own[name] or []
+        named.append(str(sources[place]))
         return FileOptions(**own).load_one(str(sources[place]))
 
     def compute() -> "Result":
@@ -57,6 +65,9 @@ def timeline(
         run = TrainingRun.of(checkpoints, order, load)
         watched = watching.checked([p for p in run.policies if not isinstance(p, Exception)])
         budget, signals = explaining.budget, explaining.signals()
-        return watched(timeline(run, at=at, budget=budget, signals=signals, **trial.keywords()))
+        result = timeline(
+            run, at=at, budget=budget, signals=signals, failure=failing.failure, **trial.keywords()
+        )
+        return watched(result)
 
-    output.present(compute, "timeline")
+    output.present(compute, "timeline", Typed([trial], named, FileOptions(**read_with), failing))

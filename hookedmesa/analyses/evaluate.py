@@ -13,11 +13,20 @@ import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.common import by_name, by_policy, describe_run, joined_runs, listed
+from hookedmesa.analyses.failures.criteria import (
+    Criterion,
+    Failed,
+    FailureSource,
+    criterion_for,
+    users_criterion,
+)
+from hookedmesa.analyses.rates import RATE, failure_columns, share_of
 from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.replays import by_seed, typical_replays
+from hookedmesa.analyses.watch.replays import MOST_SHOWN, Replays, by_seed, typical_replays
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import NAME as RECORDING
-from hookedmesa.episodes.sweep import baseline
+from hookedmesa.episodes.arms import Arm
+from hookedmesa.episodes.endings import play
 from hookedmesa.episodes.trial import TrialOptions, prepare_agents
 from hookedmesa.errors import check_count, option
 from hookedmesa.formats.sources import PolicySource
@@ -31,6 +40,7 @@ from hookedmesa.reports.document import (
     as_detail,
     listing,
     meanings,
+    share_with_interval,
     table,
     with_interval,
 )
@@ -49,7 +59,12 @@ MAX_POLICIES, MOST_FOR_ALL_PAIRS, MOST_RANKED = 64, 4, 16
 
 @dataclass(frozen=True, repr=False)
 class Evaluation(Result):
-    """One policy's episodes. `readouts` has, by name, a value for each of `seeds`."""
+    """One policy's episodes. `readouts` has, by name, a value for each of `seeds`.
+
+    Attributes:
+        criterion: What counts as a failure. None if nothing tells failures apart.
+        failed: Whether each episode is one, or else None.
+    """
 
     kind = "eval"
     run: Run
@@ -59,6 +74,17 @@ class Evaluation(Result):
     judged_on: str = field(default="return", kw_only=True)
     direction: int | None = field(default=1, kw_only=True)
     replays: Sequence[Replayable] = field(default=(), kw_only=True)
+    criterion: Criterion | None = field(default=None, kw_only=True)
+    failed: Failed | None = field(default=None, kw_only=True)
+
+    @property
+    def failure_rate(self) -> dict[str, float | None]:
+        """`failure_rate`, with its 95% interval."""
+        return failure_columns(self.failed)
+
+    @property
+    def _fails(self) -> bool:
+        return self.failed is not None and bool(self.failed.any())
 
     @property
     def means(self) -> pd.DataFrame:
@@ -71,11 +97,15 @@ class Evaluation(Result):
         return {"episodes.csv": episodes, "means.csv": self.means}
 
     def findings(self) -> dict[str, object]:
-        return {"seeds": self.seeds, "readouts": self.readouts, "means": self.means}
+        found = {"seeds": self.seeds, "readouts": self.readouts, "means": self.means}
+        return found | self.failure_rate | {"failure": self.criterion and self.criterion.to_json()}
 
     def describe(self) -> list[Block]:
         means = {r["readout"]: with_interval(r, "mean", 3) for r in self.means.to_dict("records")}
         lead = f"{self._name} has a mean {self.judged_on} of {means[self.judged_on]} {self.scope}."
+        if self.criterion:
+            rate = share_with_interval(self.failure_rate, RATE)
+            lead += f" It {self.criterion.verb} in {rate} of episodes. {self.criterion.meaning}"
         rows = [
             (name, means[name], *amounts(v.min(), v.max())) for name, v in self.readouts.items()
         ]
@@ -99,7 +129,8 @@ class Evaluation(Result):
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         inputs = Suggestion("To see which inputs it relies on", "ablate", options=("--channels",))
         is_network = self.run.policies[0].fingerprint is not None
-        return [inputs] if is_network and len(self.seeds) > 1 else []
+        why = [Suggestion("To see how it fails", "failures")] if self._fails else []
+        return [*why, inputs] if is_network and len(self.seeds) > 1 else why
 
     def _draw(self) -> "Figure":
         shown = list(dict.fromkeys([self.judged_on, *self.readouts]))[:4]
@@ -148,7 +179,10 @@ class Evaluations(Result):
         return tables | {"differences.csv": self.differences}
 
     def findings(self) -> dict[str, object]:
-        return {"seeds": self.each[0].seeds, "means": self.means, "differences": self.differences}
+        one = self.each[0]
+        found = {"seeds": one.seeds, "means": self.means, "differences": self.differences}
+        rates = [{"policy": name} | own.failure_rate for name, own in by_name(self.each).items()]
+        return found | {"failure_rates": rates, "failure": one.findings()["failure"]}
 
     @cached_property
     def _ranking(self) -> list[Any]:
@@ -196,18 +230,39 @@ class Evaluations(Result):
             f"{one.scope}. Allowing for their number, it {', and '.join(claims)}."
         )
 
+    def _failing(self) -> str:
+        """Those that fail most, and what that means. It begins with a space, or is empty."""
+        if (criterion := self.each[0].criterion) is None:
+            return ""
+        failed = {name: np.asarray(own.failed) for name, own in by_name(self.each).items()}
+        most, *rest = sorted(failed, key=lambda name: -failed[name].sum())
+        said = f"{'None' if rest[1:] else 'Neither'} {criterion.verb}"
+        if failed[most].any():
+            other = "the next most in" if rest[1:] else f"{rest[0]} in"
+            said = f"{most} {criterion.verb} in {share_of(failed[most])} of episodes"
+            said += f", and {other} {share_of(failed[rest[0]])}"
+        return f" {said}. {criterion.meaning}"
+
     def describe(self) -> list[Block]:
         readout, direction, count = self.each[0].judged_on, self.each[0].direction, len(self.each)
+        shown = self._ranking[:MOST_RANKED]
         rows = [
-            (r["policy"], with_interval(r, "mean", 3), with_interval(r, "behind", 3) if n else "")
-            for n, r in enumerate(self._ranking[:MOST_RANKED])
+            [r["policy"], with_interval(r, "mean", 3), with_interval(r, "behind", 3) if n else ""]
+            for n, r in enumerate(shown)
         ]
         less, terms = "less the best" if direction else "less the highest", meanings(readout)
         if count > 2:
             terms[less] = f"its 95% interval is widened for a choice among {count} policies"
-        header = ("policy", f"mean {readout} [95%]", f"{less}, seed by seed")
+        header = ["policy", f"mean {readout} [95%]", f"{less}, seed by seed"]
+        if self.each[0].criterion:
+            header.append("fails [95%]")
+            for row, ranked in zip(rows, shown, strict=True):
+                row.append(share_with_interval(self.each[ranked["place"]].failure_rate, RATE))
         title = f"The first {len(rows)} of {count}" if count > len(rows) else ""
-        blocks = [Block("lead", self._sentence()), table(title, header, rows, terms)]
+        blocks = [
+            Block("lead", self._sentence() + self._failing()),
+            table(title, header, rows, terms),
+        ]
         if direction is None:
             unknown = f"Which way {readout} is better is not known: say so with {option('better')}."
             blocks.append(Block("note", unknown))
@@ -237,7 +292,12 @@ class Evaluations(Result):
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         first, *_, last = self._ranking
         purpose = f"To find where {last['policy']} differs from {first['policy']}"
-        return [Suggestion(purpose, "diff", (first["place"], last["place"]))]
+        found = [Suggestion(purpose, "diff", (first["place"], last["place"]))]
+        for row in [row for row in self._ranking if self.each[row["place"]]._fails][-1:]:
+            found.append(
+                Suggestion(f"To see how {row['policy']} fails", "failures", (row["place"],))
+            )
+        return found
 
     def _draw(self) -> "Figure":
         first, means = self.each[0], self.means
@@ -254,16 +314,44 @@ class Evaluations(Result):
         return {"readouts": self._draw}
 
 
+def _on_a_failure(replays: Replays, results: Sequence[Evaluation]) -> Replays:
+    """The viewer opens on a failure of the worst policy that has one."""
+    shown = {each.agent.name: own for each, own in zip(replays.agents, results, strict=False)}
+    scores = {
+        name: (own.direction or 1) * own.readouts[own.judged_on] for name, own in shown.items()
+    }
+    if not (failing := [name for name, own in shown.items() if own._fails]):
+        return replays
+    name = min(failing, key=lambda name: scores[name].mean())
+    # Of its failures, those on which the fewest others fail show the difference.
+    others = np.sum([np.asarray(own.failed) for own in shown.values()], axis=0)
+    failed = np.flatnonzero(np.asarray(shown[name].failed))
+    chosen = failed[others[failed] == others[failed].min()]
+    seed = results[0].seeds[chosen[scores[name][chosen].argsort()[len(chosen) // 2]]]
+    why = f"{name} fails on {len(failed)} of {len(others)} scored seeds, and {seed} is one of them."
+    if len(results) > MOST_SHOWN:
+        why += f" Only the first {MOST_SHOWN} are shown."
+    return replace(replays, seed=seed, why=why)
+
+
 @overload
-def evaluate(policy: str | Path | Agent, **options: Unpack[TrialOptions]) -> Evaluation: ...
+def evaluate(
+    policy: str | Path | Agent, *, failure: FailureSource = None, **options: Unpack[TrialOptions]
+) -> Evaluation: ...
 @overload
-def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluation | Evaluations: ...
-def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluation | Evaluations:
-    """Run a policy, and give each seed's readouts. Several also get their paired differences.
+def evaluate(
+    policy: PolicySource, *, failure: FailureSource = None, **options: Unpack[TrialOptions]
+) -> Evaluation | Evaluations: ...
+def evaluate(
+    policy: PolicySource, *, failure: FailureSource = None, **options: Unpack[TrialOptions]
+) -> Evaluation | Evaluations:
+    """Run a policy, and give its readouts and failure rate. Several also get paired differences.
 
     Args:
         policy: Any agent, or a list of them: a bundled name, a file, a policy, an `Intervened` one,
             a live model, a function of one observation, or a class or an object that acts.
+        failure: What counts as one: a test such as `return<100`, an entry of `info`, or a function
+            of a `Trajectory`. By default, what is known of the task, or else the worst ending.
         **options: The environment and the seeds, as for `Trial.of`.
 
     Example:
@@ -275,17 +363,24 @@ def evaluate(policy: PolicySource, **options: Unpack[TrialOptions]) -> Evaluatio
     trial, agents = prepare_agents(sources, options)
     if len(agents) > 1:
         trial.require_interval()
+    trial, criterion = users_criterion(trial, failure)
     results, players = [], list[ShownAgent]()
     names = distinct([agent.info.name for agent in agents])
-    played = [baseline(agent, trial, name) for agent, name in zip(agents, names, strict=True)]
-    for agent, readouts in zip(agents, played, strict=True):
+    played = [
+        play([Arm(agent, name=name)], trial, f"Running {agent.info.name}")[0]
+        for agent, name in zip(agents, names, strict=True)
+    ]
+    criterion = criterion or criterion_for(trial, played)
+    for agent, endings in zip(agents, played, strict=True):
+        readouts, failed = endings.readouts, criterion.failed(endings) if criterion else None
         role = "With its interventions." if unwrapped(agent)[1] else ""
         shown = agent if isinstance(agent, Intervened) else Intervened(agent, [], agent.info.name)
         scores = by_seed(trial.seeds, readouts[trial.judged_on])
         players.append(ShownAgent(shown, role, scores, len(players), marks=True))
         own = Evaluation(describe_run([agent], trial), trial.env.name, trial.seeds, readouts)
+        own = replace(own, criterion=criterion, failed=failed)
         results.append(replace(own, judged_on=trial.judged_on, direction=trial.direction()))
-    replays = typical_replays(trial, players)
+    replays = [_on_a_failure(each, results) for each in typical_replays(trial, players)]
     if len(results) == 1:
         return replace(results[0], replays=replays)
     return Evaluations(joined_runs(results), tuple(results), replays)

@@ -13,11 +13,18 @@ from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.diff.comparison import DiffPlan, check_budget, seeds_from
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.run import diff_pair
+from hookedmesa.analyses.failures.criteria import (
+    Criterion,
+    FailureSource,
+    criterion_for,
+    users_criterion,
+)
 from hookedmesa.analyses.pairs import Pair
+from hookedmesa.analyses.rates import RATE, failure_columns
 from hookedmesa.analyses.signals import UserSignal
 from hookedmesa.analyses.watch.replays import each_alone, typical_replays
-from hookedmesa.envs.record import Readouts
-from hookedmesa.episodes.sweep import baseline
+from hookedmesa.episodes.arms import Arm
+from hookedmesa.episodes.endings import Endings, play
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare_agents
 from hookedmesa.errors import InputError, NotFiniteError, check_count, option
 from hookedmesa.formats.checkpoints import OrderError, checkpoints_in, in_training_order
@@ -39,10 +46,12 @@ from hookedmesa.reports.canvas import (
 )
 from hookedmesa.reports.document import (
     Block,
+    Suggestion,
     amounts,
     as_detail,
     listing,
     meanings,
+    share_with_interval,
     table,
     with_interval,
 )
@@ -51,12 +60,12 @@ from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.bootstrap import mean_with_interval
-from hookedmesa.stats.drops import largest_drop
+from hookedmesa.stats.drops import NEARLY_AS_LARGE, largest_drop, like_drops, recovered
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_CHECKPOINTS, MOST_SHOWN = 1000, 10
+MOST_CHECKPOINTS, MOST_SHOWN, MOST_LIKE = 1000, 10, 2
 Steps = Sequence[int | None]
 
 
@@ -69,6 +78,8 @@ class TimelineResult(Result):
             nor has one whose episodes failed.
         change: The positions before and after the drop. None if there is none.
         explanation: What `diff` found between those two.
+        recovered_at: The first later position that is back at the level before the drop.
+        like_drops: The positions around other drops that are about as large.
     """
 
     kind = "timeline"
@@ -80,6 +91,9 @@ class TimelineResult(Result):
     change: tuple[int, int] | None
     explanation: DiffResult | None
     replays: Sequence[Replayable] = ()
+    criterion: Criterion | None = None
+    recovered_at: int | None = None
+    like_drops: Sequence[tuple[int, int]] = ()
 
     @property
     def sentence(self) -> str:
@@ -94,6 +108,9 @@ class TimelineResult(Result):
             "readout": self.readout,
             "sentence": self.sentence,
             "change": self.change and dict(zip(("before", "after"), self.change, strict=True)),
+            "like_drops": [{"before": first, "after": last} for first, last in self.like_drops],
+            "recovered_at": self.recovered_at,
+            "failure": self.criterion and self.criterion.to_json(),
             "explanation": self.explanation and self.explanation.to_dict(),
         }
 
@@ -104,11 +121,13 @@ class TimelineResult(Result):
                 row["checkpoint"],
                 "-" if pd.isna(row["step"]) else f"{row['step']:,}",
                 "diverged" if row["diverged"] else with_interval(row, "mean", 3),
+                *([share_with_interval(row, RATE)] if self.criterion else []),
                 marks.get(row["position"], ""),
             )
             for row in cells.to_dict("records")
         ]
-        header = ("checkpoint", "step", f"{self.readout} [95%]", "")
+        fails = ["fails [95%]"] if self.criterion else []
+        header = ("checkpoint", "step", f"{self.readout} [95%]", *fails, "")
         return table(title, header, rows, meanings(self.readout))
 
     def _tables(self) -> list[Block]:
@@ -120,7 +139,8 @@ class TimelineResult(Result):
             return [self._table(title, self.cells)]
         spaced = np.linspace(0, count - 1, MOST_SHOWN - 2).round().astype(int)
         unscored = np.flatnonzero(self.cells["mean"].isna())[:1]
-        shown = self.cells.iloc[sorted({*spaced, *unscored, *(self.change or ())})]
+        told = [self.recovered_at or 0, *(after for _, after in self.like_drops[:MOST_LIKE])]
+        shown = self.cells.iloc[sorted({*spaced, *unscored, *(self.change or ()), *told})]
         whole = as_detail([self._table("Every checkpoint", self.cells)])
         return [self._table(f"{len(shown)} of {count} checkpoints. {title}".strip(), shown), *whole]
 
@@ -130,7 +150,20 @@ class TimelineResult(Result):
             replace(block, detail=block.detail or block.kind == "table")
             for block in (self.explanation.evidence() if self.explanation else ())
         ]
-        return [Block("lead", self.sentence), *self._tables(), *evidence, *provenance(self.run)]
+        if self.criterion and (meaning := Block("text", self.criterion.meaning)) not in evidence:
+            evidence = [meaning, *(block for block in evidence if block.text != meaning.text)]
+        how, *where = self.explanation.answer() if self.explanation else [Block("lead", "")]
+        lead = Block("lead", f"{self.opening} {how.text}".strip())
+        return [lead, *where, *self._tables(), *evidence, *provenance(self.run)]
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        """Their policies are positions in the run."""
+        if self.change is None or self.explanation is None:
+            return []
+        return [
+            each._replace(policies=tuple(self.change[side] for side in each.policies))
+            for each in self.explanation.repairs()
+        ]
 
     def _draw(self) -> "Figure":
         figure, (axes,) = panels(height=4, title=f"{self.readout} at each checkpoint")
@@ -242,9 +275,14 @@ class TrainingRun:
 
 
 def _tables(
-    run: TrainingRun, played: Mapping[int, Readouts], faults: Mapping[int, InputError], trial: Trial
+    run: TrainingRun,
+    endings: Mapping[int, Endings],
+    faults: Mapping[int, InputError],
+    trial: Trial,
+    criterion: Criterion | None,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     places, readout = range(len(run.names)), trial.judged_on
+    played = {place: own.readouts for place, own in endings.items()}
     steps = np.array(run.steps, dtype=object)
     cells = pd.DataFrame({"position": places, "checkpoint": run.names, "step": steps})
     cells["readout"] = readout
@@ -252,6 +290,8 @@ def _tables(
         mean_with_interval(played[n][readout]) if n in played else (np.nan,) * 3 for n in places
     ]
     cells["diverged"] = [isinstance(faults.get(n), NotFiniteError) for n in places]
+    failed = {place: criterion.failed(own) for place, own in endings.items() if criterion}
+    cells = cells.join(pd.DataFrame([failure_columns(failed.get(n)) for n in places], dtype=float))
     episodes = [pd.DataFrame({"position": n, "seed": trial.seeds} | played[n]) for n in played]
     return cells, pd.concat(episodes, ignore_index=True)
 
@@ -277,6 +317,40 @@ def _no_change(scores: Sequence[np.ndarray], trial: Trial) -> str:
     )
 
 
+def _holds(means: pd.Series, change: tuple[int, int], explanation: DiffResult) -> bool:
+    """Whether the fresh seeds bear out what the first ones showed."""
+    fall = means[change[0]] - means[change[1]]
+    return explanation.call != "no-gap" and fall * np.subtract(*explanation.means) > 0
+
+
+def _aftermath(
+    result: TimelineResult, run: TrainingRun, scores: Mapping[int, np.ndarray], trial: Trial
+) -> TimelineResult:
+    """For a change that holds: whether the run recovers, and any others that are about as large."""
+    assert result.change is not None
+    places, table, direction = list(scores), np.array([*scores.values()]), trial.direction()
+    drop = places.index(result.change[0]), places.index(result.change[1])
+    if direction and direction * (table[drop[0]] - table[drop[1]]).mean() < 0:
+        return result
+    is_back, said = recovered(table, drop), [result.opening]
+    back = places[int(is_back.argmax())] if is_back.any() else None
+    verb = "recover" if direction else "return"
+    if back is not None:
+        again = "" if is_back[-1] else ", but is off that level again at its end"
+        said.append(f"The run {verb}s by {run.label(back)}{again}.")
+    elif result.change[1] < places[-1]:
+        said.append(f"The run does not {verb} to its earlier level.")
+    others = [(places[a], places[b]) for a, b in like_drops(table, drop, direction)]
+    if others:
+        sizes = {b: abs(float((scores[a] - scores[b]).mean())) for a, b in [*others, result.change]}
+        where = [f"{run.label(b)} (by {amounts(sizes[b])[0]})" for _, b in others]
+        is_more = NEARLY_AS_LARGE * sizes[others[0][1]] > sizes[result.change[1]]
+        much = "as much or more" if is_more else "about as much"
+        moves = {1: "drops", -1: "rises", None: "changes"}[direction]
+        said.append(f"It {moves} {much} at {listing(where, MOST_LIKE)}.")
+    return replace(result, opening=" ".join(said), recovered_at=back, like_drops=others)
+
+
 def _change(
     means: pd.Series, change: tuple[int, int], explanation: DiffResult, trial: Trial
 ) -> str:
@@ -285,7 +359,7 @@ def _change(
     fall = means[change[0]] - means[change[1]]
     word = "change" if direction is None else "drop" if direction > 0 else "rise"
     what, where = f"{word} in {trial.judged_on}", f"from {before} to {after}"
-    if explanation.call == "no-gap" or fall * np.subtract(*explanation.means) <= 0:
+    if not _holds(means, change, explanation):
         return (
             f"No {what} is confirmed: the largest on the first {len(trial.seeds):,} seeds, "
             f"{where}, did not hold on fresh ones."
@@ -305,6 +379,7 @@ def timeline(
     order: str = "numbers",
     budget: int | None = None,
     signals: Mapping[str, UserSignal] | None = None,
+    failure: FailureSource = None,
     **options: Unpack[TrialOptions],
 ) -> TimelineResult:
     """Run each checkpoint of a training run, find the largest real drop, and explain it.
@@ -319,6 +394,7 @@ def timeline(
         order: `numbers` sorts files by the steps in their names, and `given` keeps your order.
         budget: As for `diff`.
         signals: As for `diff`.
+        failure: What counts as one, as for `evaluate`.
         **options: The environment and the seeds, as for `Trial.of`.
 
     Example:
@@ -339,22 +415,25 @@ def timeline(
     trial, ready = prepare_agents([run.policies[n] for n in sound], options)
     trial.require_interval()
     check_budget(budget, len(trial.seeds))
+    trial, criterion = users_criterion(trial, failure)
     change = None if at is None else run.change_at(at)
 
     policies, played = dict(zip(sound, ready, strict=True)), {}
     with track("Running checkpoints", len(policies)) as advance:
         for place, policy in policies.items():
             try:
-                played[place] = baseline(policy, trial, run.label(place))
+                arm = Arm(policy, name=run.label(place))
+                [played[place]] = play([arm], trial, f"Running {policy.info.name}")
             except InputError as error:
                 faults[place] = error
             advance(1)
     if not played:
         raise faults[0]
     readout, places = trial.judged_on, list(played)
-    scores = [played[place][readout] for place in places]
-    cells, episodes = _tables(run, played, faults, trial)
-    if at is None and (drop := largest_drop(np.array(scores), trial.direction())):
+    scores = {place: own.readouts[readout] for place, own in played.items()}
+    criterion = criterion or criterion_for(trial, list(played.values()))
+    cells, episodes = _tables(run, played, faults, trial, criterion)
+    if at is None and (drop := largest_drop(np.array([*scores.values()]), trial.direction())):
         change = places[drop[0]], places[drop[1]]
 
     said, explanation = [_unscored(run, faults)] if faults else [], None
@@ -363,24 +442,26 @@ def timeline(
         pair = Pair.of(policies[change[0]], policies[change[1]], (before, after))
         # The seeds that picked the drop would make it look larger than it is.
         fresh = trial.on(islice(seeds_from(max(trial.seeds) + 1, trial.seeds), len(trial.seeds)))
-        explanation = diff_pair(
-            pair, replace(fresh, readout=readout), DiffPlan(budget, signals or {}, one_run=True)
-        )
+        plan = DiffPlan(budget, signals or {}, one_run=True, criterion=criterion)
+        explanation = diff_pair(pair, replace(fresh, readout=readout), plan)
         asked = f"The change that was asked for is from {before} to {after}."
         said.append(_change(cells["mean"], change, explanation, trial) if at is None else asked)
         replays = explanation.replays
     else:
         ends = sorted({places[0], places[-1]})
         both, names = [policies[n] for n in ends], [run.names[n] for n in ends]
-        players = each_alone(both, names, trial.seeds, [played[n][readout] for n in ends])
+        players = each_alone(both, names, trial.seeds, [scores[n] for n in ends])
         replays = typical_replays(trial, players)
         if change:
             said.append("The change that was asked for cannot be run, since one side has no score.")
         elif len(places) > 1:
-            said.append(_no_change(scores, trial))
+            said.append(_no_change([*scores.values()], trial))
     if faults and len(said) > 1 and at is None:
         said[1] = f"Among the other {len(places)}, {said[1][0].lower()}{said[1][1:]}"
     described = describe_run(ready, trial, run.notes, at=at)
-    return TimelineResult(
-        described, readout, " ".join(said), cells, episodes, change, explanation, replays
+    result = TimelineResult(
+        described, readout, " ".join(said), cells, episodes, change, explanation, replays, criterion
     )
+    if change and explanation and _holds(cells["mean"], change, explanation):
+        return _aftermath(result, run, scores, trial)
+    return result

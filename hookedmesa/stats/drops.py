@@ -1,14 +1,16 @@
-"""The largest real drop in a series of checkpoints."""
+"""The drops in a series of checkpoints, and whether it recovers from one."""
 
 from itertools import combinations, pairwise
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from hookedmesa.stats.ratios import ALPHA, differs
 
 # A drop between neighbours that is under this part of the whole fall is a slope's step.
 SMALLEST_PART = 0.25
+# As parts of a drop: another that is nearly as large, and how much of it a recovery regains.
+NEARLY_AS_LARGE, REGAINED = 0.7, 0.9
 
 
 def largest_drop(
@@ -36,3 +38,36 @@ def largest_drop(
     if sudden and (not whole or size(sudden) >= SMALLEST_PART * size(whole)):
         return sudden
     return whole
+
+
+def like_drops(
+    scores: Float[np.ndarray, "checkpoint seed"], drop: tuple[int, int], direction: int | None = 1
+) -> list[tuple[int, int]]:
+    """Other real drops between neighbours that are nearly as large, or within noise of it."""
+
+    def falls(before: int, after: int) -> Float[np.ndarray, " seed"]:
+        apart = scores[before] - scores[after]
+        return np.asarray(apart * (direction or np.sign(apart.mean())))
+
+    named, found = falls(*drop), []
+    for before, after in pairwise(range(len(scores))):
+        own = falls(before, after)
+        is_real = own.mean() > 0 and differs(
+            scores[before], scores[after], ALPHA / (len(scores) - 1)
+        )
+        is_like = own.mean() >= NEARLY_AS_LARGE * named.mean() or not differs(named, own)
+        if is_real and is_like and not drop[0] <= before < drop[1]:
+            found.append((before, after))
+    return sorted(found, key=lambda pair: -falls(*pair).mean())
+
+
+def recovered(
+    scores: Float[np.ndarray, "checkpoint seed"], drop: tuple[int, int]
+) -> Bool[np.ndarray, " checkpoint"]:
+    """Whether each checkpoint comes after the drop, and is back at the level before it: it has
+    regained nearly all, or else most, and the rest is within noise."""
+    before, after = scores[list(drop)]
+    regained = (scores.mean(axis=1) - after.mean()) / (before.mean() - after.mean())
+    is_close = np.array([not differs(before, own) for own in scores])
+    is_back = (regained >= REGAINED) | ((regained >= NEARLY_AS_LARGE) & is_close)
+    return np.asarray(is_back & (np.arange(len(scores)) > drop[1]))

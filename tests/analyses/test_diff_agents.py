@@ -127,7 +127,7 @@ def test_the_suggested_trace_corrupts_the_channel_that_was_found(shapes, named):
     names = list("uvwxyz"[: sum(map(np.prod, shapes.values()))]) if named else None
     where = {"env": task(Shaped), "channel_names": names}
     result = diff(tuple(pair), seeds=16, budget=900, **where)
-    [suggestion] = result.suggestions()
+    suggestion = result.suggestions()[0]
     corrupt = suggestion.options[1].split(",")
     traced = trace(pair[suggestion.policies[0]], corrupt, method="zero", seeds=16, **where)
     clean, corrupted, *_ = (np.mean([*each.scores.values()]) for each in traced.replays[0].agents)

@@ -51,7 +51,7 @@ def twins():
             ["report", "patch"],
             marks=pytest.mark.slow,
         ),
-        ("eval small-reward --seeds 3", "small-reward has a mean", ["ablate"]),
+        ("eval small-reward --seeds 3", "small-reward has a mean", ["failures", "ablate"]),
         ("ablate small-reward --top 12 --seeds 6", "Holding unit", ["report", "ablate"]),
         (
             "features small-reward --steps 5 --seeds 4 --size 8 --active 2",

@@ -7,12 +7,13 @@ from itertools import count, islice
 
 import numpy as np
 
+from hookedmesa.analyses.diff.course import Played
 from hookedmesa.analyses.diff.hybrids import Both, Budget, Hybrids
 from hookedmesa.analyses.diff.visits import Survey, Visits
+from hookedmesa.analyses.failures.criteria import Criterion
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.signals import Signals, UserSignal
 from hookedmesa.envs.record import Readouts, join_readouts
-from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import DEFAULT_SEEDS, FIRST_FIT_SEED, MAX_SEED, Trial
 from hookedmesa.errors import InputError, option
 from hookedmesa.interventions.intervention import Agent, weights_in
@@ -41,12 +42,16 @@ class DiffPlan:
     Attributes:
         only_weights: Whether to search no other kind of finding.
         one_run: Whether the two are known to be of one lineage, however unlike their weights.
+        criterion: What counts as a failure, if that is settled already.
+        prepaid: Whether the two policies' episodes on the trial's seeds are outside the budget.
     """
 
     budget: int | None = None
     signals: Mapping[str, UserSignal] = field(default_factory=dict)
     only_weights: bool = False
     one_run: bool = False
+    criterion: Criterion | None = None
+    prepaid: bool = False
 
 
 def check_budget(asked: int | None, seeds: int) -> None:
@@ -82,6 +87,7 @@ class Comparison:
         better: The better policy's place in the pair. What follows has that policy first.
         readouts: The judged readout on every seed that settled the gap, the search's included.
         steps: The lengths of those episodes.
+        played: Each policy's runs of them, in that order.
     """
 
     def __init__(
@@ -91,13 +97,13 @@ class Comparison:
         plan: DiffPlan,
         surveys: Sequence[Survey],
         budget: Budget,
-        known: Sequence[Readouts] | None,
     ) -> None:
         self._sides, self._trial, self._surveys, self.budget = pair.sides, trial, surveys, budget
         self.searched, self.seeds = _search_seeds(trial, plan), trial.seeds
         further = seeds_from(max(trial.seeds) + 1, {*self.searched, *trial.seeds})
         self.fresh = [*trial.seeds, *islice(further, budget.total // 2)]
-        self._own = list(known or self._run(self.seeds))
+        self._runs: tuple[list[Played], list[Played]] = [], []
+        self._own = self._run(self.seeds, plan.prepaid)
         gaps = {name: float(np.subtract(*self._pooled(name)).mean()) for name in trial.env.judged}
         readout = trial.readout or trial.env.judging.readout_for(gaps)
         self._settle_gap(readout)
@@ -107,6 +113,7 @@ class Comparison:
         first, second = self._order = [self.better, 1 - self.better]
         self.names = pair.names[first], pair.names[second]
         self.readouts, self.steps = (self._pooled(name)[self._order] for name in (readout, "steps"))
+        self.played = [[*self._runs[side], surveys[side].played] for side in self._order]
         self.gaps: Sample = sign * (self.readouts[0] - self.readouts[1])
         self.gap = mean_estimate(self.gaps, GAP_ALPHA)
         self.is_real = differs(self.readouts[0], self.readouts[1], GAP_ALPHA)
@@ -116,9 +123,12 @@ class Comparison:
         visits = Visits(surveys[first], surveys[second], signals)
         self.hybrids = Hybrids(sides, replace(trial, readout=readout), sign, visits, budget)
 
-    def _run(self, seeds: list[int]) -> list[Readouts]:
-        found = [baseline(side, self._trial.on(seeds)) for side in self._sides]
-        self.budget.spend(np.array([each["steps"] for each in found]))
+    def _run(self, seeds: list[int], prepaid: bool = False) -> list[Readouts]:
+        for side, runs in zip(self._sides, self._runs, strict=True):
+            runs.append(Played.of(side, self._trial.on(seeds)))
+        found = [runs[-1].endings.readouts for runs in self._runs]
+        if not prepaid:
+            self.budget.spend(np.array([each["steps"] for each in found]))
         return found
 
     def _extend(self, count: int) -> None:
@@ -156,10 +166,8 @@ def _search_seeds(trial: Trial, plan: DiffPlan) -> list[int]:
 
 
 @contextmanager
-def comparing(
-    pair: Pair[Agent], trial: Trial, plan: DiffPlan, known: Sequence[Readouts] | None = None
-) -> Iterator[Comparison]:
-    """Within the block, a progress bar follows the budget. `known` are readouts on the trial."""
+def comparing(pair: Pair[Agent], trial: Trial, plan: DiffPlan) -> Iterator[Comparison]:
+    """Within the block, a progress bar follows the budget."""
     surveys = [Survey(pair.sides, side, trial.on(_search_seeds(trial, plan))) for side in (0, 1)]
     steps = np.array([each.totals["steps"] for each in surveys])
     apart = surveys[0].totals[trial.judged_on] - surveys[1].totals[trial.judged_on]
@@ -167,4 +175,4 @@ def comparing(
     with track(f"Explaining the gap, in up to {total:,} episodes", total) as advance:
         budget = Budget(total, advance)
         budget.spend(steps)
-        yield Comparison(pair, trial, plan, surveys, budget, known)
+        yield Comparison(pair, trial, plan, surveys, budget)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, cast
@@ -37,7 +37,7 @@ Kind = Literal["region", "time", "action", "input", "weights"]
 _CONTROLS = ("control_rescue", "control_break")
 _PLAIN = ("kind", "sentence", "confirmed", "condition", "seeds")
 _ANSWER = ("call", "sentence", "names", "readout", "better", "means")
-_DESCRIBED = ("description", "direction", "gap_seeds", "not_searched")
+_DESCRIBED = ("description", "direction", "gap_seeds", "not_searched", "how")
 
 
 def _stored_estimate(stored: Any, name: str) -> Estimate:
@@ -59,7 +59,8 @@ class Finding:
         scores: `rescue`, `break`, `share`, `control`, `control_rescue`, `control_break`, and the
             `margin` over the control. An `input` finding has `better_loss`, `worse_loss` and their
             `difference`, in the readout's units.
-        where: The condition for programs: `rule`, `steps`, `actions`, `channels` or `layers`.
+        where: The condition for programs: `rule`, `steps`, `actions`, `channels` or `layers`. A
+            confirmed hand-over also has the worse policy's `behaviour` there, and `rivals`.
     """
 
     kind: Kind
@@ -161,12 +162,10 @@ def _further_findings(found: Sequence[Finding], answer: str) -> list[Block]:
 
 
 def _described(lines: Sequence[str]) -> list[Block]:
-    """In view stay a doubt about the findings, and the terms of the reward that differ."""
+    """A doubt about the findings stays in view."""
     doubts = [line for line in lines if line.startswith("Every seed gives the same gap")]
-    terms = [line for line in lines if line.startswith("Reward terms")]
-    rest = [Block("text", line) for line in lines if line not in doubts + terms]
+    rest = [Block("text", line) for line in lines if line not in doubts]
     return [
-        *(Block("text", line) for line in terms),
         *(Block("note", line) for line in doubts),
         *as_detail([Block("heading", "Description, not tested"), *rest] if rest else []),
     ]
@@ -202,6 +201,8 @@ class DiffResult(Result):
         gap_seeds: How many seeds the means and the gap are from.
         not_searched: The signals and actions that the search did not try.
         failed: The tests in which the simulator failed. None of those episodes counts in favour.
+        how: With the better policy first: the `failure_rates`, the gap's two parts `failing` and
+            `alive`, the `modes` of failing, and the `traits` that differ.
         hybrids: By each finding's place, and by direction.
     """
 
@@ -221,6 +222,7 @@ class DiffResult(Result):
     not_searched: Sequence[str] = ()
     failed: Sequence[Failure] = ()
     spent: Spent = field(default_factory=Spent)
+    how: Mapping[str, Any] | None = None
     pictures: Figures = field(default_factory=dict)
     hybrids: "Mapping[int, Mapping[str, Intervened]]" = field(default_factory=dict)
     replays: Sequence[Replayable] = ()
@@ -269,10 +271,23 @@ class DiffResult(Result):
             list(map(str, stored.get("not_searched", ()))),
             [Failure(str(each["test"]), int(each["seed"])) for each in stored.get("failed", ())],
             Spent(*(int(stored[name]) for name in Spent._fields)),
+            stored.get("how") and dict(stored["how"]),
         )
 
-    def lead(self) -> Block:
-        return Block("lead", self.sentence, terms=meanings(self.readout))
+    def answer(self) -> list[Block]:
+        """The sentence. Where it says how the worse policy loses, that is a paragraph to itself."""
+        how = str((self.how or {}).get("sentence") or self.sentence)
+        where = self.sentence.removeprefix(how).strip()
+        lead = Block("lead", how, terms=meanings(self.readout))
+        return [lead, Block("text", where)] if where else [lead]
+
+    def _more_of_how(self) -> Iterator[Block]:
+        how = self.how or {}
+        if (habits := str(how.get("habits", ""))) not in self.sentence:
+            is_telling = any(each["kind"] in ("reward", "speed") for each in how["traits"])
+            yield Block("text", habits, detail=not is_telling)
+        if how.get("failure"):
+            yield Block("text", str(how["failure"]["meaning"]), detail=not how["modes"])
 
     @property
     def _ahead(self) -> int:
@@ -280,10 +295,10 @@ class DiffResult(Result):
         return int(self.means[1] > self.means[0]) if self.better is None else self.better
 
     def evidence(self) -> list[Block]:
-        """What follows the lead."""
+        """What follows the answer."""
         better, worse = self.names[self._ahead], self.names[1 - self._ahead]
         blocks = _tables(self.found, better, worse, "falls by" if self.better is None else "loses")
-        blocks += _further_findings(self.found, self.sentence)
+        blocks += [*_further_findings(self.found, self.sentence), *self._more_of_how()]
         if self.failed:
             tests = listing([f"{test} (seed {seed})" for test, seed in self.failed], 3)
             rule = "Such a candidate is set aside, and such an episode of a control is a tie."
@@ -303,9 +318,20 @@ class DiffResult(Result):
         return blocks
 
     def describe(self) -> list[Block]:
-        return [self.lead(), *self.evidence(), *provenance(self.run, self.names)]
+        return [*self.answer(), *self.evidence(), *provenance(self.run, self.names)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        return [*self._tracing(), *self.repairs()]
+
+    def repairs(self) -> list[Suggestion]:
+        """If some hand-over rescues the worse policy, and that is a network."""
+        rescues = any(each.confirmed and each.kind != "input" for each in self.found)
+        if self.better is None or not (rescues and self.run.policies[1 - self.better].fingerprint):
+            return []
+        purpose = f"To mend {self.names[1 - self.better]} with {self.names[self.better]}'s help"
+        return [Suggestion(purpose, "repair", (1 - self.better, self.better))]
+
+    def _tracing(self) -> list[Suggestion]:
         """For the first input on which one policy is confirmed to rely more."""
         for finding in (each for each in self.found if each.kind == "input" and each.confirmed):
             losses = [finding.scores[name].value for name in ("better_loss", "worse_loss")]

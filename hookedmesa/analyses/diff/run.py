@@ -11,6 +11,7 @@ import numpy as np
 from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, check_budget, comparing
 from hookedmesa.analyses.diff.confirm import CARRIES, RUNS, confirm, telling_score
+from hookedmesa.analyses.diff.how import How
 from hookedmesa.analyses.diff.hybrids import Inputs, swappable_layers
 from hookedmesa.analyses.diff.pictures import (
     plot_disagreement,
@@ -24,11 +25,11 @@ from hookedmesa.analyses.diff.proposals import Proposer
 from hookedmesa.analyses.diff.result import DiffResult, Finding, Spent
 from hookedmesa.analyses.diff.search import Search, hand_over_merit
 from hookedmesa.analyses.diff.visits import Survey, Visits, disagreement
-from hookedmesa.analyses.diff.wording import Wording, description, last_takeover, likeness
+from hookedmesa.analyses.diff.wording import Wording, description, joined, last_takeover, likeness
+from hookedmesa.analyses.failures.criteria import FailureSource, users_criterion
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.analyses.rules import Rule
 from hookedmesa.analyses.signals import Signals, UserSignal
-from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.interventions.intervention import Agent
@@ -47,13 +48,13 @@ NOT_BEHAVIOUR = (
 
 
 def _gap_alone(pair: Pair[Agent], compared: Comparison) -> DiffResult:
-    """The result before any search. The run is described last, with what every episode showed."""
+    """The result before any search. Its sentence and its run are filled in last."""
     words, better = Wording.of(compared), compared.better
     means = compared.readouts.mean(axis=1).tolist()
     return DiffResult(
         Run(),
         "no-gap",
-        words.gap(compared),
+        "",
         pair.names,
         words.readout,
         better if words.direction else None,
@@ -89,7 +90,8 @@ def _with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> 
     search = Search(hybrids, compared.searched, int(portion * hybrids.budget.left))
     nominees = search.nominees(swappable_layers(hybrids.sides, plan.one_run), plan.only_weights)
     scored = confirm(compared, nominees, hybrids.budget.left)
-    ranked = [(words.finding(each), each) for each in scored if each.failed_on is None]
+    finished = [each for each in scored if each.failed_on is None]
+    ranked = [(words.explained(each, search, finished), each) for each in finished]
     rivals = [finding for finding, _ in ranked]
     ranked.sort(key=lambda both: _standing(both[0], rivals), reverse=True)
     found = [finding for finding, _ in ranked]
@@ -113,7 +115,7 @@ def _with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> 
     return replace(
         result,
         call=call,
-        sentence=f"{result.sentence} {answer}",
+        sentence=answer,
         found=found,
         description=[*result.description, *last_takeover(search, words)],
         not_searched=[] if plan.only_weights else search.untried(),
@@ -177,16 +179,20 @@ def _compare_actions(
     )
 
 
-def diff_pair(
-    pair: Pair[Agent], trial: Trial, plan: DiffPlan, known: Sequence[Readouts] | None = None
-) -> DiffResult:
-    """For a pair and a trial from `prepare_pair`. `known` are its readouts on those seeds."""
+def diff_pair(pair: Pair[Agent], trial: Trial, plan: DiffPlan) -> DiffResult:
+    """For a pair and a trial from `prepare_pair`."""
     if isinstance(trial.env, RecordedObservations):
         return _compare_actions(pair, trial, plan.signals)
-    with comparing(pair, trial, plan, known) as compared:
-        result = _gap_alone(pair, compared)
+    with comparing(pair, trial, plan) as compared:
+        how, result = How(compared, plan.criterion), _gap_alone(pair, compared)
+        opening = Wording.of(compared).gap(compared, how)
         if compared.is_real:
             result = _with_findings(result, compared, plan)
+    # Where no place holds the gap, as between two gaits, how they differ is the answer.
+    habits = "" if result.call == "localized" else how.habits()
+    opening = joined([opening, habits])
+    told = how.to_json() | {"sentence": opening if how.modes or habits else None}
+    result = replace(result, sentence=joined([opening, result.sentence]), how=told)
     budget, first = compared.budget, compared.searched[0]
     run = describe_run(pair.sides, trial, budget=budget.total, search_seed_start=first)
     return replace(result, run=run, spent=Spent(budget.spent, budget.total, budget.steps))
@@ -197,9 +203,10 @@ def diff(
     *,
     budget: int | None = None,
     signals: Mapping[str, UserSignal] | None = None,
+    failure: FailureSource = None,
     **options: Unpack[TrialOptions],
 ) -> DiffResult:
-    """Find where one policy loses to another, by letting each act for the other.
+    """Find how and where one policy loses to another, by letting each act for the other.
 
     The two may be anything that `evaluate` takes, and need only fit the same environment.
     Candidates are searched on one set of seeds, and the best few are scored on another.
@@ -210,6 +217,7 @@ def diff(
             large networks and clear gaps.
         signals: More numbers to put thresholds on, by name. Each is a function of the `Step` that
             gives one for each row.
+        failure: What counts as one, as for `evaluate`.
         **options: The environment, and the first seeds to score on, as for `Trial.of`.
 
     Example:
@@ -218,4 +226,5 @@ def diff(
     """
     trial, ready = prepare_pair(load_pair(pair), options, needs_sites=False)
     check_budget(budget, len(trial.seeds))
-    return diff_pair(ready, trial, DiffPlan(budget, signals or {}))
+    trial, criterion = users_criterion(trial, failure)
+    return diff_pair(ready, trial, DiffPlan(budget, signals or {}, criterion=criterion))

@@ -55,6 +55,8 @@ REFINEMENTS = (
 )
 # The t statistic from which a rule is widened, and the further episodes that this may take.
 CLEAR, WIDENING_PORTION = 2, 0.15
+# Two rules are about as good within this much merit, or if they fit each other this well.
+ABOUT_AS_GOOD, NEARLY_THE_SAME = 0.1, 0.8
 
 
 def _capped(score: float) -> float:
@@ -395,6 +397,27 @@ class Search:
         rest = [each for each in others[1:] if self.merit(each) >= least or type(each) is Layers]
         rest.sort(key=lambda each: type(each) is not Layers)
         return [*others[:1], *rest[:1], *inputs, *rest[1:]]
+
+    def rivals(self, named: Rule) -> list[Rule]:
+        """Regions on other signals that the search could not tell from it: they did about as well
+        on as many seeds as a finalist gets, or they hold on nearly the same states."""
+        taken, ranking = {*named.columns, self.proposer.time}, self.ranking
+        raced = [
+            each
+            for each in self.race.scores
+            if isinstance(each, Rule)
+            and ranking.depth(each) >= min(self.race.more, ranking.depth(named))
+            and self.merit(each) >= max(self.merit(named) - ABOUT_AS_GOOD, WORTH_SCORING)
+        ]
+        inside = named.holds(self.proposer.table).astype(float)
+        splits = self.proposer.splits(inside, self.proposer.varied)
+        alike = [Rule.of(split.clause) for split in splits if split.fit >= NEARLY_THE_SAME]
+        found = []
+        for rule in (*alike, *sorted(raced, key=self.merit, reverse=True)):
+            if not rule.columns & taken:
+                found.append(rule)
+                taken |= rule.columns
+        return found
 
     def untried(self) -> list[str]:
         """The signals that vary and got no threshold, and the actions never handed over alone."""

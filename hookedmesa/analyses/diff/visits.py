@@ -3,12 +3,10 @@
 import numpy as np
 import torch
 from jaxtyping import Float, Shaped
-from torch import Tensor
 
-from hookedmesa.analyses.signals import Signals, Table, info_values, is_reward_term
-from hookedmesa.envs.protocol import Batch
+from hookedmesa.analyses.diff.course import Played
+from hookedmesa.analyses.signals import Signals, Table
 from hookedmesa.episodes.runner import Move
-from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.episodes.watchers import StepSample
 from hookedmesa.interventions.intervention import Agent
@@ -21,27 +19,19 @@ MOST_ROWS, MOST_BYTES, _THINNING_STREAM = 8192, 2**27, 4
 
 
 class Survey(StepSample):
-    """Runs one policy, and keeps an even share of its steps, with the other's actions there.
-
-    Its `sums` are each episode's, of the `info` values that are named like parts of a reward.
-    """
+    """Runs one policy, and keeps an even share of its steps, with the other's actions there."""
 
     keeps_infos = True
 
     def __init__(self, sides: Sides, driver: int, trial: Trial) -> None:
         super().__init__(MOST_BYTES, MOST_ROWS, stream=_THINNING_STREAM)
-        self.followers, label = [sides[1 - driver]], f"Running {sides[driver].info.name}"
-        [self.totals] = sweep(sides[driver], [[]], trial, watchers=[self], label=label)
+        self.followers = [sides[1 - driver]]
+        self.played = Played.of(sides[driver], trial, [self])
+        self.totals = self.played.endings.readouts
         self.steps = [entry.step for entry in self.entries]
 
     def read(self, step: Step, move: Move) -> Tree:
         return [move.action, move.followers[0].action]
-
-    def after(self, step: Step, reward: Float[Tensor, " row"], batch: Batch) -> None:
-        infos = batch.infos() or ()
-        # A term may be given only when it is paid.
-        for key in filter(is_reward_term, dict.fromkeys(key for info in infos for key in info)):
-            self.add(str(key), step.places.numpy(force=True), info_values(infos, key))
 
 
 def disagreement(

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,20 +11,23 @@ from jaxtyping import Shaped
 
 from hookedmesa.analyses.diff.comparison import Comparison
 from hookedmesa.analyses.diff.confirm import CARRIES, SMALLEST_EFFECT, Scored
+from hookedmesa.analyses.diff.how import How
 from hookedmesa.analyses.diff.hybrids import Candidate, Choices, Inputs, Layers, Parts
 from hookedmesa.analyses.diff.result import Call, Failure, Finding, Kind
 from hookedmesa.analyses.diff.search import Search
+from hookedmesa.analyses.diff.traits import acts_otherwise
 from hookedmesa.analyses.diff.visits import Visits, disagreement
 from hookedmesa.analyses.rules import Rule
 from hookedmesa.analyses.search import first_failure
+from hookedmesa.envs.actions import action_names
 from hookedmesa.errors import option
 from hookedmesa.reports.document import amounts, listing, percent
-from hookedmesa.stats.ratios import ALPHA, Estimate, Sample, differs, ratio_estimate, t_statistic
+from hookedmesa.stats.ratios import Estimate, Sample, ratio_estimate, t_statistic
 
 MORE_TO_LOSE = "had_more_to_lose"
 # In units of the actions' spread.
 NEARLY_ALIKE = 0.05
-MOST_TERMS = 4
+MOST_RIVALS = 2
 
 
 class Phrase(NamedTuple):
@@ -54,7 +57,14 @@ class Wording:
         trial, visits = compared.hybrids.trial, compared.hybrids.visits
         return cls(*compared.names, trial.judged_on, trial.direction(), visits, trial.env.max_steps)
 
-    def gap(self, compared: Comparison) -> str:
+    def gap(self, compared: Comparison, how: How) -> str:
+        """With what failing has to do with it."""
+        said = self._means(compared)
+        if how.is_by_failing and self.direction:
+            return joined([f"{said.removesuffix('.')}, because {how.failures()}", how.split()])
+        return joined([said, how.failures(), how.split()])
+
+    def _means(self, compared: Comparison) -> str:
         ahead, behind = amounts(*compared.readouts.mean(axis=1).tolist())
         seeds = f"over {len(compared.gaps):,} seeds"
         if not compared.is_real:
@@ -173,6 +183,39 @@ class Wording:
             kind, sentence, scored.confirmed, condition, len(scored.seeds), scores, where
         )
 
+    def _behaviour(self, candidate: Candidate, names: Sequence[str]) -> str:
+        """What the worse policy does where it is handed over."""
+        actions, opening = self.visits.actions, "There"
+        match candidate:
+            case Rule():
+                actions = actions[:, candidate.holds(self.visits.table)]
+            case Parts(chosen):
+                is_chosen = np.isin(range(actions.shape[2]), chosen)
+                actions, opening = actions * is_chosen, "In the same states"
+            case Layers():
+                actions, opening = actions[:, self.visits.drivers == 1], "In its own episodes"
+            case _:
+                return ""
+        deed = acts_otherwise(actions, self.visits.discrete, names, self.better)
+        return f"{opening}, {self.worse} {deed}." if deed else ""
+
+    def explained(self, scored: Scored, search: Search, others: Sequence[Scored]) -> Finding:
+        """If it is confirmed, with what the worse policy does there, and any rival rules."""
+        finding, candidate = self.finding(scored), scored.candidate
+        if not scored.confirmed or isinstance(candidate, Inputs):
+            return finding
+        behaviour = self._behaviour(candidate, action_names(search.hybrids.trial.env))
+        rules = search.rivals(candidate) if isinstance(candidate, Rule) else []
+        # Fresh seeds have the last word on those that they were spent on.
+        weaker = [e.candidate for e in others if not e.confirmed or e.is_answer < scored.is_answer]
+        rivals = [self.phrase(rule) for rule in rules if rule not in weaker]
+        said = [finding.sentence, behaviour]
+        if conditions := [each.condition for each in rivals[:MOST_RIVALS]]:
+            other = "other rules" if conditions[1:] else "another rule"
+            said.append(f"In the search, {other} did about as well: {'; '.join(conditions)}.")
+        more = {"behaviour": behaviour or None, "rivals": [dict(each.where) for each in rivals]}
+        return replace(finding, sentence=joined(said), where={**finding.where, **more})
+
     def failures(self, search: Search, scored: Sequence[Scored]) -> list[Failure]:
         def test(candidate: Candidate) -> str:
             deed = "scrambling" if isinstance(candidate, Inputs) else "handing over"
@@ -215,8 +258,12 @@ class Wording:
         )
         if first.carries >= CARRIES:
             return "localized", first.sentence + swaps
-        left = f" That leaves about {percent(1 - first.carries)} of the gap."
+        left = f" About {percent(1 - first.carries)} of the gap is left unplaced."
         return "partial", first.sentence + left + swaps
+
+
+def joined(sentences: Sequence[str]) -> str:
+    return " ".join(filter(None, sentences))
 
 
 def likeness(actions: Shaped[np.ndarray, "2 row part"], discrete: bool) -> str:
@@ -249,28 +296,9 @@ def _endings(compared: Comparison) -> Iterator[str]:
         yield f"{name} ends {part} of its episodes before the limit of {limit:,}{when}."
 
 
-def _reward_terms(compared: Comparison) -> Iterator[str]:
-    surveys, count = compared.hybrids.visits.surveys, len(compared.searched)
-    both = {
-        key: [s.total(key, count) for s in surveys] for key in surveys[0].sums | surveys[1].sums
-    }
-    means = {
-        key: (float(a.mean()), float(b.mean()))
-        for key, (a, b) in both.items()
-        if np.isfinite([a, b]).all() and differs(a, b, ALPHA / len(both))
-    }
-    largest = sorted(means, key=lambda key: -abs(means[key][0] - means[key][1]))
-    if terms := [f"{key} {' against '.join(amounts(*means[key]))}" for key in largest]:
-        names = " against ".join(compared.names)
-        yield (
-            f"Reward terms in info that differ, {names}, per episode on the search's {count} "
-            f"seeds: {listing(terms, MOST_TERMS)}."
-        )
-
-
 def description(compared: Comparison) -> list[str]:
     """What the two policies do by themselves. None of it tests a cause."""
-    lines = [*_endings(compared), *_reward_terms(compared)]
+    lines = list(_endings(compared))
     if compared.is_real and compared.hybrids.trial.env.repeats:
         return [_concentration(compared.gaps), *lines]
     return lines

@@ -373,11 +373,10 @@ def with_explanation(found: Found, pair: Pair, trial: Trial, plan: DiffPlan | No
     """Run `diff` if the audit names no layer, and otherwise swap weights where that can be done."""
     if plan is None or found.audited is None or found.measured is None:
         return found
-    trial = replace(trial, readout=found.rules.readout)
-    known = found.measured.first, found.measured.second
+    trial, plan = replace(trial, readout=found.rules.readout), replace(plan, prepaid=True)
     if found.audited.locus is None:
-        explanation = diff_pair(pair, trial, plan, known)
+        explanation = diff_pair(pair, trial, plan)
         return replace(found, explanation=explanation, replays=explanation.replays)
     if isinstance(trial.env, RecordedObservations) or not swappable_layers(pair.sides):
         return found
-    return replace(found, weights=diff_pair(pair, trial, replace(plan, only_weights=True), known))
+    return replace(found, weights=diff_pair(pair, trial, replace(plan, only_weights=True)))

@@ -128,7 +128,7 @@ def answer(found: PatchFindings) -> list[Block]:
     # Two answers of "no gap" say the same, unless one adds a readout to try.
     is_echo = explanation.call == call.verdict.call and not found.other_readouts
     why = Block("text", said, detail=is_echo)
-    return [explanation.lead(), *evidence, *layers, why, *as_detail(compared)]
+    return [*explanation.answer(), *evidence, *layers, why, *as_detail(compared)]
 
 
 def in_short(verdict: Any) -> str:

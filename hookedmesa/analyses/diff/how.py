@@ -1,0 +1,159 @@
+"""How the worse policy loses, before where: by failing, or by earning less while alive."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy import special
+
+from hookedmesa.analyses.diff.comparison import Comparison
+from hookedmesa.analyses.diff.course import EARNED, is_speed
+from hookedmesa.analyses.diff.traits import traits_in_words, traits_of
+from hookedmesa.analyses.failures.criteria import Criterion, criterion_for
+from hookedmesa.analyses.failures.modes import Modes
+from hookedmesa.analyses.rates import failure_columns, share_of
+from hookedmesa.episodes.endings import Endings
+from hookedmesa.reports.document import amounts, share_with_interval
+from hookedmesa.stats.ratios import ALPHA, Sample, mean_estimate, ratio_estimate
+
+# Fewer seeds on which neither policy fails cannot stand for the others.
+FEWEST_SOUND = 5
+
+
+def gaps_where_sound(gaps: Sample, sound: Bool[np.ndarray, " episode"]) -> Sample:
+    """A value for each seed. Their mean is the mean gap on the `sound` seeds, and their spread
+    gives its error."""
+    if sound.sum() < FEWEST_SOUND:
+        return np.where(sound, gaps, 0.0)
+    mean = gaps[sound].mean()
+    return np.asarray(np.where(sound, mean + (gaps - mean) / sound.mean(), mean))
+
+
+def _rates_differ(failed: Bool[np.ndarray, "2 episode"]) -> bool:
+    """By McNemar's exact test."""
+    alone = (failed & ~failed[::-1]).sum(axis=1)
+    return bool(alone.any() and 2 * special.bdtr(alone.min(), int(alone.sum()), 0.5) < ALPHA)
+
+
+class How:
+    """From the episodes that settled the gap. Whatever comes in twos has the better policy first.
+
+    Attributes:
+        subject: The policy that fails more often, or else the worse.
+        modes: Its ways of failing.
+    """
+
+    def __init__(self, compared: Comparison, criterion: Criterion | None) -> None:
+        self._compared, self._trial = compared, compared.hybrids.trial
+        endings = [Endings.joined([each.endings for each in own]) for own in compared.played]
+        self.criterion = criterion = criterion or criterion_for(self._trial, endings)
+        self.failed = np.zeros(compared.steps.shape, bool)
+        if criterion:
+            self.failed = np.array([criterion.failed(own) for own in endings])
+        self.subject = side = int(self.failed[1].sum() >= self.failed[0].sum())
+        self.modes: Modes | None = None
+        if criterion and self.failed.any():
+            agent, seen = compared.hybrids.sides[side], compared.hybrids.visits.surveys[side].steps
+            self.modes = Modes.sampled(agent, self._trial, endings[side], criterion, seen)
+
+        # A short episode is unlike a long one in many ways, so only like steps are compared.
+        steps, self._is_cut = compared.steps.astype(int), self._cuts(compared.steps)
+        shared = np.where(self._is_cut, steps - 1, steps).min(axis=0)
+        self._until: Int[np.ndarray, "2 seed"] = np.where(self._is_cut.any(axis=0), shared, steps)
+        surveyed = [own[-1] for own in compared.played]
+        until = self._until[:, -len(compared.searched) :].clip(min=1)
+        self.traits = traits_of(surveyed, until, self._trial.env)
+        self._travels = any(is_speed(entry.name) for entry in surveyed[0].course.entries)
+
+    def _cuts(self, steps: Float[np.ndarray, "2 seed"]) -> Bool[np.ndarray, "2 seed"]:
+        """The failures that ended their episodes."""
+        at_once = self.criterion is not None and self.criterion.at_once
+        is_shorter = steps[self.failed].max(initial=0) < steps[~self.failed].min(initial=np.inf)
+        return self.failed & bool(at_once or (is_shorter and not self.failed.all()))
+
+    @cached_property
+    def alive(self) -> Sample:
+        """The part of each seed's gap that is not from failing.
+
+        Where an episode lasts its full length unless it fails, that is the gap in what is earned
+        before either policy fails. Elsewhere a failure forfeits more than its remaining steps, and
+        it is the gap on the seeds on which neither fails.
+        """
+        compared, sound = self._compared, ~(self.failed[0] | self.failed[1])
+        survives = (compared.steps[~self._is_cut] == compared.steps.max()).all()
+        if not (survives and self._is_cut.any() and self._trial.judged_on == "return"):
+            return gaps_where_sound(compared.gaps, sound)
+        earned = []
+        for own, until in zip(compared.played, self._until, strict=True):
+            rewards = [series for each in own for series in each.series(EARNED)]
+            earned.append([row[:end].sum() for row, end in zip(rewards, until, strict=True)])
+        apart = compared.hybrids.sign * np.subtract(earned[0], earned[1])
+        return np.where(sound, compared.gaps, apart)
+
+    @cached_property
+    def _split(self) -> dict[str, float]:
+        gaps = self._compared.gaps
+        found = mean_estimate(gaps - self.alive).columns("failing")
+        found |= mean_estimate(self.alive).columns("alive")
+        return found | ratio_estimate(gaps - self.alive, gaps).columns("failing_share")
+
+    @property
+    def is_by_failing(self) -> bool:
+        """Whether most of a real gap is clearly from the worse policy's failing more often."""
+        fails_more = self.subject == 1 and _rates_differ(self.failed)
+        return self._compared.is_real and fails_more and self._split["failing_share_low"] > 0.5
+
+    def failures(self) -> str:
+        """Such as "B falls in 97% of episodes (A in none), always the same way: ..."."""
+        if self.criterion is None:
+            return ""
+        if self.modes is None:
+            return f"Neither {self.criterion.verb}."
+        names, side = self._compared.names, self.subject
+        own, other = share_of(self.failed[side]), share_of(self.failed[1 - side])
+        is_clear = own == other or _rates_differ(self.failed)
+        beside = f"{names[1 - side]} in {other}{'' if is_clear else ', which may be chance'}"
+        fails = f"{names[side]} {self.criterion.verb} in {own} of episodes"
+        return f"{fails} ({beside}){self.modes.how()}."
+
+    def split(self) -> str:
+        if self.modes is None:
+            return ""
+        if not self._compared.is_real:
+            alive, names = mean_estimate(self.alive), self._compared.names
+            said = f"Short of failing, {names[alive.value < 0]} is ahead by "
+            return f"{said}{amounts(abs(alive.value))[0]}." if alive.low * alive.high > 0 else ""
+        share, rest = self._split["failing_share"], "the episodes in which neither fails"
+        if (self._trial.judged_on, self._trial.direction()) == ("return", 1):
+            rest = "earning less while alive"
+        if abs(self.alive.mean()) <= 1e-9 * self._compared.gap.value:
+            return "The whole gap is from failing."
+        if share <= 0:
+            return f"The gap is not from failing, but from {rest}."
+        said = f"Failing makes {share_with_interval(self._split, 'failing_share')} of the gap"
+        if share < 1:
+            return f"{said}, and {rest} the remainder."
+        ahead = f"short of failing, {self._compared.names[1]} is ahead"
+        return f"{said}: {ahead}." if self._split["alive_high"] < 0 else f"{said}."
+
+    def habits(self) -> str:
+        when = " while both are alive" if self._is_cut.any() else ""
+        return traits_in_words(self.traits, self._compared.names, when, self._travels)
+
+    def to_json(self) -> dict[str, object]:
+        found: dict[str, object] = {"names": list(self._compared.names)}
+        found["failure"] = self.criterion and self.criterion.to_json()
+        if self.criterion:
+            found["failure_rates"] = [failure_columns(own) for own in self.failed]
+            found |= self._split | {"modes": self._modes()}
+        return found | {"traits": [each.to_json() for each in self.traits], "habits": self.habits()}
+
+    def _modes(self) -> Sequence[object]:
+        if (modes := self.modes) is None:
+            return []
+        name, count = self._compared.names[self.subject], int(modes.failed.sum())
+        return [
+            {"policy": name, "share": int(each.members.sum()) / count, "ending": modes.ending(each)}
+            for each in modes.found
+        ]
