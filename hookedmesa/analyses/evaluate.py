@@ -238,9 +238,9 @@ class Evaluations(Result):
         most, *rest = sorted(failed, key=lambda name: -failed[name].sum())
         said = f"{'None' if rest[1:] else 'Neither'} {criterion.verb}"
         if failed[most].any():
-            other = "the next most in" if rest[1:] else f"{rest[0]} in"
             said = f"{most} {criterion.verb} in {share_of(failed[most])} of episodes"
-            said += f", and {other} {share_of(failed[rest[0]])}"
+            other = f"and {rest[0]} in {share_of(failed[rest[0]])}"
+            said += ", the most of any" if rest[1:] else f", {other}"
         return f" {said}. {criterion.meaning}"
 
     def describe(self) -> list[Block]:

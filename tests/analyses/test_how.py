@@ -81,6 +81,20 @@ def test_the_gap_is_split_into_failing_and_earning_less(ending, pace, risk):
     assert (how.failures() == "Neither fails.") == (risk == 0)
 
 
+def test_where_both_always_fail_the_sooner_is_named():
+    class Late:
+        def reset(self):
+            self.steps = 0
+
+        def __call__(self, obs):
+            self.steps += 1
+            return np.array([1, 2 * (self.steps >= 7 + 3 * obs[1])])
+
+    how, _ = how_of(Late, walker(risk=2), ledge())
+    assert "B does so sooner, after 4 steps against 9" in how.failures()
+    assert how.split() == "The whole gap is from failing."
+
+
 def test_diff_opens_with_the_way_of_failing_and_older_runs_still_open():
     result = diff(Pair.of(walker(risk=0.8), walker(), ("bold", "safe")), env=ledge(), **SMALL)
     first = result.sentence.split(". ")[0]

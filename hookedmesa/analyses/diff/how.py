@@ -14,8 +14,8 @@ from hookedmesa.analyses.failures.criteria import Criterion, criterion_for
 from hookedmesa.analyses.failures.modes import Modes
 from hookedmesa.analyses.rates import failure_columns, share_of
 from hookedmesa.episodes.endings import Endings
-from hookedmesa.reports.document import amounts, share_with_interval
-from hookedmesa.stats.ratios import ALPHA, Sample, mean_estimate, ratio_estimate
+from hookedmesa.reports.document import amounts, percent, share_with_interval
+from hookedmesa.stats.ratios import ALPHA, Sample, differs, mean_estimate, ratio_estimate
 
 # Fewer seeds on which neither policy fails cannot stand for the others.
 FEWEST_SOUND = 5
@@ -40,7 +40,7 @@ class How:
     """From the episodes that settled the gap. Whatever comes in twos has the better policy first.
 
     Attributes:
-        subject: The policy that fails more often, or else the worse.
+        subject: The policy whose failures are told: the worse, unless the better fails more.
         modes: Its ways of failing.
     """
 
@@ -51,7 +51,8 @@ class How:
         self.failed = np.zeros(compared.steps.shape, bool)
         if criterion:
             self.failed = np.array([criterion.failed(own) for own in endings])
-        self.subject = side = int(self.failed[1].sum() >= self.failed[0].sum())
+        is_better = self.failed[0].sum() > self.failed[1].sum() and _rates_differ(self.failed)
+        self.subject = side = int(self.failed[1].any() and not is_better)
         self.modes: Modes | None = None
         if criterion and self.failed.any():
             agent, seen = compared.hybrids.sides[side], compared.hybrids.visits.surveys[side].steps
@@ -115,7 +116,17 @@ class How:
         is_clear = own == other or _rates_differ(self.failed)
         beside = f"{names[1 - side]} in {other}{'' if is_clear else ', which may be chance'}"
         fails = f"{names[side]} {self.criterion.verb} in {own} of episodes"
-        return f"{fails} ({beside}){self.modes.how()}."
+        return f"{fails} ({beside}){self.modes.how()}.{self._sooner()}"
+
+    def _sooner(self) -> str:
+        """Where both mostly fail, their rates say little."""
+        steps = self._compared.steps[:, self._is_cut.all(axis=0)]
+        if steps.shape[1] < self.failed.shape[1] / 2 or not differs(steps[0], steps[1]):
+            return ""
+        means = steps.mean(axis=1)
+        sooner, later = amounts(means.min().round(), means.max().round())
+        name = self._compared.names[int(means.argmin())]
+        return f" {name} does so sooner, after {sooner} steps against {later}."
 
     def split(self) -> str:
         if self.modes is None:
@@ -130,7 +141,9 @@ class How:
         if abs(self.alive.mean()) <= 1e-9 * self._compared.gap.value:
             return "The whole gap is from failing."
         if share <= 0:
-            return f"The gap is not from failing, but from {rest}."
+            most = self._split["failing_share_high"]
+            part = f"at most {percent(most)} of it" if most > 0 else "none of it"
+            return f"The gap is from {rest}: failing makes {part}."
         said = f"Failing makes {share_with_interval(self._split, 'failing_share')} of the gap"
         if share < 1:
             return f"{said}, and {rest} the remainder."
