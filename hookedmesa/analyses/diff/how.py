@@ -15,6 +15,7 @@ from hookedmesa.analyses.failures.modes import Modes
 from hookedmesa.analyses.rates import failure_columns, share_of
 from hookedmesa.episodes.endings import Endings
 from hookedmesa.reports.document import amounts, percent, share_with_interval
+from hookedmesa.stats.bootstrap import allowing_undefined
 from hookedmesa.stats.ratios import ALPHA, Sample, differs, mean_estimate, ratio_estimate
 
 # Fewer seeds on which neither policy fails cannot stand for the others.
@@ -64,7 +65,8 @@ class How:
         self._until: Int[np.ndarray, "2 seed"] = np.where(self._is_cut.any(axis=0), shared, steps)
         surveyed = [own[-1] for own in compared.played]
         until = self._until[:, -len(compared.searched) :].clip(min=1)
-        self.traits = traits_of(surveyed, until, self._trial.env)
+        with allowing_undefined():
+            self.traits = traits_of(surveyed, until, self._trial.env)
         self._travels = any(is_speed(entry.name) for entry in surveyed[0].course.entries)
 
     def _cuts(self, steps: Float[np.ndarray, "2 seed"]) -> Bool[np.ndarray, "2 seed"]:
@@ -121,11 +123,11 @@ class How:
     def _sooner(self) -> str:
         """Where both mostly fail, their rates say little."""
         steps = self._compared.steps[:, self._is_cut.all(axis=0)]
-        if steps.shape[1] < self.failed.shape[1] / 2 or not differs(steps[0], steps[1]):
+        if steps.shape[1] < len(self._compared.gaps) / 2 or not differs(steps[0], steps[1]):
             return ""
         means = steps.mean(axis=1)
         sooner, later = amounts(means.min().round(), means.max().round())
-        name = self._compared.names[int(means.argmin())]
+        name = self._compared.names[1 if means[1] < means[0] else 0]
         return f" {name} does so sooner, after {sooner} steps against {later}."
 
     def split(self) -> str:
@@ -133,7 +135,7 @@ class How:
             return ""
         if not self._compared.is_real:
             alive, names = mean_estimate(self.alive), self._compared.names
-            said = f"Short of failing, {names[alive.value < 0]} is ahead by "
+            said = f"Apart from failures, {names[alive.value < 0]} is ahead by "
             return f"{said}{amounts(abs(alive.value))[0]}." if alive.low * alive.high > 0 else ""
         share, rest = self._split["failing_share"], "the episodes in which neither fails"
         if (self._trial.judged_on, self._trial.direction()) == ("return", 1):
@@ -146,8 +148,8 @@ class How:
             return f"The gap is from {rest}: failing makes {part}."
         said = f"Failing makes {share_with_interval(self._split, 'failing_share')} of the gap"
         if share < 1:
-            return f"{said}, and {rest} the remainder."
-        ahead = f"short of failing, {self._compared.names[1]} is ahead"
+            return f"{said}, and the rest is from {rest}."
+        ahead = f"apart from failures, {self._compared.names[1]} is ahead"
         return f"{said}: {ahead}." if self._split["alive_high"] < 0 else f"{said}."
 
     def habits(self) -> str:

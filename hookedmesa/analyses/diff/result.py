@@ -46,6 +46,15 @@ def _stored_estimate(stored: Any, name: str) -> Estimate:
     return Estimate(*(math.nan if value is None else float(value) for value in values))
 
 
+def _stored_how(stored: Any) -> dict[str, Any] | None:
+    """Earlier versions have none. What is shown is read here, where a damaged file is refused."""
+    if stored is None:
+        return None
+    traits = [{**each, "kind": str(each["kind"])} for each in stored["traits"]]
+    failure = stored["failure"] and {**stored["failure"], "meaning": stored["failure"]["meaning"]}
+    return {**stored, "traits": traits, "failure": failure}
+
+
 @dataclass(frozen=True)
 class Finding:
     """One tested answer to where a gap arises.
@@ -271,7 +280,7 @@ class DiffResult(Result):
             list(map(str, stored.get("not_searched", ()))),
             [Failure(str(each["test"]), int(each["seed"])) for each in stored.get("failed", ())],
             Spent(*(int(stored[name]) for name in Spent._fields)),
-            stored.get("how") and dict(stored["how"]),
+            _stored_how(stored.get("how")),
         )
 
     def answer(self) -> list[Block]:
@@ -287,7 +296,7 @@ class DiffResult(Result):
             is_telling = any(each["kind"] in ("reward", "speed") for each in how["traits"])
             yield Block("text", habits, detail=not is_telling)
         if how.get("failure"):
-            yield Block("text", str(how["failure"]["meaning"]), detail=not how["modes"])
+            yield Block("text", str(how["failure"]["meaning"]), detail=not how.get("modes"))
 
     @property
     def _ahead(self) -> int:
