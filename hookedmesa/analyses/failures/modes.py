@@ -94,7 +94,11 @@ class _Contrast:
     """Some failures' last states, against other states. Even episodes fit, and odd ones confirm."""
 
     def __init__(
-        self, last: Table, group: Failed, others: Table, owners: Int[np.ndarray, " _other"]
+        self,
+        last: Table,
+        group: Failed,
+        others: Float[np.ndarray, "_other signal"],
+        owners: Int[np.ndarray, " _other"],
     ) -> None:
         self.last, self.left, self.others = last, group.copy(), others
         self.is_fit, self.others_fit = np.arange(len(last)) % 2 == 0, owners % 2 == 0
