@@ -60,7 +60,8 @@ def timeline(
         return FileOptions(**own).load_one(str(sources[place]))
 
     def compute() -> "Result":
-        from hookedmesa.analyses.timeline import TrainingRun, timeline
+        from hookedmesa.analyses.timeline import timeline
+        from hookedmesa.analyses.training_run import TrainingRun
 
         run = TrainingRun.of(checkpoints, order, load)
         watched = watching.checked([p for p in run.policies if not isinstance(p, Exception)])
