@@ -116,17 +116,19 @@ def _repaired(policy, **options) -> dict:
         for key in ("channel", "action", "layer")
         if key in own
     ]
+    row["about_as_good"] = result.to_dict()["about_as_good"]
     options.pop("budget", None)
     return row | third_set(result.original, result.policy or result.original, **options)
 
 
 def _planted(case) -> dict:
     """The smallest size of a random flaw that loses a quarter of the sound policy's score."""
-    source, seed = case
+    source, seed, (number, count) = case
     knobs, random = Knobs(HookedMesaPolicy.from_pretrained(source)), np.random.default_rng(seed)
     [sound], _ = knobs.means([knobs.policy])
-    while True:
-        knob, ladder = knobs.ladder(random)
+    # A policy's flaws take turns at one list of draws, so that no two are the same.
+    drawn = {(knob, own[0]): own for knob, own in (knobs.ladder(random) for _ in range(200))}
+    for (knob, _), ladder in [*drawn.items()][number::count]:
         for size in ladder:
             if knobs.means([flawed := knobs.edited([(knob, size)])])[0] < sound - LEAST_LOSS * abs(
                 sound
@@ -136,6 +138,7 @@ def _planted(case) -> dict:
                 where = ["channel" if knob[0] == "input.obs" else "action", knob[1]]
                 row |= {"planted": [*where, *size], "sound": whole, "right": where in row["edited"]}
                 return row | {"undone": bool(row["after"] >= whole - abs(whole) / 10)}
+    return {}
 
 
 def _at_random(policy, steps: int, **options) -> dict:
@@ -187,10 +190,10 @@ def main() -> None:
     options = {"seed_start": 800_000} if asked.set == "tuning" else {}
     cases, score = public, partial(_repaired, **options)
     if asked.cases == "planted":
-        flaws = [(name, number) for name, count in SOUND.items() for number in range(count)]
         cases = {
-            f"{name} {number}": (sources[name], [seed, place])
-            for place, (name, number) in enumerate(flaws)
+            f"{name} {number}": (sources[name], [seed, place], (number, count))
+            for place, (name, count) in enumerate(SOUND.items())
+            for number in range(count)
         }
         score = _planted
     elif asked.cases == "sound":

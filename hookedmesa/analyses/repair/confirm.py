@@ -29,6 +29,8 @@ class Rung:
         controls: Random edits of its size. They take the seeds in turn.
         hoped: Its gain in the search, in any units.
         steps: About the length of its episodes.
+        rivals: Edits as simple that did about as well in the search.
+        unsaved: Why no file can hold it.
     """
 
     agent: Agent
@@ -38,7 +40,8 @@ class Rung:
     numbers: int
     hoped: float
     steps: float
-    notes: Sequence[str] = ()
+    rivals: Sequence[str] = ()
+    unsaved: str = ""
 
 
 @dataclass

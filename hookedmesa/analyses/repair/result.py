@@ -15,7 +15,6 @@ from hookedmesa.analyses.repair.goal import FAILURES, Goal
 from hookedmesa.errors import option
 from hookedmesa.formats.native.policy_file import policy_to_bytes
 from hookedmesa.interventions.intervention import Agent
-from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.reports.canvas import BLUE, GREY, Figures, bars, legend_below, panels
 from hookedmesa.reports.document import (
     Block,
@@ -209,6 +208,7 @@ class RepairResult(Result):
             "hold": [each.name for each in self.goal.holds],
             "failure": self.goal.criterion and self.goal.criterion.to_json(),
             "edits": self.edits,
+            "about_as_good": self.chosen.candidate.rivals if self.chosen else [],
             "ladder": ladder,
             "readouts": _changes(self.chosen) if self.chosen else [],
             **{name: getattr(self, name) for name in ("tried", "steps", "budget")},
@@ -216,11 +216,7 @@ class RepairResult(Result):
 
     @property
     def _has_file(self) -> bool:
-        return bool(
-            self.chosen
-            and not self.chosen.candidate.notes
-            and isinstance(self.policy, HookedMesaPolicy)
-        )
+        return bool(self.chosen and not self.chosen.candidate.unsaved)
 
     def other_files(self) -> dict[str, bytes]:
         return {POLICY_FILE: policy_to_bytes(self.policy)} if self._has_file else {}  # type: ignore[arg-type]
@@ -267,7 +263,11 @@ class RepairResult(Result):
             fitted = (
                 "The edit is fitted to this simulator. Stress it before you rely on it elsewhere."
             )
-            blocks += [Block("note", note) for note in (fitted, *self.chosen.candidate.notes)]
+            rung = self.chosen.candidate
+            if rung.rivals:
+                rivals = f"About as good in the search, and not tested: {'; '.join(rung.rivals)}."
+                blocks.append(Block("text", f"{rivals} So the edit need not name the cause."))
+            blocks += [Block("note", note) for note in (fitted, rung.unsaved) if note]
         spent = f"{self.tried:,} edits were tried, in {self.steps:,} of {self.budget:,} steps."
         if self.goal.criterion is not None:
             spent += f" {self.goal.criterion.meaning}"

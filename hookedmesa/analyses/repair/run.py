@@ -47,7 +47,7 @@ def _finished(rung: Rung, original: Agent) -> Rung:
     """As one network that says what it is, so that the very thing that is saved is confirmed."""
     if (network := network_of(original)) is None:
         return replace(
-            rung, notes=["A controller has no file. In Python, result.policy is the edited one."]
+            rung, unsaved="A controller has no file. In Python, result.policy is the edited one."
         )
     try:
         policy = built_in(rung.agent)
@@ -61,7 +61,7 @@ def _finished(rung: Rung, original: Agent) -> Rung:
         policy_to_bytes(policy)
     except InputError as error:
         return replace(
-            rung, notes=[f"It has no file. In Python, result.policy is the edited one. {error}"]
+            rung, unsaved=f"It has no file. In Python, result.policy is the edited one. {error}"
         )
     return replace(rung, agent=policy)
 
@@ -71,7 +71,10 @@ def _rung(edit: Edit, search: Search, goal: Goal) -> Rung:
     controls = list(map(editor.edited, search.proposals.at_random(edit, CONTROLS)))
     steps = goal.row(search.race.scores[edit], "steps").mean()
     hoped, numbers = search.race.merit(edit), edit.numbers
-    return Rung(agent, controls, editor.words(edit), editor.to_json(edit), numbers, hoped, steps)
+    level = search.about_as_good(1) if numbers == 1 else []
+    rivals = [editor.words(each) for each in level if each != edit]
+    words, edits = editor.words(edit), editor.to_json(edit)
+    return Rung(agent, controls, words, edits, numbers, hoped, steps, rivals)
 
 
 def _replays(agent: Agent, tested: Tested, trial: Trial) -> list[Replays]:

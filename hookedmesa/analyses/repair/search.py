@@ -30,6 +30,8 @@ FIRST_PORTION, ROUNDS, FINAL_PORTION = 0.3, 6, 0.1
 NEW_PORTION, MOST_NEW, MOST_FIRST, LEADERS, HOPE = 0.6, 40, 320, 3, 1.0
 # It stops when this many rounds in a row add under this part to the best gain.
 IDLE_ROUNDS, IDLE_BELOW = 3, 0.01
+# As parts of a rung's best gain: that of a finalist, and that of an edit which is as good.
+FINALISTS, CLOSE, LEVEL = 4, 0.8, 0.96
 
 
 @dataclass
@@ -124,8 +126,18 @@ class Search:
         return [float(each - unedited) for each in own]
 
     def _leaders(self, numbers: int, count: int = LEADERS) -> list[Edit]:
+        """The best edits, each on knobs of its own."""
         tried = (edit for edit in self.race.scores if 0 < edit.numbers <= numbers)
-        return sorted(tried, key=self.race.merit, reverse=True)[:count]
+        best: dict[object, Edit] = {}
+        for edit in sorted(tried, key=self.race.merit, reverse=True):
+            best.setdefault((edit.gate, *dict(edit.terms)), edit)
+        return list(best.values())[:count]
+
+    def about_as_good(self, numbers: int) -> list[Edit]:
+        """The leaders that are level with the best, from the one that changes the actions least."""
+        leaders = self._leaders(numbers, FINALISTS)
+        level = [e for e in leaders if self.race.merit(e) >= LEVEL * self.race.merit(leaders[0])]
+        return sorted(level, key=lambda edit: self.preview.sizes([edit])[0])
 
     def _depth(self, edit: Edit) -> int:
         return int(self.race.scores[edit].shape[1])
@@ -161,7 +173,9 @@ class Search:
         depth = max([fewest_seeds, *(n for n in DEPTHS[:4] if n * MOST_NEW <= episodes)])
         singles = [edit for edit in self.proposals.singles if edit.gate is None]
         partners = [singles[n] for n in np.argsort(self._gains(singles))[::-1]] if singles else []
-        leaders = list(dict.fromkeys(e for numbers, _ in RUNGS for e in self._leaders(numbers, 2)))
+        leaders = list(
+            dict.fromkeys(e for n, _ in RUNGS for e in self._leaders(n, FINALISTS if n == 1 else 2))
+        )
         pool = [*self.proposals.singles, *self.proposals.around(leaders, partners)]
         pool = [
             e
@@ -188,15 +202,20 @@ class Search:
             left = (self._end - self._simulator.steps) / self.race.episodes - FINAL_PORTION
             self._round(left / (ROUNDS - number), DEPTHS[2])
             bests.append(self.race.merit(self._leaders(RUNGS[-1][0])[0]))
-            if (
-                number >= IDLE_ROUNDS
-                and abs(bests[-1] - bests[-1 - IDLE_ROUNDS]) < IDLE_BELOW * bests[-1]
-            ):
+            if number >= IDLE_ROUNDS and np.ptp(bests[-1 - IDLE_ROUNDS :]) < IDLE_BELOW * bests[-1]:
                 break
-        finalists = in_turn(*(self._leaders(numbers, 2) for numbers, _ in RUNGS))
-        self._heats(*self._deeper(finalists, 1.0, DEPTHS[3]))
+        for least in DEPTHS[3:]:
+            rungs = [self._leaders(numbers, FINALISTS) for numbers, _ in RUNGS]
+            close = (
+                [e for e in own if self.race.merit(e) >= CLOSE * self.race.merit(own[0])]
+                for own in rungs
+            )
+            left = (self._end - self._simulator.steps) / self.race.episodes
+            self._heats(
+                *self._deeper([e for e in in_turn(*close) if self._depth(e) < least], left, least)
+            )
         found: list[Edit] = []
-        for best in (edit for numbers, _ in RUNGS for edit in self._leaders(numbers, 1)):
-            if self.race.merit(best) > 1.03 * max([0.0, *map(self.race.merit, found)]):
+        for best in (edit for numbers, _ in RUNGS for edit in self.about_as_good(numbers)[:1]):
+            if LEVEL * self.race.merit(best) > max([0.0, *map(self.race.merit, found)]):
                 found.append(best)
         return found
