@@ -3,6 +3,7 @@ from .analyses.diff.run import diff as diff
 from .analyses.evaluate import evaluate as evaluate
 from .analyses.export.building import save_policy as save_policy
 from .analyses.export.run import export as export
+from .analyses.export.write_back import write_back as write_back
 from .analyses.failures.monitor import Monitor as Monitor
 from .analyses.failures.monitor import load_monitor as load_monitor
 from .analyses.failures.run import failures as failures
@@ -42,6 +43,7 @@ from .interventions.edits import Add as Add
 from .interventions.edits import Affine as Affine
 from .interventions.edits import InFeatures as InFeatures
 from .interventions.edits import Reconstruct as Reconstruct
+from .interventions.edits import Remap as Remap
 from .interventions.edits import Replace as Replace
 from .interventions.edits import ReplaceSubspace as ReplaceSubspace
 from .interventions.intervention import Intervened as Intervened

@@ -21,7 +21,7 @@ from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.episodes.watchers import Log
 from hookedmesa.interventions.donors import Live, Resample
-from hookedmesa.interventions.edits import Edit, Replace
+from hookedmesa.interventions.edits import Edit, Replace, Switch
 from hookedmesa.interventions.intervention import (
     Decider,
     Intervened,
@@ -64,7 +64,7 @@ class Choices:
 
     def edit(self, direction: int) -> Edit:
         old, new = (self.better, self.worse) if direction else (self.worse, self.better)
-        return lambda own, donated: torch.where((own == old) & (donated == new), donated, own)
+        return Switch(old, new)
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,10 @@ class Hybrids:
                 return Intervened(other, list(self._scrambling(candidate, direction)), name)
             case Layers(names):
                 assert isinstance(own, HookedMesaPolicy) and isinstance(other, HookedMesaPolicy)
-                return Intervened(with_weights(own, other, names), [], name)
+                mixed = with_weights(own, other, names)
+                words = f"{own.info.name} with the weights of {other.info.name} in "
+                mixed.info = replace(own.info, name=words + " and ".join(names), sha256=None)
+                return Intervened(mixed, [], name)
             case Parts(chosen):
                 hand_over = replace(hand_over, edit=Replace(chosen))
             case Choices():
