@@ -13,9 +13,11 @@ import time
 from functools import partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 
 from benchmarks.measuring import public_agents, recorded
 from benchmarks.more_training import THIRD_SEEDS
@@ -41,6 +43,7 @@ SOUND = {
     **{"small-signature-terminal": 4, "medium-v1/protected": 4, "Pendulum/sac": 4},
     **{"Pendulum/ppo": 3, "Acrobot/ppo": 3, "MountainCar/dqn": 3, "MountainCarContinuous/sac": 2},
     **{"LunarLander/ppo": 4, "Hopper/trpo": 2, "Hopper/ars": 1},
+    **{"mimic": 4, "mimic-discrete": 4},
 }
 # Those that fail in at least 2% of their episodes.
 FAILING = "Hopper/sac Hopper/a2c LunarLander/a2c LunarLander/dqn LunarLander/qrdqn Ant/ppo"
@@ -52,13 +55,48 @@ TRAINED_BUDGET, LEAST_LOSS, PLANTING_SEEDS = 100_000, 0.25, range(600_000, 600_0
 OFFSETS, GAINS = 0.1 * 1.5 ** np.arange(9), (1.3 ** np.arange(1, 7), 0.75 ** np.arange(1, 7))
 
 
+class Mimic(gymnasium.Env):
+    """Act as a fixed random network does, on random states. No two of its inputs are alike."""
+
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (8,))
+
+    def __init__(self, discrete: bool) -> None:
+        random, self.discrete = np.random.default_rng(0), discrete
+        self.action_space = (
+            gymnasium.spaces.Discrete(4) if discrete else gymnasium.spaces.Box(-9, 9, (4,))
+        )
+        self.weights = [random.normal(size=(16, 8)) / 2, random.normal(size=(4, 16)) / 3]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.states = self.np_random.normal(size=(21, 8)).astype(np.float32)
+        self.wanted, self.clock = np.tanh(self.states @ self.weights[0].T) @ self.weights[1].T, 0
+        return self.states[0], {}
+
+    def step(self, action):
+        wanted, self.clock = self.wanted[self.clock], self.clock + 1
+        miss = action != wanted.argmax() if self.discrete else np.abs(action - wanted).mean()
+        return self.states[self.clock], 1.0 - miss, False, self.clock == 20, {}
+
+
+def loaded(source) -> tuple[HookedMesaPolicy, dict]:
+    """With the options that say where it runs."""
+    if not str(source).startswith("mimic"):
+        return HookedMesaPolicy.from_pretrained(source), {}
+    env = partial(Mimic, source != "mimic")
+    net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+    for layer, weight in zip(net[::2], env().weights, strict=True):
+        layer.weight.data, layer.bias.data = torch.tensor(weight).float(), 0 * layer.bias.data
+    return HookedMesaPolicy(net, head="identity" if source == "mimic" else "argmax"), {"env": env}
+
+
 class Knobs:
     """Gains and offsets on a policy's channels and outputs, written apart from the product's."""
 
-    def __init__(self, policy: HookedMesaPolicy) -> None:
-        self.trial = Trial.of(policy, seeds=PLANTING_SEEDS)
+    def __init__(self, policy: HookedMesaPolicy, **options) -> None:
+        self.trial = Trial.of(policy, seeds=PLANTING_SEEDS, **options)
         self.policy, sites = self.trial.fitted(policy), ["input.obs", list(policy.wiring.sites)[-1]]
-        own = rollout(policy, PLANTING_SEEDS[:4], names_filter=sites)
+        own = rollout(policy, PLANTING_SEEDS[:4], names_filter=sites, **options)
         values = [own.cache[site][own.alive] for site in sites]
         if policy.head.discrete:
             values[1] = values[1] - values[1].mean(dim=1, keepdim=True)
@@ -124,7 +162,8 @@ def _repaired(policy, **options) -> dict:
 def _planted(case) -> dict:
     """The smallest size of a random flaw that loses a quarter of the sound policy's score."""
     source, seed, (number, count) = case
-    knobs, random = Knobs(HookedMesaPolicy.from_pretrained(source)), np.random.default_rng(seed)
+    policy, options = loaded(source)
+    knobs, random = Knobs(policy, **options), np.random.default_rng(seed)
     [sound], _ = knobs.means([knobs.policy])
     # A policy's flaws take turns at one list of draws, so that no two are the same.
     drawn = {(knob, own[0]): own for knob, own in (knobs.ladder(random) for _ in range(200))}
@@ -133,7 +172,7 @@ def _planted(case) -> dict:
             if knobs.means([flawed := knobs.edited([(knob, size)])])[0] < sound - LEAST_LOSS * abs(
                 sound
             ):
-                row = _repaired(built_in(flawed))
+                row = _repaired(built_in(flawed), **options)
                 [whole], _ = knobs.means([knobs.policy], THIRD_SEEDS)
                 where = ["channel" if knob[0] == "input.obs" else "action", knob[1]]
                 row |= {"planted": [*where, *size], "sound": whole, "right": where in row["edited"]}
@@ -197,7 +236,7 @@ def main() -> None:
         }
         score = _planted
     elif asked.cases == "sound":
-        cases = sources
+        cases = {name: source for name, source in sources.items() if "mimic" not in name}
     elif asked.cases == "trained":
         cases, score = (
             {f"{env} {algorithm}": (algorithm, env, n) for algorithm, env, n in RUNS},

@@ -37,7 +37,7 @@ def failures(
 
     Example: hookedmesa failures sac.zip --env Hopper-v5
 
-    Example: hookedmesa failures ppo.zip --env Pendulum-v1 --failure 'return<-500'
+    Example: hookedmesa failures ppo.zip --env my_robots:make --failure collided
     """
 
     def compute() -> "Result":

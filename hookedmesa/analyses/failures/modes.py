@@ -30,6 +30,8 @@ SHARP, LARGE_PART = 0.8, 0.2
 MOST_ELSEWHERE, CHANCE = 0.05, 0.01
 # Fewer failures than this lie past all other states by chance.
 FEWEST_PAST = 5
+# A threshold that so few other states pass is told as the limit that ends the episode.
+AT_A_LIMIT = 0.01
 _OF_A_PICTURE = ("image brightness", "image centre from the top", "image centre from the left")
 _IDIOMS = {
     ("CartPoleEnv", "cart position"): "the cart leaves the {} edge",
@@ -102,7 +104,7 @@ class _Contrast:
     ) -> None:
         self.last, self.left, self.others = last, group.copy(), others
         self.is_fit, self.others_fit = np.arange(len(last)) % 2 == 0, owners % 2 == 0
-        self.total = int(group.sum())
+        self.total, self._blunt = int(group.sum()), set[tuple[int, bool]]()
 
     def _table(self, episodes: Failed, others: Chosen) -> tuple[Thresholds, np.ndarray]:
         table = np.vstack([self.last[episodes], self.others[others]])
@@ -190,7 +192,10 @@ class _Contrast:
                     merit, precision = self._merit(rule, fit, self.others_fit)
                     if precision >= SHARP:
                         return self._tightened(rule)
-                    blunt, most = (rule, merit) if merit > 1.5 * most else (blunt, most)
+                    # One that shares a threshold's side with an earlier one is only its fringe.
+                    is_new = self._blunt.isdisjoint(clause[:2] for clause in rule.clauses)
+                    blunt, most = (rule, merit) if is_new and merit > 1.5 * most else (blunt, most)
+        self._blunt |= {clause[:2] for clause in (blunt.clauses if blunt else ())}
         return blunt and self._tightened(blunt)
 
 
@@ -268,7 +273,7 @@ class Modes:
         [first, *second] = mode.rule.clauses
         if mode.timed_out:
             return f"time runs out with {mode.rule.words(self.signals, '')}"
-        is_limit = not second and mode.elsewhere < 1e-3
+        is_limit = not second and mode.elsewhere < AT_A_LIMIT
         if not is_limit:
             return f"it ends with {mode.rule.words(self.signals, '')}"
         said = first.words(self.signals, "moves")

@@ -4,10 +4,11 @@ Each is fitted on the even episodes, and told of only if it holds on the odd one
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy import stats
 
 from hookedmesa.analyses.failures.criteria import Failed
@@ -44,7 +45,7 @@ class LeadUp(NamedTuple):
     in_sound: float
 
 
-def _is_commoner(among: Chosen, others: Chosen, alpha: float) -> bool:
+def _is_commoner(among: Chosen, others: Bool[np.ndarray, " _other"], alpha: float) -> bool:
     counts = np.array([[own.sum(), (~own).sum()] for own in (among, others)])
     return bool(stats.fisher_exact(counts, alternative="greater").pvalue < alpha)
 
@@ -76,13 +77,13 @@ class _Comparison:
 
     def __init__(self, history: History, members: Failed, half: int, width: int) -> None:
         own = np.arange(half, len(members), 2)
-        self.history, self.width = history, width
+        self.history, self.width, self.at = history, width, lru_cache(1)(self._at)
         self.failures, self.sound = (
             own[members[own]][:MOST_FAILURES],
             own[history.sound_lengths[own] > 0],
         )
 
-    def at(self, lag: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _at(self, lag: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The failures' windows of steps and of signals, and the sound windows of signals."""
         lasts = np.maximum(self.history.lengths[self.failures] - lag, 0)
         like = self.history.like_moments(np.tile(lasts, MOMENTS_FOR_EACH), self.sound)
@@ -100,8 +101,7 @@ class _Comparison:
                 if clause.below == below and falsely <= MOST_IN_SOUND:
                     yield from [(clause, seen - falsely)] if seen - falsely >= LEAD_ON_FIT else []
 
-    def measured(self, clause: Clause, lag: int) -> tuple[LeadUp, bool]:
-        """With whether chance is ruled out."""
+    def measured(self, clause: Clause, lag: int) -> LeadUp:
         steps, own, sound = self.at(lag)
         holds, falsely = (
             (w[..., clause.column] < clause.threshold) == clause.below for w in (own, sound)
@@ -116,9 +116,22 @@ class _Comparison:
         ]
         ahead = self.history.lengths[self.failures[seen]] - onsets
         typical, at_once = (int(np.median(ahead)), np.median(onsets) == 0) if onsets else (0, False)
-        found = LeadUp(clause, typical, bool(at_once), seen.mean(), falsely.mean())
+        # Before the next lag, it is no commoner in failures than elsewhere.
+        most = next((each for each in LAGS if each > lag), typical)
+        return LeadUp(
+            clause,
+            min(typical, most),
+            bool(at_once and typical <= most),
+            seen.mean(),
+            falsely.mean(),
+        )
+
+    def rules_out_chance(self, sign: LeadUp) -> bool:
         # The moments come from few episodes, so they count as no more than those.
-        return found, _is_commoner(seen, falsely[: len(self.sound)], CHANCE / MOST_TRIED)
+        moments = min(len(self.sound), MOMENTS_FOR_EACH * len(self.failures))
+        sides = (sign.in_failures, len(self.failures)), (sign.in_sound, moments)
+        seen, falsely = (np.arange(count) < round(share * count) for share, count in sides)
+        return _is_commoner(seen, falsely, CHANCE / MOST_TRIED)
 
     def _onset(self, clause: Clause, episode: int, step: int) -> int:
         first = self.history.firsts[episode]
@@ -127,22 +140,18 @@ class _Comparison:
 
 
 def _earliest(fit: _Comparison, columns: list[int]) -> list[tuple[Clause, int]]:
-    """Each sign with its lag, the earliest first. A sign stays until shortly before the end."""
-    lasting: dict[tuple[int, bool], tuple[int, float, Clause]] = {}
+    """The best few signs, each with a lag by which it shows. A sign stays until the end is near."""
     longest, before = np.quantile(fit.history.lengths[fit.failures], 0.9), None
+    best: dict[tuple[int, bool], tuple[float, Clause, int]] = {}
     for lag in (lag for lag in LAGS if lag < 1.5 * longest):
-        signs = {clause[:2]: (lag, lead, clause) for clause, lead in fit.signs(lag, columns)}
-        lasting |= {key: own for key, own in signs.items() if before is None or key in before}
-        before = signs
-    # Of signs that are about as early, the clearest is the best account.
-    ranked = sorted(
-        (
-            (fit.measured(clause, lag)[0].steps * lead**2, clause, lag)
-            for lag, lead, clause in lasting.values()
-        ),
-        reverse=True,
-    )
-    return [(clause, lag) for _, clause, lag in ranked[:MOST_TRIED]]
+        signs = dict(fit.signs(lag, columns))
+        for clause, lead in signs.items():
+            if before is None or clause[:2] in before:
+                # Of signs that are about as early, the clearest is the best account.
+                own = fit.measured(clause, lag).steps * lead**2, clause, lag
+                best[clause[:2]] = max(own, best.get(clause[:2], own))
+        before = {clause[:2] for clause in signs}
+    return [(clause, lag) for _, clause, lag in sorted(best.values(), reverse=True)[:MOST_TRIED]]
 
 
 def lead_up_of(history: History, members: Failed) -> LeadUp | None:
@@ -155,7 +164,8 @@ def lead_up_of(history: History, members: Failed) -> LeadUp | None:
             ):
                 return None
             for clause, lag in _earliest(fit, columns):
-                found, is_real = fresh.measured(clause, lag)
-                if is_real and found.in_failures - found.in_sound >= LEAD_ON_FRESH:
+                found = fresh.measured(clause, lag)
+                is_clear = found.in_failures - found.in_sound >= LEAD_ON_FRESH
+                if is_clear and fresh.rules_out_chance(found):
                     return found
     return None

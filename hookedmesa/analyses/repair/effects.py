@@ -27,7 +27,7 @@ EPISODES, MOST_STATES, FEWEST_STATES, WEIGHTS_TIMES_STATES = 4, 320, 32, 30_000_
 COMPONENTS, EDITED_LAYERS = 3, 2
 # An alarm that only starts an edit may be raised far more readily than one that calls a person.
 FALSE_ALARMS = 0.25
-Effects = Float[Tensor, "edit value"]
+Effects = Float[Tensor, "_edit value"]
 
 
 def _directions(

@@ -1,9 +1,9 @@
 """`repair` from top to bottom: watch the policy, search for edits, confirm them, and choose one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -18,7 +18,11 @@ from hookedmesa.analyses.repair.journal import Journal
 from hookedmesa.analyses.repair.result import RepairResult
 from hookedmesa.analyses.repair.search import Search, Simulator
 from hookedmesa.analyses.repair.teacher import taught
+from hookedmesa.analyses.stress.changes import ChangesSource, with_changes
+from hookedmesa.analyses.transfer.places import second_place
 from hookedmesa.analyses.watch.replays import Replays, each_alone
+from hookedmesa.envs.resolve import EnvSource
+from hookedmesa.envs.wrappers.table import Wrap
 from hookedmesa.episodes.trial import (
     FIRST_FIT_SEED,
     Trial,
@@ -123,6 +127,10 @@ def repair(
     teacher: PolicySource = None,
     failure: FailureSource = None,
     budget: int | None = None,
+    changes: ChangesSource = None,
+    other_env: EnvSource = None,
+    other_env_kwargs: Mapping[str, Any] | None = None,
+    other_wrappers: Sequence[str | Wrap] | None = None,
     **options: Unpack[TrialOptions],
 ) -> RepairResult:
     """Find the smallest edit that makes a policy better, and confirm it on fresh seeds.
@@ -139,10 +147,15 @@ def repair(
         failure: As for `failures`.
         budget: About the most simulator steps to run. By default 900,000 to 1,400,000, or fewer for
             short episodes, slow simulators and large networks.
+        changes: To mend it for a range of them, as `stress` names them: `mass=1:1.4`. Each seed
+            draws its own sizes.
+        other_env: To mend it for a second place, as `diff` takes that.
+        other_env_kwargs: Likewise.
+        other_wrappers: Likewise.
         **options: The environment, and the first seeds to confirm on, as for `Trial.of`.
 
     Example:
-        >>> weak = lambda obs: int(obs[2] + 0.3 * obs[3] > 0.08)
+        >>> weak = lambda obs: int(obs[2] + 0.3 * obs[3] > 0.25)
         >>> repair(weak, env="CartPole-v1", max_steps=50, budget=20_000, seeds=16).repaired
         True
     """
@@ -150,6 +163,12 @@ def repair(
         raise InputError(f"A repair needs {option('env')}: a recording shows no behaviour.")
     if budget is not None:
         check_count("The budget of steps", budget, FEWEST_EPISODES, MOST_STEPS)
+    options = second_place(
+        options,
+        other_env=other_env,
+        other_env_kwargs=other_env_kwargs,
+        other_wrappers=other_wrappers,
+    )
     trial, [agent, *teachers] = prepare_agents(
         [policy] if teacher is None else [policy, teacher], options
     )
@@ -160,7 +179,7 @@ def repair(
         )
     aimed = Measure.of(aim or trial.judged_on, trial, "aim")
     holds = [Measure.of(each, trial, "hold") for each in (listed(hold) if hold else ())]
-    trial, users = users_criterion(trial, failure)
+    trial, users = users_criterion(with_changes(trial, changes), failure)
     is_quick = trial.env.stepping.is_known and trial.env.stepping.seconds < 1e-4
     usual = default_steps(agent, trial, STEPS_IF_QUICK if is_quick else USUAL_STEPS)
     searched = list(

@@ -30,8 +30,8 @@ FIRST_PORTION, ROUNDS, FINAL_PORTION = 0.3, 6, 0.1
 NEW_PORTION, MOST_NEW, MOST_FIRST, LEADERS, HOPE = 0.6, 40, 320, 3, 1.0
 # It stops when this many rounds in a row add under this part to the best gain.
 IDLE_ROUNDS, IDLE_BELOW = 3, 0.01
-# As parts of a rung's best gain: that of a finalist, and that of an edit which is as good.
-FINALISTS, CLOSE, LEVEL = 4, 0.8, 0.96
+# As parts of a rung's best gain: that of a finalist, and a lead that counts for nothing.
+FINALISTS, CLOSE, LEVEL_WITHIN = 4, 0.8, 0.03
 
 
 @dataclass
@@ -133,10 +133,26 @@ class Search:
             best.setdefault((edit.gate, *dict(edit.terms)), edit)
         return list(best.values())[:count]
 
+    def _gained(self, edit: Edit) -> bool:
+        """On its own seeds, and not only by the surrogate's guess."""
+        own, unedited = self.race.scores[edit], self.race.scores[Edit()]
+        alone = self._goal.merit(unedited[:, : own.shape[1]])
+        return self.race.merit(edit) > 0 and self._goal.merit(own) > min(alone, 0) + 1e-9
+
+    def _is_ahead(self, edit: Edit, other: Edit) -> bool:
+        """By more than a small part of its gain, or of the score that it reaches, if less."""
+        goal, gain = self._goal, self.race.merit(edit)
+        reached = abs(goal.row(self.race.scores[edit], goal.aim.name).mean()) / goal.spread(
+            goal.aim
+        )
+        return bool(
+            gain - self.race.merit(other) > LEVEL_WITHIN * max(min(gain, reached), gain / 5)
+        )
+
     def about_as_good(self, numbers: int) -> list[Edit]:
         """The leaders that are level with the best, from the one that changes the actions least."""
         leaders = self._leaders(numbers, FINALISTS)
-        level = [e for e in leaders if self.race.merit(e) >= LEVEL * self.race.merit(leaders[0])]
+        level = [edit for edit in leaders if not self._is_ahead(leaders[0], edit)]
         return sorted(level, key=lambda edit: self.preview.sizes([edit])[0])
 
     def _depth(self, edit: Edit) -> int:
@@ -155,6 +171,11 @@ class Search:
             return []
         chosen = self._surrogate.most_hopeful(self.preview.effects(pool), count, HOPE, seeds)
         return [pool[place] for place in chosen]
+
+    def _rivals(self, numbers: int, seeds: int) -> list[Edit]:
+        """Of the edits that have been run, those that may yet turn out best."""
+        tried = [edit for edit in self.race.scores if 0 < edit.numbers <= numbers]
+        return self._hopeful(tried, 2 * LEADERS, seeds)
 
     def _deeper(
         self, edits: Sequence[Edit], portion: float, least: int
@@ -182,12 +203,10 @@ class Search:
             for e in dict.fromkeys(pool)
             if e not in self.race.scores and e not in self.race.failed
         ]
-        new, rivals = list[Edit](), list[list[Edit]]()
+        new, rivals = list[Edit](), [self._rivals(numbers, depth) for numbers, _ in RUNGS]
         for numbers, part in RUNGS:
             own = [edit for edit in pool if edit.numbers <= numbers and edit not in new]
             new += self._hopeful(own, round(part * min(episodes / depth, MOST_NEW)), depth)
-            tried = [edit for edit in self.race.scores if 0 < edit.numbers <= numbers]
-            rivals.append(self._hopeful(tried, 2 * LEADERS, depth))
         deeper = self._deeper(in_turn(*rivals), (1 - NEW_PORTION) * portion, depth)
         self._heats((new, depth, 1.0), *deeper)
 
@@ -202,10 +221,12 @@ class Search:
             left = (self._end - self._simulator.steps) / self.race.episodes - FINAL_PORTION
             self._round(left / (ROUNDS - number), DEPTHS[2])
             bests.append(self.race.merit(self._leaders(RUNGS[-1][0])[0]))
+            if not any(map(self._gained, self.race.scores)) and number > 0:
+                return []
             if number >= IDLE_ROUNDS and np.ptp(bests[-1 - IDLE_ROUNDS :]) < IDLE_BELOW * bests[-1]:
                 break
         for least in DEPTHS[3:]:
-            rungs = [self._leaders(numbers, FINALISTS) for numbers, _ in RUNGS]
+            rungs = [in_turn(self._leaders(n, FINALISTS), self._rivals(n, least)) for n, _ in RUNGS]
             close = (
                 [e for e in own if self.race.merit(e) >= CLOSE * self.race.merit(own[0])]
                 for own in rungs
@@ -216,6 +237,6 @@ class Search:
             )
         found: list[Edit] = []
         for best in (edit for numbers, _ in RUNGS for edit in self.about_as_good(numbers)[:1]):
-            if LEVEL * self.race.merit(best) > max([0.0, *map(self.race.merit, found)]):
+            if self._gained(best) and all(self._is_ahead(best, each) for each in found):
                 found.append(best)
         return found

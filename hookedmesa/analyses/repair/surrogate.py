@@ -12,13 +12,13 @@ from torch import Tensor
 
 from hookedmesa.analyses.repair.effects import Effects
 
-Matrix = Float[Tensor, "row column"]
+Matrix = Float[Tensor, "_row _column"]
 # The logarithms of: the distance over which gains are alike; and the variances of the gain that
 # like edits share, that edits of like size share, that is an edit's own, that a seed gives to all
 # edits, that it gives to like ones, and of one episode. The scores' own variance is 1.
 PRIOR = torch.tensor([0.35, 0.5, 0.5, 0.02, 0.1, 0.1, 0.5], dtype=torch.float64).log()
 PRIOR_WIDTH, FIRST_UPDATES, LATER_UPDATES = 1.5, 24, 8
-MOST_RIVALS = 150
+MOST_RIVALS, SAME_WITHIN = 150, 0.003
 
 
 class Evidence(NamedTuple):
@@ -33,8 +33,8 @@ class Evidence(NamedTuple):
 def _apart(first: Effects, second: Effects) -> tuple[Matrix, Matrix, Matrix]:
     """How far apart in what they do and in size, and whether they are one edit."""
     sizes = [(own.norm(dim=1).double() + 0.05).log() for own in (first, second)]
-    distance = torch.cdist(first, second).double()
-    return distance, (sizes[0][:, None] - sizes[1]) ** 2, (distance < 2e-3).double()
+    distance = torch.cdist(first.double(), second.double())
+    return distance, (sizes[0][:, None] - sizes[1]) ** 2, (distance / -SAME_WITHIN).exp()
 
 
 class Surrogate:

@@ -86,7 +86,7 @@ def taught(
     places = [n for n, each in enumerate(found.found) if each.confirmed and n in found.hybrids]
     if not places:
         return f"diff confirmed no place in which {names[0]} should take over"
-    place = max(places, key=lambda n: min(found.found[n].scores["rescue"].value, 1.0) - 0.02 * n)
+    place = max(places, key=lambda n: found.found[n].scores["rescue"].value - 0.02 * n)
     finding, hybrid = found.found[place], found.hybrid(place)
     network, words = unwrapped(hybrid)[0], f"taking {finding.condition} from {names[0]}"
     if finding.kind != "weights":

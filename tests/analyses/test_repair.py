@@ -1,0 +1,248 @@
+"""`repair`: a planted flaw is undone on fresh seeds, and nothing is claimed where nothing helps."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from hookedmesa import (
+    Add,
+    Affine,
+    Arm,
+    Batch,
+    Environment,
+    HookedMesaPolicy,
+    InputError,
+    Intervened,
+    Intervention,
+    Trial,
+    evaluate,
+    export,
+    repair,
+    report,
+    save_policy,
+    sweep,
+    write_back,
+)
+from hookedmesa.analyses.failures import warning
+from hookedmesa.analyses.repair import search
+from hookedmesa.policy import variants
+from tests.helpers import cli_json, random_policy
+
+THIRD = range(5000, 5064)
+QUICK = {"budget": 12_000, "seeds": 32}
+
+
+class Tracks(Batch):
+    def __init__(self, seeds, env):
+        self.env, self.clock = env, 0
+        self.seen = np.array([np.random.default_rng(s).uniform(-1, 1, (9, 3)) for s in seeds])
+        self.effort, self.worst = np.zeros(len(seeds)), np.zeros(len(seeds))
+
+    def observe(self):
+        return self.seen[:, self.clock]
+
+    def step(self, action):
+        self.env.steps += len(action)
+        if self.env.steps > self.env.stops_at:
+            raise KeyboardInterrupt
+        a, b, c = self.observe().T
+        miss = np.abs(action - np.stack([a * b + c, np.abs(a)], axis=1)).sum(axis=1)
+        self.clock, self.effort = self.clock + 1, self.effort + np.abs(action[:, 0])
+        self.worst = np.maximum(self.worst, miss)
+        return 1 - miss, np.zeros(len(miss), bool)
+
+    def keep(self, rows):
+        self.seen, self.effort, self.worst = self.seen[rows], self.effort[rows], self.worst[rows]
+
+    def readouts(self):
+        return {"effort": self.effort, "worst": self.worst}
+
+
+class Track(Environment):
+    """The right action is a·b + c and |a|, so that each flaw has one undoing."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (3,))
+    action_space = gymnasium.spaces.Box(-9, 9, (2,))
+    max_steps, judged = 8, ("return", "steps", "effort", "worst")
+
+    def __init__(self, stops_at=np.inf):
+        self.steps, self.stops_at = 0, stops_at
+
+    def start(self, seeds, device):
+        return Tracks(seeds, self)
+
+
+class Knowing(nn.Module):
+    def __init__(self, gain=(1.0, 1, 1), offset=(0.0, 0, 0), bias=(0.0, 0)):
+        super().__init__()
+        self.first, self.last = nn.Linear(3, 3), nn.Linear(2, 2)
+        for layer, scale, shift in ((self.first, gain, offset), (self.last, (1.0, 1), bias)):
+            layer.weight.data, layer.bias.data = torch.tensor(scale).diag(), torch.tensor(shift)
+
+    def forward(self, obs):
+        seen = self.first(obs)
+        a, b, c = seen[:, :1], seen[:, 1:2], seen[:, 2:]
+        return self.last(torch.cat([a * b + c, a.abs()], dim=1))
+
+
+def knowing(**flaw):
+    return HookedMesaPolicy(Knowing(**flaw), head="identity", obs_shape=(3,))
+
+
+def third(agent, readout="return"):
+    return evaluate(agent, env=Track(), seeds=THIRD).readouts[readout].mean()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_training():
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(warning, "UPDATES", 100)
+        patcher.setattr(variants, "IMITATION_STEPS", 150)
+        patcher.setattr(search, "ROUNDS", 4)
+        yield
+
+
+@pytest.mark.parametrize(
+    ("flaw", "wanted"),
+    [
+        ({"offset": (0.5, 0, 0)}, {"kind": "offset", "channel": 0, "amount": -0.5}),
+        ({"gain": (1.0, 2.5, 1)}, {"kind": "gain", "channel": 1, "amount": 0.4}),
+        ({"bias": (0.0, -0.4)}, {"kind": "offset", "action": 1, "amount": 0.4}),
+    ],
+)
+def test_a_planted_flaw_is_undone_by_one_number(flaw, wanted):
+    result = repair(knowing(**flaw), env=Track(), **QUICK)
+    [edit] = result.edits
+    assert {key: edit[key] for key in wanted} == pytest.approx(wanted, abs=0.08)
+    assert third(knowing(**flaw)) < 0.8 * 8 and third(result.policy) > 0.9 * 8
+    assert result.gain.low > 0 and result.steps <= 1.05 * result.budget
+
+
+def test_a_perfect_policy_gets_no_repair_and_no_file(tmp_path):
+    result = repair(knowing(), env=Track(), **QUICK)
+    assert not result.repaired and result.policy is None and result.to_dict()["edits"] == []
+    assert result.sentence.startswith("No repair is confirmed.")
+    assert not (result.save(tmp_path / "run") / "policy.safetensors").exists()
+
+
+def test_two_flaws_take_two_numbers_and_the_file_is_what_was_confirmed(tmp_path):
+    net = Knowing(offset=(0.0, 0, 0.5), bias=(0.0, 0.4))
+    result = repair(HookedMesaPolicy(net, head="identity", obs_shape=(3,)), env=Track(), **QUICK)
+    assert len(result.edits) == 2 and result.ladder["numbers"].tolist()[:2] == [1, 2]
+    file = result.save(tmp_path / "run") / "policy.safetensors"
+    again = evaluate(file, env=Track(), seeds=result.chosen.seeds)
+    assert again.readouts["return"].mean() == pytest.approx(result.after, rel=1e-6)
+    assert result.chosen.candidate.words in again.run.policies[0].provenance
+    assert export(file, tmp_path / "mended.onnx", env=Track()).path.exists()
+    write_back(result.policy, net)
+    mended = HookedMesaPolicy(net, head="identity", obs_shape=(3,))
+    assert third(mended) == pytest.approx(third(result.policy), rel=1e-4)
+
+
+def test_a_controller_is_repaired_too():
+    def act(obs):
+        return np.array([obs[0] * obs[1] + obs[2], abs(obs[0]) + 0.5])
+
+    result = repair(act, env=Track(), budget=4000, seeds=16)
+    assert [edit.get("action") for edit in result.edits] == [1] and third(result.policy) > 7
+
+
+def test_it_aims_at_a_readout_and_holds_another():
+    policy, options = (
+        knowing(offset=(0.0, 0, 0.5)),
+        {"env": Track(), "aim": "effort:lower", **QUICK},
+    )
+    free, held = repair(policy, **options), repair(policy, hold="worst:lower", **options)
+    assert third(free.policy, "effort") < third(held.policy, "effort") < third(policy, "effort")
+    assert third(held.policy, "worst") < 1.05 * third(policy, "worst") < third(free.policy, "worst")
+    assert "It costs return" in free.sentence
+
+
+def test_it_aims_at_failures():
+    options = {"env": Track(), "aim": "failures", "failure": "worst>0.3", **QUICK}
+    found = repair(knowing(bias=(0.4, 0)), **options).to_dict()
+    assert (found["before"], found["after"], found["failure_rate_after"]) == (1, 0, 0)
+
+
+def test_an_interrupted_search_carries_on_to_the_same_answer():
+    policy, whole, cut = knowing(offset=(0.5, 0, 0)), Track(), Track(stops_at=6000)
+    wanted = repair(policy, env=whole, **QUICK)
+    with pytest.raises(KeyboardInterrupt):
+        repair(policy, env=cut, **QUICK)
+    result = repair(policy, env=(rest := Track()), **QUICK)
+    assert result.sentence == wanted.sentence and rest.steps < whole.steps - 3000
+    assert "The search carried on from one that was interrupted." in result.run.notes
+
+
+def test_affine_arms_in_one_call_equal_each_alone():
+    edits = [Affine(torch.rand(3) + 0.5, torch.rand(3)) for _ in range(3)]
+    arms = [Arm(interventions=[Intervention("input.obs", edit)]) for edit in edits]
+    trial = Trial.of(env=Track(), seeds=5)
+    together = [own["return"].tolist() for own in sweep(knowing(), arms, trial)]
+    assert together == [sweep(knowing(), [arm], trial)[0]["return"].tolist() for arm in arms]
+    assert len(set(map(tuple, together))) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"aim": "effort"}, "Which way effort is better"),
+        ({"aim": "retrun"}, "Did you mean 'return'"),
+        ({"hold": "effort:less"}, "direction"),
+        ({"aim": "failures"}, "Say what a failure is"),
+        ({"budget": 300}, "at least 1,600 steps"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises(InputError, match=message):
+        repair(knowing(), env=Track(), **options)
+
+
+@pytest.mark.slow
+def test_a_teachers_part_is_distilled_and_the_students_own_skill_is_kept(monkeypatch):
+    monkeypatch.setattr(variants, "IMITATION_STEPS", 500)
+    obs = 2 * torch.rand(4000, 3, generator=torch.Generator().manual_seed(0)) - 1
+    flawed = knowing()(obs).detach() + (obs[:, 2:] > 0.4)
+    student = variants.imitate(
+        random_policy((3, 64, 64, 2), nn.ReLU, head="identity"), obs, flawed, None, None
+    )
+
+    def teacher(obs):
+        return np.array([obs[0] * obs[1] + obs[2], abs(obs[0]) + 0.6 * (obs[2] < -0.2)])
+
+    result = repair(student, teacher=teacher, env=Track(), **QUICK)
+    [edit] = result.edits
+    assert edit["kind"] == "teacher" and edit["finding"]["rule"][0]["channel"] == 2
+    assert third(student) < third(teacher) < third(result.policy)
+    assert list(result.policy.sites) == list(student.sites)
+
+
+@pytest.mark.slow
+def test_the_command_saves_a_policy_that_does_what_it_says(tmp_path):
+    lame = Intervened(
+        "small-signature-terminal", [Intervention("net.4", Add(torch.tensor([-1.0, 0])))], "lame"
+    )
+    save_policy(lame, tmp_path / "lame.safetensors")
+    found = cli_json(
+        "repair", "lame.safetensors", "--out", "run", "--budget", 100_000, "--seeds", 32
+    )
+    scores = evaluate(tmp_path / "run/policy.safetensors", seeds=found["seeds"]).readouts
+    assert found["repaired"] and found["gain_low"] > 0 and found["control"] < found["gain"]
+    assert scores["terminal_alignment"].mean() == pytest.approx(found["after"], abs=1e-4)
+    assert "Before and after" in report(tmp_path / "run").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_a_teacher_that_is_no_better_teaches_nothing():
+    result = repair(knowing(bias=(0.4, 0)), teacher=knowing(bias=(0.8, 0)), env=Track(), **QUICK)
+    assert "not measurably better" in " ".join(result.run.notes)
+    assert result.edits[0]["kind"] == "offset"
+
+
+@pytest.mark.slow
+def test_it_mends_a_policy_for_a_range_of_changes():
+    result = repair(knowing(), env=Track(), changes="action-gain=0.4:0.6", budget=24_000)
+    assert {edit["kind"] for edit in result.edits} == {"gain"}
+    assert result.before < 5 < 6.5 < result.after and third(result.policy) < third(knowing())
