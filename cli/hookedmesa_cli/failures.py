@@ -53,4 +53,4 @@ def failures(
             )
         )
 
-    output.present(compute, "failures", Typed([trial, failing], [policy], files))
+    output.present(compute, "failures", Typed([trial], [policy], files, failing))

@@ -13,7 +13,7 @@ from hookedmesa_cli.policy_options import FileOptions
 if TYPE_CHECKING:
     from hookedmesa.reports.document import Suggestion
 
-_TAKE_A_FAILURE = ("diff", "failures", "repair")
+_TAKE_A_FAILURE = ("diff", "failures", "repair", "stress")
 
 
 def as_argument(path: object) -> str:

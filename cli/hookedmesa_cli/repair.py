@@ -65,4 +65,6 @@ def repair(
         )
 
     # The next commands would run in the first place.
-    output.present(compute, "repair", None if other.any_given else Typed([trial], [policy], files))
+    output.present(
+        compute, "repair", None if other.any_given else Typed([trial], [policy], files, failing)
+    )

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.common import describe_run, listed
-from hookedmesa.analyses.diff.comparison import DiffPlan, check_budget, seeds_from
+from hookedmesa.analyses.diff.comparison import DiffPlan, check_budget
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.failures.criteria import (
@@ -26,7 +26,7 @@ from hookedmesa.analyses.training_run import TrainingRun
 from hookedmesa.analyses.watch.replays import each_alone, typical_replays
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import Endings, play
-from hookedmesa.episodes.trial import Trial, TrialOptions, prepare_agents
+from hookedmesa.episodes.trial import Trial, TrialOptions, prepare_agents, seeds_from
 from hookedmesa.errors import InputError, NotFiniteError, option
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.progress import track

@@ -215,7 +215,9 @@ def test_a_teachers_part_is_distilled_and_the_students_own_skill_is_kept(monkeyp
     result = repair(student, teacher=teacher, env=Track(), **QUICK)
     [edit] = result.edits
     assert edit["kind"] == "teacher" and edit["finding"]["rule"][0]["channel"] == 2
-    assert third(student) < third(teacher) < third(result.policy)
+    assert third(result.policy) > third(student) + 0.8 * (third(teacher) - third(student))
+    own = obs[obs[:, 2] < -0.2]
+    assert (result.policy(own) - knowing()(own)).abs()[:, 1].mean() < 0.1
     assert list(result.policy.sites) == list(student.sites)
 
 

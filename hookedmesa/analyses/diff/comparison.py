@@ -1,9 +1,9 @@
 """Two policies run by themselves: which is ahead, by how much, and what explaining it may cost."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import count, islice
+from itertools import islice
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from hookedmesa.analyses.failures.criteria import Criterion
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.signals import Signals, UserSignal
 from hookedmesa.envs.record import Readouts, join_readouts
-from hookedmesa.episodes.trial import DEFAULT_SEEDS, FIRST_FIT_SEED, MAX_SEED, Trial
+from hookedmesa.episodes.trial import DEFAULT_SEEDS, FIRST_FIT_SEED, Trial, seeds_from
 from hookedmesa.errors import InputError, option
 from hookedmesa.interventions.intervention import Agent, weights_in
 from hookedmesa.progress import track
@@ -71,10 +71,6 @@ def default_budget(sides: Sequence[Agent], mean_steps: float, gaps: Sample, seed
     if abs(t_statistic(gaps)) < NOISY_BELOW:
         episodes = max(episodes, min(NOISY_STEPS / cost, MOST_IF_NOISY))
     return int(round(episodes, -2)) + RUNS_OF_A_SEED * max(0, seeds - DEFAULT_SEEDS)
-
-
-def seeds_from(first: int, taken: Collection[int]) -> Iterator[int]:
-    return (seed for n in count(first) if (seed := n % (MAX_SEED + 1)) not in taken)
 
 
 class Comparison:

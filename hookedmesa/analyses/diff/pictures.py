@@ -27,7 +27,6 @@ from hookedmesa.analyses.watch.replays import (
 )
 from hookedmesa.envs.observed import picture_in
 from hookedmesa.interventions.intervention import Intervened
-from hookedmesa.policy.step import Step
 from hookedmesa.reports.canvas import (
     BLUE,
     GREEN,
@@ -195,10 +194,6 @@ def plot_gap(words: Wording, readouts: Both) -> "Figure":
     return figure
 
 
-def _signal(signals: Signals, column: int, step: Step) -> float:
-    return float(signals.table(step, [column])[0, column])
-
-
 def _focused(replays: Replays, candidate: Candidate, signals: Signals) -> Replays:
     """With the traces that the candidate is about."""
     columns: dict[int, list[float]] = {}
@@ -214,7 +209,7 @@ def _focused(replays: Replays, candidate: Candidate, signals: Signals) -> Replay
                 columns.setdefault(column, []).append(threshold)
             columns.pop(signals.step_column, None)
     focus = {signals.labels[column]: levels for column, levels in columns.items()}
-    read = {signals.labels[column]: partial(_signal, signals, column) for column in columns}
+    read = {signals.labels[column]: partial(signals.of_first_row, column) for column in columns}
     return replace(replays, focus=focus, signals=read)
 
 

@@ -2,8 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import zip_longest
-from typing import TypeVar
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -11,15 +9,10 @@ from scipy.sparse.csgraph import connected_components
 from hookedmesa.analyses.diff.hybrids import Choices, Inputs, Parts
 from hookedmesa.analyses.diff.visits import Visits
 from hookedmesa.analyses.rules import Rule, Thresholds
+from hookedmesa.analyses.search import in_turn
 
-T = TypeVar("T")
 MOST_SIGNALS, MOST_PARTS, MOST_CHOICES, MOST_GROUPS = 24, 8, 6, 12
 CORRELATED_FROM = 0.75
-
-
-def in_turn(*lists: Iterable[T]) -> list[T]:
-    """Every list's first, then every list's second, and so on, without repeats."""
-    return list(dict.fromkeys(x for row in zip_longest(*lists) for x in row if x is not None))
 
 
 class Proposer(Thresholds):

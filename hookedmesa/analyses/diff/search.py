@@ -23,9 +23,9 @@ from hookedmesa.analyses.diff.hybrids import (
     Runs,
     seed_effects,
 )
-from hookedmesa.analyses.diff.proposals import Proposer, in_turn
+from hookedmesa.analyses.diff.proposals import Proposer
 from hookedmesa.analyses.rules import Rule
-from hookedmesa.analyses.search import Race, Racing, Scores
+from hookedmesa.analyses.search import Race, Racing, Scores, in_turn
 from hookedmesa.interventions.intervention import members
 from hookedmesa.stats.ratios import t_statistic
 

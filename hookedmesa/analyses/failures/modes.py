@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from scipy import special
 
 from hookedmesa.analyses.failures.criteria import Criterion, Failed
+from hookedmesa.analyses.rates import share_of
 from hookedmesa.analyses.rules import Chosen, Clause, Rule, Thresholds
 from hookedmesa.analyses.signals import Signals, Table
 from hookedmesa.envs.observed import is_image
@@ -305,6 +306,6 @@ class Modes:
         return f", in {len(named)} ways: {joined}"
 
     def sentence(self, subject: str = "It") -> str:
-        part = "all" if self.failed.all() else percent(min(float(self.failed.mean()), 0.99))
+        part = "all" if self.failed.all() else share_of(self.failed)
         share = f"{part if self.failed.any() else 'none'} of {len(self.failed):,} episodes"
         return f"{subject} {self.criterion.verb} in {share}{self.how()}."
