@@ -52,6 +52,7 @@ FAILING += " Walker2d/a2c Walker2d/ars Walker2d/ppo Walker2d/sac Walker2d/trpo B
 RUNS = [("A2C", "CartPole-v1", 6000), ("PPO", "CartPole-v1", 4096), ("DQN", "CartPole-v1", 20_000)]
 RUNS += [("PPO", "Acrobot-v1", 10_240), ("PPO", "InvertedPendulum-v5", 10_240)]
 TRAINED_BUDGET, LEAST_LOSS, PLANTING_SEEDS = 100_000, 0.25, range(600_000, 600_016)
+SECOND_SEEDS = range(600_100, 600_132)
 OFFSETS, GAINS = 0.1 * 1.5 ** np.arange(9), (1.3 ** np.arange(1, 7), 0.75 ** np.arange(1, 7))
 
 
@@ -169,9 +170,12 @@ def _planted(case) -> dict:
     drawn = {(knob, own[0]): own for knob, own in (knobs.ladder(random) for _ in range(200))}
     for (knob, _), ladder in [*drawn.items()][number::count]:
         for size in ladder:
-            if knobs.means([flawed := knobs.edited([(knob, size)])])[0] < sound - LEAST_LOSS * abs(
-                sound
-            ):
+            flawed = knobs.edited([(knob, size)])
+            # A few seeds may show a loss by luck.
+            losses = (
+                sound - knobs.means([flawed], own)[0] for own in (PLANTING_SEEDS, SECOND_SEEDS)
+            )
+            if all(loss > LEAST_LOSS * abs(sound) for loss in losses):
                 row = _repaired(built_in(flawed), **options)
                 [whole], _ = knobs.means([knobs.policy], THIRD_SEEDS)
                 where = ["channel" if knob[0] == "input.obs" else "action", knob[1]]

@@ -28,9 +28,10 @@ AHEAD, FEWEST_FAILURES = 10, 6
 FOLDS, TESTED = 3, 3
 # How sure it is that false alarms are within their rate, where there are episodes enough for that.
 CONFIDENCE = 0.8
-WIDTH, UPDATES, DRAWN, MOST_SAFE_ROWS = 64, 1000, 96, 60_000
-# It learns from the riskiest few steps of each failure, and from the riskiest share of the rest.
-RISKIEST_STEPS, RISKIEST_SHARE, RANKED_EVERY = 6, 0.03, 100
+WIDTH, UPDATES, DRAWN, MOST_SAFE_ROWS = 64, 700, 96, 60_000
+# It learns from the riskiest of some steps of each failure, up to REACH times as far ahead as a
+# warning must come, and from the riskiest share of the sound states.
+REACH, RISKIEST_STEPS, RISKIEST_SHARE, RANKED_EVERY = 12, 12, 0.15, 100
 # States that are unlike any sound one are made up, by adding a deviation of noise.
 STRANGE_WEIGHT, BLUR = 0.1, 0.03
 # A hidden layer takes a pass of the policy, so it must do this much better than the observation.
@@ -126,7 +127,7 @@ class _Judge:
         history, episodes = self.history, self.known[self.folds[self.known] != fold]
         lengths = history.lengths[episodes]
         # An episode that runs out of time has been in trouble for longer.
-        earliest = np.where(history.endings.timed_out[episodes], lengths // 2, 4 * self.ahead)
+        earliest = np.where(history.endings.timed_out[episodes], lengths // 2, REACH * self.ahead)
         if not history.has_sound:
             earliest = np.minimum(earliest, history.shadow)
         back = np.linspace(self.ahead, np.maximum(earliest, self.ahead), 3 * AHEAD).T.astype(int)

@@ -17,7 +17,7 @@ KEEPS = 0.85
 # A gain must be this part of the readout's size to be worth an edit.
 SMALLEST_GAIN = 0.01
 # The t statistic from which more failures rule an edit out. It is low, to err towards safety.
-MORE_FAILURES = 1.0
+MORE_FAILURES = 1.3
 
 
 @dataclass(frozen=True, eq=False)

@@ -150,10 +150,11 @@ class Search:
         )
 
     def about_as_good(self, numbers: int) -> list[Edit]:
-        """The leaders that are level with the best, from the one that changes the actions least."""
+        """The leaders that are level with the best, from the smallest, in deviations."""
         leaders = self._leaders(numbers, FINALISTS)
         level = [edit for edit in leaders if not self._is_ahead(leaders[0], edit)]
-        return sorted(level, key=lambda edit: self.preview.sizes([edit])[0])
+        unit = self.preview.editor.unit
+        return sorted(level, key=lambda edit: sum(abs(own / unit(k)) for k, own in edit.terms))
 
     def _depth(self, edit: Edit) -> int:
         return int(self.race.scores[edit].shape[1])
