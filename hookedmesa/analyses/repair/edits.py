@@ -30,6 +30,8 @@ Gate = Rule | str | None
 DIRECTION_COUNTS, GATE_COUNTS = 3, 2
 # A gain is about zero, or about the mean if that is this many deviations away.
 FAR_FROM_ZERO = 2
+# An action's deviation counts as at least this part of its reach, unless that is only nominal.
+LEAST_OF_RANGE = 0.25
 
 
 class Knob(NamedTuple):
@@ -131,14 +133,19 @@ class Editor:
         self.agent, self.signals = history.agent, history.signals
         self.directions, self.monitor, self.network = directions, monitor, network_of(history.agent)
         self.space, self._names = history.trial.env.action_space, action_names(history.trial.env)
-        self.inputs, self._bounds = dict(_input_sites(history)), None
+        self.inputs = dict(_input_sites(history))
+        self._bounds: tuple[Tensor, Tensor] | None = None
         self.output = ACTION if self.network is None else list(self.network.wiring.sites)[-1]
         least = 0.3 * outputs.std()
         if isinstance(self.space, spaces.Box):
             low, high = (
                 torch.from_numpy(e.ravel().astype(float)) for e in (self.space.low, self.space.high)
             )
-            self._bounds = (low, high) if self.network is None else None
+            self._bounds, head = (None, self.network.head) if self.network else ((low, high), None)
+            # An agent that hardly moves its actions may need to.
+            is_squashed = head is not None and (head.kind == "tanh" or head.unit_clip)
+            reach = 1.0 if is_squashed else float((high - low).nan_to_num(0, 0).min()) / 2
+            least = max(least, min(LEAST_OF_RANGE * reach, max(1.0, 10 * least)))
         elif self.network is not None and self.network.head.kind == "argmax":
             # Only their differences count, and action values have much in common.
             least = (outputs - outputs.mean(axis=1, keepdims=True)).std()

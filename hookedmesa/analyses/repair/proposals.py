@@ -116,7 +116,10 @@ class Proposals:
             edit
             for edit in dict.fromkeys(found)
             if 0 < len(edit.terms) <= MOST_TERMS
-            and (edit.gate is not None or all(knob.on != "choice" for knob, _ in edit.terms))
+            and (
+                all(knob.on != "choice" for knob, _ in edit.terms)
+                or (edit.gate is not None and len(edit.terms) == 1)
+            )
         ]
 
     def at_random(self, edit: Edit, count: int) -> list[Edit]:

@@ -164,6 +164,7 @@ class RepairResult(Result):
                 )
             return f"No repair is confirmed. {said} A larger {option('budget')} may find one."
         own, words = _figures(self.chosen), self.chosen.candidate.words
+        words += "," if ", only " in words else ""
         said = f"{words[0].upper()}{words[1:]} takes its {goal.aim.label} "
         said += _from_to(name, own["before"], own["after"])
         rates = own["failure_rate_before"], own["failure_rate_after"]

@@ -189,6 +189,7 @@ def repair(
     history = history_of(
         agent, trial.on(searched[:FIRST_SEEDS]), users, watched, searched[FIRST_SEEDS:MOST_WATCHED]
     )
+    trial = history.trial.on(trial.seeds)
     goal, total = Goal.of(aimed, holds, history), _budget(budget, history, usual)
     journal = Journal(
         describe_policy(agent), trial.env.settings(), goal.unedited.tolist(), aimed, holds, total
