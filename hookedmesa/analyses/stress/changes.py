@@ -143,7 +143,7 @@ def _known(name: str, parts: Mapping[int, str], usual: float = 1.0, most: float 
     )
 
 
-def _model(env: Environment) -> Any:
+def mujoco_model(env: Environment) -> Any:
     """Its MuJoCo model, or why it has none that can be changed."""
     if isinstance(env, GymEnvironment):
         with env.factory() as first, env.factory() as second:
@@ -154,11 +154,14 @@ def _model(env: Environment) -> Any:
 
 
 def action_names(env: Environment) -> list[str]:
-    """The joints that they drive, where those are known."""
-    count, model = math.prod(env.action_space.shape or ()), _model(env)
+    """With the joints that they drive, where those are known."""
+    count, model = math.prod(env.action_space.shape or ()), mujoco_model(env)
     joints = [] if isinstance(model, str) else list(physics.parts_of(model)["motor"].values())
     is_known = env.task and len(set(joints)) == count
-    return [f"action {n} ({joints[n]})" if is_known else f"action {n}" for n in range(count)]
+    return [
+        f"action {n} ({joints[n].removesuffix('_joint')})" if is_known else f"action {n}"
+        for n in range(count)
+    ]
 
 
 def _channels(trial: Trial) -> dict[int, str]:
@@ -203,7 +206,7 @@ def catalogue(
     found["action-gain"] = _known("action-gain", actions) if is_box else "actions are discrete"
     if masked:
         found |= dict.fromkeys(("action-delay", "action-noise"), "it would send forbidden actions")
-    model = _model(env)
+    model = mujoco_model(env)
     for name in [name for name in _KNOWN if name not in (*OF_ACTIONS, *OF_SENSORS)]:
         if isinstance(model, str):
             found[name] = model
@@ -259,7 +262,7 @@ def _argument(env: Environment, name: str, first: float, last: float, as_whole: 
         raise InputError(f"{name} is no known change, and only Gymnasium's tasks take arguments.")
     is_whole = False
     try:
-        for size in (first, last):
+        for size in (first, last, first + (last - first) / math.pi):
             _takes(env, name, size)
     except InputError:
         if not (is_whole := as_whole):

@@ -27,7 +27,9 @@ Chooser = Callable[[int], tuple[int, Condition]]
 Values = Shaped[Tensor, "row ..."]
 ACTION_DELAY, ACTION_NOISE, ACTION_GAIN = "action-delay", "action-noise", "action-gain"
 SENSOR_DELAY, SENSOR_NOISE, SENSOR_BIAS = (f"observation-{n}" for n in ("delay", "noise", "bias"))
-OF_ACTIONS = (ACTION_DELAY, ACTION_NOISE, ACTION_GAIN)
+# Its size is the steps for which each action is held.
+ACTION_HOLD = "action-hold"
+OF_ACTIONS = (ACTION_DELAY, ACTION_NOISE, ACTION_GAIN, ACTION_HOLD)
 OF_SENSORS = (SENSOR_DELAY, SENSOR_NOISE, SENSOR_BIAS)
 _ACTION_STREAM, _CHOICE_STREAM, _SENSOR_STREAM = 101, 102, 103
 _SEED_BITS = 32
@@ -84,7 +86,7 @@ class _ChangedBatch(_Through):
                 self._sizes[name][row, chosen] = size - (name == ACTION_GAIN)
         self._past = {
             name: deque[Any](maxlen=int(self._sizes[name].max()) + 1)
-            for name in self._sizes.keys() & {ACTION_DELAY, SENSOR_DELAY}
+            for name in self._sizes.keys() & {ACTION_DELAY, SENSOR_DELAY, ACTION_HOLD}
         }
         self._seen = self._sense(true)
 
@@ -141,6 +143,10 @@ class _ChangedBatch(_Through):
 
     def _sent(self, action: Values) -> Values:
         sizes, space, flat = self._sizes, self._space, action.reshape(len(action), -1)
+        if ACTION_HOLD in sizes:
+            self._past[ACTION_HOLD].appendleft(flat.clone())
+            ages = self._number % sizes[ACTION_HOLD].clamp(min=1)
+            flat = _delayed(list(self._past[ACTION_HOLD]), ages, flat)
         if ACTION_DELAY in sizes:
             past = self._past[ACTION_DELAY]
             past.appendleft(flat.clone())

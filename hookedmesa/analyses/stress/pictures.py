@@ -39,7 +39,7 @@ def plot_curves(
             there = rows["mean"][rows["size"] == size_]
             axes.plot(size_, there.iloc[0], "x", color="black", label="breaks here")
         axes.set(xlabel=change.label)
-        if change.is_factor and change.ends[0] > 0 and np.ptp(np.log(rows["size"])) > 0.7:
+        if change.is_factor and change.ends[0] > 0 and np.ptp(np.log(rows["size"])) > 1.4:
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter(lambda size, _: f"{size:g}")
         elif axes.get_xscale() != "log":

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -14,7 +15,15 @@ from hookedmesa.analyses.stress.changes import Change
 from hookedmesa.analyses.stress.pictures import plot_curves, plot_map
 from hookedmesa.analyses.stress.search import Carriers
 from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, amounts, as_detail, listing, percent, table
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    amounts,
+    as_detail,
+    listing,
+    percent,
+    table,
+)
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -100,12 +109,24 @@ class Limit:
         curve = self.directions[0].curve
         return float(curve["mean"][curve["size"] == self.breaks_at].iloc[0])
 
-    def carried_words(self) -> str:
+    def words(self) -> str:
+        first = self.directions[0]
+        if self.change.variant is None:
+            return first.words()
+        is_clear = first.is_survived or math.isfinite(first.interval[1])
+        return "unclear" if not is_clear else "holds" if first.is_survived else "breaks"
+
+    @property
+    def is_idle(self) -> bool:
+        """An argument may do nothing until another switches it on."""
+        return self.change.is_argument and all(each.is_idle for each in self.directions)
+
+    def carried_words(self, most: int = 4) -> str:
         if self.carriers is None or len(self.change.only or self.change.parts) < 2:
             return ""
         if self.carriers.share is None:
             return "no few alone"
-        return listing([self.change.parts[n] for n in self.carriers.parts], 4)
+        return listing([self.change.parts[n] for n in self.carriers.parts], most)
 
     def how_it_fails(self) -> str:
         if self.modes is None or self.failing_at is None or not self.modes.failed.any():
@@ -169,7 +190,7 @@ class StressResult(Result):
             return f"Nothing that was tried breaks {subject} on {self.env_name}: {tried}.{doubt}"
         before, after = amounts(float(self.unchanged[policy].mean()), first.mean_at_break)
         opening = f"The weakest spot of {subject} is {first.name}: it" if others else subject
-        interval = first.directions[0].words().partition(" ")[2]
+        interval = first.words().partition(" ")[2]
         parts = [
             f"{opening[0].upper() if subject == 'the policy' else opening[0]}{opening[1:]} breaks "
             f"with {first.change.words(first.breaks_at)}{f' {interval}' if interval else ''}, "
@@ -192,6 +213,13 @@ class StressResult(Result):
 
     @property
     def sentence(self) -> str:
+        idle = [*dict.fromkeys(each.name for each in self.changes if each.is_idle)]
+        if not idle:
+            return self._answer()
+        asked = f"{listing(idle)} changed no episode at all: does another argument switch it on?"
+        return asked if all(each.is_idle for each in self.changes) else f"{self._answer()} {asked}"
+
+    def _answer(self) -> str:
         [first, *others] = self.unchanged
         if not others:
             is_task = first.partition("-v")[0] == self.env_name.partition("-v")[0]
@@ -203,18 +231,16 @@ class StressResult(Result):
         return " ".join(claims or none)
 
     def _row(self, limit: Limit) -> dict[str, object]:
-        first, *others = limit.directions
-        is_broken = limit.breaks_at is not None
+        others = limit.directions[1:]
         return {
             "change": limit.name,
-            "breaks at [95%]": first.words(),
-            f"{self.readout} there": amounts(limit.mean_at_break)[0] if is_broken else "",
-            "carried by": limit.carried_words(),
+            "breaks at [95%]": limit.words(),
             "the other way": others[0].words() if others else "",
+            "carried by": limit.carried_words(2),
         }
 
     def _compared(self) -> Block:
-        cells = {(each.name, each.policy): each.directions[0].words() for each in self.changes}
+        cells = {(each.name, each.policy): each.words() for each in self.changes}
         rows = [
             (name, *(cells.get((name, policy), "") for policy in self.unchanged), best or "")
             for name, best in self._survivors().items()
@@ -228,9 +254,6 @@ class StressResult(Result):
             f"{self.readout}, which is {means}. Changes are ranked against an ordinary mismatch, "
             "such as a step of delay or 10% more mass."
         ]
-        idle = (e for e in self.changes if all(d.is_idle for d in e.directions))
-        for name in dict.fromkeys(each.name for each in idle if each.change.is_argument):
-            notes.append(f"{name} changed no episode at all. Does another argument switch it on?")
         for why in dict.fromkeys(self.skipped.values()):
             names = [name for name in self.skipped if self.skipped[name] == why]
             notes.append(f"Skipped {listing(names)}: {why}.")
@@ -290,6 +313,15 @@ class StressResult(Result):
         found |= {"survives_more": self._survivors()} if len(self.unchanged) > 1 else {}
         found |= {"map": by_policy(self.maps)} if self.maps else {}
         return found | {"tolerance": self.tolerance, "skipped": self.skipped, "steps": self.steps}
+
+    def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        weakest, is_network = self.changes[0], self.run.policies[0].fingerprint is not None
+        if weakest.failing_at is None or not is_network:
+            return []
+        change, entry = weakest.change, weakest.name
+        if change.variant is None:
+            entry += "={:g}:{:g}".format(*sorted((change.unchanged, weakest.failing_at)))
+        return [Suggestion("To mend it for that range", "repair", options=("--changes", entry))]
 
     def figures(self) -> Figures:
         means = {name: float(own.mean()) for name, own in self.unchanged.items()}

@@ -63,7 +63,11 @@ def _nearness(side: Side) -> tuple[float, float]:
     if side.breaks_at is None:
         return math.inf, 0.0
     loss = side.runs.loss(side.point(side.bracket()[1])).value
-    return side.change.distance(side.breaks_at) / side.change.ordinary, -loss
+    distance = side.change.distance(side.breaks_at)
+    if side.change.is_whole and loss > side.runs.allowed:
+        # One step of delay may be far more than it takes.
+        distance = max(distance - 1 + side.runs.allowed / loss, 0)
+    return distance / side.change.ordinary, -loss
 
 
 def _searched(runs: Runs, changes: Sequence[Change]) -> list[tuple[list[Side], Carriers | None]]:
@@ -72,13 +76,14 @@ def _searched(runs: Runs, changes: Sequence[Change]) -> list[tuple[list[Side], C
     every = [side for own in sides for side in own]
     steps: float = max(STEPS_FOR_A_CHANGE * len(changes), FEWEST_STEPS)
     steps *= max(1, len(trial.seeds) / MOST_SEEDS)
-    steps *= STEP_SECONDS / max(trial.env.stepping.seconds, STEP_SECONDS)
     runs.finish(together([side.locate() for side in every]))
-    runs.finish(together([side.narrow(1, 8, math.inf) for side in every]))
+    runs.finish(together([side.narrow(1, 8, 1.1 * steps) for side in every]))
     weakest = [min(own, key=_nearness) for own in sides]
     broken = [side for side in weakest if side.breaks_at is not None]
     carriers = runs.finish(together([side.carriers() for side in broken]))
     carried = dict(zip(broken, carriers, strict=True))
+    # Each interval now has its ends, and what follows only narrows it.
+    steps *= STEP_SECONDS / max(trial.env.stepping.seconds, STEP_SECONDS)
     for times, gap in ((1, 4), (2, 4), (2, 2), (4, 1), (len(trial.seeds), 1)):
         narrowed = every if gap > 2 else weakest
         runs.finish(together([side.narrow(times, gap, steps) for side in narrowed]))
