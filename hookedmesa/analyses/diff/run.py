@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -30,8 +30,15 @@ from hookedmesa.analyses.failures.criteria import FailureSource, users_criterion
 from hookedmesa.analyses.pairs import Pair, PairSource, load_pair, prepare_pair
 from hookedmesa.analyses.rules import Rule
 from hookedmesa.analyses.signals import Signals, UserSignal
+from hookedmesa.analyses.transfer.places import OtherOptions
+from hookedmesa.analyses.transfer.result import TransferResult
+from hookedmesa.analyses.transfer.run import diff_places
 from hookedmesa.envs.recorded import RecordedObservations
+from hookedmesa.envs.resolve import EnvSource
+from hookedmesa.envs.wrappers.table import Wrap
 from hookedmesa.episodes.trial import Trial, TrialOptions
+from hookedmesa.errors import InputError
+from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import percent
@@ -199,31 +206,50 @@ def diff_pair(pair: Pair[Agent], trial: Trial, plan: DiffPlan) -> DiffResult:
 
 
 def diff(
-    pair: PairSource,
+    pair: PairSource | PolicySource,
     *,
     budget: int | None = None,
     signals: Mapping[str, UserSignal] | None = None,
     failure: FailureSource = None,
+    other_env: EnvSource = None,
+    other_env_kwargs: Mapping[str, Any] | None = None,
+    other_wrappers: Sequence[str | Wrap] | None = None,
     **options: Unpack[TrialOptions],
-) -> DiffResult:
+) -> DiffResult | TransferResult:
     """Find how and where one policy loses to another, by letting each act for the other.
 
     The two may be anything that `evaluate` takes, and need only fit the same environment.
     Candidates are searched on one set of seeds, and the best few are scored on another.
 
+    With any of the `other_` keywords it takes one policy, and finds what differs between two
+    environments, and how much of the policy's loss that carries.
+
     Args:
-        pair: A tuple of two agents in either order, a bundled pair's name, or a `Pair`.
+        pair: A tuple of two agents in either order, a bundled pair's name, or a `Pair`. For two
+            environments, one agent.
         budget: The most episodes to run. By default 1,200 to 10,000: fewer for long episodes,
             large networks and clear gaps.
         signals: More numbers to put thresholds on, by name. Each is a function of the `Step` that
             gives one for each row.
         failure: What counts as one, as for `evaluate`.
+        other_env: The second environment. What is not given for it is as in the first.
+        other_env_kwargs: Its arguments, which are laid over `env_kwargs`.
+        other_wrappers: Its wrappers, in place of `wrappers`.
         **options: The environment, and the first seeds to score on, as for `Trial.of`.
 
     Example:
         >>> diff(("small-reward", "small-reward"), seeds=4).call
         'no-gap'
     """
+    other = OtherOptions(
+        other_env=other_env, other_env_kwargs=other_env_kwargs, other_wrappers=other_wrappers
+    )
+    if any(each is not None for each in other.values()):
+        if isinstance(pair, tuple | list | Pair):
+            raise InputError("Two environments are compared with one policy, not a pair.")
+        for name in (name for name, given in (("signal", signals), ("failure", failure)) if given):
+            raise InputError(f"A {name} goes with two policies, not with two environments.")
+        return diff_places(pair, other, options, budget)
     trial, ready = prepare_pair(load_pair(pair), options, needs_sites=False)
     check_budget(budget, len(trial.seeds))
     trial, criterion = users_criterion(trial, failure)
