@@ -15,7 +15,7 @@ from hookedmesa.analyses.transfer.mistakes import (
     ACTUATION,
     OBSERVATION,
     Mistake,
-    control_of,
+    controls_of,
     edited,
 )
 from hookedmesa.analyses.transfer.ordering import Map
@@ -127,7 +127,7 @@ class Suspect(NamedTuple):
 
     mistakes: Mistakes
     undone: Mistakes
-    control: Mistakes
+    controls: tuple[Mistake, ...]
     by_rescue: bool
 
     @property
@@ -139,8 +139,13 @@ class Suspect(NamedTuple):
         if self.mistakes & self.undone:
             rest = self.undone - self.mistakes
             found |= {"undone": Case(1, self.undone), "without": Case(1, rest)}
-            found["control"] = Case(1, rest | self.control)
         return found
+
+    def controlled(self, seeds: Sequence[int]) -> dict[Case, list[int]]:
+        """The seeds take turns among the controls, since any one may work by luck."""
+        rest = self.undone - self.mistakes
+        own = [Case(1, rest | {each}) for each in self.controls] or [Case(1, rest)]
+        return {case: [s for s in seeds if s % len(own) == n] for n, case in enumerate(own)}
 
 
 def sifted(
@@ -148,7 +153,7 @@ def sifted(
 ) -> tuple[list[Suspect], Mistakes, list[Mistake]]:
     """On the search's seeds: the suspects, all that is worth undoing, and what does no harm."""
     undone = frozenset(each for each in mistakes if each.undo is not None)
-    alone = {each: Suspect(frozenset([each]), undone, frozenset(), True).cases for each in mistakes}
+    alone = {each: Suspect(frozenset([each]), undone, (), True).cases for each in mistakes}
     cases.run((case, seeds) for own in alone.values() for case in own.values())
     effects = {}
     for each, named in alone.items():
@@ -166,12 +171,12 @@ def sifted(
         each.kind for each in sorted(harmful, key=lambda each: -sum(effects[each]))
     ):
         own = [each for each in harmful if each.kind == kind]
-        control = frozenset(control_of(own, cases.layout.sites))
+        controls = tuple(controls_of(own, cases.layout.sites))
         # Beside a mistake that cannot be undone, undoing another may bring nothing back.
         is_masked = any(each.undo is None for each in harmful)
         by_rescue = any(effects[each][0] > 2 * LEAST_PART for each in own) or not is_masked
         by_rescue |= all(each.make is None for each in own)
-        suspects.append(Suspect(frozenset(own), undone, control, by_rescue))
+        suspects.append(Suspect(frozenset(own), undone, controls, by_rescue))
     return suspects, undone, [each for each in kept if each not in harmful]
 
 
@@ -191,7 +196,11 @@ def effects_of(cases: Cases, suspect: Suspect, seeds: Sequence[int]) -> dict[str
     found = {"break": scores["first"] - scores["made"]} if "made" in scores else {}
     if "undone" in scores:
         found["rescue"] = scores["undone"] - scores["without"]
-        found["control"] = scores["control"] - scores["without"]
+        turns = suspect.controlled(seeds)
+        cases.run(turns.items())
+        case_of = {seed: case for case, own in turns.items() for seed in own}
+        control = np.concatenate([cases.scores(case_of[seed], [seed]) for seed in seeds])
+        found["control"] = control - scores["without"]
     return found
 
 

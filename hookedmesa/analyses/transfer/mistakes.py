@@ -25,6 +25,7 @@ from hookedmesa.reports.document import listing
 OBSERVATION, ACTUATION, DELAY = "observation", "actuation", "delay"
 # More differences of one sort than this are taken to be one mistake, and are tested together.
 MOST_APART = 3
+MOST_CONTROLS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,21 +44,24 @@ class Mistake:
     make: Map | Setting | None
 
 
-def control_of(mistakes: Sequence[Mistake], sites: Sequence[str]) -> list[Mistake]:
-    """The same undoing, one channel or action further on, unless that is the same thing."""
+def controls_of(mistakes: Sequence[Mistake], sites: Sequence[str]) -> list[Mistake]:
+    """The same undoing, moved along to other channels or actions in a few ways."""
     maps = [each.undo for each in mistakes if isinstance(each.undo, Map)]
     if not maps:
         return []
-    whole = reduce(Map.after, maps)
-    turn = Map.identity(len(whole.order))
-    groups = np.array(sites if mistakes[0].kind == OBSERVATION else [ACTION] * len(turn.order))
-    for site in set(groups) - {""}:
-        turn.order[groups == site] = np.roll(turn.order[groups == site], 1)
-    moved = turn.after(whole.after(turn.inverse()))
-    # A gain that all actions share may be estimated a little otherwise for each.
-    is_same = all(np.allclose(a, b, 0.1) for a, b in zip(moved[1:], whole[1:], strict=True))
-    is_same = is_same and np.array_equal(moved.order, whole.order)
-    return [] if is_same else [replace(mistakes[0], undo=moved)]
+    whole, found = reduce(Map.after, maps), []
+    count = len(whole.order)
+    groups = np.array(sites if mistakes[0].kind == OBSERVATION else [ACTION] * count)
+    for steps in range(1, min(count, MOST_CONTROLS + 1)):
+        turn = Map.identity(count)
+        for site in set(groups) - {""}:
+            turn.order[groups == site] = np.roll(turn.order[groups == site], steps)
+        moved = turn.after(whole.after(turn.inverse()))
+        # A gain that all actions share may be estimated a little otherwise for each.
+        is_same = all(np.allclose(a, b, 0.1) for a, b in zip(moved[1:], whole[1:], strict=True))
+        if not (is_same and np.array_equal(moved.order, whole.order)):
+            found.append(replace(mistakes[0], undo=moved))
+    return found
 
 
 def _formula(gain: float, offset: float) -> str:

@@ -29,7 +29,7 @@ _TERMS = {
     "rescue": "the share of the gap that undoing it in the second place brings back, once any "
     "other difference is undone",
     "break": "the share that making it in the first place loses",
-    "control": "the rescue by the same undoing, on neighbouring channels or actions",
+    "control": "the rescue by the same undoing, on other channels or actions",
 }
 
 
