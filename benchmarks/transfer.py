@@ -21,7 +21,7 @@ from hookedmesa import diff, evaluate
 from hookedmesa.reports.json_text import plain
 
 RESULTS = Path(__file__).parent / "results"
-SETS = {"tuning": 1, "scoring": 2}
+SETS = {"tuning": 1, "scoring": 3}
 # For each task.
 SINGLES, DOUBLES, HARMLESS_CASES, SEEDS, THIRD_SEEDS = 6, 2, 2, 24, 50000
 # A planted mistake counts only if it costs this share of the score by itself.

@@ -160,8 +160,10 @@ def sifted(
         means = {name: cases.scores(case, seeds).mean() / stake for name, case in named.items()}
         rescue = means["undone"] - means["without"] if "undone" in means else 0.0
         effects[each] = rescue, means["first"] - means.get("made", means["first"])
-    # Where undoing it does harm, it was misread.
-    kept = [each for each in mistakes if effects[each][0] > -LEAST_PART]
+    # Beside a harm that cannot be undone, undoing another may bring nothing back.
+    is_masked = any(each.undo is None and effects[each][1] > LEAST_PART for each in mistakes)
+    # Otherwise, where undoing it does harm, it was misread.
+    kept = [each for each in mistakes if is_masked or effects[each][0] > -LEAST_PART]
     harmful, undone = (
         [each for each in kept if max(effects[each]) > LEAST_PART],
         undone.intersection(kept),
@@ -172,8 +174,6 @@ def sifted(
     ):
         own = [each for each in harmful if each.kind == kind]
         controls = tuple(controls_of(own, cases.layout.sites))
-        # Beside a mistake that cannot be undone, undoing another may bring nothing back.
-        is_masked = any(each.undo is None for each in harmful)
         by_rescue = any(effects[each][0] > 2 * LEAST_PART for each in own) or not is_masked
         by_rescue |= all(each.make is None for each in own)
         suspects.append(Suspect(frozenset(own), undone, controls, by_rescue))

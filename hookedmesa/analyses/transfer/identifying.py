@@ -189,13 +189,13 @@ def _explained(
         accounts = _accounts(first, raw, sites, kind, strict, scales_actions)
         return min(accounts, key=lambda each: each.cost)
 
-    sent, plain, misfits = script, raw, []
+    sent, plain, moves = script, raw, []
     for _ in range(MOST_ROUNDS):
         best = likeliest(raw, False)
         wanted = best.actions.inverse()(script)
         moved = np.abs(wanted - sent).max() / sent.std()
-        misfits.append(best.misfit)
-        is_stuck = misfits[2:] and min(misfits[1:]) > misfits[0] / 2 + COST_OF_STARTS
+        moves.append(moved)
+        is_stuck = moves[2:] and moved > 0.8 * moves[-3]
         if moved <= SETTLED or is_stuck:
             break
         sent, raw = wanted, timings[1].probe(places[1], wanted)

@@ -244,7 +244,7 @@ def _blamed(
         left = (cases.scores(Case(0), seeds) - cases.scores(Case(1, undone), seeds)).mean() / gap
     # What can only be made in the first place accounts for what is left, as far as it breaks it.
     made = [each.shares["break"].value for each in proofs if "rescue" not in each.shares]
-    is_left = left - sum(made) > LEAST_PART
+    is_left = (left - sum(made)) * gap > LEAST_PART * cases.stake(seeds)
     doubted = [each for each in mistakes if each not in proven] if is_left else []
     others, described = [_finding([each], cases.layout) for each in harmless], list[Finding]()
     reward = describer.reward()
