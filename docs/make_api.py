@@ -36,6 +36,7 @@ OPTIONS = (
 RESULTS = (
     "reports.result.Result",
     "analyses.diff.result.Finding",
+    "analyses.failures.result.FailureMode",
     "stats.ratios.Estimate",
     "stats.audited.AuditedVerdict",
     "mesa.patching.registered.RegisteredVerdict",
@@ -45,7 +46,7 @@ RESULTS = (
 # The methods and properties that are for users. The others serve the package itself.
 MEMBERS = {
     "ActivationCache": "to remove_batch_dim",
-    "Batch": "observe step keep readouts infos masks state close",
+    "Batch": "observe step keep readouts timed_out infos masks state close",
     "Environment": "start",
     "Episodes": "moment",
     "Basis": "spanning random encode decode",
@@ -53,6 +54,9 @@ MEMBERS = {
     "DiffResult": "hybrid",
     "Evaluation": "means",
     "Evaluations": "differences",
+    "FailuresResult": "rate monitor",
+    "Monitor": "risk alarm step initial_state risk_at save",
+    "RepairResult": "repaired policy edits before after gain ladder",
     "HookPoint": "step seeds rows layer",
     "HookedMesaPolicy": "from_pretrained run_with_cache run_with_hooks step initial_state hooks "
     "add_hook add_perma_hook reset_hooks hook_points sites site hidden_layers",

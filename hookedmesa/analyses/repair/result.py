@@ -111,6 +111,7 @@ class RepairResult(Result):
 
     @property
     def repaired(self) -> bool:
+        """Whether an edit was confirmed."""
         return self.chosen is not None
 
     @property
@@ -132,6 +133,7 @@ class RepairResult(Result):
 
     @property
     def after(self) -> float | None:
+        """The same with the edit, on the same seeds."""
         return float(_figures(self.chosen)["after"]) if self.chosen else None
 
     @property
