@@ -277,6 +277,9 @@ class RepairResult(Result):
         return [*blocks, Block("text", spent, detail=True), *provenance(self.run)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
+        fails = self.goal.row(self.goal.unedited, FAILURES).any()
+        if not self.repaired and fails and self.goal.aim.name != FAILURES:
+            return [Suggestion("To aim at fewer failures", "repair", options=("--aim", FAILURES))]
         if folder is None or not self._has_file:
             return []
         file = str(folder / POLICY_FILE)

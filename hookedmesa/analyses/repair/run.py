@@ -39,7 +39,7 @@ from hookedmesa.progress import track
 from hookedmesa.workers import one_thread
 
 # By default. A simulator that is quicker than MuJoCo usually has shorter episodes, too.
-USUAL_STEPS, STEPS_IF_QUICK, MOST_EPISODES = 1_400_000, 900_000, 6000
+USUAL_STEPS, STEPS_IF_QUICK, MOST_EPISODES = 1_400_000, 1_000_000, 6000
 FEWEST_EPISODES, MOST_STEPS = 200, 1_000_000_000
 # Of the budget: the policy as it is, and the search. The rest confirms.
 WATCHING_PORTION, SEARCH_PORTION = 0.05, 0.6
@@ -145,8 +145,8 @@ def repair(
         teacher: A better agent, such as an earlier checkpoint. Where `diff` finds that it should
             take over, the policy's network is trained to act as it does.
         failure: As for `failures`.
-        budget: About the most simulator steps to run. By default 900,000 to 1,400,000, or fewer for
-            short episodes, slow simulators and large networks.
+        budget: About the most simulator steps to run. By default 1,000,000 to 1,400,000, or fewer
+            for short episodes, slow simulators and large networks.
         changes: To mend it for a range of them, as `stress` names them: `mass=1:1.4`. Each seed
             draws its own sizes.
         other_env: To mend it for a second place, as `diff` takes that.

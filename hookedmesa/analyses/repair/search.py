@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import numpy as np
 import torch
+from jaxtyping import Int
 
 from hookedmesa.analyses.failures.history import History
 from hookedmesa.analyses.repair.edits import Edit
@@ -21,13 +22,14 @@ from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.intervention import Agent
 
 # The seeds that an edit may have been run on. Those between two of these make one block.
-DEPTHS = (0, 2, 4, 8, 16, 32, 64)
+DEPTHS, STAGGER = (0, 2, 4, 8, 16, 32, 64), 4
 # The rungs of the ladder: the most numbers in an edit, and its part of a round's new edits.
 RUNGS = ((1, 0.3), (2, 0.25), (99, 0.45))
 # Of the search's steps: the first look at every knob, each round, and the rungs' finals.
 FIRST_PORTION, ROUNDS, FINAL_PORTION = 0.3, 6, 0.1
 # Of a round: the part for new edits, and at most how many. The rest deepens the leaders.
 NEW_PORTION, MOST_NEW, MOST_FIRST, LEADERS, HOPE = 0.6, 40, 320, 3, 1.0
+JOINED = 3
 # It stops when this many rounds in a row add under this part to the best gain.
 IDLE_ROUNDS, IDLE_BELOW = 3, 0.01
 # As parts of a rung's best gain: that of a finalist, and a lead that counts for nothing.
@@ -81,11 +83,19 @@ class Search:
         order = _spread_out(merits)[: DEPTHS[-1]]
         self.preview, self._surrogate = Preview(history, np.array(merits)), Surrogate()
         self.proposals, self._end = Proposals(history, self.preview), simulator.steps + steps
-        self.race = Race(self._run, self._merits, history.endings.seeds[order].tolist(), steps)
+        # The race counts places, since each edit goes round the seeds from a start of its own. Were
+        # all first run on the same few, the search would learn only what suits those.
+        self._seeds, self._starts = history.endings.seeds[order], {Edit(): 0}
+        self.race = Race(self._run, self._merits, range(len(order)), steps)
         self.race.scores[Edit()], self.race.cost = own[:, order], int(history.lengths.mean()) + 1
         self.carried_on = False
 
-    def _run(self, jobs: Mapping[Edit, Sequence[int]]) -> dict[Edit, Scores]:
+    def _places(self, edit: Edit, turns: Sequence[int]) -> Int[np.ndarray, " seed"]:
+        start = self._starts.setdefault(edit, STAGGER * len(self._starts))
+        return np.asarray((start + np.array(turns)) % len(self._seeds))
+
+    def _run(self, turns: Mapping[Edit, Sequence[int]]) -> dict[Edit, Scores]:
+        jobs = {edit: self._seeds[self._places(edit, own)].tolist() for edit, own in turns.items()}
         names = {edit: repr((edit, seeds)) for edit, seeds in jobs.items()}
         found = {
             e: self._journal.earlier[n] for e, n in names.items() if n in self._journal.earlier
@@ -104,21 +114,20 @@ class Search:
         return {edit: found[edit] for edit in jobs}
 
     def _merits(self, scores: Mapping[Edit, Scores]) -> dict[Edit, float]:
-        rows = [
-            (edit, block, own[:, start:stop].shape[1], self._goal.merit(own[:, start:stop]))
-            for edit, own in scores.items()
-            for block, (start, stop) in enumerate(pairwise(DEPTHS))
-            if start < own.shape[1]
-        ]
-        edits, blocks, counts, merits = zip(*rows, strict=True)
+        edits, seeds, merits = [], [], []
+        for edit, own in scores.items():
+            depth = own.shape[1]
+            for start, stop in pairwise(DEPTHS if edit.terms else range(0, depth + 2, 2)):
+                if turns := range(start, min(stop, depth)):
+                    edits.append(edit)
+                    seeds.append(np.isin(range(len(self._seeds)), self._places(edit, turns)))
+                    merits.append(self._goal.merit(own[:, start:stop]))
         means = torch.tensor(merits, dtype=torch.float64)
         # How badly a bad edit does says little of the good ones.
         soft = max(1.0, float(means.max()) / 3)
         means = means.where(means > 0, -soft * (-means / soft).clamp(min=0).log1p())
-        sizes = torch.tensor(counts, dtype=torch.float64)
-        self._surrogate.fit(
-            Evidence(self.preview.effects(edits), torch.tensor(blocks), sizes, means)
-        )
+        marked = torch.from_numpy(np.array(seeds))
+        self._surrogate.fit(Evidence(self.preview.effects(edits), marked, means))
         return dict(zip(scores, self._gains(list(scores)), strict=True))
 
     def _gains(self, edits: Sequence[Edit]) -> list[float]:
@@ -136,7 +145,7 @@ class Search:
     def _gained(self, edit: Edit) -> bool:
         """On its own seeds, and not only by the surrogate's guess."""
         own, unedited = self.race.scores[edit], self.race.scores[Edit()]
-        alone = self._goal.merit(unedited[:, : own.shape[1]])
+        alone = self._goal.merit(unedited[:, self._places(edit, range(own.shape[1]))])
         return self.race.merit(edit) > 0 and self._goal.merit(own) > min(alone, 0) + 1e-9
 
     def _is_ahead(self, edit: Edit, other: Edit) -> bool:
@@ -204,7 +213,11 @@ class Search:
             for e in dict.fromkeys(pool)
             if e not in self.race.scores and e not in self.race.failed
         ]
-        new, rivals = list[Edit](), [self._rivals(numbers, depth) for numbers, _ in RUNGS]
+        # The surrogate does not expect gains from unlike edits to add up, and they often do.
+        pairs = sorted(combinations(leaders, 2), key=lambda both: -sum(map(self.race.merit, both)))
+        joined = (a.with_terms(*b.terms) for a, b in pairs if min(map(self.race.merit, (a, b))) > 0)
+        new = list(dict.fromkeys(edit for edit in joined if edit in pool))[:JOINED]
+        rivals = [self._rivals(numbers, depth) for numbers, _ in RUNGS]
         for numbers, part in RUNGS:
             own = [edit for edit in pool if edit.numbers <= numbers and edit not in new]
             new += self._hopeful(own, round(part * min(episodes / depth, MOST_NEW)), depth)

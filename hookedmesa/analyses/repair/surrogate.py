@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from hookedmesa.analyses.repair.effects import Effects
@@ -22,11 +22,10 @@ MOST_RIVALS, SAME_WITHIN = 150, 0.003
 
 
 class Evidence(NamedTuple):
-    """Each row is the `mean` gain of one edit over a `block` of so many `seeds`."""
+    """Each row is the `mean` gain of one edit over the `seeds` that are marked."""
 
     effects: Effects
-    block: Int[Tensor, " row"]
-    seeds: Float[Tensor, " row"]
+    seeds: Bool[Tensor, "row seed"]
     mean: Float[Tensor, " row"]
 
 
@@ -53,8 +52,9 @@ class Surrogate:
         """Its scales are those under which the evidence is most likely."""
         apart, self._evidence = _apart(evidence.effects, evidence.effects), evidence
         self._unit = float(evidence.mean.square().mean().sqrt()) or 1.0
-        gains, count = evidence.mean[:, None] / self._unit, evidence.seeds
-        together = (evidence.block[:, None] == evidence.block) / count
+        gains, count = evidence.mean[:, None] / self._unit, evidence.seeds.sum(dim=1).double()
+        shares = evidence.seeds / count[:, None]
+        together = shares @ shares.T
         self._logs.requires_grad_()
         optimizer = torch.optim.Adam([self._logs], 0.25, betas=(0.6, 0.9))
         for update in range(self._updates + 1):
