@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from hookedmesa.errors import InputError
 
-MANIFEST = "manifest.json"
+MANIFEST, POLICY_FILE = "manifest.json", "policy.safetensors"
 # What matches this belongs to a save that is under way, and is no part of a folder.
 _UNFINISHED = ".*.partial"
 _LOCK, _UNDECIDED, _DECIDED = ".lock.partial", ".saving.partial", ".saved.partial"

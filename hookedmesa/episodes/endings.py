@@ -57,6 +57,11 @@ class Endings:
     def __len__(self) -> int:
         return len(self.rewards)
 
+    def only(self, rows: slice) -> Self:
+        readouts = {name: column[rows] for name, column in self.readouts.items()}
+        steps = (each.only(rows) for each in (self.last, self.before, self.first))
+        return type(self)(readouts, self.rewards[rows], self.timed_out[rows], *steps)
+
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         readouts, rewards, late, *steps = zip(*(vars(each).values() for each in parts), strict=True)

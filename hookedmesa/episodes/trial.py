@@ -24,7 +24,7 @@ from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.archives import read_arrays
 from hookedmesa.formats.sources import PolicySource, load_policy
 from hookedmesa.interventions.donors import as_agent
-from hookedmesa.interventions.intervention import Agent, Intervened, members
+from hookedmesa.interventions.intervention import Agent, Intervened, members, unwrapped
 from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.encoder import as_tensor
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -166,6 +166,12 @@ class Trial:
     def on(self, seeds: Iterable[int]) -> Self:
         """The same trial on other seeds."""
         return replace(self, seeds=list(seeds))
+
+    def sensed_by(self, agent: Agent) -> Self:
+        """The same trial, with any senses that a controller has of its own."""
+        driver = unwrapped(agent)[0]
+        env = driver.environment(self.env) if isinstance(driver, Controller) else self.env
+        return self if env is self.env else replace(self, env=env)
 
     def held_out(self, fit_start: int | None = None) -> tuple[Self, Self]:
         """One trial to score on, and one to fit on. They overlap only if `fit_start` asks it."""

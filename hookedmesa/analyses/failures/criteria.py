@@ -155,12 +155,13 @@ def _is_unpaid(endings: Endings) -> Failed:
     return np.asarray(endings.rewards <= 0)
 
 
-_UPRIGHT = "HopperEnv Walker2dEnv AntEnv HumanoidEnv InvertedPendulumEnv InvertedDoublePendulumEnv"
+_UPRIGHT = "HopperEnv Walker2dEnv HumanoidEnv InvertedPendulumEnv InvertedDoublePendulumEnv"
 _RACES = "MountainCarEnv Continuous_MountainCarEnv AcrobotEnv TaxiEnv CliffWalkingEnv"
 _KNOWN: dict[str, tuple[str, str, Callable[[Endings], Failed]]] = {
     **dict.fromkeys(_UPRIGHT.split(), ("falls", "a fall, which ends the episode", _ends_early)),
     **dict.fromkeys(_RACES.split(), ("runs out of time", "reaching the time limit", _is_late)),
     **dict.fromkeys(("MiniGrid", "FrozenLakeEnv"), ("fails", "missing the goal", _is_unpaid)),
+    "AntEnv": ("fails", "a torso too low or too high, which ends the episode", _ends_early),
     "CartPoleEnv": ("fails", "dropping the pole or leaving the track", _ends_early),
     "LunarLander": ("crashes", "a crash, or flying out of view", _is_penalised),
     "BipedalWalker": ("falls", "a fall, which ends the episode", _is_penalised),

@@ -1,7 +1,7 @@
 """Every step of many episodes of one policy, and which of them failed."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
@@ -20,8 +20,7 @@ from hookedmesa.episodes.endings import Endings, play
 from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.episodes.watchers import Log, StepSample
-from hookedmesa.interventions.intervention import Agent, unwrapped
-from hookedmesa.policy.controllers import Controller
+from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import VALUE
 from hookedmesa.policy.step import Step
@@ -152,8 +151,7 @@ def history_of(
     agent: Agent, trial: Trial, users: Criterion | None, steps: int, spare: Iterable[int]
 ) -> History:
     """On the trial's seeds, and on as many `spare` ones as it takes, within about so many steps."""
-    if isinstance(driver := unwrapped(agent)[0], Controller):
-        trial = replace(trial, env=driver.environment(trial.env))
+    trial = trial.sensed_by(agent)
     label, sample = f"Running {agent.info.name}", StepSample(most_rows=PILOT_STATES)
     sample.keeps_infos, few = True, trial.on(trial.seeds[:PILOT_SEEDS])
     [pilot] = play([Arm(agent)], few, label, sees_last=True, watchers=[sample])

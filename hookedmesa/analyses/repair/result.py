@@ -13,6 +13,7 @@ from hookedmesa.analyses.common import table_of
 from hookedmesa.analyses.repair.confirm import KEEPS, Tested
 from hookedmesa.analyses.repair.goal import FAILURES, Goal
 from hookedmesa.errors import option
+from hookedmesa.files import POLICY_FILE
 from hookedmesa.formats.native.policy_file import policy_to_bytes
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.reports.canvas import BLUE, GREY, Figures, bars, legend_below, panels
@@ -34,7 +35,6 @@ from hookedmesa.stats.ratios import Estimate, mean_estimate
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-POLICY_FILE = "policy.safetensors"
 _LADDER = ["edit", "numbers", "seeds", "before", "after", "gain", "gain_low", "gain_high"]
 _LADDER += ["control", "failure_rate_before", "failure_rate_after", "confirmed", "chosen"]
 

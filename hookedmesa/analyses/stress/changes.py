@@ -14,6 +14,7 @@ from jaxtyping import Float
 from hookedmesa.analyses.stress import conditions, physics
 from hookedmesa.analyses.stress.conditions import OF_ACTIONS, OF_SENSORS, Condition, changed
 from hookedmesa.analyses.stress.physics import Setting
+from hookedmesa.envs.actions import action_names
 from hookedmesa.envs.channels import spoken
 from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.envs.observed import labelled_channels
@@ -153,17 +154,6 @@ def mujoco_model(env: Environment) -> Any:
     return "it needs a MuJoCo model"
 
 
-def action_names(env: Environment) -> list[str]:
-    """With the joints that they drive, where those are known."""
-    count, model = math.prod(env.action_space.shape or ()), mujoco_model(env)
-    joints = [] if isinstance(model, str) else list(physics.parts_of(model)["motor"].values())
-    is_known = env.task and len(set(joints)) == count
-    return [
-        f"action {n} ({joints[n].removesuffix('_joint')})" if is_known else f"action {n}"
-        for n in range(count)
-    ]
-
-
 def _channels(trial: Trial) -> dict[int, str]:
     batch = start_batch(trial, trial.seeds[:1])
     labelled = labelled_channels(batch.observe(), trial.env.channel_names)
@@ -178,7 +168,8 @@ def catalogue(
     env, space = trial.env, trial.env.action_space
     if isinstance(env, RecordedObservations):
         raise InputError(f"Nothing can be changed in a recording. Pass {option('env', 'ID')}.")
-    actions, channels = dict(enumerate(action_names(env))), _channels(trial)
+    names = ["action 0"] if isinstance(space, spaces.Discrete) else action_names(env)
+    actions, channels = dict(enumerate(names)), _channels(trial)
     sensed = list(array_spaces(env.observation_space).values())
     is_real = [isinstance(part, spaces.Box) for part in sensed]
     is_real = np.repeat(is_real, [math.prod(part.shape or ()) for part in sensed]).tolist()

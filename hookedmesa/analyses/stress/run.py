@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import product
 from typing import Unpack
 
@@ -33,7 +32,7 @@ from hookedmesa.episodes.trial import DEFAULT_SEEDS, Trial, TrialOptions, prepar
 from hookedmesa.episodes.watchers import StepSample
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.intervention import Agent, members, unwrapped
+from hookedmesa.interventions.intervention import Agent, members
 from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.step import Step
@@ -208,9 +207,7 @@ def stress(
     limits, maps, unchanged, notes, steps = list[Limit](), {}, {}, list[str](), 0
     spreads: dict[int, Float[np.ndarray, " value"]] = {}
     for agent, name in zip(agents, distinct([each.info.name for each in agents]), strict=True):
-        driver, trial = unwrapped(agent)[0], shared
-        if isinstance(driver, Controller):
-            trial = replace(shared, env=driver.environment(shared.env))
+        trial = shared.sensed_by(agent)
         log = StepSample(SAMPLED_BYTES, SAMPLED_STATES)
         log.keeps_infos = True
         [plain] = play(

@@ -69,12 +69,6 @@ def together(searches: Sequence[Searching[T]]) -> Searching[list[T]]:
     return [found[number] for number in range(len(searches))]
 
 
-def _part(endings: Endings, rows: slice) -> Endings:
-    readouts = {name: column[rows] for name, column in endings.readouts.items()}
-    steps = (each.only(rows) for each in (endings.last, endings.before, endings.first))
-    return Endings(readouts, endings.rewards[rows], endings.timed_out[rows], *steps)
-
-
 class Runs:
     """One agent's episodes under any conditions. None is run twice.
 
@@ -118,7 +112,7 @@ class Runs:
             edges = pairwise(np.cumsum([0, *map(len, own.values())]).tolist())
             for point, (start, stop) in zip(own, edges, strict=True):
                 earlier = [self.played[point]] if point in self.played else []
-                self.played[point] = Endings.joined([*earlier, _part(all_, slice(start, stop))])
+                self.played[point] = Endings.joined([*earlier, all_.only(slice(start, stop))])
 
     def finish(self, search: Searching[T]) -> T:
         while True:
@@ -181,7 +175,7 @@ class Runs:
     def is_unchanged(self, point: Point) -> bool:
         """Whether every episode ended just as it does without the change."""
         own, plain = self.played[point], self.played[Point()]
-        plain = _part(plain, slice(0, len(own)))
+        plain = plain.only(slice(len(own)))
         ends = zip(leaves(own.last.obs), leaves(plain.last.obs), strict=True)
         same = (np.array_equal(own.readouts[name], plain.readouts[name]) for name in own.readouts)
         return all(same) and all(a.equal(b) for a, b in ends)

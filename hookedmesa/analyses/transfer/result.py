@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from hookedmesa.analyses.common import table_of
+from hookedmesa.files import POLICY_FILE
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.reports.canvas import BLUE, GREEN, ORANGE, Figures, bars, legend_below, panels
 from hookedmesa.reports.document import Block, Suggestion, share_with_interval
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 # By channel, and then by place.
 Traces = Mapping[str, Mapping[str, Float[np.ndarray, " _step"]]]
-POLICY_FILE = "policy.safetensors"
 _SHARES = ("rescue", "break", "control")
 _TERMS = {
     "rescue": "the share of the gap that undoing it in the second place brings back, once any "

@@ -7,11 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.export.building import built_in
-from hookedmesa.analyses.stress.changes import action_names
 from hookedmesa.analyses.transfer import probing
 from hookedmesa.analyses.transfer.comparing import Pay
 from hookedmesa.analyses.transfer.confirming import (
@@ -34,7 +32,8 @@ from hookedmesa.analyses.transfer.mistakes import (
 from hookedmesa.analyses.transfer.ordering import Map
 from hookedmesa.analyses.transfer.places import OtherOptions, second_place
 from hookedmesa.analyses.transfer.probing import Layout
-from hookedmesa.analyses.transfer.result import POLICY_FILE, Finding, TransferResult
+from hookedmesa.analyses.transfer.result import Finding, TransferResult
+from hookedmesa.envs.actions import action_names
 from hookedmesa.envs.spaces import array_spaces, category_counts
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import play
@@ -42,10 +41,10 @@ from hookedmesa.episodes.simulating import start_batch
 from hookedmesa.episodes.sweep import check_pairing
 from hookedmesa.episodes.trial import FIRST_FIT_SEED, Trial, TrialOptions, prepare_agents
 from hookedmesa.errors import InputError, check_count
+from hookedmesa.files import POLICY_FILE
 from hookedmesa.formats.native.policy_file import policy_to_bytes
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.intervention import Agent, network_of, unwrapped
-from hookedmesa.policy.controllers import Controller
+from hookedmesa.interventions.intervention import Agent, network_of
 from hookedmesa.policy.trees import leaves
 from hookedmesa.reports.document import amounts, share_with_interval, with_interval
 from hookedmesa.stats.ratios import Estimate, Sample, differs, mean_estimate, ratio_estimate
@@ -62,8 +61,7 @@ def _places(
     first, [agent] = prepare_agents([policy], options)
     second = Trial.of(agent, **second_place(options, **other))
     first.require_interval()
-    if isinstance(driver := unwrapped(agent)[0], Controller):
-        first, second = (replace(t, env=driver.environment(t.env)) for t in (first, second))
+    first, second = first.sensed_by(agent), second.sensed_by(agent)
     for what in ("observation", "action"):
         a, b = (getattr(each.env, f"{what}_space") for each in (first, second))
         forms = [
@@ -198,14 +196,12 @@ def _probed(
     agent: Agent, trials: tuple[Trial, Trial], seeds: Sequence[int]
 ) -> tuple[Describer, list[Mistake]]:
     """All that can be told without scoring an episode."""
-    places, space = (trials[0].on(seeds), trials[1].on(seeds)), trials[0].env.action_space
+    places = trials[0].on(seeds), trials[1].on(seeds)
     for each in places:
         check_pairing(agent, each)
     with closing(start_batch(places[0], [seeds[0]])) as batch:
         layout = Layout.of(batch.observe(), places[0].env)
     script, actions = own_script(agent, places[0]), action_names(places[0].env)
-    if isinstance(space, spaces.Discrete):
-        actions = [f"action {n + space.start}" for n in range(space.n)]
     account = identify(places, layout, float(np.nanmax(np.abs(script))) or 1.0)
     describer = Describer(places, layout, account, script)
     return describer, mistakes_in(account, describer.replays, layout, actions)

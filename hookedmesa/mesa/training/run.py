@@ -16,7 +16,7 @@ import torch
 
 from hookedmesa.analyses.evaluate import Evaluation, evaluate
 from hookedmesa.errors import InputError, check_format_version, reading
-from hookedmesa.files import locked, sha256_of, whole_file
+from hookedmesa.files import POLICY_FILE, locked, sha256_of, whole_file
 from hookedmesa.formats import container
 from hookedmesa.formats.archives import load_tensors
 from hookedmesa.formats.native.policy_file import policy_to_bytes
@@ -33,7 +33,6 @@ from hookedmesa.workers import Workers, open_workers
 
 FORMAT = "hookedmesa-checkpoint"
 FORMAT_VERSION = 1
-POLICY_FILE = "policy.safetensors"
 
 
 def _trainer_state(recipe: Recipe, content: bytes) -> dict[str, Any]:
