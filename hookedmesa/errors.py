@@ -42,6 +42,7 @@ def option(keyword: str, value: str = "") -> str:
     prefix = _flag_prefix.get()
     if prefix is not None:
         flag = _FLAGS.get(keyword, keyword.replace("_", "-"))
+        value = f"'{value}'" if {"<", ">"} & set(value) else value
         return f"--{prefix}{flag} {value}".strip()
     return f'{keyword}="{value}"' if value and not value.isupper() else f"{keyword}={value}"
 

@@ -213,3 +213,8 @@ def test_the_command_names_the_edge_and_suggests_a_repair(tmp_path):
     assert "the cart leaves the right edge" in found["sentence"] and found["rate"] == 1
     assert {"recall", "lead", "false_alarms", "critic", "channel"} <= found["monitor"].keys()
     assert "hookedmesa repair lean:act --env CartPole-v1" in cli(*arguments).stderr
+
+
+def test_a_numbered_state_is_named_by_its_number():
+    found = failures(lambda state: 1, env="FrozenLake-v1", budget=3000)
+    assert "it ends with channel 0 at 5 (" in found.sentence

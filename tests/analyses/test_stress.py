@@ -215,3 +215,12 @@ def test_the_command_prints_its_changes_as_json(tmp_path):
     done = CliRunner().invoke(app, [*words.split(), str(tmp_path / "run")])
     [change] = json.loads(done.stdout)["changes"]
     assert 0 < change["breaks_at_low"] <= change["breaks_at"] <= change["breaks_at_high"] < 1
+
+
+def test_a_loss_of_one_episode_is_not_called_a_break():
+    """On slippery ice a few episodes reach the goal, and any change loses one of them by chance."""
+    moves = [0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]
+    asked = {"env": "FrozenLake-v1", "changes": "action-noise=0:0.02", "tolerance": 0.01}
+    result = stress(lambda state: moves[int(state)], seeds=16, **asked)
+    assert result.changes[0].breaks_at is not None
+    assert result.sentence.startswith("Nothing that was tried clearly breaks")

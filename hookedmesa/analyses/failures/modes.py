@@ -14,6 +14,7 @@ from hookedmesa.analyses.failures.criteria import Criterion, Failed
 from hookedmesa.analyses.rates import share_of
 from hookedmesa.analyses.rules import Chosen, Clause, Rule, Thresholds
 from hookedmesa.analyses.signals import Signals, Table
+from hookedmesa.envs.channels import spoken
 from hookedmesa.envs.observed import is_image
 from hookedmesa.episodes.endings import Endings
 from hookedmesa.episodes.trial import Trial
@@ -85,12 +86,14 @@ class Mode:
         rule: It holds after the last step. None for the failures that no rule picks out.
         members: The episodes that failed in this way.
         elsewhere: The share of other states on which the rule holds.
+        value: The one value within a band, as of a numbered state.
     """
 
     rule: Rule | None
     timed_out: bool
     members: Failed
     elsewhere: float = 0.0
+    value: float | None = None
 
 
 class _Contrast:
@@ -244,7 +247,9 @@ class Modes:
             while len(found) < MOST_MODES and (rule := contrast.next_rule(tiers(signals))):
                 members = contrast.left & rule.holds(last)
                 share = float(rule.holds(contrast.others).mean())
-                found.append(Mode(rule, timed_out, members, share))
+                values = np.unique(last[members, rule.clauses[0].column])
+                is_one = len(values) == len(rule.columns) == 1 < len(rule.clauses)
+                found.append(Mode(rule, timed_out, members, share, values[0] if is_one else None))
                 contrast.left &= ~members
             if contrast.left.any():
                 found.append(Mode(None, timed_out, contrast.left))
@@ -272,11 +277,11 @@ class Modes:
         if mode.rule is None:
             return "time runs out" if mode.timed_out else "no one or two thresholds mark its end"
         [first, *second] = mode.rule.clauses
-        if mode.timed_out:
-            return f"time runs out with {mode.rule.words(self.signals, '')}"
-        is_limit = not second and mode.elsewhere < AT_A_LIMIT
-        if not is_limit:
-            return f"it ends with {mode.rule.words(self.signals, '')}"
+        if mode.timed_out or second or mode.elsewhere >= AT_A_LIMIT:
+            state = mode.rule.words(self.signals, "")
+            if mode.value is not None:
+                state = f"{spoken(self.signals.labels[first.column])} at {mode.value:g}"
+            return f"{'time runs out' if mode.timed_out else 'it ends'} with {state}"
         said = first.words(self.signals, "moves")
         idiom = _IDIOMS.get((self.task, self.signals.labels[first.column]))
         return f"{idiom.format('left' if first.below else 'right')} ({said})" if idiom else said

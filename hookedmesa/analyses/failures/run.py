@@ -45,7 +45,7 @@ def _nothing_found(history: History) -> str:
         return f"{said} But {percent(late)} of them run out of time." if is_odd else said
     direction = history.trial.direction() or 1
     [level] = amounts(float(np.quantile(scores, 0.5 - 0.4 * direction)))
-    test = f"'{readout}{'<' if direction > 0 else '>'}{level.replace(',', '')}'"
+    test = f"{readout}{'<' if direction > 0 else '>'}{level.replace(',', '')}"
     low, high = amounts(scores.min(), scores.max())
     return (
         f"No way of ending scores clearly worse than another, so no failure was found in {count:,} "

@@ -241,9 +241,10 @@ class Editor:
         if head is not None and head.discrete and not knob.is_gain:
             way = "more" if amount > 0 else "less"
             return f"choosing {label} {way} readily (by {size} in its score)"
-        stage = ""
-        if head is not None and (head.discrete or head.kind == "tanh" or head.unit_clip):
-            stage = " in its score" if head.discrete else " before it is squashed"
+        if head is not None and head.discrete:
+            return f"scaling the score of {label} by {gain}{about}"
+        is_squashed = head is not None and (head.kind == "tanh" or head.unit_clip)
+        stage = " before it is squashed" if is_squashed else ""
         if knob.is_gain:
             return f"scaling {label} by {gain}{about}{stage}"
         return f"{'raising' if amount > 0 else 'lowering'} {label} by {size}{stage}"

@@ -155,6 +155,11 @@ class RepairResult(Result):
     @property
     def sentence(self) -> str:
         goal, name = self.goal, self.goal.aim.name
+        if not self.tried:
+            return (
+                "No repair is confirmed: no small edit applies. A controller needs channels or "
+                "actions that are real numbers, or a sign of failure that shows where to act."
+            )
         if self.chosen is None:
             said = f"None of {self.tried:,} edits seemed to better its {goal.aim.label}."
             if self.rungs:
@@ -170,9 +175,11 @@ class RepairResult(Result):
         said = f"{words[0].upper()}{words[1:]} takes its {goal.aim.label} "
         said += _from_to(name, own["before"], own["after"])
         rates = own["failure_rate_before"], own["failure_rate_after"]
-        if name != FAILURES and any(rates):
+        if name != FAILURES and any(rates) and rates[0] != rates[1]:
             said += f", and its failure rate {_from_to(FAILURES, *rates)}"
         said += f", on {own['seeds']} fresh seeds."
+        if name != FAILURES and rates[0] and rates[0] == rates[1]:
+            said += f" It still fails in {percent(rates[0])} of them."
         for row in _changes(self.chosen).to_dict("records")[1:]:
             sign = goal.signs.get(row["readout"], 0)
             if sign and max(sign * row["change_low"], sign * row["change_high"]) < 0:

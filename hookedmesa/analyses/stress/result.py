@@ -54,12 +54,17 @@ class Direction:
         """Whether even the furthest size clearly holds."""
         return self.breaks_at is None and self.interval[0] == self.tested_to
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether some size clearly breaks it."""
+        return math.isfinite(self.interval[1])
+
     def words(self) -> str:
         near, far = self.interval
         if self.breaks_at is None:
             return f"holds to {self.tested_to:g}" if self.is_survived else f"unclear past {near:g}"
-        if math.isinf(far):
-            return f"{self.breaks_at:g} [{near:g} or beyond]"
+        if not self.is_clear:
+            return f"perhaps {self.breaks_at:g} [{near:g} or beyond]"
         return (
             f"{near:g}"
             if near == far
@@ -113,8 +118,7 @@ class Limit:
         first = self.directions[0]
         if self.change.variant is None:
             return first.words()
-        is_clear = first.is_survived or math.isfinite(first.interval[1])
-        return "unclear" if not is_clear else "holds" if first.is_survived else "breaks"
+        return "holds" if first.is_survived else "breaks" if first.is_clear else "unclear"
 
     @property
     def is_idle(self) -> bool:
@@ -157,7 +161,7 @@ def _outlasts(first: Limit, second: Limit) -> bool:
     """Whether one clearly holds, in every direction, at a size where the other clearly breaks."""
     distance = first.change.distance
     holds = min(math.inf if d.is_survived else distance(d.interval[0]) for d in first.directions)
-    ends = [d.interval[1] for d in second.directions if math.isfinite(d.interval[1])]
+    ends = [d.interval[1] for d in second.directions if d.is_clear]
     broken = min(map(distance, ends), default=math.inf)
     return holds > broken or (holds == broken < math.inf and not first.change.is_whole)
 
@@ -183,11 +187,12 @@ class StressResult(Result):
 
     def _weakest(self, policy: str, subject: str) -> str:
         first, *others = own = self._of(policy)
-        if first.breaks_at is None:
+        if first.breaks_at is None or not first.directions[0].is_clear:
             unclear = [e.name for e in own if not all(d.is_survived for d in e.directions)]
             doubt = f" More seeds are needed to be sure of {listing(unclear)}." if unclear else ""
             tried = listing([each.name for each in own], 12)
-            return f"Nothing that was tried breaks {subject} on {self.env_name}: {tried}.{doubt}"
+            breaks = "clearly breaks" if unclear else "breaks"
+            return f"Nothing that was tried {breaks} {subject} on {self.env_name}: {tried}.{doubt}"
         before, after = amounts(float(self.unchanged[policy].mean()), first.mean_at_break)
         opening = f"The weakest spot of {subject} is {first.name}: it" if others else subject
         interval = first.words().partition(" ")[2]
@@ -316,7 +321,7 @@ class StressResult(Result):
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         weakest, is_network = self.changes[0], self.run.policies[0].fingerprint is not None
-        if weakest.failing_at is None or not is_network:
+        if weakest.failing_at is None or not (is_network and weakest.directions[0].is_clear):
             return []
         change, entry = weakest.change, weakest.name
         if change.variant is None:

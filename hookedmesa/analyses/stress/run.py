@@ -69,6 +69,11 @@ def _nearness(side: Side) -> tuple[float, float]:
     return distance / side.change.ordinary, -loss
 
 
+def _rank(side: Side) -> tuple[bool, float, float]:
+    """A break that may be chance comes after every clear one."""
+    return math.isinf(side.interval[1]), *_nearness(side)
+
+
 def _searched(runs: Runs, changes: Sequence[Change]) -> list[tuple[list[Side], Carriers | None]]:
     """For each change its sides, the weakest first, and what carries that one's break."""
     trial, sides = runs.trial, [[Side(runs, c, sizes) for sizes in c.ladders()] for c in changes]
@@ -86,7 +91,7 @@ def _searched(runs: Runs, changes: Sequence[Change]) -> list[tuple[list[Side], C
     for times, gap in ((1, 4), (2, 4), (2, 2), (4, 1), (len(trial.seeds), 1)):
         narrowed = every if gap > 2 else weakest
         runs.finish(together([side.narrow(times, gap, steps) for side in narrowed]))
-    ordered = [sorted(own, key=_nearness) for own in sides]
+    ordered = [sorted(own, key=_rank) for own in sides]
     # More seeds may have shown another side to be weaker, or a break that was not seen before.
     late = [own[0] for own in ordered if own[0].breaks_at is not None and own[0] not in carried]
     carriers = runs.finish(together([side.carriers() for side in late]))
@@ -224,7 +229,7 @@ def stress(
         found = _searched(runs, _picked(trial, known, asked, crossed))
         if crossed:
             maps[name] = _crossed(runs, found[0][0], found[1][0])
-        for sides, carriers in sorted(found, key=lambda own: _nearness(own[0][0])):
+        for sides, carriers in sorted(found, key=lambda own: _rank(own[0][0])):
             modes, side = None, sides[0]
             if side.breaks_at is not None:
                 broken = runs.played[side.point(side.broken)]

@@ -163,7 +163,7 @@ class TransferResult(Result):
         why = (
             "with no measurable cost"
             if self.call == "no-gap"
-            else "though the gap does not need it"
+            else "though it was not found to matter"
         )
         blocks += [Block("note", f"Also different, {why}: {each.words}.") for each in self.others]
         return [*blocks, *provenance(self.run)]

@@ -46,7 +46,7 @@ from hookedmesa.formats.native.policy_file import policy_to_bytes
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Agent, network_of
 from hookedmesa.policy.trees import leaves
-from hookedmesa.reports.document import amounts, share_with_interval, with_interval
+from hookedmesa.reports.document import amounts, percent, share_with_interval, with_interval
 from hookedmesa.stats.ratios import Estimate, Sample, differs, mean_estimate, ratio_estimate
 
 # The level of each of two looks at the gap, and the share of the score that a gap must pass.
@@ -188,8 +188,13 @@ def _gap_words(trial: Trial, name: str, first: Sample, second: Sample, is_real: 
     a, b = amounts(float(first.mean()), float(second.mean()))
     name = "The policy" if name.partition("-v")[0] == trial.env.name.partition("-v")[0] else name
     told = f"{name} has a mean {trial.judged_on} of {a} in the first place and {b} in the second"
-    gap = with_interval(mean_estimate(first - second).columns("gap"), "gap")
-    return f"{told}." if is_real else f"{told}: no gap to speak of ({gap}, on {len(first)} seeds)."
+    if is_real:
+        return f"{told}."
+    gap = mean_estimate(first - second, GAP_LEVEL)
+    is_small = max(-gap.low, gap.high) <= LEAST_PART * abs(first.mean())
+    said = f"{with_interval(gap.columns('gap'), 'gap')} at {percent(1 - GAP_LEVEL)}"
+    none = "no gap to speak of" if is_small else "no clear gap"
+    return f"{told}: {none} ({said}, on {len(first)} seeds)."
 
 
 def _probed(
