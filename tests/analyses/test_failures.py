@@ -134,6 +134,15 @@ class Cliff(gymnasium.Env):
         return np.float32([self.x, self.v]), 1.0, self.x >= 3, False, info
 
 
+def test_a_channel_that_warns_better_than_the_network_is_the_monitor(monkeypatch, tmp_path):
+    monkeypatch.setattr(warning, "WORTH_A_CHANNEL", -1)
+    found = failures(lambda obs: 0, env=Cliff, max_steps=40, budget=4000)
+    found.save(tmp_path / "run")
+    record, monitor = found.to_dict()["monitor"], load_monitor(tmp_path / "run")
+    assert record["reads"] == record["channel"]["reads"] and record["recall"] == 1
+    assert monitor.alarm([[0.2, 0.0], [1.0, 0.1]]).tolist() == [False, True]
+
+
 def test_branching_finds_the_point_of_no_return_and_the_action():
     [mode] = failures(lambda obs: 0, env=Cliff, max_steps=60, budget=8000).modes
     # Braking from full speed covers as much ground as 4 steps of coasting.

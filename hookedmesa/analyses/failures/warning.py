@@ -35,7 +35,8 @@ REACH, RISKIEST_STEPS, RISKIEST_SHARE, RANKED_EVERY = 12, 12, 0.15, 100
 # States that are unlike any sound one are made up, by adding a deviation of noise.
 STRANGE_WEIGHT, BLUR = 0.1, 0.03
 # A hidden layer takes a pass of the policy, so it must do this much better than the observation.
-WORTH_A_LAYER = 0.03
+# One channel is the best of many on the same episodes, and so must do far better.
+WORTH_A_LAYER, WORTH_A_CHANNEL = 0.03, 0.15
 
 
 class Record(NamedTuple):
@@ -224,16 +225,29 @@ def _monitoring(features: Features, judge: _Judge) -> tuple[nn.Sequential, Score
         return net.as_one(centre, spread, judge.threshold(scores)), scores
 
 
-def _best_channel(judge: _Judge) -> Record | None:
-    history = judge.history
-    columns = np.flatnonzero(np.ptp(history.table[:, : history.signals.step_column], axis=0))
+class _Alarm(NamedTuple):
+    """`site` is "" for the observation."""
+
+    reads: str
+    site: str
+    net: nn.Sequential
+    scores: Scores
+
+
+@torch.no_grad()
+def _best_channel(judge: _Judge) -> _Alarm | None:
+    history, count = judge.history, judge.history.signals.step_column
+    columns = np.flatnonzero(np.ptp(history.table[:, :count], axis=0))
     sides = [(int(column), sign) for column in columns for sign in (1, -1)]
     if not sides:
         return None
     column, sign = max(sides, key=lambda own: judge.merit(own[1] * history.table[:, own[0]]))
     scores, name = sign * history.table[:, column], spoken(history.signals.labels[column])
-    level = sign * judge.threshold(scores)
-    return judge.record(f"{name} {'above' if sign > 0 else 'below'} {level:.3g}", scores)
+    level, layer = judge.threshold(scores), nn.utils.skip_init(nn.Linear, count, 1).double()
+    layer.weight.zero_()[0, column] = sign / float(scores.std())
+    layer.bias.fill_(-level / float(scores.std()))
+    reads = f"{name} {'above' if sign > 0 else 'below'} {sign * level:.3g}"
+    return _Alarm(reads, "", nn.Sequential(layer), scores)
 
 
 def warnings_for(
@@ -253,19 +267,22 @@ def warnings_for(
         if best < 1 - handicap:
             net, scores = _monitoring(features, judge)
             if (merit := judge.merit(scores) - handicap) > best:
-                best, chosen = merit, (site, net, scores)
+                best, chosen = merit, _Alarm(site or "the observation", site, net, scores)
+    channel = _best_channel(judge)
+    if channel and judge.merit(channel.scores) - WORTH_A_CHANNEL > best:
+        chosen = channel
     if chosen is None:
         return "the observation is an image, and this agent has no one network to read it"
-    (site, net, scores), obs, agent = chosen, history.endings.first.obs, history.agent
+    (reads, site, net, scores), obs, agent = chosen, history.endings.first.obs, history.agent
     parts = (obs if isinstance(obs, dict) else {"": obs}).items()
     shapes = {key: tuple(part.shape[1:]) for key, part in parts if not is_image(part)}
     reader = agent if site and isinstance(agent, HookedMesaPolicy) else None
     value = history.sites.get(VALUE)
     return Warnings(
         Monitor(net, shapes, reader, site or None),
-        judge.record(site or "the observation", scores),
+        judge.record(reads, scores),
         None if value is None else judge.record("the critic's value", -value[:, 0].numpy()),
-        _best_channel(judge),
+        judge.record(channel.reads, channel.scores) if channel else None,
         judge.ahead,
         history.has_sound,
     )
