@@ -3,16 +3,20 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet -c constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-slow lint docs wheel-check
+.PHONY: demo test test-slow test-simulators lint docs wheel-check
 
 demo: .venv/.installed
 	$(BIN)/hookedmesa patch --pair large-v3
 
 test: .venv/.installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not simulators"
 
 test-slow: .venv/.installed-dev
 	$(PYTEST) -m slow
+
+test-simulators: .venv/.installed-dev
+	$(INSTALL) --no-compile -e ".[envpool,gymnax,playground]"
+	$(PYTEST) -m simulators tests/simulators
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

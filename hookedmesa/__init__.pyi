@@ -23,6 +23,7 @@ from .directions.basis import save_basis as save_basis
 from .directions.dictionary import Dictionary as Dictionary
 from .directions.dictionary import load_dictionary as load_dictionary
 from .directions.dictionary import save_dictionary as save_dictionary
+from .envs.batched import BatchedEnvironment as BatchedEnvironment
 from .envs.gym_adapter import GymEnvironment as GymEnvironment
 from .envs.gym_batch import Trajectory as Trajectory
 from .envs.protocol import Batch as Batch

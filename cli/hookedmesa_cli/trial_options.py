@@ -20,6 +20,7 @@ _ENV = (
     "A Gymnasium id, or a function as module:callable. By default the one in an RL Zoo agent's "
     "side files, or else the shadow field."
 )
+_SIMULATOR = "envpool, gymnax or playground: run that library's task in place of Gymnasium's."
 _KWARGS = "An argument of the environment. It can repeat."
 _WRAPPERS = "AtariWrapper, 'FrameSkip(skip=2)', module:callable, ... Repeat it, innermost first."
 _STACK = "Join the last N observations, as VecFrameStack does."
@@ -55,6 +56,7 @@ def _assignments(entries: list[str]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class EnvOptions:
     env: Annotated[str | None, _flag("ID", _ENV)] = None
+    simulator: Annotated[str | None, _flag("NAME", _SIMULATOR)] = None
     env_kwargs: Annotated[list[str] | None, _flag("NAME=VALUE", _KWARGS)] = None
     wrappers: Annotated[list[str] | None, _flag("NAME", _WRAPPERS)] = None
     frame_stack: Annotated[int | None, _flag("N", _STACK)] = None
@@ -66,6 +68,7 @@ class EnvOptions:
     def keywords(self) -> "TrialOptions":
         return {
             "env": self.env,
+            "simulator": self.simulator,
             "env_kwargs": _assignments(self.env_kwargs) if self.env_kwargs else None,
             "wrappers": self.wrappers or None,
             "frame_stack": self.frame_stack,

@@ -59,7 +59,7 @@ ROWS_IF_IMAGES, IMAGE_VALUES = 32, 4096
 UNKNOWN_STEP_SECONDS = 1e-4
 
 
-def _check_readout_names(names: list[str]) -> None:
+def check_readout_names(names: list[str]) -> None:
     """A readout's name becomes part of columns, which must not be those of anything else."""
     taken = {"return", "steps", "seed", "low", "high", "ratio_of_means", *ACTION_DISTANCES}
     taken |= REGISTRY.reserved_readouts
@@ -127,7 +127,7 @@ class GymEnvironment(Environment):
     def _read(self, functions: Mapping[str, Readout], entries: Mapping[str, InfoReadout]) -> None:
         self._functions = dict(functions)
         self._entries = {name: e for name, e in entries.items() if name not in self._functions}
-        _check_readout_names([*self._entries, *self._functions])
+        check_readout_names([*self._entries, *self._functions])
         self.judged = ("return", "steps", *self._entries, *self._functions)
 
     def also_reading(

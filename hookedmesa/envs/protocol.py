@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # The entry of `info` that holds what a simulator raised. That step's reward is NaN.
 FAILURE = "simulator error"
+FIRST_SEED = 10000
 Picture = Callable[[], "Figure"]
 Targets = dict[str, Shaped[Tensor, "episode ..."]]
 Stepped = tuple[Float[Tensor, " row"], Bool[Tensor, " row"]]
@@ -81,6 +82,7 @@ class Stepping:
         worker_rows: The most that a worker then takes at once.
         on_device: Whether it runs on an accelerator, where a row that has ended stands still.
         stays_here: Whether it was found not to work on a worker.
+        rows_are_fixed: Whether one episode alone costs about as much as a batch.
     """
 
     is_known: bool = False
@@ -88,6 +90,7 @@ class Stepping:
     worker_rows: int = 256
     on_device: bool = False
     stays_here: bool = False
+    rows_are_fixed: bool = False
 
 
 class OutcomeTarget(NamedTuple):
@@ -210,6 +213,10 @@ class Environment(ABC):
             seeds: One may be listed many times, once for each arm.
             device: Where the policies are.
         """
+
+    def batches(self, seeds: Int[np.ndarray, " row"]) -> list[Int[np.ndarray, " _part"]]:
+        """Which of these can be started together, as rising places among them."""
+        return np.split(np.arange(len(seeds)), range(self.max_rows, len(seeds), self.max_rows))
 
     def fit(self, policy: HookedMesaPolicy) -> HookedMesaPolicy:
         """`policy`, with whatever it leaves to its environment filled in. Raises if it misfits."""

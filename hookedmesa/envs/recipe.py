@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import DependencyNotInstalled
 
 from hookedmesa import user_code
+from hookedmesa.envs.libraries import is_batched
 from hookedmesa.envs.simulators import Env
 from hookedmesa.envs.wrappers.atari import as_whole_games
 from hookedmesa.envs.wrappers.baselines import FrameStack, without_contact_forces
@@ -290,6 +291,16 @@ def _refuse_running_statistics(env: Env) -> None:
         wrapper = wrapper.env
 
 
+class MadeBatchedError(InputError):
+    """It holds the simulator, since some can be made only once in a process."""
+
+    def __init__(self, simulator: object) -> None:
+        super().__init__("This is a batched simulator. Pass it as env, or to BatchedEnvironment.")
+        self.simulator = simulator
+
+
 def _check_made(env: object, maker: str) -> None:
+    if is_batched(env):
+        raise MadeBatchedError(env)
     if not isinstance(env, gymnasium.Env):
         raise InputError(f"{maker} must return one gymnasium.Env, not a {type(env).__name__}.")

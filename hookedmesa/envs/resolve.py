@@ -1,21 +1,26 @@
 """From what a user passes as `env`, and the options beside it, to an Environment."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any, TypedDict
 
 import gymnasium
 
+from hookedmesa import user_code
+from hookedmesa.envs.batched import BatchedEnvironment
 from hookedmesa.envs.gym_adapter import MAX_STEP_CAP, GymEnvironment
+from hookedmesa.envs.libraries import is_batched, made_by
 from hookedmesa.envs.plan import EnvRequest, Plan
 from hookedmesa.envs.protocol import Environment
-from hookedmesa.envs.recipe import Source
+from hookedmesa.envs.recipe import MadeBatchedError, Source, task_of
 from hookedmesa.envs.wrappers.table import Wrap
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.registry import REGISTRY
 
-EnvSource = Environment | Source | None
+# Batched simulators have no class in common.
+EnvSource = Environment | Source | object | None
 
 
 class GymOptions(TypedDict, total=False):
@@ -29,6 +34,7 @@ class GymOptions(TypedDict, total=False):
         max_steps: Where episodes are cut.
         info_readouts: Entries of `info` to use as readouts: `KEY` for an episode's last value, or
             `KEY:sum`, `KEY:mean`, `KEY:min` or `KEY:max`.
+        simulator: `envpool`, `gymnax` or `playground`: the library whose task `env` names.
     """
 
     env_kwargs: Mapping[str, Any] | None
@@ -36,6 +42,7 @@ class GymOptions(TypedDict, total=False):
     frame_stack: int | None
     max_steps: int | None
     info_readouts: Sequence[str] | None
+    simulator: str | None
 
 
 def refuse_gym_options(options: Mapping[str, object], reason: str) -> None:
@@ -58,8 +65,33 @@ def _by_default(infos: Sequence[PolicyInfo]) -> str:
     return REGISTRY.default_environment
 
 
+def _batched(simulator: object, options: GymOptions, *unfit: str) -> BatchedEnvironment:
+    for name in ("wrappers", "frame_stack", *unfit):
+        if options.get(name) not in (None, ["none"], "none"):
+            raise InputError(f"A batched simulator is taken as it is, without {option(name)}.")
+    entries = options.get("info_readouts") or ()
+    return BatchedEnvironment(simulator, max_steps=options.get("max_steps"), info_readouts=entries)
+
+
+def _from_library(
+    library: str, request: EnvRequest, options: GymOptions, infos: Sequence[PolicyInfo]
+) -> BatchedEnvironment:
+    name, arguments, twin = request.first_source(infos), request.kwargs, None
+    if not isinstance(name, str):
+        raise InputError(f"{option('simulator')} needs a task, as {option('env', 'ID')}.")
+    # EnvPool copies Gymnasium's tasks, for which side files and retired ids have a meaning.
+    if library == "envpool" and any(task_of(name) == task_of(id_) for id_ in gymnasium.registry):
+        twin = GymEnvironment(Plan(replace(request, kwargs={}), name, infos))
+        if twin.factory.wrappers or twin.factory.frame_stack != 1:
+            raise InputError(f"EnvPool takes no wrappers, and this is {twin.factory}.")
+        name, arguments = str(twin.factory.source), {**twin.factory.kwargs, **arguments}
+    with user_code.running(f"Making {name} in {library}"):
+        made = _batched(made_by(library, name, arguments), options)
+    return made if twin is None else made.standing_for(twin)
+
+
 def resolve_environment(
-    env: EnvSource, options: GymOptions | None = None, infos: Sequence[PolicyInfo] = ()
+    env: Any, options: GymOptions | None = None, infos: Sequence[PolicyInfo] = ()
 ) -> Environment:
     """An id takes what `infos` record. A function is taken as it is."""
     options = options or {}
@@ -70,11 +102,17 @@ def resolve_environment(
                 raise InputError(f"{env.name} needs the attribute {name}.")
         check_count("The step cap", env.max_steps, 1, MAX_STEP_CAP)
         return env.for_policies(infos) if isinstance(env, GymEnvironment) else env
+    if is_batched(env):
+        return _batched(env, options, "env_kwargs", "simulator")
     if isinstance(env, gymnasium.Env):
         raise InputError("Each seed needs its own environment: pass a function that makes one.")
+    if not (env is None or isinstance(env, str) or callable(env)):
+        raise InputError(f"A {type(env).__name__} is no environment, id or batched simulator.")
     request = EnvRequest.of(
         env, options.get("env_kwargs"), options.get("wrappers"), options.get("frame_stack")
     )
+    if library := options.get("simulator"):
+        return _from_library(library, request, options, infos)
     source = request.first_source(infos) or _by_default(infos)
     plan = Plan(request, source, infos)
     # A bundled environment's Gymnasium form is slower, and serves where there is something to wrap.
@@ -86,4 +124,9 @@ def resolve_environment(
         bundled: Environment = resolve_name(REGISTRY.environments[source])()
         return bundled
     info_readouts = options.get("info_readouts") or ()
-    return GymEnvironment(plan, max_steps=options.get("max_steps"), info_readouts=info_readouts)
+    try:
+        return GymEnvironment(plan, max_steps=options.get("max_steps"), info_readouts=info_readouts)
+    except MadeBatchedError as made:
+        if plan.recipe.wrappers or plan.recipe.frame_stack != 1:
+            raise InputError(f"A batched simulator takes no wrappers: {plan.recipe}.") from None
+        return _batched(made.simulator, options)

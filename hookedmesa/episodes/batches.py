@@ -113,7 +113,7 @@ class Job:
             or min(most_rows, total // 2) < FEWEST_ROWS
             or self.is_tied_here
         ):
-            return np.split(np.arange(total), range(env.max_rows, total, env.max_rows))
+            return env.batches(roster.seeds)
         # An even number of like batches. A seed's arms are together, to share simulators, and the
         # seeds are shuffled, since neighbouring episodes are often alike in length.
         distinct, seed_of = np.unique(roster.seeds, return_inverse=True)
@@ -131,7 +131,7 @@ class Job:
         env, roster = self.runners.trial.env, self.roster.only(batch)
         watchers = [each.blank() if isinstance(each, Log) else each for each in self.watchers]
         is_batch = len(batch) > 1 and env.repeats and not env.stepping.is_known
-        if is_batch or not env.is_checked:
+        if (is_batch and not env.stepping.rows_are_fixed) or not env.is_checked:
             watchers.append(Evidence(env.stepping.is_known))
         arms = {number: self.arms[number] for number in np.unique(roster.arms).tolist()}
         moments = {p: self.moments[p] for p in roster.places.tolist() if p in self.moments}

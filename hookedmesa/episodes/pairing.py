@@ -213,7 +213,7 @@ def check_batch(
         env.is_checked = False
         _run_one_at_a_time(env, "it draws from a global random stream, and not from self.np_random")
     samples = [] if env.stepping.is_known else list(evidence.samples(roster, readouts))
-    for played in samples:
+    for played in samples[-FEWEST_SEEDS:] if env.stepping.rows_are_fixed else samples:
         again = _alone(trial, played)
         changed = _differing(trial, played.marks, again)
         unsteady = _differing(trial, again, _alone(trial, played)) if changed else set[str]()
@@ -222,7 +222,7 @@ def check_batch(
         if elsewhere:
             stay_here(env, f"{env.name} gives other episodes on a worker.")
             raise RunAgainError
-        if _but_info(unsteady) or rows == 1:
+        if _but_info(unsteady) or rows == 1 or env.stepping.rows_are_fixed:
             return _does_not_repeat(env, rows)
         env.is_checked = True
         _run_one_at_a_time(env, "they affect one another, as through a class attribute or a file")

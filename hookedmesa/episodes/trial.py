@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from hookedmesa.envs.channels import checked_names
 from hookedmesa.envs.gym_adapter import GymEnvironment
-from hookedmesa.envs.protocol import Environment, observation_shapes
+from hookedmesa.envs.protocol import FIRST_SEED, Environment, observation_shapes
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.envs.recordings import MARKERS, Arrays
@@ -32,7 +32,7 @@ from hookedmesa.policy.names import name_apart
 from hookedmesa.policy.wrapping import check_finite, resolve_device, working_dtype
 from hookedmesa.workers import MAX_JOBS
 
-DEFAULT_SEEDS, FIRST_SEED, FIRST_FIT_SEED = 64, 10000, 30000
+DEFAULT_SEEDS, FIRST_FIT_SEED = 64, 30000
 MAX_SEEDS, MAX_FIT_SEEDS, MAX_SEED = 20_000, 256, 2**32 - 1
 Driver = TypeVar("Driver", HookedMesaPolicy, Controller)
 DIRECTIONS = {"higher": 1, "lower": -1}
@@ -43,8 +43,9 @@ class TrialOptions(GymOptions, total=False):
     """The keywords that every analysis takes, beside those of `GymOptions`.
 
     Attributes:
-        env: A Gymnasium id, a function that makes an environment, or an `Environment`. By
-            default the one that the policy's side files record, or else the shadow field.
+        env: A Gymnasium id, a function that makes an environment, a batched simulator, or an
+            `Environment`. By default the one that the policy's side files record, or else the
+            shadow field.
         observations: A recording in place of an environment: a file, an array, a dict of
             arrays, or `Episodes`.
         channel_names: What to call each value of the observation.

@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from scipy import special
 
 from hookedmesa import user_code
+from hookedmesa.envs.batched import BatchedEnvironment
 from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.envs.gym_batch import Trajectory, info_entry, parse_info_readouts
 from hookedmesa.envs.recorded import RecordedObservations
@@ -25,6 +26,7 @@ FailureSource = str | Callable[[Trajectory], object] | None
 Failed = Bool[np.ndarray, " episode"]
 
 FAILED, SUCCESS = "failed", ("is_success", "success")
+_WITH_INFO = GymEnvironment | BatchedEnvironment
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "==": operator.eq, "!=": operator.ne}
 _COMPARISONS |= {"<": operator.lt, ">": operator.gt}
 # A last reward is a penalty or a bonus from this many times the size of an ordinary one.
@@ -97,7 +99,7 @@ def _parsed(text: str, trial: Trial) -> tuple[str, str, float]:
         return found[2], "==", 0.0
     if found[2] in ("return", "steps"):
         raise InputError(f"Say which {found[2]} is a failure, such as '{found[2]}<100'.")
-    is_entry = isinstance(trial.env, GymEnvironment) and found[2] not in trial.env.judged
+    is_entry = isinstance(trial.env, _WITH_INFO) and found[2] not in trial.env.judged
     return found[2] + (":max" if is_entry and ":" not in found[2] else ""), "!=", 0.0
 
 
@@ -121,7 +123,7 @@ def users_criterion(trial: Trial, failure: FailureSource) -> tuple[Trial, Criter
         raise InputError(f"A failure is a test in words, or a function, not {failure!r:.60}.")
     name, comparison, level = _parsed(failure, trial)
     said = f"{name.removesuffix(':max')} {comparison} {level:g}"
-    if isinstance(env, GymEnvironment) and name not in env.judged:
+    if isinstance(env, _WITH_INFO) and name not in env.judged:
         entries = parse_info_readouts([name])
         # An entry that is given only when it holds has no last value in other episodes.
         if name.endswith(":max") and comparison == "!=":

@@ -203,6 +203,9 @@ class _Changed(Environment):
         told = {"changes": list(self.changes_in_words)} if self.changes_in_words else {}
         return super().settings() | told
 
+    def batches(self, seeds: Int[np.ndarray, " row"]) -> list[Int[np.ndarray, " _part"]]:
+        return super().batches(np.array([self.choose(code)[0] for code in seeds.tolist()]))
+
     def start(self, seeds: list[int], device: torch.device) -> Batch:
         plain: Environment = object.__new__(type(self).__bases__[1])
         vars(plain).update(vars(self))

@@ -130,9 +130,12 @@ def played(trial: Trial, script: Script) -> Responses:
     sent = script.argmax(axis=2) + space.start if isinstance(space, spaces.Discrete) else script
     dtype = torch.float64 if isinstance(space, spaces.Box) else torch.int64
     rewards, parts = np.full((episodes, steps), np.nan), []
-    at_once = min(ROWS_AT_ONCE if trial.env.stepping.seconds else episodes, trial.env.max_rows)
+    batches = trial.env.batches(np.array(trial.seeds[:episodes]))
+    if trial.env.stepping.seconds:
+        at_once = min(ROWS_AT_ONCE, trial.env.max_rows)
+        batches = np.array_split(np.arange(episodes), math.ceil(episodes / at_once))
     with _cut_at(trial, steps) as cut:
-        for rows in np.array_split(np.arange(episodes), math.ceil(episodes / at_once)):
+        for rows in batches:
             with closing(start_batch(cut, [trial.seeds[row] for row in rows])) as batch:
                 parts.append((0, rows, channels_in(batch.observe())))
                 for step in range(cut.env.max_steps):

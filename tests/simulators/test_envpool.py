@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from hookedmesa import evaluate, failures
+from tests.helpers import cli_json
+from tests.simulators.checks import (
+    assert_diff_finds_the_region,
+    assert_equals_own_loop,
+    first_returns,
+)
+from tests.simulators.test_batched import WOBBLER
+
+pytestmark = pytest.mark.simulators
+CARTPOLE = {"env": "CartPole-v1", "simulator": "envpool"}
+
+
+def balance(obs):
+    return int(obs @ [0.3, 0.8, 8, 2] > 0)
+
+
+def test_returns_equal_its_own_loop():
+    import envpool
+
+    pool = envpool.make_gymnasium("CartPole-v1", num_envs=8, seed=list(range(10000, 10008)))
+    obs = [pool.reset()[0]]
+
+    def step():
+        obs[0], reward, fell, late, _ = pool.step(WOBBLER(torch.tensor(obs[0])).numpy())
+        return reward, fell | late
+
+    expected = first_returns(step, 500)
+    assert_equals_own_loop(WOBBLER, expected, **CARTPOLE)
+    assert_equals_own_loop(WOBBLER, expected, env=pool)
+    assert len(evaluate(WOBBLER, seeds=[0, 2**32 - 1], **CARTPOLE).readouts["return"]) == 2
+
+
+def test_diff_finds_a_planted_region():
+    assert_diff_finds_the_region(balance, lambda obs: 0, 2, 0.03, max_steps=60, **CARTPOLE)
+
+
+def test_failures_knows_the_task():
+    found = failures(lambda obs: int(obs @ [0.3, 0.8, 8, 2] > 1.5), budget=30_000, **CARTPOLE)
+    assert "the cart leaves the right edge" in found.sentence
+
+
+def test_the_command_passes_arguments_on():
+    asked = "--env", "CartPole-v1", "--simulator", "envpool", "--env-kwargs", "max_episode_steps=17"
+    assert "17.0" in str(cli_json("eval", "tests.simulators.test_envpool:balance", *asked))
