@@ -18,10 +18,10 @@ app = typer.Typer(
 )
 # In the order of the help. Each is a function in the module of its name, unless it names one.
 _COMMANDS = (
-    *("failures", "repair"),
+    *("failures", "repair", "stress"),
     *("patch", "diff", "timeline", "verdict", "inside.trace", "inside.probe", "inside.features"),
     *("subspace", "inside.ablate", "inside.steer", "export", "evaluate", "inside.inspect"),
-    *("stress", "train", "study", "report"),
+    *("train", "study", "report"),
 )
 for path in _COMMANDS:
     module, name = path.partition(".")[0], path.rpartition(".")[2]

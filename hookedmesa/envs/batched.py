@@ -235,10 +235,13 @@ class BatchedEnvironment(Environment):
         return other
 
     def standing_for(self, twin: GymEnvironment) -> Self:
-        """With what is known of a task of Gymnasium's that it copies, if that has its shapes."""
+        """With what is known of the task of Gymnasium's that EnvPool copies, if that has its shapes."""
         if twin.observation_space.shape == self.observation_space.shape:
             self.twin, self.task, self.channel_names = twin, twin.task, twin.channel_names
-            self.notes = twin.notes
+        self.notes = (
+            *twin.notes,
+            f"This is EnvPool's {self.name}, whose random starts are its own.",
+        )
         return self
 
     def starts_of(self, seeds: Int[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:

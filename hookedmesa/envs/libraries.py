@@ -182,8 +182,9 @@ class _EnvPool(Simulator):
         pool, spec = self._kinds
         signed = np.array(seeds, np.uint32).view(np.int32).tolist()
         sizes = {"num_envs": len(seeds), "batch_size": len(seeds), "env_seed": signed}
-        self._pool = pool(spec(spec.gen_config(**self._config | sizes)))
-        obs, info = self._pool.reset()
+        with warnings.catch_warnings(action="ignore"):
+            self._pool = pool(spec(spec.gen_config(**self._config | sizes)))
+            obs, info = self._pool.reset()
         return obs, self._own(info)
 
     def _own(self, info: Mapping[str, Any]) -> dict[str, Any]:

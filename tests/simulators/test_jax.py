@@ -42,7 +42,9 @@ def test_gymnax_equals_its_own_loop(task):
 def test_diff_and_repair_run_on_gymnax():
     options = {"env": "CartPole-v1", "simulator": "gymnax", "max_steps": 60}
     assert_diff_finds_the_region(balance, lambda obs: 0, 2, 0.03, **options)
-    leaner = repair(lambda obs: balance(np.add(obs, [0, 0, 0.25, 0])), budget=20_000, seeds=16, **options)
+    leaner = repair(
+        lambda obs: balance(np.add(obs, [0, 0, 0.25, 0])), budget=20_000, seeds=16, **options
+    )
     assert leaner.repaired
 
 
