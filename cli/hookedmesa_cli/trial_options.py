@@ -28,6 +28,7 @@ _MAX_STEPS = "Cut episodes here. By default the time limit, or 1000."
 _READOUTS = "Entries of info to report: is_success,reward_ctrl:sum."
 _RECORDED = "Recorded observations (.npy or .npz), in place of an environment."
 _NAMES = "What to call the observation's values: x,y,speed."
+_GROUPS = "Name some channels, and after a colon some actions: left_leg=5,6,7:3,4,5. It can repeat."
 _SAMPLE = "Draw actions from each policy's distribution, with each seed's own stream."
 _BETTER = "Which way that readout is better, as for a cost."
 _flag = partial(in_panel, "Environment")
@@ -53,6 +54,13 @@ def _assignments(entries: list[str]) -> dict[str, Any]:
     return found
 
 
+def _group(text: str) -> tuple[str, dict[str, list[int]]]:
+    if not (found := re.fullmatch(r"([^=]+)=([\d, ]*):?([\d, ]*)", text, re.ASCII)):
+        raise InputError(f"--groups takes NAME=CHANNELS:ACTIONS, as leg=5,6:3, not {text!r}.")
+    channels, actions = (list(map(int, re.findall(r"\d{1,9}", own))) for own in found.groups()[1:])
+    return found[1].strip(), {"channels": channels, "actions": actions}
+
+
 @dataclass(frozen=True)
 class EnvOptions:
     env: Annotated[str | None, _flag("ID", _ENV)] = None
@@ -64,6 +72,7 @@ class EnvOptions:
     info_readouts: Annotated[str | None, _flag("LIST", _READOUTS)] = None
     observations: Annotated[Path | None, _flag("FILE", _RECORDED)] = None
     channel_names: Annotated[str | None, _flag("LIST", _NAMES)] = None
+    groups: Annotated[list[str] | None, _flag("NAME=LIST:LIST", _GROUPS)] = None
 
     def keywords(self) -> "TrialOptions":
         return {
@@ -76,6 +85,7 @@ class EnvOptions:
             "info_readouts": parsing.names(self.info_readouts),
             "observations": self.observations,
             "channel_names": parsing.names(self.channel_names),
+            "groups": dict(map(_group, self.groups)) if self.groups else None,
         }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from hookedmesa.envs.gym_adapter import GymEnvironment
-from hookedmesa.envs.protocol import Environment
+from hookedmesa.envs.protocol import Environment, group_with
 
 _CHOICES = {
     "CartPoleEnv": ("push left", "push right"),
@@ -47,5 +47,6 @@ def action_names(env: Environment) -> list[str]:
     if isinstance(space, spaces.Discrete):
         numbers = range(space.start, space.start + space.n)
     if len(known := _known(env)) != len(numbers):
-        return [f"action {number}" for number in numbers]
-    return [f"action {number} ({name})" for number, name in zip(numbers, known, strict=True)]
+        known = tuple(group_with(env, "actions", [number])[0] for number in numbers)
+    named = zip(numbers, known, strict=True)
+    return [f"action {number} ({name})" if name else f"action {number}" for number, name in named]

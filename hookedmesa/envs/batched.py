@@ -183,7 +183,7 @@ class BatchedEnvironment(Environment):
             Stable-Baselines3 or rsl_rl, an EnvPool, a gymnax environment with or without its
             parameters, or one of MuJoCo Playground's.
         observe: The one key of a dict observation that the policy is given. By default `policy`
-            or `actor`, or `state` beside `privileged_state`; and otherwise the whole dict.
+            or `actor`, or Playground's `state`; and otherwise the whole dict.
         max_steps: Where episodes are cut. By default the time limit, or 1,000 without one.
         info_readouts: Entries of `info`, as `KEY` for the last value or as `KEY:sum`.
 
@@ -209,7 +209,7 @@ class BatchedEnvironment(Environment):
         keys = list(getattr(own.observation_space, "keys", tuple)())
         if observe is not None and observe not in keys:
             raise unknown_name("key of the observation", observe, keys)
-        usual = (*_ACTORS_KEYS, *(["state"] if "privileged_state" in keys else []))
+        usual = (*_ACTORS_KEYS, *(["state"] if set(keys) <= {"state", "privileged_state"} else []))
         self.key = observe or next((key for key in usual if key in keys), None)
         whole: Any = own.observation_space
         self.observation_space = whole if self.key is None else whole[self.key]
@@ -235,12 +235,12 @@ class BatchedEnvironment(Environment):
         return other
 
     def standing_for(self, twin: GymEnvironment) -> Self:
-        """With what is known of the task of Gymnasium's that EnvPool copies, if that has its shapes."""
+        """With what is known of the task that EnvPool copies, if that has its shapes."""
         if twin.observation_space.shape == self.observation_space.shape:
             self.twin, self.task, self.channel_names = twin, twin.task, twin.channel_names
         self.notes = (
             *twin.notes,
-            f"This is EnvPool's {self.name}, whose random starts are its own.",
+            f"This is EnvPool's {self.name}, with its own random starts.",
         )
         return self
 

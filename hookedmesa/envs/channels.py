@@ -1,14 +1,15 @@
 """What the values of an observation are called."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
 
+from hookedmesa.envs.protocol import Environment, Group, observation_shapes
 from hookedmesa.envs.simulators import Env
-from hookedmesa.errors import InputError, option, printable
+from hookedmesa.errors import InputError, check_count, option, printable
 
 Names = tuple[str, ...]
 
@@ -152,3 +153,22 @@ def checked_names(names: Sequence[str], shapes: Sequence[Sequence[int]]) -> Name
     if not all(given) or len(set(given)) < size:
         raise InputError("Each channel needs a name of its own.")
     return given
+
+
+def checked_groups(
+    groups: Mapping[str, Mapping[str, Sequence[int]]], env: Environment
+) -> dict[str, Group]:
+    sizes = {"channels": sum(map(math.prod, observation_shapes(env)))}
+    sizes["actions"] = math.prod(env.action_space.shape or (0,))
+    for name, own in groups.items():
+        if not (
+            isinstance(own, Mapping) and own.keys() <= sizes.keys() and any(map(len, own.values()))
+        ):
+            raise InputError(f'The group {name!r} needs "channels" or "actions", each a list.')
+        for kind, numbers in own.items():
+            for number in numbers:
+                check_count(f"Each of the {kind} of {name!r}", number, 0, sizes[kind] - 1)
+    return {
+        printable(str(name)): Group(*(tuple(sorted(set(own.get(kind, ())))) for kind in sizes))
+        for name, own in groups.items()
+    }

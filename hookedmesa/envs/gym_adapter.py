@@ -42,6 +42,7 @@ from hookedmesa.envs.spaces import (
     missing_wrapper,
     unused_range,
 )
+from hookedmesa.envs.teams import TeamEnv
 from hookedmesa.envs.wrappers.baselines import FrameSkip
 from hookedmesa.envs.wrappers.table import Wrap
 from hookedmesa.errors import InputError, check_count, option
@@ -147,6 +148,11 @@ class GymEnvironment(Environment):
             self.action_space = sample.action_space
             spec = sample.unwrapped.spec
             self.name = spec.id if spec else type(sample.unwrapped).__name__
+            if isinstance(team := sample.unwrapped, TeamEnv):
+                own = team.observation_space, team.action_space
+                if (self.observation_space, self.action_space) != own:
+                    raise InputError("Wrap a team's environment with PettingZoo's own wrappers.")
+                self.name, self.seats, self.groups = team.name, team.seats, team.groups
             self._limits, self.channel_names = _time_limits(sample), known_names(sample)
             self._simulator = type(sample.unwrapped).__module__.partition(".")[0]
             family = simulators.family_of(sample)

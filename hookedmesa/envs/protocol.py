@@ -1,7 +1,7 @@
 """What an environment gives the episode loop, and the extras that it may offer the analyses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -91,6 +91,13 @@ class Stepping:
     on_device: bool = False
     stays_here: bool = False
     rows_are_fixed: bool = False
+
+
+class Group(NamedTuple):
+    """Channels and actions that belong together: an agent of a team, a leg, or a sensor's term."""
+
+    channels: tuple[int, ...] = ()
+    actions: tuple[int, ...] = ()
 
 
 class OutcomeTarget(NamedTuple):
@@ -194,6 +201,9 @@ class Environment(ABC):
     directions: Mapping[str, int] = {"return": 1, "success": 1, "is_success": 1}
     # The class of its simulator, if that is one of the known ones.
     task: str = ""
+    groups: Mapping[str, Group] = {}
+    # For a team, each agent's spaces of observations and of actions.
+    seats: Mapping[str, tuple[Space[Any], Space[Any]]] = {}
     stepping: Stepping = Stepping()
     judging: Judging = Judging()
     # What a reader of the results should know, and whether a seed and actions give one episode.
@@ -249,6 +259,14 @@ class Environment(ABC):
 
 def add_note(env: Environment, text: str) -> None:
     env.notes = tuple(dict.fromkeys([*env.notes, text]))
+
+
+def group_with(env: Environment, kind: str, members: Collection[int]) -> tuple[str, bool]:
+    """The smallest group whose `channels` or `actions` hold these, and whether they are all."""
+    holding = {n: set(getattr(group, kind)) for n, group in env.groups.items()}
+    holding = {name: own for name, own in holding.items() if own >= set(members)}
+    name = min(holding, key=lambda name: len(holding[name]), default="")
+    return name, holding.get(name) == set(members)
 
 
 def observation_shapes(env: Environment) -> list[tuple[int, ...]]:

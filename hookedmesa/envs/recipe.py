@@ -17,6 +17,7 @@ from gymnasium.error import DependencyNotInstalled
 from hookedmesa import user_code
 from hookedmesa.envs.libraries import is_batched
 from hookedmesa.envs.simulators import Env
+from hookedmesa.envs.teams import TeamEnv
 from hookedmesa.envs.wrappers.atari import as_whole_games
 from hookedmesa.envs.wrappers.baselines import FrameStack, without_contact_forces
 from hookedmesa.envs.wrappers.table import Wrapping, left_out, users_wrapping
@@ -212,6 +213,11 @@ class EnvRecipe:
     def __call__(self) -> Env:
         with self.blamed("Making the environment"):
             env = self._bare()
+            env = (
+                TeamEnv(env)
+                if hasattr(env, "possible_agents") and not isinstance(env, gymnasium.Env)
+                else env
+            )
             _check_made(env, "The environment factory")
             for wrapper in self.wrappers:
                 with self.blamed(f"The wrapper {wrapper}"), needing_simulators(wrapper.name):

@@ -6,19 +6,20 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from pathlib import Path
-from typing import Self, TypeVar, Unpack
+from typing import Self, TypeVar, Unpack, cast
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from hookedmesa.envs.channels import checked_names
+from hookedmesa.envs.channels import checked_groups, checked_names
 from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.envs.protocol import FIRST_SEED, Environment, observation_shapes
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.envs.recordings import MARKERS, Arrays
 from hookedmesa.envs.resolve import EnvSource, GymOptions, refuse_gym_options, resolve_environment
+from hookedmesa.envs.teams import seated
 from hookedmesa.episodes.runner import Packed, check_can_sample
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.archives import read_arrays
@@ -49,6 +50,8 @@ class TrialOptions(GymOptions, total=False):
         observations: A recording in place of an environment: a file, an array, a dict of
             arrays, or `Episodes`.
         channel_names: What to call each value of the observation.
+        groups: Names for sets of channels and actions, which findings then use, as
+            `{"left leg": {"channels": [5, 6, 7], "actions": [3, 4, 5]}}`.
         seeds: How many episodes, by default 64; or the seeds themselves.
         seed_start: The first seed. By default 10000.
         readout: The one to judge on.
@@ -65,6 +68,7 @@ class TrialOptions(GymOptions, total=False):
     env: EnvSource
     observations: Observations
     channel_names: Sequence[str] | None
+    groups: Mapping[str, Mapping[str, Sequence[int]]] | None
     seeds: int | Iterable[int] | None
     seed_start: int | None
     readout: str | None
@@ -133,6 +137,9 @@ class Trial:
         if (names := options.get("channel_names")) is not None:
             env = copy.copy(env)
             env.channel_names = checked_names(names, observation_shapes(env))
+        if groups := options.get("groups"):
+            env = copy.copy(env)
+            env.groups = {**env.groups, **checked_groups(groups, env)}
         seeds, start = options.get("seeds"), options.get("seed_start")
         if not isinstance(seeds, Iterable):
             listed = seeds_in(env, seeds, start)
@@ -193,6 +200,8 @@ class Trial:
             raise InputError("Comparing behaviour needs at least 2 seeds, all different.")
 
     def fitted(self, driver: Driver) -> Driver:
+        if self.env.seats:
+            driver = cast(Driver, seated(driver, self.env.seats))
         if self.sample:
             check_can_sample(driver)
         return driver if isinstance(driver, Controller) else self.env.fit(driver)
@@ -298,4 +307,6 @@ def prepare(
 ) -> tuple[Trial, list[HookedMesaPolicy]]:
     """The same, for an analysis that looks inside networks."""
     trial, agents = prepare_agents([load_policy(source) for source in sources], options)
+    if odd := [agent.info.name for agent in agents if not isinstance(agent, HookedMesaPolicy)]:
+        raise InputError(f"This looks inside one network, and copies of {odd[0]} cannot be joined.")
     return trial, [agent for agent in agents if isinstance(agent, HookedMesaPolicy)]

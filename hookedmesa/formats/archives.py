@@ -20,7 +20,7 @@ from hookedmesa.formats.inert_pickle import check_pickles, stand_in
 
 MAX_MEMBERS = 10_000
 ZIP_MAGIC, NPY_MAGIC = b"PK\x03\x04", b"\x93NUMPY"
-_OLD_TORCH_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+OLD_TORCH_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 # What training scripts keep beside their weights. Each is read as a Record, and never imported.
 _PLAIN_DATA = (
     *(
@@ -60,7 +60,7 @@ def load_tensors(content: bytes, any_class: bool = False) -> Any:
         for member in archive.infolist():
             if member.filename.lower().endswith("data.pkl"):
                 check_pickles(archive.read(member))
-    elif _OLD_TORCH_MAGIC in content[:32]:
+    elif OLD_TORCH_MAGIC in content[:32]:
         check_pickles(content, 5)
     else:
         raise InputError(

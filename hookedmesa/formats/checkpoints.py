@@ -13,10 +13,18 @@ from hookedmesa.errors import InputError, reading
 from hookedmesa.formats.side_files import MAX_JSON_BYTES
 
 MAX_FOLDER_DEPTH, MAX_ENTRIES = 4, 100_000
+# These stand for the folders that they are in.
+BRAX_CONFIG = "ppo_network_config.json"
+RLLIB_FILES = (
+    "rllib_checkpoint.json",
+    "algorithm_state.pkl",
+    "module_state.pkl",
+    "module_state.pt",
+)
 _EXPORTS = (".onnx", ".pt2", ".jit")
 _SUFFIXES = (
     *(".zip", ".pt", ".pth", ".pt.tar", ".pth.tar", ".ckpt", ".safetensors"),
-    *("model.bin", ".cleanrl_model", ".policy.json"),
+    *("model.bin", ".cleanrl_model", ".policy.json", ".msgpack", ".flax", BRAX_CONFIG),
 )
 _NOT_A_POLICY = re.compile(
     r"(^|[_.-])(optim(izer)?|scheduler|(replay_?)?buffer|(vec_?)?normalizer?|rms|preprocessor)"
@@ -25,7 +33,7 @@ _NOT_A_POLICY = re.compile(
 )
 # Subfolders that belong to the run above them, and those that hold none of its checkpoints.
 _PART_OF_RUN = re.compile(r"nn|milestones|(saved_)?models?|checkpoints?|ckpts?|best(_model)?|eval")
-_ONE_CHECKPOINT = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch|iter(ation)?)[_=-]?\d+")
+_ONE_CHECKPOINT = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch|iter(ation)?)[_=-]?\d+|\d{12}")
 _SKIPPED = re.compile(r"\..*|exported|wandb|videos?|git|__MACOSX")
 _RL_GAMES = re.compile(r"last_(?P<series>.+?)_?(ep|frame)_?\d+(_?rew.*)?")
 _BEST = re.compile(r"(.*[_-])?best([_-].*)?")
@@ -208,6 +216,8 @@ def _policy_files(folder: Path) -> list[Path]:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.") from error
     if len(entries) > MAX_ENTRIES:
         raise InputError(f"{folder} holds more than the limit of {MAX_ENTRIES:,} files.")
+    if rllib := [path for path in entries if path.name in RLLIB_FILES]:
+        return rllib[:1]
     files = [path for path in entries if path.name.lower().endswith(_SUFFIXES + _EXPORTS)]
     files = [path for path in files if path.is_file()]
     files = [path for path in files if not _NOT_A_POLICY.search(_stem(path))] or files

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,8 @@ from torch import Tensor
 from hookedmesa.errors import InputError, NotFiniteError, on_reading, option, reading
 from hookedmesa.files import sha256_of
 from hookedmesa.formats import container
-from hookedmesa.formats.archives import ZIP_MAGIC, load_tensors, open_zip
+from hookedmesa.formats.archives import OLD_TORCH_MAGIC, ZIP_MAGIC, load_tensors, open_zip
+from hookedmesa.formats.checkpoints import BRAX_CONFIG, RLLIB_FILES
 from hookedmesa.formats.frameworks import (
     cleanrl,
     mesa,
@@ -27,6 +29,8 @@ from hookedmesa.formats.frameworks import (
 )
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.graphs.read import read_graph
+from hookedmesa.formats.inert_pickle import read_pickle
+from hookedmesa.formats.jax import flax, trees
 from hookedmesa.formats.layers import UnknownLayoutError, is_bystander, is_network
 from hookedmesa.formats.native.policy_file import policy_from_bytes
 from hookedmesa.formats.options import LoadOptions
@@ -46,9 +50,19 @@ FRAMEWORKS = {
     "PFRL": (cleanrl.pfrl_wrote, cleanrl.read_pfrl),
 }
 _FORMATS = (
-    f"hookedmesa, Stable-Baselines3, TorchScript, ONNX, {', '.join(FRAMEWORKS)} or a state dict"
+    "hookedmesa, Stable-Baselines3, SBX, TorchScript, ONNX, Flax, Brax, "
+    f"{', '.join(FRAMEWORKS)} or a state dict"
 )
 _ELSE = "Unpack it if it is compressed, or export the network to ONNX."
+_KERAS = (
+    'it is a Keras file. Load it in Keras 3, call model.export("policy.onnx", format="onnx"), and '
+    "pass that."
+)
+_RLLIB = (
+    "it is part of an RLlib checkpoint, which cannot be opened without running its code. Load it "
+    "with RLModule.from_checkpoint, and export a module that calls its forward_inference with "
+    'torch.onnx.export. On the old API stack, call policy.export_model("folder", onnx=17).'
+)
 
 
 def _by_framework(file: Checkpoint) -> HookedMesaPolicy:
@@ -110,13 +124,27 @@ def _from_checkpoint(saved: Any, path: Path, options: LoadOptions) -> HookedMesa
 
 
 def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy:
+    is_pickle = content.startswith(b"\x80") and OLD_TORCH_MAGIC not in content[:32]
+    if path.name == BRAX_CONFIG:
+        return flax.from_brax_folder(path, options)
+    if path.name in RLLIB_FILES or (is_pickle and b"ray.rllib" in content):
+        raise InputError(_RLLIB)
+    if content.startswith(b"\x89HDF"):
+        raise InputError(_KERAS)
+    # A Flax layer's weight has this name, which is written after its length.
+    if is_pickle and re.search(rb"\x06(\0\0\0)?kernel", content):
+        return flax.from_tree(trees.plain(read_pickle(content)), path, options)
+    if (0x80 < content[0] < 0x90 or content[0] == 0xDE) and b"\xa6kernel" in content:
+        return flax.from_tree(trees.plain(trees.from_msgpack(content)), path, options)
     if (graph := read_graph(content, path, options)) is not None:
         options.refuse("module")
         return graph
     if content.startswith(ZIP_MAGIC):
         archive = open_zip(content)
         names = archive.namelist()
-        if "policy.pth" in names:
+        if "model.weights.h5" in names:
+            raise InputError(_KERAS)
+        if "policy.pth" in names or {"data", "_stable_baselines3_version"} <= set(names):
             return from_zip(archive, path, options)
         pickled = f"{names[0].partition('/')[0]}/data.pkl"
         if pickled not in names:
@@ -148,6 +176,7 @@ def read_policy(path: Path, options: LoadOptions) -> HookedMesaPolicy:
     # Weights, statistics and settings in other files decide the actions too. Other zips do not.
     for each in sorted({sha256_of(other) for other in beside if other.suffix != ".zip"}):
         digest.update(each.encode())
-    name = path.stem.removesuffix(".policy")
+    name = path.absolute().parent.name if path.name == BRAX_CONFIG else path.stem
+    name = name.removesuffix(".policy")
     policy.info = replace(policy.info, name=name, source=str(path), sha256=digest.hexdigest())
     return policy

@@ -131,6 +131,8 @@ def as_array(value: Any) -> Shaped[np.ndarray, "..."]:
     fortran = False
     if value.class_name == "_reconstruct":
         _, shape, dtype, fortran, data = value.state
+    elif value.class_name == "_reconstruct_array":  # JAX's.
+        _, shape, dtype, fortran, data = value.args[2]
     elif value.class_name == "_frombuffer":
         data, dtype, shape, order = value.args[:4]
         fortran = order == "F"

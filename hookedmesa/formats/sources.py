@@ -2,14 +2,16 @@
 
 import inspect
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hookedmesa import user_code
+from hookedmesa.envs.teams import Team, team_of
 from hookedmesa.errors import InputError, on_reading, option, printable
 from hookedmesa.formats.checkpoints import newest_checkpoint
 from hookedmesa.formats.detect import read_policy
@@ -77,7 +79,7 @@ def _from_user_code(reference: str, options: LoadOptions) -> Loaded:
     if isinstance(agent, HookedMesaPolicy) and agent.info.source is None:
         agent = agent.variant()
         agent.info = replace(agent.info, name=reference, source=reference)
-    if isinstance(agent, UsersController):
+    if isinstance(agent, UsersController | Team):
         agent.info = replace(agent.info, name=reference, source=reference)
     return agent
 
@@ -86,6 +88,11 @@ def _load(source: PolicySource, options: LoadOptions) -> Loaded:
     if isinstance(source, Loaded):
         options.refuse_all()
         return source
+    if isinstance(source, Mapping) and not any(isinstance(e, Tensor) for e in source.values()):
+        members = {name: _load(own, options) for name, own in source.items()}
+        if any(isinstance(own, Composite) for own in members.values()):
+            raise InputError("Each of a team is a network or a controller. Export an edited one.")
+        return team_of(members)  # type: ignore[arg-type]
     # An SBX model is one of Stable-Baselines3's too, but its networks are JAX's.
     if live.is_live_model(source) and not _is_from_sbx(source):
         options.refuse("obs_shape")

@@ -145,7 +145,11 @@ class Targets:
         return Ablation(name, arm, rank=basis.rank)
 
     def chosen(self, units: Units | None, directions: Sequence[DirectionSource]) -> list[Ablation]:
-        """By default, each unit or channel alone."""
+        """By default, each named group of channels, or else each unit or channel alone."""
+        groups = self.finder.trial.env.groups if self.of_channels else {}
+        if units is None and not directions and any(each.channels for each in groups.values()):
+            named = ((name, each.channels) for name, each in groups.items() if each.channels)
+            return [self._of_members(own)._replace(name=f"the channels of {n}") for n, own in named]
         if units is None and not directions:
             return [self._of_members([member]) for member in self.every]
         sets = {each.name: each for each in map(self.units, () if units is None else units)}

@@ -1,7 +1,7 @@
 """Conditions worth trying. Where the actions disagree suggests them, and never scores them."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -10,6 +10,7 @@ from hookedmesa.analyses.diff.hybrids import Choices, Inputs, Parts
 from hookedmesa.analyses.diff.visits import Visits
 from hookedmesa.analyses.rules import Rule, Thresholds
 from hookedmesa.analyses.search import in_turn
+from hookedmesa.envs.protocol import Group
 
 MOST_SIGNALS, MOST_PARTS, MOST_CHOICES, MOST_GROUPS = 24, 8, 6, 12
 CORRELATED_FROM = 0.75
@@ -54,8 +55,9 @@ class Proposer(Thresholds):
         picks = np.hstack([worse, better])[self.visits.disagreement > 0].astype(int).tolist()
         return [Choices(*both) for both, _ in Counter(map(tuple, picks)).most_common(MOST_CHOICES)]
 
-    def inputs(self) -> list[Inputs]:
-        """Channels that move together or share a Dict key, and single ones or blocks of them."""
+    def inputs(self, named: Mapping[str, Group]) -> list[Inputs]:
+        """Channels that are named together, move together or share a Dict key, and single ones or
+        blocks of them."""
         keys, varied = self.visits.signals.keys, np.array([c for c in self.varied if c < self.time])
         if not len(varied):
             return []
@@ -64,4 +66,7 @@ class Proposer(Thresholds):
         groups = [varied[labels == label] for labels in labellings for label in np.unique(labels)]
         groups = sorted((g for g in groups if 1 < len(g) < len(varied)), key=len, reverse=True)
         blocks = np.array_split(varied, min(len(varied), MOST_GROUPS))
-        return list(dict.fromkeys(Inputs(tuple(g.tolist())) for g in [*groups[:3], *blocks]))
+        places = self.visits.signals.channels
+        given = (np.flatnonzero(np.isin(places, each.channels)) for each in named.values())
+        every = (*filter(len, given), *groups[:3], *blocks)
+        return list(dict.fromkeys(Inputs(tuple(each.tolist())) for each in every))

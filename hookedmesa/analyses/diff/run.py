@@ -75,16 +75,18 @@ def _gap_alone(pair: Pair[Agent], compared: Comparison) -> DiffResult:
     )
 
 
-def _standing(finding: Finding, rivals: Sequence[Finding]) -> tuple[bool, bool, bool, float]:
-    """A few layers that carry the gap come first, since they name a cause inside the network."""
+def _standing(finding: Finding, rivals: Sequence[Finding]) -> tuple[bool, bool, int, float]:
+    """A named group that carries the gap comes first, and then a few layers, since they name a
+    cause."""
     if finding.kind == "input":
-        return finding.confirmed, False, False, -math.inf
+        return finding.confirmed, False, 0, -math.inf
     # All that is lost, which is more than the gap if the worse policy wins some back elsewhere.
     proven = [each.scores for each in rivals if each.confirmed and each.kind != "input"]
     whole = max([1.0, *(min(each["rescue"].low, each["break"].low) for each in proven)])
     rescue, breaking, share = (finding.scores[name].value for name in ("rescue", "break", "share"))
     carries = finding.carries >= CARRIES
-    inside = carries and finding.kind == "weights" and share < 0.7
+    cause = 2 if "group" in finding.where else int(finding.kind == "weights")
+    inside = cause if carries and share < 0.7 else 0
     merit = hand_over_merit(rescue / whole, breaking / whole, share)
     return finding.confirmed, carries, inside, merit
 
@@ -159,7 +161,7 @@ def _compare_actions(
     measured, fitted = (Visits(first, second, signals) for first, second in surveys)
     proposer = Proposer(fitted)
     readout = trial.env.judging.main_readout
-    words = Wording(*pair.names, readout, None, measured, trial.env.max_steps)
+    words = Wording(*pair.names, readout, None, measured, trial.env)
     rules = {}
     for rule in proposer.peeled(fitted.disagreement, proposer.columns, MOST_RULES):
         finding = _disagreement(rule, words)

@@ -223,6 +223,8 @@ class Search:
             self._run, self.ranking.merits, self.ranking.seeds, episodes, 2, complement
         )
         self.merit = self.race.merit
+        # A named group of actions, if one carries the gap.
+        self._groups: list[Candidate] = []
 
     def _run(self, jobs: Mapping[Candidate, Sequence[int]]) -> dict[Candidate, Scores]:
         found = {}
@@ -345,8 +347,14 @@ class Search:
         return (yield from self._widened(leaders[:1]))
 
     def _actions(self, portion: float) -> Racing[Candidate]:
+        env, total = self.hybrids.trial.env, self.hybrids.visits.actions.shape[2]
+        named = [Parts(e.actions, total) for e in env.groups.values() if 0 < len(e.actions) < total]
+        carrying = (yield from self.race.halving(named, portion))[:1] if named else []
+        if carrying and self.ranking.carried(carrying[0]) >= ENOUGH:
+            self._groups += carrying
+            return self._groups
         singles = self.proposer.actions()
-        leaders: list[Candidate] = [*(yield from self.race.halving(singles, portion))]
+        leaders: list[Candidate] = [*(yield from self.race.halving(singles, portion, carrying))]
         parts = [each for each in singles if isinstance(each, Parts) and each in self.race.scores]
         order = [each.chosen[0] for each in sorted(parts, key=self.merit, reverse=True)]
         unions = [Parts(tuple(sorted(order[:n])), parts[0].total) for n in range(2, len(order) - 1)]
@@ -356,7 +364,7 @@ class Search:
     def _inputs(self, portion: float) -> Racing[Inputs]:
         # Of an agent that hands over, only the driver would be shown the scrambled input.
         can_scramble = all(len(members(side)) == 1 for side in self.hybrids.sides)
-        singles = self.proposer.inputs() if can_scramble else []
+        singles = self.proposer.inputs(self.hybrids.trial.env.groups) if can_scramble else []
         leaders = yield from self.race.halving(singles, portion)
         if leaders and self.merit(leaders[0]) >= WORTH_SCORING:
             best = leaders[0].columns
@@ -392,7 +400,7 @@ class Search:
         best = self.race.finish(*searches)
         inputs = [e for e in best if isinstance(e, Inputs) and self.merit(e) >= WORTH_SCORING]
         others = [e for e in best if not isinstance(e, Inputs) and self.merit(e) > -math.inf]
-        others.sort(key=self.merit, reverse=True)
+        others.sort(key=lambda each: (each in self._groups, self.merit(each)), reverse=True)
         least = max([WORTH_SCORING, *(self.merit(each) / 3 for each in others)])
         rest = [each for each in others[1:] if self.merit(each) >= least or type(each) is Layers]
         rest.sort(key=lambda each: type(each) is not Layers)

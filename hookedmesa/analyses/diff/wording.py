@@ -20,6 +20,7 @@ from hookedmesa.analyses.diff.visits import Visits, disagreement
 from hookedmesa.analyses.rules import Rule
 from hookedmesa.analyses.search import first_failure
 from hookedmesa.envs.actions import action_names
+from hookedmesa.envs.protocol import Environment, group_with
 from hookedmesa.errors import option
 from hookedmesa.reports.document import amounts, listing, percent
 from hookedmesa.stats.ratios import Estimate, Sample, ratio_estimate, t_statistic
@@ -50,12 +51,12 @@ class Wording:
     readout: str
     direction: int | None
     visits: Visits
-    max_steps: int
+    env: Environment
 
     @classmethod
     def of(cls, compared: Comparison) -> Self:
         trial, visits = compared.hybrids.trial, compared.hybrids.visits
-        return cls(*compared.names, trial.judged_on, trial.direction(), visits, trial.env.max_steps)
+        return cls(*compared.names, trial.judged_on, trial.direction(), visits, trial.env)
 
     def gap(self, compared: Comparison, how: How) -> str:
         """With what failing has to do with it."""
@@ -86,8 +87,12 @@ class Wording:
 
     def _window(self, rule: Rule) -> Phrase:
         first = max((math.ceil(c.threshold) for c in rule.clauses if not c.below), default=0)
-        end = min((math.ceil(c.threshold) for c in rule.clauses if c.below), default=self.max_steps)
-        span = f"steps {first} to {end - 1}" if end < self.max_steps else f"steps from {first} on"
+        end = min(
+            (math.ceil(c.threshold) for c in rule.clauses if c.below), default=self.env.max_steps
+        )
+        span = (
+            f"steps {first} to {end - 1}" if end < self.env.max_steps else f"steps from {first} on"
+        )
         span = f"step {first}" if end == first + 1 else span
         deed = "letting {other} act just then"
         return Phrase("time", span, f"in {span}", deed, {"steps": [first, end - 1]})
@@ -111,7 +116,12 @@ class Wording:
             case Parts(chosen, total):
                 text = f"{'actions' if len(chosen) > 1 else 'action'} {listing(chosen)}"
                 place, deed = f"in {text} (of 0 to {total - 1})", "letting {other} set just that"
-                return Phrase("action", text, place, deed, {"actions": list(chosen)})
+                group, is_whole = group_with(self.env, "actions", chosen)
+                if group:
+                    text = f"the actions of {group}" if is_whole else f"{text} of {group}"
+                    place = f"in {text}"
+                named = {"group": group} if group else {}
+                return Phrase("action", text, place, deed, {"actions": list(chosen), **named})
             case Choices(worse, better):
                 place = f"where {self.worse} picks action {worse} and {self.better} picks {better}"
                 text = f"action {worse} in place of {better}"
@@ -124,7 +134,10 @@ class Wording:
         signals = self.visits.signals
         labels = [signals.labels[column] for column in candidate.columns]
         channels = [signals.channels[column] for column in candidate.columns]
-        return Phrase("input", listing(labels), "", "", {"channels": channels, "labels": labels})
+        group, is_whole = group_with(self.env, "channels", channels)
+        text = f"the channels of {group}" if is_whole else listing(labels)
+        where = {"channels": channels, "labels": labels} | ({"group": group} if group else {})
+        return Phrase("input", text, "", "", where)
 
     def _reliance(self, scored: Scored, condition: str, scores: Mapping[str, Estimate]) -> str:
         losses = [(scores["better_loss"], self.better), (scores["worse_loss"], self.worse)]

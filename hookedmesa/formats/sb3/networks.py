@@ -185,7 +185,7 @@ def _off_policy(model: Model, front: Modules) -> _Networks:
     box = model.attributes["action_space"]
     low, high = (torch.tensor(bound).float().flatten() for bound in (box.low, box.high))
     of_quantiles = "n_quantiles" in model.settings or _TQC_ATTRIBUTE in model.attributes
-    critic = Branch(QFunction(own, each, low, high, of_quantiles), (site, ACTION))
+    critic = Branch(QFunction(own, each, low, high, of_quantiles), (site, ACTION)) if each else None
     return _Networks(nn.Sequential(*trunk, *mean), True, critic, distribution)
 
 

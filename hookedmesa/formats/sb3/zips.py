@@ -18,6 +18,7 @@ from hookedmesa import user_code
 from hookedmesa.errors import InputError, option, reading
 from hookedmesa.formats.archives import load_tensors, open_zip
 from hookedmesa.formats.inert_pickle import Record, as_array, as_mapping, attributes, read_pickle
+from hookedmesa.formats.jax import sbx
 from hookedmesa.formats.layers import Activation, State, StateDict, parts_in
 from hookedmesa.formats.options import LoadOptions, activation_class
 from hookedmesa.formats.rl_zoo import read_zoo_run
@@ -372,7 +373,13 @@ def from_zip(archive: zipfile.ZipFile, path: Path, options: LoadOptions) -> Hook
     if "gymnasium." in written["observation_space"][":type:"]:
         listed = archive.read("system_info.txt") if "system_info.txt" in archive.namelist() else b""
         current = bool(re.search(rb"Gymnasium: [1-9]", listed))
-    return _policy(written, load_tensors(archive.read("policy.pth")), path, options, current)
+    if "policy.pth" in archive.namelist():
+        return _policy(written, load_tensors(archive.read("policy.pth")), path, options, current)
+    written, weights = sbx.as_baselines(written)
+    sbx.check_observes_numbers(_attributes(written)["observation_space"])
+    policy = _policy(written, weights, path, options, current)
+    policy.info = replace(policy.info, format="SBX")
+    return policy
 
 
 def from_saved_policy(saved: State, path: Path, options: LoadOptions) -> HookedMesaPolicy:

@@ -1,0 +1,1 @@
+"""Policies that were trained in JAX, rebuilt in torch without importing it."""
