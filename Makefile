@@ -15,7 +15,7 @@ test-slow: .venv/.installed-dev
 	$(PYTEST) -m slow
 
 test-simulators: .venv/.installed-dev
-	$(INSTALL) --no-compile -e ".[envpool,gymnax,playground]" sbx-rl
+	$(INSTALL) --no-compile -e ".[envpool,gymnax,playground]" sbx-rl transformers
 	$(PYTEST) -m simulators tests/simulators
 
 lint: .venv/.installed-dev

@@ -69,6 +69,8 @@ from .policy.heads import ActionHead as ActionHead
 from .policy.hooked_policy import HookedMesaPolicy as HookedMesaPolicy
 from .policy.hooks import ActivationCache as ActivationCache
 from .policy.hooks import HookPoint as HookPoint
+from .policy.sequences import chunked as chunked
+from .policy.sequences import decision_transformer as decision_transformer
 from .policy.sites import Site as Site
 from .policy.variants import fine_tune as fine_tune
 from .reports.page import report as report

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from hookedmesa.envs.protocol import Group, misfit
 from hookedmesa.envs.spaces import ARRAY_SPACES, category_counts, fitted_to_spaces
 from hookedmesa.errors import InputError
+from hookedmesa.policy.actor import refuse_told
 from hookedmesa.policy.controllers import Actions, Controller, Episodic
 from hookedmesa.policy.distributions import Categorical, Gaussian
 from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder
@@ -156,6 +157,7 @@ class _Acting(Controller):
 
     def act(self, step: Step, batch: Episodic) -> Actions:
         if not batch.kept:
+            refuse_told(self.policy, "a member of a team is not")
             seat = batch.observation_space, batch.action_space
             try:
                 batch.kept[-1] = fitted_to_spaces(self.policy, *seat).for_episodes()

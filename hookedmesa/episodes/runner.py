@@ -217,6 +217,8 @@ class NetworkRunner(Runner):
         return move
 
     def tell(self, step: Step, sent: Values, reward: Float[Tensor, " row"]) -> None:
+        if self.policy.is_told and self._memory is not None:
+            self._memory = self.policy.told(self._memory, sent, reward)
         if self._last is None or not self.policy.remembers_action or self._memory is None:
             return
         seen, move, taps = self._last

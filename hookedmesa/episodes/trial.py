@@ -26,6 +26,7 @@ from hookedmesa.formats.archives import read_arrays
 from hookedmesa.formats.sources import PolicySource, load_policy
 from hookedmesa.interventions.donors import as_agent
 from hookedmesa.interventions.intervention import Agent, Intervened, members, unwrapped
+from hookedmesa.policy.actor import refuse_told
 from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.encoder import as_tensor
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -132,6 +133,8 @@ class Trial:
             networks = [each for each in everyone if isinstance(each, HookedMesaPolicy)]
             if not networks or len(networks) < len(everyone):
                 raise InputError("A controller needs an environment, not a recording.")
+            for network in networks:
+                refuse_told(network, "a recording lacks")
             env = RecordedObservations(_recorded_arrays(observations), networks)
             env.file = str(observations) if isinstance(observations, str | Path) else None
         if (names := options.get("channel_names")) is not None:

@@ -40,6 +40,11 @@ class Decision(NamedTuple):
     std: Float[Tensor, "row output"] | None = None
 
 
+def refuse_told(policy: "Actor", because: str) -> None:
+    if policy.is_told:
+        raise InputError(f"{policy.info.name} is told each reward, which {because}.")
+
+
 class Actor(nn.Module):
     """action = head(net(encoder(obs))). It knows sites and taps, but nothing of hooks."""
 
@@ -78,6 +83,20 @@ class Actor(nn.Module):
     def remembers_action(self) -> bool:
         """Whether its next state depends on its action."""
         return self.memory is not None and bool(self.wiring.action_sites)
+
+    @property
+    def is_told(self) -> bool:
+        """Whether its state takes in each action that is sent, and the reward, by `net.tell`."""
+        return self.memory is not None and hasattr(self.net, "tell")
+
+    def told(
+        self, memory: State, sent: Shaped[Tensor, "row ..."], reward: Float[Tensor, " row"]
+    ) -> State:
+        assert self.memory is not None
+        width, tell = len(self.memory.initial), self.net.tell
+        sent = sent.to(memory) if sent.is_floating_point() else sent
+        own = tell(self.memory.unpack(memory[:, :width]), sent, reward.to(memory))  # type: ignore[operator]
+        return torch.cat([self.memory.pack(own, len(memory)), memory[:, width:]], dim=1)
 
     def branches(self) -> list[Branch]:
         """The networks that read its sites: the critic, and the spread of its actions."""
@@ -169,7 +188,7 @@ class Actor(nn.Module):
         rounding = nullcontext() if kernels is None else kernels.mode
         if self.wiring.is_chain:
             first, end = self.stops[start], self.stops[stop]
-            if kernels is not None and not self.wiring.ports:
+            if kernels is not None and not (self.wiring.ports or self.wiring.heads):
                 stages, rounding = kernels.stages(first, end, taps), nullcontext()
             elif (start, stop) != (OBSERVATION, ACTION):
                 stages = self.wiring.stages(self.net)[first:end]

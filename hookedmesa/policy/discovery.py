@@ -20,7 +20,7 @@ from hookedmesa.policy.hooks import Hookable, HookPoint, select
 from hookedmesa.policy.layers import RECURRENT, is_chain, is_mlp, is_weighted, positions
 from hookedmesa.policy.past_action import action_sites
 from hookedmesa.policy.sites import Site, image_unit_axis
-from hookedmesa.policy.tracing import ROWS, trace
+from hookedmesa.policy.tracing import ROWS, trace, with_heads
 from hookedmesa.policy.trees import Rows, Tree
 from hookedmesa.policy.wiring import Forward, Wiring, keeping
 
@@ -93,8 +93,9 @@ def _trace_actor(actor: Actor) -> Forward:
             continue
         for key, part in parts.items():
             part.keeps_integers = key in whole
-        if actor.memory is not None:
+        if actor.memory is not None and not actor.is_told:
             actor.wiring = replace(actor.wiring, action_sites=action_sites(run, actor.wiring))
+        actor.wiring = with_heads(actor.wiring, run)
         return run
     shapes = ", ".join(f"{key} {part.shape}".strip() for key, part in parts.items())
     recurrent = actor.memory is None and any(isinstance(m, RECURRENT) for m in actor.net.modules())

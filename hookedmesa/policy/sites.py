@@ -29,6 +29,7 @@ class Site:
         cuts: Whether the observation reaches the action through this site alone.
         parameters: How many its module has, if that has no sites inside it.
         feeds_action: Whether an edit here can change the action, in this step or a later one.
+        unit_name: What its units are: `unit`, or in attention `head` or `token`.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Site:
     cuts: bool = False
     parameters: int = 0
     feeds_action: bool = True
+    unit_name: str = "unit"
 
     @property
     def units(self) -> int:

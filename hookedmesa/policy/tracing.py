@@ -2,15 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
+from hookedmesa.policy.attention import PARTS, Attending
 from hookedmesa.policy.dataflow import with_dataflow
-from hookedmesa.policy.layers import CONVOLUTIONS, is_chain, is_weighted, positions
+from hookedmesa.policy.layers import CONVOLUTIONS, is_chain, is_mlp, is_weighted, positions
 from hookedmesa.policy.side_by_side import check_side_by_side, same
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.trees import Tree, leaves, take
@@ -18,6 +21,7 @@ from hookedmesa.policy.wiring import (
     INPUT,
     Forward,
     Port,
+    Tap,
     Wiring,
     action_output,
     call_network,
@@ -50,6 +54,12 @@ class _Tracer:
         self.prefix, self.stack, self.counts = prefix, list[_ModuleCall](), Counter[nn.Module]()
         self.paths = {module: path for path, module in net.named_modules()}
         self.events: list[tuple[_ModuleCall, int]] = []
+        # For each call of attention: the call that it is in, and its parts.
+        self.attended: list[tuple[_ModuleCall, dict[str, Tensor]]] = []
+
+    def attention_taps(self, _: int) -> dict[str, Tap]:
+        self.attended.append((self.stack[-1], parts := dict[str, Tensor]()))
+        return {part: partial(parts.setdefault, part) for part in PARTS}
 
     def _name(self, module: nn.Module) -> str:
         if not self.stack:
@@ -97,12 +107,13 @@ def _version(tensor: Shaped[Tensor, "..."] | None) -> int:
     return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
-def _watch(run: Forward, prefix: str, rows: int) -> tuple[_Tracer, Tree]:
+def _watch(run: Forward, prefix: str, rows: int, attends: bool = False) -> tuple[_Tracer, Tree]:
     tracer = _Tracer(run.net, prefix)
     run = run._replace(inputs=take(run.inputs, slice(rows)))
     # TorchScript takes no hooks, so it has no sites inside it.
     modules = [each for each in tracer.paths if not isinstance(each, torch.jit.ScriptModule)]
-    with watching(modules, tracer), torch.no_grad():
+    attending = Attending(tracer.attention_taps) if attends else nullcontext()
+    with watching(modules, tracer), torch.no_grad(), attending:
         result, _ = call_network(*run, run.first_state())
     return tracer, result
 
@@ -198,3 +209,36 @@ def trace(
         sites[prefix] = Site(prefix, tuple(output.shape[1:]), net._get_name())
         modules[prefix] = net
     return with_dataflow(Wiring(prefix, chain, sites, ports), modules, run, read)
+
+
+def with_heads(wiring: Wiring, run: Forward) -> Wiring:
+    """With the sites within each call of attention, before that of the module that makes it."""
+    if is_mlp(run.net) or not (large := _watch(run, wiring.prefix, ROWS, True)[0]).attended:
+        return wiring
+    small, heads = _watch(run, wiring.prefix, 2, True)[0], dict[str, Port]()
+    names = {call: name for name, (call, leaf) in _named_events(large).items() if leaf == 0}
+    owners, before = [call for call, _ in large.attended], defaultdict[str, list[Site]](list)
+    for number, ((call, parts), (_, twins)) in enumerate(
+        zip(large.attended, small.attended, strict=False)
+    ):
+        owner = names.get(call, call.name)
+        layer = owner + (
+            f".attention{owners[:number].count(call)}" if owners.count(call) > 1 else ""
+        )
+        own = wiring.sites.get(owner)
+        for part, tensor in parts.items():
+            if (axis := _batch_axis(twins[part], tensor)) is None:
+                continue
+            folded, *others = tensor.movedim(axis, 0).shape
+            shape = tuple(others) if folded == ROWS and others[2:] else (folded // ROWS, *others)
+            # A submodule may have that name too.
+            name = f"{layer}.{part}{'_' if f'{layer}.{part}' in wiring.sites else ''}"
+            site = Site(name, shape, "attention", -2 if PARTS[part] == "token" else -3)
+            site = replace(site, feeds_action=not own or own.feeds_action, unit_name=PARTS[part])
+            before[owner if own else list(wiring.sites)[-1]].append(site)
+            place = large.paths[call.module], number, len(owners), list(PARTS).index(part)
+            heads[name] = Port(*place, axis, shape, False)
+    sites = {
+        each.name: each for name, site in wiring.sites.items() for each in (*before[name], site)
+    }
+    return replace(wiring, sites=sites, heads=heads)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +13,7 @@ from jaxtyping import Float, Shaped
 from torch import Tensor, distributions, nn
 
 from hookedmesa.errors import InputError
+from hookedmesa.policy.attention import PARTS, Attending
 from hookedmesa.policy.layers import has_torch_hooks, positions
 from hookedmesa.policy.memory import Memory
 from hookedmesa.policy.sites import Site
@@ -76,6 +77,9 @@ class _Interceptor:
         # By module and call, and then by leaf.
         self.taps = defaultdict[tuple[nn.Module, int], dict[int, tuple[Port, Tap]]](dict)
         self.borrowed: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        # By call of attention, and then by part.
+        self.heads = defaultdict[int, dict[str, Tap]](dict)
+        self.attending = Attending(self.heads.__getitem__, lambda: _active.get() is self)
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if _active.get() is not self:
@@ -185,6 +189,8 @@ class Wiring:
         is_chain: Whether it is a Sequential whose positions each pass on one tensor of rows.
             Those run one by one, so a pass can start and stop at any of them.
         ports: The other sites, which lie inside somebody's `forward`.
+        heads: Those within attention. A port's `call` counts all calls of attention in the pass,
+            and its `leaf` is a place in `PARTS`.
         hidden: The activations between weighted layers, and `pre` the layer before each.
         bottlenecks: For each depth that has one, a site that cuts the network, with the weighted
             layers since the one before. The last entry, `None`, has those that remain.
@@ -201,6 +207,7 @@ class Wiring:
     bottlenecks: dict[str | None, list[str]] = field(default_factory=dict)
     idle: set[str] = field(default_factory=set)
     action_sites: frozenset[str] = frozenset()
+    heads: dict[str, Port] = field(default_factory=dict)
 
     def stages(self, net: nn.Module) -> list[Stage]:
         return [
@@ -218,7 +225,7 @@ class Wiring:
         stages: Sequence[Stage] | None = None,
     ) -> Result:
         """For a chain, `stages` can be a part of it."""
-        if self.ports and not self.ports.keys().isdisjoint(taps):
+        if (self.ports or self.heads) and any(n in self.ports or n in self.heads for n in taps):
             return self._intercepted(net, inputs, taps, memory, state)
         if not self.is_chain:
             result, state = call_network(net, inputs, memory, state)
@@ -242,13 +249,19 @@ class Wiring:
             if port := self.ports.get(name):
                 tapped[name] = net.get_submodule(port.path)
                 interceptor.taps[tapped[name], port.call][port.leaf] = (port, tap)
+            elif port := self.heads.get(name):
+                tapped[name] = net.get_submodule(port.path)
+                through = partial(port.through, tap, rows=interceptor.rows)
+                interceptor.heads[port.call][list(PARTS)[port.leaf]] = through
             else:
                 others[name] = tap
         # With torch hooks on it, a module is no longer run by a shortcut that they would miss.
-        with watching(set(tapped.values()), interceptor):
+        attending = interceptor.attending if interceptor.heads else nullcontext()
+        with watching(set(tapped.values()), interceptor), attending:
             result: Result = _under(interceptor, self.run, net, inputs, others, *memory)
         for name, module in tapped.items():
-            ran, usual = interceptor.calls[module], self.ports[name].calls
+            ran = interceptor.attending.calls if name in self.heads else interceptor.calls[module]
+            usual = (self.heads.get(name) or self.ports[name]).calls
             if ran != usual:
                 raise InputError(
                     f"The module at {name} ran {ran} times on these observations, and {usual} on "

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -84,6 +84,7 @@ class AblationResult(Result):
     cells: pd.DataFrame
     baseline: float
     replays: Sequence[Replayable] = ()
+    pictures: Figures = field(default_factory=dict)
 
     @property
     def attribution_agreement(self) -> float:
@@ -195,7 +196,7 @@ class AblationResult(Result):
         return figure
 
     def figures(self) -> Figures:
-        return {"ablation": partial(self.draw, self.run.policies[0].name)}
+        return {"ablation": partial(self.draw, self.run.policies[0].name), **self.pictures}
 
 
 @dataclass(frozen=True, repr=False)

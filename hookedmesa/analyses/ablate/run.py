@@ -14,6 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from hookedmesa.analyses.ablate.result import AblationResult, Ablations
+from hookedmesa.analyses.attention import attention_pictures
 from hookedmesa.analyses.channels import METHODS, Channels, stand_in
 from hookedmesa.analyses.common import joined_runs, listed, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
@@ -86,7 +87,7 @@ class Targets:
         widest = max(inputs, key=lambda site: site.size)
         self.site = widest if self.of_channels else site_to_edit(policy, layer)
         self.finder = Directions(policy, self.site, fitting, against)
-        self._noun = "channel" if self.of_channels else "unit"
+        self._noun = "channel" if self.of_channels else self.site.unit_name
         self._input_sites, self._donors = inputs, dict[str, Constant | Resample]()
 
     @cached_property
@@ -277,7 +278,8 @@ def _run(
     described = describe_edits(targets.finder, trial, notes, layer=layer, method=targets.method)
     largest, before = int(table.index[0]), unedited[readout]
     replays = _replays(policy, chosen[largest], trial, before, runs[largest][readout])
-    return AblationResult(described, table.reset_index(drop=True), float(before.mean()), replays)
+    pictures, cells = attention_pictures(policy, trial, [layer]), table.reset_index(drop=True)
+    return AblationResult(described, cells, float(before.mean()), replays, pictures)
 
 
 def ablate(

@@ -32,6 +32,7 @@ from hookedmesa.interventions.intervention import (
     members,
     unwrapped,
 )
+from hookedmesa.policy.actor import refuse_told
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import DIVIDES_BYTES
@@ -133,6 +134,7 @@ def _plain(policy: HookedMesaPolicy, each: Intervention) -> Intervention:
 
 def _edited(policy: HookedMesaPolicy, arm: list[Intervention]) -> HookedMesaPolicy:
     """With edits that act at every step."""
+    refuse_told(policy, "no file holds")
     if not arm:
         return policy
     arm = [replace(each, when=None) for each in arm]

@@ -259,6 +259,8 @@ def warnings_for(
     judge, channels = _Judge(history, false_alarms), history.signals.step_column
     if len(judge.setting) < max(fewest_sound(false_alarms), 2 * FOLDS) or not len(judge.quiet):
         return "too few episodes are sound for long enough to set its rate of false alarms"
+    # A monitor sees no rewards, so it could not keep such a policy's memory.
+    reads_layers = reads_layers and not getattr(history.agent, "is_told", False)
     readings = {"": torch.from_numpy(history.table[:, :channels])} if channels else {}
     readings |= {name: own for name, own in history.sites.items() if reads_layers and name != VALUE}
     best, chosen = -np.inf, None

@@ -146,13 +146,16 @@ class Restoration(NamedTuple):
         return [Intervention(site, edit, clean, when) for site, edit in self.edits]
 
 
-def units_text(units: Mapping[str, Sequence[int]]) -> str:
-    return " and ".join(
-        f"{'units' if len(members) > 1 else 'unit'} {', '.join(map(str, members))} of {site}"
-        if len(members) <= MOST_NAMED
-        else f"{len(members)} units of {site}"
-        for site, members in units.items()
-    )
+def units_text(units: Mapping[str, Sequence[int]], kinds: Mapping[str, str] = {}) -> str:
+    """`kinds` has the sites whose units are heads or tokens."""
+    said = []
+    for site, members in units.items():
+        noun = kinds.get(site, "unit") + ("s" if len(members) > 1 else "")
+        listed = f"{noun} {', '.join(map(str, members))}"
+        said.append(
+            f"{listed if len(members) <= MOST_NAMED else f'{len(members)} {noun}'} of {site}"
+        )
+    return " and ".join(said)
 
 
 class Restorer:

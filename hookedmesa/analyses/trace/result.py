@@ -1,8 +1,8 @@
 """A map of site by time, and the circuit, in sentences, tables and figures."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,9 +59,9 @@ def _loss_text(found: Loss, corruption: object, readout: object) -> str:
     )
 
 
-def _circuit_text(units: Mapping[str, Sequence[int]], restored: Estimate, control: Estimate) -> str:
+def _circuit_text(units: str, restored: Estimate, control: Estimate) -> str:
     said = (
-        f"Restoring {units_text(units)} undoes {_said(restored)} of that, against "
+        f"Restoring {units} undoes {_said(restored)} of that, against "
         f"{_said(control)} for the median random set of the same size."
     )
     if not ENOUGH <= restored.value <= OVERSHOOT:
@@ -156,6 +156,7 @@ class TraceResult(Result):
         units: Each unit's attribution. Some have what they restore `alone`, and what the circuit
             restores `without` them.
         memory_entry: The step at which the input enters memory, if there is one such step.
+        kinds: The sites whose units are heads or tokens, with which.
     """
 
     kind = "trace"
@@ -167,6 +168,8 @@ class TraceResult(Result):
     units: pd.DataFrame
     memory_entry: MemoryEntry | None
     replays: Sequence[Replayable] = ()
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    pictures: Figures = field(default_factory=dict)
 
     def _of_circuit(self, column: str) -> Estimate:
         if not self.circuit:
@@ -193,6 +196,22 @@ class TraceResult(Result):
             return np.nan
         return float(tried["attribution"].rank().corr(tried["alone"].rank()))
 
+    def _in_attention(self) -> Iterator[str]:
+        """The fewest heads and the fewest tokens that do it, unless they are the circuit or all."""
+        whole = self.cells[self.cells["target"] == WHOLE].groupby("site")["size"].first()
+        rows = self.cells[self.cells["target"] == SMALLEST].sort_values("size", kind="stable")
+        for kind in ("head", "token"):
+            for row in rows.to_dict("records"):
+                site, own = row["site"], self.smallest_sets[row["site"]] or []
+                if self.kinds.get(site) == kind and len(own) < whole[site]:
+                    if self.circuit != {site: own}:
+                        yield (
+                            f"By {kind}, restoring {units_text({site: own}, self.kinds)} undoes "
+                            f"{share_with_interval(row, 'restored')} (at random, "
+                            f"{share_with_interval(row, 'control')})."
+                        )
+                    break
+
     @property
     def sentence(self) -> str:
         settings, said = self.run.settings, []
@@ -201,10 +220,11 @@ class TraceResult(Result):
         said.append(_loss_text(self.loss, settings["corruption"], settings["readout"]))
         if self.circuit:
             shares = self._of_circuit("restored"), self._of_circuit("control")
-            said.append(_circuit_text(self.circuit, *shares))
+            said.append(_circuit_text(units_text(self.circuit, self.kinds), *shares))
         elif self.loss.is_clear:
             sites = ", ".join(self.smallest_sets)
             said.append(f"No set of units at {sites} was found to restore {ENOUGH:.0%} of that.")
+        said += self._in_attention()
         if self.memory_entry is not None:
             step, before, after = self.memory_entry
             said.append(
@@ -249,4 +269,5 @@ class TraceResult(Result):
         return []
 
     def figures(self) -> Figures:
-        return {"trace": lambda: _draw_map(self.cells)} if self.loss.is_clear else {}
+        drawn = {"trace": lambda: _draw_map(self.cells)} if self.loss.is_clear else {}
+        return {**drawn, **self.pictures}

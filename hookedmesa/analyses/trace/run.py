@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from hookedmesa.analyses.attention import attention_pictures
 from hookedmesa.analyses.channels import METHODS
 from hookedmesa.analyses.common import site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
@@ -153,6 +154,8 @@ def _sites(policy: HookedMesaPolicy, layer: str | Sequence[str] | None) -> list[
     names = [layer] if isinstance(layer, str) else list(layer or ())
     if not names:
         names = [MEMORY, *policy.hidden_layers] if policy.has_memory else [*policy.hidden_layers]
+        heads = (policy.site(name) for name in policy.wiring.heads)
+        names += [e.name for e in heads if e.feeds_action and e.name.endswith((".z", ".tokens"))]
     if not names:
         raise InputError(
             f"{policy.info.name} has no hidden layer to trace. ablate with {option('channels')} "
@@ -192,7 +195,8 @@ def trace(
             image; `KEY:` goes in front for part of one key. Or a function from a batch of
             observations to the corrupted batch.
         method: What named inputs are replaced with: `mean` (the default), `zero` or `resample`.
-        layer: The site or sites to search. By default, every hidden layer and the memory.
+        layer: The site or sites to search. By default, every hidden layer, the memory, and
+            attention's heads and tokens.
         directions: To restore as well, named as for `steer`, at the last of those sites.
         window: How many steps a window of the map holds.
         **options: The environment and the seeds, as for `Trial.of`.
@@ -244,4 +248,6 @@ def trace(
         replays = _replays(scored, circuit)
     settings = {"corruption": corruption.description, "layers": [site.name for site in sites]}
     run = describe_edits(finder, trial, corruption.notes, **settings)
-    return TraceResult(run, loss, circuit, within, cells, units, entry, replays)
+    kinds = {site.name: site.unit_name for site in sites if site.unit_name != "unit"}
+    pictures = attention_pictures(ready, trial, sorted(kinds, key=lambda n: not within.get(n)))
+    return TraceResult(run, loss, circuit, within, cells, units, entry, replays, kinds, pictures)

@@ -106,6 +106,8 @@ def _separate_calls(original: nn.Module, own: nn.Module, copies: Copies) -> None
 
 
 def port_of(policy: HookedMesaPolicy, site: str) -> Port:
+    if site in policy.wiring.heads:
+        raise InputError(f"An edit of {site} lies within torch's attention, and no file holds it.")
     if site in policy.wiring.ports:
         return policy.wiring.ports[site]
     path = ""

@@ -17,6 +17,7 @@ from hookedmesa.errors import InputError
 from hookedmesa.formats.graphs.onnx_graph import PRODUCER
 from hookedmesa.formats.native.built_in import port_of
 from hookedmesa.formats.native.policy_file import policy_from_bytes, policy_to_bytes
+from hookedmesa.policy.actor import refuse_told
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
@@ -132,6 +133,7 @@ def onnx_bytes(policy: HookedMesaPolicy, obs: Rows, risk: Risk | None = None) ->
     from onnx.checker import ValidationError
     from onnx.shape_inference import InferenceError
 
+    refuse_told(policy, "no file holds")
     graph, rows = _Exported(policy, risk).eval(), 2
     inputs = _inputs(policy, take(obs, [0] * rows))
     if taken := [name for name in inputs if name == MASK or name.startswith("state_in_")]:

@@ -16,6 +16,7 @@ from hookedmesa.formats import container
 from hookedmesa.formats.graphs.budget import MemoryLimit, check_limit
 from hookedmesa.formats.graphs.program import Json, decoded, encoded
 from hookedmesa.formats.native.networks import Tensors, built, capture, described
+from hookedmesa.policy.actor import refuse_told
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution, Categorical, EpsilonGreedy, Gaussian
 from hookedmesa.policy.encoder import DictEncoder, Encoder, ObservationEncoder, as_tensor, parts_of
@@ -236,6 +237,7 @@ def policy_to_bytes(policy: HookedMesaPolicy) -> bytes:
             f"{policy.info.name} has hooks attached, which a file cannot hold. Call "
             "reset_hooks(including_permanent=True) to save it without them."
         )
+    refuse_told(policy, "no file holds")
     policy.site("action")
     policy = deepcopy(policy).to("cpu", working_dtype(policy.net)).eval()
     # Each environment says anew where its discrete actions and observations start.

@@ -1,0 +1,91 @@
+"""Opening up torch's fused attention, wherever in a network it is called."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+# In the order that they are computed, each with what its units are.
+PARTS = {"q": "head", "k": "head", "v": "head", "tokens": "token", "pattern": "head", "z": "head"}
+# Given the number of the call within the pass, the taps on its parts.
+TapsOf = Callable[[int], dict[str, Callable[[Tensor], Tensor]]]
+Heads = Float[Tensor, "..."]
+
+
+def _pattern(query: Heads, key: Heads, mask: Tensor | None, is_causal: bool, scale: float) -> Heads:
+    scores = query @ key.mT * scale
+    if is_causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    # A query that may attend to nothing gets nothing, as in torch's own kernels.
+    is_blind = scores.isneginf().all(dim=-1, keepdim=True)
+    return scores.masked_fill(is_blind, 0).softmax(dim=-1).masked_fill(is_blind, 0)
+
+
+class Attending(TorchFunctionMode):
+    """While it `is_on`, it counts the calls of attention, and spells out those that have taps."""
+
+    def __init__(self, taps_of: TapsOf, is_on: Callable[[], bool] = lambda: True) -> None:
+        super().__init__()
+        self.calls, self._taps_of, self._is_on = 0, taps_of, is_on
+        # Within `nn.MultiheadAttention`: its taps, and then its pattern.
+        self._pending: dict[str, Callable[[Tensor], Tensor]] | None = None
+        self._pattern = torch.empty(0)
+
+    def _spelt_out(
+        self,
+        taps: dict[str, Callable[[Tensor], Tensor]],
+        query: Heads,
+        key: Heads,
+        value: Heads,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Heads:
+        def tapped(part: str, tensor: Heads) -> Heads:
+            return taps[part](tensor) if part in taps else tensor
+
+        query, key, value = tapped("q", query), tapped("k", key), tapped("v", value)
+        if "tokens" in taps and key.shape[:-1] == value.shape[:-1]:
+            both = tapped("tokens", torch.cat([key, value], dim=-1))
+            key, value = both[..., : key.shape[-1]], both[..., key.shape[-1] :]
+        if enable_gqa:
+            key, value = (
+                each.repeat_interleave(query.shape[-3] // each.shape[-3], -3)
+                for each in (key, value)
+            )
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        self._pattern = tapped("pattern", _pattern(query, key, attn_mask, is_causal, scale))
+        return tapped("z", functional.dropout(self._pattern, dropout_p) @ value)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, is_layer = kwargs or {}, func is functional.multi_head_attention_forward
+        if not ((is_layer or func is functional.scaled_dot_product_attention) and self._is_on()):
+            return func(*args, **kwargs)
+        if (taps := self._pending) is None:
+            taps, self.calls = self._taps_of(self.calls), self.calls + 1
+        self._pending = None
+        if not taps:
+            return func(*args, **kwargs)
+        if not is_layer:
+            return self._spelt_out(taps, *args, **kwargs)
+        # Without weights to give, it makes the other call, with its heads apart.
+        self._pending = taps
+        with self:
+            output, _ = redispatch_function(func, types, args, kwargs | {"need_weights": False})
+        if not kwargs.get("need_weights", True):
+            return output, None
+        weights = (
+            self._pattern.mean(1) if kwargs.get("average_attn_weights", True) else self._pattern
+        )
+        return output, weights if output.ndim == 3 else weights[0]
