@@ -74,7 +74,7 @@ class _Rows(Batch):
         self._obs = self._seen(obs, self._slots)
         self._infos = _infos(info, self._width, self._slots)
         self._found = [{e.key: list[Any]() for e in env.entries.values()} for _ in self._slots]
-        self._late = torch.zeros(len(self._slots), dtype=torch.bool)
+        self._late, self._ended = torch.zeros(len(self._slots), dtype=torch.bool), self._slots[:0]
 
     def _parts(self, obs: Any) -> dict[str, Any]:
         obs = obs if self._env.key is None else obs[self._env.key]
@@ -146,6 +146,7 @@ class _Rows(Batch):
             late = _array(outcome.timed_out).reshape(rows)[places].astype(bool)
         is_cut = self._steps >= min(self._env.max_steps, limit)
         self._late = torch.from_numpy(np.where(ended, late, is_cut))
+        self._ended = np.flatnonzero(ended | is_cut)
         for found, info in zip(self._found, self._infos, strict=True):
             for key, values in found.items():
                 if (value := info_entry(info, key)) is not None:
@@ -163,13 +164,14 @@ class _Rows(Batch):
         return self._late
 
     def readouts(self) -> dict[str, Shaped[Tensor, " row"]]:
-        return {
-            name: torch.from_numpy(np.array([entry.of(own[entry.key]) for own in self._found]))
-            for name, entry in self._env.entries.items()
-        }
+        found = {name: np.full(len(self._slots), np.nan) for name in self._env.entries}
+        for row in self._ended:
+            for name, entry in self._env.entries.items():
+                found[name][row] = entry.of(self._found[row][entry.key])
+        return {name: torch.from_numpy(column) for name, column in found.items()}
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
-        kept = rows.tolist()
+        kept, self._ended = rows.tolist(), self._ended[:0]
         self._slots, self._late = self._slots[kept], self._late[kept]
         self._obs = mapped(lambda part: part[kept], self._obs)
         self._infos, self._found = [self._infos[n] for n in kept], [self._found[n] for n in kept]
