@@ -45,7 +45,7 @@ def _draw(policy: HookedMesaPolicy, trial: Trial, layer: str) -> "Figure":
     title = f"What query {query} of {layer} attends to, on seed {trial.seeds[0]}"
     figure, all_axes = panels(len(heads), 3.2, 2.4, title)
     for number, (axes, head) in enumerate(zip(all_axes, heads, strict=True)):
-        image = axes.imshow(head.T, vmin=0, vmax=1, aspect="auto", cmap="Blues")
+        image = axes.imshow(head.numpy().T, vmin=0, vmax=1, aspect="auto", cmap="Blues")
         axes.set(title=f"head {number}", xlabel="step", ylabel="token")
         axes.locator_params(integer=True)
     figure.colorbar(image, ax=all_axes, label="share of attention", shrink=0.8)

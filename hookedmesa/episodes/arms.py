@@ -175,7 +175,7 @@ class Runners:
         if interventions:
             return _Intervening(self, self.of(driver, hooks), [interventions], None)
         # A network with memory, which every agent of a team shares, acts as a controller.
-        if self.trial.env.seats and driver not in self._ready:
+        if self.trial.env and self.trial.env.seats and driver not in self._ready:
             shared = self.trial.fitted(driver)  # type: ignore[type-var]
             driver = shared if isinstance(shared, Controller) else driver
         if isinstance(driver, Controller):

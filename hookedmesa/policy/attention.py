@@ -12,8 +12,10 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 # In the order that they are computed, each with what its units are.
 PARTS = {"q": "head", "k": "head", "v": "head", "tokens": "token", "pattern": "head", "z": "head"}
+FUSED = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
+Taps = dict[str, Callable[[Tensor], Tensor]]
 # Given the number of the call within the pass, the taps on its parts.
-TapsOf = Callable[[int], dict[str, Callable[[Tensor], Tensor]]]
+TapsOf = Callable[[int], Taps]
 Heads = Float[Tensor, "..."]
 
 
@@ -35,12 +37,12 @@ class Attending(TorchFunctionMode):
         super().__init__()
         self.calls, self._taps_of, self._is_on = 0, taps_of, is_on
         # Within `nn.MultiheadAttention`: its taps, and then its pattern.
-        self._pending: dict[str, Callable[[Tensor], Tensor]] | None = None
+        self._pending: Taps | None = None
         self._pattern = torch.empty(0)
 
     def _spelt_out(
         self,
-        taps: dict[str, Callable[[Tensor], Tensor]],
+        taps: Taps,
         query: Heads,
         key: Heads,
         value: Heads,
@@ -69,15 +71,19 @@ class Attending(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs, is_layer = kwargs or {}, func is functional.multi_head_attention_forward
-        if not ((is_layer or func is functional.scaled_dot_product_attention) and self._is_on()):
+        kwargs = kwargs or {}
+        if func not in FUSED or not self._is_on():
             return func(*args, **kwargs)
         if (taps := self._pending) is None:
             taps, self.calls = self._taps_of(self.calls), self.calls + 1
+            if not taps:
+                return func(*args, **kwargs)
         self._pending = None
-        if not taps:
-            return func(*args, **kwargs)
-        if not is_layer:
+        return self.opened(func, types, args, kwargs, taps)
+
+    def opened(self, func: Any, types: Any, args: Any, kwargs: Any, taps: Taps) -> Any:
+        """One call of either of `FUSED`, a step at a time."""
+        if func is functional.scaled_dot_product_attention:
             return self._spelt_out(taps, *args, **kwargs)
         # Without weights to give, it makes the other call, with its heads apart.
         self._pending = taps

@@ -14,6 +14,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hookedmesa.policy.attention import FUSED, Attending
 from hookedmesa.policy.layers import PASS_THROUGH, has_torch_hooks, positions
 from hookedmesa.policy.trees import mapped
 from hookedmesa.policy.wiring import Layer, Stage, as_layer
@@ -22,7 +23,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x
 # The functions whose rounding depends on a row's place in its batch.
 _PRODUCTS = "linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d"
 _RECURRENT = "gru lstm rnn_tanh rnn_relu gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell"
-_ATTENTION = "scaled_dot_product_attention multi_head_attention_forward"
+_ATTENTION = "scaled_dot_product_attention"
 _ELEMENTWISE = "sigmoid elu selu celu silu gelu softplus mish"
 _DEPEND_ON_BATCH = frozenset(f"{_PRODUCTS} {_RECURRENT} {_ATTENTION} {_ELEMENTWISE}".split())
 
@@ -107,6 +108,10 @@ class SameInAnyBatch(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = func.__name__.partition(".")[0], kwargs or {}
+        if func in FUSED:
+            # As it is where a head is read, so that reading one changes no episode.
+            with self:
+                return Attending(lambda _: {}).opened(func, types, args, kwargs, {})
         if name not in _DEPEND_ON_BATCH or "out" in kwargs or not any(map(_is_float32, args)):
             return func(*args, **kwargs)
         is_layer = _HAS_ONEDNN and name in ("linear", "conv2d") and len(args) > 2 and not kwargs

@@ -218,7 +218,7 @@ def test_stored_programs_keep_their_sites_and_actions(name):
     policy, recorded = HookedMesaPolicy.from_pretrained(STORED / name), RECORDED[name]
     obs = torch.tensor(recorded["obs"])
     step = policy.step(obs, policy.step(obs, None).state)
-    assert list(policy.sites) == recorded["sites"].split()
+    assert [n for n in policy.sites if n not in policy.wiring.heads] == recorded["sites"].split()
     torch.testing.assert_close(step.action, torch.tensor(recorded["action"]))
 
 
