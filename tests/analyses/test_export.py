@@ -34,8 +34,8 @@ from tests.networks import KINDS, Block, Recurrent, policy_of, walk
 
 
 def edits_everywhere(policy):
-    """Each kind of edit in turn, at every site before the head."""
-    sites = [site for site in policy.sites.values() if site.name != "action"]
+    """Each kind of edit in turn, at every site before the head that a file can hold."""
+    sites = [s for name, s in policy.sites.items() if name not in ("action", *policy.wiring.heads)]
     return [
         Intervention(
             site.name,
