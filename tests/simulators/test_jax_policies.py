@@ -128,7 +128,7 @@ def test_brax_ppo_as_a_checkpoint_and_as_a_pickle(normalises, settings, tmp_path
     [
         ("PPO", "CartPole-v1", None),
         ("PPO", "Pendulum-v1", "gelu"),
-        ("DQN", "CartPole-v1", None),
+        ("DQN", "MountainCar-v0", "tanh"),
         ("SAC", "Pendulum-v1", "elu"),
         ("TD3", "Pendulum-v1", "swish"),
         ("CrossQ", "Pendulum-v1", None),
