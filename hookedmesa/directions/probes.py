@@ -1,7 +1,8 @@
 """Ridge probes, classifiers and a small nonlinear probe, each scored on held-out episodes."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,14 +25,19 @@ Values = Float[np.ndarray, "row component"]
 Labels = Int[np.ndarray, "row choice"]
 # The estimate, and then its value on each resample of the test episodes.
 Draws = Float[np.ndarray, " draw"]
+NOT_FITTED = np.array([np.nan])
 
 
-@dataclass(frozen=True)
-class Probe:
-    r2_train: float
-    r2_test: Draws
-    r2_shuffled: float
-    weights: Float[np.ndarray, "component unit"]
+class Probe(NamedTuple):
+    """The probes of one target at one site. `fit_probes` gives the first four, of a ridge."""
+
+    r2_train: float = np.nan
+    r2_test: Draws = NOT_FITTED
+    r2_shuffled: float = np.nan
+    weights: Float[np.ndarray, "..."] = NOT_FITTED
+    accuracy: Draws = NOT_FITTED
+    nonlinear: Draws = NOT_FITTED
+    control: Draws = NOT_FITTED
 
 
 def r2_draws(target: Values, predicted: Values, episode: Int[np.ndarray, " row"]) -> Draws:

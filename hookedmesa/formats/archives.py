@@ -33,6 +33,11 @@ _PLAIN_DATA = (
 )
 
 
+def is_pickle(content: bytes) -> bool:
+    """One that torch did not write."""
+    return content.startswith(b"\x80") and OLD_TORCH_MAGIC not in content[:32]
+
+
 def open_zip(content: bytes) -> zipfile.ZipFile:
     archive = zipfile.ZipFile(io.BytesIO(content))
     members = archive.infolist()

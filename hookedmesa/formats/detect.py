@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +14,11 @@ from torch import Tensor
 from hookedmesa.errors import InputError, NotFiniteError, on_reading, option, reading
 from hookedmesa.files import sha256_of
 from hookedmesa.formats import container
-from hookedmesa.formats.archives import OLD_TORCH_MAGIC, ZIP_MAGIC, load_tensors, open_zip
+from hookedmesa.formats.archives import ZIP_MAGIC, is_pickle, load_tensors, open_zip
 from hookedmesa.formats.checkpoints import BRAX_CONFIG, RLLIB_FILES
 from hookedmesa.formats.frameworks import (
     cleanrl,
+    flax,
     mesa,
     rl_games,
     rsl_rl,
@@ -28,9 +28,10 @@ from hookedmesa.formats.frameworks import (
     tianshou,
 )
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
+from hookedmesa.formats.graphs.exported_program import GRAPH, exported_file
+from hookedmesa.formats.graphs.onnx_graph import onnx_file
 from hookedmesa.formats.graphs.read import read_graph
-from hookedmesa.formats.inert_pickle import read_pickle
-from hookedmesa.formats.jax import flax, trees
+from hookedmesa.formats.graphs.torchscript import torchscript_file
 from hookedmesa.formats.layers import UnknownLayoutError, is_bystander, is_network
 from hookedmesa.formats.native.policy_file import policy_from_bytes
 from hookedmesa.formats.options import LoadOptions
@@ -123,40 +124,45 @@ def _from_checkpoint(saved: Any, path: Path, options: LoadOptions) -> HookedMesa
     return _by_framework(file) if options.module is None else state_dicts.into_own_class(file)
 
 
+def _from_archive(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy:
+    archive = open_zip(content)
+    names = archive.namelist()
+    root = names[0].partition("/")[0]
+    if f"{root}/constants.pkl" in names:
+        return read_graph(lambda: torchscript_file(archive, root), path, options)
+    if f"{root}/{GRAPH}" in names and f"{root}/data/weights/model.pt" not in names:
+        return read_graph(lambda: exported_file(archive, root), path, options)
+    if f"{root}/{GRAPH}" in names or "serialized_exported_program.json" in names:
+        raise InputError("it is a .pt2 file with pickled weights. Export it with a newer torch.")
+    if "model.weights.h5" in names:
+        raise InputError(_KERAS)
+    if "policy.pth" in names or {"data", "_stable_baselines3_version"} <= set(names):
+        return from_zip(archive, path, options)
+    if (pickled := f"{root}/data.pkl") not in names:
+        raise InputError(f"it is a zip archive, but not of a policy ({_FORMATS}). {_ELSE}")
+    if all(mark in archive.read(pickled) for mark in (b"_dummy_schedule", b"action_space")):
+        return from_saved_policy(load_tensors(content, any_class=True), path, options)
+    return _from_checkpoint(load_tensors(content), path, options)
+
+
 def _parse(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy:
-    is_pickle = content.startswith(b"\x80") and OLD_TORCH_MAGIC not in content[:32]
-    if path.name == BRAX_CONFIG:
-        return flax.from_brax_folder(path, options)
-    if path.name in RLLIB_FILES or (is_pickle and b"ray.rllib" in content):
+    if path.name in RLLIB_FILES or (is_pickle(content) and b"ray.rllib" in content):
         raise InputError(_RLLIB)
     if content.startswith(b"\x89HDF"):
         raise InputError(_KERAS)
-    # A Flax layer's weight has this name, which is written after its length.
-    if is_pickle and re.search(rb"\x06(\0\0\0)?kernel", content):
-        return flax.from_tree(trees.plain(read_pickle(content)), path, options)
-    if (0x80 < content[0] < 0x90 or content[0] == 0xDE) and b"\xa6kernel" in content:
-        return flax.from_tree(trees.plain(trees.from_msgpack(content)), path, options)
-    if (graph := read_graph(content, path, options)) is not None:
-        options.refuse("module")
-        return graph
+    if (from_jax := flax.read(content, path, options)) is not None:
+        return from_jax
     if content.startswith(ZIP_MAGIC):
-        archive = open_zip(content)
-        names = archive.namelist()
-        if "model.weights.h5" in names:
-            raise InputError(_KERAS)
-        if "policy.pth" in names or {"data", "_stable_baselines3_version"} <= set(names):
-            return from_zip(archive, path, options)
-        pickled = f"{names[0].partition('/')[0]}/data.pkl"
-        if pickled not in names:
-            raise InputError(f"it is a zip archive, but not of a policy ({_FORMATS}). {_ELSE}")
-        if all(mark in archive.read(pickled) for mark in (b"_dummy_schedule", b"action_space")):
-            return from_saved_policy(load_tensors(content, any_class=True), path, options)
+        return _from_archive(content, path, options)
     if content[4:9] == b"\0\0\0\0{":
         if container.metadata_of(content) is None:
             return _from_checkpoint(safetensors.torch.load(content), path, options)
         options.refuse_all()
         return policy_from_bytes(content)
-    if content.startswith((ZIP_MAGIC, b"\x80")):
+    # TensorFlow's SavedModel begins alike, with the version 1.
+    if content.startswith(b"\x08") and content[1:2] != b"\x01":
+        return read_graph(lambda: onnx_file(content, path), path, options)
+    if content.startswith(b"\x80"):
         return _from_checkpoint(load_tensors(content), path, options)
     if content.startswith(b"version https://git-lfs"):
         raise InputError("it is a Git LFS pointer, not the policy itself. Run `git lfs pull`.")

@@ -14,7 +14,7 @@ State = Mapping[str, Any]
 Activation = Callable[[], nn.Module]
 Layer = TypeVar("Layer", bound=nn.Module)
 # A module without weights has a key with this ending, whose value is its name in the file.
-WEIGHTLESS = "weightless"
+_WEIGHTLESS = ".weightless"
 _NUMBERED = r"\d{1,4}\.(weight|bias|running_mean|running_var|num_batches_tracked)"
 _BYSTANDER = re.compile(
     r"optim|(?<!actor)(?<!actor_)critic|target|teacher|discriminator"
@@ -58,20 +58,6 @@ def linear(weight: Float[Tensor, "out in"], bias: Float[Tensor, " out"] | None) 
     return layer
 
 
-def layer_norm(
-    width: int,
-    weight: Float[Tensor, " unit"] | None,
-    bias: Float[Tensor, " unit"] | None,
-    eps: float,
-) -> nn.LayerNorm:
-    layer = nn.LayerNorm(width, eps)
-    if weight is not None:
-        layer.weight = _parameter(weight.reshape(width))
-    if bias is not None:
-        layer.bias = _parameter(bias.reshape(width))
-    return layer
-
-
 def filled(layer: Layer, state: State) -> Layer:
     """A layer that was built on the meta device, with all of `state` and nothing else."""
     tensors = {key: _parameter(t).data if t.is_floating_point() else t for key, t in state.items()}
@@ -81,6 +67,10 @@ def filled(layer: Layer, state: State) -> Layer:
         cause = " ".join(str(error).split()[5:])[:160]
         raise UnknownLayoutError(f"its {type(layer).__name__} is unusual ({cause})") from error
     return layer
+
+
+def layer_norm(state: State, eps: float = 1e-5) -> nn.LayerNorm:
+    return filled(nn.LayerNorm(len(state["weight"]), eps, device="meta"), state)
 
 
 def batch_norm(state: State) -> nn.BatchNorm1d:
@@ -94,7 +84,7 @@ def _numbered_layer(state: State, activation: Activation) -> nn.Module:
     if weight.ndim == 2:
         return linear(weight, bias)
     if weight.ndim == 1 and bias is not None:
-        return layer_norm(len(weight), weight, bias, 1e-5)
+        return layer_norm({"weight": weight, "bias": bias})
     if weight.ndim == 1 and activation is nn.PReLU:
         return filled(nn.PReLU(len(weight), device="meta"), state)
     kind = "a convolution, whose stride is not saved" if weight.ndim > 2 else "an unknown layer"
@@ -112,6 +102,19 @@ class StateDict(dict[str, Any]):
         """Leave out the keys that begin with this, which play no part in acting."""
         for key in [key for key in self if re.match(pattern, key)]:
             del self[key]
+
+    def without_weights(self, pattern: str = ".*") -> list[str]:
+        """The modules without weights whose names match this regular expression."""
+        names = (key.removesuffix(_WEIGHTLESS) for key in self if key.endswith(_WEIGHTLESS))
+        return [name for name in names if re.fullmatch(pattern, name)]
+
+    def account_for(self, *names: str) -> str | None:
+        """Take these modules without weights. It gives the file's name for one that was there."""
+        found = [self.pop(name + _WEIGHTLESS, None) for name in names]
+        return next(filter(None, found), None)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {key: part for key, part in self.items() if isinstance(part, Tensor)}
 
     def take(self, prefix: str) -> "StateDict":
         return StateDict({key: self.pop(prefix + key) for key in under(self, prefix)})
@@ -148,7 +151,7 @@ class StateDict(dict[str, Any]):
             if re.fullmatch(_NUMBERED, key):
                 number, _, name = key.partition(".")
                 positions.setdefault(int(number), {})[name] = self.pop(prefix + key)
-            elif not re.fullmatch(rf"\d+\.{WEIGHTLESS}", key):
+            elif not re.fullmatch(rf"\d+{_WEIGHTLESS}", key):
                 raise UnknownLayoutError(
                     f"{prefix}{key} belongs to no layer of a plain Sequential."
                 )
@@ -161,7 +164,7 @@ class StateDict(dict[str, Any]):
                     "what they are."
                 )
             if empty:
-                self.pop(f"{prefix}{len(modules)}.{WEIGHTLESS}", None)
+                self.account_for(f"{prefix}{len(modules)}")
                 modules.append(weightless(activation))
             modules.append(layer)
         return modules
@@ -182,7 +185,7 @@ def parts_in(state: Mapping[Any, Any]) -> StateDict:
         raise InputError(f"its weights are larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
     listed = listed_modules(state)
     parents = {"", *(name.rpartition(".")[0] for name in (*found, *listed))}
-    found |= {f"{name}.{WEIGHTLESS}": name for name in listed if name not in parents}
+    found |= {name + _WEIGHTLESS: name for name in listed if name not in parents}
     parts = StateDict({key.replace("_orig_mod.", ""): value for key, value in found.items()})
     return parts.take("module.") if all(key.startswith("module.") for key in parts) else parts
 
@@ -201,6 +204,12 @@ def awaits_activation(modules: list[nn.Module]) -> bool:
 
 def linear_layers(modules: Iterable[nn.Module]) -> list[nn.Linear]:
     return [module for module in modules if isinstance(module, nn.Linear)]
+
+
+def ends(modules: Iterable[nn.Module]) -> tuple[int, int]:
+    """The widths that their Linear layers take and give, or 0 and 0 if there are none."""
+    layers = linear_layers(modules)
+    return (layers[0].in_features, layers[-1].out_features) if layers else (0, 0)
 
 
 def halves(layer: nn.Module) -> tuple[nn.Linear, nn.Linear]:

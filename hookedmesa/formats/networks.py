@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.policy.branch import Branch
-from hookedmesa.policy.memory import InitialState
+from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.sites import NORMALIZED
 from hookedmesa.policy.trees import Tree
+from hookedmesa.policy.wiring import InitialState
 
 Number = int | float | Float[Tensor, "..."]
 Layers = Sequence[nn.Module]
@@ -199,6 +199,10 @@ class Trunk:
         last = f"net.{depth - 1}" if depth else NORMALIZED
         return Branch(nn.Sequential(*output), last if self.rnn is None else "net.output.input")
 
+    def noise(self, *log_std: nn.Module) -> Gaussian:
+        """A deviation from such layers."""
+        return Gaussian(self.shared_by(*log_std))
+
     def critic(self, *output: nn.Module) -> Branch:
         """A critic of which this is the trunk."""
         return Branch(self.network(output), initial_state=self.initial_state)
@@ -207,11 +211,3 @@ class Trunk:
 def squashed_between(low: float, high: float) -> list[nn.Module]:
     """How SAC's variants keep a log deviation in its range."""
     return [nn.Tanh(), ScaleShift((high - low) / 2, (high + low) / 2)]
-
-
-def denormalising(values: Normalizer | None) -> list[nn.Module]:
-    """From a critic's output back to the units of the return."""
-    if values is None or values.clip is None:
-        return []
-    scale, shift = torch.as_tensor(values.std), torch.as_tensor(values.mean)
-    return [Clamp(-values.clip, values.clip), ScaleShift(scale, shift)]

@@ -5,20 +5,22 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 from jaxtyping import Float, Shaped
-from torch import Tensor
+from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, NotFiniteError, option, reading
 from hookedmesa.formats.archives import NPY_MAGIC, ZIP_MAGIC, load_tensors, open_zip, parse_arrays
 from hookedmesa.formats.inert_pickle import Record, as_array, as_mapping, attributes, read_pickle
 from hookedmesa.formats.layers import State, UnknownLayoutError, is_bystander, is_network
+from hookedmesa.formats.networks import Clamp, ScaleShift
 from hookedmesa.formats.options import NO_NORMALIZER, LoadOptions, checked_shape
-from hookedmesa.policy.encoder import ObservationEncoder
+from hookedmesa.policy.encoder import Array, ObservationEncoder, as_tensor
 
 # Arrays by key. A plain array has the key "".
 Keyed = dict[str, np.ndarray]
@@ -29,14 +31,13 @@ _SPELLINGS = {
     "epsilon": ("epsilon", "eps"),
     "clip": ("clip", "clip_obs", "obs_clip"),
 }
-_FIELD_OF = {spelling: field for field, spellings in _SPELLINGS.items() for spelling in spellings}
+_FIELD_OF = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
 # These have no effect on an observation.
 _BOOKKEEPING = {
     *("count", "obs_count", "ret_count", "ret_mean", "ret_var", "ret_rms"),
     *("norm_reward", "clip_reward", "gamma", "training"),
 }
 _WRITE_THEM = "Write the statistics with np.savez(FILE, mean=..., std=...), and pass that."
-OWN_STATISTICS = "Observations are normalised with the checkpoint's statistics."
 _OBSERVATION = r"(?<![a-z])(obs?|observation|state|input)s?"
 _STATISTICS = re.compile(
     r"normali[sz]|(?<![a-z])(norm|rms|scaler|z_?filter)(?![a-z])|preprocessor|mean_?std"
@@ -71,6 +72,12 @@ class Normalizer:
     std: Float[np.ndarray, "..."] | None = None
     clip: float | None = None
 
+    @classmethod
+    def own(cls, mean: Array, std: Array, clip: float | None = None) -> Self:
+        """The statistics that a checkpoint holds."""
+        mean, std = (as_tensor(each).detach().double().numpy() for each in (mean, std))
+        return cls("Observations are normalised with the checkpoint's statistics.", mean, std, clip)
+
     @property
     def notes(self) -> tuple[str, ...]:
         return () if self.note is None else (self.note,)
@@ -87,6 +94,18 @@ class Normalizer:
         limit = np.inf if self.clip is None else self.clip
         return np.asarray(np.clip((obs - self.mean_or_0) / self.std_or_1, -limit, limit))
 
+    def encoder(self, shape: tuple[int, ...] | None = None) -> ObservationEncoder:
+        """An image's `shape` is (channel, height, width), and its channels may come last."""
+        is_image = shape is not None and len(checked_shape(shape)) == 3 and shape[0] <= shape[-1]
+        return ObservationEncoder(shape, self.mean, self.std, self.clip, channels_first=is_image)
+
+    def undoing(self) -> list[nn.Module]:
+        """From a critic's output back to the units of the return."""
+        if self.clip is None:
+            return []
+        scale, shift = torch.as_tensor(self.std), torch.as_tensor(self.mean)
+        return [Clamp(-self.clip, self.clip), ScaleShift(scale, shift)]
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -101,17 +120,19 @@ class Usage:
 
 @dataclass(frozen=True)
 class Statistics:
-    """A normaliser for each key that has one. `usage` is None unless it is a VecNormalize."""
+    """A normaliser for each key that has one, of one of `frames` stacked frames. `usage` is None
+    unless it is a VecNormalize. `remark` is added to what the user is told."""
 
-    origin: str
-    by_key: Mapping[str, Normalizer]
+    origin: str = ""
+    by_key: Mapping[str, Normalizer] = field(default_factory=dict)
     usage: Usage | None = None
+    frames: int = 1
+    remark: str = ""
 
     @property
     def note(self) -> str:
-        if self.by_key:
-            return f"Observations are normalised with {self.origin}."
-        return f"{self.origin} normalises rewards only, so observations stay raw."
+        used = f"Observations are normalised with {self.origin}." if self.by_key else ""
+        return f"{used} {self.remark}".strip()
 
     @classmethod
     def of_vec_normalize(cls, wrapper: Any, origin: str) -> Self:
@@ -154,11 +175,11 @@ def _numbers(values: Mapping[str, Any]) -> Keyed:
             numbers[_FIELD_OF[name]] = as_array(value).astype(np.float64)
     if "mean" not in numbers or not {"std", "var"} & set(numbers):
         raise InputError("a normaliser needs 'mean', and 'std' or 'var'.")
-    for field, array in numbers.items():
-        if field != "clip" and not np.isfinite(array).all():
-            raise NotFiniteError(f"{field!r} holds a value that is missing or infinite.")
-        if field != "mean" and not (array >= 0).all():
-            raise InputError(f"{field!r} holds a negative value.")
+    for name, array in numbers.items():
+        if name != "clip" and not np.isfinite(array).all():
+            raise NotFiniteError(f"{name!r} holds a value that is missing or infinite.")
+        if name != "mean" and not (array >= 0).all():
+            raise InputError(f"{name!r} holds a negative value.")
     return numbers
 
 
@@ -253,8 +274,8 @@ def read_normalizer(path: Path) -> Normalizer:
     statistics = read_statistics(path)
     if keys := [key for key in statistics.by_key if key]:
         raise InputError(f"{path} normalises a Dict ({', '.join(keys)}), not one array.")
-    part = statistics.by_key.get("", Normalizer())
-    return Normalizer(statistics.note, part.mean, part.std, part.clip)
+    note = statistics.note or f"{path} normalises rewards only, so observations stay raw."
+    return replace(statistics.by_key.get("", Normalizer()), note=note)
 
 
 def given_normalizer(options: LoadOptions) -> Normalizer | None:
@@ -266,25 +287,13 @@ def given_normalizer(options: LoadOptions) -> Normalizer | None:
     return read_normalizer(Path(options.normalizer))
 
 
-def encoder_of(statistics: Normalizer, shape: tuple[int, ...] | None = None) -> ObservationEncoder:
-    """An image's `shape` is (channel, height, width), and it may come with its channels last."""
-    mean, std, clip = statistics.mean, statistics.std, statistics.clip
-    is_image = shape is not None and len(checked_shape(shape)) == 3 and shape[0] <= shape[-1]
-    return ObservationEncoder(shape, mean, std, clip, channels_first=is_image)
-
-
-def as_numbers(values: Float[Tensor, "..."]) -> Float[np.ndarray, "..."]:
-    return values.detach().double().numpy()
-
-
 def running_statistics(state: State) -> Normalizer | None:
     """rl_games's running mean and variance, which Sample Factory shares."""
     if not state:
         return None
     if unknown := set(state) - {"running_mean", "running_var", "count"}:
         raise UnknownLayoutError(f"its normaliser has an unknown part ({min(unknown)}).")
-    std = np.sqrt(as_numbers(state["running_var"]) + 1e-5)
-    return Normalizer(OWN_STATISTICS, as_numbers(state["running_mean"]), std, 5.0)
+    return Normalizer.own(state["running_mean"], (state["running_var"].double() + 1e-5).sqrt(), 5.0)
 
 
 def named_values(saved: Any, depth: int = 6) -> Iterator[tuple[str, Any]]:

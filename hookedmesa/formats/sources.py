@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -15,7 +15,7 @@ from hookedmesa.envs.teams import Team, team_of
 from hookedmesa.errors import InputError, on_reading, option, printable
 from hookedmesa.formats.checkpoints import newest_checkpoint
 from hookedmesa.formats.detect import read_policy
-from hookedmesa.formats.normalizers import Normalizer, encoder_of, given_normalizer
+from hookedmesa.formats.normalizers import Normalizer, given_normalizer
 from hookedmesa.formats.options import LoadOptions, head_named
 from hookedmesa.formats.sb3 import live
 from hookedmesa.policy.controllers import Composite, Controller, UsersController, method_of
@@ -27,17 +27,6 @@ from hookedmesa.registry import REGISTRY, build
 PolicySource = Any
 Loaded = HookedMesaPolicy | Controller | Composite
 _log = logging.getLogger("hookedmesa")
-
-
-def _is_from_sbx(model: object) -> bool:
-    return any(base.__module__.partition(".")[0] == "sbx" for base in type(model).__mro__)
-
-
-def _needs_network(agent: Any) -> str:
-    return (
-        f"This looks inside one network, and {agent.info.name} is a {agent.info.format}. "
-        "eval, diff, timeline and rollout take any agent."
-    )
 
 
 def _makes_the_agent(found: object) -> bool:
@@ -72,7 +61,7 @@ def _from_user_code(reference: str, options: LoadOptions) -> Loaded:
                 f"{reference} gives a bare network. Pass {option('head', 'NAME')}, or have it "
                 "return a HookedMesaPolicy."
             )
-        encoder = encoder_of(given_normalizer(options) or Normalizer(), options.observation_shape())
+        encoder = (given_normalizer(options) or Normalizer()).encoder(options.observation_shape())
         found = HookedMesaPolicy(found, head=head_named(options.head), encoder=encoder)
         options = LoadOptions()
     agent = _load(found, options)
@@ -93,8 +82,7 @@ def _load(source: PolicySource, options: LoadOptions) -> Loaded:
         if any(isinstance(own, Composite) for own in members.values()):
             raise InputError("Each of a team is a network or a controller. Export an edited one.")
         return team_of(members)  # type: ignore[arg-type]
-    # An SBX model is one of Stable-Baselines3's too, but its networks are JAX's.
-    if live.is_live_model(source) and not _is_from_sbx(source):
+    if live.is_torch_model(source):
         options.refuse("obs_shape")
         return live.from_live_model(source, options)
     if not isinstance(source, str | Path):
@@ -152,5 +140,9 @@ def load_agent(source: PolicySource, **given: Any) -> Loaded:
 def load_policy(source: PolicySource, **given: Any) -> HookedMesaPolicy:
     agent = load_agent(source, **given)
     if not isinstance(agent, HookedMesaPolicy):
-        raise InputError(_needs_network(agent))
+        info = cast(Controller, agent).info
+        raise InputError(
+            f"This looks inside one network, and {info.name} is a {info.format}. "
+            "eval, diff, timeline and rollout take any agent."
+        )
     return agent

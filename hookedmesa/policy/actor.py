@@ -18,11 +18,10 @@ from hookedmesa.policy.encoder import DictEncoder, Encoder
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.kernels import Kernels
-from hookedmesa.policy.memory import Memory
 from hookedmesa.policy.past_action import PastAction
 from hookedmesa.policy.sites import ACTION, LOGITS, MEAN, MEMORY, NORMALIZED, OBSERVATION, STD
 from hookedmesa.policy.trees import Rows, Tree, count
-from hookedmesa.policy.wiring import Forward, State, Tap, Wiring, keeping
+from hookedmesa.policy.wiring import Forward, Memory, State, Tap, Wiring, keeping
 from hookedmesa.policy.wrapping import copied
 
 # Given a width, uniform numbers between 0 and 1 for each row.

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from hookedmesa.policy.memory import InitialState, Memory
 from hookedmesa.policy.sites import NORMALIZED
 from hookedmesa.policy.trees import Tree
+from hookedmesa.policy.wiring import InitialState, Memory
 
 
 class Branch(nn.Module):

@@ -18,9 +18,8 @@ from hookedmesa.policy.distributions import Categorical, Gaussian
 from hookedmesa.policy.encoder import Array, DictEncoder, ObservationEncoder, as_tensor, parts_of
 from hookedmesa.policy.hooks import Hookable, HookPoint, select
 from hookedmesa.policy.layers import RECURRENT, is_chain, is_mlp, is_weighted, positions
-from hookedmesa.policy.past_action import action_sites
 from hookedmesa.policy.sites import Site, image_unit_axis
-from hookedmesa.policy.tracing import ROWS, trace, with_heads
+from hookedmesa.policy.tracing import ACTOR, CRITIC, ROWS, trace
 from hookedmesa.policy.trees import Rows, Tree
 from hookedmesa.policy.wiring import Forward, Wiring, keeping
 
@@ -84,7 +83,7 @@ def _trace_actor(actor: Actor) -> Forward:
     for example, whole in _examples(actor):
         run = Forward(actor.net, (example,), actor.memory)
         try:
-            actor.wiring = trace(run, "net", read, only_compared=actor.head.kind == "argmax")
+            actor.wiring = trace(run, ACTOR, read, only_compared=actor.head.kind == "argmax")
         except InputError:
             raise
         # It is the user's own code, which may raise anything on input that it does not expect.
@@ -93,9 +92,6 @@ def _trace_actor(actor: Actor) -> Forward:
             continue
         for key, part in parts.items():
             part.keeps_integers = key in whole
-        if actor.memory is not None and not actor.is_told:
-            actor.wiring = replace(actor.wiring, action_sites=action_sites(run, actor.wiring))
-        actor.wiring = with_heads(actor.wiring, run)
         return run
     shapes = ", ".join(f"{key} {part.shape}".strip() for key, part in parts.items())
     recurrent = actor.memory is None and any(isinstance(m, RECURRENT) for m in actor.net.modules())
@@ -116,7 +112,7 @@ def _trace_critic(actor: Actor, example: Rows, known: list[str]) -> Wiring:
     with torch.no_grad():
         actor.run(example, taps, actor.first_memory(ROWS), start=named.NORMALIZED)
     try:
-        wiring = trace(Forward(critic.net, tuple(critic.inputs(read)), critic.memory), "critic")
+        wiring = trace(Forward(critic.net, tuple(critic.inputs(read)), critic.memory), CRITIC)
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"The critic cannot run on {', '.join(critic.reads)}: {error}") from error
     if (outputs := list(wiring.sites.values())[-1].size) != 1:

@@ -20,10 +20,9 @@ from hookedmesa.policy.encoder import Array, Encoder, as_tensor
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooks import ActivationCache, Attachments, HookList, Selector, select
 from hookedmesa.policy.info import PolicyInfo
-from hookedmesa.policy.memory import InitialState, Memory
 from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.trees import Tree, count, mapped
-from hookedmesa.policy.wiring import Tap, keeping
+from hookedmesa.policy.wiring import InitialState, Memory, Tap, keeping
 from hookedmesa.registry import REGISTRY
 
 

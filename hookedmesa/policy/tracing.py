@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,7 +12,8 @@ from torch import Tensor, nn
 
 from hookedmesa.policy.attention import PARTS, Attending
 from hookedmesa.policy.dataflow import with_dataflow
-from hookedmesa.policy.layers import CONVOLUTIONS, is_chain, is_mlp, is_weighted, positions
+from hookedmesa.policy.layers import CONVOLUTIONS, is_chain, is_weighted, positions
+from hookedmesa.policy.past_action import action_sites
 from hookedmesa.policy.side_by_side import check_side_by_side, same
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.trees import Tree, leaves, take
@@ -29,6 +29,7 @@ from hookedmesa.policy.wiring import (
 )
 
 ROWS = 3
+ACTOR, CRITIC = "net", "critic"
 
 
 @dataclass(eq=False)
@@ -107,13 +108,12 @@ def _version(tensor: Shaped[Tensor, "..."] | None) -> int:
     return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
-def _watch(run: Forward, prefix: str, rows: int, attends: bool = False) -> tuple[_Tracer, Tree]:
+def _watch(run: Forward, prefix: str, rows: int) -> tuple[_Tracer, Tree]:
     tracer = _Tracer(run.net, prefix)
     run = run._replace(inputs=take(run.inputs, slice(rows)))
     # TorchScript takes no hooks, so it has no sites inside it.
     modules = [each for each in tracer.paths if not isinstance(each, torch.jit.ScriptModule)]
-    attending = Attending(tracer.attention_taps) if attends else nullcontext()
-    with watching(modules, tracer), torch.no_grad(), attending:
+    with watching(modules, tracer), torch.no_grad(), Attending(tracer.attention_taps):
         result, _ = call_network(*run, run.first_state())
     return tracer, result
 
@@ -208,23 +208,24 @@ def trace(
     else:
         sites[prefix] = Site(prefix, tuple(output.shape[1:]), net._get_name())
         modules[prefix] = net
-    return with_dataflow(Wiring(prefix, chain, sites, ports), modules, run, read)
-
-
-def with_heads(wiring: Wiring, run: Forward) -> Wiring:
-    """With the sites within each call of attention, before that of the module that makes it."""
-    if is_mlp(run.net) or not (large := _watch(run, wiring.prefix, ROWS, True)[0]).attended:
+    wiring = with_dataflow(Wiring(prefix, chain, sites, ports), modules, run, read)
+    if prefix == CRITIC:
         return wiring
-    small, heads = _watch(run, wiring.prefix, 2, True)[0], dict[str, Port]()
+    if run.memory is not None and not hasattr(net, "tell"):
+        wiring = replace(wiring, action_sites=action_sites(run, wiring))
+    return _with_heads(wiring, small, large)
+
+
+def _with_heads(wiring: Wiring, small: _Tracer, large: _Tracer) -> Wiring:
+    """With the sites within each call of attention, before that of the module that makes it."""
+    heads: dict[str, Port] = {}
     names = {call: name for name, (call, leaf) in _named_events(large).items() if leaf == 0}
     owners, before = [call for call, _ in large.attended], defaultdict[str, list[Site]](list)
-    for number, ((call, parts), (_, twins)) in enumerate(
-        zip(large.attended, small.attended, strict=False)
-    ):
-        owner = names.get(call, call.name)
-        layer = owner + (
-            f".attention{owners[:number].count(call)}" if owners.count(call) > 1 else ""
-        )
+    both = zip(large.attended, small.attended, strict=False)
+    for number, ((call, parts), (_, twins)) in enumerate(both):
+        layer = owner = names.get(call, call.name)
+        if owners.count(call) > 1:
+            layer += f".attention{owners[:number].count(call)}"
         own = wiring.sites.get(owner)
         for part, tensor in parts.items():
             if (axis := _batch_axis(twins[part], tensor)) is None:

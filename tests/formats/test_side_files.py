@@ -14,8 +14,7 @@ from torch import nn
 
 from hookedmesa import InputError
 from hookedmesa.formats.checkpoints import checkpoints_in, newest_checkpoint
-from hookedmesa.formats.rl_zoo import read_zoo_run
-from hookedmesa.formats.side_files import PythonObject, read_json, read_yaml
+from hookedmesa.formats.side_files import PythonObject, read_json, read_yaml, read_zoo_run
 from hookedmesa.policy.info import EnvironmentRecord, WrapperRecord
 from tests.envs.zoo import write_side_files
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,8 @@ from hookedmesa.analyses.probe.concepts import Concepts, TargetSource, probe_dir
 from hookedmesa.analyses.probe.result import NextStep, ProbeResult, next_steps
 from hookedmesa.directions.basis import Basis
 from hookedmesa.directions.probes import (
+    Draws,
+    Probe,
     chance,
     classify,
     control_task,
@@ -52,22 +54,8 @@ HELD_BYTES = 2**27
 Sources = Mapping[str, TargetSource]
 Wanted = Sources | Sequence[str] | str | None
 Row = dict[str, object]
-# The estimate, and then one for each resample of the test episodes.
-Draws = Float[np.ndarray, " draw"]
 Features = Float[np.ndarray, "row feature"]
-Fits = Mapping[str, "Fit"]
-NOT_FITTED = np.array([np.nan])
-
-
-class Fit(NamedTuple):
-    """The probes of one target at one site. `accuracy` is for classes."""
-
-    r2_train: float = np.nan
-    r2_shuffled: float = np.nan
-    r2: Draws = NOT_FITTED
-    accuracy: Draws = NOT_FITTED
-    nonlinear: Draws = NOT_FITTED
-    control: Draws = NOT_FITTED
+Fits = Mapping[str, Probe]
 
 
 def _is_pooled(site: Site) -> bool:
@@ -143,7 +131,7 @@ class Prober:
 
     def _fit(
         self, features: Features, controls: Mapping[str, Target], names: Collection[str] = ()
-    ) -> dict[str, Fit]:
+    ) -> dict[str, Probe]:
         """By default, for every target."""
         targets = {name: self.targets[name] for name in names or self.targets}
         whole = {name: target.values for name, target in targets.items() if target.known.all()}
@@ -154,7 +142,7 @@ class Prober:
             split = self.split.only(target.known)
             if name not in whole:
                 ridges |= fit_probes(features[rows], {name: target.values}, split)
-            fit = Fit(ridges[name].r2_train, ridges[name].r2_shuffled, ridges[name].r2_test)
+            fit = ridges[name]
             if target.labels is not None:
                 fit = fit._replace(accuracy=classify(white()[rows], target.labels, split))
             if self.nonlinear:
@@ -164,18 +152,18 @@ class Prober:
             fits[name] = fit
         return fits
 
-    def _columns(self, target: Target, own: Fit, on_input: Fit, untrained: Fit) -> Row:
+    def _columns(self, target: Target, own: Probe, on_input: Probe, untrained: Probe) -> Row:
         split = self.split.only(target.known)
         row: Row = {"r2_train": own.r2_train, "r2_shuffled": own.r2_shuffled}
 
         def add(name: str, draws: Draws) -> None:
             row.update(Estimate(draws[0], *interval(draws, split.test_episodes)).columns(name))
 
-        add("r2_test", own.r2)
-        add("delta_r2_vs_input", own.r2 - on_input.r2)
-        add("delta_r2_vs_untrained", own.r2 - untrained.r2)
-        row["r2_untrained"] = untrained.r2[0]
-        row["overfit"] = bool(own.r2_train - own.r2[0] > OVERFIT_ABOVE)
+        add("r2_test", own.r2_test)
+        add("delta_r2_vs_input", own.r2_test - on_input.r2_test)
+        add("delta_r2_vs_untrained", own.r2_test - untrained.r2_test)
+        row["r2_untrained"] = untrained.r2_test[0]
+        row["overfit"] = bool(own.r2_train - own.r2_test[0] > OVERFIT_ABOVE)
         row |= {"shuffled_flag": own.r2_shuffled > SHUFFLED_ABOVE, "n_samples": len(split.train)}
         guess = 0.0 if target.labels is None else chance(target.labels, split)
         if target.labels is not None:
@@ -194,7 +182,9 @@ class Prober:
     def _rows(self, layer: str, own: Fits, on_input: Fits, untrained: Fits) -> list[Row]:
         return [
             {"layer": layer, "feature": name}
-            | self._columns(target, *(each.get(name, Fit()) for each in (own, on_input, untrained)))
+            | self._columns(
+                target, *(each.get(name, Probe()) for each in (own, on_input, untrained))
+            )
             for name, target in self.targets.items()
         ]
 
@@ -261,7 +251,7 @@ def probe(
     oracle: bool = True,
     **options: Unpack[TrialOptions],
 ) -> ProbeResult:
-    """Fit probes on the input and on each layer, beside an untrained network's.
+    """Probe probes on the input and on each layer, beside an untrained network's.
 
     Args:
         policies: One or several, each a bundled name, a file or a policy.

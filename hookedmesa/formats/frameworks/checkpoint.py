@@ -9,8 +9,8 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.formats import normalizers
 from hookedmesa.formats.layers import (
-    WEIGHTLESS,
     Activation,
     State,
     StateDict,
@@ -24,15 +24,7 @@ from hookedmesa.formats.layers import (
     weightless,
 )
 from hookedmesa.formats.networks import Layers, Residual, Trunk
-from hookedmesa.formats.normalizers import (
-    Normalizer,
-    encoder_of,
-    given_normalizer,
-    input_widths,
-    normalizer_request,
-    statistics_beside,
-    statistics_in,
-)
+from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import (
     LoadOptions,
     activation_named,
@@ -88,14 +80,14 @@ class Checkpoint:
         self.saved = rest if own is saved else self.saved | rest
         self.activation: Activation = nn.ReLU
         self.notes: list[str] = []
-        self.input_widths = input_widths(self.state)
+        self.input_widths = normalizers.input_widths(self.state)
         self._missing: list[str] = []
         self.ending = ""
 
     def expect(self, *names: str, state: StateDict | None = None) -> None:
         """The framework has modules without weights at these places, and the reader builds them."""
         for name in names:
-            found = (self.state if state is None else state).pop(f"{name}.{WEIGHTLESS}", None)
+            found = (self.state if state is None else state).account_for(name)
             if found is None and self.lists_modules:
                 raise UnknownLayoutError(
                     f"it resembles a file of {self.format}, but has no {name}."
@@ -105,8 +97,8 @@ class Checkpoint:
         """A Sequential that ends in its activation, unless the file shows that it does not."""
         state = self.state if state is None else state
         layers = state.layers(prefix, self.activation)
-        last = f"{prefix}{len(layers)}.{WEIGHTLESS}"
-        if awaits_activation(layers) and (state.pop(last, None) or not self.lists_modules):
+        last = f"{prefix}{len(layers)}"
+        if awaits_activation(layers) and (state.account_for(last) or not self.lists_modules):
             layers.append(weightless(self.activation))
         return layers
 
@@ -187,6 +179,9 @@ class Checkpoint:
             self.options.refuse("head")
         return head
 
+    def head_or(self, usual: str) -> ActionHead:
+        return head_named(self.options.head or usual)
+
     def argmax(self) -> ActionHead:
         return self.recorded_head(ActionHead("argmax"))
 
@@ -203,12 +198,12 @@ class Checkpoint:
         """The file's own statistics, or else the user's. `evidence` shows that it needs some."""
         if own is not None:
             self.options.refuse("normalizer")
-        chosen = own or given_normalizer(self.options)
+        chosen = own or normalizers.given_normalizer(self.options)
         if chosen is None and not evidence:
-            evidence = statistics_in(self.saved, self.input_widths)
-            evidence = evidence or statistics_beside(self.path, self.input_widths)
+            evidence = normalizers.statistics_in(self.saved, self.input_widths)
+            evidence = evidence or normalizers.statistics_beside(self.path, self.input_widths)
         if chosen is None and evidence:
-            self.needs(normalizer_request(evidence))
+            self.needs(normalizers.normalizer_request(evidence))
         chosen = chosen or Normalizer()
         self.notes += chosen.notes
         return chosen
@@ -217,18 +212,17 @@ class Checkpoint:
         """Those whose names show that they are inert, or one of the actor's `depth` activations.
         It returns the name of the one that follows the last layer, if any does."""
         own = type(self.activation()).__name__.lower().replace("leaky", "l(eaky)?")
-        last: str | None = self.state.pop(f"{self.ending}.{WEIGHTLESS}", None)
-        numbered = False
-        for key in [key for key in self.state if key.endswith(WEIGHTLESS)]:
-            name = re.sub(r"[\d_]", "", key.split(".")[-2].lower())
+        last, numbered = self.state.account_for(self.ending), False
+        for path in self.state.without_weights():
+            name = re.sub(r"[\d_]", "", path.rpartition(".")[2].lower())
             is_activation = re.fullmatch(f"{_ACTIVATION}|{own}", name)
             if _INERT.search(name):
-                del self.state[key]
+                self.state.account_for(path)
             elif depth and is_activation:
-                del self.state[key]
-                depth, numbered = depth - 1, key.split(".")[-2][-1].isdigit()
+                self.state.account_for(path)
+                depth, numbered = depth - 1, path[-1].isdigit()
             elif last is None and (is_activation or re.fullmatch(_LAST, name)):
-                last = self.state.pop(key)
+                last = self.state.account_for(path)
         if numbered and depth:
             raise UnknownLayoutError("it numbers its activations, and not every layer has one.")
         return last
@@ -274,11 +268,11 @@ class Checkpoint:
         **about: Any,
     ) -> HookedMesaPolicy:
         """`about` holds further fields of its `PolicyInfo`."""
-        for key in [key for key in self.state if key.endswith(WEIGHTLESS) and is_bystander(key)]:
-            if key != f"{self.ending}.{WEIGHTLESS}":
-                del self.state[key]
+        for name in filter(is_bystander, self.state.without_weights()):
+            if name != self.ending:
+                self.state.account_for(name)
                 # A value that may pass through an unknown module is left out.
-                critic = None if key.split(".")[-2].isdigit() else critic
+                critic = None if name.rpartition(".")[2].isdigit() else critic
         depth = len(linear_layers([*trunk.layers, *trunk.after, *output])) - 1
         listed = self._take_named_modules(depth)
         if named := (self.options.activation or "").partition(",")[2]:
@@ -296,7 +290,7 @@ class Checkpoint:
         return HookedMesaPolicy(
             trunk.network(output),
             head=head,
-            encoder=encoder_of(encoder) if isinstance(encoder, Normalizer) else encoder,
+            encoder=encoder.encoder() if isinstance(encoder, Normalizer) else encoder,
             initial_state=trunk.initial_state,
             critic=critic,
             distribution=distribution,

@@ -12,10 +12,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from hookedmesa.formats.frameworks.checkpoint import NATURE_CNN, Checkpoint
-from hookedmesa.formats.layers import StateDict, UnknownLayoutError, linear_layers
+from hookedmesa.formats.layers import StateDict, UnknownLayoutError, ends
 from hookedmesa.formats.networks import ExpectedValue, Trunk, squashed_between
-from hookedmesa.formats.normalizers import Normalizer, encoder_of, read_normalizer
-from hookedmesa.formats.options import head_named
+from hookedmesa.formats.normalizers import Normalizer, read_normalizer
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.encoder import Encoder
@@ -67,7 +66,7 @@ def _off_policy(file: Checkpoint) -> HookedMesaPolicy:
     state, trunk, noise, critic = file.state, Trunk(_two_layers(file, file.state)), None, None
     mean = state.linear("fc_mu" if "fc_mu.weight" in state else "fc_mean")
     if "fc_logstd.weight" in state:
-        noise = Gaussian(trunk.shared_by(state.linear("fc_logstd"), *squashed_between(-5, 2)))
+        noise = trunk.noise(state.linear("fc_logstd"), *squashed_between(-5, 2))
     q = file.take_entry("qf1")
     if set(q) == {f"fc{n}.{p}" for n in "123" for p in ("weight", "bias")}:
         layers = [*_two_layers(file, q), q.linear("fc3")]
@@ -82,9 +81,7 @@ def _off_policy(file: Checkpoint) -> HookedMesaPolicy:
 def _ppo(file: Checkpoint, name: str) -> tuple[list[nn.Module], Branch | None]:
     critic = file.state.layers("critic.", file.choose_activation(usual=_TANH))
     actor = file.output_layers(name)
-    ours, theirs = linear_layers(actor), linear_layers(critic)
-    fits = theirs and (theirs[0].in_features, theirs[-1].out_features) == (ours[0].in_features, 1)
-    return actor, Trunk().critic(*critic) if fits else None
+    return actor, Trunk().critic(*critic) if ends(critic) == (ends(actor)[0], 1) else None
 
 
 def _continuous_ppo(file: Checkpoint) -> HookedMesaPolicy:
@@ -94,21 +91,20 @@ def _continuous_ppo(file: Checkpoint) -> HookedMesaPolicy:
     statistics = file.normalizer(own, "CleanRL's continuous PPO trains on normalised observations")
     if statistics.mean is not None and statistics.clip is None:
         statistics = replace(statistics, clip=_OBSERVATION_CLIP)
-    head, noise = head_named(file.options.head or "clip"), Gaussian(file.state.pop("actor_logstd"))
+    head, noise = file.head_or("clip"), Gaussian(file.state.pop("actor_logstd"))
     return file.policy(Trunk(), actor, head, statistics, critic, noise)
 
 
 def _discrete_ppo(file: Checkpoint) -> HookedMesaPolicy:
     actor, critic = _ppo(file, "actor.")
-    single = linear_layers(actor)[-1].out_features == 1
-    head = file.any_head() if single or file.options.head else ActionHead("argmax")
+    head = file.any_head() if ends(actor)[1] == 1 or file.options.head else ActionHead("argmax")
     return file.policy(Trunk(), actor, head, file.normalizer(), critic)
 
 
 def _pixel_encoder(file: Checkpoint, image: tuple[int, ...]) -> Encoder:
     """For a network that divides its image by 255, unless the user says otherwise."""
     usual = Normalizer(std=np.array(255.0)) if file.options.normalizer is None else None
-    return encoder_of(file.normalizer(usual), image)
+    return file.normalizer(usual).encoder(image)
 
 
 def _procgen_trunk(file: Checkpoint, name: str, hidden: str) -> tuple[list[nn.Module], Encoder]:
@@ -146,9 +142,9 @@ def _with_trunk(file: Checkpoint) -> HookedMesaPolicy:
         layers, encoder = _atari(file, "network", "network.7")
         file.expect("network.6", "network.8")
     elif "actor.weight" in state:
-        layers, encoder = file.hidden_layers("network."), encoder_of(file.normalizer())
+        layers, encoder = file.hidden_layers("network."), file.normalizer().encoder()
     else:
-        layers, encoder = state.layers("network.", activation), encoder_of(file.normalizer())
+        layers, encoder = state.layers("network.", activation), file.normalizer().encoder()
     if "actor.weight" in state:
         trunk = Trunk(layers, state.recurrent("lstm."))
         critic = trunk.shared_by(state.linear("critic"))
@@ -159,8 +155,7 @@ def _with_trunk(file: Checkpoint) -> HookedMesaPolicy:
         layers.append(state.linear("network.9"))
     if "atoms" in state:
         layers.append(ExpectedValue(state.pop("atoms")))
-    head = head_named(file.options.head or "argmax")
-    return file.policy(Trunk(), layers, head, encoder, distribution=None)
+    return file.policy(Trunk(), layers, file.head_or("argmax"), encoder, distribution=None)
 
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
@@ -199,13 +194,11 @@ def read_torch_ac(file: Checkpoint) -> HookedMesaPolicy:
     first, second, third = (file.state.convolution(f"image_conv.{i}") for i in (0, 3, 5))
     layers = [first, nn.ReLU(), nn.MaxPool2d(2), second, nn.ReLU(), third, nn.ReLU(), nn.Flatten()]
     file.expect(*(f"image_conv.{index}" for index in (1, 2, 4, 6)))
-    cell = file.state.take("memory_rnn.")
-    trunk = Trunk(
-        layers, StateDict({f"{key}_l0": value for key, value in cell.items()}).recurrent("")
-    )
-    features = (cell["weight_ih"] if cell else file.state["actor.0.weight"]).shape[1]
+    cell = StateDict({f"{key}_l0": value for key, value in file.state.take("memory_rnn.").items()})
+    trunk = Trunk(layers, cell.recurrent(""))
+    features = trunk.rnn.input_size if trunk.rnn else file.state["actor.0.weight"].shape[1]
     # MiniGrid's view has an odd side.
     side = 2 * math.isqrt(features // third.out_channels) + 5
     actor, critic = (file.state.layers(n, nn.Tanh) for n in ("actor.", "critic."))
-    encoder = encoder_of(file.normalizer(), (first.in_channels, side, side))
+    encoder = file.normalizer().encoder((first.in_channels, side, side))
     return file.policy(trunk, actor, file.argmax(), encoder, trunk.shared_by(*critic))

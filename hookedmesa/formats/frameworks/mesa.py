@@ -83,8 +83,6 @@ def from_json(saved: Any, options: LoadOptions) -> HookedMesaPolicy:
     modules: list[nn.Module] = []
     for layer in saved["layers"]:
         _refuse_unknown(layer, ("weight", "bias"), "list of layers")
-        modules += [
-            linear(torch.tensor(layer["weight"]), torch.tensor(layer["bias"])),
-            activation(),
-        ]
+        weight, bias = torch.tensor(layer["weight"]), torch.tensor(layer["bias"])
+        modules += [linear(weight, bias), activation()]
     return _policy(modules[:-1], saved, saved["normalization"], "Mesa JSON")

@@ -12,23 +12,16 @@ from torch import Tensor, nn
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint, Distribution
 from hookedmesa.formats.layers import (
-    WEIGHTLESS,
     StateDict,
     UnknownLayoutError,
+    ends,
     halves,
     layer_norm,
     linear,
-    linear_layers,
 )
-from hookedmesa.formats.networks import (
-    Clamp,
-    LogOfDeviation,
-    Trunk,
-    denormalising,
-    squashed_between,
-)
+from hookedmesa.formats.networks import Clamp, LogOfDeviation, Trunk, squashed_between
 from hookedmesa.formats.normalizers import Normalizer, running_statistics
-from hookedmesa.formats.options import activation_class, head_named
+from hookedmesa.formats.options import activation_class
 from hookedmesa.formats.side_files import Settings, read_settings, run_folders
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.encoder import ObservationEncoder
@@ -73,12 +66,13 @@ def _find_config(file: Checkpoint) -> Settings:
 
 def _fits(trunk: Trunk, rnn: nn.RNNBase, outputs_read: int) -> bool:
     """Whether the widths of its layers agree with their order, and with what is joined."""
-    first, last = linear_layers(trunk.layers), linear_layers(trunk.after)
-    inputs = first[0].in_features if first else rnn.input_size // (1 + trunk.joins_input)
-    reads = (first[-1].out_features if first else inputs) + (inputs if trunk.joins_input else 0)
+    inputs, features = ends(trunk.layers)
+    if not inputs:
+        inputs = features = rnn.input_size // (1 + trunk.joins_input)
+    reads = features + (inputs if trunk.joins_input else 0)
     gives = rnn.hidden_size + (inputs if trunk.joins_output else 0)
-    ends = (last[0].in_features, last[-1].out_features) if last else (gives, gives)
-    return (rnn.input_size, *ends) == (reads, gives, outputs_read)
+    after = ends(trunk.after) if trunk.after else (gives, gives)
+    return (rnn.input_size, *after) == (reads, gives, outputs_read)
 
 
 def _trunk(file: Checkpoint, role: str, outputs_read: int, network: Settings) -> Trunk:
@@ -90,7 +84,7 @@ def _trunk(file: Checkpoint, role: str, outputs_read: int, network: Settings) ->
     if rnn is None:
         return Trunk(mlp)
     scales = state.take(f"{own}layer_norm.")
-    norm = layer_norm(rnn.hidden_size, scales["weight"], scales["bias"], 1e-5) if scales else None
+    norm = layer_norm(scales) if scales else None
     orders = list(product((False, True), repeat=3))
     if network:
         orders = [tuple(map(network["rnn"].flag, ("before_mlp", "concat_input", "concat_output")))]
@@ -129,7 +123,7 @@ def _noise(state: StateDict, trunk: Trunk, params: Settings) -> Gaussian | None:
     if "sigma" in state:
         noise = Gaussian(nn.Sequential(*layers)(state.pop("sigma").float()[None]))
     else:
-        noise = Gaussian(trunk.shared_by(state.linear("sigma"), *layers))
+        noise = trunk.noise(state.linear("sigma"), *layers)
     # This model squashes its samples, though its player does not squash the mean.
     return None if model == "continuous_a2c_tanh" else noise
 
@@ -147,7 +141,7 @@ def _continuous_head(file: Checkpoint, params: Settings, custom: bool) -> Action
     if not params and file.options.head is None:
         others = "identity if its clip_actions was off, and tanh if that was its mu_activation"
         file.needs(f"{option('head', 'clip')} (rl_games's default; {others})")
-    return head if file.options.head in (None, head.kind) else head_named(str(file.options.head))
+    return head if file.options.head in (None, head.kind) else file.head_or(head.kind)
 
 
 def _logits(file: Checkpoint, params: Settings) -> tuple[nn.Linear, ActionHead]:
@@ -167,7 +161,7 @@ def _sac(file: Checkpoint, network: Settings, statistics: Normalizer) -> HookedM
     *hidden, last = file.state.layers("trunk.", file.activation)
     network["mlp"].check_widths("units", hidden)
     trunk, (mean, spread), bounds = Trunk(hidden), halves(last), network.get("log_std_bounds")
-    noise = Gaussian(trunk.shared_by(spread, *squashed_between(*bounds))) if bounds else None
+    noise = trunk.noise(spread, *squashed_between(*bounds)) if bounds else None
     # Some versions rescale the tanh to the environment's bounds, and their files look the same.
     head = file.recorded_head(ActionHead("tanh"))
     return file.policy(trunk, [mean], head, statistics, distribution=noise)
@@ -184,7 +178,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
             custom = True
     file.choose_activation(network["mlp"].text("activation"), "rl_games's configs mostly have elu")
     # Its empty Sequentials, and the activations that its config names.
-    file.state.drop(rf"a2c_network\.(\w+_(cnn|mlp)|(mu|sigma|value)_act)\.{WEIGHTLESS}")
+    state.account_for(*state.without_weights(r"a2c_network\.(\w+_(cnn|mlp)|(mu|sigma|value)_act)"))
     inside = state.take("running_mean_std.")
     own = running_statistics(file.take_entry("running_mean_std") or inside)
     training = params["config"]
@@ -208,7 +202,8 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     separate, value = file.state.has(r"critic_mlp\.|c_rnn\."), state.linear("value")
     roles, clip = ["critic", "actor"] if separate else ["actor"], _raw_clip(params, statistics)
     trunks = [replace(_trunk(file, r, output.in_features, network), before=clip) for r in roles]
-    estimate = [value, *_activation_layer(network, "value_activation"), *denormalising(values)]
+    unscaling = values.undoing() if values else []
+    estimate = [value, *_activation_layer(network, "value_activation"), *unscaling]
     critic = trunks[0].critic(*estimate) if separate else trunks[0].shared_by(*estimate)
     after = _activation_layer(network["space"]["continuous"], "mu_activation")
     noise: Distribution = "default" if head.discrete else _noise(state, trunks[-1], params)

@@ -7,28 +7,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from hookedmesa.formats import networks
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.layers import (
-    WEIGHTLESS,
     Activation,
-    State,
     StateDict,
     UnknownLayoutError,
     batch_norm,
+    ends,
     filled,
     halves,
-    linear_layers,
 )
-from hookedmesa.formats.networks import (
-    Clamp,
-    LogOfDeviation,
-    Residual,
-    ScaleShift,
-    Trunk,
-    squashed_between,
-)
-from hookedmesa.formats.normalizers import OWN_STATISTICS, Normalizer, as_numbers
-from hookedmesa.formats.options import activation_class, head_named
+from hookedmesa.formats.networks import Clamp, LogOfDeviation, Residual, ScaleShift, Trunk
+from hookedmesa.formats.normalizers import Normalizer
+from hookedmesa.formats.options import activation_class
 from hookedmesa.formats.side_files import Settings, find_settings
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian
@@ -63,12 +55,11 @@ def _as_version_4(state: StateDict, role: str) -> StateDict:
     return StateDict({new + k: v for old, new in names.items() for k, v in state.take(old).items()})
 
 
-def _statistics(state: State) -> Normalizer | None:
+def _statistics(state: StateDict) -> Normalizer | None:
     # Without normalisation it has an Identity there.
-    if set(state) <= {WEIGHTLESS}:
+    if not (own := state.take("obs_normalizer.").tensors()):
         return None
-    mean, std = (as_numbers(state[name]).flatten() for name in ("_mean", "_std"))
-    return Normalizer(OWN_STATISTICS, mean, std + EPSILON)
+    return Normalizer.own(own["_mean"].flatten(), own["_std"].double().flatten() + EPSILON)
 
 
 def _residual_mlp(state: StateDict) -> list[nn.Module]:
@@ -79,7 +70,7 @@ def _residual_mlp(state: StateDict) -> list[nn.Module]:
             for n in (1, 2)
         ]
         layers.append(Residual(*steps[0], *steps[1]))
-        state |= {key: part for key, part in block.items() if not key.endswith(WEIGHTLESS)}
+        state |= block.tensors()
     norm = state.take("mlp.output_norm.")
     layers.append(filled(nn.RMSNorm(len(norm["weight"]), 1e-6, device="meta"), norm))
     return [*layers, state.linear("mlp.output_layer")]
@@ -92,18 +83,18 @@ def _network(state: StateDict, activation: Activation) -> tuple[Trunk, nn.Module
 
 
 def _inputs(trunk: Trunk, last: nn.Module) -> int:
-    return trunk.rnn.input_size if trunk.rnn else linear_layers([*trunk.after, last])[0].in_features
+    return trunk.rnn.input_size if trunk.rnn else ends([*trunk.after, last])[0]
 
 
 def _critic(
     state: StateDict, activation: Activation, inputs: int, actors: Normalizer
 ) -> Branch | None:
     """None if it reads other observations than the actor, as a privileged critic does."""
-    own = _statistics(state.take("obs_normalizer.")) or Normalizer()
+    own = _statistics(state) or Normalizer()
     if "mlp.0.weight" not in state:
         return None
     trunk, last = _network(state, activation)
-    if state or _inputs(trunk, last) != inputs or linear_layers([last])[0].out_features != 1:
+    if state or _inputs(trunk, last) != inputs or ends([last])[1] != 1:
         return None
     mean, its_mean = (np.full(inputs, each.mean_or_0) for each in (actors, own))
     std, its_std = (np.full(inputs, each.std_or_1) for each in (actors, own))
@@ -140,7 +131,7 @@ def _output_kind(settings: Settings) -> str | None:
 
 def _two_halves(file: Checkpoint, last: nn.Module) -> tuple[nn.Linear, nn.Linear]:
     """An Unflatten follows a last layer that gives two numbers for each action."""
-    file.state.pop(f"{file.ending}.{WEIGHTLESS}", None)
+    file.state.account_for(file.ending)
     return halves(last)
 
 
@@ -155,7 +146,7 @@ def _drawing(
         scale, centre = (state.pop(f"distribution.range_{name}") for name in ("scale", "offset"))
         head = file.recorded_head(ActionHead("tanh", centre - scale, centre + scale))
         mean, spread = _two_halves(file, last)
-        return [mean], head, Gaussian(trunk.shared_by(spread, *squashed_between(low, high)))
+        return [mean], head, trunk.noise(spread, *networks.squashed_between(low, high))
     for name in set(_SPREADS) & set(state):
         log_std = state.pop(name) if "log" in name else state.pop(name).abs().log()
         return [last], ActionHead(), Gaussian(log_std.clamp(low, high))
@@ -168,7 +159,7 @@ def _drawing(
         return [last, BetaMean()], ActionHead("tanh", *bounds), None
     form = drawn.text("std_type") or settings.text("noise_std_type") or (settings.path and "scalar")
     layers = [spread, *([] if form == "log" else [LogOfDeviation()]), Clamp(low, high)]
-    return [mean], ActionHead(), Gaussian(trunk.shared_by(*layers)) if form else None
+    return [mean], ActionHead(), trunk.noise(*layers) if form else None
 
 
 def _own_head(file: Checkpoint, settings: Settings, head: ActionHead, asked: bool) -> ActionHead:
@@ -181,7 +172,7 @@ def _own_head(file: Checkpoint, settings: Settings, head: ActionHead, asked: boo
     if asked:
         return head
     if head.kind == "identity" and (unusual or settings.path is None):
-        return head_named(file.options.head or "identity")
+        return file.head_or("identity")
     return file.recorded_head(head)
 
 
@@ -196,7 +187,7 @@ def _clipped(head: ActionHead, settings: Settings) -> ActionHead:
 
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
-    file.state.drop(rf"distribution\.{WEIGHTLESS}")
+    file.state.account_for("distribution")
     is_student = file.state.has(r"student\.") or file.entry == "student_state_dict"
     role = "student" if is_student else "actor"
     critic = file.take_entry("critic_state_dict") if file.state.has(r"mlp\.") else StateDict()
@@ -229,7 +220,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     # Where a later switch is set, the old one no longer counts.
     switch = next((s for s in reversed(switches) if settings.get(s) not in (None, {})), None)
     evidence = f"{run.path} turns normalisation on" if switch and settings.flag(switch) else None
-    statistics = file.normalizer(_statistics(file.state.take("obs_normalizer.")), evidence)
+    statistics = file.normalizer(_statistics(file.state), evidence)
 
     asked = not file.state.has(r"(log_)?std$|distribution\.") and _output_kind(settings) is None
     output, head, noise = _drawing(file, settings, trunk, last)

@@ -11,9 +11,9 @@ from torch import nn
 
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.frameworks.checkpoint import NATURE_CNN, Checkpoint, Distribution
-from hookedmesa.formats.layers import WEIGHTLESS, StateDict, halves
+from hookedmesa.formats.layers import StateDict, halves
 from hookedmesa.formats.networks import ByKey, Clamp, ScaleShift, Trunk
-from hookedmesa.formats.normalizers import Normalizer, encoder_of, running_statistics
+from hookedmesa.formats.normalizers import Normalizer, running_statistics
 from hookedmesa.formats.options import head_named
 from hookedmesa.formats.side_files import Settings, find_settings
 from hookedmesa.policy.distributions import Gaussian
@@ -98,10 +98,10 @@ def _encoder(file: Checkpoint, keys: list[str], config: Settings) -> Encoder:
     evidence = f"{config.path} has normalize_input" if config.flag("normalize_input") else None
     chosen = file.normalizer(next(filter(None, found.values()), None), evidence)
     if len(keys) == 1:
-        return encoder_of(chosen, images.get(keys[0]))
+        return chosen.encoder(images.get(keys[0]))
     if chosen.mean is not None and not any(found.values()):
         raise InputError(f"it takes a Dict, and {option('normalizer')} is for one array.")
-    return DictEncoder({k: encoder_of(found[k] or Normalizer(), images.get(k)) for k in keys})
+    return DictEncoder({k: (found[k] or Normalizer()).encoder(images.get(k)) for k in keys})
 
 
 def _has_no_softmax(optimizer: Any, layer: nn.Linear) -> bool:
@@ -134,7 +134,7 @@ def _acting(
         return [layer], head, "default"
     if log_std is None:
         mean, spread = halves(layer)
-        return [mean], head, Gaussian(trunk.shared_by(spread, Clamp(*_LOG_STD_RANGE)))
+        return [mean], head, trunk.noise(spread, Clamp(*_LOG_STD_RANGE))
     scale = config.number("continuous_tanh_scale", 0)
     squash = [ScaleShift(1 / scale), nn.Tanh(), ScaleShift(scale)] if scale > 0 else []
     return [layer, *squash], head, Gaussian(log_std.clamp(*_LOG_STD_RANGE))
@@ -145,7 +145,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     levels = 3 if file.path.absolute().parent.name == "milestones" else 2
     config = find_settings(file.path, ["config.json", "cfg.json"], levels)
     file.uses(config)
-    file.state.drop(rf"({_OPTIONAL})\.{WEIGHTLESS}")
+    file.state.account_for(*file.state.without_weights(_OPTIONAL))
     file.choose_activation(config.text("nonlinearity"), "Sample Factory's default is elu")
     keys, separate = _keys(file), file.state.has(r"actor_(encoder|core|decoder)\.")
     if config.path is None and ("obs" in keys or file.state.has(r".*\.learned_stddev")):

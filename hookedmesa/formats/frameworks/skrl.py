@@ -8,15 +8,9 @@ from hookedmesa.errors import reading
 from hookedmesa.formats.archives import load_tensors
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint, Distribution
 from hookedmesa.formats.frameworks.state_dicts import chain_of
-from hookedmesa.formats.layers import (
-    WEIGHTLESS,
-    StateDict,
-    UnknownLayoutError,
-    is_network,
-    linear_layers,
-)
-from hookedmesa.formats.networks import ScaleShift, Trunk, denormalising
-from hookedmesa.formats.normalizers import OWN_STATISTICS, Normalizer, as_numbers
+from hookedmesa.formats.layers import StateDict, UnknownLayoutError, ends, is_network
+from hookedmesa.formats.networks import ScaleShift, Trunk
+from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import activation_class, head_named
 from hookedmesa.formats.side_files import Settings, find_settings
 from hookedmesa.policy.branch import Branch
@@ -56,9 +50,8 @@ def _scaler(file: Checkpoint, name: str, agent: Settings) -> Normalizer | None:
     # The Runner takes an old config's state_preprocessor for the observations'.
     older = agent["state_preprocessor_kwargs"] if name in _SCALERS else Settings()
     arguments = agent[f"{name}_kwargs"] or older
-    std = as_numbers(state["running_variance"]) ** 0.5 + arguments.number("epsilon", 1e-8)
-    mean = as_numbers(state["running_mean"])
-    return Normalizer(OWN_STATISTICS, mean, std, arguments.number("clip_threshold", 5))
+    std = state["running_variance"].double().sqrt() + arguments.number("epsilon", 1e-8)
+    return Normalizer.own(state["running_mean"], std, arguments.number("clip_threshold", 5))
 
 
 def _containers(model: Settings) -> list[Settings]:
@@ -124,16 +117,13 @@ def _separate_critic(file: Checkpoint, model: Settings, inputs: int) -> Branch |
     """None where it cannot be rebuilt with certainty, which leaves the actor as good as ever."""
     if not is_network(file.saved.get("value")) or model.text("output") not in (None, "ONE"):
         return None
-    state = StateDict(
-        {key.replace("value", "out"): v for key, v in file.take_entry("value").items()}
-    )
+    state = StateDict({k.replace("value", "out"): v for k, v in file.take_entry("value").items()})
     try:
         named = _recorded_activation(model)
         layers, *_ = chain_of(file, state, activation_class(named) if named else file.activation)
     except UnknownLayoutError:
         return None
-    widths = linear_layers(layers)[0].in_features, linear_layers(layers)[-1].out_features
-    return Trunk().critic(*layers) if widths == (inputs, 1) and not state else None
+    return Trunk().critic(*layers) if ends(layers) == (inputs, 1) and not state else None
 
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
@@ -145,12 +135,12 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     model, agent = config["models"][role], config["agent"]
     activation = file.choose_activation(_recorded_activation(model))
     after, head, noise = _acting(file, model, role)
-    if activation is nn.Identity and model and file.state.has(rf"\w+_container\.\d+\.{WEIGHTLESS}"):
+    if activation is nn.Identity and model and file.state.without_weights(r"\w+_container\.\d+"):
         raise UnknownLayoutError(f"it has activations that {model.path} does not name.")
     layers, critic, file.ending = chain_of(file, file.state, activation)
-    trunk, inputs = Trunk(layers[:-1]), linear_layers(layers)[0].in_features
+    trunk, inputs = Trunk(layers[:-1]), ends(layers)[0]
     if "output_activation" in model.values:
-        file.state.pop(f"{file.ending}.{WEIGHTLESS}", None)
+        file.state.account_for(file.ending)
     if len(containers := _containers(model)) == 1:
         containers[0].check_widths("layers", trunk.layers)
     own, states = (_scaler(file, name, agent) for name in _SCALERS)
@@ -162,7 +152,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     statistics = file.normalizer(own, evidence)
     if critic is None and states is None:
         critic = _separate_critic(file, config["models"]["value"], inputs)
-    values = _scaler(file, "value_preprocessor", agent)
+    values = _scaler(file, "value_preprocessor", agent) or Normalizer()
     if critic is not None:
-        critic = Branch(nn.Sequential(*critic.net.children(), *denormalising(values)), critic.reads)
+        critic = Branch(nn.Sequential(*critic.net.children(), *values.undoing()), critic.reads)
     return file.policy(trunk, [layers[-1], *after], head, statistics, critic, noise)

@@ -11,12 +11,12 @@ from hookedmesa import user_code
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.frameworks.checkpoint import PLAIN, Checkpoint
 from hookedmesa.formats.layers import (
-    WEIGHTLESS,
     Activation,
     State,
     StateDict,
     UnknownLayoutError,
     awaits_activation,
+    ends,
     is_bystander,
     is_network,
     linear_layers,
@@ -24,7 +24,7 @@ from hookedmesa.formats.layers import (
     weightless,
 )
 from hookedmesa.formats.networks import Trunk
-from hookedmesa.formats.normalizers import encoder_of, input_widths, named_values
+from hookedmesa.formats.normalizers import input_widths, named_values
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Categorical, Gaussian
 from hookedmesa.policy.heads import ActionHead
@@ -62,11 +62,11 @@ class _Link:
 
     @property
     def inputs(self) -> int:
-        return linear_layers(self.modules)[0].in_features
+        return ends(self.modules)[0]
 
     @property
     def outputs(self) -> int:
-        return linear_layers(self.modules)[-1].out_features
+        return ends(self.modules)[1]
 
     def follows(self, other: "_Link") -> bool:
         """Whether its number says so, as fc2 follows fc1."""
@@ -79,7 +79,7 @@ class _Link:
 def _parts(file: Checkpoint, state: StateDict, activation: Activation) -> list[_Link]:
     """It takes every tensor out of `state`."""
     keys: dict[str, list[str]] = {}
-    for key in [key for key in state if not key.endswith(WEIGHTLESS)]:
+    for key in state.tensors():
         found = re.fullmatch(r"(?:(.*?)\.)??((?:\d+\.)?[^.]+)", key)
         if found is None or _BRANCHING.search(key):
             raise UnknownLayoutError(f"it does not say where {key} goes.")
@@ -87,7 +87,7 @@ def _parts(file: Checkpoint, state: StateDict, activation: Activation) -> list[_
     if len(keys) > MAX_PARTS:
         raise UnknownLayoutError(f"it has more than the limit of {MAX_PARTS} named layers.")
     # Code that keeps activations as numbered modules is not taken to have others in `forward`.
-    has_positions = any(re.search(rf"(^|\.)\d+\.{WEIGHTLESS}$", key) for key in state)
+    has_positions = bool(state.without_weights(r"(.*\.)?\d+"))
     parts = []
     for name, own in keys.items():
         prefix = name and f"{name}."
@@ -100,10 +100,9 @@ def _parts(file: Checkpoint, state: StateDict, activation: Activation) -> list[_
         modules = inside.layers(prefix, activation)
         if not linear_layers(modules):
             raise UnknownLayoutError(f"it does not say where {name or 'its layer'} goes.")
-        for index in range(len(modules)):
-            state.pop(f"{prefix}{index}.{WEIGHTLESS}", None)
+        state.account_for(*(f"{prefix}{index}" for index in range(len(modules))))
         after = f"{prefix}{len(modules)}"
-        continued = f"{after}.{WEIGHTLESS}" in state
+        continued = after in state.without_weights()
         # Numbers without gaps are those of a ModuleList, whose activations are in `forward`.
         is_list = bool(name) and len(linear_layers(modules)) == len(modules) and not continued
         is_list = is_list and not name.endswith("_container")
@@ -185,7 +184,7 @@ def chain_of(
     for part in parts:
         followed = part in order[:-1] or (part in critics and part.outputs > 1)
         if (followed and awaits_activation(part.modules)) or part not in (*order, *critics):
-            state.pop(f"{part.after}.{WEIGHTLESS}", None)
+            state.account_for(part.after)
     return _joined(order, activation), _critic(critics, order, activation), order[-1].after
 
 
@@ -257,7 +256,7 @@ def _fill(net: nn.Module, file: Checkpoint) -> None:
     if not own:
         raise InputError(f"{name} has no weights to load.")
     _choose_entry(file, list(own))
-    file.state.drop(rf".*\.{WEIGHTLESS}$")
+    file.state.account_for(*file.state.without_weights())
     prefixes = _prefixes(file.state, list(own))
     if len(prefixes) > 1:
         raise InputError(f"{name} fits both {prefixes[0]}* and {prefixes[1]}*. Give their parent.")
@@ -295,5 +294,5 @@ def into_own_class(file: Checkpoint) -> HookedMesaPolicy:
     head, statistics = file.any_head(), file.normalizer()
     file.check_complete()
     info = PolicyInfo(format=PLAIN, notes=tuple(file.notes))
-    encoder = encoder_of(statistics, file.options.observation_shape())
+    encoder = statistics.encoder(file.options.observation_shape())
     return HookedMesaPolicy(made, head=head, encoder=encoder, info=info)

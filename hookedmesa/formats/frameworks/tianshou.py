@@ -1,7 +1,6 @@
 """The state dicts of Tianshou's policies and algorithms."""
 
 import re
-from dataclasses import replace
 
 import torch
 from jaxtyping import Float
@@ -10,14 +9,16 @@ from torch import Tensor, nn
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.inert_pickle import Record
-from hookedmesa.formats.layers import State, StateDict, UnknownLayoutError, linear_layers, under
-from hookedmesa.formats.networks import Clamp, ExpectedValue, Layers, ScaleShift, Trunk
-from hookedmesa.formats.normalizers import (
-    OWN_STATISTICS,
-    Normalizer,
-    of_running_mean_std,
-    read_normalizer,
+from hookedmesa.formats.layers import (
+    State,
+    StateDict,
+    UnknownLayoutError,
+    ends,
+    linear_layers,
+    under,
 )
+from hookedmesa.formats.networks import Clamp, ExpectedValue, Layers, ScaleShift, Trunk
+from hookedmesa.formats.normalizers import Normalizer, of_running_mean_std, read_normalizer
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.heads import ActionHead
@@ -31,7 +32,7 @@ class Dueling(nn.Module):
     def __init__(self, advantage: Layers, value: Layers) -> None:
         super().__init__()
         self.advantage, self.value = nn.Sequential(*advantage), nn.Sequential(*value)
-        self.atoms = linear_layers(value)[-1].out_features
+        self.atoms = ends(value)[1]
 
     def forward(self, x: Float[Tensor, "row feature"]) -> Float[Tensor, "row output"]:
         each: Tensor = self.advantage(x).unflatten(1, (-1, self.atoms))
@@ -48,7 +49,8 @@ def _statistics(file: Checkpoint) -> Normalizer | None:
     """The MuJoCo examples save their environment's RunningMeanStd, in the file or beside it."""
     saved, beside = file.saved.get("obs_rms"), file.path.with_name("env_obs_rms.pkl")
     if isinstance(saved, Record) and saved.origin.startswith("tianshou."):
-        return replace(of_running_mean_std(saved), note=OWN_STATISTICS)
+        found = of_running_mean_std(saved)
+        return Normalizer.own(found.mean_or_0, found.std_or_1, found.clip)
     if saved is None and file.options.normalizer is None and beside.is_file():
         return read_normalizer(beside)
     return None
@@ -93,7 +95,7 @@ def _continuous(
     if "sigma_param" in state:
         noise = Gaussian(state.pop("sigma_param"))
     elif spread := _last_layers(state, "sigma"):
-        noise = Gaussian(trunk.shared_by(*spread, Clamp(-20, 2)))
+        noise = trunk.noise(*spread, Clamp(-20, 2))
     bounds = f"{option('action_bounds', 'LOW,HIGH')} unless they are rescaled to the environment's"
     if squashes:
         choices = "tanh for an unbounded actor, or else tanh:M for its max_action M"
@@ -117,10 +119,8 @@ def _critic(file: Checkpoint, state: StateDict, actor: State, trunk: Trunk) -> B
     """A value function. A Q-function reads the action too, and is left out."""
     own, last = under(state, _TRUNK), _last_layers(state, "last")
     layers = file.hidden_layers(_TRUNK, state)
-    if state or not layers or not last or linear_layers(last)[-1].out_features != 1:
-        return None
-    widths = [linear_layers(each)[0].in_features for each in (layers, trunk.layers, last)]
-    if widths[0] != widths[1] or widths[2] != linear_layers(layers)[-1].out_features:
+    inputs, features = ends(layers)
+    if state or inputs != ends(trunk.layers)[0] or ends(last) != (features, 1):
         return None
     tensors = [key for key in own if isinstance(own[key], Tensor)]
     shared = set(own) == set(actor) and all(torch.equal(own[key], actor[key]) for key in tensors)

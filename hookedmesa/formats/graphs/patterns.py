@@ -192,7 +192,7 @@ def _followed_by(layer: nn.Module, step: Affine) -> nn.Module:
     assert isinstance(layer, nn.Linear | nn.LayerNorm)
     bias = step.shift if layer.bias is None else layer.bias * step.scale + step.shift
     if isinstance(layer, nn.LayerNorm):
-        return layer_norm(len(bias), layer.weight * step.scale, bias, layer.eps)
+        return layer_norm({"weight": layer.weight * step.scale, "bias": bias}, layer.eps)
     return linear(layer.weight * step.scale[:, None], bias)
 
 

@@ -105,7 +105,7 @@ def _separate_calls(original: nn.Module, own: nn.Module, copies: Copies) -> None
             _separate_calls(called, own.get_submodule(step["module"]), copies)
 
 
-def port_of(policy: HookedMesaPolicy, site: str) -> Port:
+def _port_of(policy: HookedMesaPolicy, site: str) -> Port:
     if site in policy.wiring.heads:
         raise InputError(f"An edit of {site} lies within torch's attention, and no file holds it.")
     if site in policy.wiring.ports:
@@ -116,12 +116,13 @@ def port_of(policy: HookedMesaPolicy, site: str) -> Port:
     return Port(path, 0, 1, 0, 0, policy.site(site).shape, False)
 
 
-def _edited_layers(policy: HookedMesaPolicy, taps: Mapping[str, Tap]) -> nn.Module:
+def edited_layers(policy: HookedMesaPolicy, taps: Mapping[str, Tap]) -> nn.Module:
+    """A copy of a stored policy's network, with these taps on its layers."""
     net, copies = deepcopy(policy.net), defaultdict[nn.Module, list[nn.Module]](list)
     _separate_calls(policy.net, net, copies)
     wanted = defaultdict[nn.Module, dict[int, tuple[Port, Tap]]](dict)
     for site, tap in taps.items():
-        port = port_of(policy, site)
+        port = _port_of(policy, site)
         wanted[copies[policy.net.get_submodule(port.path)][port.call]][port.leaf] = (port, tap)
     # Inner layers come first, while their paths still hold.
     for path, module in reversed(list(net.named_modules())):
@@ -158,7 +159,7 @@ def with_taps_built_in(policy: HookedMesaPolicy, taps: Mapping[str, Tap]) -> Hoo
     # A stored forward is a list of calls, which can be pointed at other modules.
     stored = policy_from_bytes(policy_to_bytes(policy))
     inner = {site: tap for site, tap in taps.items() if site.startswith("net.")}
-    net, parts = _edited_layers(stored, inner), parts_of(policy.encoder)
+    net, parts = edited_layers(stored, inner), parts_of(policy.encoder)
     if ends:
         net = EditedEnds(policy, net, ends)
         for key in net.keys:

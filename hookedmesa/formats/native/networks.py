@@ -22,6 +22,7 @@ from hookedmesa.formats.graphs.budget import MAX_STEPS, check_limit
 from hookedmesa.formats.graphs.program import Json, Program, decoded, encoded, plain_name
 from hookedmesa.policy import layers
 from hookedmesa.policy.trees import Tree, leaves, mapped
+from hookedmesa.policy.wiring import watching
 
 _RNN_ARGUMENTS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional")
 _RNNS: dict[type[nn.Module], tuple[str, ...]] = {
@@ -164,12 +165,7 @@ def capture(inputs_for: Callable[[int], Mapping[nn.Module, Tree]]) -> Mapping[nn
             # A distribution's checks on its arguments are no part of the action.
             stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
             Distribution.set_default_validate_args(False)
-            for module in nn.ModuleList(calls).modules():
-                stack.enter_context(
-                    module.register_forward_pre_hook(recorder.before, with_kwargs=True)
-                )
-                stack.enter_context(module.register_forward_hook(recorder.after))
-            with recorder:
+            with watching(nn.ModuleList(calls).modules(), recorder), recorder:
                 for network, given in calls.items():
                     network(*mapped(Tensor.clone, given))
     small, large = (recorder.captured for recorder in recorders)

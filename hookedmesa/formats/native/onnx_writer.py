@@ -4,7 +4,6 @@ import io
 import math
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -15,14 +14,14 @@ from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
 from hookedmesa.formats.graphs.onnx_graph import PRODUCER
-from hookedmesa.formats.native.built_in import port_of
+from hookedmesa.formats.native.built_in import edited_layers
 from hookedmesa.formats.native.policy_file import policy_from_bytes, policy_to_bytes
 from hookedmesa.policy.actor import refuse_told
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.trees import Rows, Tree, count, leaves, take, with_leaves
-from hookedmesa.policy.wiring import INPUT, action_output
+from hookedmesa.policy.wiring import action_output
 
 OPSET = 17
 OBS, MASK, ACTION, RISK = "obs", "action_masks", "action", "risk"
@@ -42,22 +41,22 @@ class _RiskOutput(nn.Module):
         super().__init__()
         self.net, self.shapes = deepcopy(risk.net).to(policy.dtype), risk.shapes
         self.site = None if risk.site is None else policy.site(risk.site)
-        self.port = None if risk.site is None else port_of(policy, risk.site)
-        self.dtype = policy.dtype
+        self.dtype, self.seen = policy.dtype, torch.empty(0)
 
-    def forward(self, obs: dict[str, Tensor], calls: list[Any]) -> Float[Tensor, " row"]:
-        """`calls` are the arguments and the output of each call of the site's layer."""
-        if self.site is None or self.port is None:
+    def forward(self, obs: dict[str, Tensor]) -> Float[Tensor, " row"]:
+        if (site := self.site) is None:
             parts = (obs[key].reshape(-1, math.prod(shape)) for key, shape in self.shapes.items())
             features = torch.cat([part.to(self.dtype) for part in parts], dim=1)
         else:
-            given, output = calls[self.port.call]
-            value = given[0] if self.port.leaf == INPUT else output[self.port.leaf]
-            rows = value.movedim(self.port.batch_axis, 0).reshape(-1, *self.site.shape)
-            places = (-1, self.site.size // self.site.units, self.site.units)
-            features = rows.movedim(self.site.unit_axis, -1).reshape(places).mean(dim=1)
+            places = (-1, site.size // site.units, site.units)
+            features = self.seen.movedim(site.unit_axis, -1).reshape(places).mean(dim=1)
         risk: Tensor = self.net(features).sigmoid().reshape(-1)
         return risk.masked_fill(risk.isnan(), 1.0)
+
+    def note(self, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
+        """The tap at its site. The network may go on to change the value in place."""
+        self.seen = value.clone()
+        return value
 
 
 class _Exported(nn.Module):
@@ -68,6 +67,8 @@ class _Exported(nn.Module):
         # A stored forward asks its input for the number of rows, so a trace leaves that open.
         stored = policy_from_bytes(policy_to_bytes(policy))
         self.net, self.risk = stored.net, risk and _RiskOutput(risk, stored)
+        if self.risk and self.risk.site:
+            self.net = edited_layers(stored, {self.risk.site.name: self.risk.note})
         self.encoder, self.head, memory = policy.encoder, policy.head, policy.memory
         self.start: Tree = None if memory is None else memory.unpack(memory.start(1))
         self.batch_axes = [] if memory is None else [part.batch_axis for part in memory.parts]
@@ -86,21 +87,12 @@ class _Exported(nn.Module):
             rows = part.as_rows(obs) if is_image else obs.reshape(-1, *part.shape)
             inputs[key] = part(part.raw(rows, dtype), dtype)
         obs, state = inputs.get("", inputs), list(given[len(parts) :][: len(self.batch_axes)])
-        calls: list[Any] = []
-
-        def note(_: nn.Module, args: Tree, output: Tree) -> None:
-            calls.append([[each.clone() for each in leaves(side)] for side in (args, output)])
-
-        with ExitStack() as stack:
-            if self.risk and self.risk.port:
-                watched = self.net.get_submodule(self.risk.port.path)
-                stack.enter_context(watched.register_forward_hook(note))
-            if state:
-                result, following = self.net(obs, with_leaves(self.start, self._shifted(state, 1)))
-                state = self._shifted(leaves(following), -1)
-            else:
-                result = self.net(obs)
-        risk = [self.risk(dict(zip(parts, given, strict=False)), calls)] if self.risk else []
+        if state:
+            result, following = self.net(obs, with_leaves(self.start, self._shifted(state, 1)))
+            state = self._shifted(leaves(following), -1)
+        else:
+            result = self.net(obs)
+        risk = [self.risk(dict(zip(parts, given, strict=False)))] if self.risk else []
         output = action_output(result, count(obs))
         if self.head.masked:
             output = self.head.allowed(output, given[-1] > 0)

@@ -24,9 +24,9 @@ from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import EnvironmentRecord, PolicyInfo
 from hookedmesa.policy.layers import has_torch_hooks
-from hookedmesa.policy.memory import InitialState, Memory
 from hookedmesa.policy.sites import NORMALIZED
 from hookedmesa.policy.trees import Rows, Tree, leaves
+from hookedmesa.policy.wiring import InitialState, Memory
 from hookedmesa.policy.wrapping import working_dtype
 
 FORMAT_VERSION = 2

@@ -5,23 +5,14 @@ from functools import reduce
 from typing import Any
 
 from gymnasium import Space, spaces
-from gymnasium.wrappers import NormalizeObservation
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.layers import State, filled
 from hookedmesa.formats.networks import ByKey
-from hookedmesa.formats.normalizers import Statistics
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.formats.sb3.networks import Model, Modules, assemble, networks_of
-from hookedmesa.formats.sb3.vec_normalize import (
-    LastStep,
-    Pairing,
-    as_given,
-    missing_normalizer,
-    paired,
-    without_statistics,
-)
+from hookedmesa.formats.sb3.vec_normalize import of_live_model
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.layers import ACTIVATIONS, has_torch_hooks, is_chain
 from hookedmesa.policy.trees import Tree
@@ -36,6 +27,12 @@ _SIDES = {"mlp_extractor.policy_net": "forward_actor", "mlp_extractor.value_net"
 
 def is_live_model(source: object) -> bool:
     return any(base.__name__ == "BaseAlgorithm" for base in type(source).__mro__)
+
+
+def is_torch_model(source: object) -> bool:
+    """An SBX model is one of Stable-Baselines3's too, but its networks are JAX's."""
+    packages = {base.__module__.partition(".")[0] for base in type(source).__mro__}
+    return is_live_model(source) and "sbx" not in packages
 
 
 def _is_frameworks(kind: type) -> bool:
@@ -175,29 +172,6 @@ def _check_activation(policy: Any, options: LoadOptions) -> None:
             )
 
 
-def _pairing(model: Any, options: LoadOptions) -> Pairing:
-    last, wrapper, env = LastStep(vars(model)), model.get_vec_normalize_env(), model.get_env()
-    frames = getattr(getattr(env, "stacked_obs", None), "n_stack", 1)
-    if options.normalizer is not None:
-        return as_given(last, options.normalizer, frames)
-    if env is not None and any(env.env_is_wrapped(NormalizeObservation)):
-        raise missing_normalizer("The model's environment has NormalizeObservation")
-    if wrapper is None:
-        return without_statistics(last, known_raw=env is not None and bool(last.seen))
-    _refuse_overrides([name for name in _overridden(wrapper) if "normalize_obs" in name])
-    statistics = Statistics.of_vec_normalize(wrapper, "the model's VecNormalize")
-    assert statistics.usage is not None
-    # `load(path, env)` forgets the last observation, so only the counts can be compared.
-    seen = statistics.usage.observations
-    if statistics.by_key and not last.seen and seen < last.steps / 2:
-        raise InputError(
-            f"The model trained for {last.steps:,.0f} steps, and its VecNormalize has seen "
-            f"{seen:,.0f} observations, so it seems to be a new one. Pass the statistics of "
-            f"its training as {option('normalizer', 'FILE')}."
-        )
-    return paired(last, statistics, frames)
-
-
 def live_actor(model: Any) -> nn.Module:
     """The model's own layers, of which `from_live_model` gives copies in the same order."""
     return networks_of(LiveModel(model.policy, vars(model)), []).actor
@@ -217,6 +191,8 @@ def from_live_model(model: Any, options: LoadOptions) -> HookedMesaPolicy:
     options.refuse("head", "module")
     _refuse_overrides([name for name in _overridden(model) if name.endswith(".predict")])
     _check_activation(model.policy, options)
-    parts, pairing = LiveModel(model.policy, vars(model)), _pairing(model, options)
+    parts, wrapper = LiveModel(model.policy, vars(model)), model.get_vec_normalize_env()
+    if options.normalizer is None and wrapper is not None:
+        _refuse_overrides([name for name in _overridden(wrapper) if "normalize_obs" in name])
     current = True if options.normalizer is None else None
-    return assemble(parts, pairing, type(model).__name__, current)
+    return assemble(parts, of_live_model(model, options.normalizer), type(model).__name__, current)

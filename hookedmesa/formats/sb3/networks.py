@@ -23,16 +23,16 @@ from hookedmesa.envs.spaces import (
 from hookedmesa.errors import InputError
 from hookedmesa.formats.layers import State, under
 from hookedmesa.formats.networks import ByKey, ExpectedValue, QFunction, Recurrent, zero_state
-from hookedmesa.formats.normalizers import Normalizer, keyed_arrays
-from hookedmesa.formats.sb3.vec_normalize import Pairing, is_image, may_be_stacked
+from hookedmesa.formats.normalizers import Normalizer, Statistics, keyed_arrays
+from hookedmesa.formats.sb3.vec_normalize import is_image, may_be_stacked
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution, Categorical, EpsilonGreedy, Gaussian
 from hookedmesa.policy.encoder import DictEncoder, Encoder, ObservationEncoder
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
-from hookedmesa.policy.memory import InitialState
 from hookedmesa.policy.sites import ACTION, NORMALIZED
+from hookedmesa.policy.wiring import InitialState
 
 Modules = list[nn.Module]
 _TQC_ATTRIBUTE = "top_quantiles_to_drop_per_net"
@@ -230,12 +230,10 @@ def _array_encoder(
     return ObservationEncoder(shape, mean, std, clip, counts, None, transposed, frames)
 
 
-def _encoding(model: Model, pairing: Pairing) -> tuple[Encoder, Modules]:
+def _encoding(model: Model, pairing: Statistics) -> tuple[Encoder, Modules]:
     """The encoder; and for a stack of normalised frames, a first layer that makes it `net.0`."""
-    space, scales = (
-        model.attributes["observation_space"],
-        model.settings.get("normalize_images", True),
-    )
+    space = model.attributes["observation_space"]
+    scales = model.settings.get("normalize_images", True)
     parts = {
         key: _array_encoder(part, pairing.by_key.get(key, Normalizer()), pairing.frames, scales)
         for key, part in array_spaces(space).items()
@@ -272,7 +270,9 @@ def _actions_sent(space: Space[Any]) -> Space[Any]:
     return spaces.MultiDiscrete(space.nvec) if isinstance(space, spaces.MultiDiscrete) else space
 
 
-def assemble(model: Model, pairing: Pairing, name: str, current: bool | None) -> HookedMesaPolicy:
+def assemble(
+    model: Model, pairing: Statistics, name: str, current: bool | None
+) -> HookedMesaPolicy:
     """`current` is as for `_telling_bounds`, or None if the observations' bounds tell nothing."""
     encoder, front = _encoding(model, pairing)
     networks, fields, bounds = networks_of(model, front), model.attributes, None
@@ -283,7 +283,7 @@ def assemble(model: Model, pairing: Pairing, name: str, current: bool | None) ->
     info = PolicyInfo(
         name,
         "Stable-Baselines3",
-        notes=pairing.notes,
+        notes=(pairing.note,) if pairing.note else (),
         training={SAW_CONTACT_FORCES: True} if forces else {},
         observation_space=copy.deepcopy(bounds),
         action_space=_actions_sent(fields["action_space"]),

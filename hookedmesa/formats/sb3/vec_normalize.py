@@ -7,12 +7,13 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.wrappers import NormalizeObservation
 from jaxtyping import Float, Shaped
 
 from hookedmesa.envs.spaces import array_spaces
@@ -20,20 +21,11 @@ from hookedmesa.errors import InputError, option
 from hookedmesa.formats.inert_pickle import as_array
 from hookedmesa.formats.normalizers import Normalizer, Statistics, keyed_arrays, read_statistics
 from hookedmesa.formats.options import NO_NORMALIZER
-from hookedmesa.formats.rl_zoo import ZooRun
+from hookedmesa.formats.side_files import ZooRun
 
 _NORMALIZER_WORD = re.compile(r"[_.-]?vec_?norm(alize)?(_stats)?[_.-]?")
 # Of the other models in a folder, only the newest can have written a file that they all share.
 _NEIGHBOURS_READ = 8
-
-
-@dataclass(frozen=True)
-class Pairing:
-    """The statistics to use, which are of one of `frames` stacked frames."""
-
-    by_key: Mapping[str, Normalizer] = field(default_factory=dict)
-    frames: int = 1
-    notes: tuple[str, ...] = ()
 
 
 def is_image(space: Space[Any]) -> bool:
@@ -204,7 +196,7 @@ def _rescaled(
     return all(kept) if kept else None
 
 
-def paired(last: LastStep, statistics: Statistics, recorded_frames: int) -> Pairing:
+def _paired(last: LastStep, statistics: Statistics, recorded_frames: int) -> Statistics:
     """These statistics, unless they cannot be the model's."""
     frames = last.frames(statistics, recorded_frames)
     if not frames:
@@ -214,7 +206,7 @@ def paired(last: LastStep, statistics: Statistics, recorded_frames: int) -> Pair
             f"it takes observations of shape {takes}, and {statistics.origin} normalises {has}. "
             "Those are the statistics of another task."
         )
-    return Pairing(statistics.by_key, frames, (statistics.note,) if statistics.by_key else ())
+    return replace(statistics, frames=frames)
 
 
 def _is_another_runs(last: LastStep, statistics: Statistics) -> bool:
@@ -226,12 +218,12 @@ def _is_another_runs(last: LastStep, statistics: Statistics) -> bool:
     return at_its_step or last.was_normalised() is False
 
 
-def as_given(last: LastStep, path: str | Path, recorded_frames: int) -> Pairing:
+def as_given(last: LastStep, path: str | Path, recorded_frames: int) -> Statistics:
     """What the user passed as `normalizer`."""
     if path == NO_NORMALIZER:
-        return Pairing()
+        return Statistics()
     statistics = read_statistics(Path(path))
-    pairing = paired(last, statistics, recorded_frames)
+    pairing = _paired(last, statistics, recorded_frames)
     if _is_another_runs(last, statistics):
         raise InputError(
             f"it was not trained with {path}, as its last observations show. Name the file that "
@@ -241,23 +233,47 @@ def as_given(last: LastStep, path: str | Path, recorded_frames: int) -> Pairing:
     return pairing
 
 
-def missing_normalizer(evidence: str) -> InputError:
+def _missing_normalizer(evidence: str) -> InputError:
     return InputError(
         f"{evidence}. Pass {option('normalizer', 'FILE')}, or "
         f"{option('normalizer', 'none')} if the policy takes raw observations."
     )
 
 
-def without_statistics(last: LastStep, known_raw: bool) -> Pairing:
+def _without_statistics(last: LastStep, known_raw: bool) -> Statistics:
     """Raw observations. `known_raw` if its config or its environment shows no normaliser."""
     normalised = last.was_normalised()
     if normalised:
-        raise missing_normalizer("it was trained under VecNormalize, and no statistics were found")
+        raise _missing_normalizer("it was trained under VecNormalize, and no statistics were found")
     untrained = "num_timesteps" in last.model and not (last.steps or last.seen)
     if normalised is False or known_raw or untrained:
-        return Pairing()
+        return Statistics()
     flag = option("normalizer", "FILE")
-    return Pairing(notes=(f"It gets raw observations: if it was trained normalised, pass {flag}.",))
+    return Statistics(
+        remark=f"It gets raw observations: if it was trained normalised, pass {flag}."
+    )
+
+
+def of_live_model(model: Any, given: str | Path | None) -> Statistics:
+    last, wrapper, env = LastStep(vars(model)), model.get_vec_normalize_env(), model.get_env()
+    frames = getattr(getattr(env, "stacked_obs", None), "n_stack", 1)
+    if given is not None:
+        return as_given(last, given, frames)
+    if env is not None and any(env.env_is_wrapped(NormalizeObservation)):
+        raise _missing_normalizer("The model's environment has NormalizeObservation")
+    if wrapper is None:
+        return _without_statistics(last, known_raw=env is not None and bool(last.seen))
+    statistics = Statistics.of_vec_normalize(wrapper, "the model's VecNormalize")
+    assert statistics.usage is not None
+    # `load(path, env)` forgets the last observation, so only the counts can be compared.
+    seen = statistics.usage.observations
+    if statistics.by_key and not last.seen and seen < last.steps / 2:
+        raise InputError(
+            f"The model trained for {last.steps:,.0f} steps, and its VecNormalize has seen "
+            f"{seen:,.0f} observations, so it seems to be a new one. Pass the statistics of "
+            f"its training as {option('normalizer', 'FILE')}."
+        )
+    return _paired(last, statistics, frames)
 
 
 def _is_vec_normalize(path: Path) -> bool:
@@ -286,7 +302,7 @@ def _neighbours(model: Path, read: Callable[[Path], LastStep]) -> dict[str, Last
 
 def from_folder(
     last: LastStep, model: Path, zoo: ZooRun | None, read: Callable[[Path], LastStep]
-) -> Pairing:
+) -> Statistics:
     """The model's own statistics, from beside it or one folder down. `read` opens another zip."""
     frames, stem = zoo.environment.frame_stack if zoo else 1, model.stem.lower()
     inside = [path for path in model.parent.glob("*/*.pkl") if not any(path.parent.glob("*.zip"))]
@@ -297,9 +313,9 @@ def from_folder(
     for path in own or names:
         found[path] = read_statistics(path)
         if last.proves(found[path]):
-            return paired(last, found[path], frames)
+            return _paired(last, found[path], frames)
     if last.was_normalised() is False and not (zoo and zoo.normalizes):
-        return Pairing()
+        return Statistics()
 
     others = _neighbours(model, read) if found and not own else {}
     other_runs = {name for name, other in others.items() if other.run != last.run}
@@ -317,17 +333,15 @@ def from_folder(
     candidates = own or list(filter(is_of_its_run, fitting))
     if len(candidates) == 1 and found[candidates[0]].usage is not None:
         statistics = found[candidates[0]]
-        pairing, later = paired(last, statistics, frames), last.steps_until(statistics)
+        pairing, later = _paired(last, statistics, frames), last.steps_until(statistics)
         if not (_is_another_runs(last, statistics) or last.should_prove(statistics) or later < 0):
-            if later and zoo is None:
-                note = f"{statistics.note} It was saved {later:,} steps after the model."
-                return replace(pairing, notes=(note,))
-            return pairing
+            remark = f"It was saved {later:,} steps after the model."
+            return replace(pairing, remark=remark) if later and zoo is None else pairing
     if (own or fitting) and (zoo is None or zoo.normalizes):
         listed = ", ".join(map(str, (own or fitting)[:4]))
-        raise missing_normalizer(f"it is not clear whether it was trained with {listed}")
+        raise _missing_normalizer(f"it is not clear whether it was trained with {listed}")
     if zoo is not None and zoo.normalizes:
-        raise missing_normalizer(
+        raise _missing_normalizer(
             "its config.yml says normalize: true, and no statistics were found"
         )
-    return without_statistics(last, known_raw=zoo is not None)
+    return _without_statistics(last, known_raw=zoo is not None)

@@ -18,26 +18,19 @@ from hookedmesa import user_code
 from hookedmesa.errors import InputError, option, reading
 from hookedmesa.formats.archives import load_tensors, open_zip
 from hookedmesa.formats.inert_pickle import Record, as_array, as_mapping, attributes, read_pickle
-from hookedmesa.formats.jax import sbx
 from hookedmesa.formats.layers import Activation, State, StateDict, parts_in
 from hookedmesa.formats.options import LoadOptions, activation_class
-from hookedmesa.formats.rl_zoo import read_zoo_run
-from hookedmesa.formats.sb3.live import (
-    FRAMEWORK_MODULES,
-    HARMLESS_METHODS,
-    LiveModel,
-    flattened,
-    from_renorm,
-    joined,
-)
+from hookedmesa.formats.sb3 import live, sbx
+from hookedmesa.formats.sb3.live import LiveModel
 from hookedmesa.formats.sb3.networks import Model, Modules, assemble
 from hookedmesa.formats.sb3.vec_normalize import LastStep, as_given, from_folder
+from hookedmesa.formats.side_files import read_zoo_run
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.layers import ACTIVATIONS
 
 MAX_CATEGORIES = 2**20
 # The policies of `imitation` only set layer sizes.
-_KNOWN_POLICIES = (*FRAMEWORK_MODULES, "imitation.policies.base.")
+_KNOWN_POLICIES = (*live.FRAMEWORK_MODULES, "imitation.policies.base.")
 _SPACES = ("observation_space", "action_space")
 # The attributes that are read, and may be pickled.
 _PICKLED = (
@@ -112,6 +105,8 @@ def _ask_for_code(problem: str, by_activation: str = "") -> InputError:
 
 def _torch_activation(saved: Any) -> partial[nn.Module] | None:
     """One of torch's activations, alone or in a `partial` with plain arguments."""
+    if isinstance(saved, partial):  # From `sbx`. No file can give one.
+        return saved
     args, kwargs = (), dict[str, Any]()
     if isinstance(saved, Record) and saved.origin == "functools.partial":
         saved, args, kwargs = saved.state[0], saved.state[1], saved.state[2] or {}
@@ -190,9 +185,9 @@ def _standard_extractor(state: StateDict, prefix: str, space: Space[Any]) -> Mod
     """Stable-Baselines3's own extractors, which their weights and the space tell apart."""
     if isinstance(space, spaces.Dict):
         parts, inner = space.spaces.items(), f"{prefix}extractors"
-        return joined({k: _standard_extractor(state, f"{inner}.{k}.", v) for k, v in parts})
+        return live.joined({k: _standard_extractor(state, f"{inner}.{k}.", v) for k, v in parts})
     own = state.take(prefix)
-    layers = _cnn(own, (4, 2, 1), nn.ReLU) if "cnn.4.weight" in own else flattened(space)
+    layers = _cnn(own, (4, 2, 1), nn.ReLU) if "cnn.4.weight" in own else live.flattened(space)
     state |= {prefix + key: tensor for key, tensor in own.items()}
     return layers
 
@@ -232,7 +227,7 @@ def _check_custom_policy(written: State, rebuilt: bool, options: LoadOptions) ->
     methods = [
         name
         for name, text in written.items()
-        if name not in HARMLESS_METHODS
+        if name not in live.HARMLESS_METHODS
         and str(text).startswith(("<function", "<staticmethod", "<classmethod", "<property"))
         and not name.startswith(("__annotate", ":"))
     ]
@@ -279,7 +274,7 @@ class _SavedModel(Model):
 
     def _layer(self, state: StateDict) -> nn.Module:
         if "ra_mean" in state:
-            return from_renorm(state, float(self.settings.get("batch_norm_eps", 0.001)))
+            return live.from_renorm(state, float(self.settings.get("batch_norm_eps", 0.001)))
         if "weight" in state and state.keys() <= {"weight", "bias"} and state["weight"].ndim == 2:
             return state.linear("")
         lstm = state.recurrent("") if "weight_hh_l0" in state else None

@@ -1,30 +1,112 @@
-"""Flax's MLPs, and those of Brax's PPO, on which MuJoCo Playground trains."""
+"""Flax's MLPs, and those of Brax's PPO and MuJoCo Playground, rebuilt in torch without JAX."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import importlib
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
+import msgpack
 import numpy as np
+import torch
 from torch import nn
 
-from hookedmesa.errors import InputError, option
+from hookedmesa.errors import MAX_FILE_BYTES, InputError, NotFiniteError, option, reading
+from hookedmesa.formats.archives import is_pickle
+from hookedmesa.formats.checkpoints import BRAX_CONFIG
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
-from hookedmesa.formats.jax.trees import Tree, as_tensor, from_orbax, parameters, take_dense
-from hookedmesa.formats.layers import halves, is_bystander
+from hookedmesa.formats.inert_pickle import Record, as_array, read_pickle
+from hookedmesa.formats.layers import halves, is_bystander, linear
 from hookedmesa.formats.networks import LogOfDeviation, ScaleShift, Trunk
-from hookedmesa.formats.normalizers import OWN_STATISTICS, Normalizer
+from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import LoadOptions
 from hookedmesa.formats.side_files import read_json
 from hookedmesa.policy.distributions import Gaussian
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
+Tree = Mapping[str, Any]
+_ARRAYS = ("_reconstruct", "_frombuffer", "_reconstruct_array")
+# Flax's codes for an array and for a scalar.
+_ARRAY_CODES = (1, 3)
+_MOST_ENTRIES = 100_000
 OWN = "own"
 _LEAST_DEVIATION = 0.001
 _EXPORT = "Pass a function that acts, as MODULE:CALLABLE, or export the network to ONNX."
+
+
+def _unpacked_array(code: int, data: bytes) -> Any:
+    if code not in _ARRAY_CODES:
+        return None
+    shape, kind, values = msgpack.unpackb(data)
+    if kind == "bfloat16":
+        return (np.frombuffer(values, "<u2").astype("<u4") << 16).view("<f4").reshape(shape)
+    if np.dtype(kind).kind not in "biuf":
+        raise InputError(f"it holds an array of {kind}, not of numbers.")
+    return np.frombuffer(values, kind).reshape(shape)
+
+
+def plain(value: Any, counted: Iterator[int] | None = None) -> Any:
+    """A pickle's records and sequences as dicts, and its arrays as NumPy's."""
+    if next(counted := counted or count()) > _MOST_ENTRIES:
+        raise InputError(f"it has more than the limit of {_MOST_ENTRIES:,} entries.")
+    if isinstance(value, Record) and value.class_name in _ARRAYS:
+        return as_array(value)
+    if isinstance(value, Record):
+        is_wrapper = value.class_name == "FrozenDict" and value.args
+        value = value.args[0] if is_wrapper else value.state or value.entries
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        return value
+    return {str(key): plain(part, counted) for key, part in value.items()}
+
+
+def _from_orbax(folder: Path) -> Any:
+    """Only Orbax can read its own store, which holds arrays and JSON, and no code."""
+    try:
+        orbax, jax = map(importlib.import_module, ("orbax.checkpoint", "jax"))
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'reading it needs {error.name}. Install it with: pip install "hookedmesa[playground]"'
+        ) from error
+    # So that they count toward the policy's SHA-256.
+    for file in (each for each in folder.rglob("*") if each.is_file() and each.stat().st_size):
+        with reading(file, "a part of a checkpoint"):
+            pass
+    reader = orbax.PyTreeCheckpointer()
+    listed = reader.metadata(folder.absolute()).item_metadata
+    if 4 * sum(math.prod(each.shape or ()) for each in jax.tree.leaves(listed)) > MAX_FILE_BYTES:
+        raise InputError(f"its weights are larger than the limit of {MAX_FILE_BYTES >> 20} MiB.")
+    as_numpy = jax.tree.map(lambda _: orbax.RestoreArgs(restore_type=np.ndarray), listed)
+    return plain(reader.restore(folder.absolute(), orbax.args.PyTreeRestore(restore_args=as_numpy)))
+
+
+def parameters(tree: Tree) -> dict[str, Any]:
+    """Without the `params` around them, which a `TrainState` has twice."""
+    while isinstance(tree.get("params"), Mapping):
+        tree = tree["params"]
+    return dict(tree)
+
+
+def as_tensor(values: Any) -> torch.Tensor:
+    if np.isnan(own := np.array(values, np.float32)).any():
+        raise NotFiniteError("Its weights hold NaN values.")
+    return torch.from_numpy(own)
+
+
+def take_dense(tree: dict[str, Any], prefix: str) -> list[nn.Linear]:
+    """Its layers `PREFIX_0`, `PREFIX_1` and so on, which are taken out of it."""
+    found: list[nn.Linear] = []
+    while "kernel" in tree.get(name := f"{prefix}_{len(found)}", ()):
+        own = tree.pop(name)
+        bias = as_tensor(own["bias"]) if "bias" in own else None
+        found.append(linear(as_tensor(own["kernel"]).T, bias))
+    return found
 
 
 def _opened(
@@ -125,7 +207,7 @@ def _own_statistics(saved: Tree, key: str | None, width: int) -> Normalizer:
         fitting = [name for name in mean if np.shape(mean[name]) == (width,)]
         key = key or (fitting[0] if len(fitting) == 1 else "state")
         mean, std = mean[key], std[key]
-    return Normalizer(OWN_STATISTICS, np.asarray(mean, float), np.asarray(std, float))
+    return Normalizer.own(mean, std)
 
 
 def _brax_normalizer(file: Checkpoint, own: Normalizer, is_used: bool | None) -> Normalizer:
@@ -154,7 +236,7 @@ def _from_brax(
         trunk, (mean, spread) = Trunk(_hidden(file, hidden)), halves(both)
         output: list[nn.Module] = [mean]
         soft = nn.Softplus(), ScaleShift(1.0, _LEAST_DEVIATION), LogOfDeviation()
-        noise: Gaussian | None = Gaussian(trunk.shared_by(spread, *soft))
+        noise: Gaussian | None = trunk.noise(spread, *soft)
     else:
         inner = dict(own.pop("MLP_0"))
         hidden, (mean, *varying) = take_dense(inner, "hidden"), take_dense(own, "Dense")
@@ -178,9 +260,7 @@ def _from_brax(
     return file.policy(trunk, output, head, normalizer, value, noise)
 
 
-def from_tree(
-    tree: Any, path: Path, options: LoadOptions, config: Tree | None = None
-) -> HookedMesaPolicy:
+def _from_tree(tree: Any, path: Path, options: LoadOptions, config: Tree) -> HookedMesaPolicy:
     """Brax saves its normaliser first, then the actor's parameters, and perhaps the critic's."""
     if not isinstance(tree, Mapping):
         raise InputError(f"it holds a {type(tree).__name__}, not a tree of parameters.")
@@ -196,9 +276,18 @@ def from_tree(
     actor, critic = rest.get("policy", rest.get("1")), rest.get("value", rest.get("2")) or {}
     if actor is None:
         raise InputError("it has Brax's normaliser, and no entry named policy_params beside it.")
-    return _from_brax(statistics, actor, critic, path, options, config or {})
+    return _from_brax(statistics, actor, critic, path, options, config)
 
 
-def from_brax_folder(path: Path, options: LoadOptions) -> HookedMesaPolicy:
-    """`path` is the config in a checkpoint's folder."""
-    return from_tree(from_orbax(path.parent), path, options, read_json(path))
+def read(content: bytes, path: Path, options: LoadOptions) -> HookedMesaPolicy | None:
+    """None unless it is a pickle or a msgpack of Flax's layers, or the config of Brax's."""
+    if path.name == BRAX_CONFIG:
+        return _from_tree(_from_orbax(path.parent), path, options, read_json(path))
+    # A layer's weight has this name, which is written after its length.
+    if is_pickle(content) and re.search(rb"\x06(\0\0\0)?kernel", content):
+        saved = read_pickle(content)
+    elif (0x80 < content[0] < 0x90 or content[0] == 0xDE) and b"\xa6kernel" in content:
+        saved = msgpack.unpackb(content, ext_hook=_unpacked_array, strict_map_key=False)
+    else:
+        return None
+    return _from_tree(plain(saved), path, options, {})

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from hookedmesa.errors import InputError
+from hookedmesa.formats.frameworks.flax import as_tensor, parameters, plain, take_dense
 from hookedmesa.formats.inert_pickle import Record, attributes, read_pickle, stand_in
-from hookedmesa.formats.jax.trees import as_tensor, parameters, plain, take_dense
 from hookedmesa.formats.layers import State
 from hookedmesa.formats.options import activation_class
 
@@ -21,7 +22,7 @@ _LIVE = "Load it with SBX and pass the model itself, which then acts without hoo
 
 
 def _activation(saved: Any) -> Any:
-    """One of JAX's own as a record of torch's. Any other is left, for the user to name."""
+    """One of JAX's own as torch's. Any other is left, for the user to name."""
     own = saved
     while isinstance(own, Record) and isinstance(own.state, dict) and "fun" in own.state:
         outer, own = own, own.state["fun"]
@@ -33,21 +34,19 @@ def _activation(saved: Any) -> Any:
         return saved
     if not module.startswith(("jax.", "flax.")):
         return saved
-    kind, record = activation_class(name), stand_in("functools.partial")()
     # JAX's gelu is the approximate one.
-    arguments = ("tanh",) if kind is nn.GELU else ()
-    record.state = stand_in(f"{kind.__module__}.{kind.__name__}"), arguments, None
-    return record
+    kind = activation_class(name)
+    return partial(nn.GELU, "tanh") if kind is nn.GELU else partial(kind)
+
+
+def _of(path: str, layer: nn.Linear) -> dict[str, Tensor]:
+    return dict(layer.state_dict(prefix=f"{path}."))
 
 
 def _numbered(path: str, layers: Sequence[nn.Linear], first: int = 0, stride: int = 2) -> State:
     """With a place for an activation after each."""
-    places = (f"{path}.{first + stride * number}." for number in range(len(layers)))
-    return {k: v for at, e in zip(places, layers, strict=True) for k, v in _of(at, e).items()}
-
-
-def _of(prefix: str, layer: nn.Linear) -> dict[str, Tensor]:
-    return dict(layer.state_dict(prefix=prefix))
+    each = (_of(f"{path}.{first + stride * number}", layer) for number, layer in enumerate(layers))
+    return {key: tensor for own in each for key, tensor in own.items()}
 
 
 def _renormalised(params: dict[str, Any], statistics: State, count: int) -> State:
@@ -66,16 +65,16 @@ def _weights(kind: str, actor: State, trained: State, policy: State) -> State:
     layers, state = take_dense(params, "Dense"), dict[str, Any]()
     if kind == _PPO:
         state |= _numbered("mlp_extractor.policy_net", layers[:-1])
-        state |= _of("action_net.", layers[-1])
+        state |= _of("action_net", layers[-1])
         critic = parameters(plain(attributes(policy["vf_state"])["params"]))
         *hidden, value = take_dense(critic, "Dense")
-        state |= {**_numbered("mlp_extractor.value_net", hidden), **_of("value_net.", value)}
+        state |= {**_numbered("mlp_extractor.value_net", hidden), **_of("value_net", value)}
         state |= {"log_std": as_tensor(params.pop("log_std"))} if "log_std" in params else {}
     elif kind in (_DQN, _TD3):
         state |= _numbered("q_net.q_net" if kind == _DQN else "actor.mu", layers)
     else:
         *hidden, mean, spread = layers
-        state |= _of("actor.mu.", mean) | _of("actor.log_std.", spread)
+        state |= _of("actor.mu", mean) | _of("actor.log_std", spread)
         if actor.get("use_batch_norm"):
             state |= _renormalised(params, plain(trained["batch_stats"]), len(hidden) + 1)
             state |= _numbered("actor.latent_pi", hidden, 1, 3)

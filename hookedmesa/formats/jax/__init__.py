@@ -1,1 +1,0 @@
-"""Policies that were trained in JAX, rebuilt in torch without importing it."""
