@@ -1,10 +1,18 @@
 """A small sound file of every kind that hookedmesa parses."""
 
+import base64
 import json
+import pickle
+import sys
+import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+import msgpack
 import numpy as np
 import safetensors.torch
 import torch
@@ -110,6 +118,57 @@ def _zoo() -> Iterator[Target]:
         yield Target(f"zoo/Pendulum-v1{ending}", "zoo/Pendulum-v1.zip")
 
 
+def _packed(array: np.ndarray) -> msgpack.ExtType:
+    return msgpack.ExtType(1, msgpack.packb((array.shape, array.dtype.name, array.tobytes())))
+
+
+def _sbx_policy(actor: object, critic: object) -> bytes:
+    """The pickle of SBX's PPO policy, from empty classes under SBX's names."""
+    name = "sbx.ppo.policies"
+    kinds = {kind: type(kind, (), {"__module__": name}) for kind in ("Actor", "PPOPolicy", "State")}
+    tanh = type("tanh", (), {"__module__": "jax.numpy"})
+
+    def made(kind: str, **fields: object) -> object:
+        vars(instance := kinds[kind]()).update(fields)
+        return instance
+
+    states = {"actor_state": made("State", params=actor), "vf_state": made("State", params=critic)}
+    policy = made("PPOPolicy", actor=made("Actor", activation_fn=tanh), **states)
+    modules = dict.fromkeys(("sbx", name, "jax", "jax.numpy"), SimpleNamespace(**kinds, tanh=tanh))
+    with mock.patch.dict(sys.modules, modules):
+        return pickle.dumps(policy)
+
+
+def _jax() -> Iterator[Target]:
+    """Laid out as Flax, Brax and SBX write them, which need not be installed."""
+    random = np.random.default_rng(0)
+
+    def dense(prefix: str, *widths: int) -> dict[str, object]:
+        kernels = (random.normal(size=size).astype(np.float32) for size in pairwise(widths))
+        layers = ({"kernel": kernel, "bias": kernel[0] / 2} for kernel in kernels)
+        return {"params": {f"{prefix}_{number}": each for number, each in enumerate(layers)}}
+
+    plain = {"activation": "tanh", "head": "identity"}
+    Path("flax.msgpack").write_bytes(msgpack.packb(dense("Dense", 6, 8, 2), default=_packed))
+    Path("flax.pkl").write_bytes(pickle.dumps(dense("Dense", 6, 8, 2)))
+    yield from (Target(name, name, plain) for name in ("flax.msgpack", "flax.pkl"))
+
+    Path("brax").mkdir()
+    statistics = dict.fromkeys(("mean", "std", "summed_variance"), np.ones(6, np.float32))
+    saved = statistics, dense("hidden", 6, 8, 4), dense("hidden", 6, 8, 1)
+    Path("brax/params").write_bytes(pickle.dumps(saved))
+    yield Target("brax/params", "brax/params", {"activation": "swish", "normalizer": "own"})
+
+    actor = dense("Dense", 3, 4, 1)
+    actor["params"] |= {"log_std": np.zeros(1, np.float32)}  # type: ignore[operator]
+    policy = base64.b64encode(_sbx_policy(actor, dense("Dense", 3, 4, 1))).decode()
+    with zipfile.ZipFile("zoo/Pendulum-v1.zip") as ppo, zipfile.ZipFile("sbx.zip", "w") as sbx:
+        entry = {"policy": {":type:": "sbx", ":serialized:": policy}}
+        sbx.writestr("data", json.dumps(json.loads(ppo.read("data")) | entry))
+        sbx.writestr("_stable_baselines3_version", ppo.read("_stable_baselines3_version"))
+    yield Target("sbx.zip", "sbx.zip", {"normalizer": "none"})
+
+
 def write_targets() -> list[Target]:
     """Into the current folder."""
-    return [*_graphs(), *_checkpoints(), *_zoo()]
+    return [*_graphs(), *_checkpoints(), *_zoo(), *_jax()]
