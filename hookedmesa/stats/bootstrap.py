@@ -7,11 +7,14 @@ from functools import lru_cache
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 from scipy import special
 
 RESAMPLES = 1000
 # Two copies of one policy can differ by float32 rounding, consistently, and that is no gap.
 ROUNDING = 1e-5
+# How often each resample holds each episode. A sum over all resamples is then one matrix product.
+Counts = Float[np.ndarray, "episode draw"]
 
 
 @contextmanager
@@ -30,6 +33,34 @@ def resample_rows(count: int) -> Int[np.ndarray, "draw count"]:
     return rows
 
 
+def counts_of(rows: Int[np.ndarray, "draw _drawn"], episodes: int) -> Counts:
+    return np.array([np.bincount(row, minlength=episodes) for row in rows], float).T
+
+
+@lru_cache(maxsize=2)
+def resample_counts(count: int) -> Counts:
+    return counts_of(resample_rows(count), count)
+
+
+def resampled_means(runs: ArrayLike, counts: Counts) -> Float[np.ndarray, "_run draw"]:
+    """Each run's, over the episodes in which all the runs are finite."""
+    finite = np.isfinite(runs).all(axis=0)
+    sums = np.vstack([np.where(finite, runs, 0), finite]) @ counts
+    with allowing_undefined():
+        return np.asarray(sums[:-1] / sums[-1])
+
+
+def resampled_medians(
+    values: Float[np.ndarray, " episode"], counts: Int[np.ndarray, "episode draw"]
+) -> Float[np.ndarray, " draw"]:
+    """Of those that are not NaN. One sort serves all resamples."""
+    order = values.argsort()[: np.count_nonzero(~np.isnan(values))]
+    up_to, ordered = counts[order].cumsum(axis=0, dtype=counts.dtype), [*values[order], np.nan]
+    total = up_to[-1:].sum(axis=0, dtype=counts.dtype)
+    middles = [(up_to <= rank).sum(axis=0) for rank in ((total - 1) // 2, total // 2)]
+    return np.asarray(np.take(ordered, middles).mean(axis=0))
+
+
 def interval(draws: Float[np.ndarray, " draw"], count: int) -> tuple[float, float]:
     """The percentile interval of a statistic over `resample_rows(count)`.
 
@@ -45,33 +76,43 @@ def interval(draws: Float[np.ndarray, " draw"], count: int) -> tuple[float, floa
 
 
 def mean_with_interval(values: Float[np.ndarray, " episode"]) -> tuple[float, float, float]:
-    means = values[resample_rows(len(values))].mean(axis=1)
-    return float(means[0]), *interval(means, len(values))
+    means = values @ resample_counts(len(values)) / len(values)
+    return float(values.mean()), *interval(means, len(values))
 
 
 def smallest_gap(
-    first: Float[np.ndarray, "*draw episode"], second: Float[np.ndarray, "*draw episode"]
-) -> Float[np.ndarray, "*draw"]:
+    first: Float[np.ndarray, " episode"], second: Float[np.ndarray, " episode"]
+) -> float:
     """A tenth of the pooled deviation."""
     both = np.isfinite(first) & np.isfinite(second)
-    variance = (first.var(-1, ddof=1, where=both) + second.var(-1, ddof=1, where=both)) / 2
-    return np.asarray(np.sqrt(variance) / 10)
+    return float(np.sqrt(np.var([first[both], second[both]], axis=1, ddof=1).mean()) / 10)
 
 
-def has_gap(
-    first: Float[np.ndarray, "*draw episode"], second: Float[np.ndarray, "*draw episode"]
-) -> Bool[np.ndarray, "*draw"]:
-    """By the paired t interval, over the episodes in which both readings are finite."""
+def resampled_gaps(
+    first: Float[np.ndarray, " episode"], second: Float[np.ndarray, " episode"], counts: Counts
+) -> Bool[np.ndarray, " draw"]:
+    """Whether the paired t interval leaves out 0, and the gap is at least the `smallest_gap`.
+
+    Only episodes in which both readings are finite count.
+    """
     both = np.isfinite(first) & np.isfinite(second)
-    count = both.sum(axis=-1)
+    count = both @ counts
     with allowing_undefined():
-        size = np.abs((first - second).mean(axis=-1, where=both))
-        error = np.sqrt((first - second).var(-1, ddof=1, where=both) / count)
+        runs = np.array([first - second, first, second])
+        # Squares about the sample's own means keep their precision.
+        centres = runs.mean(axis=1, where=both, keepdims=True)
+        means = resampled_means([*(runs - centres), *(runs - centres) ** 2, abs(first)], counts)
+        apart, *own = (means[3:6] - means[:3] ** 2).clip(0) * count / (count - 1)
+        size = np.abs(means[0] + centres[0])
         return np.asarray(
-            (size > special.stdtrit(count - 1, 0.975) * error)
-            & (size >= smallest_gap(first, second))
-            & (size > ROUNDING * np.abs(first).mean(axis=-1, where=both))
+            (size > special.stdtrit(count - 1, 0.975) * np.sqrt(apart / count))
+            & (size >= np.sqrt(sum(own) / 2) / 10)
+            & (size > ROUNDING * means[6])
         )
+
+
+def has_gap(first: Float[np.ndarray, " episode"], second: Float[np.ndarray, " episode"]) -> bool:
+    return bool(resampled_gaps(first, second, np.ones((len(first), 1)))[0])
 
 
 def share_interval(successes: int, trials: int) -> tuple[float, float]:

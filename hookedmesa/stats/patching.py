@@ -6,10 +6,19 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from hookedmesa.errors import InputError
-from hookedmesa.stats.bootstrap import allowing_undefined, has_gap, interval, resample_rows
+from hookedmesa.stats.bootstrap import (
+    Counts,
+    allowing_undefined,
+    counts_of,
+    interval,
+    resample_counts,
+    resampled_gaps,
+    resampled_means,
+    resampled_medians,
+)
 from hookedmesa.stats.ratios import differs
 
 # A rescue patches the first policy into the second. Saved runs spell the two directions so.
@@ -140,22 +149,6 @@ def patch_success(
     return np.asarray((patched - recipient) / defined_gap)
 
 
-def _means(
-    runs: list[Float[np.ndarray, " seed"]], rows: Int[np.ndarray, "draw drawn"]
-) -> list[Float[np.ndarray, " draw"]]:
-    """Each run's, over the seeds on which all are finite."""
-    finite = np.asarray(np.isfinite(runs).all(axis=0))[rows]
-    with allowing_undefined():
-        return [run[rows].mean(axis=1, where=finite) for run in runs]
-
-
-def _median_of_defined(values: Float[np.ndarray, "draw seed"]) -> Float[np.ndarray, " draw"]:
-    """As `np.nanmedian`, which is ten times slower on short rows."""
-    defined = np.count_nonzero(~np.isnan(values), axis=1)[:, None]
-    middle = np.hstack([(defined - 1) // 2, defined // 2])
-    return np.asarray(np.take_along_axis(np.sort(values), middle, axis=1).mean(axis=1))
-
-
 @dataclass(frozen=True)
 class Measurements:
     """Unless seeds are `paired`, one seed's episodes have nothing in common, and no ratio.
@@ -195,22 +188,25 @@ class Measurements:
     @cached_property
     def draws(self) -> Draws:
         """The fields of `Success`, for the sample (draw 0) and for each resample of its seeds."""
-        return self._draws(resample_rows(len(self.seeds)))
+        return self._draws(resample_counts(len(self.seeds)))
 
-    def _draws(self, rows: Int[np.ndarray, "draw seed"]) -> Draws:
-        draws: dict[Cell, dict[str, np.ndarray]] = {cell: {} for cell in self.patched}
-        for cell, patched in self.patched.items():
-            sides = (patched, *self.recipient_and_donor(cell.direction))
-            for readout in self.judged:
-                means = _means([side[readout] for side in sides], rows)
-                success = self.success(cell, readout)[rows]
-                with allowing_undefined():
-                    statistics = [np.nanmean(success, axis=1), _median_of_defined(success)]
-                columns = [*statistics, patch_success(*means), means[0]]
-                draws[cell][readout] = np.stack(columns, axis=1)
-                if np.mean(~np.isfinite(patched[readout])) > MOST_FAILED:
-                    draws[cell][readout].fill(np.nan)
-        return draws
+    def _draws(self, counts: Counts) -> Draws:
+        whole_counts = np.ascontiguousarray(counts, np.int32)
+
+        def columns(cell: Cell, readout: str) -> np.ndarray:
+            sides = (self.patched[cell], *self.recipient_and_donor(cell.direction))
+            means = resampled_means([side[readout] for side in sides], counts)
+            success = self.success(cell, readout)
+            by_seed = *resampled_means([success], counts), resampled_medians(success, whole_counts)
+            found = np.stack([*by_seed, patch_success(*means), means[0]], axis=1)
+            is_void = np.mean(~np.isfinite(sides[0][readout])) > MOST_FAILED
+            return np.full_like(found, np.nan) if is_void else found
+
+        # Two cells may be one run, as a pair of layers and its deeper layer are.
+        keys = {cell: (id(run), cell.direction) for cell, run in self.patched.items()}
+        distinct = {key: cell for cell, key in keys.items()}
+        drawn = {key: {n: columns(c, n) for n in self.judged} for key, c in distinct.items()}
+        return {cell: drawn[key] for cell, key in keys.items()}
 
     @cached_property
     def summary(self) -> Summary:
@@ -220,32 +216,31 @@ class Measurements:
             for cell, by_readout in self.draws.items()
             for readout, draws in by_readout.items()
         }
-        [summary] = self._summaries(resample_rows(count), self.draws, slice(0, 1))
+        [summary] = self._summaries(resample_counts(count), self.draws, slice(0, 1))
         return replace(summary, seeds=count, intervals=intervals)
 
     @cached_property
     def resampled_summaries(self) -> list[Summary]:
-        return self._summaries(resample_rows(len(self.seeds)), self.draws, slice(1, None))
+        return self._summaries(resample_counts(len(self.seeds)), self.draws, slice(1, None))
 
     def resampled_at(self, count: int) -> list[Summary]:
         """What runs of `count` seeds might give, if further seeds are like these."""
         rows = np.random.default_rng(0).integers(len(self.seeds), size=(_SIMULATED_DRAWS, count))
-        return self._summaries(rows, self._draws(rows), slice(None))
+        counts = counts_of(rows, len(self.seeds))
+        return self._summaries(counts, self._draws(counts), slice(None))
 
-    def _summaries(
-        self, rows: Int[np.ndarray, "draw seed"], all_draws: Draws, chosen: slice
-    ) -> list[Summary]:
-        rows = rows[chosen]
+    def _summaries(self, counts: Counts, all_draws: Draws, chosen: slice) -> list[Summary]:
+        counts = counts[:, chosen]
         baselines = {}
         for readout in self.judged:
-            first, second = self.first[readout], self.second[readout]
-            columns = (*_means([first, second], rows), has_gap(first[rows], second[rows]))
+            both = self.first[readout], self.second[readout]
+            columns = (*resampled_means(both, counts), resampled_gaps(*both, counts))
             baselines[readout] = list(map(Baseline, *(column.tolist() for column in columns)))
         actions = {}
         for cell, patched in self.patched.items():
             if ACTION_DISTANCES[0] in patched:
                 distances = np.nan_to_num([patched[name] for name in ACTION_DISTANCES])
-                recipient, donor, between = distances[:, rows].sum(axis=2)
+                recipient, donor, between = distances @ counts
                 both = recipient + donor + 2e-12
                 likeness, detour = (recipient + 1e-12) / both, both / (between + 2e-12)
                 actions[cell] = list(map(Actions, likeness.tolist(), detour.tolist()))
@@ -262,5 +257,5 @@ class Measurements:
                 {c: {n: values[draw] for n, values in by.items()} for c, by in successes.items()},
                 {cell: values[draw] for cell, values in actions.items()},
             )
-            for draw in range(len(rows))
+            for draw in range(counts.shape[1])
         ]

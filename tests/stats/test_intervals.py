@@ -4,11 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hookedmesa.stats.bootstrap import (
+    allowing_undefined,
+    counts_of,
     has_gap,
     interval,
     mean_over_pairs,
     mean_with_interval,
     resample_rows,
+    resampled_gaps,
+    resampled_means,
+    resampled_medians,
     share_interval,
 )
 from hookedmesa.stats.patching import RESCUE, Cell, Measurements
@@ -47,7 +52,19 @@ def test_pooled_intervals_cover_when_pairs_differ_more_than_episodes():
 @pytest.mark.parametrize("count", [3, 64])
 def test_noise_is_a_gap_one_time_in_twenty(count):
     first, second = np.random.default_rng(0).normal(size=(2, 4000, count))
-    assert has_gap(first, second).mean() == pytest.approx(0.05, abs=0.015)
+    assert np.mean(list(map(has_gap, first, second))) == pytest.approx(0.05, abs=0.015)
+
+
+@given(st.lists(st.sampled_from([np.nan, -3.5, 0.0, 1.0, 2.0, 1e6]), min_size=2, max_size=9))
+def test_counting_resamples_equals_drawing_them(listed):
+    values, rows = np.array(listed), resample_rows(len(listed))[:40]
+    counts, other = counts_of(rows, len(listed)), np.arange(len(listed)) + 0.5
+    with allowing_undefined():
+        means, medians = np.nanmean(values[rows], axis=1), np.nanmedian(values[rows], axis=1)
+    np.testing.assert_allclose(resampled_means([values], counts)[0], means, atol=1e-9)
+    np.testing.assert_array_equal(resampled_medians(values, counts.astype(np.int32)), medians)
+    gaps = [has_gap(values[row], other[row]) for row in rows]
+    assert resampled_gaps(values, other, counts).tolist() == gaps
 
 
 def test_tiny_steady_differences_are_no_gap():
