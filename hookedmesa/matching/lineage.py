@@ -43,7 +43,10 @@ def _cosine(first: nn.Module, second: nn.Module) -> float:
         torch.cat([w.detach().flatten().double() for w in layer.parameters() if w.ndim > 1])
         for layer in (first, second)
     )
-    return 1.0 if a.equal(b) else float(torch.cosine_similarity(a - a.mean(), b - b.mean(), dim=0))
+    if a.equal(b):
+        return 1.0
+    a, b = a.sub_(a.mean()), b.sub_(b.mean())
+    return float(a @ b / ((a @ a) * (b @ b)).sqrt().clamp(min=1e-16))
 
 
 def shared_lineage(first: HookedMesaPolicy, second: HookedMesaPolicy) -> dict[str, float]:

@@ -1,6 +1,8 @@
 """The search for the order, signs and scales that line up two networks' units."""
 
-from itertools import pairwise
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise, product
 
 import torch
 from jaxtyping import Float, Int
@@ -16,10 +18,11 @@ EXACT_WITHIN = 1e-5
 # A Linear layer's weights, with its bias as one more column.
 Matrix = Float[Tensor, "_out _in_and_bias"]
 Rows = Float[Tensor, "unit weight"]
+Scores = Float[Tensor, "unit unit"]
 Scales = list[Float[Tensor, " unit"]]
 
 
-def best_relabelling(scores: Float[Tensor, "unit unit"], symmetry: Symmetry) -> Relabelling:
+def best_relabelling(scores: Scores, symmetry: Symmetry) -> Relabelling:
     """The order, and the signs if units may flip, with the largest total score."""
     signed = symmetry == "sign"
     order = best_assignment(scores.abs() if signed else scores)
@@ -37,6 +40,14 @@ def _whitened(target: Rows, source: Rows, residual: Rows) -> tuple[Rows, Rows]:
     values, vectors = torch.linalg.eigh(residual.T @ residual / units)
     factor = vectors * (values + 1e-3 * variance).rsqrt()
     return target @ factor, source @ factor
+
+
+def _scores(*sides: tuple[Rows, Rows]) -> Scores:
+    """How well each unit of the target agrees with each of the source."""
+    scores = sides[0][0] @ sides[0][1].T
+    for target, source in sides[1:]:
+        scores.addmm_(target, source.T)
+    return scores
 
 
 class UnitSearch:
@@ -68,12 +79,28 @@ class UnitSearch:
     def _relabelled(self, index: int, rows: Rows) -> Rows:
         return rows[self.layers[index].order].mul_(self.layers[index].factor[:, None])
 
-    def _assign(self, index: int, *sides: tuple[Rows, Rows]) -> bool:
+    def _scores_now(self, index: int, kept: dict[int, tuple[Scores, list[Relabelling]]]) -> Scores:
+        """Only the neighbours' units that have moved since they were `kept` are multiplied."""
+        if index not in kept:
+            scores = _scores(self._incoming(index), self._outgoing(index))
+        else:
+            scores, then = kept[index]
+            for other in sorted({index - 1, index + 1} & set(range(len(then)))):
+                # With a row for each of the neighbour's units.
+                target, source = (
+                    side[index].T if other < index else side[other][:, :-1]
+                    for side in (self.target, self.source)
+                )
+                old, new = then[other], self.layers[other]
+                moved = ((old.order != new.order) | (old.factor != new.factor)).nonzero()[:, 0]
+                was, now = (source[e.order[moved]].mul_(e.factor[moved, None]) for e in (old, new))
+                scores.addmm_(target[moved].T, now.sub_(was))
+        kept[index] = scores, list(self.layers)
+        return scores
+
+    def _assign(self, index: int, scores: Scores) -> bool:
         """Set a layer's best assignment, and say whether it is noticeably better than the last."""
-        units = torch.arange(len(self.source[index]))
-        scores = torch.zeros(len(units), len(units), dtype=torch.float64)
-        for target, source in sides:
-            scores.addmm_(target, source.T)
+        units = torch.arange(len(scores))
         old, new = self.layers[index], best_relabelling(scores, self.symmetries[index])
         self.layers[index] = new
         before, after = (scores[units, layer.order] @ layer.factor for layer in (old, new))
@@ -84,29 +111,33 @@ class UnitSearch:
         hidden = range(len(self.layers))
         if start == 1:
             for index in reversed(hidden):
-                self._assign(index, self._outgoing(index))
+                self._assign(index, _scores(self._outgoing(index)))
             return
         emphasis = torch.ones(self.source[0].shape[1], dtype=torch.float64)
         if start:
             emphasis = emphasis.normal_(generator=torch.Generator().manual_seed(start)).exp()
-        self._assign(0, (self.target[0] * emphasis, self.source[0]))
+        self._assign(0, _scores((self.target[0] * emphasis, self.source[0])))
         for index in hidden[1:]:
-            self._assign(index, self._incoming(index))
+            self._assign(index, _scores(self._incoming(index)))
 
-    def settle(self, by_reliability: bool = False, passes: int = PASSES) -> None:
+    def _reliable_scores(self, index: int) -> Scores:
+        sides = self._incoming(index), self._outgoing(index)
+        return _scores(*(_whitened(a, b, a - self._relabelled(index, b)) for a, b in sides))
+
+    def settle(
+        self,
+        by_reliability: bool = False,
+        passes: int = PASSES,
+        is_needless: Callable[[], bool] = lambda: False,
+    ) -> None:
         """With `by_reliability`, weights that disagree a lot count for less."""
         stale = set(range(len(self.layers)))
-        for _ in range(passes):
-            for index in range(len(self.layers)):
-                if index in stale:
-                    stale.remove(index)
-                    sides = [self._incoming(index), self._outgoing(index)]
-                    if by_reliability:
-                        sides = [_whitened(a, b, a - self._relabelled(index, b)) for a, b in sides]
-                    if self._assign(index, *sides):
-                        stale |= {index - 1, index + 1}
-                        if by_reliability:
-                            stale.add(index)
+        scores = self._reliable_scores if by_reliability else partial(self._scores_now, kept={})
+        for _, index in product(range(passes), range(len(self.layers))):
+            if index in stale and not is_needless():
+                stale.remove(index)
+                if self._assign(index, scores(index)):
+                    stale |= {index - 1, index + 1, *([index] if by_reliability else [])}
 
     def matched_source(self) -> list[Matrix]:
         hidden = (self._relabelled(i, self._incoming(i)[1]) for i in range(len(self.layers)))
@@ -114,11 +145,17 @@ class UnitSearch:
 
     def similarity(self) -> list[float]:
         """Each layer's mean cosine between matched units' weights, in and out."""
-        target, source = (
-            [torch.cat([into, out[:, :-1].T], dim=1) for into, out in pairwise(side)]
-            for side in (self.target, self.matched_source())
-        )
-        return [float(cosines.mean()) for cosines in map(torch.cosine_similarity, target, source)]
+
+        def by_unit(first: list[Matrix], second: list[Matrix]) -> Scales:
+            products = map(torch.mul, first, second)
+            return [into.sum(dim=1) + out[:, :-1].sum(dim=0) for into, out in pairwise(products)]
+
+        target, source = self.target, self.matched_source()
+        parts = by_unit(target, source), by_unit(target, target), by_unit(source, source)
+        return [
+            float((ab / (aa.sqrt().clamp(min=1e-8) * bb.sqrt().clamp(min=1e-8))).mean())
+            for ab, aa, bb in zip(*parts, strict=True)
+        ]
 
 
 def _column_prices(gain: Float[Tensor, "unit unit"]) -> Float[Tensor, " unit"]:

@@ -6,6 +6,8 @@ so neither does the result.
 
 import copy
 import hashlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +31,7 @@ from hookedmesa.matching.symmetry import (
 )
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.progress import track
+from hookedmesa.workers import one_thread
 
 NEAR_EXACT = 0.99
 STARTS = 3
@@ -116,25 +119,33 @@ def _locked_in(search: UnitSearch) -> UnitSearch | None:
 
 def _searches(
     target: list[Matrix], source: list[Matrix], symmetries: list[Symmetry], starts: int
-) -> list[UnitSearch]:
-    """The searches worth keeping, best first."""
-    found: dict[float, UnitSearch] = {}
+) -> list[tuple[UnitSearch, list[float]]]:
+    """The searches worth keeping, best first, each with its similarity."""
+    enough, found = threading.Event(), dict[float, tuple[UnitSearch, list[float]]]()
+
+    def searched(start: int) -> tuple[UnitSearch, list[float]]:
+        search = UnitSearch(target, source, symmetries)
+        search.begin(start)
+        search.settle(is_needless=enough.is_set)
+        return search, search.similarity()
+
     with track("Matching units", starts + 1) as advance:
-        for start in range(starts):
-            search = UnitSearch(target, source, symmetries)
-            search.begin(start)
-            search.settle()
-            similarity = search.similarity()
-            score = fmean(similarity)
-            if min(similarity) >= NEAR_EXACT:
-                found = {score: search}
-                break
-            if all(abs(score - other) > 1e-9 for other in found):
-                found[score] = search
-            advance(1)
+        # An assignment takes one core however many there are, so the starts run side by side.
+        with one_thread(), ThreadPoolExecutor(starts) as threads:
+            try:
+                for search, similarity in threads.map(searched, range(starts)):
+                    score = fmean(similarity)
+                    if min(similarity) >= NEAR_EXACT:
+                        found = {score: (search, similarity)}
+                        break
+                    if all(abs(score - other) > 1e-9 for other in found):
+                        found[score] = search, similarity
+                    advance(1)
+            finally:
+                enough.set()
         best = max(found)
-        if (refined := _locked_in(found[best])) is not None:
-            return [refined]
+        if (refined := _locked_in(found[best][0])) is not None:
+            return [(refined, refined.similarity())]
     return [found[score] for score in sorted(found, reverse=True) if score >= best - RIVAL_MARGIN]
 
 
@@ -160,14 +171,14 @@ def find_matchings(
         search.layers = [Relabelling(layer.order, layer.factor.sign()) for layer in exact]
         return [Matching(exact, search.similarity())]
     matchings = []
-    for search in _searches(goal, matrices, symmetries, starts):
+    for search, similarity in _searches(goal, matrices, symmetries, starts):
         scales = fit_scales(goal, search.matched_source(), symmetries)
         parts = zip(search.layers, scales, goal_lengths, lengths, strict=True)
         layers = [
             Relabelling(layer.order, layer.factor * scale * wanted / own[layer.order])
             for layer, scale, wanted, own in parts
         ]
-        matchings.append(Matching(layers, search.similarity()))
+        matchings.append(Matching(layers, similarity))
     return matchings
 
 
