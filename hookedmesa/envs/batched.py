@@ -1,6 +1,7 @@
 """Any simulator that steps many episodes in one call, and starts them again by itself."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -17,7 +18,13 @@ from hookedmesa.envs.gym_adapter import (
     GymEnvironment,
     check_readout_names,
 )
-from hookedmesa.envs.gym_batch import InfoReadout, info_entry, parse_info_readouts, snapshot
+from hookedmesa.envs.gym_batch import (
+    InfoReadout,
+    had_column,
+    info_entry,
+    parse_info_readouts,
+    snapshot,
+)
 from hookedmesa.envs.libraries import Outcome, Slots, simulator_of
 from hookedmesa.envs.protocol import FIRST_SEED, Batch, Environment, Stepped, Stepping, add_note
 from hookedmesa.envs.record import Readouts
@@ -25,10 +32,12 @@ from hookedmesa.envs.spaces import ARRAY_SPACES, array_spaces
 from hookedmesa.errors import InputError, check_count, unknown_name
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.step import Info
-from hookedmesa.policy.trees import Rows, leaves, mapped, take
+from hookedmesa.policy.trees import Rows, leaves, take
 
 # What libraries call the actor's part of an observation, where the rest is for a critic.
 _ACTORS_KEYS = ("policy", "actor")
+# About how many times as fast as Gymnasium it steps the same task.
+ENVPOOL_SPEED = 4
 
 
 def _array(value: Any) -> np.ndarray:
@@ -49,7 +58,9 @@ def _columns(info: Any, rows: int, prefix: str = "") -> Iterator[tuple[str, list
             yield f"{prefix}{key}", own.tolist()
 
 
-def _infos(info: Any, rows: int, places: Slots) -> list[Info]:
+def _infos(info: Any, rows: int, places: Slots) -> list[Info] | None:
+    if info is None:
+        return None
     if not isinstance(info, Mapping):
         return [snapshot(info[place]) for place in places]
     columns = dict(_columns(info, rows))
@@ -73,45 +84,51 @@ class _Rows(Batch):
         self._home, self._width = (given.device if isinstance(given, Tensor) else None), len(given)
         self._obs = self._seen(obs, self._slots)
         self._infos = _infos(info, self._width, self._slots)
-        self._found = [{e.key: list[Any]() for e in env.entries.values()} for _ in self._slots]
-        self._late, self._ended = torch.zeros(len(self._slots), dtype=torch.bool), self._slots[:0]
+        self._found = {e.key: defaultdict[int, list[Any]](list) for e in env.entries.values()}
+        self._places, self._ended = self._slots, np.zeros(len(self._slots), bool)
+        self._outcome: Outcome | None = None
 
     def _parts(self, obs: Any) -> dict[str, Any]:
         obs = obs if self._env.key is None else obs[self._env.key]
         return {key: obs[key] if key else obs for key in self._env.parts}
 
-    def _tensors(self, parts: Mapping[str, Any]) -> Rows:
+    def _tensor(self, part: Any) -> Shaped[Tensor, "row ..."]:
         """Numbers and vectors become rows of float64. Images keep their own type."""
-        own = {key: torch.as_tensor(part, device=self._device) for key, part in parts.items()}
-        own = {k: p if p.ndim > 2 else p.double().reshape(len(p), -1) for k, p in own.items()}
-        return own.get("", own)
+        own = part if isinstance(part, Tensor) else torch.from_numpy(part)
+        own = own.to(self._device, torch.float64 if own.ndim < 3 else None)
+        return own[:, None] if own.ndim == 1 else own
 
     def _seen(self, obs: Any, places: Slots) -> Rows:
         """Indexing copies them, and the simulator may refill its own."""
-        parts = self._parts(obs).items()
-        return self._tensors(
-            {k: (p if isinstance(p, Tensor) else _array(p))[places] for k, p in parts}
-        )
+        own = {
+            key: self._tensor((part if isinstance(part, Tensor) else np.asarray(part))[places])
+            for key, part in self._parts(obs).items()
+        }
+        return own.get("", own)
 
     def _last_seen(self, last: Any, places: Slots) -> Rows:
         if not isinstance(last, list) and getattr(last, "dtype", None) != np.dtype(object):
             return self._seen(last, places)
         rows = [self._parts(last[place]) for place in places]
-        return self._tensors({k: np.stack([_array(row[k]) for row in rows]) for k in rows[0]})
+        own = {k: self._tensor(np.stack([_array(row[k]) for row in rows])) for k in rows[0]}
+        return own.get("", own)
 
     def _sent(self, action: Shaped[Tensor, "row ..."]) -> Any:
         space: Any = self._env.action_space
         is_box = isinstance(space, spaces.Box)
-        idle = np.clip(0, space.low, space.high) if is_box else getattr(space, "start", 0)
         dtype = np.float32 if is_box and space.dtype.kind != "f" else space.dtype
+        own = action.numpy(force=True).reshape(-1, *space.shape)
+        if not self._sim.idles:
+            return own.astype(dtype, copy=False)
+        idle = np.clip(0, space.low, space.high) if is_box else getattr(space, "start", 0)
         whole = np.full((self._width, *space.shape), idle, dtype)
-        whole[self._slots] = action.numpy(force=True).reshape(-1, *space.shape)
+        whole[self._slots] = own
         return whole if self._home is None else torch.from_numpy(whole).to(self._home)
 
     def _take_in(self, outcome: Outcome, rows: int, places: Slots, ended: np.ndarray) -> None:
         before, self._obs = self._obs, self._seen(outcome.obs, places)
-        self._infos, done = _infos(outcome.info, rows, places), np.flatnonzero(ended)
-        if not (len(done) and self._sim.restarts):
+        self._infos = _infos(outcome.info, rows, places)
+        if not (self._sim.restarts and len(done := np.flatnonzero(ended))):
             return
         if outcome.last is None:
             last = take(before, torch.from_numpy(done))
@@ -124,10 +141,9 @@ class _Rows(Batch):
             last = self._last_seen(outcome.last, places[done])
         for part, own in zip(leaves(self._obs), leaves(last), strict=True):
             part[done] = own.to(part.dtype)
-        if isinstance(outcome.info, Mapping) and "final_info" in outcome.info:
-            for row, info in zip(
-                done, _infos(outcome.info["final_info"], rows, places[done]), strict=True
-            ):
+        if self._infos and isinstance(outcome.info, Mapping) and "final_info" in outcome.info:
+            finals = _infos(outcome.info["final_info"], rows, places[done])
+            for row, info in zip(done, finals or (), strict=False):
                 self._infos[row] = info
 
     def step(self, action: Shaped[Tensor, "row ..."]) -> Stepped:
@@ -135,46 +151,57 @@ class _Rows(Batch):
             raise InputError(f"{self._env.name} is one simulator, and cannot run two batches.")
         self._steps += 1
         with user_code.running(f"Step {self._steps} of {self._env.name}"):
-            outcome = self._sim.step(self._sent(action), self._slots)
+            self._outcome = outcome = self._sim.step(self._sent(action), self._slots)
         rows = len(outcome.reward)
-        places = self._slots if rows == self._width else np.arange(rows)
+        places = self._places = self._slots if self._sim.idles else np.arange(rows)
         reward, ended = (_array(each).reshape(rows)[places] for each in outcome[1:3])
-        ended, limit = ended.astype(bool), self._sim.time_limit or MAX_STEP_CAP
+        self._ended = ended = ended.astype(bool)
         self._take_in(outcome, rows, places, ended)
-        late = np.full(len(places), self._steps >= limit)
-        if outcome.timed_out is not None:
-            late = _array(outcome.timed_out).reshape(rows)[places].astype(bool)
-        is_cut = self._steps >= min(self._env.max_steps, limit)
-        self._late = torch.from_numpy(np.where(ended, late, is_cut))
-        self._ended = np.flatnonzero(ended | is_cut)
-        for found, info in zip(self._found, self._infos, strict=True):
-            for key, values in found.items():
+        for key, by_slot in self._found.items():
+            for slot, info in zip(self._slots.tolist(), self._infos or (), strict=False):
                 if (value := info_entry(info, key)) is not None:
-                    values.append(value)
-                    self._env.seen_keys.add(key)
-        return torch.from_numpy(reward.astype(float)), torch.from_numpy(ended | is_cut)
+                    by_slot[slot].append(value)
+        return torch.from_numpy(reward.astype(float)), torch.from_numpy(ended | self._is_cut)
+
+    @property
+    def _is_cut(self) -> bool:
+        return self._steps >= min(self._env.max_steps, self._sim.time_limit or MAX_STEP_CAP)
 
     def observe(self) -> Rows:
         return self._obs
 
-    def infos(self) -> Sequence[Info]:
+    def infos(self) -> Sequence[Info] | None:
         return self._infos
 
     def timed_out(self) -> Bool[Tensor, " row"]:
-        return self._late
+        late: Any = self._steps >= (self._sim.time_limit or MAX_STEP_CAP)
+        if self._outcome is not None and self._outcome.timed_out is not None:
+            late = _array(self._outcome.timed_out).reshape(-1)[self._places].astype(bool)
+        return torch.from_numpy(np.where(self._ended, late, self._is_cut))
 
     def readouts(self) -> dict[str, Shaped[Tensor, " row"]]:
-        found = {name: np.full(len(self._slots), np.nan) for name in self._env.entries}
-        for row in self._ended:
-            for name, entry in self._env.entries.items():
-                found[name][row] = entry.of(self._found[row][entry.key])
+        entries, found = self._env.entries, dict[str, np.ndarray]()
+        for name in (*entries, *map(had_column, self._found)):
+            found[name] = np.full(len(self._slots), np.nan)
+        for row in np.flatnonzero(self._ended | self._is_cut) if entries else ():
+            for name, entry in entries.items():
+                values = self._found[entry.key][int(self._slots[row])]
+                found[name][row], found[had_column(entry.key)][row] = entry.of(values), bool(values)
         return {name: torch.from_numpy(column) for name, column in found.items()}
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
-        kept, self._ended = rows.tolist(), self._ended[:0]
-        self._slots, self._late = self._slots[kept], self._late[kept]
-        self._obs = mapped(lambda part: part[kept], self._obs)
-        self._infos, self._found = [self._infos[n] for n in kept], [self._found[n] for n in kept]
+        kept = rows.numpy(force=True)
+        self._slots, self._places, self._ended = (
+            self._slots[kept],
+            self._places[kept],
+            self._ended[kept],
+        )
+        self._obs = take(self._obs, rows.to(self._device))
+        self._infos = self._infos and [self._infos[row] for row in kept.tolist()]
+
+    def close(self) -> None:
+        if vars(self._sim)["turn"] is self._turn:
+            self._sim.close()
 
 
 class BatchedEnvironment(Environment):
@@ -240,6 +267,9 @@ class BatchedEnvironment(Environment):
         """With what is known of the task that EnvPool copies, if that has its shapes."""
         if twin.observation_space.shape == self.observation_space.shape:
             self.twin, self.task, self.channel_names = twin, twin.task, twin.channel_names
+        if twin.stepping.is_known:
+            seconds = twin.stepping.seconds / ENVPOOL_SPEED
+            self.stepping = Stepping(True, seconds, self.max_rows)
         self.notes = (
             *twin.notes,
             f"This is EnvPool's {self.name}, with its own random starts.",
@@ -269,8 +299,11 @@ class BatchedEnvironment(Environment):
         return super().fit(policy) if self.twin is None else self.twin.fit(policy)
 
     def review(self, readouts: Readouts) -> Readouts:
-        for key in {entry.key for entry in self.entries.values()} - self.seen_keys:
-            raise InputError(f"No episode's info had {key!r}, as a number for each row.")
+        for key in {entry.key for entry in self.entries.values()}:
+            if (readouts.pop(had_column(key)) != 0).any():
+                self.seen_keys.add(key)
+            if key not in self.seen_keys:
+                raise InputError(f"No episode's info had {key!r}, as a number for each row.")
         if readouts["steps"].max() >= self.max_steps < (self.simulator.time_limit or np.inf):
             add_note(self, f"Episodes of {self.name} were cut at {self.max_steps:,} steps.")
         return readouts

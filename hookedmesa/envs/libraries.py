@@ -2,10 +2,12 @@
 
 import importlib
 import math
+import multiprocessing
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import Env, Space, spaces
@@ -23,7 +25,7 @@ class Outcome(NamedTuple):
     """One step of every row, in the library's own kind of array.
 
     Attributes:
-        info: A dict of arrays, or a dict for each row.
+        info: A dict of arrays, or a dict for each row. None if it never has anything.
         last: Where rows start again within the step, what those that ended saw last, if it is told.
     """
 
@@ -41,6 +43,7 @@ class Simulator(ABC):
     Attributes:
         one_seed: Whether one seed starts all of its `rows`. Otherwise each takes its own.
         restarts: Whether a row that ends shows the start of another episode in that same step.
+        idles: Whether rows that are not wanted must be stepped too.
         is_pure: Whether a step is a function of the row's own state, key and action.
     """
 
@@ -48,7 +51,7 @@ class Simulator(ABC):
     observation_space: Space[Any]
     action_space: Space[Any]
     time_limit: int | None = None
-    rows, one_seed, restarts, is_pure = ANY_ROWS, False, False, False
+    rows, one_seed, restarts, idles, is_pure = ANY_ROWS, False, False, True, False
 
     @abstractmethod
     def reset(self, seeds: list[int]) -> tuple[Any, Any]:
@@ -56,7 +59,10 @@ class Simulator(ABC):
 
     @abstractmethod
     def step(self, action: Any, live: Slots) -> Outcome:
-        """`action` has all rows, of which only the `live` ones matter."""
+        """If it `idles`, the action and the outcome have all rows, and otherwise the `live`."""
+
+    def close(self) -> None:  # noqa: B027
+        """The batch has ended."""
 
 
 def _found(holder: Any, *names: str) -> Any:
@@ -168,32 +174,60 @@ class _RslRl(_Fixed):
 
 
 class _EnvPool(Simulator):
-    """A pool's seeds are fixed when it is made, so each batch gets a new one."""
+    """A pool's seeds are fixed when it is made, so each batch gets a new one.
 
-    def __init__(self, pool: Any, name: str = "") -> None:
-        self._kinds, self._config = (type(pool), type(pool.spec)), dict(pool.config)
-        self.name = name or type(pool).__name__.removesuffix("GymnasiumEnvPool")
+    Args:
+        make: From further settings to a new pool.
+        name: Its task's, if that is known.
+    """
+
+    idles = False
+
+    def __init__(self, make: Callable[..., Any], name: str = "") -> None:
         # Gymnasium warns of the precision of EnvPool's own bounds.
         with warnings.catch_warnings(action="ignore"):
+            self._make, pool = make, make(num_envs=1, batch_size=1, seed=0)
             self.observation_space, self.action_space = pool.observation_space, pool.action_space
-        self.time_limit = self._config["max_episode_steps"]
+        self.name = name or type(pool).__name__.removesuffix("GymnasiumEnvPool")
+        self.time_limit = pool.config["max_episode_steps"]
+
+    @classmethod
+    def like(cls, pool: Any) -> Self:
+        kind, spec, config = type(pool), type(pool.spec), dict(pool.config)
+
+        def make(seed: int | list[int], **settings: int) -> Any:
+            seeds = {"env_seed": seed if isinstance(seed, list) else [seed]}
+            return kind(spec(spec.gen_config(**config | settings | seeds)))
+
+        return cls(make)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if name != "_pool"}
 
     def reset(self, seeds: list[int]) -> tuple[Any, Any]:
-        pool, spec = self._kinds
         signed = np.array(seeds, np.uint32).view(np.int32).tolist()
-        sizes = {"num_envs": len(seeds), "batch_size": len(seeds), "env_seed": signed}
+        # Workers have a core each already.
+        threads = {"num_threads": 1} if multiprocessing.parent_process() else {}
         with warnings.catch_warnings(action="ignore"):
-            self._pool = pool(spec(spec.gen_config(**self._config | sizes)))
+            self._pool = self._make(num_envs=len(seeds), batch_size=0, seed=signed, **threads)
             obs, info = self._pool.reset()
         return obs, self._own(info)
 
-    def _own(self, info: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in info.items() if k not in ("env_id", "players", "elapsed_step")}
+    def _own(self, info: Mapping[str, Any]) -> dict[str, Any] | None:
+        own = {k: v for k, v in info.items() if k not in ("env_id", "players", "elapsed_step")}
+        return own or None
 
     def step(self, action: Any, live: Slots) -> Outcome:
-        """Only the live rows, which are all that the outcome has."""
-        obs, reward, terminated, late, info = self._pool.step(action[live], live.astype(np.int32))
+        obs, reward, terminated, late, info = self._pool.step(action, live)
         return Outcome(obs, reward, terminated | late, late, self._own(info))
+
+    def close(self) -> None:
+        """Its threads must not be there when the process forks."""
+        vars(self).pop("_pool", None)
+
+
+def _make_pool(name: str, **settings: Any) -> Any:
+    return importlib.import_module("envpool").make_gymnasium(name, **settings)
 
 
 class _Functional(Simulator):
@@ -294,9 +328,10 @@ def simulator_of(env: Any) -> Simulator:
         raise InputError(f"A {type(env).__name__} is no batched simulator: it has no num_envs.")
     if isinstance(env, tuple):
         return _Gymnax(*env)
-    by_package = {"gymnax": _Gymnax, "mujoco_playground": _Playground, "envpool": _EnvPool}
+    by_package: dict[str, Callable[[Any], Simulator]]
+    by_package = {"gymnax": _Gymnax, "mujoco_playground": _Playground, "envpool": _EnvPool.like}
     for package in _packages(env) & by_package.keys():
-        return by_package[package](env)  # type: ignore[no-any-return]
+        return by_package[package](env)
     if hasattr(env, "step_wait") and hasattr(env, "env_method"):
         return _Baselines(env)
     if hasattr(env, "get_observations") and hasattr(env, "num_actions"):
@@ -323,7 +358,7 @@ def made_by(library: str, name: str, arguments: Mapping[str, Any]) -> Simulator:
             f'{library} needs {error.name}. Install it with: pip install "hookedmesa[{library}]"'
         ) from error
     if library == "envpool":
-        return _EnvPool(module.make_gymnasium(name, **arguments), name)
+        return _EnvPool(partial(_make_pool, name, **arguments), name)
     if library == "gymnax":
         env, params = module.make(name)
         return _Gymnax(env, params.replace(**arguments))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hookedmesa import evaluate, failures
+from hookedmesa import HookedMesaPolicy, evaluate, failures
 from tests.helpers import cli_json
 from tests.simulators.checks import (
     assert_diff_finds_the_region,
@@ -46,3 +46,16 @@ def test_failures_knows_the_task():
 def test_the_command_passes_arguments_on():
     asked = "--env", "CartPole-v1", "--simulator", "envpool", "--env-kwargs", "max_episode_steps=17"
     assert "17.0" in str(cli_json("eval", "tests.simulators.test_envpool:balance", *asked))
+
+
+def test_workers_give_the_same_episodes_and_info():
+    def run(jobs):
+        asked = {"env": "Hopper-v5", "simulator": "envpool", "info_readouts": ["x_position"]}
+        return evaluate(hopper, seeds=32, jobs=jobs, **asked).readouts
+
+    torch.manual_seed(0)
+    hopper = HookedMesaPolicy(torch.nn.Sequential(torch.nn.Linear(11, 3), torch.nn.Tanh()))
+    here, elsewhere = run(1), run(2)
+    assert here.keys() == {"return", "steps", "x_position"} and here["x_position"].std() > 0
+    for name in here:
+        assert here[name].tolist() == elsewhere[name].tolist()
