@@ -9,6 +9,7 @@ from rich.progress import Progress
 from hookedmesa.errors import printable
 
 _display: ContextVar[Progress | None] = ContextVar("progress_display", default=None)
+_reader: ContextVar[Callable[[str], None] | None] = ContextVar("reader", default=None)
 
 
 @contextmanager
@@ -38,3 +39,25 @@ def track(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
         yield lambda amount: display.advance(task, amount)
     finally:
         display.remove_task(task)
+
+
+@contextmanager
+def announcing_to(reader: Callable[[str], None] | None) -> Iterator[None]:
+    token = _reader.set(reader)
+    try:
+        yield
+    finally:
+        _reader.reset(token)
+
+
+def announce(opening: str) -> None:
+    """The first words of the answer, while the rest is being worked out."""
+    reader, display = _reader.get(), _display.get()
+    if reader is None:
+        return
+    # While it is shown, a display takes over standard output.
+    if display is not None:
+        display.stop()
+    reader(opening)
+    if display is not None:
+        display.start()

@@ -71,4 +71,5 @@ def diff(
         )
         return watched(result)
 
-    return output.present(compute, "diff", Typed([trial], two.sources(), two.files, failing))
+    typed = Typed([trial], two.sources(), two.files, failing)
+    return output.present(compute, "diff", typed, streams=True)

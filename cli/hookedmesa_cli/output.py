@@ -6,7 +6,8 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
@@ -21,6 +22,7 @@ from hookedmesa_cli.next_commands import Typed, as_argument
 from hookedmesa_cli.options import in_panel
 
 if TYPE_CHECKING:
+    from hookedmesa.reports.document import Block
     from hookedmesa.reports.result import Result
 
 MOST_SUGGESTED = 4
@@ -37,22 +39,31 @@ def _streams_meet() -> bool:
         return False
 
 
+def _print(blocks: list["Block"], details: bool = False) -> None:
+    from rich.console import Console
+
+    from hookedmesa.reports.markup import to_rich
+
+    Console().print(to_rich(blocks, details))
+
+
 @dataclass(frozen=True)
 class Printing:
     json: Annotated[bool, _flag("--json", "Print JSON instead of tables.")] = False
     details: Annotated[bool, _flag("--details", _DETAILS)] = False
 
-    def show(self, result: "Result", logged: Sequence[str]) -> None:
-        from rich.console import Console
-
+    def show(self, result: "Result", logged: Sequence[str], opening: str = "") -> None:
+        """`opening` has been printed already."""
         from hookedmesa.reports.json_text import json_text
-        from hookedmesa.reports.markup import to_rich
         from hookedmesa.reports.notes import loading_notes
 
         if self.json:
             typer.echo(json_text(result.to_dict()), nl=False)
         else:
-            Console().print(to_rich(result.describe(), self.details))
+            lead, *rest = result.describe()
+            _print(
+                [replace(lead, text=lead.text.removeprefix(opening).strip()), *rest], self.details
+            )
         own = tuple(printable(text) for policy in result.run.policies for text in policy.notes)
         # The tables show these already, unless they are read somewhere else.
         again = loading_notes(result.run) if self.json or not _streams_meet() else []
@@ -102,6 +113,7 @@ class Output:
         command: str | None,
         typed: Typed | None = None,
         works_in: Sequence[Path] = (),
+        streams: bool = False,
     ) -> None:
         """Run under a progress display, save, and print.
 
@@ -110,8 +122,11 @@ class Output:
             command: Names the folder when there is no --out. With None, nothing is saved then.
             typed: For the commands that the result suggests. Without it, they are left out.
             works_in: Folders that `compute` writes to.
+            streams: Whether what `compute` announces opens its answer, and so is printed at once.
         """
         from hookedmesa.files import SavedBeside
+        from hookedmesa.progress import announcing_to
+        from hookedmesa.reports.document import Block
         from hookedmesa.reports.manifest import check_output_folder, present_run, refuse_to_replace
 
         if self.out is None and command is None:
@@ -121,7 +136,19 @@ class Output:
         earlier = check_output_folder(folder, self.overwrite)
         for path in works_in:
             refuse_to_replace(path, folder)
-        with on_reading(lambda path: refuse_to_replace(path, folder)), working() as logged:
+        said: list[str] = []
+
+        def open_with(opening: str) -> None:
+            said.append(opening)
+            # A reader who has left the pipe still wants the run saved.
+            with suppress(SystemExit):
+                _print([Block("lead", opening)])
+
+        with (
+            on_reading(lambda path: refuse_to_replace(path, folder)),
+            announcing_to(open_with if streams and not self.printing.json else None),
+            working() as logged,
+        ):
             result = compute()
         try:
             # A run that was saved there in the meantime is not the one that the user meant.
@@ -132,6 +159,6 @@ class Output:
             folder = taken.path
         finally:
             # Even if saving failed, the answer is not lost.
-            self.printing.show(result, logged)
+            self.printing.show(result, logged, *said)
         note(f"Saved to {folder}")
         return self.printing.advise(result, typed, folder)

@@ -59,10 +59,11 @@ def patch(
             conditions=parsing.names(conditions),
             controls=controls,
             explain=explain,
+            every_cell=output.printing.details,
             budget=explaining.budget,
             signals=explaining.signals(),
             **trial.keywords(),
         )
         return watched(result)
 
-    output.present(compute, "patch", Typed([pairs, trial]))
+    output.present(compute, "patch", Typed([pairs, trial]), streams=True)

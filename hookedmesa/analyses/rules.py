@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Float
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
 
 from hookedmesa.analyses.signals import Signals, Table
 from hookedmesa.envs.channels import spoken
@@ -81,18 +83,17 @@ class Where(JointCondition):
     inside: bool
 
     @classmethod
-    def together(cls, conditions: Sequence[Self]) -> Decider:
+    def together(cls, conditions: Sequence[Self], step: Step, own: Int[Tensor, " row"]) -> Decider:
         if len({id(each.signals) for each in conditions}) > 1:
-            return lambda step, which: np.choose(which, [each(step) for each in conditions])
-        ends = np.array([[each.rule.clauses[0], each.rule.clauses[-1]] for each in conditions])
-        columns, below, thresholds = ends[..., 0].astype(int), ends[..., 1] > 0, ends[..., 2]
-        wanted, inside = set(columns.ravel().tolist()), np.array([e.inside for e in conditions])
+            return lambda step: torch.stack([c(step) for c in conditions]).gather(0, own[None])[0]
+        ends = [[(*e.rule.clauses[n], e.inside) for n in (0, -1)] for e in conditions]
+        table = torch.tensor(ends, dtype=torch.float64, device=own.device)[own]
+        columns, below, thresholds = table[..., 0].long(), table[..., 1] > 0, table[..., 2]
+        inside, wanted = table[:, 0, 3] > 0, {end[0] for both in ends for end in both}
 
-        def decide(step: Step, which: np.ndarray) -> np.ndarray:
-            table = conditions[0].signals.table(step, wanted)
-            values = table[np.arange(len(which))[:, None], columns[which]]
-            holds = ((values < thresholds[which]) == below[which]).all(axis=1)
-            return np.asarray(holds == inside[which])
+        def decide(step: Step) -> Bool[Tensor, " row"]:
+            values = conditions[0].signals.on_device(step, wanted).gather(1, columns)
+            return ((values < thresholds) == below).all(dim=1) == inside
 
         return decide
 

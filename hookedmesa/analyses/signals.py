@@ -102,6 +102,15 @@ class Signals:
             table[:, self.first_component :] = self.components(step.obs)[:, :extra]
         return table
 
+    def on_device(self, step: Step, wanted: Collection[int]) -> Float[Tensor, "row signal"]:
+        """The `table`. Channels alone need not leave an accelerator."""
+        if max(wanted) > self.step_column:
+            return torch.from_numpy(self.table(step, wanted)).to(step.rows.device)
+        parts = [p.reshape(p.shape[0], -1).double() for p in leaves(step.obs) if not is_image(p)]
+        if self.step_column in wanted:
+            parts.append(torch.full_like(step.rows[:, None], step.number, dtype=torch.float64))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
     def of_first_row(self, column: int, step: Step) -> float:
         return float(self.table(step, [column])[0, column])
 

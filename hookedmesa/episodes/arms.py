@@ -78,7 +78,6 @@ class _Span:
         counts: Whether it counts for `EDITED`.
         units: Which each arm replaces, if they differ.
         affine: Their gains and offsets, with an axis for the arm in front, if they differ.
-        decide: Their `when`, if they differ.
     """
 
     own: list[Intervention]
@@ -87,7 +86,6 @@ class _Span:
     counts: bool
     units: Bool[Tensor, "arm unit"] | None = None
     affine: Affine | None = None
-    decide: Decider | None = None
 
     def takes(self, other: Intervention) -> bool:
         mine = self.own[0]
@@ -105,7 +103,7 @@ class _Span:
             and (joint or mine.when is other.when)
         )
 
-    def finish(self) -> None:
+    def finish(self, device: torch.device) -> None:
         mine = self.own[0]
         edits: list[Any] = [each.edit for each in self.own]
         differ = any(each is not mine.edit for each in edits)
@@ -113,12 +111,17 @@ class _Span:
             last = torch.empty(1, *self.site.shape).movedim(self.site.unit_axis, -1)[0]
             gains = torch.stack([each.gain.expand_as(last) for each in edits])
             offsets = torch.stack([each.offset.expand_as(last) for each in edits])
-            self.affine = Affine(gains, offsets, mine.edit.bounds)
+            self.affine = Affine(gains.to(device), offsets.to(device), mine.edit.bounds)
         elif differ and not mine.replaces_all:
             none = torch.zeros(self.site.units, dtype=torch.bool)
-            self.units = torch.stack([each.edit(none, ~none) for each in self.own])
-        if isinstance(mine.when, JointCondition):
-            self.decide = mine.when.together([each.when for each in self.own])  # type: ignore[misc]
+            self.units = torch.stack([each.edit(none, ~none) for each in self.own]).to(device)
+
+    def decider(self, step: Step, arms: Int[Tensor, " row"]) -> Decider | None:
+        """For its rows of a step, each with its arm's position."""
+        conditions: list[Any] = [each.when for each in self.own]
+        if not isinstance(conditions[0], JointCondition):
+            return None
+        return conditions[0].together(conditions, step, arms - self.first)
 
 
 def _spans(arms: Sequence[Sequence[Intervention]], site_of: Callable[[str], Site]) -> list[_Span]:
@@ -135,8 +138,6 @@ def _spans(arms: Sequence[Sequence[Intervention]], site_of: Callable[[str], Site
                 counts = position == len(arm) - 1 or type(arm[-1].donor) is not Live
                 last = _Span([arm[position]], site_of(arm[position].site), number, counts)
                 spans.append(last)
-    for span in spans:
-        span.finish()
     return spans
 
 
@@ -210,6 +211,8 @@ class _Intervening(Runner):
         numbers: Int[np.ndarray, " arm"] | None,
     ) -> None:
         self._driver, self._numbers, self._spans = driver, numbers, _spans(arms, driver.site)
+        for span in self._spans:
+            span.finish(runners.trial.device)
         self._rounding = nullcontext() if runners.exact else SameInAnyBatch()
         self._live: dict[Agent, Runner] = {}
         for each in (span.own[0] for span in self._spans):
@@ -229,8 +232,8 @@ class _Intervening(Runner):
             and all(span.own[0].replaces_all or span.site.name == ACTION for span in self._spans)
             and driver.can_skip_to({span.own[0].site for span in self._spans})
         )
-        self._arms = np.zeros(0, int)
-        self._present: list[tuple[_Span, slice]] = []
+        self._arms = torch.zeros(0, dtype=torch.int64)
+        self._present: list[tuple[_Span, slice, Decider | None]] = []
 
     def site(self, name: str) -> Site:
         return self._driver.site(name)
@@ -243,18 +246,24 @@ class _Intervening(Runner):
         # Rows only ever leave a batch.
         if len(step.rows) != len(self._arms):
             own = step.arms.cpu().numpy()
-            self._arms = 0 * own if self._numbers is None else self._numbers.searchsorted(own)
+            arms = 0 * own if self._numbers is None else self._numbers.searchsorted(own)
+            self._arms = torch.from_numpy(arms).to(step.arms.device)
             ends = ([span.first, span.first + len(span.own)] for span in self._spans)
-            edges = zip(self._spans, self._arms.searchsorted(list(ends)).tolist(), strict=True)
-            self._present = [(span, slice(a, b)) for span, (a, b) in edges if a < b]
+            edges = zip(self._spans, arms.searchsorted(list(ends)).tolist(), strict=True)
+            self._present = [
+                (span, rows := slice(a, b), span.decider(step.only(rows), self._arms[rows]))
+                for span, (a, b) in edges
+                if a < b
+            ]
         active: list[tuple[_Span, RowIndex]] = []
-        for span, rows in self._present:
+        for span, rows, decide in self._present:
             chosen: bool | Tensor = True
-            if span.decide is not None:
-                holds = np.flatnonzero(span.decide(step.only(rows), self._arms[rows] - span.first))
-                chosen = torch.from_numpy(holds).to(step.rows.device) if len(holds) else False
-            elif span.own[0].when is not None:
-                chosen = span.own[0].chosen_rows(step.only(rows))
+            if span.own[0].when is not None:
+                own_step = step if size(rows) == len(self._arms) else step.only(rows)
+                if decide is None:
+                    chosen = span.own[0].chosen_rows(own_step)
+                elif not size(chosen := decide(own_step).nonzero()[:, 0]):
+                    continue
             if chosen is not False:
                 active.append((span, rows if chosen is True else chosen + rows.start))
         return active
@@ -284,8 +293,7 @@ class _Intervening(Runner):
 
     def _own(self, span: _Span, rows: RowIndex) -> Int[Tensor, " chosen"]:
         """Which of the span's arms each of the rows belongs to."""
-        arms = torch.from_numpy(self._arms)[rows if isinstance(rows, slice) else rows.cpu()]
-        return arms - span.first
+        return self._arms[rows] - span.first
 
     def _apply(self, edits: list[_Edit], acted: Tensor | None, value: Values) -> Values:
         edited = value.clone()
@@ -296,7 +304,7 @@ class _Intervening(Runner):
                 own, (gains, offsets, bounds) = self._own(span, rows), vars(span.affine).values()
                 each = replace(each, edit=Affine(gains[own], offsets[own], bounds))
             if span.units is not None:
-                chosen = span.units[self._own(span, rows)].to(value.device)
+                chosen = span.units[self._own(span, rows)]
                 after = given.where(per_unit(span.site, chosen), before)
             else:
                 with nullcontext() if type(each.edit) in (Replace, Affine) else self._rounding:

@@ -43,6 +43,8 @@ MOST_ARMS_IN_A_BATCH = 16
 SECONDS_FOR_A_WORKER, RECKONED_STEPS = 0.06, 200
 # Below this, torch's waiting threads take more from the simulators than they give the policy.
 FEWEST_WEIGHTS_FOR_THREADS = 1_000_000
+# The part of an accelerator that a batch may fill, and about what logs keep of each step.
+MEMORY_PORTION, VALUES_OF_A_STEP = 0.25, 64
 
 
 class _Outcome(NamedTuple):
@@ -104,9 +106,25 @@ class Job:
         interventions = [arm.interventions for arm in self.arms.values()]
         return bool(users_modules(interventions, skipping=(HookedMesaPolicy, Controller)))
 
+    def rows_that_fit(self, memory: int) -> int:
+        """On an accelerator with so many bytes. Each step costs a launch of every kernel, however
+        few rows it has. A row may hold all sites of every network, and a watcher every step's."""
+        everyone = {member for agent in self._agents for member in members(agent)}
+        networks = [each for each in everyone if isinstance(each, HookedMesaPolicy)]
+        sizes = [(name, site.size) for each in networks for name, site in each.sites.items()]
+        watched = {site for each in self.watchers for site in each.sites}
+        steps, values = self.runners.trial.env.max_steps, sum(size for _, size in sizes)
+        kept = steps * (VALUES_OF_A_STEP + sum(size for name, size in sizes if name in watched))
+        return max(1, int(MEMORY_PORTION * memory) // (4 * (values + kept)))
+
     def _batches(self) -> list[Int[np.ndarray, " _row"]]:
         """Positions in the roster. They never depend on the workers that there are."""
         env, roster = self.runners.trial.env, self.roster
+        if env.stepping.on_device and (device := self.runners.trial.device).type == "cuda":
+            memory = torch.cuda.get_device_properties(device).total_memory
+            rows = vars(env).get("max_rows") or self.rows_that_fit(memory)
+            parts = math.ceil(len(roster.places) / rows)
+            return np.array_split(np.arange(len(roster.places)), parts)
         total, most_rows = len(roster.places), min(env.stepping.worker_rows, env.max_rows)
         if (
             not env.stepping.seconds

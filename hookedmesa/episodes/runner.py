@@ -1,7 +1,7 @@
 """One agent on the rows of one batch, with its memory carried from step to step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple, TypeGuard
@@ -26,6 +26,8 @@ from hookedmesa.policy.trees import Rows, count, take
 from hookedmesa.policy.wiring import Tap
 
 Values = Shaped[Tensor, "row ..."]
+# Actions, by the bytes of the observation.
+Known = dict[bytes, np.ndarray]
 # With fewer weights, working an action out is about as quick as looking it up.
 FEWEST_WEIGHTS_TO_LOOK_UP, MOST_OBSERVATIONS, MOST_OBSERVATION_BYTES = 2**18, 2**16, 512
 
@@ -37,7 +39,7 @@ class Packed(NamedTuple):
     """
 
     policy: HookedMesaPolicy
-    actions: dict[bytes, np.ndarray] | None
+    actions: Known | None
 
 
 class Move(NamedTuple):
@@ -212,6 +214,9 @@ class NetworkRunner(Runner):
             )
         finally:
             current_step.reset(token)
+        is_plain = not (hooks or edits or self._samples or self.has_state or self.needs_masks)
+        if is_plain and self._known is not None and _is_small(obs):
+            self._remember(_keys(obs), outcome.result, self._known)
         move = Move(outcome.result, {site: kept[site] for site in keep}, memory)
         self._memory, self._last = outcome.memory, (step, move, taps)
         return move
@@ -245,14 +250,19 @@ class NetworkRunner(Runner):
             return self._looked_up(value, self._known)
         return self.policy.run(value, {}, None, noise, mask, start, stop).result
 
-    def _looked_up(self, obs: Values, known: dict[bytes, np.ndarray]) -> Values:
+    def _remember(self, keys: Iterable[bytes], actions: Values, known: Known) -> None:
         if len(known) > MOST_OBSERVATIONS:
             known.clear()
-        keys = [row.tobytes() for row in obs.numpy()]
-        if new := {key: row for row, key in enumerate(keys) if key not in known}:
+        known.update(zip(keys, actions.numpy().copy(), strict=True))
+
+    def _looked_up(self, obs: Values, known: Known) -> Values:
+        keys = _keys(obs)
+        found = {key: known[key] for key in keys if key in known}
+        if new := {key: row for row, key in enumerate(keys) if key not in found}:
             actions = self.policy.run(obs[list(new.values())], {}).result
-            known.update(zip(new, actions.numpy(), strict=True))
-        return torch.from_numpy(np.array([known[key] for key in keys]))
+            self._remember(new, actions, known)
+            found.update(zip(new, actions.numpy(), strict=True))
+        return torch.from_numpy(np.array([found[key] for key in keys]))
 
     def _in_order(self, sites: Collection[str]) -> list[str]:
         return sorted(sites, key=lambda site: (self.policy.stops[site], site == ACTION))
@@ -293,6 +303,10 @@ class NetworkRunner(Runner):
         if isinstance(order, slice):
             return carried
         return torch.empty_like(carried).index_copy_(0, order, carried)
+
+
+def _keys(obs: Values) -> list[bytes]:
+    return [row.tobytes() for row in obs.numpy()]
 
 
 def _is_small(obs: Rows) -> TypeGuard[Tensor]:

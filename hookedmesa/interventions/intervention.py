@@ -21,8 +21,7 @@ from hookedmesa.policy.sites import Site
 from hookedmesa.policy.step import Step
 
 Condition = Callable[[Step], bool | Bool[Tensor, " row"] | Bool[np.ndarray, " row"]]
-# From a step, and which of some conditions is each row's, to whether that holds there.
-Decider = Callable[[Step, Int[np.ndarray, " row"]], Bool[np.ndarray, " row"]]
+Decider = Callable[[Step], Bool[Tensor, " row"]]
 
 
 class JointCondition(ABC):
@@ -30,10 +29,11 @@ class JointCondition(ABC):
 
     @classmethod
     @abstractmethod
-    def together(cls, conditions: Sequence[Self]) -> Decider: ...
+    def together(cls, conditions: Sequence[Self], step: Step, own: Int[Tensor, " row"]) -> Decider:
+        """For the rows of this step, now and later. Each has its `own` of the conditions."""
 
-    def __call__(self, step: Step) -> Bool[np.ndarray, " row"]:
-        return self.together([self])(step, np.zeros(len(step.rows), int))
+    def __call__(self, step: Step) -> Bool[Tensor, " row"]:
+        return self.together([self], step, torch.zeros_like(step.rows))(step)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from hookedmesa.stats.patching import AUDITED, DIRECTIONS, Cell, Rules, Summary
 
 HEAD = "head"
 TRANSFERRED, BLEND, PARTIAL, KEPT = "transferred", "blend", "partial", "kept"
+NOT_RUN = "not run"
 COUNTING = (TRANSFERRED, BLEND, PARTIAL, KEPT)
 
 
@@ -56,6 +57,8 @@ def cell_status(summary: Summary, rules: Rules, cell: Cell, limits: Thresholds =
     """One of COUNTING, or the reason that the cell does not count."""
     if not summary.baselines[rules.readout].has_gap:
         return "no gap"
+    if cell not in summary.cells:
+        return NOT_RUN
     transfers = [s.ratio for n, s in summary.cells[cell].items() if summary.baselines[n].has_gap]
     if any(map(math.isnan, transfers)):
         return "fails"
@@ -66,11 +69,7 @@ def cell_status(summary: Summary, rules: Rules, cell: Cell, limits: Thresholds =
         return "moves away"
     if low >= limits.complete:
         last = cell._replace(layer=rules.hidden_layers[-1])
-        fits = (
-            last != cell
-            and last in summary.cells
-            and cell_status(summary, rules, last, limits) == TRANSFERRED
-        )
+        fits = last != cell and cell_status(summary, rules, last, limits) == TRANSFERRED
         if actions.likeness >= (limits.earlier_likeness if fits else limits.likeness):
             return TRANSFERRED
         # It ends where the donor does, on actions that are still partly the recipient's.
@@ -97,6 +96,8 @@ def _one_matching(
     loci = {direction: _direction_locus(statuses[direction], layers) for direction in DIRECTIONS}
     if None in loci.values():
         return AuditedVerdict("not-comparable", None, "hybrids-break", loci)
+    if NOT_RUN in statuses[DIRECTIONS[0]]:
+        return AuditedVerdict(NOT_RUN, None, None, loci)
     places = [*layers, HEAD]
     index = max(places.index(str(locus)) for locus in loci.values())
     if index == 0:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from hookedmesa.analyses.diff.visits import Sides, Visits
@@ -34,6 +34,7 @@ from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION, OBSERVATION
 from hookedmesa.policy.step import Step
+from hookedmesa.policy.trees import concatenated
 from hookedmesa.policy.variants import weighted_layers, with_weights
 
 Both = Float[np.ndarray, "2 seed"]
@@ -111,17 +112,12 @@ class OnSchedule(JointCondition):
     ring: Bool[np.ndarray, " _step"]
 
     @classmethod
-    def together(cls, conditions: Sequence[Self]) -> Decider:
-        rings = [each.ring for each in conditions]
-        sizes, joined = np.array(list(map(len, rings))), np.concatenate(rings)
-        firsts = sizes.cumsum() - sizes
-
-        def decide(step: Step, which: np.ndarray) -> np.ndarray:
-            draws = step._replace(number=0).uniform(1, _SCHEDULE_STREAM)[:, 0].cpu().numpy()
-            places = (draws * sizes[which]).astype(int) + step.number
-            return np.asarray(joined[firsts[which] + places % sizes[which]])
-
-        return decide
+    def together(cls, conditions: Sequence[Self], step: Step, own: Int[Tensor, " row"]) -> Decider:
+        rings = [torch.from_numpy(each.ring) for each in conditions]
+        sizes, joined = own.new_tensor([*map(len, rings)]), torch.cat(rings).to(own.device)
+        size, first = sizes[own], (sizes.cumsum(0) - sizes)[own]
+        begin = (step._replace(number=0).uniform(1, _SCHEDULE_STREAM)[:, 0] * size).long()
+        return lambda step: joined[first + (begin + step.number) % size]
 
 
 class Runs(NamedTuple):
@@ -180,8 +176,12 @@ class _HandOverLog(Log):
     sites = (EDITED,)
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
-        running = step.running if step.running.device.type != "cpu" else slice(None)
-        self.entries.append((step.places[running], move.kept[EDITED][running]))
+        self.entries.append((step.places, move.kept[EDITED], step.running))
+
+    def handed(self) -> Bool[np.ndarray, " _step"]:
+        """With the episodes end to end."""
+        places, edited, running = (part.cpu() for part in concatenated(self.entries))
+        return np.asarray(edited[running][places[running].argsort(stable=True)].numpy())
 
 
 def _replacing(chosen: Bool[Tensor, "..."]) -> Edit:
@@ -295,7 +295,7 @@ class Hybrids:
         trial = replace(self.trial, notes=[])
         played = sweep(None, arms, trial, watchers=[log], tolerant=True, label="Handing over")
         ends = np.cumsum([own["steps"].sum() for own in played]).astype(int)
-        edited, found = np.split(log.by_episode()[1].numpy(), ends[:-1]), []
+        edited, found = np.split(log.handed(), ends[:-1]), []
         for (each, _), both in zip(jobs, np.argsort(order).reshape(-1, 2), strict=True):
             scores = self.scores(played[arm] for arm in both)
             steps = np.array([played[arm]["steps"] for arm in both])

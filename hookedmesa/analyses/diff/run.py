@@ -40,6 +40,7 @@ from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Agent
+from hookedmesa.progress import announce
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import percent
 from hookedmesa.reports.run import Run
@@ -196,6 +197,8 @@ def diff_pair(pair: Pair[Agent], trial: Trial, plan: DiffPlan) -> DiffResult:
         how, result = How(compared, plan.criterion), _gap_alone(pair, compared)
         opening = Wording.of(compared).gap(compared, how)
         if compared.is_real:
+            if not plan.only_weights:
+                announce(opening)
             result = _with_findings(result, compared, plan)
     # Where no place holds the gap, as between two gaits, how they differ is the answer.
     habits = "" if result.call == "localized" else how.habits()

@@ -24,6 +24,7 @@ from hookedmesa.stats.audited import (
     COUNTING,
     HEAD,
     KEPT,
+    NOT_RUN,
     TRANSFERRED,
     AuditedVerdict,
     audited_verdict,
@@ -188,6 +189,12 @@ class PatchFindings:
         locus = self.audited.locus if self.audited else None
         return locus if locus and locus != HEAD else self.rules.hidden_layers[-1]
 
+    @property
+    def unpatched(self) -> list[str]:
+        """The layers that the audit left out, since the last one decided the call."""
+        live = {cell.layer for cell in self.summary.cells if cell.is_audited}
+        return [name for name in self.rules.hidden_layers if live and name not in live]
+
     def status(self, cell: Cell) -> str:
         return cell_status(self.summary, self.rules, cell)
 
@@ -214,7 +221,7 @@ class PatchFindings:
         """The audited transfer from 0 at the input to 1 at the action, and what each layer adds."""
         if AUDITED not in self.summary.protocols():
             return None
-        rows, hidden = [], self.rules.hidden_layers
+        rows, hidden = [], [name for name in self.rules.hidden_layers if name not in self.unpatched]
         for direction in DIRECTIONS:
             cells = [Cell(AUDITED, layer, direction) for layer in hidden]
             if self.measured is None:
@@ -223,6 +230,8 @@ class PatchFindings:
                 draws = np.array([self.measured.draws[c][self.rules.readout][:, 2] for c in cells])
             profile = np.vstack([np.zeros_like(draws[0]), draws, np.ones_like(draws[0])])
             added = np.diff(profile, axis=0, prepend=0)
+            if self.unpatched:
+                added[1] = np.nan
             places, statuses = ["input", *hidden, HEAD], [None, *map(self.status, cells), None]
             for layer, status, *series in zip(places, statuses, profile, added, strict=True):
                 row: dict[str, object] = {"direction": direction, "layer": layer, "status": status}
@@ -267,6 +276,8 @@ def _audited_sentence(found: PatchFindings, verdict: AuditedVerdict) -> str:
     locus, stretch = verdict.locus, found.rules.stretches.get(verdict.locus or "")
     if verdict.call == "no-gap":
         return no_gap_sentence(found)
+    if verdict.call == NOT_RUN:
+        return f"No call, since {found.unpatched[0]} was not patched."
     if locus is None:
         return _abstention(found, verdict)
     assert found.profile is not None

@@ -36,14 +36,14 @@ from hookedmesa.episodes.sweep import baseline, sweep
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.donors import Live, OwnEpisodes
 from hookedmesa.interventions.edits import Edit, Replace, UnitEdit, Values
-from hookedmesa.interventions.intervention import Intervened, Intervention
+from hookedmesa.interventions.intervention import Intervened, Intervention, weights_in
 from hookedmesa.matching.lineage import UnmatchableError, linear_cka, require_same_layout
 from hookedmesa.matching.symmetry import apply_relabelling, blocks, can_relabel, relabel
 from hookedmesa.matching.weights import Matching, find_matchings
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.variants import untrained_like, weighted_layers, with_weights
-from hookedmesa.stats.audited import HEAD, audited_verdict
+from hookedmesa.stats.audited import HEAD
 from hookedmesa.stats.patching import (
     AUDITED,
     BREAK,
@@ -56,6 +56,8 @@ from hookedmesa.stats.patching import (
 )
 
 FIT_ROWS = 8192
+# A smaller network's whole profile costs too little to do without.
+FEWEST_WEIGHTS_TO_SKIP = 1_000_000
 # A site, and what is done to it.
 Patch = tuple[str, Edit]
 Found = TypeVar("Found", bound=PatchFindings)
@@ -67,15 +69,16 @@ class PatchPlan:
 
     Attributes:
         explain: Without it, a pair whose units do not line up is refused.
-        every_matching: Otherwise rivals run only while a layer is named. They must all agree on
-            it, so once none is named, no further one changes the call.
+        every_cell: Otherwise those that cannot change the call are left out. Rival matchings must
+            all agree on a layer, so they run only while one is named. And no layer is named unless
+            the last one works, so a large network's others run only then.
     """
 
     audit: bool = True
     controls: bool = False
     pictures: bool = True
     explain: DiffPlan | None = None
-    every_matching: bool = False
+    every_cell: bool = False
 
 
 def patched_layers(pair: Pair) -> list[str]:
@@ -192,11 +195,15 @@ def patch_replayed(
 
 
 def audited_sweep(
-    pair: Pair, matchings: Sequence[Matching], trial: Trial, start: int = 1
+    pair: Pair,
+    matchings: Sequence[Matching],
+    trial: Trial,
+    start: int = 1,
+    only: slice = slice(None),
 ) -> dict[Cell, Readouts]:
-    """`start` is the first matching's place among its rivals."""
-    layers, first, cells = patched_layers(pair), pair.sides[0], dict[Cell, Readouts]()
-    for number, matching in enumerate(matchings, start):
+    """`start` is the first matching's place among its rivals. `only` picks among the layers."""
+    layers, first, cells = patched_layers(pair)[only], pair.sides[0], dict[Cell, Readouts]()
+    for number, matching in enumerate(matchings if layers else (), start):
         second = apply_relabelling(pair.sides[1], matching.layers)
         protocol = AUDITED if number == 1 else f"{AUDITED}-{number}"
         runs = {}
@@ -206,6 +213,32 @@ def audited_sweep(
         for (index, layer), direction in product(enumerate(layers), DIRECTIONS):
             cells[Cell(protocol, layer, direction)] = runs[direction][index]
     return cells
+
+
+def _with_audited_cells(
+    found: Found, pair: Pair, matchings: Sequence[Matching], trial: Trial, every_cell: bool
+) -> Found:
+    alone, last, rest = found.measured, dict[Cell, Readouts](), slice(None)
+    assert alone is not None
+
+    def with_cells(cells: dict[Cell, Readouts]) -> Found:
+        measured = replace(alone, patched=alone.patched | cells)
+        return replace(found, summary=measured.summary, measured=measured)
+
+    def names_a_layer(found: Found) -> bool:
+        return bool(found.audited and found.audited.names_a_layer)
+
+    if not every_cell and weights_in(pair.sides[:1]) >= FEWEST_WEIGHTS_TO_SKIP:
+        last, rest = audited_sweep(pair, matchings[:1], trial, only=slice(-1, None)), slice(-1)
+        early = with_cells(last)
+        if not names_a_layer(early) and early.audited_call and early.audited_call.settled:
+            return early
+    cells = audited_sweep(pair, matchings[:1], trial, only=rest) | last
+    for number, matching in enumerate(matchings[1:], start=2):
+        if not (every_cell or names_a_layer(with_cells(cells))):
+            break
+        cells |= audited_sweep(pair, [matching], trial, number)
+    return with_cells(cells)
 
 
 def matched_to(donor: HookedMesaPolicy, recipient: HookedMesaPolicy) -> HookedMesaPolicy:
@@ -345,21 +378,15 @@ def audit(
     found: Found, pair: Pair, matchings: list[Matching], trial: Trial, plan: PatchPlan
 ) -> Found:
     """`found` holds both policies' own episodes. This adds whatever else the plan patches."""
-    measured, rescue = found.measured, None
-    assert measured is not None
     if not matchings:
         return replace(found, replays=_replays(found, pair, None, trial))
-    for number, matching in enumerate(matchings if plan.audit else [], start=1):
-        cells = audited_sweep(pair, [matching], trial, number)
-        measured = replace(measured, patched=measured.patched | cells)
-        names_a_layer = audited_verdict(measured.summary, found.rules).names_a_layer
-        if not (names_a_layer or plan.every_matching):
-            break
+    if plan.audit:
+        found = _with_audited_cells(found, pair, matchings, trial, plan.every_cell)
     first, matched = pair.sides[0], apply_relabelling(pair.sides[1], matchings[0].layers)
-    table = _matching_table(first, matchings)
-    found = replace(found, summary=measured.summary, measured=measured, matching=table)
-    if plan.controls:
-        controls, cka = run_controls([first, matched], found.rules.hidden_layers, trial, measured)
+    found, rescue = replace(found, matching=_matching_table(first, matchings)), None
+    if plan.controls and found.measured:
+        layers = found.rules.hidden_layers
+        controls, cka = run_controls([first, matched], layers, trial, found.measured)
         found = replace(found, controls=controls, cka=cka)
     if plan.audit and plan.pictures:
         layer = found.shown_layer

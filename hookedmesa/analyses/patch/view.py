@@ -152,6 +152,9 @@ def details(found: PatchFindings) -> list[Block]:
     if call is None or profile is None:
         return []
     blocks = heading(AUDITED, call)
+    if found.unpatched:
+        left_out = f"Only {found.shown_layer} was patched, since no other could change the call."
+        blocks.append(Block("text", f"{left_out} With --details, patch runs every layer."))
     if not found.has_gap:
         return blocks
     alone = (f"{DIRECTION_NAMES[d]} {n or 'none'}" for d, n in call.verdict.direction_loci.items())
@@ -249,6 +252,8 @@ def _draw_profile(found: PatchFindings) -> "Figure":
         name, colour = DIRECTION_NAMES[direction], COLOURS[direction]
         if profile is not None:
             rows, label = profile[profile["direction"] == direction], " into ".join(sides)
+            # No line crosses the layers that were not patched.
+            rows = rows.set_index("layer").reindex(places)
             canvas.band(
                 axes, range(len(places)), rows, "transfer", colour, label=f"{name}: {label}"
             )

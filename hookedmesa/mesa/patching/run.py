@@ -1,6 +1,7 @@
 """`patch`: the audit of each pair, beside the study's sweep of replayed layers."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -29,6 +30,7 @@ from hookedmesa.mesa.field.environment import ShadowField
 from hookedmesa.mesa.patching.registered import REGISTERED
 from hookedmesa.mesa.patching.result import INTERVENED_NOTE, PatchResult, PooledPatchResult
 from hookedmesa.policy.names import distinct
+from hookedmesa.progress import announcing_to
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.patching import AUDITED, DIRECTIONS, Cell, Measurements
 
@@ -124,6 +126,7 @@ def patch(
     conditions: Sequence[str] | None = None,
     controls: bool = False,
     explain: bool = True,
+    every_cell: bool = False,
     budget: int | None = None,
     signals: Mapping[str, UserSignal] | None = None,
     root: str | Path | None = None,
@@ -140,7 +143,9 @@ def patch(
         controls: Whether to run self-patches, an untrained donor, stitches and weight swaps too.
         explain: Whether to run `diff` where the audit names no layer, and otherwise to swap the
             weights of checkpoints of one run. The registered protocol alone does neither.
-            With it, and without `controls`, rival matchings run only if they could change the call.
+        every_cell: Whether to run what cannot change the call, too: rival matchings once no layer
+            is named, and in a network of a million weights, the other layers once the last has
+            failed. `--details` asks for it, and so do `controls` and `explain=False`.
         budget: As for `diff`.
         signals: As for `diff`.
         root: The folder of a named pair's original files.
@@ -154,10 +159,14 @@ def patch(
     if not pairs:
         raise InputError("Name at least one pair.")
     explaining = DiffPlan(budget, signals or {}) if explain and protocol != REGISTERED else None
-    plan = PatchPlan(controls=controls, explain=explaining, every_matching=controls or not explain)
+    plan = PatchPlan(
+        controls=controls, explain=explaining, every_cell=every_cell or controls or not explain
+    )
     names = distinct([p.name for p in pairs])
     # Every pair is checked before any is run.
     ready = [prepare_pair(replace(p, name=n), options) for p, n in zip(pairs, names, strict=True)]
     check_budget(budget, len(ready[0][0].seeds))
-    results = [patch_pair(each, trial, plan, protocol, layers, conditions) for trial, each in ready]
+    # Several pairs have one answer between them, which opens otherwise.
+    with announcing_to(None) if ready[1:] else nullcontext():
+        results = [patch_pair(p, trial, plan, protocol, layers, conditions) for trial, p in ready]
     return results[0] if len(results) == 1 else PooledPatchResult(results)

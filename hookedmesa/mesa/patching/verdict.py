@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -26,7 +27,7 @@ from hookedmesa.mesa.patching.tables import (
 )
 from hookedmesa.reports.manifest import Manifest, read_manifest
 from hookedmesa.reports.run import Run
-from hookedmesa.stats.audited import HEAD
+from hookedmesa.stats.audited import HEAD, audited_verdict
 from hookedmesa.stats.patching import (
     ACTION_DISTANCES,
     AUDITED,
@@ -74,7 +75,15 @@ def _check_complete(summary: Summary, rules: Rules) -> None:
     protocols = summary.protocols()
     audited = [AUDITED, *protocols] if set(protocols) - {REGISTERED} else []
     needed = [cell[:2] for cell in summary.cells]
-    needed += [(p, layer) for p in audited if p != REGISTERED for layer in rules.hidden_layers]
+    needed += [(p, rules.hidden_layers[-1]) for p in audited if p != REGISTERED]
+    _require(summary, needed)
+    live = {cell.layer for cell in summary.cells if cell.is_audited}
+    # The last layer alone will do where it names nothing.
+    if len(live) > 1 or (live and audited_verdict(summary, rules).names_a_layer):
+        _require(summary, product((p for p in audited if p != REGISTERED), rules.hidden_layers))
+
+
+def _require(summary: Summary, needed: Iterable[tuple[str, str]]) -> None:
     for protocol, layer in needed:
         for direction in DIRECTIONS:
             if Cell(protocol, layer, direction) not in summary.cells:

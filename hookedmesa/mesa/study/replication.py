@@ -52,7 +52,7 @@ def trained_runs(
 
 def _couple_task(pair: Pair, seeds: int) -> pd.DataFrame:
     """The audited profile and call alone, since a replication has many couples."""
-    plan = PatchPlan(pictures=False, every_matching=True)
+    plan = PatchPlan(pictures=False, every_cell=True)
     result = patch_pair(pair, Trial.of(seeds=seeds), plan, AUDITED)
     assert result.profile is not None
     calls = {part: getattr(result.audited, part) for part in ("call", "locus", "reason")}
