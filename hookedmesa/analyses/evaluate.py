@@ -21,13 +21,14 @@ from hookedmesa.analyses.failures.criteria import (
     users_criterion,
 )
 from hookedmesa.analyses.rates import RATE, failure_columns, share_of
+from hookedmesa.analyses.watch.picks import scored_by_all, typical
 from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.replays import MOST_SHOWN, Replays, by_seed, typical_replays
+from hookedmesa.analyses.watch.replays import Replays, by_seed, typical_replays
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.recorded import NAME as RECORDING
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import play
-from hookedmesa.episodes.trial import TrialOptions, prepare_agents
+from hookedmesa.episodes.trial import Trial, TrialOptions, prepare_agents
 from hookedmesa.errors import check_count, option
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Agent, Intervened, unwrapped
@@ -49,12 +50,12 @@ from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.bootstrap import mean_with_interval
-from hookedmesa.stats.ratios import ALPHA, Estimate, mean_estimate
+from hookedmesa.stats.ratios import ALPHA, Estimate, differs, mean_estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MAX_POLICIES, MOST_FOR_ALL_PAIRS, MOST_RANKED = 64, 4, 16
+MAX_POLICIES, MOST_FOR_ALL_PAIRS, MOST_RANKED, MOST_SHOWN = 64, 4, 16, 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -314,24 +315,31 @@ class Evaluations(Result):
         return {"readouts": self._draw}
 
 
-def _on_a_failure(replays: Replays, results: Sequence[Evaluation]) -> Replays:
-    """The viewer opens on a failure of the worst policy that has one."""
-    shown = {each.agent.name: own for each, own in zip(replays.agents, results, strict=False)}
-    scores = {
-        name: (own.direction or 1) * own.readouts[own.judged_on] for name, own in shown.items()
-    }
-    if not (failing := [name for name, own in shown.items() if own._fails]):
-        return replays
-    name = min(failing, key=lambda name: scores[name].mean())
-    # Of its failures, those on which the fewest others fail show the difference.
-    others = np.sum([np.asarray(own.failed) for own in shown.values()], axis=0)
-    failed = np.flatnonzero(np.asarray(shown[name].failed))
-    chosen = failed[others[failed] == others[failed].min()]
-    seed = results[0].seeds[chosen[scores[name][chosen].argsort()[len(chosen) // 2]]]
-    why = f"{name} fails on {len(failed)} of {len(others)} scored seeds, and {seed} is one of them."
-    if len(results) > MOST_SHOWN:
-        why += f" Only the first {MOST_SHOWN} are shown."
-    return replace(replays, seed=seed, why=why)
+def _replays(
+    trial: Trial, players: Sequence[ShownAgent], criterion: Criterion | None
+) -> list[Replays]:
+    """They open on what sets the worst policy apart: a failure, or else the widest gap."""
+    scores = (trial.direction() or 1) * scored_by_all(trial, players)[1]
+    order = np.argsort(-scores.mean(axis=1), kind="stable").tolist()
+    best, last, kept = order[0], order[-1], sorted({order[0], *order[1 - MOST_SHOWN :]})
+    shown = [replace(players[n], numbered_as=place) for place, n in enumerate(kept)]
+    found = typical_replays(trial, shown, criterion)
+    picks = [each for own in found for each in own.picks]
+    is_apart = best != last and differs(scores[best], scores[last])
+    picks = picks[::-1] if is_apart else picks
+    failing = max(reversed(order), key=lambda n: len(players[n].failed) if n in kept else -1)
+    if seeds := players[failing].failed:
+        # Of its failures, those that the best policy escapes show the difference.
+        own = [seed for seed in seeds if seed not in players[best].failed] or seeds
+        of = f"failures of {players[failing].agent.name}"
+        of += f" that {players[best].agent.name} escapes" if len(own) < len(seeds) else ""
+        explains = not is_apart or len(players[last].failed) > len(players[best].failed)
+        picks.insert(
+            0 if explains else 1, typical(trial.on(own), [players[failing]], "A failure", of)
+        )
+    remark = f"Of {len(players)} policies, these are the best and the {len(kept) - 1} worst."
+    remark = remark if len(kept) < len(players) else ""
+    return [replace(each, picks=picks, remark=remark) for each in found]
 
 
 @overload
@@ -371,16 +379,17 @@ def evaluate(
         for agent, name in zip(agents, names, strict=True)
     ]
     criterion = criterion or criterion_for(trial, played)
-    for agent, endings in zip(agents, played, strict=True):
+    for agent, name, endings in zip(agents, names, played, strict=True):
         readouts, failed = endings.readouts, criterion.failed(endings) if criterion else None
         role = "With its interventions." if unwrapped(agent)[1] else ""
-        shown = agent if isinstance(agent, Intervened) else Intervened(agent, [], agent.info.name)
+        shown = agent if isinstance(agent, Intervened) else Intervened(agent, [], name)
+        seeds = [] if failed is None else np.compress(failed, trial.seeds).tolist()
         scores = by_seed(trial.seeds, readouts[trial.judged_on])
-        players.append(ShownAgent(shown, role, scores, len(players), marks=True))
+        players.append(ShownAgent(replace(shown, name=name), role, scores, 0, True, seeds))
         own = Evaluation(describe_run([agent], trial), trial.env.name, trial.seeds, readouts)
         own = replace(own, criterion=criterion, failed=failed)
         results.append(replace(own, judged_on=trial.judged_on, direction=trial.direction()))
-    replays = [_on_a_failure(each, results) for each in typical_replays(trial, players)]
+    replays = _replays(trial, players, criterion)
     if len(results) == 1:
         return replace(results[0], replays=replays)
     return Evaluations(joined_runs(results), tuple(results), replays)

@@ -17,6 +17,7 @@ from hookedmesa.analyses.effects import (
     failure_text,
     run_edits,
 )
+from hookedmesa.analyses.failures.criteria import known_criterion
 from hookedmesa.analyses.watch.playback import ShownAgent
 from hookedmesa.analyses.watch.replays import by_seed, each_alone, typical_replays
 from hookedmesa.directions.basis import Basis
@@ -201,6 +202,6 @@ def steer(
             scores = by_seed(trial.seeds, runs[end][trial.judged_on])
             players.append(ShownAgent(agent, role, scores, 0))
         pictures = pictures_of([player.agent for player in players], trial)
-        replays = typical_replays(trial, players)
+        replays = typical_replays(trial, players, known_criterion(trial))
     run = describe_edits(finder, trial, (), layer=site.name, direction=name, unit_length=length)
     return SteeringResult(run, pd.DataFrame(rows), float(before.mean()), pictures, replays)

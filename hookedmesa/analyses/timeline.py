@@ -358,7 +358,7 @@ def timeline(
         ends = sorted({places[0], places[-1]})
         both, names = [policies[n] for n in ends], [run.names[n] for n in ends]
         players = each_alone(both, names, trial.seeds, [scores[n] for n in ends])
-        replays = typical_replays(trial, players)
+        replays = typical_replays(trial, players, criterion)
         if change:
             said.append("The change that was asked for cannot be run, since one side has no score.")
         elif len(places) > 1:

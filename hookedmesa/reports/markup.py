@@ -23,7 +23,7 @@ _TAGS = {
     "table": '<p class="title">{}</p>',
 }
 # On a page a longer cell, such as a path, may break within a word.
-LONGEST_UNBROKEN = 24
+LONGEST_UNBROKEN, PHONE_LETTERS = 24, 48
 _FIGURES = re.compile(r"(?:[-+\d\s.,%*/\[\]]|to|of|any)*")
 
 
@@ -100,11 +100,24 @@ def _html(content: str) -> str:
     return escape(printable(content))
 
 
-def _cell(content: str) -> str:
-    wrapping = f'<td class="long" style="min-width: {min(len(content) / 6, 9):.1f}rem">'
-    opening = wrapping if len(content) > LONGEST_UNBROKEN else "<td>"
+def _cell(label: str, content: str) -> str:
+    opening = f'<td data-label="{_html(label)}"' if label else "<td"
+    if len(content) > LONGEST_UNBROKEN:
+        opening += f' class="long" style="min-width: {min(len(content) / 6, 9):.1f}rem"'
     # An interval stays on one line.
-    return opening + re.sub(r"\[[^][]{1,24}]", r"<span>\g<0></span>", _html(content)) + "</td>"
+    text = re.sub(r"\[[^][]{1,24}]", r"<span>\g<0></span>", _html(content))
+    return f"{opening}>{text}</td>"
+
+
+def _html_table(rows: list[list[str]]) -> str:
+    """A phone shows each row of a wide one as a card, with the header's words in its cells."""
+    columns = [[word for cell in own for word in cell.split()] for own in zip(*rows, strict=False)]
+    width = sum(min(max(map(len, own), default=0), LONGEST_UNBROKEN) + 4 for own in columns)
+    labels = rows[0] if width > PHONE_LETTERS else [""] * len(rows[0])
+    head = "".join(f"<th>{_html(cell)}</th>" for cell in rows[0])
+    body = "\n".join(f"<tr>{''.join(map(_cell, labels, row))}</tr>" for row in rows[1:])
+    grid = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    return f'<div class="scroll" style="overflow-x: auto">{grid}</div>'
 
 
 def to_html(blocks: list[Block]) -> str:
@@ -113,10 +126,7 @@ def to_html(blocks: list[Block]) -> str:
         if block.text:
             parts.append(_TAGS[block.kind].format(_html(block.text)))
         if block.kind == "table":
-            head = "".join(f"<th>{_html(cell)}</th>" for cell in block.rows[0])
-            body = "\n".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in block.rows[1:])
-            grid = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-            parts.append(f'<div class="scroll" style="overflow-x: auto">{grid}</div>')
+            parts.append(_html_table(block.rows))
         if terms := [f"<b>{_html(term)}</b>: {_html(text)}" for term, text in block.terms.items()]:
             parts.append(f'<p class="terms">{"<br>".join(terms)}</p>')
     return "\n".join(parts)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+from collections.abc import Mapping
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -56,7 +57,7 @@ def _document(title: str, body: str) -> str:
 def in_notebook(scenes: str) -> str:
     """The viewer in a frame of its own, which cannot reach the notebook."""
     page = escape(_document("Episodes", f'<div class="framed">{_viewer(scenes)}</div>'))
-    style = 'style="width: 100%; height: 860px; border: 0; resize: vertical"'
+    style = 'style="width: 100%; height: 1000px; border: 0; resize: vertical"'
     return f'<iframe title="Episodes" sandbox="allow-scripts" {style} srcdoc="{page}"></iframe>'
 
 
@@ -98,9 +99,17 @@ def _page(folder: Path, manifest: Manifest) -> str:
         parts.append(f"<h2>More figures</h2>{html}" if name in pictures[1:2] else html)
     first = parts.pop(0) if pictures else ""
     title = printable(f"hookedmesa {_AS_TYPED.get(manifest.command, manifest.command)}")
+    if places := _environments(manifest.run.settings):
+        title += f" on {places}"
     link = '<nav><a href="#viewer">Watch the episodes</a></nav>' if episodes else ""
     top = f"{link}<h1>{escape(title)}</h1>\n{to_html(blocks[:1])}\n{first}"
     return _document(title, f"{top}\n{with_viewer(blocks[1:], ''.join(parts))}\n{provenance}")
+
+
+def _environments(settings: Mapping[str, object]) -> str:
+    stored = (settings.get(key) for key in ("env", "other_env"))
+    names = (str(each.get("name", "")) for each in stored if isinstance(each, dict))
+    return printable(" and ".join(dict.fromkeys(names)))
 
 
 def _provenance(manifest: Manifest) -> list[Block]:

@@ -76,7 +76,7 @@ def test_the_flaw_is_found_and_watched_and_nothing_suggests_looking_inside(kind)
     assert result.suggestions() == []
     page = report(result.save("run")).read_text()
     assert 'id="scenes"' in page and "<img" in page and "could not be made" not in page
-    [scene] = json.loads(Path("run/reports/episodes.json").read_text())
+    scene = json.loads(Path("run/reports/episodes.json").read_text())[0]["scenes"][0]
     assert len(scene["episodes"]) == 3 and scene["episodes"][2]["handed"]
     assert not any("not the episode" in note for note in scene["notes"])
 

@@ -109,7 +109,7 @@ def test_a_steady_gap_counts_however_much_the_seeds_differ():
 
     result = diff((written(), wrong_where(high)), env=task(Uneven), **SMALL)
     assert result.call == "localized" and f"over {result.gap_seeds} seeds" in result.sentence
-    assert f"are over {result.gap_seeds} seeds" in result.replays[0].why
+    assert f"are over {result.gap_seeds} seeds" in result.replays[0].remark
 
 
 def test_a_gap_that_the_searched_seeds_lack_gets_no_claims_from_them():

@@ -188,7 +188,7 @@ def test_eval_gives_failure_rates_and_opens_on_a_failure():
         < found["failure_rate_high"]
     )
     assert [each["failure_rate"] for each in both.to_dict()["failure_rates"]] == [0, fell.mean()]
-    assert fell[bold.seeds.index(both.replays[0].seed)]
+    assert fell[bold.seeds.index(int(both.replays[0].picks[0].seed))]
     assert both.suggestions()[-1][1:3] == ("failures", (1,)) and not safe.suggestions()
     assert "A failure is taken to be" in both.describe()[0].text
     assert evaluate(walker(), env=ledge(), seeds=4).to_dict()["failure_rate"] is None

@@ -21,7 +21,7 @@ from hookedmesa.reports.document import Block, table
 from hookedmesa.reports.manifest import check_output_folder, read_manifest
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import PolicyRecord, Run
-from hookedmesa.reports.viewer.scenes import Episode, Scene, Trace
+from hookedmesa.reports.viewer.scenes import Episode, Scene, Topic, Trace
 from tests.helpers import contents, random_policy
 
 FORKS = multiprocessing.get_context("fork")
@@ -140,9 +140,9 @@ class Drawn(Plain):
     def replays(self):
         return [self]
 
-    def scenes(self, options, among):
+    def together(self, replays, options):
         trace = Trace(self.name, "", "", True, [[math.nan, math.inf]], [-math.inf])
-        return [Scene(self.name, "", [], [Episode(self.name, "", "", 1)], 1, [trace])]
+        return [Topic(self.name, [Scene("", [], [Episode(self.name, "", "", 1)], 1, [trace])])]
 
 
 @pytest.mark.filterwarnings("error")
@@ -167,8 +167,8 @@ def test_odd_names_and_numbers_reach_every_file():
     [
         ("figures", lambda: 1 / 0, {"episodes"}),
         ("figures", lambda: {"a": lambda: 1 / 0, "b": lambda: panels()[0]}, {"episodes", "b"}),
-        ("scenes", lambda *_: sys.exit(), set()),
-        ("scenes", lambda *_: 1 / 0, set()),
+        ("together", lambda *_: sys.exit(), set()),
+        ("together", lambda *_: 1 / 0, set()),
     ],
 )
 def test_what_cannot_be_drawn_costs_only_itself(broken, fault, kept, caplog):

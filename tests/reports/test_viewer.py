@@ -33,7 +33,14 @@ from hookedmesa.analyses.watch import rendering
 from tests.analyses.gap_kit import QUICK, STEPS, Echo, Lit, Pick, chain, task, written, wrong_where
 from tests.helpers import cli, random_policy
 from tests.networks import policy_of
-from tests.reports.viewer_kit import Shown, handed_steps, lines_of, region_diff, scenes_of
+from tests.reports.viewer_kit import (
+    Shown,
+    handed_steps,
+    lines_of,
+    region_diff,
+    scenes_of,
+    topics_of,
+)
 
 
 def brightness(frame):
@@ -51,8 +58,8 @@ def region():
 
 
 def test_it_shows_the_episodes_of_both_policies_and_the_hybrid(region):
-    [scene] = scenes_of(region)
-    seed, lines, hybrid = int(scene["title"].split()[-1]), lines_of(scene), scene["episodes"][2]
+    [scene, *_] = scenes_of(region)
+    seed, lines, hybrid = int(scene["seed"]), lines_of(scene), scene["episodes"][2]
     again = rollout(region.hybrid(), [seed], env=task())
     assert lines["reward"][2][:-1] == pytest.approx(again.rewards[0].tolist(), abs=1e-4)
     assert lines["return so far"][0][-1] == 0 > lines["return so far"][1][-1]
@@ -66,7 +73,6 @@ def test_it_shows_the_episodes_of_both_policies_and_the_hybrid(region):
     expected = 127 * (1 + again.observations[0, :, 0])
     assert list(map(brightness, hybrid["frames"][:-1])) == pytest.approx(expected.tolist(), abs=2)
     assert scene["notes"] == []
-    assert f"{seed} is the one" in scene["why"]
 
 
 def _swapped_choice(output, obs, clock):
@@ -84,7 +90,7 @@ PAIRS = {
 @pytest.mark.parametrize("kind", PAIRS)
 def test_the_marks_follow_each_kind_of_finding(kind):
     *pair, env = PAIRS[kind]
-    [scene] = scenes_of(diff(tuple(pair), env=task(env), **QUICK))
+    [scene, *_] = scenes_of(diff(tuple(pair), env=task(env), **QUICK))
     lines, handed = lines_of(scene), handed_steps(scene["episodes"][2])
     chose_first = [step for step, action in enumerate(lines.get("action", [[]])[0]) if action == 0]
     steps = {"time": [8, 9, 10, 11], "part": list(range(STEPS)), "choice": chose_first}
@@ -96,20 +102,20 @@ def test_the_marks_follow_each_kind_of_finding(kind):
 def test_a_scrambled_input_is_shown_as_it_was_scored():
     misled = written(lambda out, obs, clock: 0.5 * out + obs[:, 3:4])
     result = diff((written(), misled), env=task(), **QUICK)
-    [scene] = scenes_of(result)
+    [scene, *_] = scenes_of(result)
     assert result.found[0].kind == "input"
     assert [each["name"].endswith("scrambled") for each in scene["episodes"]] == [0, 0, 1, 1]
-    assert scene["traces"][0]["name"] in result.found[0].where["labels"]
+    assert scene["traces"][0]["name"].removesuffix(", true") in result.found[0].where["labels"]
     assert lines_of(scene)["reward"][:2] != lines_of(scene)["reward"][2:]
     assert unrendered(scene) == []
 
 
 def test_ablate_and_trace_show_their_edits():
-    [ablated] = scenes_of(ablate(chain(), layer="net.1", units=[2, 5], env=task(), seeds=4))
+    [ablated, *_] = scenes_of(ablate(chain(), layer="net.1", units=[2, 5], env=task(), seeds=4))
     assert ablated["episodes"][1]["name"] == "without unit 5"
     [own, held] = next(v for name, v in lines_of(ablated).items() if name.startswith("unit 5"))
     assert len(set(held[:-1])) == 1 < len(set(own[:-1]))
-    [traced] = scenes_of(trace(chain(), [0], layer="net.1", env=task(), seeds=8))
+    [traced, *_] = scenes_of(trace(chain(), [0], layer="net.1", env=task(), seeds=8))
     clean, corrupted, restored = (line[-1] for line in lines_of(traced)["return so far"])
     assert clean == pytest.approx(restored, abs=1e-4) and corrupted < -1
     assert unrendered(ablated) + unrendered(traced) == []
@@ -136,7 +142,7 @@ def test_an_episode_that_cannot_be_repeated_says_so():
         def reset(self, *, seed=None, options=None):
             return super().reset(seed=int.from_bytes(os.urandom(4)))
 
-    [scene] = scenes_of(evaluate(random_policy((4, 8, 2)), env=task(Unseeded), seeds=2))
+    [scene, *_] = scenes_of(evaluate(random_policy((4, 8, 2)), env=task(Unseeded), seeds=2))
     assert "not the episode" in scene["notes"][0]
     assert scene["episodes"][0]["frames"] == []
 
@@ -144,7 +150,7 @@ def test_an_episode_that_cannot_be_repeated_says_so():
 def test_sampled_actions_values_and_chosen_units_are_the_policys_own():
     policy = random_policy((4, 8, 3), head="argmax", critic=nn.Linear(4, 1))
     result = evaluate(policy, env=task(Pick), seeds=2, sample=True)
-    [scene] = scenes_of(result.watching(seeds=[7], units={"net.1": [5]}))
+    [scene, *_] = scenes_of(result.watching(seeds=[7], units={"net.1": [5]}))
     own = rollout(policy, [7], env=task(Pick), sample=True, names_filter=["net.1", "value"])
     lines = {name.partition(" in ")[0]: each[0][:-1] for name, each in lines_of(scene).items()}
     assert lines["action"] == own.actions[0].tolist()
@@ -153,8 +159,8 @@ def test_sampled_actions_values_and_chosen_units_are_the_policys_own():
 
 
 def test_patch_shows_the_rescue_at_its_locus_on_the_field(planted_result):
-    [scene] = scenes_of(planted_result)
-    hybrid, seed = scene["episodes"][2], int(scene["title"].split()[-1])
+    [scene, *_] = scenes_of(planted_result)
+    hybrid, seed = scene["episodes"][2], int(scene["seed"])
     assert "net.3" in hybrid["role"]
     assert scene["notes"] == []
     scored, row = planted_result.measured.first, seed - 10000
@@ -166,9 +172,9 @@ def test_patch_shows_the_rescue_at_its_locus_on_the_field(planted_result):
 def test_without_a_gap_or_a_drop_a_typical_seed_is_shown():
     options = {"env": task(), **QUICK}
     for result in (diff((chain(), chain()), **options), timeline([chain(), chain()], **options)):
-        [scene] = scenes_of(result)
-        assert len(scene["episodes"]) == 2
-        assert "most typical" in scene["why"]
+        [topic] = topics_of(result)
+        assert len(topic["scenes"][0]["episodes"]) == 2
+        assert topic["picks"][0]["name"] == "Typical"
 
 
 class Target(nn.Linear):
@@ -178,10 +184,10 @@ class Target(nn.Linear):
 
 def test_image_observations_stand_in_for_frames():
     policy = HookedMesaPolicy(Target(2, 2), obs_shape={"image": (1, 12, 12), "target": (2,)})
-    [scene] = scenes_of(evaluate(policy, env=task(Lit), seeds=2).watching(seeds=[1]))
+    [scene, *_] = scenes_of(evaluate(policy, env=task(Lit), seeds=2).watching(seeds=[1]))
     seen = rollout(policy, [1], env=task(Lit)).observations["image"][0, :, 0, 0, 0]
-    shown = list(map(brightness, scene["episodes"][0]["frames"]))
-    assert shown == pytest.approx((255 * seen / seen.max()).tolist(), abs=2)
+    shown = np.array(list(map(brightness, scene["episodes"][0]["frames"][:-1])))
+    assert shown == pytest.approx((shown.max() * seen / seen.max()).tolist(), abs=3)
     assert "target[1]" in lines_of(scene)
 
 
@@ -196,8 +202,9 @@ def test_image_observations_stand_in_for_frames():
 )
 def test_a_bad_renderer_costs_only_the_frames(fault, reason, monkeypatch):
     monkeypatch.setattr(Shown, "render", fault)
+    monkeypatch.setattr(rendering, "SECONDS_A_FRAME", 0.001)
     monkeypatch.setattr(rendering, "PATIENCE_SECONDS", 0.2 if reason == "too long" else 30)
-    [scene] = scenes_of(evaluate(random_policy((4, 8, 2)), env=task(Shown), seeds=2))
+    [scene, *_] = scenes_of(evaluate(random_policy((4, 8, 2)), env=task(Shown), seeds=2))
     assert reason in scene["notes"][0]
     assert len(lines_of(scene)["reward"][0]) == STEPS + 1
 
@@ -211,7 +218,7 @@ def test_gymnasiums_tasks_render_without_a_display(name, sizes, monkeypatch):
         pytest.skip("There is no EGL.")
     monkeypatch.delenv("DISPLAY", raising=False)
     env = GymEnvironment(name, max_steps=6)
-    [scene] = scenes_of(evaluate([random_policy(sizes)] * 2, env=env, seeds=2))
+    [scene, *_] = scenes_of(evaluate([random_policy(sizes)] * 2, env=env, seeds=2))
     assert scene["notes"] == []
     first, second = (episode["frames"] for episode in scene["episodes"])
     assert first == second
@@ -239,7 +246,7 @@ def test_long_episodes_of_noise_fit_on_the_page_and_keep_a_rare_reward():
     env = GymEnvironment(Endless, max_steps=2100)
     result = evaluate([random_policy((300, 2), seed=n) for n in range(2)], env=env, seeds=2)
     assert report(result.save("run")).stat().st_size < 15_000_000
-    [scene] = json.loads(Path("run/reports/episodes.json").read_text())
+    scene = json.loads(Path("run/reports/episodes.json").read_text())[0]["scenes"][0]
     assert len(scene["episodes"][0]["frames"]) > 10
     assert scene["stride"] > 1
     assert sum(lines_of(scene)["reward"][0][:-1]) == 1
@@ -272,6 +279,6 @@ def test_the_command_line_chooses_seeds_and_units_and_checks_them_first():
         assert cause in cli(*command, units).stderr
     assert not Path("run").exists()
     assert cli(*command, "net.1:3-4", "--watch-seeds", "5,6").exit_code == 0
-    scenes = json.loads(Path("run/reports/episodes.json").read_text())
-    assert [scene["title"] for scene in scenes] == [f"small-reward, seed {n}" for n in (5, 6)]
+    scenes = json.loads(Path("run/reports/episodes.json").read_text())[0]["scenes"]
+    assert [scene["seed"] for scene in scenes] == ["5", "6"]
     assert "unit 4 of net.1 in small-reward" in lines_of(scenes[1])

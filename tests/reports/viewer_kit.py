@@ -28,11 +28,16 @@ def region_diff(names=("sound", "flawed")):
     return diff(Pair.of(written(), flawed, names), env=task(Shown), **QUICK)
 
 
-def scenes_of(result):
+def topics_of(result):
     """As they are saved, less the time that figures take."""
     with tempfile.TemporaryDirectory() as folder, MonkeyPatch.context() as patcher:
         patcher.setattr(type(result), "figures", lambda self: {})
         return json.loads((result.save(Path(folder, "run")) / "reports/episodes.json").read_text())
+
+
+def scenes_of(result):
+    """Those of the first topic. The page opens on the first."""
+    return topics_of(result)[0]["scenes"]
 
 
 def lines_of(scene):

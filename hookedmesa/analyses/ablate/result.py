@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -251,7 +252,9 @@ class Ablations(Result):
 
     @property
     def replays(self) -> Sequence[Replayable]:
-        return [each for own in self.each for each in own.replays]
+        """Every policy's largest effect comes first."""
+        ranks = zip_longest(*(own.replays for own in self.each))
+        return [each for rank in ranks for each in rank if each]
 
     def figures(self) -> Figures:
         named = enumerate(by_name(self.each).items(), 1)

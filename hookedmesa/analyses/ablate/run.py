@@ -13,14 +13,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from hookedmesa.analyses.ablate.result import AblationResult, Ablations
+from hookedmesa.analyses.ablate.result import DEEDS, AblationResult, Ablations
 from hookedmesa.analyses.attention import attention_pictures
 from hookedmesa.analyses.channels import METHODS, Channels, stand_in
 from hookedmesa.analyses.common import joined_runs, listed, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import describe_edits, effect_columns, run_edits
+from hookedmesa.analyses.failures.criteria import known_criterion
+from hookedmesa.analyses.watch.picks import Scores
 from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.replays import Replays, Scores, by_seed, each_alone, edited_replays
+from hookedmesa.analyses.watch.replays import Replays, by_seed, each_alone, edited_replays
 from hookedmesa.directions.basis import Basis
 from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
@@ -32,10 +34,11 @@ from hookedmesa.interventions.intervention import Intervened, Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import OBSERVATION
+from hookedmesa.reports.document import listing
 from hookedmesa.stats.bootstrap import mean_with_interval
 from hookedmesa.stats.ratios import Estimate
 
-MAX_CONTROLS, MAX_TARGETS = 199, 4096
+MAX_CONTROLS, MAX_TARGETS, WATCHED = 199, 4096, 3
 # Of the states on which targets are ranked.
 FEWEST_STATES, MOST_STATES = 128, 1024
 Units = Sequence[int | Sequence[int]]
@@ -228,17 +231,20 @@ def _control_columns(own: Scores, controls: Sequence[Scores]) -> dict[str, float
 
 
 def _replays(
-    policy: HookedMesaPolicy, ablation: Ablation, trial: Trial, before: Scores, after: Scores
+    targets: Targets, ablation: Ablation, trial: Trial, before: Scores, after: Scores
 ) -> list[Replays]:
-    change, ablated = after - before, Intervened(policy, ablation.arm, f"without {ablation.name}")
+    policy, change, site = targets.policy, after - before, ablation.arm[0].site
     if not np.isfinite(change).all():
         return []
+    names = [targets.every.get(member) for member in ablation.members]
+    name = listing(names, 3) if names and all(names) else ablation.name
     players = each_alone([policy], ["unedited"], trial.seeds, [before])
-    role = f"The ablation with the largest effect, at {ablation.arm[0].site}."
-    players.append(ShownAgent(ablated, role, by_seed(trial.seeds, after), 0))
+    deed = DEEDS[targets.method].format(name if targets.of_channels else f"{name} of {site}")
+    ablated = Intervened(policy, ablation.arm, f"without {name}")
+    players.append(ShownAgent(ablated, f"{deed}.", by_seed(trial.seeds, after), 0))
     units = {e.site: e.edit.units or () for e in ablation.arm if isinstance(e.edit, Replace)}
-    clarity = change * np.sign(change.mean())
-    return edited_replays(trial, players, clarity, "this ablation changes most", units)
+    clarity, shows = change * np.sign(change.mean()), "this ablation changes most"
+    return edited_replays(trial, players, clarity, shows, units, known_criterion(trial))
 
 
 def _run(
@@ -276,8 +282,9 @@ def _run(
     notes = targets.channels.unusual_readings() if has_means else ()
     layer = OBSERVATION if targets.of_channels else targets.site.name
     described = describe_edits(targets.finder, trial, notes, layer=layer, method=targets.method)
-    largest, before = int(table.index[0]), unedited[readout]
-    replays = _replays(policy, chosen[largest], trial, before, runs[largest][readout])
+    before, replays = unedited[readout], []
+    for place in [n for n in table.index if rows[n].get("is_clear")][:WATCHED] or table.index[:1]:
+        replays += _replays(targets, chosen[place], trial, before, runs[place][readout])
     pictures, cells = attention_pictures(policy, trial, [layer]), table.reset_index(drop=True)
     return AblationResult(described, cells, float(before.mean()), replays, pictures)
 

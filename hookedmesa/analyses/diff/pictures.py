@@ -1,6 +1,6 @@
 """Showing a finding: a picture of where it lies and how it scores, and episodes to watch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,16 +15,12 @@ from hookedmesa.analyses.diff.confirm import Scored
 from hookedmesa.analyses.diff.hybrids import Both, Candidate, Choices, Inputs, Layers, Parts
 from hookedmesa.analyses.diff.result import Finding
 from hookedmesa.analyses.diff.wording import Wording
+from hookedmesa.analyses.failures.criteria import Criterion
 from hookedmesa.analyses.rules import Rule
 from hookedmesa.analyses.signals import Signals
+from hookedmesa.analyses.watch.picks import clearest, typical, usual_picks, worst
 from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.replays import (
-    Replays,
-    by_seed,
-    clearest_seed,
-    each_alone,
-    typical_seed,
-)
+from hookedmesa.analyses.watch.replays import Replays, both_ways, by_seed, each_alone
 from hookedmesa.envs.observed import picture_in
 from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.reports.canvas import (
@@ -213,45 +209,50 @@ def _focused(replays: Replays, candidate: Candidate, signals: Signals) -> Replay
     return replace(replays, focus=focus, signals=read)
 
 
-def _changed(compared: Comparison, scored: Scored) -> Iterator[ShownAgent]:
-    """The rescue; or, for an input, each policy with that input scrambled."""
-    hybrids, (better, worse), candidate = compared.hybrids, compared.names, scored.candidate
-    phrase = Wording.of(compared).phrase(candidate)
+def _of_finding(compared: Comparison, pair: list[ShownAgent], scored: Scored) -> list[Replays]:
+    """The rescue and the break; or, for an input, each policy with that input scrambled."""
+    hybrids, names, candidate = compared.hybrids, compared.names, scored.candidate
+    phrase, trial = Wording.of(compared).phrase(candidate), hybrids.trial.on(scored.seeds)
     scores = [by_seed(scored.seeds, hybrids.sign * own) for own in scored.runs.scores]
-    doubt = "" if scored.confirmed else " This finding is not confirmed."
-    if isinstance(candidate, Inputs):
-        role = f"It is shown {phrase.condition} from random other states.{doubt}"
-        for side, name in enumerate(compared.names):
-            agent = hybrids.agent(candidate, side, f"{name}, scrambled")
-            yield ShownAgent(agent, role, scores[side], side)
-        return
-    role = {
-        Parts: f"{worse} plays, and {better} sets {phrase.condition} at every step.",
-        Layers: f"{worse}, with {phrase.condition} from {better} at every step.",
-    }.get(type(candidate), f"{worse} plays, and hands over to {better} {phrase.place}.")
-    agent = hybrids.agent(candidate, 0, "hybrid")
-    yield ShownAgent(agent, f"The rescue: {role}{doubt}", scores[0], 1, marks=True)
+    title = phrase.condition + ("" if scored.confirmed else " (not confirmed)")
+    mixes = []
+    for side, way in enumerate(("rescue", "break")):
+        donor, driver = names[side], names[1 - side]
+        role = {
+            Inputs: f"It is shown {phrase.condition} from random other states.",
+            Parts: f"{driver} plays, and {donor} sets {phrase.condition} at every step.",
+            Layers: f"{driver}, with {phrase.condition} from {donor} at every step.",
+        }.get(type(candidate), f"{driver} plays, and hands over to {donor} {phrase.place}.")
+        if isinstance(candidate, Inputs):
+            agent = hybrids.agent(candidate, side, f"{donor}, scrambled")
+            mixes.append(ShownAgent(agent, role, scores[side], side))
+        else:
+            agent = hybrids.agent(candidate, side, way)
+            mixes.append(ShownAgent(agent, role, scores[side], 1 - side, marks=True))
+    if not isinstance(candidate, Inputs):
+        return list(both_ways(title, trial, pair, mixes))
+    clear = clearest(trial, scored.claims()[0], "their losses from scrambling differ most")
+    picks = [clear, typical(trial, pair), worst(trial, pair)]
+    return [Replays(f"Scrambled: {title}", trial, [*pair, *mixes], picks)]
 
 
-def replays_of(compared: Comparison, scored: Scored | None = None) -> Replays:
-    """Where nothing is confirmed, the seed is not picked to flatter the finding."""
+def replays_of(
+    compared: Comparison, ranked: Sequence[Scored], criterion: Criterion | None
+) -> list[Replays]:
+    """Each confirmed finding. Without one, the two policies come before the best candidate, so
+    that the page opens on nothing that flatters it."""
     hybrids, alone = compared.hybrids, compared.alone(compared.seeds)
-    shown = each_alone(hybrids.sides, compared.names, compared.seeds, [*hybrids.sign * alone])
-    clarity, shows = alone[0] - alone[1], "the gap is widest"
-    if scored is not None:
-        shown += _changed(compared, scored)
-        if scored.confirmed and isinstance(scored.candidate, Inputs):
-            [clarity], shows = scored.claims(), "their losses from scrambling differ most"
-        elif scored.confirmed:
-            clarity = np.minimum(scored.effects[0], scored.gaps)
-            shows = "the hybrid closes the widest gap"
-    if compared.is_real:
-        seed, why = clearest_seed(hybrids.trial, shown, clarity, shows)
-    else:
-        seed, why = typical_seed(hybrids.trial, shown)
-    why += (
-        " Each player's mean is over scored seeds alone, and those in the answer are over "
-        f"{len(compared.gaps):,} seeds, which include the search's {len(compared.searched)}."
+    pair = each_alone(hybrids.sides, compared.names, compared.seeds, [*hybrids.sign * alone])
+    confirmed, found = [each for each in ranked if each.confirmed], []
+    if not confirmed:
+        trial = hybrids.trial.on(compared.seeds)
+        picks = usual_picks(trial, pair)[:: -1 if compared.is_real else 1]
+        found.append(Replays(" vs ".join(compared.names), trial, pair, picks))
+    for scored in confirmed or ranked[:1]:
+        own = _of_finding(compared, pair, scored)
+        found += [_focused(each, scored.candidate, hybrids.visits.signals) for each in own]
+    remark = (
+        f"The means in the answer are over {len(compared.gaps):,} seeds, which include the "
+        f"search's {len(compared.searched)}."
     )
-    replays = Replays(" vs ".join(compared.names), hybrids.trial, shown, seed, why)
-    return _focused(replays, scored.candidate, hybrids.visits.signals) if scored else replays
+    return [replace(each, criterion=criterion, remark=remark) for each in found]

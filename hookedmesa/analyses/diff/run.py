@@ -72,7 +72,6 @@ def _gap_alone(pair: Pair[Agent], compared: Comparison) -> DiffResult:
         direction={1: "higher", -1: "lower", None: None}[words.direction],
         gap_seeds=len(compared.gaps),
         pictures={"gap": partial(plot_gap, words, compared.readouts)},
-        replays=[replays_of(compared)],
     )
 
 
@@ -133,7 +132,7 @@ def _with_findings(result: DiffResult, compared: Comparison, plan: DiffPlan) -> 
         # The first picture opens the page, where an unconfirmed finding would pass for the answer.
         pictures=result.pictures | pictures if call == "spread" else pictures | result.pictures,
         hybrids=mixes,
-        replays=[replays_of(compared, ranked[0][1] if ranked else None)],
+        replays=replays_of(compared, [each for _, each in ranked], plan.criterion),
     )
 
 
@@ -199,7 +198,9 @@ def diff_pair(pair: Pair[Agent], trial: Trial, plan: DiffPlan) -> DiffResult:
         if compared.is_real:
             if not plan.only_weights:
                 announce(opening)
-            result = _with_findings(result, compared, plan)
+            result = _with_findings(result, compared, replace(plan, criterion=how.criterion))
+        else:
+            result = replace(result, replays=replays_of(compared, [], how.criterion))
     # Where no place holds the gap, as between two gaits, how they differ is the answer.
     habits = "" if result.call == "localized" else how.habits()
     opening = joined([opening, habits])

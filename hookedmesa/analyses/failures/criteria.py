@@ -225,10 +225,8 @@ def _by_scores(endings: Endings, trial: Trial) -> Criterion | None:
     return Criterion(verb, meaning, "scores", partial(_ends_so, bad, horizon), _LATE not in bad)
 
 
-def criterion_for(trial: Trial, played: Sequence[Endings]) -> Criterion | None:
-    """For a user who named none, from the episodes of all the policies. None if nothing tells."""
-    if isinstance(trial.env, RecordedObservations):
-        return None
+def known_criterion(trial: Trial) -> Criterion | None:
+    """That of a task which says what a failure is, or is known."""
     if own := trial.env.judging.failure:
         meaning = f"A failure on {trial.env.name} is {own.meaning}."
         return Criterion(own.verb, meaning, "task", partial(_compared, own.readout, "<", own.below))
@@ -236,6 +234,13 @@ def criterion_for(trial: Trial, played: Sequence[Endings]) -> Criterion | None:
         verb, what, test = _KNOWN[trial.env.task]
         meaning = f"A failure on {trial.env.name} is {what}."
         return Criterion(verb, meaning, "task", test, test in (_ends_early, _is_penalised))
+    return None
+
+
+def criterion_for(trial: Trial, played: Sequence[Endings]) -> Criterion | None:
+    """For a user who named none, from the episodes of all the policies. None if nothing tells."""
+    if (known := known_criterion(trial)) or isinstance(trial.env, RecordedObservations):
+        return known
     endings = Endings.joined(played)
     for name in SUCCESS:
         if np.isfinite(_number(endings, name)).any():

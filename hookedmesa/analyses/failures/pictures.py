@@ -12,6 +12,7 @@ from hookedmesa.analyses.failures.modes import Mode, whole_table
 from hookedmesa.analyses.failures.monitor import ALARM_ABOVE, Monitor
 from hookedmesa.analyses.failures.signs import LeadUp
 from hookedmesa.analyses.failures.warning import Warnings
+from hookedmesa.analyses.watch.picks import typical, worst
 from hookedmesa.analyses.watch.replays import Replays, each_alone, typical_replays
 from hookedmesa.envs.channels import spoken
 from hookedmesa.policy.step import Step
@@ -110,25 +111,23 @@ def _risk(monitor: Monitor, step: Step) -> float:
 
 
 def replays_of(
-    history: History, shown: Sequence[tuple[int, str, Levels]], monitor: Monitor | None
+    history: History, shown: Sequence[tuple[list[int], str, Levels]], monitor: Monitor | None
 ) -> list[Replays]:
-    """`shown` has a seed for each way of failing, with its words and its columns."""
+    """`shown` has the seeds of each way of failing, with its words and its columns."""
     trial, agent, signals = history.trial, history.agent, history.signals
     scores = history.endings.readouts[trial.judged_on]
-    [typical] = typical_replays(
-        trial, each_alone([agent], [agent.info.name], trial.seeds, [scores])
-    )
-    replays = []
-    for place, (seed, words, levels) in enumerate(shown, start=1):
+    alone = each_alone([agent], [agent.info.name], trial.seeds, [scores])
+    sound, replays = np.compress(~history.failed, trial.seeds).tolist(), []
+    for place, (seeds, words, levels) in enumerate(shown, start=1):
         focus = {signals.labels[column]: own for column, own in levels.items()}
         read = {signals.labels[column]: partial(signals.of_first_row, column) for column in levels}
         if monitor is not None:
             focus["the monitor's risk"] = [ALARM_ABOVE]
             read["the monitor's risk"] = partial(_risk, monitor)
-        why = f"Of the failures in which {words}, seed {seed} is of the most typical length."
-        replays.append(
-            replace(
-                typical, title=f"Failure {place}", seed=seed, why=why, focus=focus, signals=read
-            )
-        )
-    return replays or [typical]
+        own, of = trial.on(seeds), "such failures"
+        picks = [typical(own, alone, of=of), worst(own, alone, of)]
+        picks += [typical(trial.on(sound), alone, "No failure", "sound episodes")] if sound else []
+        title, players = f"Failure {place}: {words}", [replace(alone[0], failed=seeds)]
+        failure = history.criterion, "fails in this way"
+        replays.append(Replays(title, trial, players, picks, {}, focus, read, *failure))
+    return replays or typical_replays(trial, alone, history.criterion)

@@ -32,7 +32,7 @@ from hookedmesa.stats.ratios import Estimate
 
 USUAL_STEPS, FEWEST_STEPS, MOST_STEPS = 400_000, 1000, 20_000_000
 # Ways of failing: those that are branched from, and those that the viewer plays.
-MOST_BRANCHED, MOST_WATCHED = 3, 3
+MOST_BRANCHED, MOST_WATCHED = 3, 8
 
 
 def _nothing_found(history: History) -> str:
@@ -86,7 +86,7 @@ def _explained(
         found.append(described(modes, mode, seeds, start, sign, averted, history.has_sound))
         title = f"Failure {place}: {modes.words(mode)}"
         pictures[f"failure-{place}"] = partial(plot_lined_up, history, mode, sign, title)
-        shown.append((seeds[0], modes.words(mode), levels_of(mode, sign)))
+        shown.append((seeds, modes.words(mode), levels_of(mode, sign)))
         numbers[mode.members] = place
     if branching.trouble:
         trial.notes.append(f"How late it can be averted is not fully known: {branching.trouble}.")

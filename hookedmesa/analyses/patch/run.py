@@ -18,13 +18,14 @@ from hookedmesa.analyses.common import pictures_of
 from hookedmesa.analyses.diff.comparison import DiffPlan
 from hookedmesa.analyses.diff.hybrids import swappable_layers
 from hookedmesa.analyses.diff.run import diff_pair
+from hookedmesa.analyses.failures.criteria import known_criterion
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.findings import PatchFindings
 from hookedmesa.analyses.watch.playback import ANY_UNIT, ShownAgent
 from hookedmesa.analyses.watch.replays import (
     Replays,
+    both_ways,
     by_seed,
-    clearest_seed,
     each_alone,
     typical_replays,
 )
@@ -352,7 +353,7 @@ def _matching_table(policy: HookedMesaPolicy, matchings: list[Matching]) -> pd.D
 def _replays(
     found: PatchFindings, pair: Pair, rescue: Intervened | None, trial: Trial
 ) -> list[Replays]:
-    """The episodes that show the pair, and the `rescue` if that is at the locus."""
+    """The episodes that show the pair, and the `rescue` and its reverse if at the locus."""
     measured, readout = found.measured, found.rules.readout
     if measured is None or isinstance(trial.env, RecordedObservations):
         return []
@@ -361,17 +362,19 @@ def _replays(
     players = each_alone(pair.sides, pair.names, trial.seeds, (first, second))
     layer = found.audited.locus if found.audited else None
     if rescue is None or layer is None or layer == HEAD:
-        return typical_replays(trial, players)
-    rescued = measured.patched[Cell(AUDITED, layer, RESCUE)][readout]
-    donor, driver = pair.names
-    role = f"The rescue: {driver} plays, with {layer} computed by {donor} at every step."
-    hybrid = replace(rescue, name="hybrid")
-    players.append(ShownAgent(hybrid, role, by_seed(trial.seeds, rescued), 0, marks=True))
-    sign = np.sign((first - second).mean())
-    clarity = np.minimum(sign * (first - second), sign * (rescued - second))
-    clarity[~np.isfinite(clarity)] = -np.inf
-    chosen = clearest_seed(trial, players, clarity, "the hybrid closes the widest gap")
-    return [Replays(pair.name, trial, players, *chosen, {layer: ANY_UNIT})]
+        return typical_replays(trial, players, known_criterion(trial))
+    broken = Intervened(pair.sides[0], [Intervention(layer, donor=Live(rescue.policy))], "")
+    mixes = []
+    for side, (way, mix) in enumerate({RESCUE: rescue, BREAK: broken}.items()):
+        scores = by_seed(trial.seeds, measured.patched[Cell(AUDITED, layer, way)][readout])
+        role = f"{pair.names[1 - side]} plays, with {layer} computed by {pair.names[side]}."
+        mixes.append(
+            ShownAgent(replace(mix, name=("rescue", "break")[side]), role, scores, 0, True)
+        )
+    ways = both_ways(f"{layer} in {pair.name}", trial, players, mixes)
+    return [
+        replace(each, units={layer: ANY_UNIT}, criterion=known_criterion(trial)) for each in ways
+    ]
 
 
 def audit(

@@ -13,13 +13,14 @@ from hookedmesa.analyses.failures.criteria import FailureSource, users_criterion
 from hookedmesa.analyses.failures.history import History, history_of
 from hookedmesa.analyses.repair.confirm import Rung, Tested, confirm, simplest_enough
 from hookedmesa.analyses.repair.edits import Edit
-from hookedmesa.analyses.repair.goal import Goal, Measure
+from hookedmesa.analyses.repair.goal import FAILURES, Goal, Measure
 from hookedmesa.analyses.repair.journal import Journal
 from hookedmesa.analyses.repair.result import RepairResult
 from hookedmesa.analyses.repair.search import Search, Simulator
 from hookedmesa.analyses.repair.teacher import taught
 from hookedmesa.analyses.stress.changes import ChangesSource, with_changes
 from hookedmesa.analyses.transfer.places import second_place
+from hookedmesa.analyses.watch.picks import clearest, pick, worst
 from hookedmesa.analyses.watch.replays import Replays, each_alone
 from hookedmesa.envs.resolve import EnvSource
 from hookedmesa.envs.wrappers.table import Wrap
@@ -82,7 +83,7 @@ def _rung(edit: Edit, search: Search, goal: Goal) -> Rung:
 
 
 def _replays(agent: Agent, tested: Tested, trial: Trial) -> list[Replays]:
-    """Before and after: where the gain is typical, and where the edit does worst."""
+    """Before and after. An edit that is not confirmed opens on a typical gain."""
     goal, (scores, _, baseline) = tested.goal, tested.outcome
     judged = [goal.row(own, trial.judged_on) for own in (baseline, scores)]
     before, after = each_alone(
@@ -90,20 +91,25 @@ def _replays(agent: Agent, tested: Tested, trial: Trial) -> list[Replays]:
     )
     doubt = "" if tested.confirmed else " This is not confirmed."
     shown = [before, replace(after, role=f"The edit: {tested.candidate.words}.{doubt}")]
+    for side, own in enumerate((baseline, scores)):
+        shown[side] = replace(
+            shown[side], failed=np.compress(goal.row(own, FAILURES), tested.seeds)
+        )
     gains = np.array(
         [
             goal.merit(a[:, None]) - goal.merit(b[:, None])
             for a, b in zip(scores.T, baseline.T, strict=True)
         ]
     )
-    picks = {"most typical": np.abs(gains - gains.mean()).argmin(), "smallest": gains.argmin()}
+    trial, seeds = trial.on(tested.seeds), tested.seeds
+    picks = [
+        pick("Typical", seeds, -np.abs(gains - np.median(gains)), "the gain is the median"),
+        worst(trial, shown[1:]),
+        pick("Least gain", seeds, -gains, "the edit helps least, or harms most"),
+    ]
+    picks.insert(0 if tested.confirmed else 1, clearest(trial, gains, "the edit helps most"))
     focus = {str(own["label"]): () for own in tested.candidate.edits if "channel" in own}
-    replays = []
-    for kind, place in picks.items():
-        seed, title = tested.seeds[place], f"Before and after, with the {kind} gain"
-        why = f"Of {len(gains)} fresh seeds, {seed} is the one with the {kind} gain."
-        replays.append(Replays(title, trial.on(tested.seeds), shown, seed, why, focus=focus))
-    return replays
+    return [Replays("Before and after", trial, shown, picks, focus=focus, criterion=goal.criterion)]
 
 
 def _budget(asked: int | None, history: History, usual: int) -> int:

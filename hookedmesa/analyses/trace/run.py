@@ -14,6 +14,7 @@ from hookedmesa.analyses.channels import METHODS
 from hookedmesa.analyses.common import site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import describe_edits
+from hookedmesa.analyses.failures.criteria import known_criterion
 from hookedmesa.analyses.trace.restoring import (
     Corrupt,
     Loss,
@@ -133,7 +134,7 @@ def _unit_table(
 def _replays(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[Replays]:
     policy, trial, loss = scored.policy, scored.trial, scored.clean - scored.corrupted
     players = each_alone([policy], ["clean"], trial.seeds, [scored.clean])
-    role = f"With {scored.corruption.description}. The channels below are the true ones."
+    role = f"With {scored.corruption.description}."
     corrupted = Intervened(policy, scored.corrupting, "corrupted")
     players.append(ShownAgent(corrupted, role, by_seed(trial.seeds, scored.corrupted), 0))
     sign, shows = np.sign(loss.mean()), "the corruption changes most"
@@ -146,7 +147,7 @@ def _replays(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[Rep
         players.append(ShownAgent(restored, role, by_seed(trial.seeds, scores), 0))
         clarity = np.minimum(clarity, sign * (scores - scored.corrupted))
         shows = "the circuit undoes the largest change"
-    return edited_replays(trial, players, clarity, shows, circuit)
+    return edited_replays(trial, players, clarity, shows, circuit, known_criterion(trial))
 
 
 def _sites(policy: HookedMesaPolicy, layer: str | Sequence[str] | None) -> list[Site]:

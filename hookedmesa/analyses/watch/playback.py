@@ -1,41 +1,43 @@
-"""One episode played again, and which of its numbers the viewer traces."""
+"""An agent's episodes played again, with all their numbers kept."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from hookedmesa.analyses.channels import by_key
 from hookedmesa.envs.observed import is_image, labelled_channels, picture_in, vectors
 from hookedmesa.envs.protocol import Batch, Drawn
-from hookedmesa.episodes.arms import EDITED
+from hookedmesa.episodes.arms import EDITED, Arm
+from hookedmesa.episodes.endings import Endings, play
 from hookedmesa.episodes.runner import Move
-from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.episodes.watchers import Watcher
 from hookedmesa.errors import InputError, check_count, unknown_name
-from hookedmesa.interventions.intervention import Agent, Intervened, network_of
-from hookedmesa.policy.sites import VALUE
+from hookedmesa.interventions.intervention import Agent, Intervened, network_of, unwrapped
+from hookedmesa.policy.sites import OBSERVATION, VALUE
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import leaves
-from hookedmesa.reports.viewer.scenes import Numbers, Trace
+from hookedmesa.policy.trees import Rows, leaves
 
-MOST_CHANNELS, MOST_PICTURES, MOST_PIXELS = 512, 200, 400
-MOST_POINTS, LISTED_COLUMNS, LISTED_UNITS, SHOWN_CHANNELS = 2000, 48, 8, 2
+MOST_CHANNELS, MOST_PICTURES, MOST_PIXELS = 512, 128, 300
 ANY_UNIT = range(1024)
 Units = Mapping[str, Sequence[int]]
-Focus = Mapping[str, Sequence[float]]
+# Each is given a step of one row.
 Readers = Mapping[str, Callable[[Step], float]]
-_GROUPS = {
-    "signals": ("The finding", ""),
-    "channels": ("Observation", "A channel: one number of the observation."),
-    "action": ("Actions", "What the environment was sent."),
-}
+
+
+class Judge(Protocol):
+    """What counts as a failure, and what a failing agent is said to do."""
+
+    @property
+    def verb(self) -> str: ...
+
+    def failed(self, endings: Endings) -> Bool[np.ndarray, " episode"]: ...
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class ShownAgent:
         scores: The trial's readout on each seed, as it was scored.
         numbered_as: The place of the agent whose units its own correspond to.
         marks: Whether its interventions hand steps over.
+        failed: The seeds on which it fails, where that is known of every agent shown.
     """
 
     agent: Intervened
@@ -53,6 +56,7 @@ class ShownAgent:
     scores: Mapping[int, float]
     numbered_as: int
     marks: bool = False
+    failed: Collection[int] = ()
 
 
 def check_units(units: Units, agents: Sequence[Agent]) -> None:
@@ -68,156 +72,136 @@ def check_units(units: Units, agents: Sequence[Agent]) -> None:
             check_count(f"A unit of {site}", unit, 0, max(widths) - 1)
 
 
-class Playback(Watcher):
-    """Plays a trial's one seed. Without any `units`, it keeps those of the last hidden layer.
+class Playback:
+    """One episode.
 
     Attributes:
-        rows: By `reward`, `action`, `channels`, `signals` or a site's name, a row for each step.
+        rows: A row for each step: by `reward`, `action`, `handed`, a site's name, and `seen` for
+            the channels as an edit left them. `channels` and `signals` have one for the end too.
         places: Of the agent and the landmarks, before each step and after the last.
         pictures: Some of the observations, by step, if they hold an image.
         score: The trial's readout.
+        ending: In a word or two.
     """
 
-    def __init__(self, shown: ShownAgent, trial: Trial, units: Units, signals: Readers) -> None:
-        self.shown, self.name, self.signals = shown, shown.agent.name, signals
-        self._env, self._stride = trial.env, 1
+    score: float
+    length: int
+    ending: str
+
+    def __init__(self, seed: int, player: "Player") -> None:
+        self.seed, self.player, self._stride = seed, player, 1
         self.rows: dict[str, list[Any]] = {}
-        self.handed: list[bool] = []
         self.places: list[Mapping[str, float]] = []
         self.pictures: dict[int, np.ndarray] = {}
-        network = network_of(shown.agent)
-        sites = network.sites if network else {}
-        units = units or dict.fromkeys(network.hidden_layers[-1:] if network else (), ANY_UNIT)
-        own = {s: [n for n in units[s] if n < sites[s].units] for s in units if s in sites}
-        self.units = {site: chosen for site, chosen in own.items() if chosen}
-        self._sites = {name: sites[name] for name in (*self.units, VALUE) if name in sites}
-        self.sites = [*self._sites, EDITED]
-        # A user's function may draw noise, and a run should be saved alike each time.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            here = replace(trial, dask=None)
-            [readouts] = sweep(shown.agent, [[]], here, watchers=[self], label="Replaying")
-        self.score, self.length = float(readouts[trial.judged_on][0]), int(readouts["steps"][0])
 
     def table(self, name: str) -> Float[np.ndarray, "step column"]:
+        """Without the end."""
         return np.array(self.rows[name][: self.length], float).reshape(self.length, -1)
 
     def line(self, name: str, column: int = 0) -> list[float]:
         """Empty if it has no such rows."""
-        return [float(np.ravel(row)[column]) for row in self.rows.get(name, [])[: self.length]]
+        return [float(row.flat[column]) for row in self.rows.get(name, [])]
 
-    def _keep_places(self, batch: Batch, steps: int) -> None:
-        env = self._env
-        self.places.append(env.places(batch.state(), steps) if isinstance(env, Drawn) else {})
-
-    def _keep_picture(self, step: Step) -> None:
-        if step.number % self._stride == 0 and any(map(is_image, leaves(step.obs))):
-            picture = picture_in(step.obs, 0)
+    def keep_picture(self, step: Step, row: int, is_last: bool) -> None:
+        if is_last or step.number % self._stride == 0:
+            picture = picture_in(step.obs, row)
             skip = math.ceil(max(picture.shape) / MOST_PIXELS)
             self.pictures[step.number] = picture[::skip, ::skip].copy()
-        if len(self.pictures) > MOST_PICTURES:
+        if len(self.pictures) > MOST_PICTURES and not is_last:
             self.pictures, self._stride = dict(list(self.pictures.items())[::2]), 2 * self._stride
+
+
+class Player(Watcher):
+    """Plays an agent on a trial's seeds. Without `units`, it keeps those of the last hidden layer.
+
+    Attributes:
+        playbacks: One for each seed.
+        named: The sites at which `units` are a set, and not the whole layer.
+    """
+
+    sees_last = True
+
+    def __init__(
+        self, agent: Agent, trial: Trial, units: Units, signals: Readers, known: Judge | None
+    ) -> None:
+        self._env, self.signals, network = trial.env, signals, network_of(agent)
+        self.playbacks = [Playback(seed, self) for seed in trial.seeds]
+        sites = network.sites if network else {}
+        units = units or dict.fromkeys(network.hidden_layers[-1:] if network else (), ANY_UNIT)
+        self.named = [site for site in units if units[site] is not ANY_UNIT]
+        own = {s: [n for n in units[s] if n < sites[s].units] for s in units if s in sites}
+        self.units = {site: chosen for site, chosen in own.items() if chosen}
+        self._sites = {name: sites[name] for name in (*self.units, VALUE) if name in sites}
+        self._inputs = {e.site for e in unwrapped(agent)[1] if e.site.startswith(OBSERVATION)}
+        self.sites = [*{*self._sites, *self._inputs}, EDITED]
+        # A user's function may draw noise, and a run should be saved alike each time.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            here = replace(trial, dask=None)
+            [ends] = play([Arm(agent, name=agent.info.name)], here, "Replaying", watchers=[self])
+        words = np.where(ends.timed_out, "time limit", "finishes" if known else "terminated")
+        words = np.where(known.failed(ends), known.verb, words) if known else words
+        for each, score, length, word in zip(
+            self.playbacks, ends.readouts[trial.judged_on], ends.steps, words, strict=True
+        ):
+            each.score, each.length, each.ending = float(score), int(length), str(word)
+
+    def _going(self, step: Step) -> list[tuple[int, Playback]]:
+        """On an accelerator, a row that has ended stays in the batch for a while."""
+        both = enumerate(zip(step.rows.tolist(), step.running.tolist(), strict=True))
+        return [(row, self.playbacks[own]) for row, (own, running) in both if running]
+
+    def _keep(self, step: Step, rows: Mapping[str, Any]) -> None:
+        for row, playback in self._going(step):
+            for name, values in rows.items():
+                playback.rows.setdefault(name, []).append(np.array(values[row]))
+
+    def _keep_state(self, step: Step, batch: Batch, is_last: bool = False) -> None:
+        ones = [step.only(slice(n, n + 1)) for n in range(len(step.rows)) if self.signals]
+        read = [[each(one) for each in self.signals.values()] for one in ones]
+        self._keep(step, {"channels": vectors(step.obs)[:, :MOST_CHANNELS]})
+        self._keep(step, {"signals": read} if read else {})
+        for row, playback in self._going(step):
+            if any(map(is_image, leaves(step.obs))):
+                playback.keep_picture(step, row, is_last)
+            if isinstance(self._env, Drawn):
+                state = {name: part[row : row + 1] for name, part in batch.state().items()}
+                playback.places.append(self._env.places(state, step.number))
+
+    def _seen(self, obs: Rows, move: Move) -> Float[np.ndarray, "row channel"]:
+        """An array that the network lays out in another way is left as it is."""
+        parts = dict(by_key(obs))
+        for key, part in parts.items():
+            edited = move.kept.get(f"{OBSERVATION}.{key}".rstrip("."), part)
+            if part.ndim <= 3 and edited.numel() == part.numel():
+                parts[key] = edited.reshape(part.shape)
+        return vectors(parts)[:, :MOST_CHANNELS]
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         if step.number == 0:
             labelled = labelled_channels(step.obs, self._env.channel_names).values()
             self.channel_names = [label for label, _ in labelled][:MOST_CHANNELS]
-            self._keep_places(batch, 0)
-        row: dict[str, Any] = {
-            "action": move.action[0].cpu().numpy().copy(),
-            "channels": vectors(step.obs)[0, :MOST_CHANNELS].copy(),
-            "signals": [read(step) for read in self.signals.values()],
-        }
+        rows = {"action": move.action.cpu().numpy(), "handed": move.kept[EDITED].cpu().numpy()}
         for name, site in self._sites.items():
-            means = site.unit_means(move.kept[name].float())[0].cpu().numpy()
-            row[name] = means[self.units.get(name, [0])]
-        for name, values in row.items():
-            self.rows.setdefault(name, []).append(values)
-        self.handed.append(self.shown.marks and bool(move.kept[EDITED][0]))
-        self._keep_picture(step)
+            means = site.unit_means(move.kept[name].float()).cpu().numpy()
+            rows[name] = means[:, self.units.get(name, [0])]
+        if self._inputs:
+            rows["seen"] = self._seen(step.obs, move)
+        self._keep(step, rows)
+        self._keep_state(step, batch)
 
     def after(self, step: Step, reward: Float[Tensor, " row"], batch: Batch) -> None:
-        self.rows.setdefault("reward", []).append(float(reward[0]))
-        self._keep_places(batch, step.number + 1)
+        self._keep(step, {"reward": reward.cpu().numpy()})
 
-
-def thinned(line: Sequence[float], length: int, stride: int) -> Numbers:
-    """At every `stride`-th step and at the end, with five digits."""
-    steps = [*range(0, length, stride), length] if line else []
-    picked = (line[step] if step < len(line) else math.nan for step in steps)
-    return [float(f"{value:.5g}") if math.isfinite(value) else None for value in picked]
-
-
-def _columns(
-    playbacks: Sequence[Playback], kind: str, names: Sequence[str], focus: Focus, shown: int
-) -> Iterator[Trace]:
-    """Those in which the first two playbacks lie furthest apart for their spread are `shown`."""
-    tables = [np.nan_to_num(each.table(kind), posinf=0, neginf=0) for each in playbacks]
-    shortest = min(map(len, tables[:2]))
-    apart = np.abs(tables[0][:shortest] - tables[:2][-1][:shortest]).mean(axis=0)
-    spread = np.vstack(tables).std(axis=0)
-    order = np.lexsort((-spread, -apart / (spread + 1e-6))).tolist()
-    ranked = sorted(order, key=lambda column: names[column] not in focus)
-    for column in sorted(ranked[:LISTED_COLUMNS]):
-        lines = [each.line(kind, column) for each in playbacks]
-        yield Trace(names[column], *_GROUPS[kind], column in ranked[:shown], lines)
-
-
-def _units(playbacks: Sequence[Playback], owner: int, are_chosen: bool) -> Iterator[Trace]:
-    """A network's units are drawn only with those that correspond to them."""
-    name, alike = playbacks[owner].name, [each.shown.numbered_as == owner for each in playbacks]
-    for site, units in playbacks[owner].units.items():
-        listed, meaning = list(range(len(units))), "A neuron's activation."
-        if not are_chosen:
-            spread = playbacks[owner].table(site).std(axis=0)
-            listed = np.argsort(-spread, kind="stable")[:LISTED_UNITS].tolist()
-        if len(listed) < len(units):
-            meaning += " Those that vary most here are listed."
-        for column in listed:
-            lines = [
-                p.line(site, column) if a else [] for p, a in zip(playbacks, alike, strict=True)
-            ]
-            title, shown = f"unit {units[column]} of {site} in {name}", column == listed[0]
-            yield Trace(title, f"Units of {name}", meaning, are_chosen or shown, lines)
-
-
-def _traces(playbacks: Sequence[Playback], focus: Focus, are_chosen: bool) -> Iterator[Trace]:
-    """With a value for every step."""
-    first, rewards = playbacks[0], [each.line("reward") for each in playbacks]
-    yield Trace("reward", "Reward", "What each step's action earned.", True, rewards)
-    totals = [list(accumulate(own, initial=0.0)) for own in rewards]
-    yield Trace("return so far", "Reward", "The rewards added up.", False, totals)
-    if any(values := [each.line(VALUE) for each in playbacks]):
-        meaning = "The reward still to come, as the player's critic sees it, on its own scale."
-        yield Trace("value", "Reward", meaning, True, values)
-    signals = _columns(playbacks, "signals", list(first.signals), focus, 0)
-    yield from (each for each in signals if each.name not in first.channel_names)
-    shown = 0 if focus.keys() & first.channel_names else SHOWN_CHANNELS
-    yield from _columns(playbacks, "channels", first.channel_names, focus, shown)
-    size = np.size(first.rows["action"][0])
-    actions = [f"action {n}" for n in range(size)] if size > 1 else ["action"]
-    yield from _columns(playbacks, "action", actions, focus, size == 1)
-    for owner in dict.fromkeys(each.shown.numbered_as for each in playbacks):
-        yield from _units(playbacks, owner, are_chosen)
-
-
-def traces_of(
-    playbacks: Sequence[Playback], focus: Focus, units_are_chosen: bool, most_numbers: int
-) -> tuple[list[Trace], int]:
-    """Those that are in `focus` come first. With them, their stride."""
-    listed, found = list(_traces(playbacks, focus, units_are_chosen)), []
-    points = min(MOST_POINTS, most_numbers // sum(1 for t in listed for line in t.lines if line))
-    stride = math.ceil(max(each.length for each in playbacks) / max(2, points))
-    for trace in listed:
-        lines: Any = trace.lines
-        if trace is listed[0] and stride > 1:
-            # A rare reward would fall between the steps that are shown.
-            lines = [np.convolve(line, np.ones(stride))[stride - 1 :].tolist() for line in lines]
-            trace = replace(trace, meaning=f"What each {stride} steps earned together.")
-        if trace.name in focus and trace.group != "Reward":
-            dotted = " A dotted line is its threshold." if focus[trace.name] else ""
-            meaning = f"{trace.meaning} The finding is about this.{dotted}".strip()
-            trace = replace(trace, meaning=meaning, shown=True, levels=focus[trace.name])
-        lines = [thinned(line, p.length, stride) for line, p in zip(lines, playbacks, strict=True)]
-        found.append(replace(trace, lines=lines))
-    return sorted(found, key=lambda trace: trace.name not in focus), stride
+    def ended(
+        self,
+        step: Step,
+        rows: Int[Tensor, " ended"],
+        reward: Float[Tensor, " row"],
+        seen: Rows | None,
+        batch: Batch,
+    ) -> None:
+        assert seen is not None
+        done = torch.zeros_like(step.running).index_fill(0, rows, True)
+        last = step._replace(number=step.number + 1, obs=seen, infos=batch.infos(), running=done)
+        self._keep_state(last, batch, is_last=True)

@@ -3,12 +3,12 @@
 import base64
 import faulthandler
 import io
-import math
 import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import gymnasium
@@ -18,29 +18,41 @@ from jaxtyping import Shaped
 from PIL import Image, ImageOps
 
 from hookedmesa.analyses.watch.playback import Playback
-from hookedmesa.envs.simulators import Env, Factory
+from hookedmesa.envs.gym_adapter import GymEnvironment
+from hookedmesa.envs.simulators import Env
 
-FRAME_BOX, MUJOCO_PIXELS = (360, 300), 300
-MOST_FRAMES = 100
-# Of the processor's time for one episode. A slow renderer gives fewer frames.
-RENDER_SECONDS = 3.0
+FRAME_BOX, MUJOCO_PIXELS, QUALITY = (360, 300), 300, 60
+# Of the processor's time, on average. A slower renderer gives fewer frames.
+SECONDS_A_FRAME = 0.02
 PATIENCE_SECONDS = 15.0
 # JPEGs in base64, by step.
 Frames = dict[int, str]
+# How many frames each episode may have.
+Wanted = Mapping[Playback, int]
 
 
 def _jpeg(pixels: Shaped[np.ndarray, "height width ..."]) -> str:
-    image, stream = Image.fromarray(np.asarray(pixels, np.uint8)), io.BytesIO()
-    ImageOps.contain(image.convert("RGB"), FRAME_BOX, Image.Resampling.BOX).save(stream, "JPEG")
+    image, stream = Image.fromarray(np.asarray(pixels, np.uint8)).convert("RGB"), io.BytesIO()
+    small = ImageOps.contain(image, FRAME_BOX, Image.Resampling.BOX)
+    small.save(stream, "JPEG", quality=QUALITY, optimize=True)
     return base64.b64encode(stream.getvalue()).decode()
 
 
-def observed_frames(episodes: Sequence[Mapping[int, Shaped[np.ndarray, "..."]]]) -> list[Frames]:
+def _spread(steps: Sequence[int], count: int) -> list[int]:
+    """Up to `count`, with the first and the last."""
+    places = np.linspace(0, len(steps) - 1, min(count, len(steps))).round().astype(int)
+    return [steps[place] for place in places]
+
+
+def observed_frames(wanted: Wanted) -> list[Frames]:
     """From observations of any range, all on one scale of brightness."""
-    every = [picture for pictures in episodes for picture in pictures.values()]
+    every = [picture for each in wanted for picture in each.pictures.values()]
     low = min([0.0, *(float(each.min()) for each in every)])
-    span = max([0.0, *(float(each.max()) for each in every)]) - low or 1.0
-    return [{n: _jpeg((p - low) * (255 / span)) for n, p in own.items()} for own in episodes]
+    scale = 255 / (max([0.0, *(float(each.max()) for each in every)]) - low or 1.0)
+    return [
+        {n: _jpeg((each.pictures[n] - low) * scale) for n in _spread([*each.pictures], count)}
+        for each, count in wanted.items()
+    ]
 
 
 def within(episodes: Sequence[Frames], most_bytes: int) -> list[Frames]:
@@ -48,8 +60,9 @@ def within(episodes: Sequence[Frames], most_bytes: int) -> list[Frames]:
     size = sum(len(frame) for frames in episodes for frame in frames.values())
     if size <= most_bytes:
         return list(episodes)
-    halved = [{step: frames[step] for step in sorted(frames)[::2]} for frames in episodes]
-    return within(halved, most_bytes) if halved != episodes else [{} for _ in episodes]
+    kept = [_spread([*own], int(len(own) * most_bytes / size)) for own in episodes]
+    fewer = [{n: own[n] for n in steps} for own, steps in zip(episodes, kept, strict=True)]
+    return within(fewer, most_bytes)
 
 
 def _offscreen(env: Env) -> Env:
@@ -67,17 +80,17 @@ def _offscreen(env: Env) -> Env:
     return env
 
 
-def _render(env: Env, seed: int, playback: Playback, stride: int) -> Frames:
+def _render(env: Env, playback: Playback, count: int) -> Frames:
     space, steps = env.action_space, playback.length
-    rewards, spent = [], 0.0
-    env.reset(seed=seed)
+    rewards, spent, wanted = [], 0.0, set(_spread(range(steps + 1), count))
+    env.reset(seed=playback.seed)
     frames = {0: _jpeg(np.asarray(env.unwrapped.render()))}
     for number, row in enumerate(playback.rows["action"][:steps], start=1):
         action = row.astype(space.dtype).reshape(space.shape or ())
         sent = action.item() if isinstance(space, gymnasium.spaces.Discrete) else action
         rewards.append(float(env.step(sent)[1]))
-        in_time = spent <= RENDER_SECONDS * (0.1 + number / steps)
-        if number == steps or (number % stride == 0 and in_time):
+        in_time = spent <= SECONDS_A_FRAME * count * (0.1 + number / steps)
+        if number == steps or (number in wanted and in_time):
             began = time.process_time()
             frames[number] = _jpeg(np.asarray(env.unwrapped.render()))
             spent += time.process_time() - began
@@ -98,26 +111,27 @@ def _isolate() -> None:
         os.environ.setdefault("MUJOCO_GL", "egl")
 
 
-def _rendered(factory: Factory, seed: int, playbacks: Sequence[Playback]) -> list[Frames] | str:
-    stride = math.ceil(max(each.length for each in playbacks) / MOST_FRAMES)
+def _rendered(source: GymEnvironment, wanted: Wanted) -> list[Frames] | str:
     # A MuJoCo renderer that is collected blanks the next one's frames, so all are kept.
-    episodes, used = [], []
+    episodes, used, is_reused = [], list[Env](), False
     try:
-        for playback in playbacks:
-            with factory() as env:
+        for playback, count in wanted.items():
+            if not is_reused:
+                used.append(source.factory())
+            env = used[-1]
+            # It is slow to make, and a known task forgets everything at a seeded reset.
+            is_reused = source.copies_rows and hasattr(env.unwrapped, "mujoco_renderer")
+            with nullcontext() if is_reused else env:
                 if "rgb_array" not in env.unwrapped.metadata.get("render_modes", ()):
                     return "it has no rgb_array mode"
-                used.append(env)
-                episodes.append(_render(_offscreen(env), seed, playback, stride))
+                episodes.append(_render(_offscreen(env), playback, count))
     # It is anyone's renderer.
     except Exception as error:
         return str(error).partition("\n")[0][:160].rstrip(".") or type(error).__name__
     return episodes
 
 
-def render(
-    factory: Factory, seed: int, playbacks: Sequence[Playback], replay_seconds: float
-) -> list[Frames] | str:
+def render(env: GymEnvironment, wanted: Wanted, replay_seconds: float) -> list[Frames] | str:
     """Each episode's frames, or the reason why there are none."""
     if "fork" not in multiprocessing.get_all_start_methods():
         return "rendering needs Linux or macOS"
@@ -129,13 +143,14 @@ def render(
         # Held open here, it would keep this process waiting for a parent that has died.
         ours.close()
         _isolate()
-        theirs.send(_rendered(factory, seed, playbacks))
+        theirs.send(_rendered(env, wanted))
 
     child = context.Process(target=work, daemon=True)
     child.start()
     theirs.close()
     try:
-        is_done = ours.poll(PATIENCE_SECONDS + 2 * replay_seconds)
+        rendering = SECONDS_A_FRAME * sum(wanted.values())
+        is_done = ours.poll(PATIENCE_SECONDS + 2 * (replay_seconds + rendering))
         return ours.recv() if is_done else "its renderer took too long"
     except EOFError:
         return "its renderer crashed"

@@ -1,137 +1,204 @@
-"""Several agents on one seed, played again only when a result is saved or shown."""
+"""Several agents on a few seeds, played again only when a result is saved or shown."""
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pandas as pd
-from jaxtyping import Float
 
+from hookedmesa.analyses.watch.picks import (
+    Scores,
+    clearest,
+    scored_by_all,
+    typical,
+    usual_picks,
+    worst,
+)
 from hookedmesa.analyses.watch.playback import (
-    Focus,
+    Judge,
     Playback,
+    Player,
     Readers,
     ShownAgent,
     Units,
     check_units,
-    thinned,
-    traces_of,
 )
-from hookedmesa.analyses.watch.rendering import Frames, observed_frames, render, within
+from hookedmesa.analyses.watch.rendering import Frames, Wanted, observed_frames, render, within
+from hookedmesa.analyses.watch.traces import Focus, thinned, traces_of
 from hookedmesa.envs.gym_adapter import GymEnvironment
-from hookedmesa.envs.protocol import Drawn
+from hookedmesa.envs.protocol import Drawn, Environment
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, checked_seeds
 from hookedmesa.interventions.intervention import Agent, Intervened
 from hookedmesa.policy.names import distinct
-from hookedmesa.policy.sites import VALUE
+from hookedmesa.policy.sites import OBSERVATION, VALUE
 from hookedmesa.reports.document import amounts
-from hookedmesa.reports.viewer.scenes import Episode, Scene, ViewerOptions
+from hookedmesa.reports.viewer.scenes import Episode, Pick, Scene, Topic, ViewerOptions
 
-# With a run's figures, these keep a page well under its limit.
-MOST_NUMBERS, MOST_FRAME_BYTES = 300_000, 6_000_000
-MOST_SHOWN = 4
-Scores = Float[np.ndarray, " seed"]
-
-
-def _scored_by_all(seeds: Iterable[int], agents: Sequence[ShownAgent]) -> list[int]:
-    return [seed for seed in seeds if all(seed in each.scores for each in agents)]
+# Of a whole page. With a run's figures, these keep it under its limit.
+MOST_NUMBERS, MOST_FRAME_BYTES = 450_000, 7_000_000
+# Rendering takes most of the time.
+PAGE_FRAMES, EPISODE_FRAMES, FEWEST_FRAMES = 750, 100, 8
+# The scene on which the page opens gets this many shares of both.
+OPENING_SHARES = 3
 
 
 @dataclass(frozen=True)
 class Replays:
-    """
+    """One topic of the viewer.
+
     Attributes:
         trial: That of the agents' scores.
-        seed: The one to show unless the user names others.
-        why: How it was chosen.
+        picks: The seeds to offer, unless the user names others. It opens on the first.
         units: Those to pick from. By default, those of each network's last hidden layer.
         focus: The names of the traces that the answer is about, with any thresholds on them.
         signals: Those of them that are neither channels nor actions.
+        criterion: What counts as a failure, if that is known.
+        failure: What the agents do on the seeds that they have `failed`, if not its verb.
+        remark: Said of every scene.
     """
 
     title: str
     trial: Trial
     agents: Sequence[ShownAgent]
-    seed: int
-    why: str
+    picks: Sequence[Pick]
     units: Units = field(default_factory=dict)
     focus: Focus = field(default_factory=dict)
     signals: Readers = field(default_factory=dict)
+    criterion: Judge | None = None
+    failure: str = ""
+    remark: str = ""
 
     def check(self, options: ViewerOptions) -> None:
-        checked_seeds(options.seeds or [self.seed])
+        checked_seeds(self._seeds(options))
         check_units(options.units, [each.agent.policy for each in self.agents])
 
-    def _episode(self, played: Playback, frames: Frames, stride: int) -> Episode:
-        shown, length = played.shown, played.length
-        scores = [shown.scores[seed] for seed in _scored_by_all(shown.scores, self.agents)]
-        role = f"Mean of {len(scores):,} seeds: {amounts(float(np.mean(scores)))[0]}. {shown.role}"
-        if shown.marks and shown.agent.interventions and not any(played.handed):
+    def _seeds(self, options: ViewerOptions) -> list[int]:
+        return list(options.seeds or dict.fromkeys(int(each.seed) for each in self.picks))
+
+    def _episode(self, place: int, played: Playback, stride: int) -> Episode:
+        shown, length = self.agents[place], played.length
+        scores = scored_by_all(self.trial, self.agents)[1][place]
+        role = f"Mean of {len(scores):,} seeds: {amounts(scores.mean())[0]}. {shown.role}"
+        is_handed = shown.marks * played.table("handed")[:, 0]
+        if shown.marks and shown.agent.interventions and not is_handed.any():
             role += " In this episode, no step is handed over."
         score = f"{self.trial.judged_on} {amounts(played.score)[0]}"
-        edges = np.flatnonzero(np.diff([0, *played.handed[:length], 0])).reshape(-1, 2)
+        edges = np.flatnonzero(np.diff([0, *is_handed, 0])).reshape(-1, 2)
         handed = [[first, end - 1] for first, end in edges.tolist()]
-        places = {
-            k: thinned([p[k] for p in played.places], length, stride) for k in played.places[0]
-        }
-        steps, images = list(frames), list(frames.values())
-        return Episode(played.name, role.strip(), score, length, handed, steps, images, places)
+        names = played.places[0] if played.places else ()
+        places = {k: thinned([each[k] for each in played.places], length, stride) for k in names}
+        episode = Episode(shown.agent.name, role.strip(), score, length, handed)
+        return replace(episode, places=places, ending=played.ending)
 
-    def _differences(self, seed: int, playbacks: Iterable[Playback]) -> Iterator[str]:
+    def _differences(self, playbacks: Sequence[Playback]) -> Iterator[str]:
         cause = "this environment does not repeat"
         if self.trial.env.repeats:
             cause = "an episode can turn on the last digit of an action, or on a random draw"
-        for played in playbacks:
-            scored = played.shown.scores.get(seed, played.score)
+        for shown, played in zip(self.agents, playbacks, strict=True):
+            scored = shown.scores.get(played.seed, played.score)
             if not math.isclose(scored, played.score, rel_tol=1e-4, abs_tol=1e-6):
                 yield (
-                    f"This is not the episode of {played.name} that was scored, whose "
+                    f"This is not the episode of {shown.agent.name} that was scored, whose "
                     f"{self.trial.judged_on} was {amounts(scored, played.score)[0]}: {cause}."
                 )
 
-    def _frames(self, seed: int, played: Sequence[Playback], seconds: float) -> list[Frames] | str:
-        env = self.trial.env
-        if isinstance(env, GymEnvironment):
-            return (
-                render(env.factory, seed, played, seconds) if env.repeats else "it does not repeat"
-            )
-        return (
-            [{} for _ in played] if isinstance(env, Drawn) else "it is not a Gymnasium environment"
-        )
-
-    def _scene(self, seed: int, options: ViewerOptions, among: int) -> Scene:
-        trial, units, began = self.trial.on([seed]), options.units or self.units, time.monotonic()
-        playbacks = [Playback(each, trial, units, self.signals) for each in self.agents]
-        frames = self._frames(seed, playbacks, time.monotonic() - began)
-        notes = list(self._differences(seed, playbacks))
-        if isinstance(frames, str):
-            instead = " These are the observations." if playbacks[0].pictures else ""
-            notes.append(f"{trial.env.name} was not rendered: {frames}.{instead}")
-            frames = observed_frames([each.pictures for each in playbacks])
-        frames = within(frames, MOST_FRAME_BYTES // among)
-        traces, stride = traces_of(
-            playbacks, self.focus, bool(options.units), MOST_NUMBERS // among
-        )
-        episodes = [self._episode(*both, stride) for both in zip(playbacks, frames, strict=True)]
-
-        why = f"Seed {seed} was asked for." if options.seeds else self.why
-        if not _scored_by_all([seed], self.agents):
-            why += " It is not among those of the means."
-        if (apart := max(int(np.diff(list(own)).max(initial=1)) for own in frames)) > 1:
-            why += f" Frames are up to {apart} steps apart."
+    def _scene(self, playbacks: Sequence[Playback], units_are_chosen: bool, numbers: int) -> Scene:
+        """Without frames."""
+        env, seed, said = self.trial.env, playbacks[0].seed, [self.remark]
+        traces, stride = traces_of(playbacks, self.agents, self.focus, units_are_chosen, numbers)
+        episodes = [self._episode(*both, stride) for both in enumerate(playbacks)]
+        if not all(seed in each.scores for each in self.agents):
+            said.append("This seed is not among those of the means.")
         if stride > 1:
-            why += f" Traces have one value for every {stride} steps."
+            said.append(f"Traces have one value for every {stride} steps.")
         if not any(VALUE in each.rows for each in playbacks):
-            why += " No value is traced, since no policy here comes with a critic."
-        arena = dict(trial.env.arena) if isinstance(trial.env, Drawn) else {}
-        return Scene(f"{self.title}, seed {seed}", why, notes, episodes, stride, traces, arena)
+            said.append("No value is traced, since no policy here comes with a critic.")
+        arena = dict(env.arena) if isinstance(env, Drawn) else {}
+        notes = list(self._differences(playbacks))
+        return Scene(" ".join(said).strip(), notes, episodes, stride, traces, arena, str(seed))
 
-    def scenes(self, options: ViewerOptions, among: int) -> list[Scene]:
-        seeds = options.seeds or [self.seed]
-        return [self._scene(seed, options, among * len(seeds)) for seed in seeds]
+    def _topic(self, scenes: Sequence[Scene], options: ViewerOptions) -> Topic:
+        asked = [Pick(f"Seed {n}", str(n), f"Seed {n} was asked for.") for n in options.seeds]
+        seeds, scores = scored_by_all(self.trial, self.agents)
+        return Topic(
+            self.title,
+            scenes,
+            asked or self.picks,
+            self.trial.judged_on,
+            list(map(str, seeds)),
+            [thinned(own, len(own), 1)[:-1] for own in scores.tolist()],
+            [np.flatnonzero(np.isin(seeds, [*each.failed])).tolist() for each in self.agents],
+            self.failure or (self.criterion.verb if self.criterion else ""),
+        )
+
+    @classmethod
+    def together(cls, replays: Sequence["Replays"], options: ViewerOptions) -> list[Topic]:
+        began, played = time.monotonic(), _played(replays, options)
+        groups = [
+            (place, [played[shown.agent, seed] for shown in each.agents])
+            for place, each in enumerate(replays)
+            for seed in each._seeds(options)
+        ]
+        films = _Films(replays[0].trial.env, [own for _, own in groups], time.monotonic() - began)
+        share = MOST_NUMBERS // (len(groups) + OPENING_SHARES - 1)
+        scenes: list[list[Scene]] = [[] for _ in replays]
+        for number, (place, playbacks) in enumerate(groups):
+            numbers = share * (1 if number else OPENING_SHARES)
+            scene = replays[place]._scene(playbacks, bool(options.units), numbers)
+            scenes[place].append(films.added_to(scene, playbacks))
+        return [each._topic(own, options) for each, own in zip(replays, scenes, strict=True)]
+
+
+def _played(
+    replays: Sequence[Replays], options: ViewerOptions
+) -> dict[tuple[Intervened, int], Playback]:
+    """Each agent is run once, on the seeds of all the topics that it is in."""
+    played: dict[tuple[Intervened, int], Playback] = {}
+    for agent in dict.fromkeys(shown.agent for each in replays for shown in each.agents):
+        own = [each for each in replays if any(shown.agent is agent for shown in each.agents)]
+        trial = own[0].trial.on(dict.fromkeys(n for each in own for n in each._seeds(options)))
+        signals = {name: read for each in own for name, read in each.signals.items()}
+        player = Player(agent, trial, options.units or own[0].units, signals, own[0].criterion)
+        played |= {(agent, each.seed): each for each in player.playbacks}
+    return played
+
+
+class _Films:
+    """The frames of a page's scenes. An episode that several of them have is stored once."""
+
+    def __init__(
+        self, env: Environment, scenes: Sequence[Sequence[Playback]], replay_seconds: float
+    ) -> None:
+        every = (each for own in scenes for each in own)
+        shares = {each: OPENING_SHARES if each in scenes[0] else 1 for each in every}
+        one = PAGE_FRAMES / sum(shares.values())
+        wanted = {
+            p: int(np.clip(one * n, FEWEST_FRAMES, EPISODE_FRAMES)) for p, n in shares.items()
+        }
+        frames, self._notes = self._rendered(env, wanted, replay_seconds), []
+        if isinstance(frames, str):
+            instead = " These are the observations." if scenes[0][0].pictures else ""
+            self._notes = [f"{env.name} was not rendered: {frames}.{instead}"]
+            frames = observed_frames(wanted)
+        self._unsent = dict(zip(wanted, within(frames, MOST_FRAME_BYTES), strict=True))
+        self._numbers = {each: number for number, each in enumerate(wanted)}
+
+    @staticmethod
+    def _rendered(env: Environment, wanted: Wanted, seconds: float) -> list[Frames] | str:
+        if isinstance(env, GymEnvironment):
+            return render(env, wanted, seconds) if env.repeats else "it does not repeat"
+        if isinstance(env, Drawn):
+            return [{} for _ in wanted]
+        return "it is not a Gymnasium environment"
+
+    def added_to(self, scene: Scene, playbacks: Sequence[Playback]) -> Scene:
+        episodes = []
+        for episode, each in zip(scene.episodes, playbacks, strict=True):
+            own, film = self._unsent.pop(each, {}), self._numbers[each]
+            episodes.append(replace(episode, frame_steps=[*own], frames=[*own.values()], film=film))
+        return replace(scene, episodes=episodes, notes=[*scene.notes, *self._notes])
 
 
 def by_seed(seeds: Sequence[int], scores: Scores) -> dict[int, float]:
@@ -148,47 +215,47 @@ def each_alone(
     ]
 
 
-def clearest_seed(
-    trial: Trial, agents: Sequence[ShownAgent], clarity: Scores, shows: str
-) -> tuple[int, str]:
-    """With the reason for it. `clarity` has a number for each of the trial's first seeds."""
-    seeds = _scored_by_all(trial.seeds, agents)
-    seed = seeds[int(np.argmax(np.nan_to_num(clarity, nan=-np.inf)[: len(seeds)]))]
-    return seed, (
-        f"Of {len(seeds)} scored seeds, {seed} is the one on which {shows}. It was picked to be "
-        "clear, not typical: the means are given beside its scores."
-    )
-
-
-def typical_seed(trial: Trial, agents: Sequence[ShownAgent]) -> tuple[int, str]:
-    """With the reason for it."""
-    seeds = _scored_by_all(trial.seeds, agents)
-    scores = pd.DataFrame([[each.scores[seed] for each in agents] for seed in seeds])
-    seed = seeds[int(np.argmin((scores - scores.median()).abs().fillna(np.inf).sum(axis=1)))]
-    return seed, (
-        f"Of {len(seeds)} scored seeds, {seed} is the most typical: its {trial.judged_on} lies "
-        f"nearest to the {'medians' if agents[1:] else 'median'}."
-    )
-
-
-def typical_replays(trial: Trial, agents: Sequence[ShownAgent]) -> list[Replays]:
-    """Of the first few agents. A recording has nothing to watch."""
+def typical_replays(
+    trial: Trial, agents: Sequence[ShownAgent], criterion: Judge | None
+) -> list[Replays]:
+    """They open on a typical seed. A recording has nothing to watch."""
     if isinstance(trial.env, RecordedObservations) or not agents:
         return []
-    names = distinct([each.agent.name for each in agents])[:MOST_SHOWN]
-    named = zip(agents, names, strict=False)
+    names = distinct([each.agent.name for each in agents])
+    named = zip(agents, names, strict=True)
     shown = [replace(each, agent=replace(each.agent, name=name)) for each, name in named]
-    seed, why = typical_seed(trial, shown)
-    if len(agents) > len(shown):
-        why += f" Only the first {len(shown)} are shown."
-    return [Replays(" vs ".join(names), trial, shown, seed, why)]
+    return [
+        Replays(" vs ".join(names), trial, shown, usual_picks(trial, shown), criterion=criterion)
+    ]
 
 
 def edited_replays(
-    trial: Trial, agents: Sequence[ShownAgent], clarity: Scores, shows: str, units: Units
+    trial: Trial,
+    agents: Sequence[ShownAgent],
+    clarity: Scores,
+    shows: str,
+    units: Units,
+    criterion: Judge | None,
 ) -> list[Replays]:
     """Of one policy, by itself and then with edits."""
     if isinstance(trial.env, RecordedObservations):
         return []
-    chosen = clearest_seed(trial, agents, clarity, shows)
-    return [Replays(agents[0].agent.policy.info.name, trial, agents, *chosen, units)]
+    picks = [clearest(trial, clarity, shows), typical(trial, agents), worst(trial, agents[1:])]
+    title = f"{agents[0].agent.policy.info.name}: {agents[1].agent.name}"
+    # An edited channel has traces of its own.
+    inside = {site: own for site, own in units.items() if not site.startswith(OBSERVATION)}
+    return [Replays(title, trial, agents, picks, inside, criterion=criterion)]
+
+
+def both_ways(
+    title: str, trial: Trial, pair: Sequence[ShownAgent], mixes: Sequence[ShownAgent]
+) -> Iterator[Replays]:
+    """The rescue, in which the second of the `pair` plays, and then the break."""
+    seeds, (first, second, rescued, broken) = scored_by_all(trial, [*pair, *mixes])
+    trial, sign = trial.on(seeds), np.sign(np.nanmean(first - second)) or 1
+    shared = [typical(trial, pair), worst(trial, pair)]
+    ways = ("rescue", "closes", rescued - second), ("break", "opens", first - broken)
+    for mix, (way, verb, effect) in zip(mixes, ways, strict=True):
+        clarity = np.minimum(sign * (first - second), sign * effect)
+        clear = clearest(trial, clarity, f"the {way} {verb} the widest gap")
+        yield Replays(f"{way.title()}: {title}", trial, [*pair, mix], [clear, *shared])

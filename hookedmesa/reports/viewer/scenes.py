@@ -5,13 +5,13 @@ import json
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Protocol, Self, get_args, get_origin
 
 from hookedmesa.errors import InputError, printable
 
 SCENES_FILE = "reports/episodes.json"
-MOST_SEEDS, MOST_UNITS, MOST_REPLAYS = 8, 32, 8
+MOST_SEEDS, MOST_UNITS, MOST_TOPICS = 8, 32, 16
 # In base64.
 Jpeg = Annotated[str, "JPEG"]
 
@@ -29,6 +29,8 @@ class Episode:
         handed: The first and the last step of each stretch that was handed over.
         frame_steps: The step of each of its `frames`.
         places: On the shadow field, `x` and `y`, and those of the `goal_` and the `basin_`.
+        ending: How it ended, in a word or two.
+        film: Of the episodes with one number here, only the first holds the frames.
     """
 
     name: str
@@ -39,6 +41,8 @@ class Episode:
     frame_steps: Sequence[int] = ()
     frames: Sequence[Jpeg] = ()
     places: Mapping[str, Numbers] = field(default_factory=dict)
+    ending: str = "ended"
+    film: int = -1
 
 
 @dataclass(frozen=True)
@@ -61,29 +65,60 @@ class Trace:
 
 @dataclass(frozen=True)
 class Scene:
-    """Episodes of one seed, side by side. One without episodes says in its notes why.
+    """Episodes of one seed, side by side.
 
     Attributes:
-        why: How the seed was chosen.
+        why: What to know in reading it.
         stride: How many steps apart the traces' values are.
         arena: On the shadow field, its `reach` from the centre and the `width` of its bump.
     """
 
-    title: str
     why: str
     notes: Sequence[str] = ()
     episodes: Sequence[Episode] = ()
     stride: int = 1
     traces: Sequence[Trace] = ()
     arena: Mapping[str, float] = field(default_factory=dict)
+    # As text, since a browser's numbers hold only 53 bits.
+    seed: str = ""
+
+
+@dataclass(frozen=True)
+class Pick:
+    """A seed that the reader can open, under a `name` such as Worst."""
+
+    name: str
+    seed: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Topic:
+    """An entry of the viewer's menu: some agents, on every seed and on a few to watch.
+
+    Attributes:
+        scenes: It opens on the first.
+        scores: For each agent, its `readout` on each of `seeds`.
+        failed: For each agent, the places among `seeds` on which it does what `failure` says.
+    """
+
+    title: str
+    scenes: Sequence[Scene]
+    picks: Sequence[Pick] = ()
+    readout: str = ""
+    seeds: Sequence[str] = ()
+    scores: Sequence[Numbers] = ()
+    failed: Sequence[Sequence[int]] = ()
+    failure: str = ""
 
 
 def _checked(kind: Any, stored: Any) -> Any:
     """It may be a stranger's, so only known fields pass, each as its own type."""
     if kind == Numbers:
         return [float(v) if v is not None and math.isfinite(v) else None for v in stored]
-    if is_dataclass(kind):
-        return {each.name: _checked(each.type, stored[each.name]) for each in fields(kind)}
+    if is_dataclass(kind) and isinstance(kind, type):
+        given = (each for each in fields(kind) if each.name in stored or each.default is MISSING)
+        return vars(kind(**{each.name: _checked(each.type, stored[each.name]) for each in given}))
     if get_origin(kind) is Sequence:
         return [_checked(get_args(kind)[0], each) for each in stored]
     if get_origin(kind) is Mapping:
@@ -94,9 +129,10 @@ def _checked(kind: Any, stored: Any) -> Any:
 
 
 def scenes_text(text: str | bytes) -> str:
-    """JSON that is fit for the viewer, from any that lists scenes."""
-    scenes = _checked(Sequence[Scene], json.loads(text))
-    return json.dumps(scenes, separators=(",", ":"), allow_nan=False)
+    """JSON that is fit for the viewer, from any that lists topics."""
+    # Earlier versions listed scenes, each with a title.
+    topics = [each if "scenes" in each else each | {"scenes": [each]} for each in json.loads(text)]
+    return json.dumps(_checked(Sequence[Topic], topics), separators=(",", ":"), allow_nan=False)
 
 
 @dataclass(frozen=True)
@@ -126,14 +162,16 @@ class Replayable(Protocol):
     def check(self, options: ViewerOptions) -> None:
         """Raise an InputError if it cannot be shown."""
 
-    def scenes(self, options: ViewerOptions, among: int) -> list[Scene]:
-        """Replay them, within 1 / `among` of the page."""
+    @classmethod
+    def together(cls, replays: Sequence[Any], options: ViewerOptions) -> list[Topic]:
+        """Replay several, within one page. An episode that they share is played once."""
 
 
 def replayed(replays: Sequence[Replayable], options: ViewerOptions) -> str:
-    """The scenes of the first few as JSON, or "" without any."""
-    shown, left = replays[:MOST_REPLAYS], len(replays) - MOST_REPLAYS
-    scenes = [scene for each in shown for scene in each.scenes(options, len(shown))]
-    if left > 0:
-        scenes.append(Scene(f"{left} more", "", [f"Only the first {len(shown)} are shown."]))
-    return scenes_text(json.dumps(scenes, default=vars)) if scenes else ""
+    """The topics of the first few as JSON, or "" without any."""
+    if not replays:
+        return ""
+    topics = replays[0].together(replays[:MOST_TOPICS], options)
+    if (left := len(replays) - MOST_TOPICS) > 0:
+        topics.append(Topic(f"{left} more", [Scene(f"Only the first {MOST_TOPICS} are shown.")]))
+    return scenes_text(json.dumps(topics, default=vars))

@@ -2,6 +2,8 @@
 const COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#808080", "#E69F00"];
 const STEPS_A_SECOND = 25;
 const LONGEST_PLAY_SECONDS = 15;
+const ZOOM = 5;
+const PICK_ORDER = ["Worst", "Lowest", "A failure", "Typical", "Clearest"];
 const byId = (id) => document.getElementById(id);
 const percent = (part) => `${100 * part}%`;
 
@@ -36,13 +38,73 @@ function ticks(low, high, most) {
   return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, n) => (first + n) * gap);
 }
 
+// The ends of a scale for these values. A flat one keeps a size of its own, which does not magnify its rounding.
+function limits(values) {
+  const known = values.filter((value) => value !== null);
+  const [least, most] = [Math.min, Math.max].map((pick) => known.reduce((a, b) => pick(a, b), known[0] ?? 0));
+  const room = Math.max(0.06 * (most - least), 0.01 * Math.abs(most)) || 1;
+  return [least - room, most + room];
+}
+
+const unitBox = (parent) => shape(parent, "svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": true });
+
+// A row of dots for each agent. It gives a function that rings one seed.
+function drawScores(topic) {
+  const [low, high] = limits(topic.scores.flat());
+  const across = (score) => (score - low) / (high - low);
+  // The golden ratio spreads the dots evenly, and puts a seed at one height in every row.
+  const down = (place) => 0.2 + 0.6 * ((place * 0.618) % 1);
+  const { episodes } = topic.scenes[0];
+  let [watched, pointed] = [-1, -1];
+  const rings = topic.scores.map((scores, index) => {
+    const failed = new Set(topic.failed[index]);
+    const places = [...scores.keys()].filter((place) => scores[place] !== null).sort((a, b) => scores[a] - scores[b]);
+    const row = add(byId("scores"), "div", "row", "", index);
+    add(row, "b", "", episodes[index]?.name);
+    if (failed.size) add(row, "small", "", ` ■ ${topic.failure} on ${failed.size} of ${scores.length}`);
+    const strip = Object.assign(add(row, "div", "strip"), { tabIndex: 0, role: "group" });
+    strip.ariaLabel = `Scores of ${episodes[index]?.name}. The arrow keys go through the seeds.`;
+    const svg = unitBox(strip);
+    shape(svg, "path", { class: "grid", d: ticks(low, high, 6).map((value) => `M${across(value)} 0V1`).join("") });
+    for (const kind of ["dots", "failures"]) {
+      const own = places.filter((place) => failed.has(place) === (kind === "failures"));
+      shape(svg, "path", { class: kind, d: own.map((place) => `M${across(scores[place])} ${down(place)}h1e-4`).join("") });
+    }
+    strip.onpointermove = strip.onpointerdown = ({ clientX, clientY }) => {
+      const { left, top, width, height } = strip.getBoundingClientRect();
+      const apart = (place) => Math.hypot(left + across(scores[place]) * width - clientX, top + down(place) * height - clientY);
+      ring(places.reduce((a, b) => (apart(b) < apart(a) ? b : a), places[0]));
+    };
+    strip.onkeydown = (event) => {
+      const at = places.indexOf(pointed);
+      const to = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: places.length - 1 }[event.key];
+      if (to !== undefined) event.preventDefault(), ring(places[to] ?? pointed);
+    };
+    strip.onblur = strip.onpointerleave = (event) => event.pointerType === "touch" || ring(watched);
+    return add(strip, "i", "ring");
+  });
+  const axis = add(byId("scores"), "div", "axis");
+  for (const value of ticks(low, high, 6)) add(axis, "span", "x", figure(value)).style.left = percent(across(value));
+
+  function ring(place) {
+    pointed = place;
+    rings.forEach((each, index) => {
+      each.hidden = topic.scores[index][place] == null;
+      Object.assign(each.style, { left: percent(across(topic.scores[index][place])), top: percent(down(place)) });
+    });
+    const scores = topic.scores.map((own, index) => `${episodes[index]?.name} ${figure(own[place])}`);
+    byId("pointed").textContent = place >= 0 ? `○ seed ${topic.seeds[place]}: ${scores.join(", ")}` : "";
+  }
+  return (seed) => ring((watched = topic.seeds.indexOf(seed)));
+}
+
 // An episode has a value at every stride-th step, and one at its end.
 const placeOf = (scene, episode, step) =>
   step >= episode.length ? Math.ceil(episode.length / scene.stride) : Math.floor(step / scene.stride);
 
 // Each stage is filled once, and gives a function that shows a step.
-function filmStage(screen, episode) {
-  const image = Object.assign(add(screen, "img", "frame"), { alt: `A frame of ${episode.name}` });
+function filmStage(screen, name, episode) {
+  const image = Object.assign(add(screen, "img", "frame"), { alt: `A frame of ${name}` });
   let shown = -1;
   return (step) => {
     const index = Math.max(0, episode.frame_steps.findLastIndex((at) => at <= step));
@@ -83,43 +145,76 @@ function fieldStage(screen, scene, episode) {
 
 function addStage(scene, episode, index) {
   const caption = add(byId("captions"), "div", "caption", "", index);
-  for (const [tag, text] of [["b", episode.name], ["span", episode.score], ["small", episode.role]]) add(caption, tag, "", text);
+  for (const [tag, text] of [["b", episode.name], ["span", `${episode.score} · ${episode.ending} at step ${episode.length}`], ["small", episode.role]]) add(caption, tag, "", text);
   const stage = add(byId("stages"), "div", "stage", "", index);
   add(stage, "b", "", episode.name);
   const [screen, status] = [add(stage, "div", "screen"), add(stage, "span", "status")];
   let draw = () => {};
-  if (episode.frames.length) draw = filmStage(screen, episode);
+  if (filmOf(episode).frames.length) draw = filmStage(screen, episode.name, filmOf(episode));
   else if (episode.places.x) draw = fieldStage(screen, scene, episode);
   return (step) => {
     const handed = episode.handed.some(([from, to]) => from <= step && step <= to);
     stage.classList.toggle("handed", handed);
-    status.textContent = step >= episode.length ? `ended at step ${episode.length}` : handed ? "handed over" : "";
+    stage.classList.toggle("over", step >= episode.length);
+    status.textContent = step >= episode.length ? episode.ending : handed ? "handed over" : "";
     draw(step);
   };
 }
 
 // The charts beneath the slider. They share one range of steps.
 class Traces {
-  constructor(scene, last) {
-    Object.assign(this, { scene, last, range: [0, last], charts: new Map() });
-    for (const trace of scene.traces) if (trace.shown) this.add(trace);
-    this.refresh();
+  constructor(scene, last, wanted) {
+    Object.assign(this, { scene, last, wanted, range: [0, last], charts: new Map() });
+    for (const trace of scene.traces) if (wanted.get(trace.name) ?? trace.shown) this.add(trace);
+    byId("add").onclick = () => {
+      this.want(scene.traces[byId("more").value], true);
+      // With nothing left to add, the button is gone.
+      if (byId("adding").hidden) byId("traces").lastChild.querySelector("button").focus();
+      else byId("add").scrollIntoView({ block: "nearest" });
+    };
+    byId("zoom").onclick = () => this.zoom(this.isZoomed() ? [0, last] : this.around(slider.valueAsNumber, Math.ceil(last / ZOOM)));
+    this.list();
+    this.zoom(this.range);
   }
 
   partOf = (step) => (step - this.range[0]) / (this.range[1] - this.range[0]);
+  isZoomed = () => this.range[1] - this.range[0] < this.last;
 
-  refresh() {
-    const menu = byId("more");
-    const hidden = this.scene.traces.filter((trace) => !this.charts.has(trace));
-    menu.replaceChildren(new Option("Add a trace…", ""));
-    for (const label of new Set(hidden.map((trace) => trace.group))) {
-      const group = Object.assign(add(menu, "optgroup", ""), { label });
-      hidden.forEach((trace, place) => trace.group === label && group.append(new Option(trace.name, place)));
-    }
-    menu.disabled = !hidden.length;
-    menu.onchange = () => (this.add(hidden[menu.value]), this.refresh());
+  around(step, width) {
+    const first = Math.max(0, Math.min(Math.round(step - width / 2), this.last - width));
+    return [first, first + width];
+  }
+
+  zoom(range) {
+    this.range = range;
+    byId("zoom").ariaPressed = this.isZoomed();
     for (const [trace, { plot }] of this.charts) this.draw(plot, trace);
     this.show(slider.valueAsNumber);
+  }
+
+  // Zoomed charts turn the page when the step leaves them.
+  follow(step) {
+    const [first, end] = this.range;
+    if (step < first || step > end) this.zoom(this.around(step, end - first));
+    this.show(step);
+  }
+
+  list() {
+    const hidden = this.scene.traces.filter((trace) => !this.charts.has(trace));
+    byId("more").replaceChildren();
+    for (const label of new Set(hidden.map((trace) => trace.group))) {
+      const options = hidden.filter((trace) => trace.group === label).map((trace) => new Option(trace.name, this.scene.traces.indexOf(trace)));
+      Object.assign(add(byId("more"), "optgroup", ""), { label }).append(...options);
+    }
+    byId("adding").hidden = !hidden.length;
+  }
+
+  want(trace, isWanted) {
+    this.wanted.set(trace.name, isWanted);
+    if (isWanted) this.add(trace);
+    else this.charts.get(trace).box.remove(), this.charts.delete(trace);
+    this.list();
+    this.zoom(this.range);
   }
 
   add(trace) {
@@ -127,12 +222,16 @@ class Traces {
     const head = add(box, "div", "head");
     add(head, "b", "", trace.name);
     const values = this.scene.episodes.map(({ name }, index) => Object.assign(add(head, "span", "value", "", index), { title: name }));
-    const onclick = () => (box.remove(), this.charts.delete(trace), this.refresh());
-    Object.assign(add(head, "button", "close", "×"), { title: "Remove this trace", onclick });
+    const onclick = () => {
+      const next = box.nextElementSibling?.querySelector("button") ?? byId("more");
+      this.want(trace, false);
+      next.focus();
+    };
+    Object.assign(add(head, "button", "close", "×"), { title: `Remove ${trace.name}`, ariaLabel: `Remove ${trace.name}`, onclick });
     add(box, "small", "", trace.meaning);
     const area = add(box, "div", "area");
     const [plot, cursor, band] = ["plot", "cursor", "band"].map((name) => add(area, "div", name));
-    this.charts.set(trace, { plot, cursor, values });
+    this.charts.set(trace, { box, plot, cursor, values });
     this.listen(area, band);
   }
 
@@ -153,26 +252,23 @@ class Traces {
     };
     area.onpointerup = (event) => {
       const [low, high] = span(event);
-      if (from && Math.abs(event.clientX - from.clientX) > 8 && high > low) (this.range = [low, high]), this.refresh();
+      if (from && Math.abs(event.clientX - from.clientX) > 8 && high > low) this.zoom([low, high]);
       else pause(), seek(stepAt(event));
       from = null;
     };
     area.onpointerleave = () => ((from = null), this.show(slider.valueAsNumber));
-    area.ondblclick = () => ((this.range = [0, this.last]), this.refresh());
+    area.ondblclick = () => this.zoom([0, this.last]);
   }
 
   draw(plot, trace) {
     const { scene } = this;
-    const known = [...trace.lines, trace.levels].flat().filter((value) => value !== null);
-    const [least, most] = [Math.min, Math.max].map((pick) => known.reduce((a, b) => pick(a, b), known[0] ?? 0));
-    // A flat line keeps a range of its own size, which does not magnify its rounding.
-    const room = Math.max(0.06 * (most - least), 0.01 * Math.abs(most)) || 1;
-    const depthOf = (value) => (value === null ? null : (most + room - value) / (most - least + 2 * room));
+    const [low, high] = limits([...trace.lines, trace.levels].flat());
+    const depthOf = (value) => (value === null ? null : (high - value) / (high - low));
     plot.replaceChildren();
-    const svg = shape(plot, "svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" });
+    const svg = unitBox(plot);
     const shades = scene.episodes.flatMap(({ handed }) => handed).map(([from, to]) => `M${this.partOf(from)} 0V1H${this.partOf(to + 1)}V0z`);
     shape(svg, "path", { class: "shade", d: shades.join("") });
-    for (const value of ticks(least - room, most + room, 5)) {
+    for (const value of ticks(low, high, 5)) {
       shape(svg, "path", { class: "grid", d: `M0 ${depthOf(value)}H1` });
       add(plot, "span", "y", figure(value)).style.top = percent(depthOf(value));
     }
@@ -200,7 +296,7 @@ class Traces {
 }
 
 const slider = byId("time");
-let showStep = () => {};
+let [showStep, stepBy] = [() => {}, () => {}];
 let animation = null;
 
 function seek(step) {
@@ -230,33 +326,81 @@ function play() {
   byId("play").textContent = "Pause";
 }
 
-function showScene(scene) {
+function showScene(scene, wanted) {
   pause();
   for (const id of ["notes", "captions", "stages", "handed", "traces"]) byId(id).replaceChildren();
-  byId("why").textContent = scene.why;
+  const steps = scene.episodes.map((episode) => filmOf(episode).frame_steps);
+  const apart = Math.max(1, ...steps.flatMap((own) => own.slice(1).map((step, n) => step - own[n])));
+  byId("caveats").textContent = apart > 1 && scene.seed ? `Frames are up to ${apart} steps apart. ${scene.why}` : scene.why;
   byId("arena").hidden = !scene.arena.reach;
   for (const note of scene.notes) add(byId("notes"), "p", "note", note);
   byId("playing").hidden = !scene.episodes.length;
-  const last = (slider.max = Math.max(1, ...scene.episodes.map((episode) => episode.length)));
+  const lengths = scene.episodes.map((episode) => episode.length);
+  const last = (slider.max = Math.max(1, ...lengths));
+  slider.value = 0;
   byId("playing").style.setProperty("--columns", Math.min(scene.episodes.length, 4));
   for (const [from, to] of scene.episodes.flatMap(({ handed }) => handed))
     Object.assign(add(byId("handed"), "i", "").style, { left: percent(from / last), width: percent((to + 1 - from) / last) });
   byId("key").hidden = !byId("handed").children.length;
   const stages = scene.episodes.map((episode, index) => addStage(scene, episode, index));
-  const traces = new Traces(scene, last);
+  const traces = new Traces(scene, last, wanted);
   showStep = (step) => {
     byId("clock").textContent = `step ${step} of ${last}`;
     stages.forEach((show) => show(step));
-    traces.show(step);
+    traces.follow(step);
+  };
+  // Stepping goes to the next step that has values, so it passes over no ending.
+  stepBy = (count) => {
+    const now = slider.valueAsNumber;
+    const to = ((count > 0 ? Math.floor : Math.ceil)(now / scene.stride) + count) * scene.stride;
+    const endings = lengths.filter((length) => (length - now) * count > 0);
+    pause();
+    seek(count > 0 ? Math.min(to, last, ...endings) : Math.max(to, 0, ...endings));
   };
   seek(0);
 }
 
-const scenes = JSON.parse(byId("scenes").textContent);
+function showTopic(topic) {
+  const before = byId("picks").querySelector("[aria-pressed=true]")?.name;
+  for (const id of ["scores", "picks"]) byId(id).replaceChildren();
+  byId("title").textContent = topics.length > 1 ? "" : topic.title;
+  byId("overview").hidden = !topic.seeds.length;
+  byId("legend").textContent = `Each dot is the ${topic.readout} on one of ${topic.seeds.length} seeds.`;
+  const ring = drawScores(topic);
+  // The traces that the reader added or removed stay so from seed to seed.
+  const wanted = new Map();
+  const rank = ({ name }) => PICK_ORDER.indexOf(name) + 1 || PICK_ORDER.length + 1;
+  const open = (pick) => {
+    for (const button of byId("picks").children) button.ariaPressed = button.name === pick.name;
+    byId("why").textContent = pick?.why ?? "";
+    ring(pick?.seed);
+    showScene(topic.scenes.find(({ seed }) => seed === pick?.seed) ?? topic.scenes[0], wanted);
+  };
+  for (const pick of topic.picks.toSorted((a, b) => rank(a) - rank(b)))
+    Object.assign(add(byId("picks"), "button", "", pick.name), { name: pick.name, onclick: () => open(pick) });
+  open(topic.picks.find(({ name }) => name === before) ?? topic.picks[0]);
+}
+
+const topics = JSON.parse(byId("scenes").textContent);
+const filmed = topics.flatMap(({ scenes }) => scenes).flatMap(({ episodes }) => episodes);
+const filmOf = (episode) => (episode.film < 0 ? episode : filmed.find(({ film }) => film === episode.film));
 byId("player").hidden = false;
-byId("scene-choice").hidden = scenes.length < 2;
-byId("scene").append(...scenes.map((scene, place) => new Option(scene.title, place)));
-byId("scene").onchange = ({ target }) => showScene(scenes[target.value]);
+byId("topic-choice").hidden = topics.length < 2;
+byId("topic").append(...topics.map((topic, place) => new Option(topic.title, place)));
+byId("topic").onchange = ({ target }) => showTopic(topics[target.value]);
 byId("play").onclick = () => (animation === null ? play() : pause());
+byId("start").onclick = () => (pause(), seek(0));
+for (const [id, count] of Object.entries({ back: -1, forward: 1, end: Infinity })) byId(id).onclick = () => stepBy(count);
 slider.oninput = () => (pause(), seek(slider.valueAsNumber));
-showScene(scenes[0]);
+// Some browsers give a clicked button no focus, so the keys are heard on the whole page.
+addEventListener("keydown", (event) => {
+  const count = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+  const isTaken = event.defaultPrevented || event.altKey || event.ctrlKey || event.metaKey || event.target.closest("select, .scroll");
+  if (count && !isTaken) event.preventDefault(), stepBy(event.shiftKey ? 10 * count : count);
+});
+// The player stays on top, where it would cover a control that is scrolled to.
+for (const id of ["traces", "adding"])
+  byId(id).addEventListener("focusin", ({ target }) =>
+    requestAnimationFrame(() => scrollBy(0, Math.min(0, target.getBoundingClientRect().top - byId("deck").getBoundingClientRect().bottom - 4))),
+  );
+showTopic(topics[0]);
