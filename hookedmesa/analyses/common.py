@@ -105,6 +105,12 @@ def describe_run(
     return Run(tuple(map(describe_policy, agents)), common | settings, said, files)
 
 
+def is_named_after_its_task(name: str, run: Run) -> bool:
+    """As a zoo's files are. A sentence then does better to say "the policy"."""
+    env: Any = run.settings["env"]
+    return bool(name.partition("-v")[0] == env["name"].partition("-v")[0])
+
+
 def by_name(results: Sequence[Own]) -> dict[str, Own]:
     names = Run(tuple(each.run.policies[0] for each in results)).names
     return dict(zip(names, results, strict=True))

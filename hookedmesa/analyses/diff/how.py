@@ -167,8 +167,5 @@ class How:
     def _modes(self) -> Sequence[object]:
         if (modes := self.modes) is None:
             return []
-        name, count = self._compared.names[self.subject], int(modes.failed.sum())
-        return [
-            {"policy": name, "share": int(each.members.sum()) / count, "ending": modes.ending(each)}
-            for each in modes.found
-        ]
+        name = self._compared.names[self.subject]
+        return [{"policy": name, "share": e.share, "ending": modes.ending(e)} for e in modes.found]

@@ -105,7 +105,7 @@ def _parsed(text: str, trial: Trial) -> tuple[str, str, float]:
 
 def users_criterion(trial: Trial, failure: FailureSource) -> tuple[Trial, Criterion | None]:
     """The trial gains any readout that it takes."""
-    env, told = trial.env, "as you asked"
+    env = trial.env
     if failure is None:
         return trial, None
     if isinstance(env, RecordedObservations):
@@ -130,33 +130,28 @@ def users_criterion(trial: Trial, failure: FailureSource) -> tuple[Trial, Criter
             entries = parse_info_readouts([name.removesuffix("max") + "sum"])
         env, [name] = env.also_reading({}, entries), entries
     test = partial(_compared, name, comparison, level)
-    meaning = f"A failure is an episode with {said}, {told}."
+    meaning = f"A failure is an episode with {said}, as you asked."
     return replace(trial, env=env), Criterion("fails", meaning, "user", test)
 
 
-def _stands_out(endings: Endings) -> Int[np.ndarray, " episode"]:
-    """-1 where the last reward is a penalty, 1 where it is a bonus, and else 0."""
+def _ways(horizon: int | None, endings: Endings) -> Int[np.ndarray, " episode"]:
+    """Places in `_WAYS`. A task may end its own episodes at a `horizon`, and not say so."""
     usual = (endings.readouts["return"] - endings.rewards) / np.maximum(endings.steps - 1, 1)
-    is_large = np.abs(endings.rewards) > STANDS_OUT * np.abs(usual) + 1e-9
-    return np.asarray(np.nan_to_num(np.sign(endings.rewards) * is_large).astype(int))
+    stands_out = np.abs(endings.rewards) > STANDS_OUT * np.abs(usual) + 1e-9
+    early = np.where(stands_out, np.where(endings.rewards < 0, _PENALTY, _BONUS), _EARLY)
+    return np.where(endings.timed_out | ((endings.steps == horizon) & ~stands_out), _LATE, early)
 
 
-def _ends_early(endings: Endings) -> Failed:
-    return ~endings.timed_out
-
-
-def _is_penalised(endings: Endings) -> Failed:
-    return np.asarray(~endings.timed_out & (_stands_out(endings) < 0))
-
-
-def _is_late(endings: Endings) -> Failed:
-    return endings.timed_out
+def _ends_so(ways: Sequence[int], horizon: int | None, endings: Endings) -> Failed:
+    return np.isin(_ways(horizon, endings), ways)
 
 
 def _is_unpaid(endings: Endings) -> Failed:
     return np.asarray(endings.rewards <= 0)
 
 
+_ends_early = partial(_ends_so, [_PENALTY, _BONUS, _EARLY], None)
+_is_penalised, _is_late = partial(_ends_so, [_PENALTY], None), partial(_ends_so, [_LATE], None)
 _UPRIGHT = "HopperEnv Walker2dEnv HumanoidEnv InvertedPendulumEnv InvertedDoublePendulumEnv"
 _RACES = "MountainCarEnv Continuous_MountainCarEnv AcrobotEnv TaxiEnv CliffWalkingEnv"
 _KNOWN: dict[str, tuple[str, str, Callable[[Endings], Failed]]] = {
@@ -170,17 +165,6 @@ _KNOWN: dict[str, tuple[str, str, Callable[[Endings], Failed]]] = {
 }
 
 
-def _ways(horizon: int | None, endings: Endings) -> Int[np.ndarray, " episode"]:
-    """Places in `_WAYS`. A task may end its own episodes at a `horizon`, and not say so."""
-    early = np.array([_EARLY, _BONUS, _PENALTY])[_stands_out(endings)]
-    is_late = endings.timed_out | ((endings.steps == horizon) & (early == _EARLY))
-    return np.where(is_late, _LATE, early)
-
-
-def _ends_so(ways: Sequence[int], horizon: int | None, endings: Endings) -> Failed:
-    return np.isin(_ways(horizon, endings), ways)
-
-
 def _is_clearly_below(own: np.ndarray, others: np.ndarray) -> bool:
     """By the Mann-Whitney test."""
     ordered = np.sort(others)
@@ -188,9 +172,8 @@ def _is_clearly_below(own: np.ndarray, others: np.ndarray) -> bool:
     share, n, m = above.mean() / len(others), len(own), len(others)
     error = np.sqrt((n + m + 1) / (12 * n * m))
     is_apart = share == 1 and special.comb(n + m, n) * CHANCE > 1
-    return bool(
-        is_apart or (share >= CLEARLY_WORSE and special.ndtr((0.5 - share) / error) < CHANCE)
-    )
+    is_clear = special.ndtr((0.5 - share) / error) < CHANCE
+    return bool(is_apart or (share >= CLEARLY_WORSE and is_clear))
 
 
 def _by_scores(endings: Endings, trial: Trial) -> Criterion | None:
@@ -211,9 +194,7 @@ def _by_scores(endings: Endings, trial: Trial) -> Criterion | None:
     if not bad:
         return None
     if best not in bad:
-        means = [
-            endings.readouts[readout][own].mean() for own in (np.isin(ways, bad), ways == best)
-        ]
+        means = [endings.readouts[readout][np.isin(ways, own)].mean() for own in (bad, [best])]
         why += f" ({' against '.join(amounts(*means))} for those that end {_WAYS[best]})"
     shown = [way for way in bad if way != _PENALTY or _EARLY not in bad]
     ends = listing([_WAYS[way] for way in shown]).replace(" and ", ", or ")

@@ -38,19 +38,17 @@ Places = Int[np.ndarray, " _episode"]
 class _Tape(Log):
     def __init__(self, signals: Signals, agent: Agent) -> None:
         super().__init__()
-        self._signals, self._read = signals, {}
+        self._signals, self._read = signals, []
         # An agent with edits of its own has no one network that a monitor could run.
         if isinstance(agent, HookedMesaPolicy):
             names = [name for name in agent.hidden_layers[-1:] if agent.width(name) <= MOST_UNITS]
             names += [VALUE] if VALUE in agent.sites else []
-            self._read = {name: agent.site(name) for name in names}
-        self.sites = list(self._read)
+            self._read = [agent.site(name) for name in names]
+        self.sites = [site.name for site in self._read]
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         table = torch.from_numpy(whole_table(self._signals, step).astype(np.float32))
-        sites = {
-            name: site.unit_means(move.kept[name]).float() for name, site in self._read.items()
-        }
+        sites = {site.name: site.unit_means(move.kept[site.name]).float() for site in self._read}
         entry = mapped(Tensor.cpu, (step.places, table, move.action, sites))
         self.entries.append(entry if step.running.all() else take(entry, step.running.cpu()))
 
@@ -129,22 +127,9 @@ class History:
         episodes = order[np.random.default_rng(0).integers(np.maximum(lasting, fewest))]
         return episodes, np.clip(steps, 0, np.maximum(self.sound_lengths[episodes] - 1, 0))
 
-    def moment(self, episode: int, step: int, cut: int | None = None) -> Moment:
-        first = int(self.firsts[episode])
-        return Moment(
-            int(self.endings.seeds[episode]), self.actions[first : first + step].clone(), cut
-        )
-
-
-def _wanted(failed: Failed | None) -> int:
-    if failed is None:
-        return USUAL_EPISODES
-    rarer = min(failed.mean(), 1 - failed.mean())
-    return (
-        int(np.clip(ENOUGH_OF_EACH / rarer, USUAL_EPISODES, MOST_EPISODES))
-        if rarer
-        else USUAL_EPISODES
-    )
+    def moment(self, episode: int, step: int, cut: int | None) -> Moment:
+        actions = self.actions[self.firsts[episode] :][:step].clone()
+        return Moment(int(self.endings.seeds[episode]), actions, cut)
 
 
 def history_of(
@@ -164,11 +149,11 @@ def history_of(
         kept.append(tape.steps())
         endings = Endings.joined(parts)
         criterion = users or criterion_for(trial, [endings])
-        wanted = _wanted(criterion.failed(endings) if criterion else None)
-        more = min(wanted, int(steps / endings.steps.mean()), 16 * len(endings)) - len(endings)
+        rate = criterion.failed(endings).mean() if criterion else 0
+        wanted = ENOUGH_OF_EACH / min(rate, 1 - rate) if 0 < rate < 1 else 0
+        wanted = min(max(wanted, USUAL_EPISODES), MOST_EPISODES)
+        more = int(min(wanted, steps / endings.steps.mean(), 16 * len(endings))) - len(endings)
         seeds = list(islice(further, more)) if more > len(endings) / 8 else []
     table, actions, sites = concatenated(kept)
-    played = trial.on(endings.seeds.tolist())
-    return History(
-        agent, played, signals, criterion, endings, np.nan_to_num(table.numpy()), actions, sites
-    )
+    played, table = trial.on(endings.seeds.tolist()), np.nan_to_num(table.numpy())
+    return History(agent, played, signals, criterion, endings, table, actions, sites)

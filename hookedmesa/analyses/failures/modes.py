@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from scipy import special
 
 from hookedmesa.analyses.failures.criteria import Criterion, Failed
@@ -21,7 +21,7 @@ from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.sites import image_unit_axis
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import leaves
+from hookedmesa.policy.trees import concatenated, leaves
 from hookedmesa.reports.document import percent
 
 MOST_MODES, MOST_COLUMNS, MOST_STARTS, MOST_OTHERS = 5, 24, 8, 6000
@@ -34,6 +34,9 @@ MOST_ELSEWHERE, CHANCE = 0.05, 0.01
 FEWEST_PAST = 5
 # A threshold that so few other states pass is told as the limit that ends the episode.
 AT_A_LIMIT = 0.01
+# A sample of states as a `whole_table`, and the episode of each.
+States = Float[np.ndarray, "_state signal"]
+Owners = Int[np.ndarray, " _state"]
 _OF_A_PICTURE = ("image brightness", "image centre from the top", "image centre from the left")
 _IDIOMS = {
     ("CartPoleEnv", "cart position"): "the cart leaves the {} edge",
@@ -84,7 +87,7 @@ class Mode:
     """
     Attributes:
         rule: It holds after the last step. None for the failures that no rule picks out.
-        members: The episodes that failed in this way.
+        members: The episodes that failed in this way, which are a `share` of all that failed.
         elsewhere: The share of other states on which the rule holds.
         value: The one value within a band, as of a numbered state.
     """
@@ -92,6 +95,7 @@ class Mode:
     rule: Rule | None
     timed_out: bool
     members: Failed
+    share: float
     elsewhere: float = 0.0
     value: float | None = None
 
@@ -99,13 +103,7 @@ class Mode:
 class _Contrast:
     """Some failures' last states, against other states. Even episodes fit, and odd ones confirm."""
 
-    def __init__(
-        self,
-        last: Table,
-        group: Failed,
-        others: Float[np.ndarray, "_other signal"],
-        owners: Int[np.ndarray, " _other"],
-    ) -> None:
+    def __init__(self, last: Table, group: Failed, others: States, owners: Owners) -> None:
         self.last, self.left, self.others = last, group.copy(), others
         self.is_fit, self.others_fit = np.arange(len(last)) % 2 == 0, owners % 2 == 0
         self.total, self._blunt = int(group.sum()), set[tuple[int, bool]]()
@@ -120,7 +118,7 @@ class _Contrast:
         precision = hits / max(1, hits + int(rule.holds(self.others)[others].sum()))
         return hits * precision, precision
 
-    def _slack(self, rule: Rule, episodes: Failed) -> float:
+    def _slack(self, episodes: Failed, rule: Rule) -> float:
         """The room between the failures and the rest, of which a true limit leaves none."""
         [(column, below, _), *_] = rule.clauses
         own = self.last[episodes & rule.holds(self.last), column] * (-1 if below else 1)
@@ -135,9 +133,7 @@ class _Contrast:
         if not splits:
             return None
         best = [Rule.of(each.clause) for each in splits if each.fit >= 0.999 * splits[0].fit]
-        single = min(
-            best or [Rule.of(splits[0].clause)], key=partial(self._slack, episodes=episodes)
-        )
+        single = min(best or [Rule.of(splits[0].clause)], key=partial(self._slack, episodes))
         merit = self._merit(single, episodes, self.others_fit)[0]
         if merit >= 0.9 * episodes.sum():
             return single
@@ -155,10 +151,8 @@ class _Contrast:
 
     def _holds_up(self, rule: Rule, fresh: Failed) -> bool:
         inside = rule.holds(self.others)[~self.others_fit]
-        hits, share = (
-            int(rule.holds(self.last)[fresh].sum()),
-            (inside.sum() + 1) / (len(inside) + 2),
-        )
+        hits = int(rule.holds(self.last)[fresh].sum())
+        share = (inside.sum() + 1) / (len(inside) + 2)
         by_chance = special.bdtrc(hits - 1, int(fresh.sum()), share) if hits else 1.0
         is_sharp = self._merit(rule, fresh, ~self.others_fit)[1] >= SHARP
         is_large = rule.holds(self.last)[self.left].sum() >= LARGE_PART * self.total
@@ -220,56 +214,42 @@ class Modes:
         criterion: Criterion,
         trial: Trial,
         signals: Signals,
-        states: Table,
-        owners: Int[np.ndarray, " _state"],
+        states: States,
+        owners: Owners,
     ) -> Self:
-        """
-        Args:
-            endings: From a log that `sees_last`.
-            criterion: What fails.
-            trial: That of the episodes.
-            signals: What a rule may read.
-            states: A sample of the episodes' states, as a `whole_table`.
-            owners: The episode of each.
-        """
+        """`endings` are from a log that `sees_last`."""
         failed, found = criterion.failed(endings), list[Mode]()
-        last, before = (
-            np.nan_to_num(whole_table(signals, s)) for s in (endings.last, endings.before)
-        )
+        last = np.nan_to_num(whole_table(signals, endings.last))
         drawn = np.random.default_rng(0).permutation(len(states))[:MOST_OTHERS]
-        others = np.vstack([before, last[~failed], np.nan_to_num(states[drawn])])
+        others = np.vstack([whole_table(signals, endings.before), last[~failed], states[drawn]])
         owners = np.concatenate([np.arange(len(last)), np.flatnonzero(~failed), owners[drawn]])
+        # An episode that runs out of time may have been stuck for long.
+        usable = ~(failed & endings.timed_out)[owners]
+        others, owners = np.nan_to_num(others[usable]), owners[usable]
         for timed_out in (False, True):
-            group = failed & (endings.timed_out == timed_out)
-            # An episode that runs out of time may have been stuck for long.
-            usable: Bool[np.ndarray, " _other"] = ~(failed & endings.timed_out)[owners]
-            contrast = _Contrast(last, group, others[usable], owners[usable])
+            contrast = _Contrast(last, failed & (endings.timed_out == timed_out), others, owners)
             while len(found) < MOST_MODES and (rule := contrast.next_rule(tiers(signals))):
                 members = contrast.left & rule.holds(last)
-                share = float(rule.holds(contrast.others).mean())
                 values = np.unique(last[members, rule.clauses[0].column])
                 is_one = len(values) == len(rule.columns) == 1 < len(rule.clauses)
-                found.append(Mode(rule, timed_out, members, share, values[0] if is_one else None))
+                shares = float(members[failed].mean()), float(rule.holds(others).mean())
+                found.append(Mode(rule, timed_out, members, *shares, values[0] if is_one else None))
                 contrast.left &= ~members
-            if contrast.left.any():
-                found.append(Mode(None, timed_out, contrast.left))
-        found.sort(key=lambda mode: -mode.members.sum())
+            if (rest := contrast.left).any():
+                found.append(Mode(None, timed_out, rest, float(rest[failed].mean())))
+        found.sort(key=lambda mode: -mode.share)
         return cls(criterion, signals, trial.env.task, failed, found)
 
     @classmethod
     def sampled(
-        cls,
-        agent: Agent,
-        trial: Trial,
-        endings: Endings,
-        criterion: Criterion,
-        steps: Sequence[Step],
+        cls, agent: Agent, trial: Trial, endings: Endings, criterion: Criterion, steps: list[Step]
     ) -> Self:
-        """`steps` are a sample of the episodes', which their seeds tell apart."""
-        signals, order = signals_for(agent, trial, endings, steps), endings.seeds.argsort()
-        states = np.vstack([whole_table(signals, step) for step in steps or [endings.first]])
-        seeds = torch.cat([step.seeds for step in steps or [endings.first]]).cpu().numpy()
-        owners = order[endings.seeds.searchsorted(seeds, sorter=order)]
+        """`steps` are a sample of these episodes', or of others', which are dealt among them."""
+        signals, steps = signals_for(agent, trial, endings, steps), steps or [endings.first]
+        states = np.vstack([whole_table(signals, step) for step in steps])
+        seeds, rows = concatenated([(step.seeds, step.rows % len(endings)) for step in steps])
+        places = {seed: place for place, seed in enumerate(endings.seeds.tolist())}
+        owners = np.array(list(map(places.get, seeds.tolist(), rows.tolist())))
         return cls.of(endings, criterion, trial, signals, states, owners)
 
     def words(self, mode: Mode) -> str:
@@ -298,17 +278,14 @@ class Modes:
         named = [mode for mode in self.found if mode.rule or (mode.timed_out and is_news)]
         if not named:
             return ""
-        parts = [mode.members.sum() / self.failed.sum() for mode in named]
-        if parts[0] >= 0.9 and (
-            len(named) == 1 or named[1].members.sum() < 0.02 * len(self.failed)
-        ):
-            always = "always" if parts[0] == 1 else "nearly always"
-            return f", {always} the same way: {self.words(named[0])}"
-        ways = [f"{self.words(m)} ({percent(p)})" for m, p in zip(named, parts, strict=True)]
-        if len(named) == 1:
-            return f". In {percent(parts[0])} of those, {self.words(named[0])}"
-        joined = "; ".join(ways[:-1]) + f"; or {ways[-1]}"
-        return f", in {len(named)} ways: {joined}"
+        first, *others = named
+        if first.share >= 0.9 and all(mode.members.mean() < 0.02 for mode in others):
+            always = "always" if first.share == 1 else "nearly always"
+            return f", {always} the same way: {self.words(first)}"
+        if not others:
+            return f". In {percent(first.share)} of those, {self.words(first)}"
+        *ways, last = (f"{self.words(mode)} ({percent(mode.share)})" for mode in named)
+        return f", in {len(named)} ways: {'; '.join(ways)}; or {last}"
 
     def sentence(self, subject: str = "It") -> str:
         part = "all" if self.failed.all() else share_of(self.failed)

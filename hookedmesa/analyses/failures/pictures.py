@@ -16,15 +16,7 @@ from hookedmesa.analyses.watch.picks import typical, worst
 from hookedmesa.analyses.watch.replays import Replays, each_alone, typical_replays
 from hookedmesa.envs.channels import spoken
 from hookedmesa.policy.step import Step
-from hookedmesa.reports.canvas import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    in_percent,
-    legend_below,
-    panels,
-)
+from hookedmesa.reports.canvas import BLUE, GREEN, GREY, ORANGE, in_percent, legend_below, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,32 +43,25 @@ def plot_lined_up(history: History, mode: Mode, sign: LeadUp | None, title: str)
     like = history.like_moments(np.resize(lengths, SOUND_MOMENTS), sound) if len(sound) else None
 
     def lines(own: np.ndarray, ends: np.ndarray, column: int) -> np.ndarray:
-        steps = ends[:, None] + back
-        rows = history.firsts[own, None] + np.clip(steps, 0, history.lengths[own, None] - 1)
-        values = np.where(
-            steps < history.lengths[own, None], history.table[rows, column], last[own, column, None]
-        )
+        steps, length = ends[:, None] + back, history.lengths[own, None]
+        rows = history.firsts[own, None] + np.clip(steps, 0, length - 1)
+        values = np.where(steps < length, history.table[rows, column], last[own, column, None])
         return np.where(steps < 0, np.nan, values)
 
-    levels = dict(levels_of(mode, sign))
-    channels = history.signals.step_column
-    apart = np.abs(last[episodes].mean(axis=0) - history.table.mean(axis=0)) / (
-        history.table.std(axis=0) + 1e-9
-    )
-    for column in np.argsort(-apart[: channels or None])[
-        : max(0, FEWEST_PANELS - len(levels))
-    ].tolist():
+    levels, table = dict(levels_of(mode, sign)), history.table
+    apart = np.abs(last[episodes].mean(axis=0) - table.mean(axis=0)) / (table.std(axis=0) + 1e-9)
+    oddest = np.argsort(-apart[: history.signals.step_column or None]).tolist()
+    for column in oddest[: max(0, FEWEST_PANELS - len(levels))]:
         levels.setdefault(column, [])
+    kind = "sound episodes" if history.has_sound else "episodes that are not yet failing"
+    others_are = f"90% of {kind}"
     figure, all_axes = panels(len(levels), height=2.1, title=title)
     for axes, (column, thresholds) in zip(all_axes, levels.items(), strict=True):
         if like is not None:
             others = lines(*like, column)
             known = np.isfinite(others).any(axis=0)
-            low, high = np.nanquantile(others[:, known], [0.05, 0.95], axis=0)
-            name = "sound episodes" if history.has_sound else "episodes that are not yet failing"
-            axes.fill_between(
-                back[known], low, high, color=BLUE, alpha=0.2, lw=0, label=f"90% of {name}"
-            )
+            band = np.nanquantile(others[:, known], [0.05, 0.95], axis=0)
+            axes.fill_between(back[known], *band, color=BLUE, alpha=0.2, lw=0, label=others_are)
         own = lines(episodes, lengths, column)[:DRAWN_FAILURES]
         axes.plot(back, own.T, color=ORANGE, alpha=0.4, linewidth=0.8)
         axes.plot([], [], color=ORANGE, label=f"{len(own)} of these failures")
@@ -97,9 +82,8 @@ def plot_warnings(warnings: Warnings) -> "Figure":
     for colour, record in records.items():
         if record is not None:
             label = "the monitor" if record is warnings.record else record.reads
-            axes.plot(
-                steps, (record.leads >= steps[:, None]).mean(axis=1), color=colour, label=label
-            )
+            warned = (record.leads >= steps[:, None]).mean(axis=1)
+            axes.plot(steps, warned, color=colour, label=label)
     axes.set(xlabel="steps before the end", ylabel="failures warned of by then", ylim=(0, 1.02))
     in_percent(axes.yaxis)
     legend_below(figure)

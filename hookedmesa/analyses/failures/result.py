@@ -5,18 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.common import table_of
-from hookedmesa.analyses.failures.averting import Averted
 from hookedmesa.analyses.failures.criteria import Criterion
-from hookedmesa.analyses.failures.modes import Mode, Modes
-from hookedmesa.analyses.failures.monitor import MONITOR_FILE, Monitor
-from hookedmesa.analyses.failures.signs import LeadUp, Start
-from hookedmesa.analyses.failures.warning import Record, Warnings
-from hookedmesa.analyses.rules import Rule
-from hookedmesa.errors import InputError
+from hookedmesa.analyses.failures.monitor import Monitor
+from hookedmesa.analyses.failures.warning import Warnings
 from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import Block, Suggestion, listing, percent, share_with_interval
 from hookedmesa.reports.notes import provenance
@@ -25,7 +19,6 @@ from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.ratios import Estimate
 
-EXAMPLES = 5
 Json = Mapping[str, Any]
 
 
@@ -55,80 +48,6 @@ class FailureMode:
     avoidable_until: Json | None
 
 
-def _start(start: Start, modes: Modes) -> Json:
-    condition = start.rule.words(modes.signals, "")
-    sentence = (
-        f"It follows {percent(start.inside)} of the starts with {condition}, and "
-        f"{percent(start.outside)} of the others."
-    )
-    rule = start.rule.to_json(modes.signals)
-    return start._asdict() | {"rule": rule, "condition": condition, "sentence": sentence}
-
-
-def _lead_up(sign: LeadUp, modes: Modes, has_sound: bool) -> Json:
-    condition, steps = sign.clause.words(modes.signals, ""), f"{sign.steps:,} steps"
-    when = f"about {steps} earlier" if sign.steps > 1 else "only at the last step"
-    when = f"from the very start, about {steps} earlier" if sign.from_start else when
-    figures = {name: value for name, value in sign._asdict().items() if name != "clause"}
-    return (
-        figures
-        | sign.clause.to_json(modes.signals)
-        | {
-            "rule": Rule.of(sign.clause).to_json(modes.signals),
-            "condition": condition,
-            "compared_with": "sound episodes"
-            if has_sound
-            else "episodes that were not yet failing",
-            "sentence": f"The first sign is {condition}, {when}.",
-        }
-    )
-
-
-def _avoidable(averted: Averted) -> Json:
-    change = averted.change
-    lasting = f", for {averted.outlasts} steps at least," if averted.outlasts else ""
-    sentence = (
-        f"As late as {averted.steps} steps before the end, {averted.words} averts it{lasting} in "
-        f"{round(averted.saves * averted.episodes)} of {averted.episodes} fresh episodes."
-    )
-    return {
-        **{
-            name: getattr(averted, name)
-            for name in ("steps", "saves", "episodes", "others", "outlasts")
-        },
-        "change": averted.words,
-        "action": {"index": change.part, "amount": change.amount, "steps": change.steps},
-        "sentence": sentence,
-    }
-
-
-def described(
-    modes: Modes,
-    mode: Mode,
-    seeds: Sequence[int],
-    start: Start | None,
-    sign: LeadUp | None,
-    averted: Averted | None,
-    has_sound: bool,
-) -> FailureMode:
-    parts = (
-        start and _start(start, modes),
-        sign and _lead_up(sign, modes, has_sound),
-        averted and _avoidable(averted),
-    )
-    share = float(mode.members.sum() / modes.failed.sum())
-    said = [f"In {percent(share) if share < 1 else 'all'} of the failures, {modes.words(mode)}."]
-    said += [part["sentence"] for part in parts if part]
-    ending, rate = modes.ending(mode) if mode.rule else None, float(mode.members.mean())
-    return FailureMode(
-        share, rate, " ".join(said), list(seeds[:EXAMPLES]), mode.timed_out, ending, *parts
-    )
-
-
-def _figures_of(record: Record) -> dict[str, object]:
-    return {name: value for name, value in record._asdict().items() if name != "leads"}
-
-
 @dataclass(frozen=True, repr=False)
 class FailuresResult(Result):
     """How one policy fails.
@@ -150,6 +69,7 @@ class FailuresResult(Result):
     modes: Sequence[FailureMode]
     episodes: pd.DataFrame
     warnings: Warnings | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
     pictures: Figures = field(default_factory=dict)
     replays: Sequence[Replayable] = ()
 
@@ -164,19 +84,16 @@ class FailuresResult(Result):
         return self.warnings.monitor if self.warnings else None
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        rows = [
-            (place, mode.share, mode.rate, mode.sentence)
-            for place, mode in enumerate(self.modes, start=1)
-        ]
+        rows = [(n, mode.share, mode.rate, mode.sentence) for n, mode in enumerate(self.modes, 1)]
         modes = pd.DataFrame(rows, columns=["mode", "share", "rate", "sentence"])
         return {"modes.csv": modes, "episodes.csv": self.episodes}
 
     def findings(self) -> dict[str, object]:
         monitor = None
         if (own := self.warnings) is not None:
-            monitor = _figures_of(own.record) | {"ahead": own.ahead, "on_sound": own.on_sound}
-            monitor["critic"] = own.critic and _figures_of(own.critic)
-            monitor["channel"] = own.channel and _figures_of(own.channel)
+            monitor = own.record.to_json() | {"ahead": own.ahead, "on_sound": own.on_sound}
+            monitor["critic"] = own.critic and own.critic.to_json()
+            monitor["channel"] = own.channel and own.channel.to_json()
         return self.estimate.columns("rate") | {
             "sentence": self.sentence,
             "episodes": len(self.episodes),
@@ -186,11 +103,7 @@ class FailuresResult(Result):
         }
 
     def other_files(self) -> dict[str, bytes]:
-        try:
-            return {MONITOR_FILE: self.monitor.to_bytes()} if self.monitor else {}
-        # `failures` has noted that its policy cannot be stored.
-        except InputError:
-            return {}
+        return self.files
 
     def _ways(self) -> list[Block]:
         blocks = []
@@ -198,16 +111,14 @@ class FailuresResult(Result):
             seeds = f" See {'seeds' if mode.seeds[1:] else 'seed'} {listing(mode.seeds[:3])}."
             blocks.append(Block("text", f"{place}. {mode.sentence}{seeds}"))
             if sign := mode.lead_up:
-                evidence = (
+                said = (
                     f"{place}. On fresh episodes, {percent(sign['in_failures'])} show that sign, "
                     f"against {percent(sign['in_sound'])} of like moments in "
                     f"{sign['compared_with']}."
                 )
                 if late := mode.avoidable_until:
-                    evidence += (
-                        f" The other changes averted {percent(late['others'])} in the search."
-                    )
-                blocks.append(Block("text", evidence, detail=True))
+                    said += f" The other changes averted {percent(late['others'])} in the search."
+                blocks.append(Block("text", said, detail=True))
         return blocks
 
     def _warning(self, own: Warnings) -> Block:
@@ -244,8 +155,7 @@ class FailuresResult(Result):
         return [*blocks, *provenance(self.run)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
-        fails = bool(np.any(self.episodes["failed"]))
-        return [Suggestion("To look for an edit that mends it", "repair")] if fails else []
+        return [Suggestion("To look for an edit that mends it", "repair")] if self.rate else []
 
     def figures(self) -> Figures:
         return self.pictures

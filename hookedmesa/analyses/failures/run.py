@@ -11,16 +11,17 @@ from hookedmesa.analyses.common import default_steps, describe_run
 from hookedmesa.analyses.failures.averting import Branching
 from hookedmesa.analyses.failures.criteria import FailureSource, users_criterion
 from hookedmesa.analyses.failures.history import History, history_of
-from hookedmesa.analyses.failures.modes import Modes
+from hookedmesa.analyses.failures.modes import Mode, Modes
+from hookedmesa.analyses.failures.monitor import MONITOR_FILE
 from hookedmesa.analyses.failures.pictures import (
     levels_of,
     plot_lined_up,
     plot_warnings,
     replays_of,
 )
-from hookedmesa.analyses.failures.result import FailuresResult, described
+from hookedmesa.analyses.failures.result import FailureMode, FailuresResult, Json
 from hookedmesa.analyses.failures.signs import lead_up_of, start_of
-from hookedmesa.analyses.failures.warning import Warnings, warnings_for
+from hookedmesa.analyses.failures.warning import warnings_for
 from hookedmesa.episodes.trial import TrialOptions, prepare_agents, seeds_from
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.sources import PolicySource
@@ -30,7 +31,7 @@ from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import share_interval
 from hookedmesa.stats.ratios import Estimate
 
-USUAL_STEPS, FEWEST_STEPS, MOST_STEPS = 400_000, 1000, 20_000_000
+USUAL_STEPS, FEWEST_STEPS, MOST_STEPS, EXAMPLES = 400_000, 1000, 20_000_000, 5
 # Ways of failing: those that are branched from, and those that the viewer plays.
 MOST_BRANCHED, MOST_WATCHED = 3, 8
 
@@ -54,64 +55,53 @@ def _nothing_found(history: History) -> str:
     )
 
 
-def _storable(warnings: Warnings) -> list[str]:
-    try:
-        warnings.monitor.to_bytes()
-    except InputError as error:
-        return [f"The monitor is not saved with the run: {error}"]
-    return []
+def _described(modes: Modes, mode: Mode, seeds: list[int], *parts: Json | None) -> FailureMode:
+    said = [f"In {percent(mode.share) if mode.share < 1 else 'all'} of the failures,"]
+    said += [f"{modes.words(mode)}.", *(part["sentence"] for part in parts if part)]
+    ending, rate = modes.ending(mode) if mode.rule else None, float(mode.members.mean())
+    return FailureMode(mode.share, rate, " ".join(said), seeds, mode.timed_out, ending, *parts)
 
 
 def _explained(
     result: FailuresResult, history: History, false_alarms: float, steps: int
 ) -> FailuresResult:
     """`result` has the rate, which is not 0. The notes go into the trial."""
-    trial, endings, pictures = history.trial, history.endings, Figures()
-    assert history.criterion is not None
-    modes = Modes.of(
-        endings, history.criterion, trial, history.signals, history.table, history.owners
-    )
-    branching, found, shown, numbers = (
-        Branching(history, steps),
-        [],
-        [],
-        np.zeros(len(endings), int),
-    )
+    trial, endings, criterion = history.trial, history.endings, history.criterion
+    assert criterion is not None
+    modes = Modes.of(endings, criterion, trial, history.signals, history.table, history.owners)
+    branching, found, shown, pictures = Branching(history, criterion, steps), [], [], Figures()
     for place, mode in enumerate(modes.found, start=1):
         start, sign = start_of(history, mode.members), lead_up_of(history, mode.members)
         averted = branching.averted(mode.members) if place <= MOST_BRANCHED else None
         lengths = history.lengths[mode.members]
         typical = np.argsort(np.abs(lengths - np.median(lengths)), kind="stable")
         seeds = endings.seeds[mode.members][typical].tolist()
-        found.append(described(modes, mode, seeds, start, sign, averted, history.has_sound))
+        signs = (each and each.to_json(history.signals) for each in (start, sign))
+        found.append(_described(modes, mode, seeds[:EXAMPLES], *signs, averted))
         title = f"Failure {place}: {modes.words(mode)}"
         pictures[f"failure-{place}"] = partial(plot_lined_up, history, mode, sign, title)
         shown.append((seeds, modes.words(mode), levels_of(mode, sign)))
-        numbers[mode.members] = place
+        result.episodes.loc[mode.members, "mode"] = place
     if branching.trouble:
         trial.notes.append(f"How late it can be averted is not fully known: {branching.trouble}.")
     warnings = warnings_for(history, false_alarms)
     if isinstance(warnings, str):
-        trial.notes.append(
-            f"There is no monitor: {warnings}. A larger {option('budget')} may help."
-        )
+        advice = f"A larger {option('budget')} may help."
+        trial.notes.append(f"There is no monitor: {warnings}. {advice}")
     else:
-        trial.notes.extend(_storable(warnings))
         result = replace(result, warnings=warnings)
         pictures["warnings"] = partial(plot_warnings, warnings)
+        try:
+            result.files[MONITOR_FILE] = warnings.monitor.to_bytes()
+        except InputError as error:
+            trial.notes.append(f"The monitor is not saved with the run: {error}")
     sentence, first = modes.sentence(), next((each for each in found if each.ending), found[0])
     if first.lead_up:
         is_only = first.share >= 0.9 or sum(each.ending is not None for each in found) == 1
         sign_words = first.lead_up["sentence"]
         sentence += f" {sign_words}" if is_only else f" In the commonest, t{sign_words[1:]}"
-    return replace(
-        result,
-        sentence=sentence,
-        modes=found,
-        episodes=result.episodes.assign(mode=numbers),
-        pictures=pictures,
-        replays=replays_of(history, shown[:MOST_WATCHED], result.monitor),
-    )
+    replays = replays_of(history, shown[:MOST_WATCHED], result.monitor)
+    return replace(result, sentence=sentence, modes=found, pictures=pictures, replays=replays)
 
 
 def failures(
@@ -158,8 +148,7 @@ def failures(
     if failed.any():
         result = _explained(result, history, false_alarms, steps)
     else:
-        result = replace(
-            result, sentence=_nothing_found(history), replays=replays_of(history, [], None)
-        )
+        replays = replays_of(history, [], None)
+        result = replace(result, sentence=_nothing_found(history), replays=replays)
     run = describe_run([agent], history.trial, budget=steps, false_alarms=false_alarms)
     return replace(result, run=run)

@@ -5,16 +5,18 @@ Each is fitted on the even episodes, and told of only if it holds on the odd one
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from scipy import stats
 
 from hookedmesa.analyses.failures.criteria import Failed
-from hookedmesa.analyses.failures.history import History, Places
+from hookedmesa.analyses.failures.history import History
 from hookedmesa.analyses.failures.modes import CHANCE, tiers
 from hookedmesa.analyses.rules import Chosen, Clause, Rule, Thresholds
+from hookedmesa.analyses.signals import Signals
+from hookedmesa.reports.document import percent
 
 LAGS = (1, 2, 3, 5, 8, 12, 18, 27, 40, 60, 90, 135, 200, 300, 450, 700)
 # The first is longer than a stride, or the phase at which a walker trips would pass for a sign.
@@ -22,6 +24,8 @@ WINDOWS = (100, 10)
 MOST_FAILURES, MOMENTS_FOR_EACH, MOST_TRIED, FEWEST = 200, 4, 3, 4
 # A sign is seen in at most this share of sound moments, and in so much more of the failures.
 MOST_IN_SOUND, LEAD_ON_FIT, LEAD_ON_FRESH = 0.2, 0.55, 0.4
+# Rows of the history.
+Windows = Int[np.ndarray, "_moment step"]
 
 
 class Start(NamedTuple):
@@ -33,6 +37,14 @@ class Start(NamedTuple):
     outside: float
     covers: float
 
+    def to_json(self, signals: Signals) -> dict[str, Any]:
+        condition, rule = self.rule.words(signals, ""), self.rule.to_json(signals)
+        sentence = (
+            f"It follows {percent(self.inside)} of the starts with {condition}, and "
+            f"{percent(self.outside)} of the others."
+        )
+        return self._asdict() | {"rule": rule, "condition": condition, "sentence": sentence}
+
 
 class LeadUp(NamedTuple):
     """On fresh episodes: the typical `steps` from the sign to the end, and the share of the
@@ -43,6 +55,16 @@ class LeadUp(NamedTuple):
     from_start: bool
     in_failures: float
     in_sound: float
+    compared_with: str
+
+    def to_json(self, signals: Signals) -> dict[str, Any]:
+        condition, clause = self.clause.words(signals, ""), self.clause.to_json(signals)
+        ahead = f"about {self.steps:,} steps earlier"
+        when = ahead if self.steps > 1 else "only at the last step"
+        when = f"from the very start, {ahead}" if self.from_start else when
+        figures = {name: value for name, value in self._asdict().items() if name != "clause"}
+        sentence = f"The first sign is {condition}, {when}."
+        return figures | clause | {"rule": [clause], "condition": condition, "sentence": sentence}
 
 
 def _is_commoner(among: Chosen, others: Bool[np.ndarray, " _other"], alpha: float) -> bool:
@@ -64,67 +86,55 @@ def start_of(history: History, members: Failed) -> Start | None:
     return None
 
 
-def _windows(
-    history: History, episodes: Places, lasts: Int[np.ndarray, " _episode"], width: int
-) -> tuple[Int[np.ndarray, "episode step"], Float[np.ndarray, "episode step signal"]]:
-    """The steps up to each of `lasts`, and the signals there."""
-    steps = np.maximum(lasts[:, None] - np.arange(width)[::-1], 0)
-    return steps, history.table[history.firsts[episodes, None] + steps]
-
-
 class _Comparison:
     """Half of a mode's failures, against like moments of half of the sound episodes."""
 
     def __init__(self, history: History, members: Failed, half: int, width: int) -> None:
         own = np.arange(half, len(members), 2)
         self.history, self.width, self.at = history, width, lru_cache(1)(self._at)
-        self.failures, self.sound = (
-            own[members[own]][:MOST_FAILURES],
-            own[history.sound_lengths[own] > 0],
-        )
+        self.failures = own[members[own]][:MOST_FAILURES]
+        self.sound = own[history.sound_lengths[own] > 0]
 
-    def _at(self, lag: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The failures' windows of steps and of signals, and the sound windows of signals."""
-        lasts = np.maximum(self.history.lengths[self.failures] - lag, 0)
-        like = self.history.like_moments(np.tile(lasts, MOMENTS_FOR_EACH), self.sound)
-        steps, own = _windows(self.history, self.failures, lasts, self.width)
-        return steps, own, _windows(self.history, *like, self.width)[1]
+    def _at(self, lag: int) -> tuple[Windows, Windows]:
+        """Up to `lag` steps before each failure's end, and up to like moments."""
+        history, back = self.history, np.arange(self.width)[::-1]
+        lasts = np.maximum(history.lengths[self.failures] - lag, 0)
+        like = history.like_moments(np.tile(lasts, MOMENTS_FOR_EACH), self.sound)
+        own, sound = (
+            history.firsts[episodes, None] + np.maximum(steps[:, None] - back, 0)
+            for episodes, steps in ((self.failures, lasts), like)
+        )
+        return own, sound
 
     def signs(self, lag: int, columns: list[int]) -> Iterator[tuple[Clause, float]]:
         """Those that stand out by then, and by how much."""
-        _, own, sound = self.at(lag)
+        own, sound = (self.history.table[rows] for rows in self.at(lag))
         target = (np.arange(len(own) + len(sound)) < len(own)).astype(float)
         for below, extreme in ((True, np.min), (False, np.max)):
             table = np.vstack([extreme(own, axis=1), extreme(sound, axis=1)]).astype(float)
             for _, clause in Thresholds(table, margin=0).splits(target, columns):
                 seen, falsely = (part.mean() for part in np.split(clause.holds(table), [len(own)]))
-                if clause.below == below and falsely <= MOST_IN_SOUND:
-                    yield from [(clause, seen - falsely)] if seen - falsely >= LEAD_ON_FIT else []
+                stands_out = falsely <= MOST_IN_SOUND and seen - falsely >= LEAD_ON_FIT
+                if stands_out and clause.below == below:
+                    yield clause, seen - falsely
 
     def measured(self, clause: Clause, lag: int) -> LeadUp:
-        steps, own, sound = self.at(lag)
-        holds, falsely = (
-            (w[..., clause.column] < clause.threshold) == clause.below for w in (own, sound)
-        )
-        seen, falsely = holds.any(axis=1), falsely.any(axis=1)
-        # It may have held since before the window.
-        onsets = [
-            self._onset(clause, episode, int(row[first]))
-            for episode, row, first in zip(
-                self.failures[seen], steps[seen], holds[seen].argmax(axis=1), strict=True
-            )
-        ]
-        ahead = self.history.lengths[self.failures[seen]] - onsets
-        typical, at_once = (int(np.median(ahead)), np.median(onsets) == 0) if onsets else (0, False)
+        def holds(rows: np.ndarray | slice) -> np.ndarray:
+            return np.asarray((history.table[rows, column] < threshold) == below)
+
+        history, (column, below, threshold), (own, sound) = self.history, clause, self.at(lag)
+        seen, falsely = holds(own).any(axis=1), holds(sound).any(axis=1)
+        episodes, onsets = self.failures[seen], []
+        for first, rows in zip(history.firsts[episodes], own[seen], strict=True):
+            # It may have held since before the window.
+            without = np.flatnonzero(~holds(slice(first, rows[holds(rows).argmax()])))
+            onsets.append(without.max(initial=-1) + 1)
+        typical = int(np.median(history.lengths[episodes] - onsets)) if onsets else 0
         # Before the next lag, it is no commoner in failures than elsewhere.
         most = next((each for each in LAGS if each > lag), typical)
-        return LeadUp(
-            clause,
-            min(typical, most),
-            bool(at_once and typical <= most),
-            seen.mean(),
-            falsely.mean(),
-        )
+        from_start = bool(onsets and np.median(onsets) == 0 and typical <= most)
+        others = "sound episodes" if history.has_sound else "episodes that were not yet failing"
+        return LeadUp(clause, min(typical, most), from_start, seen.mean(), falsely.mean(), others)
 
     def rules_out_chance(self, sign: LeadUp) -> bool:
         # The moments come from few episodes, so they count as no more than those.
@@ -132,11 +142,6 @@ class _Comparison:
         sides = (sign.in_failures, len(self.failures)), (sign.in_sound, moments)
         seen, falsely = (np.arange(count) < round(share * count) for share, count in sides)
         return _is_commoner(seen, falsely, CHANCE / MOST_TRIED)
-
-    def _onset(self, clause: Clause, episode: int, step: int) -> int:
-        first = self.history.firsts[episode]
-        without = np.flatnonzero(~clause.holds(self.history.table[first : first + step]))
-        return int(without[-1]) + 1 if len(without) else 0
 
 
 def _earliest(fit: _Comparison, columns: list[int]) -> list[tuple[Clause, int]]:
@@ -158,10 +163,7 @@ def lead_up_of(history: History, members: Failed) -> LeadUp | None:
     for columns in tiers(history.signals):
         for width in WINDOWS:
             fit, fresh = (_Comparison(history, members, half, width) for half in (0, 1))
-            if (
-                min(len(own) for each in (fit, fresh) for own in (each.failures, each.sound))
-                < FEWEST
-            ):
+            if min(map(len, (fit.failures, fit.sound, fresh.failures, fresh.sound))) < FEWEST:
                 return None
             for clause, lag in _earliest(fit, columns):
                 found = fresh.measured(clause, lag)

@@ -57,6 +57,9 @@ class Record(NamedTuple):
     sound: int
     leads: Int[np.ndarray, " _failure"]
 
+    def to_json(self) -> dict[str, object]:
+        return {name: value for name, value in self._asdict().items() if name != "leads"}
+
 
 @dataclass(frozen=True)
 class Warnings:
@@ -73,11 +76,6 @@ class Warnings:
     channel: Record | None
     ahead: int
     on_sound: bool
-
-
-def fewest_sound(false_alarms: float) -> int:
-    """The episodes that it takes to set a threshold for that rate."""
-    return int(np.ceil(1 / false_alarms)) - 1
 
 
 class _Judge:
@@ -257,7 +255,7 @@ def warnings_for(
     if history.failed.sum() < FEWEST_FAILURES:
         return f"it takes {FEWEST_FAILURES} failures to fit and test one"
     judge, channels = _Judge(history, false_alarms), history.signals.step_column
-    if len(judge.setting) < max(fewest_sound(false_alarms), 2 * FOLDS) or not len(judge.quiet):
+    if len(judge.setting) < max(1 / false_alarms - 1, 2 * FOLDS) or not len(judge.quiet):
         return "too few episodes are sound for long enough to set its rate of false alarms"
     # A monitor sees no rewards, so it could not keep such a policy's memory.
     reads_layers = reads_layers and not getattr(history.agent, "is_told", False)

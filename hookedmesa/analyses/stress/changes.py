@@ -4,16 +4,17 @@ import inspect
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from jaxtyping import Float
 
-from hookedmesa.analyses.stress import conditions, physics
-from hookedmesa.analyses.stress.conditions import OF_ACTIONS, OF_SENSORS, Condition, changed
-from hookedmesa.analyses.stress.physics import Setting
+from hookedmesa.analyses.stress.conditions import Condition, changed
+from hookedmesa.analyses.stress.physics import Setting, mujoco_model, parts_of
 from hookedmesa.envs.actions import action_names
 from hookedmesa.envs.channels import spoken
 from hookedmesa.envs.gym_adapter import GymEnvironment
@@ -81,11 +82,13 @@ class Change:
 
     @property
     def label(self) -> str:
-        return (
-            f"{self.name}.{'+'.join(map(self.parts.__getitem__, self.only))}"
-            if self.only
-            else self.name
-        )
+        chosen = "+".join(self.parts[n] for n in self.only or ())
+        return f"{self.name}.{chosen}" if chosen else self.name
+
+    @property
+    def start(self) -> float:
+        """The mildest size within `ends`."""
+        return float(np.clip(self.unchanged, *self.ends))
 
     def distance(self, size: float) -> float:
         """From no change. Half and twice the mass are equally far."""
@@ -102,11 +105,10 @@ class Change:
         on = f" on {', '.join(map(self.parts.__getitem__, self.only))}" if self.only else ""
         return self.phrase.format(amount) + on
 
-    def ladder(self, end: float) -> list[float]:
+    def _ladder(self, end: float) -> list[float]:
         """The sizes that may be tried toward one of `ends`, the mildest first."""
         shares = 2.0 ** (np.arange(-OCTAVES * RUNGS_IN_AN_OCTAVE, 1) / RUNGS_IN_AN_OCTAVE)
-        start = float(np.clip(self.unchanged, *self.ends))
-        exact = start + (end - start) * shares
+        start, exact = self.start, self.start + (end - self.start) * shares
         if self.is_factor and start * end > 0:
             exact = start * (end / start) ** shares
         sizes = [start] if start != self.unchanged or self.is_argument else []
@@ -120,45 +122,18 @@ class Change:
     def ladders(self) -> list[list[float]]:
         """One for each direction in which it is turned."""
         low, high = self.ends
-        ends = [
-            end
-            for end, goes in ((low, low < self.unchanged), (high, high > self.unchanged))
-            if goes
-        ]
-        return [self.ladder(end) for end in ends or [high]]
-
-
-def _round(value: float) -> float:
-    return float(f"{value:.2g}")
+        ends = [low] if low < self.unchanged else []
+        ends += [high] if high > self.unchanged or not ends else []
+        return list(map(self._ladder, ends))
 
 
 def _known(name: str, parts: Mapping[int, str], usual: float = 1.0, most: float = 1.0) -> Change:
     """`usual` and `most` are the scales of the values that it is added to."""
-    phrase, ordinary = _KNOWN[name]
+    (phrase, ordinary), most = _KNOWN[name], float(f"{most:.2g}")
     if name in _FACTORS:
         return Change(name, phrase, 1.0, (1 / MOST_FACTOR, MOST_FACTOR), math.log(ordinary), parts)
-    low = -_round(most) if name == conditions.SENSOR_BIAS else 0.0
-    is_whole = name.endswith("-delay")
-    return Change(
-        name, phrase, 0.0, (low, _round(most)), ordinary * usual, parts, is_whole=is_whole
-    )
-
-
-def mujoco_model(env: Environment) -> Any:
-    """Its MuJoCo model, or why it has none that can be changed."""
-    if isinstance(env, GymEnvironment):
-        with env.factory() as first, env.factory() as second:
-            if (model := physics.model_of(first)) is not None:
-                is_own = model is not physics.model_of(second)
-                return model if is_own else "all instances of the environment share one model"
-    return "it needs a MuJoCo model"
-
-
-def _channels(trial: Trial) -> dict[int, str]:
-    batch = start_batch(trial, trial.seeds[:1])
-    labelled = labelled_channels(batch.observe(), trial.env.channel_names)
-    batch.close()
-    return {place: spoken(label) for place, (label, _) in labelled.items()}
+    ends = (-most if name == "observation-bias" else 0.0, most)
+    return Change(name, phrase, 0.0, ends, ordinary * usual, parts, is_whole="-delay" in name)
 
 
 def catalogue(
@@ -169,42 +144,37 @@ def catalogue(
     if isinstance(env, RecordedObservations):
         raise InputError(f"Nothing can be changed in a recording. Pass {option('env', 'ID')}.")
     names = ["action 0"] if isinstance(space, spaces.Discrete) else action_names(env)
-    actions, channels = dict(enumerate(names)), _channels(trial)
-    sensed = list(array_spaces(env.observation_space).values())
+    with closing(start_batch(trial, trial.seeds[:1])) as batch:
+        labelled = labelled_channels(batch.observe(), env.channel_names)
+    sensed = array_spaces(env.observation_space).values()
     is_real = [isinstance(part, spaces.Box) for part in sensed]
     is_real = np.repeat(is_real, [math.prod(part.shape or ()) for part in sensed]).tolist()
     # A picture is no list of channels, and a few channels beside it would not be the whole change.
-    channels = channels if len(channels) == len(is_real) else {}
+    channels = {n: spoken(labelled[n][0]) for n in labelled if len(labelled) == len(is_real)}
     real = {place: name for place, name in channels.items() if is_real[place]}
     varying = np.ones(1) if spread is None else spread[np.array(is_real) & (spread > 0)]
     usual, most = (np.median(varying), 2 * varying.max()) if len(varying) else (1.0, 1.0)
-    longest = min(MOST_DELAY, max(1, env.max_steps // 2))
-    found: dict[str, Change | str] = {
-        "action-delay": _known("action-delay", actions, most=longest),
-        "observation-delay": _known("observation-delay", channels, most=longest),
-    }
+    actions, longest = dict(enumerate(names)), min(MOST_DELAY, max(1, env.max_steps // 2))
+    found: dict[str, Change | str] = dict.fromkeys(_KNOWN, "actions are discrete")
+    for name, parts in (("action-delay", actions), ("observation-delay", channels)):
+        found[name] = _known(name, parts, most=longest)
+    for name in ("observation-noise", "observation-bias"):
+        own = _known(name, real, usual, most)
+        found[name] = own if any(is_real) else "observations are discrete"
     if isinstance(space, spaces.Box):
         reach = np.where(space.is_bounded(), (space.high - space.low.astype(float)) / 2, 1.0)
         found["action-noise"] = _known("action-noise", actions, np.median(reach), 2 * reach.max())
+        found["action-gain"] = _known("action-gain", actions)
     else:
         phrase = "a chance of {} that an action is random"
         found["action-noise"] = replace(_known("action-noise", actions), phrase=phrase)
-    for name in ("observation-noise", "observation-bias"):
-        found[name] = (
-            _known(name, real, usual, most) if any(is_real) else "observations are discrete"
-        )
-    is_box = isinstance(space, spaces.Box)
-    found["action-gain"] = _known("action-gain", actions) if is_box else "actions are discrete"
     if masked:
         found |= dict.fromkeys(("action-delay", "action-noise"), "it would send forbidden actions")
-    model = mujoco_model(env)
-    for name in [name for name in _KNOWN if name not in (*OF_ACTIONS, *OF_SENSORS)]:
-        if isinstance(model, str):
-            found[name] = model
-        elif parts := physics.parts_of(model)[name]:
-            found[name] = _known(name, parts, most=MOST_PUSH)
-        else:
-            found[name] = "the model has none"
+    if isinstance(model := mujoco_model(env), str):
+        found |= dict.fromkeys(("mass", "friction", "damping", "motor", "push"), model)
+    else:
+        for name, parts in parts_of(model).items():
+            found[name] = _known(name, parts, most=MOST_PUSH) if parts else "the model has none"
     variants = build(REGISTRY.variants, env.name, env) if env.name in REGISTRY.variants else {}
     for name, (meaning, other) in variants.items():
         found[name] = Change(name, meaning, 0.0, (0.0, 1.0), 1.0, is_whole=True, variant=other)
@@ -261,10 +231,8 @@ def _argument(env: Environment, name: str, first: float, last: float, as_whole: 
         for size in (first, last):
             _takes(env, name, int(size))
     ends, ordinary = (min(first, last), max(first, last)), abs(last - first) / 4 or 1.0
-    change = Change(
-        name, f"{name}={{}}", _present(env, name, first), ends, ordinary, is_whole=is_whole
-    )
-    return replace(change, is_argument=True, has_range=True)
+    change = Change(name, f"{name}={{}}", _present(env, name, first), ends, ordinary)
+    return replace(change, is_whole=is_whole, is_argument=True, has_range=True)
 
 
 def _chosen_parts(change: Change, text: str) -> tuple[int, ...]:
@@ -302,7 +270,7 @@ def _parsed(entry: str, env: Environment, known: Mapping[str, Change | str]) -> 
     low, high = sorted(ends)
     if change.variant is not None:
         raise InputError(f"{name} is on or off, and takes no range.")
-    if (low < 0 and name != conditions.SENSOR_BIAS) or (low == 0 and name == "mass"):
+    if (low < 0 and name != "observation-bias") or (low == 0 and name == "mass"):
         raise InputError(f"{name} cannot be {low:g}.")
     if change.is_whole and (low % 1 or high % 1 or high > env.max_steps):
         raise InputError(f"{name} is in whole steps, up to the {env.max_steps:,} of an episode.")
@@ -322,20 +290,14 @@ def chosen(
     return changes
 
 
-@dataclass(frozen=True)
-class _Drawn:
-    """A `Chooser` that draws each change's size, evenly, from the seed."""
-
-    changes: Sequence[Change]
-
-    def __call__(self, seed: int) -> tuple[int, Condition]:
-        # A stream apart from the one that the task draws from the same seed.
-        random, settings = np.random.default_rng([seed, 11]), []
-        for change in self.changes:
-            low, high = change.ends
-            size = low + (high - low + change.is_whole) * random.random()
-            settings.append(change.at(math.floor(size) if change.is_whole else size))
-        return seed, tuple(settings)
+def _drawn(changes: Sequence[Change], seed: int) -> tuple[int, Condition]:
+    """Each change's size, evenly, from a stream apart from the task's own for that seed."""
+    random, settings = np.random.default_rng([seed, 11]), []
+    for change in changes:
+        low, high = change.ends
+        size = low + (high - low + change.is_whole) * random.random()
+        settings.append(change.at(math.floor(size) if change.is_whole else size))
+    return seed, tuple(settings)
 
 
 def with_changes(trial: Trial, changes: ChangesSource) -> Trial:
@@ -343,14 +305,11 @@ def with_changes(trial: Trial, changes: ChangesSource) -> Trial:
     if not (entries := entries_of(changes)):
         return trial
     picked = chosen(entries, trial.env, catalogue(trial))
-    if (variant := next((each.variant for each in picked if each.variant), None)) is not None:
-        rest = [
-            entry
-            for entry, each in zip(entries, picked, strict=True)
-            if each.variant is not variant
-        ]
-        return with_changes(replace(trial, env=variant), rest)
+    for place, change in enumerate(picked):
+        if change.variant is not None:
+            rest = entries[:place] + entries[place + 1 :]
+            return with_changes(replace(trial, env=change.variant), rest)
     for change in (each for each in picked if not each.has_range):
         example = f"{change.name}={'1:1.4' if change.is_factor else '0:1'}"
         raise InputError(f"Give {change.name} a size or a range of sizes, such as {example}.")
-    return replace(trial, env=changed(trial.env, _Drawn(picked), entries))
+    return replace(trial, env=changed(trial.env, partial(_drawn, picked), entries))

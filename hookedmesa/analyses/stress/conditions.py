@@ -19,12 +19,13 @@ from hookedmesa.envs.spaces import array_spaces, category_counts
 from hookedmesa.episodes.simulating import _Through, start_batch
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import Rows, leaves, mapped, take, with_leaves
+from hookedmesa.policy.trees import Rows, leaves, take, with_leaves
 
 Condition = tuple[Setting, ...]
 # From the number that a sweep takes for an episode's seed, to its true seed and its changes.
 Chooser = Callable[[int], tuple[int, Condition]]
 Values = Shaped[Tensor, "row ..."]
+Sizes = Float[Tensor, "row _value"]
 ACTION_DELAY, ACTION_NOISE, ACTION_GAIN = "action-delay", "action-noise", "action-gain"
 SENSOR_DELAY, SENSOR_NOISE, SENSOR_BIAS = (f"observation-{n}" for n in ("delay", "noise", "bias"))
 # Its size is the steps for which each action is held.
@@ -54,12 +55,19 @@ class Conditions:
         return code % 2**_SEED_BITS, self._listed[code >> _SEED_BITS]
 
 
-def _delayed(past: Sequence[Values], delays: Float[Tensor, "row value"], first: Values) -> Values:
-    """`past` has the newest first, and `first` stands for whatever came before it."""
-    late = past[0]
+def _delayed(past: deque[Values], now: Values, delays: Sizes, idle: Values | None = None) -> Values:
+    """`now` joins `past`, which has the newest first. Before that came `idle`, or the oldest."""
+    past.appendleft(now.clone())
     for steps in delays.unique().long().tolist():
-        late = (past[steps] if steps < len(past) else first).where(delays == steps, late)
-    return late
+        late = past[min(steps, len(past) - 1)] if idle is None or steps < len(past) else idle
+        now = late.where(delays == steps, now)
+    return now
+
+
+def _clipped(value: Values, unchanged: Values, space: spaces.Box) -> Values:
+    """To the space's bounds, unless the unchanged value lies beyond them already."""
+    low, high = (torch.tensor(bound.flatten()).to(value) for bound in (space.low, space.high))
+    return value.clamp(low.minimum(unchanged), high.maximum(unchanged))
 
 
 class _ChangedBatch(_Through):
@@ -71,24 +79,24 @@ class _ChangedBatch(_Through):
         super().__init__(inner)
         self._space, self._number = env.action_space, 0
         self._sensed = list(array_spaces(env.observation_space).values())
-        true = inner.observe()
-        self._seeds = torch.tensor(seeds, device=leaves(true)[0].device)
-        self._widths = [part[0].numel() for part in leaves(true)]
-        widths = dict.fromkeys(OF_ACTIONS, math.prod(self._space.shape or ()))
-        widths |= dict.fromkeys(OF_SENSORS, sum(self._widths))
-        # For each change, its size on each value of each row. A gain is kept less 1.
-        self._sizes: dict[str, Tensor] = {}
-        for row, condition in enumerate(conditions):
-            for name, size, parts, _ in (each for each in condition if each.name in widths):
-                if name not in self._sizes:
-                    self._sizes[name] = self._seeds.new_zeros(len(seeds), widths[name]).double()
-                chosen = slice(None) if parts is None else list(parts)
-                self._sizes[name][row, chosen] = size - (name == ACTION_GAIN)
+        true = leaves(obs := inner.observe())
+        self._seeds = torch.tensor(seeds, device=true[0].device)
+        # For each change, its size on each value of each row, by array. A gain is kept less 1.
+        self._sizes: dict[str, Sequence[Sizes]] = {}
+        for name in {each.name for condition in conditions for each in condition}:
+            widths = [math.prod(self._space.shape or ())]
+            widths = [part[0].numel() for part in true] if name in OF_SENSORS else widths
+            sizes = self._seeds.new_zeros(len(seeds), sum(widths)).double()
+            for row, condition in enumerate(conditions):
+                for _, size, parts, _ in (each for each in condition if each.name == name):
+                    chosen = slice(None) if parts is None else list(parts)
+                    sizes[row, chosen] = size - (name == ACTION_GAIN)
+            self._sizes[name] = sizes.split(widths, 1)
         self._past = {
-            name: deque[Any](maxlen=int(self._sizes[name].max()) + 1)
+            name: [deque[Values](maxlen=int(own.max()) + 1) for own in self._sizes[name]]
             for name in self._sizes.keys() & {ACTION_DELAY, SENSOR_DELAY, ACTION_HOLD}
         }
-        self._seen = self._sense(true)
+        self._seen = self._sense(obs, self._seeds < 0)
 
     def _given(self, what: str, value: Any) -> Any:
         return value
@@ -96,98 +104,70 @@ class _ChangedBatch(_Through):
     def infos(self) -> Any:
         return self._inner.infos()
 
-    def _uniform(self, width: int, stream: int) -> Float[Tensor, "row width"]:
+    def _uniform(self, like: Values, stream: int) -> Sizes:
         seeds = self._seeds
-        return Step(self._number, seeds, seeds, seeds, seeds > 0, seeds, seeds).uniform(
-            width, stream
-        )
+        step = Step(self._number, seeds, seeds, seeds, seeds > 0, seeds, seeds)
+        return step.uniform(like.shape[1], stream)
 
-    def _sense(self, true: Rows) -> Rows:
-        sizes = {n: self._sizes[n].split(self._widths, 1) for n in OF_SENSORS if n in self._sizes}
-        if not sizes:
-            return true
-        parts = [part.reshape(len(part), -1) for part in leaves(true)]
-        if SENSOR_DELAY in sizes:
-            self._past[SENSOR_DELAY].appendleft(parts)
-            pasts = zip(
-                zip(*self._past[SENSOR_DELAY], strict=True), sizes[SENSOR_DELAY], strict=True
-            )
-            parts = [_delayed(past, delays, past[-1]) for past, delays in pasts]
-        seen = []
-        for n, (part, space) in enumerate(zip(parts, self._sensed, strict=True)):
-            value = part
-            if isinstance(space, spaces.Box) and sizes.keys() - {SENSOR_DELAY}:
+    def _sense(self, obs: Rows, ended: Bool[Tensor, " row"]) -> Rows:
+        sizes, seen = self._sizes, []
+        if sizes.keys().isdisjoint(OF_SENSORS):
+            return obs
+        for n, (part, space) in enumerate(zip(leaves(obs), self._sensed, strict=True)):
+            value = late = true = part.reshape(len(part), -1)
+            if SENSOR_DELAY in sizes:
+                value = late = _delayed(self._past[SENSOR_DELAY][n], true, sizes[SENSOR_DELAY][n])
+            if isinstance(space, spaces.Box) and sizes.keys() & {SENSOR_BIAS, SENSOR_NOISE}:
                 if SENSOR_BIAS in sizes:
                     value = value + sizes[SENSOR_BIAS][n]
                 if SENSOR_NOISE in sizes:
-                    draws = self._uniform(part.shape[1], _SENSOR_STREAM + n)
+                    draws = self._uniform(true, _SENSOR_STREAM + n)
                     value = value + sizes[SENSOR_NOISE][n] * torch.special.ndtri(draws)
                 if space.dtype.kind != "f":
-                    value = self._clipped(value.round(), part, space)
-            seen.append(value.to(part.dtype).reshape(leaves(true)[n].shape))
-        return with_leaves(true, seen)  # type: ignore[no-any-return]
-
-    @staticmethod
-    def _clipped(value: Values, unchanged: Values, space: spaces.Box) -> Values:
-        """To the space's bounds, unless the unchanged value lies beyond them already."""
-        low, high = (torch.tensor(b.flatten()).to(value) for b in (space.low, space.high))
-        return value.clamp(low.minimum(unchanged), high.maximum(unchanged))
-
-    def _at_random(self, action: Values) -> Values:
-        """With the noise as its chance, each choice is replaced by any at all."""
-        width = action.shape[1]
-        counts = action.new_tensor(category_counts(self._space) or [2] * width)
-        start = action.new_tensor(np.ravel(getattr(self._space, "start", 0)))
-        drawn = (self._uniform(width, _CHOICE_STREAM) * counts).floor().to(action.dtype) + start
-        return drawn.where(self._uniform(width, _ACTION_STREAM) < self._sizes[ACTION_NOISE], action)
+                    value = _clipped(value.round(), late, space)
+            # No agent acts after the end, and a report of that end must not be of the noise.
+            seen.append(true.where(ended[:, None], value.to(true.dtype)).reshape(part.shape))
+        return with_leaves(obs, seen)  # type: ignore[no-any-return]
 
     def _sent(self, action: Values) -> Values:
-        sizes, space, flat = self._sizes, self._space, action.reshape(len(action), -1)
+        space, flat, idle = self._space, action.reshape(len(action), -1), None
+        sizes = {name: own[0] for name, own in self._sizes.items()}
         if ACTION_HOLD in sizes:
-            self._past[ACTION_HOLD].appendleft(flat.clone())
             ages = self._number % sizes[ACTION_HOLD].clamp(min=1)
-            flat = _delayed(list(self._past[ACTION_HOLD]), ages, flat)
+            flat = _delayed(self._past[ACTION_HOLD][0], flat, ages)
         if ACTION_DELAY in sizes:
-            past = self._past[ACTION_DELAY]
-            past.appendleft(flat.clone())
-            idle = past[-1]
             if isinstance(space, spaces.Box):
                 idle = flat.new_tensor(np.clip(0, space.low, space.high).flatten()).expand_as(flat)
-            flat = _delayed(list(past), sizes[ACTION_DELAY], idle)
-        if not isinstance(space, spaces.Box):
-            flat = self._at_random(flat) if ACTION_NOISE in sizes else flat
-        elif sizes.keys() & {ACTION_GAIN, ACTION_NOISE}:
+            flat = _delayed(self._past[ACTION_DELAY][0], flat, sizes[ACTION_DELAY], idle)
+        if isinstance(space, spaces.Box) and sizes.keys() & {ACTION_GAIN, ACTION_NOISE}:
             value = flat.double() * (1 + sizes.get(ACTION_GAIN, 0))
             if ACTION_NOISE in sizes:
-                draws = self._uniform(flat.shape[1], _ACTION_STREAM)
+                draws = self._uniform(flat, _ACTION_STREAM)
                 value = value + sizes[ACTION_NOISE] * torch.special.ndtri(draws)
-            flat = self._clipped(value, flat, space).to(flat.dtype)
+            flat = _clipped(value, flat, space).to(flat.dtype)
+        elif ACTION_NOISE in sizes:
+            # With the noise as its chance, each choice is replaced by any at all.
+            counts = flat.new_tensor(category_counts(space) or [2])
+            start = flat.new_tensor(np.ravel(getattr(space, "start", 0)))
+            drawn = (self._uniform(flat, _CHOICE_STREAM) * counts).floor().to(flat.dtype) + start
+            flat = drawn.where(self._uniform(flat, _ACTION_STREAM) < sizes[ACTION_NOISE], flat)
         return flat.reshape(action.shape)
 
     def observe(self) -> Rows:
         return self._seen
 
-    def _true_where(self, ended: Bool[Tensor, " row"], true: Rows, seen: Rows) -> Rows:
-        parts = zip(leaves(true), leaves(seen), strict=True)
-        chosen = [a.where(ended.to(a.device).view(-1, *[1] * (a.ndim - 1)), b) for a, b in parts]
-        return with_leaves(true, chosen)  # type: ignore[no-any-return]
-
     def step(self, action: Values) -> Stepped:
         reward, ended = self._inner.step(self._sent(action.to(self._seeds.device)))
         self._number += 1
-        true = self._inner.observe()
-        self._seen = self._sense(true)
-        if ended.any():
-            # No agent acts on it, and a report of how the episode ended must not be of the noise.
-            self._seen = self._true_where(ended, true, self._seen)
+        self._seen = self._sense(self._inner.observe(), ended.to(self._seeds.device))
         return reward, ended
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
         self._inner.keep(rows)
         own = rows.to(self._seeds.device)
         self._seeds, self._sizes, self._seen = take((self._seeds, self._sizes, self._seen), own)
-        for name, past in self._past.items():
-            self._past[name] = deque(mapped(lambda part: part[own], list(past)), past.maxlen)
+        for pasts in self._past.values():
+            pasts[:] = [deque((each[own] for each in past), past.maxlen) for past in pasts]
 
 
 class _Changed(Environment):

@@ -1,13 +1,16 @@
-"""Changes to a MuJoCo model, and pushes, for the length of one episode."""
+"""MuJoCo models: how two differ, and changes and pushes for the length of one episode."""
 
 import importlib
 import sys
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
+from hookedmesa.envs.gym_adapter import GymEnvironment
+from hookedmesa.envs.protocol import Environment
 from hookedmesa.envs.simulators import Env, Stepped
 
 SECONDS_BETWEEN_PUSHES = 2.0
@@ -15,6 +18,14 @@ SECONDS_BETWEEN_PUSHES = 2.0
 _SAVED = "_before_hookedmesa"
 _CHANGED = "body_mass body_inertia geom_friction pair_friction dof_damping actuator_gear"
 _CHANGED += " actuator_gainprm actuator_biasprm actuator_forcerange"
+_COMPARED = {
+    "body": "mass inertia ipos pos",
+    "geom": "friction size solref solimp margin condim",
+    "dof": "damping armature frictionloss",
+    "jnt": "stiffness range",
+    "actuator": "gear gainprm biasprm ctrlrange forcerange",
+    "opt": "timestep gravity wind density viscosity integrator iterations",
+}
 _FREE_JOINT, _AFFINE_BIAS, _PUSH_STREAM = 0, 1, 7
 
 
@@ -32,12 +43,44 @@ class Setting(NamedTuple):
     is_argument: bool = False
 
 
-def model_of(env: Env) -> Any:
-    """None unless it has a MuJoCo `model` and `data`, as Gymnasium's tasks do."""
+def _model_of(env: Env) -> Any:
     mujoco, task = sys.modules.get("mujoco"), env.unwrapped
     model, data = getattr(task, "model", None), getattr(task, "data", None)
     is_mujoco = mujoco and isinstance(model, mujoco.MjModel) and isinstance(data, mujoco.MjData)
     return model if is_mujoco else None
+
+
+def mujoco_model(env: Environment) -> Any:
+    """Its MuJoCo model, or why it has none that can be changed."""
+    if isinstance(env, GymEnvironment):
+        with env.factory() as first, env.factory() as second:
+            if (model := _model_of(first)) is not None:
+                is_own = model is not _model_of(second)
+                return model if is_own else "all instances of the environment share one model"
+    return "it needs a MuJoCo model"
+
+
+def model_differences(*both: Environment) -> list[str]:
+    """Between two MuJoCo models of one build, such as "friction of foot_geom (0.9 to 1.9)"."""
+    models, found = list(map(mujoco_model, both)), []
+    for kind, names in () if any(isinstance(m, str) for m in models) else _COMPARED.items():
+        for name in names.split():
+            path = f"opt.{name}" if kind == "opt" else f"{kind}_{name}"
+            a, b = (np.array(attrgetter(path)(model), float, ndmin=1) for model in models)
+            if a.shape != b.shape:
+                return []
+            # Each owner is named once, with the first of its values that differs.
+            places = np.argwhere(~np.isclose(a, b, rtol=1e-4))[::-1].tolist()
+            for of, place in {_owner(models[0], kind, p[0]): tuple(p) for p in places}.items():
+                found.append(f"{name}{of} ({a[place]:.4g} to {b[place]:.4g})")
+    return found
+
+
+def _owner(model: Any, kind: str, row: int) -> str:
+    if kind == "opt":
+        return ""
+    named, number = ("jnt", int(model.dof_jntid[row])) if kind == "dof" else (kind, row)
+    return f" of {getattr(model, named)(number).name or f'{kind} {number}'}"
 
 
 def parts_of(model: Any) -> dict[str, dict[int, str]]:

@@ -3,18 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.common import by_policy, table_of
+from hookedmesa.analyses.common import by_policy, is_named_after_its_task, table_of
 from hookedmesa.analyses.failures.modes import Modes
 from hookedmesa.analyses.stress.changes import Change
-from hookedmesa.analyses.stress.pictures import plot_curves, plot_map
-from hookedmesa.analyses.stress.search import Carriers
-from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.canvas import COLOURS, Figures, band, legend_below, panels
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
@@ -27,9 +25,20 @@ from hookedmesa.reports.document import (
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.stats.ratios import Sample
+from hookedmesa.stats.ratios import Estimate, Sample
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _BY_NAME = ("mass", "friction", "damping", "push")
+
+
+class Carriers(NamedTuple):
+    """The fewest parts found to give most of the loss at a size. With no `share`, they are all."""
+
+    parts: list[int]
+    size: float
+    share: Estimate | None
 
 
 @dataclass(frozen=True)
@@ -59,22 +68,23 @@ class Direction:
         """Whether some size clearly breaks it."""
         return math.isfinite(self.interval[1])
 
+    @property
+    def mean_at_break(self) -> float:
+        return float(self.curve["mean"][self.curve["size"] == self.breaks_at].iloc[0])
+
     def words(self) -> str:
         near, far = self.interval
         if self.breaks_at is None:
             return f"holds to {self.tested_to:g}" if self.is_survived else f"unclear past {near:g}"
         if not self.is_clear:
             return f"perhaps {self.breaks_at:g} [{near:g} or beyond]"
-        return (
-            f"{near:g}"
-            if near == far
-            else f"{self.breaks_at:g} [{min(near, far):g}, {max(near, far):g}]"
-        )
+        low, high = sorted(self.interval)
+        return f"{near:g}" if near == far else f"{self.breaks_at:g} [{low:g}, {high:g}]"
 
     def to_json(self) -> dict[str, object]:
         low, high = sorted(self.interval)
         ends = {"breaks_at": self.breaks_at, "breaks_at_low": low, "breaks_at_high": high}
-        return ends | {"tested_to": self.tested_to, "curve": self.curve}
+        return ends | {"tested_to": self.tested_to}
 
 
 @dataclass(frozen=True)
@@ -90,10 +100,10 @@ class Limit:
     policy: str
     change: Change
     directions: Sequence[Direction]
-    carriers: Carriers | None
-    modes: Modes | None
-    failing_at: float | None
-    failed_before: float | None
+    carriers: Carriers | None = None
+    modes: Modes | None = None
+    failing_at: float | None = None
+    failed_before: float | None = None
 
     @property
     def name(self) -> str:
@@ -108,11 +118,6 @@ class Limit:
         """Channels and actions by number, and bodies and joints by name."""
         parts = self.carriers.parts if self.carriers else []
         return [self.change.parts[n] if self.change.name in _BY_NAME else n for n in parts]
-
-    @property
-    def mean_at_break(self) -> float:
-        curve = self.directions[0].curve
-        return float(curve["mean"][curve["size"] == self.breaks_at].iloc[0])
 
     def words(self) -> str:
         first = self.directions[0]
@@ -142,19 +147,18 @@ class Limit:
     def to_json(self) -> dict[str, object]:
         found: dict[str, object] = {"policy": self.policy, "name": self.name}
         found |= self.directions[0].to_json() | {"carried_by": self.carried_by}
-        del found["curve"]
         if self.carriers:
             found["carried_by_names"] = [self.change.parts[n] for n in self.carriers.parts]
             found["carried_at"] = self.carriers.size
             found |= self.carriers.share.columns("carried_share") if self.carriers.share else {}
         if modes := self.modes:
-            ways = [
-                modes.ending(m) | {"share": m.members.sum() / modes.failed.sum()}
-                for m in modes.found
-            ]
-            found["failure"] = modes.criterion.to_json() | {"sentence": self.how_it_fails()}
-            found["failure"] |= {"at": self.failing_at, "rate": modes.failed.mean(), "modes": ways}  # type: ignore[operator]
-        return found | {"directions": [each.to_json() for each in self.directions]}
+            found["failure"] = modes.criterion.to_json() | {
+                "sentence": self.how_it_fails(),
+                "at": self.failing_at,
+                "rate": modes.failed.mean(),
+                "modes": [modes.ending(mode) | {"share": mode.share} for mode in modes.found],
+            }
+        return found | {"directions": [d.to_json() | {"curve": d.curve} for d in self.directions]}
 
 
 def _outlasts(first: Limit, second: Limit) -> bool:
@@ -193,7 +197,9 @@ class StressResult(Result):
             tried = listing([each.name for each in own], 12)
             breaks = "clearly breaks" if unclear else "breaks"
             return f"Nothing that was tried {breaks} {subject} on {self.env_name}: {tried}.{doubt}"
-        before, after = amounts(float(self.unchanged[policy].mean()), first.mean_at_break)
+        before, after = amounts(
+            float(self.unchanged[policy].mean()), first.directions[0].mean_at_break
+        )
         opening = f"The weakest spot of {subject} is {first.name}: it" if others else subject
         interval = first.words().partition(" ")[2]
         parts = [
@@ -227,7 +233,7 @@ class StressResult(Result):
     def _answer(self) -> str:
         [first, *others] = self.unchanged
         if not others:
-            is_task = first.partition("-v")[0] == self.env_name.partition("-v")[0]
+            is_task = is_named_after_its_task(first, self.run)
             return self._weakest(first, "the policy" if is_task else first)
         survivors = self._survivors()
         won = {p: [name for name in survivors if survivors[name] == p] for p in self.unchanged}
@@ -304,12 +310,13 @@ class StressResult(Result):
         columns = ["policy", "name", "breaks_at", "breaks_at_low", "breaks_at_high", "tested_to"]
         limits = pd.DataFrame([each.to_json() for each in self.changes])[columns]
         limits["carried_by"] = ["+".join(map(str, each.carried_by)) for each in self.changes]
-        curves = {
-            (e.policy, e.name): pd.concat(d.curve for d in e.directions) for e in self.changes
-        }
-        joined = pd.concat(curves, names=["policy", "name"]).reset_index([0, 1])
+        curves = (
+            pd.DataFrame({"policy": each.policy, "name": each.name, **direction.curve})
+            for each in self.changes
+            for direction in each.directions
+        )
         maps = {"map.csv": by_policy(self.maps)} if self.maps else {}
-        return {"changes.csv": limits, "curves.csv": joined.reset_index(drop=True)} | maps
+        return {"changes.csv": limits, "curves.csv": pd.concat(curves, ignore_index=True)} | maps
 
     def findings(self) -> dict[str, object]:
         found: dict[str, Any] = {"sentence": self.sentence, "readout": self.readout}
@@ -328,12 +335,52 @@ class StressResult(Result):
             entry += "={:g}:{:g}".format(*sorted((change.unchanged, weakest.failing_at)))
         return [Suggestion("To mend it for that range", "repair", options=("--changes", entry))]
 
+    def _draw_curves(self) -> "Figure":
+        names = list(dict.fromkeys(each.name for each in self.changes))
+        size = (2.1, 1.75) if len(names) > 4 else (3.2, 2.4)
+        title = f"Mean {self.readout} as each change grows"
+        figure, all_axes = panels(len(names), *size, title=title)
+        for limit in self.changes:
+            axes, change = all_axes[names.index(limit.name)], limit.change
+            colour = COLOURS[list(self.unchanged).index(limit.policy) % len(COLOURS)]
+            mean, curves = self.unchanged[limit.policy].mean(), [d.curve for d in limit.directions]
+            if change.start == change.unchanged and not change.is_argument:
+                origin = {"size": change.start, **Estimate(mean, mean, mean).columns("mean")}
+                curves.append(pd.DataFrame([origin]))
+            rows = pd.concat(curves).sort_values("size")
+            label = limit.policy if len(self.unchanged) > 1 else ""
+            band(axes, rows["size"], rows, "mean", colour, markersize=3, label=label)
+            level = mean - self.direction * self.tolerance * abs(mean)
+            axes.axhline(level, color=colour, linestyle=":", linewidth=1)
+            for own in limit.directions:
+                if own.breaks_at is not None:
+                    axes.plot(own.breaks_at, own.mean_at_break, "kx", label="breaks here")
+            axes.set(xlabel=limit.name)
+            if change.is_factor and change.ends[0] > 0 and np.ptp(np.log(rows["size"])) > 1.4:
+                axes.set_xscale("log", base=2)
+                axes.xaxis.set_major_formatter(lambda size, _: f"{size:g}")
+            elif axes.get_xscale() != "log":
+                axes.locator_params("x", nbins=3, integer=change.is_whole)
+        all_axes[0].plot([], [], "k:", linewidth=1, label="the tolerance")
+        for axes in all_axes[1:]:
+            axes.sharey(all_axes[0])
+        all_axes[0].autoscale(axis="y")
+        legend_below(figure, 3)
+        return figure
+
+    def _draw_maps(self) -> "Figure":
+        title = f"Loss of {self.readout} under both changes; a cross where it breaks"
+        figure, all_axes = panels(len(self.maps), height=4.0, title=title)
+        for axes, (policy, cells) in zip(all_axes, self.maps.items(), strict=True):
+            x, y = cells.columns[:2]
+            loss, breaks = (cells.pivot(index=y, columns=x, values=v) for v in ("loss", "breaks"))
+            image = axes.imshow(loss.clip(lower=0), cmap="Oranges", origin="lower", aspect="auto")
+            figure.colorbar(image)
+            axes.plot(*np.nonzero(breaks.to_numpy(bool))[::-1], "kx")
+            axes.set_xticks(range(loss.shape[1]), [f"{size:g}" for size in loss.columns])
+            axes.set_yticks(range(loss.shape[0]), [f"{size:g}" for size in loss.index])
+            axes.set(xlabel=x, ylabel=y, title=policy if len(self.maps) > 1 else "")
+        return figure
+
     def figures(self) -> Figures:
-        means = {name: float(own.mean()) for name, own in self.unchanged.items()}
-        levels = {n: (m, m - self.direction * self.tolerance * abs(m)) for n, m in means.items()}
-        curves = [
-            (e.policy, e.change, [(d.curve, d.breaks_at) for d in e.directions])
-            for e in self.changes
-        ]
-        maps: Figures = {"map": partial(plot_map, self.maps, self.readout)} if self.maps else {}
-        return maps | {"curves": partial(plot_curves, curves, levels, self.readout)}
+        return ({"map": self._draw_maps} if self.maps else {}) | {"curves": self._draw_curves}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Unpack
 
@@ -16,16 +17,10 @@ from hookedmesa.analyses.failures.criteria import (
     criterion_for,
     users_criterion,
 )
-from hookedmesa.analyses.failures.modes import Modes, signals_for, whole_table
-from hookedmesa.analyses.stress.changes import (
-    Change,
-    ChangesSource,
-    catalogue,
-    chosen,
-    entries_of,
-)
-from hookedmesa.analyses.stress.result import Direction, Limit, StressResult
-from hookedmesa.analyses.stress.search import Carriers, Point, Runs, Side, together
+from hookedmesa.analyses.failures.modes import Modes
+from hookedmesa.analyses.stress.changes import Change, ChangesSource, catalogue, chosen, entries_of
+from hookedmesa.analyses.stress.result import Limit, StressResult
+from hookedmesa.analyses.stress.search import Point, Runs, Side
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import play
 from hookedmesa.episodes.trial import DEFAULT_SEEDS, Trial, TrialOptions, prepare_agents
@@ -52,74 +47,42 @@ def _spread(steps: Sequence[Step]) -> Float[np.ndarray, " value"]:
 
 
 def _is_masked(agent: Agent) -> bool:
-    return any(
-        m.needs_masks if isinstance(m, Controller) else m.head.masked for m in members(agent)
-    )
+    every = members(agent)
+    return any(m.needs_masks if isinstance(m, Controller) else m.head.masked for m in every)
 
 
-def _nearness(side: Side) -> tuple[float, float]:
-    """The weakest first: by its size against an ordinary mismatch, and then by its loss."""
-    if side.breaks_at is None:
-        return math.inf, 0.0
-    loss = side.runs.loss(side.point(side.bracket()[1])).value
-    distance = side.change.distance(side.breaks_at)
-    if side.change.is_whole and loss > side.runs.allowed:
-        # One step of delay may be far more than it takes.
-        distance = max(distance - 1 + side.runs.allowed / loss, 0)
-    return distance / side.change.ordinary, -loss
-
-
-def _rank(side: Side) -> tuple[bool, float, float]:
-    """A break that may be chance comes after every clear one."""
-    return math.isinf(side.interval[1]), *_nearness(side)
-
-
-def _searched(runs: Runs, changes: Sequence[Change]) -> list[tuple[list[Side], Carriers | None]]:
-    """For each change its sides, the weakest first, and what carries that one's break."""
+def _searched(runs: Runs, changes: Sequence[Change]) -> list[list[Side]]:
+    """For each change its sides, the weakest first."""
     trial, sides = runs.trial, [[Side(runs, c, sizes) for sizes in c.ladders()] for c in changes]
     every = [side for own in sides for side in own]
     steps: float = max(STEPS_FOR_A_CHANGE * len(changes), FEWEST_STEPS)
     steps *= max(1, len(trial.seeds) / MOST_SEEDS)
-    runs.finish(together([side.locate() for side in every]))
-    runs.finish(together([side.narrow(1, 8, 1.1 * steps) for side in every]))
-    weakest = [min(own, key=_nearness) for own in sides]
-    broken = [side for side in weakest if side.breaks_at is not None]
-    carriers = runs.finish(together([side.carriers() for side in broken]))
-    carried = dict(zip(broken, carriers, strict=True))
+    runs.finish(side.locate() for side in every)
+    runs.finish(side.narrow(1, 8, 1.1 * steps) for side in every)
+    weakest = [min(own, key=lambda side: side.nearness) for own in sides]
+    runs.finish(side.find_carriers() for side in weakest)
     # Each interval now has its ends, and what follows only narrows it.
     steps *= STEP_SECONDS / max(trial.env.stepping.seconds, STEP_SECONDS)
     for times, gap in ((1, 4), (2, 4), (2, 2), (4, 1), (len(trial.seeds), 1)):
-        narrowed = every if gap > 2 else weakest
-        runs.finish(together([side.narrow(times, gap, steps) for side in narrowed]))
-    ordered = [sorted(own, key=_rank) for own in sides]
+        runs.finish(side.narrow(times, gap, steps) for side in (every if gap > 2 else weakest))
     # More seeds may have shown another side to be weaker, or a break that was not seen before.
-    late = [own[0] for own in ordered if own[0].breaks_at is not None and own[0] not in carried]
-    carriers = runs.finish(together([side.carriers() for side in late]))
-    carried |= dict(zip(late, carriers, strict=True))
-    return [(own, None if own[0].breaks_at is None else carried[own[0]]) for own in ordered]
+    ordered = [sorted(own, key=Side.rank) for own in sides]
+    runs.finish(own[0].find_carriers() for own in ordered)
+    return ordered
 
 
-def _direction(side: Side) -> Direction:
-    runs, rows = side.runs, []
-    way, unchanged = runs.trial.direction() or 1, runs.scores(Point()).mean()
-    for rung in sorted(side.tried):
-        point = side.point(rung)
-        loss, row = runs.loss(point), {"size": side.sizes[rung], "seeds": runs.depth(point)}
-        ends = sorted(way * (unchanged - end) for end in (loss.low, loss.high))
-        row |= {"mean": way * (unchanged - loss.value), "mean_low": ends[0], "mean_high": ends[1]}
-        rows.append(row | loss.columns("loss") | {"breaks": runs.breaks(point)})
-    is_idle = all(runs.is_unchanged(side.point(rung)) for rung in side.tried)
-    return Direction(side.breaks_at, side.interval, side.sizes[-1], pd.DataFrame(rows), is_idle)
-
-
-def _modes(side: Side, criterion: Criterion, sample: Sequence[Step]) -> Modes:
-    """The endings at the break are held against the states of unchanged episodes."""
-    runs = side.runs
-    endings = runs.played[side.point(side.broken)]
-    signals = signals_for(runs.agent, runs.trial, endings)
-    states = np.vstack([whole_table(signals, step) for step in sample])
-    owners = np.concatenate([step.rows.cpu().numpy() for step in sample]) % len(endings)
-    return Modes.of(endings, criterion, runs.trial, signals, states, owners)
+def _limit(name: str, sides: list[Side], users: Criterion | None, sample: list[Step]) -> Limit:
+    """The endings at the break are held against a `sample` of the unchanged episodes' steps."""
+    side, runs = sides[0], sides[0].runs
+    limit = Limit(name, side.change, [each.direction() for each in sides])
+    if side.breaks_at is None:
+        return limit
+    limit = replace(limit, carriers=side.carriers, failing_at=side.sizes[side.broken])
+    broken = runs.played[side.point(side.broken)]
+    if not (criterion := users or criterion_for(runs.trial, [runs.plain, broken])):
+        return limit
+    modes = Modes.sampled(runs.agent, runs.trial, broken, criterion, sample)
+    return replace(limit, modes=modes, failed_before=float(criterion.failed(runs.plain).mean()))
 
 
 def _map_sizes(sides: Sequence[Side]) -> list[float]:
@@ -131,22 +94,15 @@ def _map_sizes(sides: Sequence[Side]) -> list[float]:
         reach = max(reach, 2) if change.is_whole else reach
         for distance in np.linspace(0, reach, (MAP_SIZES - 1) // len(sides) + 1)[1:]:
             sizes.add(side.sizes[int(np.abs(distances - distance).argmin())])
-    return sorted({*sizes, float(np.clip(change.unchanged, *change.ends))})
+    return sorted({*sizes, change.start})
 
 
 def _crossed(runs: Runs, first: Sequence[Side], second: Sequence[Side]) -> pd.DataFrame:
     a, b = first[0].change, second[0].change
-    grid = {
-        (x, y): Point((a.at(x), b.at(y))) for x, y in product(*map(_map_sizes, (first, second)))
-    }
+    sizes = product(_map_sizes(first), _map_sizes(second))
+    grid = {(x, y): Point((a.at(x), b.at(y))) for x, y in sizes}
     runs.run(dict.fromkeys(grid.values(), max(MAP_SEEDS, runs.few)))
-    rows = [
-        {a.label: x, b.label: y, "seeds": runs.depth(point)}
-        | runs.loss(point).columns("loss")
-        | {"breaks": runs.breaks(point)}
-        for (x, y), point in grid.items()
-    ]
-    return pd.DataFrame(rows)
+    return pd.DataFrame([{a.label: x, b.label: y} | runs.row(grid[x, y]) for x, y in grid])
 
 
 def _check(trial: Trial, tolerance: float, cross: Sequence[str]) -> None:
@@ -215,36 +171,21 @@ def stress(
         trial = shared.sensed_by(agent)
         log = StepSample(SAMPLED_BYTES, SAMPLED_STATES)
         log.keeps_infos = True
-        [plain] = play(
-            [Arm(agent, seeds=trial.seeds[:DEFAULT_SEEDS], name=name)],
-            trial,
-            f"Running {name}",
-            sees_last=True,
-            watchers=[log],
-        )
+        arms = [Arm(agent, seeds=trial.seeds[:DEFAULT_SEEDS], name=name)]
+        [plain] = play(arms, trial, f"Running {name}", sees_last=True, watchers=[log])
         sample = [entry.step for entry in log.entries]
         # Policies that share an environment are tried at the same sizes.
         known = catalogue(trial, spreads.setdefault(id(trial.env), _spread(sample)), masked)
         runs = Runs(agent, trial, plain, tolerance)
         found = _searched(runs, _picked(trial, known, asked, crossed))
         if crossed:
-            maps[name] = _crossed(runs, found[0][0], found[1][0])
-        for sides, carriers in sorted(found, key=lambda own: _rank(own[0][0])):
-            modes, side = None, sides[0]
-            if side.breaks_at is not None:
-                broken = runs.played[side.point(side.broken)]
-                criterion = users or criterion_for(trial, [plain, broken])
-                modes = _modes(side, criterion, sample) if criterion else None
-            before = float(modes.criterion.failed(plain).mean()) if modes else None
-            size = None if side.breaks_at is None else side.sizes[side.broken]
-            directions = list(map(_direction, sides))
-            limits.append(Limit(name, side.change, directions, carriers, modes, size, before))
+            maps[name] = _crossed(runs, *found[:2])
+        found.sort(key=lambda sides: sides[0].rank())
+        limits += [_limit(name, sides, users, sample) for sides in found]
         unchanged[name] = plain.readouts[trial.judged_on]
         notes += [*trial.env.notes, *runs.env.notes, *runs.unfinished(name)]
         steps += runs.steps
-    skipped = {
-        k: why for k, why in known.items() if isinstance(why, str) and not (asked or crossed)
-    }
+    skipped = {} if asked or crossed else {k: w for k, w in known.items() if isinstance(w, str)}
     run = describe_run(agents, shared, notes, tolerance=tolerance, changes=asked, cross=crossed)
     judged = shared.judged_on, shared.direction() or 1, tolerance
     return StressResult(run, shared.env.name, *judged, unchanged, limits, skipped, maps, steps)

@@ -5,15 +5,20 @@ trial's seeds, against the unchanged episodes of those seeds.
 """
 
 import math
-from collections.abc import Generator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain, pairwise
+from functools import reduce
+from itertools import accumulate, chain, pairwise, zip_longest
+from operator import or_
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from hookedmesa.analyses.stress.changes import MOST_DELAY, RUNGS_IN_AN_OCTAVE, Change
 from hookedmesa.analyses.stress.conditions import Condition, Conditions, changed
+from hookedmesa.analyses.stress.result import Carriers, Direction
 from hookedmesa.envs.protocol import Environment
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import Endings, play
@@ -43,83 +48,54 @@ class Point(NamedTuple):
     variant: Environment | None = None
 
 
-class Carriers(NamedTuple):
-    """The fewest parts found to give most of the loss at a size. With no `share`, they are all."""
-
-    parts: list[int]
-    size: float
-    share: Estimate | None
-
-
 # A search yields how many seeds it wants at each point, so that many searches share their batches.
-Searching = Generator[dict[Point, int], None, T]
-
-
-def together(searches: Sequence[Searching[T]]) -> Searching[list[T]]:
-    running, found = dict(enumerate(searches)), dict[int, T]()
-    while running:
-        wanted: dict[Point, int] = {}
-        for number, search in list(running.items()):
-            try:
-                wanted |= {p: max(n, wanted.get(p, 0)) for p, n in next(search).items()}
-            except StopIteration as finished:
-                found[number] = finished.value
-                del running[number]
-        yield wanted
-    return [found[number] for number in range(len(searches))]
+Searching = Generator[Mapping[Point, int], None, T]
 
 
 class Runs:
     """One agent's episodes under any conditions. None is run twice.
 
     Args:
-        unchanged: Its episodes on the first of the trial's seeds.
+        plain: Its unchanged episodes on the first of the trial's seeds.
     """
 
-    def __init__(self, agent: Agent, trial: Trial, unchanged: Endings, tolerance: float) -> None:
-        self.agent, self.trial, self.tolerance = agent, trial, tolerance
-        self.played, self.steps = {Point(): unchanged}, int(unchanged.steps.sum())
+    def __init__(self, agent: Agent, trial: Trial, plain: Endings, tolerance: float) -> None:
+        self.agent, self.trial, self.plain, self.tolerance = agent, trial, plain, tolerance
+        self.played, self.steps = {Point(): plain}, int(plain.steps.sum())
         self._searched, self._conditions = trial.held_out()[1].seeds, Conditions()
         self.env = changed(trial.env, self._conditions)
         # Whether a better score is a larger one in size, as a return of 3,000 is and -200 is not.
         self._sign = 1 if self.scores(Point()).mean() >= 0 else -1
         self.allowed = tolerance * abs(float(self.scores(Point()).mean()))
-        self.few = int(np.clip(SEARCH_STEPS // unchanged.steps.mean(), SEARCH_SEEDS, FIRST_SEEDS))
+        self.few = int(np.clip(SEARCH_STEPS // plain.steps.mean(), SEARCH_SEEDS, FIRST_SEEDS))
         self.first = self.few * FIRST_SEEDS // SEARCH_SEEDS
 
     def depth(self, point: Point) -> int:
         return len(self.played.get(point, ()))
 
-    def run(self, wanted: dict[Point, int]) -> None:
-        for point, depth in list(wanted.items()):
-            plain = Point(is_search=point.is_search)
-            wanted = wanted | {plain: max(depth, wanted.get(plain, 0))}
-        jobs: dict[Environment | None, dict[Point, list[int]]] = {}
+    def run(self, wanted: Mapping[Point, int]) -> None:
+        """Bring each point to so many seeds, and the unchanged episodes with it."""
+        depths, jobs = Counter(wanted), defaultdict[Any, dict[Point, list[int]]](dict)
         for point, depth in wanted.items():
-            seeds = (self._searched if point.is_search else self.trial.seeds)[
-                self.depth(point) : depth
-            ]
-            if seeds:
+            depths |= Counter({Point(is_search=point.is_search): depth})
+        for point, depth in depths.items():
+            every = self._searched if point.is_search else self.trial.seeds
+            if seeds := every[self.depth(point) : depth]:
                 coded = self._conditions.seeds(point.condition, seeds)
-                jobs.setdefault(point.variant, {})[point] = coded
-        for variant, own in jobs.items():
-            seeds = [seed for some in own.values() for seed in some]
-            trial = replace(self.trial, env=variant or self.env, seeds=seeds, notes=[])
-            [all_] = play(
-                [Arm(self.agent)], trial, "Turning changes up", sees_last=True, tolerant=True
-            )
-            self.steps += int(all_.steps.sum())
-            edges = pairwise(np.cumsum([0, *map(len, own.values())]).tolist())
+                jobs[point.variant or self.env][point] = coded
+        for env, own in jobs.items():
+            trial = replace(self.trial, env=env, seeds=list(chain(*own.values())), notes=[])
+            arms = [Arm(self.agent)]
+            [endings] = play(arms, trial, "Turning changes up", sees_last=True, tolerant=True)
+            self.steps += int(endings.steps.sum())
+            edges = pairwise(accumulate(map(len, own.values()), initial=0))
             for point, (start, stop) in zip(own, edges, strict=True):
                 earlier = [self.played[point]] if point in self.played else []
-                self.played[point] = Endings.joined([*earlier, all_.only(slice(start, stop))])
+                self.played[point] = Endings.joined([*earlier, endings.only(slice(start, stop))])
 
-    def finish(self, search: Searching[T]) -> T:
-        while True:
-            try:
-                self.run(next(search))
-            except StopIteration as finished:
-                return finished.value  # type: ignore[no-any-return]
+    def finish(self, searches: Iterable[Searching[None]]) -> None:
+        for wanted in zip_longest(*searches):
+            self.run(reduce(or_, map(Counter, wanted)))
 
     def unfinished(self, name: str) -> list[str]:
         """A note, if any episode raised an error or gave no number."""
@@ -138,21 +114,22 @@ class Runs:
         readout = self.played[point].readouts[self.trial.judged_on]
         return np.asarray(readout * (self.trial.direction() or 1))
 
-    def _paired(self, point: Point) -> tuple[Sample, Sample]:
-        """Each seed's loss, and the size of its unchanged score."""
-        before, after = self.scores(Point(is_search=point.is_search)), self.scores(point)
-        before = np.where(np.isfinite(before), before, self.scores(Point()).mean())[: len(after)]
-        # An episode that could not be finished, as when the simulator blows up, loses everything.
-        lost = np.where(np.isfinite(after), before - after, np.abs(before))
-        return lost, self._sign * before
+    def _unchanged(self, point: Point) -> Sample:
+        before = self.scores(Point(is_search=point.is_search))[: self.depth(point)]
+        return np.asarray(np.where(np.isfinite(before), before, self.scores(Point()).mean()))
 
-    def loss(self, point: Point) -> Estimate:
-        return mean_estimate(self._paired(point)[0])
+    def losses(self, point: Point) -> Sample:
+        """An episode that could not be finished, as when the simulator blows up, loses all."""
+        before, after = self._unchanged(point), self.scores(point)
+        return np.asarray(np.where(np.isfinite(after), before - after, np.abs(before)))
 
     def excess(self, point: Point) -> Sample:
         """By how much each seed's loss passes the tolerance."""
-        lost, size = self._paired(point)
-        return np.asarray(lost - self.tolerance * size)
+        return np.asarray(self.losses(point) - self.tolerance * self._sign * self._unchanged(point))
+
+    def row(self, point: Point) -> dict[str, float]:
+        loss = mean_estimate(self.losses(point)).columns("loss")
+        return {"seeds": self.depth(point), **loss, "breaks": self.breaks(point)}
 
     def breaks(self, point: Point) -> bool:
         return bool(self.excess(point).mean() > 0)
@@ -165,12 +142,6 @@ class Runs:
             return mean_estimate(np.append(excess, -self.allowed), LEVEL).low > 0
         unseen = max(worst, excess.max())
         return mean_estimate(np.append(excess, unseen), LEVEL).high <= 0
-
-    def share(self, part: Point, whole: Point) -> Estimate:
-        """Of one point's loss, how much another has."""
-        own, all_ = self._paired(part)[0], self._paired(whole)[0]
-        count = min(len(own), len(all_))
-        return ratio_estimate(own[:count], all_[:count])
 
     def is_unchanged(self, point: Point) -> bool:
         """Whether every episode ended just as it does without the change."""
@@ -187,12 +158,14 @@ class Side:
 
     Attributes:
         tried: The rungs that have been run on the trial's seeds.
+        carriers: What carries its break, once that has been looked for.
     """
 
     runs: Runs
     change: Change
     sizes: list[float]
     tried: set[int] = field(default_factory=set)
+    carriers: Carriers | None = None
 
     def point(self, rung: int, is_search: bool = False, parts: Any = None) -> Point:
         if self.change.variant is not None:
@@ -269,8 +242,7 @@ class Side:
     def interval(self) -> tuple[float, float]:
         """Its nearer end first. The further one is infinite if nothing bounds it."""
         low, _, high = self.bracket()
-        start = float(np.clip(self.change.unchanged, *self.change.ends))
-        near = self.sizes[low] if low >= 0 else start
+        near = self.sizes[low] if low >= 0 else self.change.start
         way = 1 if self.sizes[-1] >= self.change.unchanged else -1
         if self.change.is_whole and low + 1 < len(self.sizes):
             near = self.sizes[0] if low < 0 else near + way
@@ -287,18 +259,20 @@ class Side:
         rung, whole = self.broken, self.point(self.broken, True)
         points = [self.point(rung, True, group) for group in groups]
         yield dict.fromkeys([whole, *points], self.runs.few)
-        losses = [self.runs.loss(point).value for point in points]
+        losses = [self.runs.losses(point).mean() for point in points]
         ranked = [groups[place] for place in np.argsort(losses)[::-1]]
         # The search's few seeds may show less than the trial's did.
-        enough = MOST_IN_SEARCH * max(self.runs.loss(whole).value, self.runs.allowed)
+        enough = MOST_IN_SEARCH * max(self.runs.losses(whole).mean(), self.runs.allowed)
         for count in (count for count in (1, 2, 3, 4, 6, 8) if count < len(groups)):
             point = self.point(rung, True, chain(*ranked[:count]))
             yield {point: self.runs.few}
-            if self.runs.loss(point).value >= enough:
+            if self.runs.losses(point).mean() >= enough:
                 return ranked[:count]
         return ranked
 
-    def carriers(self) -> Searching[Carriers]:
+    def find_carriers(self) -> Searching[None]:
+        if self.carriers or self.breaks_at is None:
+            return
         every = list(self.change.only or self.change.parts)
         narrowed = [every]
         while len(kept := narrowed[-1]) > 1:
@@ -308,10 +282,39 @@ class Side:
                 narrowed.append(fewer)
             if len(fewer) == len(kept) or len(groups) == len(kept):
                 break
+        size, whole = self.sizes[self.broken], self.point(self.broken)
+        self.carriers = Carriers(every, size, None)
         for parts in narrowed[:0:-1][:2]:
-            point = self.point(self.broken, parts=parts)
-            yield {point: self.runs.first}
-            share = self.runs.share(point, self.point(self.broken))
+            yield {(point := self.point(self.broken, parts=parts)): self.runs.first}
+            lost = self.runs.losses(point)[: self.runs.depth(whole)]
+            share = ratio_estimate(lost, self.runs.losses(whole)[: len(lost)])
             if share.value > MOST:
-                return Carriers(parts, self.sizes[self.broken], share)
-        return Carriers(every, self.sizes[self.broken], None)
+                self.carriers = Carriers(parts, size, share)
+                return
+
+    @property
+    def nearness(self) -> tuple[float, float]:
+        """The weakest first: by its size against an ordinary mismatch, and then by its loss."""
+        if (size := self.breaks_at) is None:
+            return math.inf, 0.0
+        loss = self.runs.losses(self.point(self.bracket()[1])).mean()
+        distance = self.change.distance(size)
+        if self.change.is_whole and loss > self.runs.allowed:
+            # One step of delay may be far more than it takes.
+            distance = max(distance - 1 + self.runs.allowed / loss, 0)
+        return distance / self.change.ordinary, -loss
+
+    def rank(self) -> tuple[bool, float, float]:
+        """A break that may be chance comes after every clear one."""
+        return math.isinf(self.interval[1]), *self.nearness
+
+    def direction(self) -> Direction:
+        runs, rows = self.runs, []
+        way, unchanged = runs.trial.direction() or 1, runs.scores(Point()).mean()
+        for rung in sorted(self.tried):
+            row, size = runs.row(self.point(rung)), self.sizes[rung]
+            mean, *ends = (way * (unchanged - row[f"loss{end}"]) for end in ("", "_low", "_high"))
+            means = Estimate(mean, *sorted(ends)).columns("mean")
+            rows.append({"size": size, "seeds": row["seeds"]} | means | row)
+        is_idle = all(runs.is_unchanged(self.point(rung)) for rung in self.tried)
+        return Direction(self.breaks_at, self.interval, self.sizes[-1], pd.DataFrame(rows), is_idle)

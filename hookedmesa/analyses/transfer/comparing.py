@@ -1,25 +1,23 @@
 """Whether two places' starts, dynamics and rewards differ, once their channels are lined up."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from hookedmesa.analyses.transfer.probing import Responses, standardised, unexplained
+from hookedmesa.analyses.transfer.places import ByChannel, Responses, standardised, unexplained
 from hookedmesa.analyses.transfer.scaling import plainest
 
 # In standard errors, allowing for the many channels that are tested.
 CLEAR_START, CLEAR_DYNAMICS = 4.5, 6.0
 # Two replays have parted once a channel differs by this share of its usual move.
 PARTED, CURVES = 2e-3, 96
-ByChannel = Float[np.ndarray, " channel"]
+ByEpisode = Float[np.ndarray, "_episode value"]
 
 
-def _apart(
-    first: Float[np.ndarray, "_a value"], second: Float[np.ndarray, "_b value"]
-) -> np.ndarray:
-    """How many standard errors lie between the means of two sets of episodes."""
+def _apart(first: ByEpisode, second: ByEpisode) -> Float[np.ndarray, " value"]:
+    """How many standard errors lie between their means."""
     error = np.sqrt(first.var(axis=0) / len(first) + second.var(axis=0) / len(second))
     return np.asarray(np.abs(first.mean(axis=0) - second.mean(axis=0)) / (error + 1e-4))
 
@@ -27,37 +25,34 @@ def _apart(
 def start_gaps(first: Responses, second: Responses) -> ByChannel:
     """Above 1 for each channel whose first value differs, in its mean or its spread."""
     unit = np.vstack([first.before, second.before]).std(axis=0) + 1e-9
-    a, b = (np.nan_to_num(each.seen[:, 0]) / unit for each in (first, second))
+    a, b = first.starts / unit, second.starts / unit
     spreads = (np.abs(each - each.mean(axis=0)) for each in (a, b))
     return np.asarray(np.maximum(_apart(a, b), _apart(*spreads)) / CLEAR_START)
 
 
-def _features(
-    first: Responses, second: Responses, extra: np.ndarray | None = None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Of the steps of both places: states and actions, and those with random curves of them."""
-    plain = np.vstack([np.hstack([own.before, own.acted[own.alive]]) for own in (first, second)])
-    plain = standardised(plain if extra is None else np.hstack([plain, extra]))
-    random, live = np.random.default_rng(0), max(1, plain.any(axis=0).sum())
-    mixed = plain @ random.normal(0, live**-0.5, (plain.shape[1], CURVES))
-    return plain, np.hstack([plain, np.tanh(mixed + random.normal(0, 1, CURVES))])
+class _Steps:
+    """Those of both places, for one model of both. It reads `curved`: the states and actions, any
+    `extra` columns, and random curves of those."""
 
+    def __init__(self, first: Responses, second: Responses, *extra: np.ndarray) -> None:
+        self._both, random = (first, second), np.random.default_rng(0)
+        given = np.vstack([np.hstack([own.before, own.acted[own.alive]]) for own in self._both])
+        self.plain = standardised(np.hstack([given, *extra]))
+        live = max(1, self.plain.any(axis=0).sum())
+        mixed = self.plain @ random.normal(0, live**-0.5, (self.plain.shape[1], CURVES))
+        self.curved = np.hstack([self.plain, np.tanh(mixed + random.normal(0, 1, CURVES))])
 
-def _law_gaps(
-    first: Responses, second: Responses, errors: np.ndarray, given: np.ndarray
-) -> tuple[ByChannel, ByChannel]:
-    """For what one model of both places leaves: whether that depends on the place, and how much."""
-    given, split = (
-        np.hstack([np.ones_like(given[:, :1]), given[:, given.any(axis=0)]]),
-        len(first.before),
-    )
-    clarity, sizes = [], []
-    for column in errors.T:
-        products = np.split(column[:, None] * given, [split])
-        sums = (own.by_episode(part) for own, part in zip((first, second), products, strict=True))
-        clarity.append(_apart(*sums).max() / CLEAR_DYNAMICS)
-        sizes.append(np.abs(products[0].mean(axis=0) - products[1].mean(axis=0)).max())
-    return np.array(clarity), np.array(sizes)
+    def by_place(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The means of each place's rows, and whether they clearly differ."""
+        a, b = np.split(rows, [len(self._both[0].before)])
+        apart = _apart(self._both[0].by_episode(a), self._both[1].by_episode(b))
+        return a.mean(axis=0), b.mean(axis=0), apart > CLEAR_DYNAMICS
+
+    def gap(self, errors: Float[np.ndarray, " row"]) -> float:
+        """By how much the model's errors depend on the place, or 0 unless they clearly do."""
+        given = np.column_stack([np.ones(len(errors)), self.plain[:, self.plain.any(axis=0)]])
+        a, b, is_clear = self.by_place(errors[:, None] * given)
+        return float(np.abs(a - b).max()) if is_clear.any() else 0.0
 
 
 def dynamics_gaps(first: Responses, second: Responses) -> ByChannel:
@@ -67,17 +62,13 @@ def dynamics_gaps(first: Responses, second: Responses) -> ByChannel:
     is_beyond = ((np.abs(second.seen - (low + high) / 2) > high - low) & (high > low)).any(axis=2)
     within = replace(second, seen=np.where(is_beyond[:, :, None], np.nan, second.seen))
     second = within if within.alive.sum() > 0.15 * second.alive.sum() else second
-    plain, curved = _features(first, second)
-    errors = unexplained(standardised(np.vstack([first.moves, second.moves])), curved)
-    clarity, sizes = _law_gaps(first, second, errors, plain)
+    steps = _Steps(first, second)
+    errors = unexplained(standardised(np.vstack([first.moves, second.moves])), steps.curved)
+    sizes = np.array([steps.gap(column) for column in errors.T])
     # Noise that one place has and the other lacks moves no mean.
-    parts = np.split(np.abs(errors), [len(first.before)])
-    a, b = (part.mean(axis=0) + 0.02 for part in parts)
-    is_noisier = (
-        _apart(first.by_episode(parts[0]), second.by_episode(parts[1])) > CLEAR_DYNAMICS
-    ) & (np.maximum(a, b) > 1.7 * np.minimum(a, b))
-    sizes = sizes * ((clarity > 1) & (sizes > 0.01))
-    return np.asarray(np.maximum(sizes, np.abs(a - b) * is_noisier))
+    a, b, is_clear = steps.by_place(np.abs(errors))
+    is_noisier = is_clear & (np.maximum(a, b) + 0.02 > 1.7 * (np.minimum(a, b) + 0.02))
+    return np.asarray(np.maximum(sizes * (sizes > 0.01), np.abs(a - b) * is_noisier))
 
 
 class Pay(NamedTuple):
@@ -90,35 +81,26 @@ class Pay(NamedTuple):
 
 def pay_of(first: Responses, second: Responses) -> Pay:
     """For places whose dynamics are alike."""
-    paid, split = (
-        np.concatenate([own.rewards[own.alive] for own in (first, second)]),
-        len(first.before),
-    )
-    if min(split, len(paid) - split) < 2 * CURVES:
+    a, b = first.rewards[first.alive], second.rewards[second.alive]
+    if min(len(a), len(b)) < 2 * CURVES:
         return Pay()
-    plain, curved = _features(first, second, np.vstack([first.moves, second.moves]))
-    curved = np.hstack([curved, plain**2])
-    a, b = np.split(paid, [split])
     if not (np.ptp(a) and np.ptp(b)):
-        gain = b.mean() / a.mean() if a.mean() * b.mean() > 0 else 1.0
-        return Pay(
-            plainest(gain, 0), plainest(b.mean() - gain * a.mean(), 0), not (np.ptp(a) or np.ptp(b))
-        )
+        gain, fits = b.mean() / a.mean() if a.mean() * b.mean() > 0 else 1.0, np.ptp(a) == np.ptp(b)
+        return Pay(plainest(gain, 0), plainest(b.mean() - gain * a.mean(), 0), bool(fits))
+    steps = _Steps(first, second, np.vstack([first.moves, second.moves]))
+    curved = np.hstack([steps.curved, steps.plain**2])
 
     def differs(converted: np.ndarray) -> bool:
         errors = unexplained(standardised(np.append(a, converted)[:, None]), curved)
-        clarity, sizes = _law_gaps(first, second, errors, plain)
-        return bool(clarity[0] > 1 and sizes[0] > 0.02)
+        return steps.gap(errors[:, 0]) > 0.02
 
     if not differs(b):
         return Pay()
     # The conversion under which one model's errors are alike in both places, in all kinds of state.
-    is_second = np.arange(len(paid)) >= split
+    paid, is_second = np.append(a, b), np.arange(len(curved)) >= len(a)
     left = unexplained(np.column_stack([paid * ~is_second, paid * is_second, is_second]), curved)
-    contrast = np.where(is_second, 1 / len(b), -1 / len(a))[:, None] * np.column_stack(
-        [curved, np.ones(len(paid))]
-    )
-    apart = contrast.T @ left
+    contrast = np.where(is_second, 1 / len(b), -1 / len(a))
+    apart = np.vstack([contrast * curved.T, contrast]) @ left
     scale = np.linalg.lstsq(apart[:, 1:], -apart[:, 0])[0][0]
     for gain in (plainest(1 / scale, share / scale) for share in (0.06, 0.02, 0.002) if scale > 0):
         [shift] = np.linalg.lstsq(apart[:, 2:], -apart[:, 0] - apart[:, 1] / gain)[0]
@@ -142,62 +124,22 @@ def exact_pay(first: Float[np.ndarray, " step"], second: Float[np.ndarray, " ste
     return Pay(gain, offset) if fits else Pay(fits=False)
 
 
-class Parting(NamedTuple):
-    """Where replays from the same starts first differ.
+class Parting:
+    """Where two replays from the same starts first differ.
 
     Attributes:
         steps: For each episode, the step whose outcome differs, or -1.
         shares: Each channel's mean part in that first difference.
+        paid: The two places' rewards for the steps before it.
     """
 
-    steps: Int[np.ndarray, " episode"]
-    shares: ByChannel
-
-
-def parting(first: Responses, second: Responses) -> Parting:
-    unit = first.moves.std(axis=0) + 3e-3 * np.abs(first.before).max(axis=0) + 1e-9
-    gaps = np.nan_to_num(np.abs(first.seen - second.seen)[:, 1:] / unit)
-    has_parted = (gaps > PARTED).any(axis=2)
-    steps = np.where(has_parted.any(axis=1), has_parted.argmax(axis=1), -1)
-    at_first = gaps[steps >= 0, steps[steps >= 0]] ** 2
-    return Parting(
-        steps, (at_first / at_first.sum(axis=1, keepdims=True)).sum(axis=0) / max(len(at_first), 1)
-    )
-
-
-_PARAMETERS = {
-    "body": "mass inertia ipos pos",
-    "geom": "friction size solref solimp margin condim",
-    "dof": "damping armature frictionloss",
-    "jnt": "stiffness range",
-    "actuator": "gear gainprm biasprm ctrlrange forcerange",
-    "opt": "timestep gravity wind density viscosity integrator iterations",
-}
-
-
-def model_differences(first: Any, second: Any) -> list[str]:
-    """Between two MuJoCo models of one build, such as "friction of foot_geom (0.9 to 1.9)"."""
-    found = []
-    for kind, names in _PARAMETERS.items():
-        for name in names.split():
-            a, b = (
-                np.array([getattr(m.opt, name)], float)
-                if kind == "opt"
-                else getattr(m, f"{kind}_{name}")
-                for m in (first, second)
-            )
-            if a.shape != b.shape:
-                return []
-            differs = ~np.isclose(a, b, rtol=1e-4)
-            for place in {
-                tuple(each[:1]): tuple(each) for each in np.argwhere(differs)[::-1]
-            }.values():
-                number = int(first.dof_jntid[place[0]] if kind == "dof" else place[0])
-                owner = (
-                    ""
-                    if kind == "opt"
-                    else getattr(first, "jnt" if kind == "dof" else kind)(number).name
-                )
-                of = "" if kind == "opt" else f" of {owner or f'{kind} {number}'}"
-                found.append(f"{name}{of} ({a[place]:.4g} to {b[place]:.4g})")
-    return found
+    def __init__(self, first: Responses, second: Responses) -> None:
+        unit = first.moves.std(axis=0) + 3e-3 * np.abs(first.before).max(axis=0) + 1e-9
+        gaps = np.nan_to_num(np.abs(first.seen - second.seen)[:, 1:] / unit)
+        differs = (gaps > PARTED).any(axis=2)
+        self.first, self.parted = first, differs.any(axis=1)
+        self.steps: Int[np.ndarray, " episode"] = np.where(self.parted, differs.argmax(axis=1), -1)
+        sizes = gaps[self.parted, self.steps[self.parted]] ** 2
+        self.shares = (sizes / sizes.sum(axis=1, keepdims=True)).sum(axis=0) / max(len(sizes), 1)
+        is_alike = (differs.cumsum(axis=1) == 0) & first.alive & second.alive
+        self.paid = np.array([first.rewards[is_alike], second.rewards[is_alike]])

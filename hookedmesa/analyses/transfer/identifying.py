@@ -1,21 +1,37 @@
 """From probes of two places to the simplest account of how they differ. No policy is run here."""
 
+import math
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from jaxtyping import Bool
 
-from hookedmesa.analyses.transfer import probing
-from hookedmesa.analyses.transfer.comparing import ByChannel, dynamics_gaps, start_gaps
+from hookedmesa.analyses.transfer.comparing import dynamics_gaps, start_gaps
 from hookedmesa.analyses.transfer.ordering import Map, ordered, start_matches
-from hookedmesa.analyses.transfer.probing import Layout, Responses, Script, Timing
+from hookedmesa.analyses.transfer.places import (
+    EPISODES,
+    STEPS,
+    ByChannel,
+    Layout,
+    Places,
+    Responses,
+    Script,
+    played,
+    random_script,
+    standardised,
+    unexplained,
+)
 from hookedmesa.analyses.transfer.scaling import Free, Scaler, plainest
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 
-MOST_ROUNDS, MOST_SCALED = 6, 128
+EPISODES_OF_IMAGES, MOST_ROUNDS, MOST_SCALED = 64, 6, 128
+MOST_LAG, MOST_HELD, STEPS_HELD, EPISODES_HELD = 8, 5, 4, 64
 # In deviations: how far the last round may move the actions to need no other, and to be believed.
 SETTLED, UNSETTLED = 0.02, 0.5
 # Where the dynamics differ too, a smaller gain, as a log, may only be standing in for that.
@@ -23,6 +39,74 @@ LEAST_BESIDE_DYNAMICS = 0.3
 # In the units of a misfit: what an account pays for each size that it uses, for each value that it
 # changes, and for letting the starts differ.
 COST_OF_A_SIZE, COST_OF_A_VALUE, COST_OF_STARTS = 3.0, 0.5, 8.0
+
+
+class Timing(NamedTuple):
+    """To line a place up with another: how many steps late its actions and its observations are,
+    and for how many of its steps each action is `held`."""
+
+    late_actions: int = 0
+    late_observations: int = 0
+    held: int = 1
+
+    def probe(self, trial: Trial, script: Script) -> Responses:
+        """As if it had no delay. The script must begin with more idle actions than that is long."""
+        early, skipped, held = self
+        sent = script.repeat(held, axis=1)[:, early:]
+        got = played(trial, np.hstack([sent, script[:, :1].repeat(early + skipped, axis=1)]))
+        rewards = got.rewards[:, : script.shape[1] * held].reshape(len(script), -1, held)
+        return Responses(got.seen[:, skipped::held], script, rewards.sum(axis=2))
+
+
+PROMPT = Timing(), Timing()
+
+
+def _lag(own: Responses) -> int:
+    """How many steps after an action the observations respond to it most."""
+    now, after = standardised(own.acted[own.alive]), standardised(own.before + own.moves)
+    # A channel that repeats the last action says nothing of when that takes effect.
+    is_used = np.abs(after.T @ now / len(now)).max(axis=1) < 0.999
+    is_used |= ~is_used.any()
+    surprises = standardised(unexplained(own.moves[:, is_used], own.before[:, is_used]))
+    (episodes, steps), strengths = own.alive.nonzero(), []
+    for lag in range(min(MOST_LAG + 1, own.alive.shape[1] // 2)):
+        earlier = standardised(own.acted[episodes, np.maximum(steps - lag, 0)])
+        strengths.append(np.square(surprises.T @ earlier / len(now)).sum())
+    chance = (2 * surprises.shape[1] * now.shape[1] + 30) / len(now)
+    return int(np.argmax(strengths)) if max(strengths, default=0) > chance else 0
+
+
+def _delay(own: Responses, steps: int) -> Timing:
+    # Until the first one arrives, a late observation stands still, or is blank.
+    waited = np.nan_to_num(own.seen[:, : steps + 1])
+    is_seen_late = (waited == waited[:, :1]).all() or not waited[:, :steps].any()
+    return Timing(0, steps) if is_seen_late else Timing(steps)
+
+
+def _likeliest_rate(places: Places, script: Script) -> tuple[Timing, Timing]:
+    """For how many steps each place must hold an action, for their channels to move as far."""
+
+    def paces(trial: Trial, held: int) -> ByChannel:
+        """As logs, and by size, since the channels may be in any order."""
+        moves = Timing(held=held).probe(trial, script[:EPISODES_HELD, :STEPS_HELD]).moves
+        if len(moves) < EPISODES_HELD:
+            return np.full(moves.shape[1], np.nan)
+        return np.sort(np.log(np.square(moves).mean(axis=0) + 1e-300) / 2)
+
+    holds = range(1, MOST_HELD + 1)
+    first, second = ({held: paces(trial, held) for held in holds} for trial in places)
+    moving = np.minimum(first[1], second[1]) > -20
+    misses = {
+        (Timing(held=a), Timing(held=b)): np.fmin(np.abs(first[a] - second[b]), 1)[moving].sum()
+        for a, b in product(holds, holds)
+        if math.gcd(a, b) == 1
+    }
+    best = min(misses, key=misses.__getitem__)
+    return best if misses[best] < 0.8 * misses[PROMPT] else PROMPT
+
+
+def _resized(own: Map) -> Bool[np.ndarray, " value"]:
+    return np.asarray((np.abs(own.gain) != 1) | (own.offset != 0))
 
 
 @dataclass(frozen=True)
@@ -40,14 +124,13 @@ class Account:
     raw: Responses
     channels: Map
     actions: Map
-    misfit: float
-    timings: tuple[Timing, Timing] = (Timing(), Timing())
+    misfit: float = 0.0
+    timings: tuple[Timing, Timing] = PROMPT
 
     @cached_property
     def second(self) -> Responses:
-        return Responses(
-            self.channels(self.raw.seen), self.actions(self.raw.acted), self.raw.rewards
-        )
+        raw = self.raw
+        return Responses(self.channels(raw.seen), self.actions(raw.acted), raw.rewards)
 
     @cached_property
     def starts(self) -> ByChannel:
@@ -61,85 +144,58 @@ class Account:
     def sizes(self) -> int:
         """How many different gains and offsets it takes."""
         maps = (self.channels, self.actions)
-        values = [{*np.abs(own.gain).round(2), *own.offset.round(2)} - {0, 1} for own in maps]
-        return sum(map(len, values))
+        return sum(len({*np.abs(own.gain).round(2), *own.offset.round(2)} - {0, 1}) for own in maps)
 
     @property
     def cost(self) -> float:
-        maps = (self.channels, self.actions)
-        values = sum(((np.abs(own.gain) != 1) | (own.offset != 0)).sum() for own in maps)
+        values = _resized(self.channels).sum() + _resized(self.actions).sum()
         # Many at once are one mistake, such as a normaliser that was left out.
         paid = COST_OF_A_SIZE * min(self.sizes, 4) + COST_OF_A_VALUE * min(values, 12)
         return float(self.misfit + paid + COST_OF_STARTS * (self.starts.max() > 1))
 
 
-def moving(own: Responses) -> ByChannel:
-    """The share of episodes in which each channel leaves its commonest first value."""
-    usual = np.median(np.nan_to_num(own.seen[:, 0]), axis=0)
-    return np.asarray((np.nan_to_num(np.abs(own.seen - usual)) > 1e-12).any(axis=1).mean(axis=0))
+def _simplest(
+    first: Responses, raw: Responses, sites: list[str], kind: str, strict: bool, scales: bool = True
+) -> Account:
+    """One order, with gains and offsets under the likeliest assumption about the starts.
 
-
-def _from_starts(
-    first: Responses, second: Responses, editable: Bool[np.ndarray, " channel"]
-) -> tuple[Map, Map]:
-    """For constant channels; and also for those that show the same starts in other units."""
-    (a, b), count = (np.nan_to_num(each.seen[:, 0]) for each in (first, second)), len(editable)
-    is_constant = (moving(first) == 0) & (moving(second) == 0) & editable
-    constants = Map.identity(count)._replace(offset=np.where(is_constant, a[0] - b[0], 0))
-    exact = Map(*(part.copy() for part in constants))
-    for n in np.flatnonzero((start_matches(first, second).diagonal() > 0) & editable):
-        gain = a[:, n].std() / b[:, n].std()
-        exact.gain[n] = plainest(gain, 1e-6 * gain)
-        offset, error = (
-            (a[:, n] - exact.gain[n] * b[:, n]).mean(),
-            1e-4 * (a[:, n].std() + abs(a[:, n].mean())),
-        )
-        exact.offset[n] = 0 if abs(offset) < error else offset
-    return constants, exact
-
-
-def _accounts(
-    first: Responses,
-    raw: Responses,
-    sites: list[str],
-    kind: str,
-    strict: bool,
-    scales_actions: bool,
-) -> list[Account]:
-    """One order, with gains and offsets under each assumption about the starts.
-
-    If `strict`, small ones are dropped unless they account for everything.
+    If `strict`, small ones are dropped unless they account for everything. The actions get none
+    unless it `scales` them.
     """
     channels, actions = ordered(first, raw, sites, kind)
-    second = Account(first, raw, channels, actions, 0).second
-    editable, count = np.array(sites) != "", len(actions.order)
-    constants, exact = _from_starts(first, second, editable)
-    lively = np.flatnonzero(np.minimum(moving(first), moving(second)) > 0.5)[:MOST_SCALED]
+    second, editable = Account(first, raw, channels, actions).second, np.array(sites) != ""
+    a, b, count = first.starts, second.starts, len(actions.order)
+    # Constant channels tell their offsets, and those that show the same starts their gains too.
+    is_constant = (first.moving == 0) & (second.moving == 0) & editable
+    constants = Map.identity(len(sites))._replace(offset=np.where(is_constant, a[0] - b[0], 0))
+    exact, is_exact = deepcopy(constants), start_matches(first, second).diagonal() > 0
+    for n in np.flatnonzero(is_exact & editable):
+        gain = a[:, n].std() / b[:, n].std()
+        exact.gain[n] = plainest(gain, 1e-6 * gain)
+        offset = (a[:, n] - exact.gain[n] * b[:, n]).mean()
+        exact.offset[n] = offset * (abs(offset) >= 1e-4 * (a[:, n].std() + abs(a[:, n].mean())))
+    lively = np.flatnonzero(np.minimum(first.moving, second.moving) > 0.5)[:MOST_SCALED]
     if not len(lively):
-        return [Account(first, raw, exact.after(channels), actions, 0)]
+        return Account(first, raw, exact.after(channels), actions)
     scaler = Scaler(*(replace(own, seen=own.seen[:, :, lively]) for own in (first, second)))
-    free = np.append(editable[lively], [kind == "numbers" and scales_actions] * count)
 
-    def account(base: Map, free: Free, with_starts: bool = True, least: float = 0.0) -> Account:
-        known = (
-            np.append(base.gain[lively], np.ones(count)),
-            np.pad(base.offset[lively], (0, count)),
-        )
-        gains, offsets, misfit = scaler.fitted(*known, free, with_starts, least)
-        own = Map(*(part.copy() for part in base))
+    def account(base: Map, free: Free, with_starts: bool, least: float = 0.0) -> Account:
+        gains, offsets = np.append(base.gain[lively], [1] * count), base.offset[lively]
+        fit = scaler.fitted(gains, np.pad(offsets, (0, count)), free, with_starts, least)
+        (gains, offsets, misfit), own = fit, deepcopy(base)
         own.gain[lively], own.offset[lively] = gains[:-count], offsets[:-count]
-        acts = Map(np.arange(count), gains[-count:], offsets[-count:]).after(actions)
-        return Account(first, raw, own.after(channels), acts, misfit)
+        acts = Map(np.arange(count), gains[-count:], offsets[-count:])
+        return Account(first, raw, own.after(channels), acts.after(actions), misfit)
 
+    free = np.append(editable[lively], [kind == "numbers" and scales] * count)
     actions_alone = free & (np.arange(len(free)) >= len(lively))
     ways = [(constants, free, True), (constants, free, False), (constants, actions_alone, False)]
-    if (is_exact := start_matches(first, second).diagonal()[lively] > 0).any():
-        ways.insert(0, (exact, free & ~np.pad(is_exact, (0, count)), True))
-    found = [bare := account(constants, free & False)]
+    if is_exact[lively].any():
+        ways.insert(0, (exact, free & ~np.pad(is_exact[lively], (0, count)), True))
+    found = [bare := account(constants, free & False, True)]
     for way in ways:
         each = account(*way)
-        resized = (np.abs(each.channels.gain) != 1) | (each.channels.offset != 0)
-        is_vouched_for = (bare.starts[resized] > 1).all() and each.starts.max() < 1
+        is_vouched_for = (bare.starts[_resized(each.channels)] > 1).all() and each.starts.max() < 1
         is_vouched_for &= all(map(np.array_equal, each.actions, actions))
         if strict and each.sizes and not is_vouched_for and each.dynamics.any():
             each = account(*way, LEAST_BESIDE_DYNAMICS)
@@ -150,30 +206,30 @@ def _accounts(
         differed = bare.starts[each.starts > 1] > 1
         if differed.any() or not len(differed):
             found.append(each)
-    return found
+    return min(found, key=lambda each: each.cost)
 
 
 def _sharpened(account: Account) -> Account:
     """If all else is alike, whole probes have the same mean and spread, which fixes units best."""
-    own, (a, b) = account.channels, (account.first.before, account.second.before)
-    resized = (np.abs(own.gain) != 1) | (own.offset != 0)
+    first, second, resized = account.first, account.second, _resized(account.channels)
     if not resized.any() or not account.dynamics.any():
         return account
-    resized = (resized | (resized.mean() > 0.5)) & (np.minimum(a.std(axis=0), b.std(axis=0)) > 0)
-    gain = np.where(resized, a.std(axis=0) / (b.std(axis=0) + 1e-300), 1)
+    a, b = first.before.std(axis=0), second.before.std(axis=0)
+    resized = (resized | (resized.mean() > 0.5)) & (np.minimum(a, b) > 0)
+    gain = np.where(resized, a / (b + 1e-300), 1)
     # The first observations are the less scattered, where episodes begin alike.
-    starts = account.first.seen[:, 0].mean(axis=0) - gain * account.second.seen[:, 0].mean(axis=0)
-    rest = Map(np.arange(len(gain)), gain, np.where(resized, starts, 0))
-    other = replace(account, channels=rest.after(own))
+    offset = np.where(resized, first.starts.mean(axis=0) - gain * second.starts.mean(axis=0), 0)
+    rest = Map(np.arange(len(gain)), gain, offset)
+    other = replace(account, channels=rest.after(account.channels))
     return account if other.dynamics.any() or other.starts.max() > 1 else other
 
 
 def _explained(
-    places: tuple[Trial, Trial],
+    places: Places,
     timings: tuple[Timing, Timing],
     script: Script,
     sites: list[str],
-    known: tuple[Responses, Responses] | None = None,
+    known: list[Responses] | None = None,
 ) -> Account:
     """The second place is probed again with its actions put right, until nothing more is found.
 
@@ -181,65 +237,49 @@ def _explained(
     """
     space = places[0].env.action_space
     kind = {spaces.Box: "numbers", spaces.Discrete: "choices"}.get(type(space), "fixed")
-    first, raw = known or (
-        own.probe(trial, script) for own, trial in zip(timings, places, strict=True)
-    )
-
-    def likeliest(raw: Responses, strict: bool, scales_actions: bool = True) -> Account:
-        accounts = _accounts(first, raw, sites, kind, strict, scales_actions)
-        return min(accounts, key=lambda each: each.cost)
-
-    sent, plain, moves = script, raw, []
+    first, plain = known or map(Timing.probe, timings, places, (script, script))
+    raw, moves = plain, []
     for _ in range(MOST_ROUNDS):
-        best = likeliest(raw, False)
+        best = _simplest(first, raw, sites, kind, strict=False)
         wanted = best.actions.inverse()(script)
-        moved = np.abs(wanted - sent).max() / sent.std()
-        moves.append(moved)
-        is_stuck = moves[2:] and moved > 0.8 * moves[-3]
-        if moved <= SETTLED or is_stuck:
+        moves.append(np.abs(wanted - raw.acted).max() / raw.acted.std())
+        is_stuck = moves[2:] and moves[-1] > 0.8 * moves[-3]
+        if moves[-1] <= SETTLED or is_stuck:
             break
-        sent, raw = wanted, timings[1].probe(places[1], wanted)
-    if moved > UNSETTLED:
+        raw = timings[1].probe(places[1], wanted)
+    if moves[-1] > UNSETTLED:
         # No gain or offset on the actions makes the two alike.
-        best = likeliest(plain, True, False)
+        best = _simplest(first, plain, sites, kind, strict=True, scales=False)
         if best.actions.changed:
-            best = likeliest(
-                timings[1].probe(places[1], best.actions.inverse()(script)), True, False
-            )
+            raw = timings[1].probe(places[1], best.actions.inverse()(script))
+            best = _simplest(first, raw, sites, kind, strict=True, scales=False)
     elif best.raw is not raw or (best.sizes and best.dynamics.any()):
-        best = likeliest(raw, True)
+        best = _simplest(first, raw, sites, kind, strict=True)
     return _sharpened(replace(best, timings=timings))
 
 
-def identify(places: tuple[Trial, Trial], layout: Layout, reach: float) -> Account:
+def identify(places: Places, layout: Layout, reach: float) -> Account:
     """`reach` is the size of the largest action that the policy takes."""
-    has_images = len(layout.places) < len(layout.names)
-    episodes = probing.EPISODES_OF_IMAGES if has_images else probing.EPISODES
-    script = probing.random_script(places[0].env, reach, episodes)
-    first, second = (probing.played(trial, script) for trial in places)
-    for which, own in (("first", first), ("second", second)):
+    episodes = EPISODES_OF_IMAGES if len(layout.positions) < len(layout.names) else EPISODES
+    script = random_script(places[0].env, reach, episodes)
+    probed = [played(trial, script) for trial in places]
+    for which, own in zip(("first", "second"), probed, strict=True):
         if own.alive.sum() < episodes // 2:
             raise InputError(
                 f"Under random actions, the {which} environment raises an error at its first "
                 "step, or gives an observation or a reward that is NaN or infinite."
             )
-    timings = probing.delay_between(first, second)
-    if late := max(each.late_actions for each in timings):
-        script = probing.idle_at_first(script, places[0].env, 1 + late)
-    is_prompt = timings == (Timing(), Timing())
-    found = _explained(
-        places, timings, script, layout.sites, (first, second) if is_prompt else None
-    )
-    if not is_prompt or not (found.dynamics.any() or found.sizes > 1):
+    if later := _lag(probed[1]) - _lag(probed[0]):
+        timings = _delay(probed[0], max(-later, 0)), _delay(probed[1], max(later, 0))
+        if any(each.late_actions for each in timings):
+            script = random_script(places[0].env, reach, episodes, 1 + abs(later))
+        return _explained(places, timings, script, layout.sites)
+    found = _explained(places, PROMPT, script, layout.sites, probed)
+    is_odd = found.dynamics.any() or found.sizes > 1
+    if not is_odd or (timings := _likeliest_rate(places, script)) == PROMPT:
         return found
-    held = probing.likeliest_rate(places, script)
-    if held != (1, 1):
-        timings = Timing(held=held[0]), Timing(held=held[1])
-        other = _explained(
-            places, timings, script[:, : probing.STEPS // max(held) + 2], layout.sites
-        )
-        is_simpler = found.dynamics.any() or other.sizes < found.sizes
-        is_much_closer = not other.sizes and other.cost < found.cost / 5
-        if (is_simpler and not other.dynamics.any()) or is_much_closer:
-            return other
-    return found
+    shorter = script[:, : STEPS // max(each.held for each in timings) + 2]
+    other = _explained(places, timings, shorter, layout.sites)
+    is_simpler = (found.dynamics.any() or other.sizes < found.sizes) and not other.dynamics.any()
+    is_much_closer = not other.sizes and other.cost < found.cost / 5
+    return other if is_simpler or is_much_closer else found

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.optimize import linear_sum_assignment
 
-from hookedmesa.analyses.transfer.probing import Responses, standardised, unexplained
+from hookedmesa.analyses.transfer.places import Responses, standardised, unexplained
 
 # In squared correlations: what it must gain to move or flip one, and the weight of its own sizes.
 COST_OF_A_CHANGE, WEIGHT_OF_SIZES, WEIGHT_OF_A_START = 0.1, 0.15, 3.0
@@ -64,8 +64,7 @@ class Map(NamedTuple):
 
 def start_matches(first: Responses, second: Responses) -> Float[np.ndarray, "channel channel"]:
     """1 or -1 where two channels are in step from seed to seed, as if both had the same start."""
-    a, b = (standardised(np.nan_to_num(each.seen[:, 0])) for each in (first, second))
-    together = a.T @ b / len(a)
+    together = standardised(first.starts).T @ standardised(second.starts) / len(first.seen)
     return np.where(np.abs(together) > 1 - 1e-6, np.sign(together), 0.0)
 
 
@@ -89,7 +88,7 @@ def _patterns(own: Responses) -> Float[np.ndarray, "3 node node"]:
 
 def _size_costs(first: Responses, second: Responses) -> Float[np.ndarray, "2 channel channel"]:
     """For each sign. Each term is bounded, since any of them may be the very mistake."""
-    starts = [np.nan_to_num(each.seen[:, 0]) for each in (first, second)]
+    starts = first.starts, second.starts
     floor, costs = 1e-6, np.zeros((2, starts[0].shape[1], starts[0].shape[1]))
     for a, b in ((first.before, second.before), (first.moves, second.moves), starts):
         sizes = np.log(a.std(axis=0) + floor)[:, None] - np.log(b.std(axis=0) + floor)
@@ -102,9 +101,9 @@ def _size_costs(first: Responses, second: Responses) -> Float[np.ndarray, "2 cha
 
 
 class _Matcher:
-    def __init__(
-        self, first: Responses, second: Responses, groups: Sequence[str], signed: int
-    ) -> None:
+    """Nodes change places only within their `groups`, and only the first `signed` may flip."""
+
+    def __init__(self, first: Responses, second: Responses, groups: list[str], signed: int) -> None:
         channels, self.size = first.seen.shape[2], len(groups)
         self.a, self.b, eye = _patterns(first), _patterns(second), np.eye(self.size)
         own_a, own_b = (np.einsum("kii->ki", each).copy() for each in (self.a, self.b))
@@ -112,10 +111,8 @@ class _Matcher:
         # By sign, the cost of taking a node of the second place for one of the first.
         self.costs = np.square(own_a[:, :, None] - own_b[:, None]).sum(axis=0) + COST_OF_A_CHANGE
         self.costs = np.array([self.costs, self.costs + COST_OF_A_CHANGE]) - COST_OF_A_CHANGE * eye
-        matches = start_matches(first, second) * np.array([1, -1])[:, None, None]
-        self.costs[:, :channels, :channels] += _size_costs(first, second) - WEIGHT_OF_A_START * (
-            matches > 0
-        )
+        same = start_matches(first, second) == np.array([1, -1])[:, None, None]
+        self.costs[:, :channels, :channels] += _size_costs(first, second) - WEIGHT_OF_A_START * same
         kinds = np.array(groups)
         is_free = (kinds[:, None] == kinds) & (kinds != "")
         self.costs[0][~is_free & (eye == 0)] = FORBIDDEN
@@ -125,9 +122,7 @@ class _Matcher:
         """`choice` has one 1 or -1 in each row and column."""
         order, signs = np.abs(choice).argmax(axis=1), choice.sum(axis=1)
         misses = np.square(self.a - self.b[:, order][:, :, order] * np.outer(signs, signs)).sum()
-        return float(
-            misses + self.costs[(signs < 0).astype(int), np.arange(self.size), order].sum()
-        )
+        return float(misses + self.costs[(signs < 0).astype(int), range(self.size), order].sum())
 
     def misfit(self, choice: Square) -> float:
         """The cost, less that of making changes."""
@@ -196,9 +191,8 @@ def ordered(
     # Of those that fit as well as the cheapest, one sort of mistake is likelier than two.
     level = matcher.misfit(min(found, key=matcher.cost)) + COST_OF_A_CHANGE
     fitting = [each for each in found if matcher.misfit(each) <= level]
-    best = min(
-        fitting, key=lambda each: (each.min() < 0 and not each.diagonal().all(), matcher.cost(each))
-    )
+    plain = [each for each in fitting if each.min() >= 0 or each.diagonal().all()]
+    best = min(plain or fitting, key=matcher.cost)
     order, signs = np.abs(best).argmax(axis=1), best.sum(axis=1)
     for_actions = Map(order[channels:-2] - channels, signs[channels:-2], np.zeros(count))
     return Map(order[:channels], signs[:channels], np.zeros(channels)), for_actions

@@ -9,23 +9,31 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from hookedmesa.analyses.common import table_of
+from hookedmesa.analyses.common import is_named_after_its_task, table_of
 from hookedmesa.files import POLICY_FILE
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.reports.canvas import BLUE, GREEN, ORANGE, Figures, bars, legend_below, panels
-from hookedmesa.reports.document import Block, Suggestion, share_with_interval
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    amounts,
+    share_with_interval,
+    with_interval,
+)
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.stats.ratios import Estimate, Sample, mean_estimate
+from hookedmesa.stats.ratios import Estimate, Sample, mean_estimate, ratio_estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# The level of each of two looks at the gap. Less than a part of it is too little to blame.
+GAP_LEVEL, LEAST_PART = 0.01, 0.15
+PUT_RIGHT = "second place, put right"
 # By channel, and then by place.
 Traces = Mapping[str, Mapping[str, Float[np.ndarray, " _step"]]]
-_SHARES = ("rescue", "break", "control")
-_TERMS = {
+_SHARES = {
     "rescue": "the share of the gap that undoing it in the second place brings back, once any "
     "other difference is undone",
     "break": "the share that making it in the first place loses",
@@ -53,42 +61,29 @@ class Finding:
         return list(self.keys.get("channels", ()))
 
     def share_words(self, name: str) -> str:
-        if name in self.shares and self.shares[name].high < -10:
-            return "far below 0"
-        return (
-            share_with_interval(self.shares[name].columns(name), name)
-            if name in self.shares
-            else ""
-        )
+        if (share := self.shares.get(name)) is None:
+            return ""
+        return "far below 0" if share.high < -10 else share_with_interval(share.columns(name), name)
 
     @property
     def sentence(self) -> str:
         told = f"In the second place, {self.words}."
         if not self.shares:
             return f"{told} This is a description: it was not undone, so its part is not measured."
+        rescue, loss = self.share_words("rescue"), self.share_words("break")
         if self.kind == "reward":
-            return f"{told} That is {self.share_words('rescue')} of the gap."
-        ways = {
-            "rescue": "undoing that brings back {} of the gap",
-            "break": "making it in the first loses {}",
-        }
-        if "rescue" not in self.shares:
-            ways["break"] = "that cannot be undone, and making it in the first loses {} of the gap"
-        said = ", and ".join(
-            text.format(self.share_words(n)) for n, text in ways.items() if n in self.shares
-        )
-        verdict = "" if self.confirmed else ", which does not confirm it"
-        return f"{told} {said[0].upper()}{said[1:]}{verdict}."
+            return f"{told} That is {rescue} of the gap."
+        if rescue:
+            told += f" Undoing that brings back {rescue} of the gap"
+            told += f", and making it in the first loses {loss}" if loss else ""
+        else:
+            told += f" That cannot be undone, and making it in the first loses {loss} of the gap"
+        return f"{told}." if self.confirmed else f"{told}, which does not confirm it."
 
     def to_json(self) -> dict[str, object]:
-        found: dict[str, object] = {
-            "kind": self.kind,
-            "sentence": self.sentence,
-            "confirmed": self.confirmed,
-        }
+        found = {"kind": self.kind, "sentence": self.sentence, "confirmed": self.confirmed}
         for name in _SHARES:
-            unknown = dict.fromkeys((name, f"{name}_low", f"{name}_high"))
-            found |= self.shares[name].columns(name) if name in self.shares else unknown
+            found |= self.shares.get(name, Estimate(np.nan, np.nan, np.nan)).columns(name)
         return found | dict(self.keys)
 
 
@@ -102,13 +97,11 @@ class TransferResult(Result):
         others: Differences that the gap does not need.
         scores: The readout on each of `seeds`: in each place, and in the second with `policy`.
         policy: The one that undoes what can be undone, if that is confirmed to help.
-        recovered: The share of the gap that it brings back.
     """
 
     kind = "diff"
     run: Run
     call: str
-    sentence: str
     readout: str
     gap: Estimate
     found: Sequence[Finding]
@@ -116,34 +109,56 @@ class TransferResult(Result):
     seeds: Sequence[int]
     scores: Mapping[str, Sample]
     traces: Traces
-    recovered: Estimate | None
     policy: Agent | None
     content: bytes | None
+
+    @property
+    def recovered(self) -> Estimate | None:
+        """The share of the gap that `policy` brings back."""
+        first, second, *mended = self.scores.values()
+        return ratio_estimate(mended[0] - second, first - second) if mended else None
+
+    @property
+    def sentence(self) -> str:
+        """The answer in words."""
+        (first, second, *_), name = self.scores.values(), self.run.policies[0].name
+        a, b = amounts(float(first.mean()), float(second.mean()))
+        told = "The policy" if is_named_after_its_task(name, self.run) else name
+        told += f" has a mean {self.readout} of {a} in the first place and {b} in the second"
+        if self.call == "no-gap":
+            gap = mean_estimate(first - second, GAP_LEVEL)
+            is_small = max(-gap.low, gap.high) <= LEAST_PART * abs(first.mean())
+            size = f"{with_interval(gap.columns('gap'), 'gap')} at {1 - GAP_LEVEL:.0%}"
+            none = "no gap to speak of" if is_small else "no clear gap"
+            return f"{told}: {none} ({size}, on {len(first)} seeds)."
+        proofs = [each for each in self.found if each.confirmed]
+        parts = [f"{told}.", *(each.sentence for each in proofs or self.found[:1])]
+        if self.recovered and (proofs[1:] or self.call == "partial"):
+            share = share_with_interval(self.recovered.columns("share"), "share")
+            parts.append(f"The policy that is given back recovers {share}.")
+        if not self.found:
+            parts.append("Probes of the first steps show no difference that accounts for the gap.")
+        return " ".join(parts)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         columns = list(Finding("", "").to_json())
         findings = pd.DataFrame([each.to_json() for each in self.found], columns=columns)
-        return {
-            "findings.csv": findings,
-            "episodes.csv": pd.DataFrame({"seed": self.seeds, **self.scores}),
-        }
+        episodes = pd.DataFrame({"seed": self.seeds, **self.scores})
+        return {"findings.csv": findings, "episodes.csv": episodes}
 
     def findings(self) -> dict[str, object]:
-        found: dict[str, Any] = {
+        return {
             "call": self.call,
             "sentence": self.sentence,
             "readout": self.readout,
+            **self.gap.columns("gap"),
+            "means": {place: own.mean() for place, own in self.scores.items()},
+            "findings": [each.to_json() for each in self.found],
+            "other_differences": [
+                {"kind": e.kind, "words": e.words, **e.keys} for e in self.others
+            ],
+            **(self.recovered.columns("recovered") if self.recovered else {"recovered": None}),
         }
-        found |= self.gap.columns("gap") | {"means": {k: v.mean() for k, v in self.scores.items()}}
-        found["findings"] = [each.to_json() for each in self.found]
-        found["other_differences"] = [
-            {"kind": e.kind, "words": e.words, **e.keys} for e in self.others
-        ]
-        return (
-            found
-            | {"recovered": None}
-            | (self.recovered.columns("recovered") if self.recovered else {})
-        )
 
     def other_files(self) -> dict[str, bytes]:
         return {POLICY_FILE: self.content} if self.content else {}
@@ -158,13 +173,10 @@ class TransferResult(Result):
             for each in self.found
             if each.shares
         ]
-        terms = {name: text for name, text in _TERMS.items() if any(row[name] for row in rows)}
+        terms = {name: text for name, text in _SHARES.items() if any(row[name] for row in rows)}
         blocks += [table_of("", rows, terms)] if rows else []
-        why = (
-            "with no measurable cost"
-            if self.call == "no-gap"
-            else "though it was not found to matter"
-        )
+        is_gap = self.call != "no-gap"
+        why = "though it was not found to matter" if is_gap else "with no measurable cost"
         blocks += [Block("note", f"Also different, {why}: {each.words}.") for each in self.others]
         return [*blocks, *provenance(self.run)]
 
@@ -177,17 +189,10 @@ class TransferResult(Result):
 
     def _draw_traces(self) -> "Figure":
         figure, all_axes = panels(len(self.traces), 3.2, 1.7, "The same actions in both places")
-        styles = ((BLUE, "-", 3.0), (ORANGE, "-", 1.2), (GREEN, "--", 1.2))
+        styles = ((BLUE, "-", 3.0, 0.4), (ORANGE, "-", 1.2, 1), (GREEN, "--", 1.2, 1))
         for axes, (name, places) in zip(all_axes, self.traces.items(), strict=True):
-            for (who, values), (colour, style, width) in zip(places.items(), styles, strict=False):
-                axes.plot(
-                    values,
-                    style,
-                    color=colour,
-                    linewidth=width,
-                    label=who,
-                    alpha=0.4 if width > 2 else 1,
-                )
+            for who, (colour, line, width, alpha) in zip(places, styles, strict=False):
+                axes.plot(places[who], line, color=colour, linewidth=width, alpha=alpha, label=who)
             axes.set(title=name, xlabel="step")
             axes.locator_params("x", integer=True)
         legend_below(figure, 3)

@@ -1,333 +1,390 @@
-"""`diff` across two environments: probe both, measure the gap, confirm, and tell what was found."""
+"""`diff` across two environments: probe both, measure the gap, and confirm what carries it on whole
+episodes, with differences undone in the second place or made in the first."""
 
-import copy
-from collections.abc import Sequence
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from gymnasium import spaces
+from jaxtyping import Int
+from torch import Tensor
 
 from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.export.building import built_in
-from hookedmesa.analyses.transfer import probing
+from hookedmesa.analyses.search import Confirmation, Nominee, Outcome
+from hookedmesa.analyses.stress.conditions import Condition, changed
+from hookedmesa.analyses.stress.physics import Setting
 from hookedmesa.analyses.transfer.comparing import Pay
-from hookedmesa.analyses.transfer.confirming import (
-    LEAST_PART,
-    Case,
-    Cases,
-    Mistakes,
-    confirmed,
-    shares_of,
-    sifted,
-)
-from hookedmesa.analyses.transfer.describing import Describer, own_script
-from hookedmesa.analyses.transfer.identifying import identify
-from hookedmesa.analyses.transfer.mistakes import (
-    DELAY,
+from hookedmesa.analyses.transfer.differences import (
+    ACTUATION,
     OBSERVATION,
+    PAID_OTHERWISE,
+    Differences,
     Mistake,
-    mistakes_in,
 )
 from hookedmesa.analyses.transfer.ordering import Map
-from hookedmesa.analyses.transfer.places import OtherOptions, second_place
-from hookedmesa.analyses.transfer.probing import Layout
-from hookedmesa.analyses.transfer.result import Finding, TransferResult
-from hookedmesa.envs.actions import action_names
-from hookedmesa.envs.spaces import array_spaces, category_counts
+from hookedmesa.analyses.transfer.places import EPISODES, OtherOptions, Places, both_places
+from hookedmesa.analyses.transfer.result import (
+    GAP_LEVEL,
+    LEAST_PART,
+    PUT_RIGHT,
+    Finding,
+    TransferResult,
+)
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import play
-from hookedmesa.episodes.simulating import start_batch
-from hookedmesa.episodes.sweep import check_pairing
-from hookedmesa.episodes.trial import FIRST_FIT_SEED, Trial, TrialOptions, prepare_agents
+from hookedmesa.episodes.sweep import sweep
+from hookedmesa.episodes.trial import FIRST_FIT_SEED, TrialOptions
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.files import POLICY_FILE
 from hookedmesa.formats.native.policy_file import policy_to_bytes
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.intervention import Agent, network_of
+from hookedmesa.interventions.edits import Remap
+from hookedmesa.interventions.intervention import (
+    Agent,
+    Intervened,
+    Intervention,
+    network_of,
+    unwrapped,
+)
+from hookedmesa.policy.sites import ACTION, LOGITS
 from hookedmesa.policy.trees import leaves
-from hookedmesa.reports.document import amounts, percent, share_with_interval, with_interval
-from hookedmesa.stats.ratios import Estimate, Sample, differs, mean_estimate, ratio_estimate
+from hookedmesa.stats.ratios import Sample, differs, mean_estimate, ratio_estimate
 
-# The level of each of two looks at the gap, and the share of the score that a gap must pass.
-GAP_LEVEL, LEAST_GAP = 0.01, 0.01
-MORE_SEEDS, EPISODES, CARRIES = 4, 768, 0.7
+# The share of the score that a gap must pass, and the share of a gap that explains it.
+LEAST_GAP, CARRIES = 0.01, 0.7
+MORE_SEEDS, BUDGET, MOST_CONTROLS = 4, 768, 4
 SEARCH_STEPS, SEARCH_SEEDS = 8000, (8, 32)
+_UNPAIRED = "Seeds do not pair the two places' starts, so responses are compared on average."
+Mistakes = frozenset[Mistake]
 
 
-def _places(
-    policy: PolicySource, options: TrialOptions, other: OtherOptions
-) -> tuple[Agent, tuple[Trial, Trial]]:
-    first, [agent] = prepare_agents([policy], options)
-    second = Trial.of(agent, **second_place(options, **other))
-    first.require_interval()
-    first, second = first.sensed_by(agent), second.sensed_by(agent)
-    for what in ("observation", "action"):
-        a, b = (getattr(each.env, f"{what}_space") for each in (first, second))
-        forms = [
-            {k: (type(p), p.shape, category_counts(p)) for k, p in array_spaces(s).items()}
-            for s in (a, b)
-        ]
-        if forms[0] != forms[1]:
-            raise InputError(
-                f"One policy cannot run in both: the {what}s are {a} in the first environment, "
-                f"and {b} in the second."
-            )
-    if first.judged_on not in second.env.judged:
-        raise InputError(f"The second environment has no readout {first.judged_on}.")
-    # Other bounds may be the very mistake, and the policy is to act as it does in the first place.
-    env = copy.copy(second.env)
-    env.observation_space, env.action_space = first.env.observation_space, first.env.action_space
-    return agent, (first, replace(first, env=env))
+class _Case(NamedTuple):
+    """The first place (0) with some mistakes made, or the second (1) with them undone. Each seed
+    has one of the `controls` too, in turn, since any one may work by luck."""
+
+    place: int
+    mistakes: Mistakes = frozenset()
+    controls: tuple[Mistake, ...] = ()
+
+    def on(self, seed: int) -> "_Case":
+        own = [self.controls[seed % len(self.controls)]] if self.controls else []
+        return _Case(self.place, self.mistakes.union(own))
+
+    def edits(self, *kinds: str) -> list[Map | Setting | None]:
+        listed = sorted(self.mistakes, key=lambda each: (each.words, each.values))
+        return [e.undo if self.place else e.make for e in listed if not kinds or e.kind in kinds]
 
 
-def _finding(mistakes: Sequence[Mistake], layout: Layout) -> Finding:
-    """For those of one kind."""
-    own = sorted(mistakes, key=lambda each: list(each.values))
-    kind, values = own[0].kind, sorted({n for each in own for n in each.values})
-    keys: dict[str, object] = {"actions": values}
-    if kind == DELAY:
-        steps, *second = own[0].values
-        keys = {"steps": steps / second[0] if second else steps, "is_rate": bool(second)}
-    elif kind == OBSERVATION:
-        keys = {
-            "channels": [layout.places[n] for n in values],
-            "names": [layout.names[n] for n in values],
-        }
-    return Finding(kind, "; ".join(each.words for each in own), keys)
+_FIRST, _SECOND = _Case(0), _Case(1)
+# By the name of an effect, the two cases between which it lies.
+_Contrasts = dict[str, tuple[_Case, _Case]]
+
+
+def _contrasts(mistakes: Mistakes, undone: Mistakes, *controls: Mistake) -> _Contrasts:
+    """A rescue is measured with all the others `undone`."""
+    found, without = _Contrasts(), _Case(1, undone - mistakes)
+    if any(each.make is not None for each in mistakes):
+        found["break"] = _FIRST, _Case(0, mistakes)
+    if mistakes & undone:
+        found["rescue"] = _Case(1, undone), without
+        found["control"] = without._replace(controls=controls), without
+    return found
+
+
+def _controls(mistakes: Sequence[Mistake], sites: Sequence[str]) -> Iterator[Mistake]:
+    """The same undoing, moved along to other channels or actions in a few ways."""
+    if not (maps := [each.undo for each in mistakes if isinstance(each.undo, Map)]):
+        return
+    whole, count = reduce(Map.after, maps), len(maps[0].order)
+    groups = np.array(sites if mistakes[0].kind == OBSERVATION else [ACTION] * count)
+    for steps in range(1, min(count, MOST_CONTROLS + 1)):
+        turn = Map.identity(count)
+        for site in set(groups) - {""}:
+            turn.order[groups == site] = np.roll(turn.order[groups == site], steps)
+        moved = turn.after(whole.after(turn.inverse()))
+        # A gain that all actions share may be estimated a little otherwise for each.
+        if not (np.allclose(moved[1:], whole[1:], 0.1) and (moved.order == whole.order).all()):
+            yield replace(mistakes[0], undo=moved)
+
+
+def _always(condition: Condition, seed: int) -> tuple[int, Condition]:
+    return seed, condition
+
+
+def _relabelled(table: Int[Tensor, " choice"], first: int, action: Tensor, _: Tensor) -> Tensor:
+    return table.to(action.device)[action - first] + first
+
+
+def _remap(own: Map, values: np.ndarray) -> Remap:
+    """For the site that holds these of its values."""
+    order, gain, offset = (part[values] for part in own)
+    return Remap((order - values[0]).tolist(), torch.tensor(gain), torch.tensor(offset))
+
+
+class _Episodes:
+    """Runs cases, and none twice on a seed.
+
+    Attributes:
+        pay: What the second place's returns are converted by.
+        way: Which way the readout is better, turned if the second place is the better one.
+    """
+
+    def __init__(self, agent: Agent, trials: Places, differences: Differences) -> None:
+        self.agent, self.trials, self.differences = agent, trials, differences
+        self.pay = differences.pay if differences.pay.fits else Pay()
+        self.way = trials[0].direction() or 1
+        self.played: dict[tuple[_Case, int], tuple[float, float]] = {}
+        self._envs = {(place, Condition()): trial.env for place, trial in enumerate(trials)}
+
+    def edited(self, case: _Case, name: str) -> Intervened:
+        (driver, inner), network = unwrapped(self.agent), network_of(self.agent)
+        sites, space = np.array(self.differences.layout.sites), self.trials[0].env.action_space
+        sensed = [each for each in case.edits(OBSERVATION) if isinstance(each, Map)]
+        acted = [each for each in case.edits(ACTUATION) if isinstance(each, Map)]
+        before, after = [], []
+        if sensed:
+            # A channel is made constant only once it is in its place.
+            own = reduce(Map.after, sorted(sensed, key=lambda each: each.gain.all()))
+            for site in dict.fromkeys(sites[own.changed].tolist()):
+                # A network has no site for a key that it does not read.
+                if network is None or site in network.sites:
+                    before.append(Intervention(site, _remap(own, np.flatnonzero(sites == site))))
+        if acted:
+            own = reduce(Map.after, acted)
+            remap = _remap(own, np.arange(len(own.order)))
+            if not isinstance(space, spaces.Discrete):
+                after.append(Intervention(ACTION, remap))
+            elif network is not None:
+                after.append(Intervention(LOGITS if LOGITS in network.sites else "net", remap))
+            else:
+                table = torch.from_numpy(own.inverse().order)
+                after.append(Intervention(ACTION, partial(_relabelled, table, int(space.start))))
+        return Intervened(driver, [*before, *inner, *after], name)
+
+    def _run(self, cases: Iterable[_Case], seeds: Sequence[int]) -> None:
+        wanted = dict.fromkeys((case.on(seed), seed) for case in cases for seed in seeds)
+        jobs = defaultdict[tuple[int, Condition], dict[_Case, list[int]]](dict)
+        for case, seed in (each for each in wanted if each not in self.played):
+            condition = tuple(each for each in case.edits() if isinstance(each, Setting))
+            jobs[case.place, condition].setdefault(case, []).append(seed)
+        for (place, condition), own in jobs.items():
+            trial = self.trials[place]
+            if (place, condition) not in self._envs:
+                self._envs[place, condition] = changed(trial.env, partial(_always, condition))
+            trial = replace(trial, env=self._envs[place, condition], notes=[])
+            arms = [Arm(self.edited(case, self.agent.info.name), seeds=own[case]) for case in own]
+            is_plain = [*own] == [_FIRST]
+            found = sweep(None, arms, trial, tolerant=not is_plain, label="Running both places")
+            for case, read in zip(own, found, strict=True):
+                rows = zip(own[case], read[trial.judged_on], read["steps"], strict=True)
+                self.played |= {(case, seed): (score, steps) for seed, score, steps in rows}
+
+    def readouts(self, case: _Case, seeds: Sequence[int], as_paid: bool = False) -> Sample:
+        self._run([case], seeds)
+        values, steps = np.array([self.played[case.on(seed), seed] for seed in seeds], float).T
+        if case.place and not as_paid and self.trials[0].judged_on == "return":
+            values = (values - self.pay.offset * steps) / self.pay.gain
+        if case != _FIRST and not np.isfinite(values).all():
+            # An episode that cannot be finished loses the whole of a usual score.
+            usual = np.nanmean([v for (c, _), (v, _) in self.played.items() if c == _FIRST])
+            lost = usual - (self.trials[0].direction() or 1) * abs(usual)
+            values = np.where(np.isfinite(values), values, lost)
+        return np.asarray(values)
+
+    def gaps(self, seeds: Sequence[int], a: _Case = _FIRST, b: _Case = _SECOND) -> Sample:
+        return np.asarray(self.way * (self.readouts(a, seeds) - self.readouts(b, seeds)))
+
+    def effects(self, each: Sequence[_Contrasts], seeds: Sequence[int]) -> list[dict[str, Sample]]:
+        self._run((case for own in each for pair in own.values() for case in pair), seeds)
+        return [{name: self.gaps(seeds, *pair) for name, pair in own.items()} for own in each]
+
+
+class _Tested(Nominee[str]):
+    """Its scores are what it carries on each seed, and its baseline is the stake."""
+
+    def claims(self) -> list[Sample]:
+        return [self.outcome.scores, self.outcome.scores - self.control]
+
+    def margins(self) -> list[Sample]:
+        return [self.outcome.scores - LEAST_PART * self.outcome.baseline]
+
+
+class _Suspects:
+    """The mistakes, sifted on the search's seeds, for a gap that was measured on `seeds`.
+
+    Attributes:
+        stake: What harm is a share of: the gap, unless a disaster would hide all lesser harm.
+        harmful: By kind, the worst first.
+        undone: All that is worth undoing.
+    """
+
+    def __init__(self, episodes: _Episodes, seeds: Sequence[int]) -> None:
+        self._episodes, mistakes = episodes, episodes.differences.mistakes
+        gap = episodes.gaps(seeds).mean()
+        self.stake = min(gap, max(abs(episodes.readouts(_FIRST, seeds).mean()), gap / 50))
+        length = np.mean([steps for _, steps in episodes.played.values()])
+        count = int(np.clip(SEARCH_STEPS // length, *SEARCH_SEEDS))
+        undone = frozenset(each for each in mistakes if each.undo is not None)
+        alone = [_contrasts(frozenset([each]), undone) for each in mistakes]
+        effects = episodes.effects(alone, episodes.differences.places[0].seeds[:count])
+        rescues, breaks = dict[Mistake, float](), dict[Mistake, float]()
+        for each, own in zip(mistakes, effects, strict=True):
+            rescues[each] = np.mean(own.get("rescue", 0)) / self.stake
+            breaks[each] = np.mean(own.get("break", 0)) / self.stake
+        # Beside a harm that cannot be undone, undoing another may bring nothing back.
+        self._is_masked = any(each.undo is None and breaks[each] > LEAST_PART for each in mistakes)
+        # Otherwise, where undoing it does harm, it was misread.
+        kept = [each for each in mistakes if self._is_masked or rescues[each] > -LEAST_PART]
+        harmful = [each for each in kept if max(rescues[each], breaks[each]) > LEAST_PART]
+        kinds = (each.kind for each in sorted(harmful, key=lambda e: -rescues[e] - breaks[e]))
+        self.harmful = {kind: [each for each in harmful if each.kind == kind] for kind in kinds}
+        self.harmless = [each for each in kept if each not in harmful]
+        self.undone, self._rescues = undone.intersection(kept), rescues
+
+    def tested(self, kind: str, seeds: Sequence[int], budget: int) -> Finding:
+        """Kinds are no rivals, so each has its share of the budget and of the chance of error."""
+        episodes, own, kinds = self._episodes, self.harmful[kind], len(self.harmful)
+        controls = _controls(own, episodes.differences.layout.sites)
+        contrasts = _contrasts(frozenset(own), self.undone, *controls)
+        is_hidden = self._is_masked and all(self._rescues[each] <= 2 * LEAST_PART for each in own)
+        by_break = "rescue" not in contrasts or (is_hidden and "break" in contrasts)
+
+        def run(jobs: Mapping[str, Sequence[int]]) -> list[Outcome]:
+            [effects], zeros = episodes.effects([contrasts], jobs[kind]), np.zeros(len(jobs[kind]))
+            if by_break:
+                return [Outcome(effects.get("break", zeros), zeros, zeros + self.stake)]
+            return [Outcome(effects["rescue"], effects["control"], zeros + self.stake)]
+
+        confirmation = Confirmation(run, seeds, budget // kinds, cost=3, baseline_cost=0)
+        [test] = confirmation.test([kind], lambda _, p, *rest: _Tested(kind, p / kinds, *rest))
+        [effects], gaps = episodes.effects([contrasts], test.seeds), episodes.gaps(test.seeds)
+        shares = {name: ratio_estimate(each, gaps, test.alpha) for name, each in effects.items()}
+        return replace(episodes.differences.finding(own), confirmed=test.confirmed, shares=shares)
+
+
+def _blamed(
+    episodes: _Episodes, seeds: Sequence[int], fresh: Sequence[int], budget: int
+) -> tuple[str, list[Finding], list[Finding], Mistakes]:
+    """The call, the findings, the other differences, and what a policy is confirmed to mend."""
+    differences, is_worse = episodes.differences, episodes.gaps(seeds).mean() > 0
+    episodes.way *= 1 if is_worse else -1
+    suspects, gap = _Suspects(episodes, seeds), episodes.gaps(seeds).mean()
+    tests = [suspects.tested(kind, fresh, budget) for kind in suspects.harmful]
+    found, left = [each for each in tests if each.confirmed], 1.0
+    proven = {mistake for each in found for mistake in suspects.harmful[each.kind]}
+    if proven & suspects.undone:
+        left = episodes.gaps(seeds, _FIRST, _Case(1, suspects.undone)).mean() / gap
+    # What can only be made in the first place accounts for what is left, as far as it breaks it.
+    made = [each.shares["break"].value for each in found if "rescue" not in each.shares]
+    left -= sum(made)
+    call = "spread" if not found else "localized" if left < 1 - CARRIES else "partial"
+    is_left = left * gap > LEAST_PART * suspects.stake
+    others = [differences.finding([each]) for each in suspects.harmless]
+    for each in differences.descriptions({*differences.mistakes} - proven if is_left else ()):
+        # Such a mistake would hide the harm of clearly other dynamics.
+        is_hidden = made and each.kind == "dynamics" and differences.account.dynamics.any()
+        (found if is_left or is_hidden else others).append(each)
+    if differences.reward:
+        (found if is_left and not differences.pay.fits else others).append(differences.reward)
+    found += [each for each in tests if not each.confirmed]
+    remaps = frozenset(each for each in suspects.undone if isinstance(each.undo, Map))
+    return call, found, others, remaps if proven & remaps and is_worse else frozenset()
 
 
 def _is_gap(first: Sample, second: Sample) -> bool:
-    return differs(first, second, GAP_LEVEL) and abs((first - second).mean()) > LEAST_GAP * abs(
-        first.mean()
-    )
+    is_large = abs((first - second).mean()) > LEAST_GAP * abs(first.mean())
+    return bool(is_large and differs(first, second, GAP_LEVEL))
 
 
-def _gap_seeds(cases: Cases, seeds: Sequence[int], may_differ: bool) -> Sequence[int]:
-    """The trial's, or all of `seeds` if those leave a gap in doubt."""
-    own = cases.trials[0].seeds
-    a, b = (cases.scores(Case(place), own) for place in (0, 1))
-    _, low, high = mean_estimate(a - b)
-    is_small = max(-low, high) < LEAST_PART * abs(a.mean())
-    is_sharp = _is_gap(a, b) and min(abs(low), abs(high)) > max(abs(low), abs(high)) / 3
-    return own if is_small or is_sharp or not may_differ else seeds
+def _is_settled(first: Sample, second: Sample) -> bool:
+    """Whether the gap is surely small, or real and of a roughly known size."""
+    near, far = sorted(map(abs, mean_estimate(first - second)[1:]))
+    return bool(far < LEAST_PART * abs(first.mean()) or (_is_gap(first, second) and near > far / 3))
 
 
-def _behaves_alike(cases: Cases, seeds: Sequence[int]) -> bool:
+def _behaves_alike(agent: Agent, trials: Places, seeds: Sequence[int]) -> bool:
     """Whether whole episodes end after the same steps in the same states."""
-    arm = Arm(cases.agent, seeds=seeds[:16])
-    a, b = (
-        play([arm], t, "Comparing episodes", sees_last=True, tolerant=True)[0] for t in cases.trials
-    )
-    ends = zip(leaves(a.last.obs), leaves(b.last.obs), strict=True)
-    return bool((a.steps == b.steps).all()) and all(x.equal(y) for x, y in ends)
+    arms = [Arm(agent, seeds=seeds[:16])]
+    [a], [b] = (play(arms, t, "Comparing episodes", sees_last=True, tolerant=True) for t in trials)
+    ends = map(torch.equal, leaves(a.last.obs), leaves(b.last.obs))
+    return bool((a.steps == b.steps).all()) and all(ends)
 
 
-def _only_pay(cases: Cases, seeds: Sequence[int], describer: Describer) -> Finding | None:
+def _only_pay(episodes: _Episodes, seeds: Sequence[int]) -> Finding | None:
     """The finding, if there is a gap in what is paid and none in what is done."""
-    first, paid = (cases.readouts(Case(place), seeds, as_paid=True) for place in (0, 1))
-    converted, found = cases.readouts(Case(1), seeds), describer.reward()
-    if cases.trials[0].judged_on != "return" or not _is_gap(first, paid):
+    first, paid = (episodes.readouts(case, seeds, as_paid=True) for case in (_FIRST, _SECOND))
+    converted, found = episodes.readouts(_SECOND, seeds), episodes.differences.reward
+    if episodes.trials[0].judged_on != "return" or not _is_gap(first, paid):
         return None
-    if describer.is_paired and _behaves_alike(cases, seeds):
-        converted, found = first, found or Finding("reward", "the same behaviour is paid otherwise")
+    if episodes.differences.is_paired and _behaves_alike(episodes.agent, episodes.trials, seeds):
+        converted, found = first, found or PAID_OTHERWISE
     share = ratio_estimate(converted - paid, first - paid)
-    if (
-        found is None
-        or share.value < CARRIES
-        or (
-            _is_gap(first, converted)
-            and abs((first - converted).mean()) > LEAST_PART / 3 * abs(first.mean())
-        )
-    ):
+    is_large = abs((first - converted).mean()) > LEAST_PART / 3 * abs(first.mean())
+    if found is None or share.value < CARRIES or (is_large and _is_gap(first, converted)):
         return None
     return replace(found, confirmed=True, shares={"rescue": share, "break": share})
 
 
-def _descriptions(
-    describer: Describer, mistakes: Sequence[Mistake], doubted: Sequence[Mistake]
-) -> list[Finding]:
-    """A `doubted` gain or offset may have been another start, so starts are tested without it."""
-    blank = [
-        n
-        for each in mistakes
-        if each.kind == OBSERVATION and None in (each.undo, each.make)
-        for n in each.values
-    ]
-    account = describer.account
-    gain, offset = account.channels.gain.copy(), account.channels.offset.copy()
-    for n in (n for each in doubted if each.kind == OBSERVATION for n in each.values):
-        gain[n], offset[n] = np.sign(gain[n]), 0
-    account = replace(account, channels=account.channels._replace(gain=gain, offset=offset))
-    return list(
-        filter(
-            None, [describer.dynamics(blank), describer.start(account, blank), describer.ending()]
-        )
-    )
-
-
-def _given_back(cases: Cases, undone: Mistakes, notes: list[str]) -> tuple[Agent, bytes | None]:
-    agent = cases.agent_of(Case(1, undone), f"{cases.agent.info.name}, put right")
+def _as_file(agent: Agent, undone: Mistakes, notes: list[str]) -> tuple[Agent, bytes | None]:
     if network_of(agent) is None:
         return agent, None
     try:
-        policy = built_in(
-            agent, [f"undoes that {each.words}" for each in sorted(undone, key=lambda e: e.words)]
-        )
+        policy = built_in(agent, sorted(f"undoes that {each.words}" for each in undone))
         # It is for a place whose bounds may be other than those that it was trained with.
-        policy = policy.variant(
-            info=replace(policy.info, observation_space=None, action_space=None)
-        )
-        return policy, policy_to_bytes(policy)
+        info = replace(policy.info, observation_space=None, action_space=None)
+        return (policy := policy.variant(info=info)), policy_to_bytes(policy)
     except InputError as error:
         notes.append(f"There is no {POLICY_FILE}, but result.policy runs in Python. {error}")
         return agent, None
-
-
-def _gap_words(trial: Trial, name: str, first: Sample, second: Sample, is_real: bool) -> str:
-    a, b = amounts(float(first.mean()), float(second.mean()))
-    name = "The policy" if name.partition("-v")[0] == trial.env.name.partition("-v")[0] else name
-    told = f"{name} has a mean {trial.judged_on} of {a} in the first place and {b} in the second"
-    if is_real:
-        return f"{told}."
-    gap = mean_estimate(first - second, GAP_LEVEL)
-    is_small = max(-gap.low, gap.high) <= LEAST_PART * abs(first.mean())
-    said = f"{with_interval(gap.columns('gap'), 'gap')} at {percent(1 - GAP_LEVEL)}"
-    none = "no gap to speak of" if is_small else "no clear gap"
-    return f"{told}: {none} ({said}, on {len(first)} seeds)."
-
-
-def _probed(
-    agent: Agent, trials: tuple[Trial, Trial], seeds: Sequence[int]
-) -> tuple[Describer, list[Mistake]]:
-    """All that can be told without scoring an episode."""
-    places = trials[0].on(seeds), trials[1].on(seeds)
-    for each in places:
-        check_pairing(agent, each)
-    with closing(start_batch(places[0], [seeds[0]])) as batch:
-        layout = Layout.of(batch.observe(), places[0].env)
-    script, actions = own_script(agent, places[0]), action_names(places[0].env)
-    account = identify(places, layout, float(np.nanmax(np.abs(script))) or 1.0)
-    describer = Describer(places, layout, account, script)
-    return describer, mistakes_in(account, describer.replays, layout, actions)
-
-
-class _Answer(NamedTuple):
-    """`mended` is what a policy can undo, if that was confirmed to help."""
-
-    call: str
-    found: list[Finding]
-    others: list[Finding]
-    mended: Mistakes = frozenset()
-
-
-def _blamed(
-    cases: Cases,
-    describer: Describer,
-    mistakes: Sequence[Mistake],
-    seeds: Sequence[int],
-    fresh: Sequence[int],
-    episodes: int,
-) -> _Answer:
-    """For a gap in behaviour that was measured on `seeds`, the first of `fresh`."""
-    cases.sign = 1 if cases.gaps(seeds).mean() > 0 else -1
-    gap, length = cases.gaps(seeds).mean(), np.mean([steps for _, steps in cases.played.values()])
-    searched = describer.places[0].seeds[: int(np.clip(SEARCH_STEPS // length, *SEARCH_SEEDS))]
-    suspects, undone, harmless = sifted(cases, mistakes, searched, cases.stake(seeds))
-    proofs, doubts, proven = list[Finding](), list[Finding](), set[Mistake]()
-    for each in confirmed(cases, suspects, fresh, cases.stake(seeds), episodes):
-        own = _finding(list(each.candidate.mistakes), cases.layout)
-        own = replace(own, confirmed=each.confirmed, shares=shares_of(cases, each))
-        (proofs if each.confirmed else doubts).append(own)
-        proven |= each.candidate.mistakes if each.confirmed else set()
-    left = 1.0
-    if proven & undone:
-        left = (cases.scores(Case(0), seeds) - cases.scores(Case(1, undone), seeds)).mean() / gap
-    # What can only be made in the first place accounts for what is left, as far as it breaks it.
-    made = [each.shares["break"].value for each in proofs if "rescue" not in each.shares]
-    is_left = (left - sum(made)) * gap > LEAST_PART * cases.stake(seeds)
-    doubted = [each for each in mistakes if each not in proven] if is_left else []
-    others, described = [_finding([each], cases.layout) for each in harmless], list[Finding]()
-    reward = describer.reward()
-    for one in [*_descriptions(describer, mistakes, doubted), *([reward] if reward else [])]:
-        # Such a mistake would hide the harm of clearly other dynamics.
-        is_hidden = made and one.kind == "dynamics" and describer.account.dynamics.any()
-        is_converted = one.kind == "reward" and cases.pay != Pay()
-        (described if (is_left or is_hidden) and not is_converted else others).append(one)
-    remaps = frozenset(each for each in undone if isinstance(each.undo, Map))
-    call = "spread" if not proofs else "localized" if left - sum(made) < 1 - CARRIES else "partial"
-    mended = remaps if proven & remaps and cases.sign > 0 else frozenset()
-    return _Answer(call, [*proofs, *described, *doubts], others, mended)
-
-
-def _verdict(answer: _Answer, recovered: Estimate | None) -> list[str]:
-    proofs = [each for each in answer.found if each.confirmed]
-    parts = [each.sentence for each in proofs or answer.found[:1]]
-    if recovered and (proofs[1:] or answer.call == "partial"):
-        share = share_with_interval(recovered.columns("share"), "share")
-        parts.append(f"The policy that is given back recovers {share}.")
-    if answer.call != "no-gap" and not answer.found:
-        parts.append("Probes of the first steps show no difference that accounts for the gap.")
-    return parts
 
 
 def diff_places(
     policy: PolicySource, other: OtherOptions, options: TrialOptions, budget: int | None = None
 ) -> TransferResult:
     """`budget` is the most episodes for confirming what the probes find."""
-    episodes = EPISODES if budget is None else budget
-    check_count("The budget", episodes, 100, 10**6)
-    agent, trials = _places(policy, options, other)
-    trial, after, notes = trials[0], max(trials[0].seeds) + 1, list[str]()
-    fresh = [*trial.seeds, *range(after, after + (MORE_SEEDS - 1) * len(trial.seeds))]
-    begin = max(FIRST_FIT_SEED, fresh[-1] + 1)
-    describer, mistakes = _probed(agent, trials, range(begin, begin + probing.EPISODES))
-    layout, reward = describer.layout, describer.reward()
-    others = [
-        *(_finding([each], layout) for each in mistakes),
-        *_descriptions(describer, mistakes, []),
-    ]
+    budget = BUDGET if budget is None else budget
+    check_count("The budget", budget, 100, 10**6)
+    agent, (trial, there) = both_places(policy, options, other)
+    seeds, after = trial.seeds, max(trial.seeds) + 1
+    fresh = [*seeds, *range(after, after + (MORE_SEEDS - 1) * len(seeds))]
+    probed = range(begin := max(FIRST_FIT_SEED, fresh[-1] + 1), begin + EPISODES)
+    differences = Differences(agent, (trial.on(probed), there.on(probed)))
+    others = [differences.finding([each]) for each in differences.mistakes]
+    others += differences.descriptions()
 
-    cases = Cases(agent, trials, layout, describer.pay if describer.pay.fits else Pay())
-    seeds = _gap_seeds(cases, fresh, bool(others))
-    paid = _only_pay(cases, seeds, describer)
-    first, second = (cases.readouts(Case(n), seeds, as_paid=bool(paid)) for n in (0, 1))
+    episodes = _Episodes(agent, (trial, there), differences)
+    if others and not _is_settled(*(episodes.readouts(c, seeds) for c in (_FIRST, _SECOND))):
+        seeds = fresh
+    paid = _only_pay(episodes, seeds)
+    first, second = (episodes.readouts(case, seeds, bool(paid)) for case in (_FIRST, _SECOND))
+    call, found, undone = "no-gap", list[Finding](), Mistakes()
     if paid:
-        answer = _Answer("localized", [paid], others)
+        call, found = "localized", [paid]
     elif _is_gap(first, second):
-        answer = _blamed(cases, describer, mistakes, seeds, fresh, episodes)
-    else:
-        answer = _Answer("no-gap", [], [*others, *([reward] if reward else [])])
+        call, found, others, undone = _blamed(episodes, seeds, fresh, budget)
+    elif differences.reward:
+        others.append(differences.reward)
 
-    scores, recovered = {"first place": first, "second place": second}, None
-    given: tuple[Agent | None, bytes | None] = None, None
-    if answer.mended:
-        scores["second place, put right"] = mended = cases.readouts(Case(1, answer.mended), seeds)
-        recovered = ratio_estimate(mended - second, first - second)
-        given = _given_back(cases, answer.mended, notes)
-    if cases.pay != Pay() and trial.judged_on == "return" and not paid:
+    scores, notes = {"first place": first, "second place": second}, list[str]()
+    mended, content = None, None
+    if undone:
+        scores[PUT_RIGHT] = episodes.readouts(_Case(1, undone), seeds)
+        edited = episodes.edited(_Case(1, undone), f"{agent.info.name}, put right")
+        mended, content = _as_file(edited, undone, notes)
+    if episodes.pay != Pay() and trial.judged_on == "return" and not paid:
         notes.append("Returns in the second place are converted to the first's pay.")
-    if not describer.is_paired:
-        notes.append(
-            "Seeds do not pair the two places' starts, so responses are compared on average."
-        )
-    new = (note for note in trials[1].env.notes if note not in trial.env.notes)
+    if not differences.is_paired:
+        notes.append(_UNPAIRED)
+    new = (note for note in there.env.notes if note not in trial.env.notes)
     notes += [f"The second place: {note}" for note in new if "side files" not in note]
-    named = [
-        n for n, place in enumerate(layout.places) if any(place in e.channels for e in answer.found)
-    ]
-    opening = _gap_words(trial, agent.info.name, first, second, answer.call != "no-gap")
+    run = describe_run([agent], trial, notes, other_env=there.env.settings())
+    gap = mean_estimate((first - second) * (trial.direction() or 1))
+    traces = differences.traces(found)
     return TransferResult(
-        describe_run([agent], trial, notes, other_env=trials[1].env.settings()),
-        answer.call,
-        " ".join([opening, *_verdict(answer, recovered)]),
-        trial.judged_on,
-        mean_estimate((first - second) * (trial.direction() or 1)),
-        answer.found,
-        answer.others,
-        seeds,
-        scores,
-        describer.traces(named),
-        recovered,
-        *given,
+        run, call, trial.judged_on, gap, found, others, seeds, scores, traces, mended, content
     )
