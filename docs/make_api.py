@@ -37,6 +37,7 @@ RESULTS = (
     "reports.result.Result",
     "analyses.diff.result.Finding",
     "analyses.failures.result.FailureMode",
+    "analyses.gate.checkup.CheckupResult",
     "stats.ratios.Estimate",
     "stats.audited.AuditedVerdict",
     "mesa.patching.registered.RegisteredVerdict",
@@ -57,6 +58,7 @@ MEMBERS = {
     "FailuresResult": "rate monitor",
     "Monitor": "risk alarm step initial_state risk_at save",
     "RepairResult": "repaired policy edits before after gain ladder",
+    "GateResult": "exit_code sentence markdown",
     "HookPoint": "step seeds rows layer",
     "HookedMesaPolicy": "from_pretrained run_with_cache run_with_hooks step initial_state hooks "
     "add_hook add_perma_hook reset_hooks hook_points sites site hidden_layers",

@@ -8,6 +8,8 @@ from .analyses.failures.monitor import Monitor as Monitor
 from .analyses.failures.monitor import load_monitor as load_monitor
 from .analyses.failures.run import failures as failures
 from .analyses.features.run import features as features
+from .analyses.gate.checkup import checkup as checkup
+from .analyses.gate.run import gate as gate
 from .analyses.inspect import inspect as inspect
 from .analyses.pairs import Pair as Pair
 from .analyses.probe.run import concept_direction as concept_direction

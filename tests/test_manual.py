@@ -22,6 +22,8 @@ PAGES = [README, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.g
 WRITTEN = [page for page in PAGES if page != make_api.PAGE]
 # What `.ci/run` does to reach these tests, and the benchmarks.
 NOT_EXAMPLES = re.compile(r"pip install |make [a-z-]+$|python -m benchmarks\.|git clone ")
+# YAML is shown, and not run.
+LANGUAGES = ("python", "bash", "yaml")
 PAIRS = Path(os.environ.get("HOOKEDMESA_PAIRS", "unset")).resolve()
 
 
@@ -39,7 +41,8 @@ def run_commands(example):
             assert words[0] == "hookedmesa"
             make_those_named(words)
             result = cli(*words[1:])
-            assert result.exit_code == 0, result.stderr
+            is_failed_gate = words[1] == "gate" and example.quoted.startswith("Failed")
+            assert result.exit_code == int(is_failed_gate), result.stderr
             printed += result.output
     assert not unprinted(example.quoted, printed), printed
 
@@ -65,7 +68,7 @@ def write_module(monkeypatch, tmp_path):
 def test_examples_run(page, write_module):
     namespace = {}
     for example in examples(page):
-        assert example.language in ("python", "bash"), "A text block quotes the commands above it."
+        assert example.language in LANGUAGES, "A text block quotes the commands above it."
         if module := re.match(r"# (\w+)\.py\n", example.code):
             write_module(module[1], example.code)
         elif example.language == "python":

@@ -17,18 +17,26 @@ app = typer.Typer(
     cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
 # In the order of the help. Each is a function in the module of its name, unless it names one.
-_COMMANDS = (
-    *("failures", "repair", "stress"),
-    *("patch", "diff", "timeline", "verdict", "inside.trace", "inside.probe", "inside.features"),
-    *("subspace", "inside.ablate", "inside.steer", "export", "evaluate", "inside.inspect"),
-    *("train", "study", "report"),
-)
-for path in _COMMANDS:
-    module, name = path.partition(".")[0], path.rpartition(".")[2]
-    function = getattr(import_module(f"hookedmesa_cli.{module}"), name)
-    command = reporting_errors(with_groups(function))
-    app.command("eval" if name == "evaluate" else name, cls=Command)(command)
-app.add_typer(zoo.app, name="zoo")
+_COMMANDS = {
+    "Why does it fail?": ("failures",),
+    "Can I fix it?": ("repair", "export"),
+    "Will it survive elsewhere?": ("stress",),
+    "Is the new one worse?": ("gate", "evaluate"),
+    "Why is this policy worse?": ("diff", "patch", "subspace"),
+    "What broke in my run?": ("timeline",),
+    "How does it use this input?": tuple(
+        f"inside.{name}" for name in ("trace", "probe", "ablate", "steer", "features")
+    ),
+    "What is in this file, or this saved run?": ("inside.inspect", "report", "verdict"),
+    "Does the Mesa study replicate?": ("train", "study"),
+}
+for question, paths in _COMMANDS.items():
+    for path in paths:
+        module, name = path.partition(".")[0], path.rpartition(".")[2]
+        function = getattr(import_module(f"hookedmesa_cli.{module}"), name)
+        command, name = reporting_errors(with_groups(function)), name.replace("evaluate", "eval")
+        app.command(name, cls=Command, rich_help_panel=question)(command)
+app.add_typer(zoo.app, name="zoo", rich_help_panel=[*_COMMANDS][-1])
 
 
 def _print_version(asked: bool) -> None:
