@@ -224,12 +224,6 @@ def _no_change(scores: Sequence[np.ndarray], trial: Trial) -> str:
     )
 
 
-def _holds(means: pd.Series, change: tuple[int, int], explanation: DiffResult) -> bool:
-    """Whether the fresh seeds bear out what the first ones showed."""
-    fall = means[change[0]] - means[change[1]]
-    return explanation.call != "no-gap" and fall * np.subtract(*explanation.means) > 0
-
-
 def _aftermath(
     result: TimelineResult, run: TrainingRun, scores: Mapping[int, np.ndarray], trial: Trial
 ) -> TimelineResult:
@@ -258,15 +252,11 @@ def _aftermath(
     return replace(result, opening=" ".join(said), recovered_at=back, like_drops=others)
 
 
-def _change(
-    means: pd.Series, change: tuple[int, int], explanation: DiffResult, trial: Trial
-) -> str:
+def _change(means: pd.Series, fall: float, names: Sequence[str], holds: bool, trial: Trial) -> str:
     """What the first seeds picked, as far as the fresh ones bear it out."""
-    direction, (before, after) = trial.direction(), explanation.names
-    fall = means[change[0]] - means[change[1]]
-    word = "change" if direction is None else "drop" if direction > 0 else "rise"
-    what, where = f"{word} in {trial.judged_on}", f"from {before} to {after}"
-    if not _holds(means, change, explanation):
+    word = {1: "drop", -1: "rise", None: "change"}[trial.direction()]
+    what, where = f"{word} in {trial.judged_on}", f"from {names[0]} to {names[1]}"
+    if not holds:
         return (
             f"No {what} is confirmed: the largest on the first {len(trial.seeds):,} seeds, "
             f"{where}, did not hold on fresh ones."
@@ -343,7 +333,7 @@ def timeline(
     if at is None and (drop := largest_drop(np.array([*scores.values()]), trial.direction())):
         change = places[drop[0]], places[drop[1]]
 
-    said, explanation = [_unscored(run, faults)] if faults else [], None
+    said, explanation, holds = [_unscored(run, faults)] if faults else [], None, False
     if change and not faults.keys() & change:
         before, after = map(run.label, change)
         pair = Pair.of(policies[change[0]], policies[change[1]], (before, after))
@@ -351,8 +341,10 @@ def timeline(
         fresh = trial.on(islice(seeds_from(max(trial.seeds) + 1, trial.seeds), len(trial.seeds)))
         plan = DiffPlan(budget, signals or {}, one_run=True, criterion=criterion)
         explanation = diff_pair(pair, replace(fresh, readout=readout), plan)
+        fall = cells["mean"][change[0]] - cells["mean"][change[1]]
+        holds = explanation.call != "no-gap" and fall * np.subtract(*explanation.means) > 0
         asked = f"The change that was asked for is from {before} to {after}."
-        said.append(_change(cells["mean"], change, explanation, trial) if at is None else asked)
+        said.append(_change(cells["mean"], fall, pair.names, holds, trial) if at is None else asked)
         replays = explanation.replays
     else:
         ends = sorted({places[0], places[-1]})
@@ -369,6 +361,4 @@ def timeline(
     result = TimelineResult(
         described, readout, " ".join(said), cells, episodes, change, explanation, replays, criterion
     )
-    if change and explanation and _holds(cells["mean"], change, explanation):
-        return _aftermath(result, run, scores, trial)
-    return result
+    return _aftermath(result, run, scores, trial) if holds else result

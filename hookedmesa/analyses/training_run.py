@@ -13,9 +13,7 @@ from hookedmesa.interventions.intervention import Agent, network_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct, told_apart
 from hookedmesa.policy.wrapping import check_finite
-from hookedmesa.reports.document import (
-    listing,
-)
+from hookedmesa.reports.document import listing
 
 MOST_CHECKPOINTS = 1000
 Steps = Sequence[int | None]
