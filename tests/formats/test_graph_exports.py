@@ -351,6 +351,26 @@ class Assorted(nn.Module):
         return self.last(torch.cat(parts, -1))
 
 
+class Corners(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last, self.allowed = nn.Linear(32, 2), torch.tensor([[False, False], [True, True]])
+
+    def forward(self, x):
+        grid = x.view(-1, 1, 2, 3)
+        parts = [
+            torch.div(x, 0.3, rounding_mode="trunc"),
+            torch.linalg.vector_norm(x, -torch.inf, 1, keepdim=True),
+            torch.linalg.vector_norm(x.relu(), 0, 1, keepdim=True),
+            nn.functional.scaled_dot_product_attention(grid, grid, grid, self.allowed).flatten(1),
+            # Each of these two changes a copy, and so not the last part.
+            x.double().mul_(2).float(),
+            nn.functional.pad(x, (0, 0)).add_(1),
+            x,
+        ]
+        return self.last(torch.cat(parts, -1))
+
+
 class Transformer(nn.Module):
     def __init__(self):
         super().__init__()
@@ -362,7 +382,7 @@ class Transformer(nn.Module):
 
 
 @pytest.mark.parametrize("exporter", ["trace", "pt2"])
-@pytest.mark.parametrize("kind", [Assorted, Transformer])
+@pytest.mark.parametrize("kind", [Assorted, Corners, Transformer])
 def test_rarer_operations(exporter, kind):
     module = seeded(kind)
     assert_close(loaded(exporter, module)(OBS), module(OBS))

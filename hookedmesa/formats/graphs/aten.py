@@ -101,7 +101,12 @@ def _attention(query: Value, key: Value, value: Value, *settings: Any, scale: An
         scores = pointwise("where", mask, scores, -math.inf)
     elif mask is not None:
         scores = add(scores, mask)
-    return layers.matmul(along("softmax", scores, -1), value)
+    pattern = along("softmax", scores, -1)
+    if mask is not None and not is_causal:
+        # A query that may attend to nothing gets nothing, as in torch's own kernels.
+        is_blind = pointwise("eq", reduce("amax", scores, -1, True), -math.inf)
+        pattern = pointwise("where", is_blind, 0.0, pattern)
+    return layers.matmul(pattern, value)
 
 
 # By TorchScript's numbers.
@@ -118,9 +123,10 @@ def _typed(x: Value, dtype: int | None) -> Value:
 def _to(x: Value, *args: Any, dtype: int | None = None, copy: bool = False, **_: Any) -> Value:
     """Among the arguments may be a device, a type, a tensor of that type, and then flags."""
     kind = next((arg for arg in args if type(arg) is int or isinstance(arg, Value)), dtype)
-    result = cast(x, kind.dtype) if isinstance(kind, Value) else _typed(x, kind)
-    copies = copy or [arg for arg in args if type(arg) is bool][1:2] == [True]
-    return Value(result.node, result.shape) if copies else result
+    wanted = kind.dtype if isinstance(kind, Value) else x.dtype if kind is None else DTYPES[kind]
+    # Here a double is held as a float, but in torch the change of type makes a copy.
+    copies = copy or wanted != x.dtype or [arg for arg in args if type(arg) is bool][1:2] == [True]
+    return Value(cast(x, wanted).node, x.shape) if copies else x
 
 
 def _full(shape: Sequence[int], value: Any, dtype: int | None = None, **_: Any) -> Value:

@@ -86,6 +86,8 @@ def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode is None:
         return div(a, b)
     if rounding_mode == "trunc":
+        if any(constant(operand).dtype.is_floating_point for operand in (a, b)):
+            return each("trunc", div(a, b))
         a = sub(a, pointwise("fmod", a, b))
     return pointwise("floor_divide", a, b)
 
@@ -127,8 +129,10 @@ def reduce(op: str, x: Value, axes: int | Sequence[int] | None, keep: bool = Fal
 
 
 def norm(x: Value, order: float, axes: Any, keep: bool) -> Value:
-    if order == math.inf:
-        return reduce("amax", each("abs", x), axes, keep)
+    if math.isinf(order):
+        return reduce("amax" if order > 0 else "amin", each("abs", x), axes, keep)
+    if order == 0:
+        return reduce("sum", cast(pointwise("ne", x, 0), x.dtype), axes, keep)
     total = reduce("sum", pointwise("pow", each("abs", x), float(order)), axes, keep)
     return pointwise("pow", total, 1 / order)
 
@@ -324,7 +328,7 @@ def repeat(x: Value, counts: Sequence[int]) -> Value:
 def pad(x: Value, widths: Sequence[int], mode: str = "constant", value: Any = None) -> Value:
     """`widths` come in pairs, from the last axis back."""
     if not any(widths):
-        return x
+        return Value(x.node, x.shape)
     if mode != "constant":
         return rearranged(x, lambda at: functional.pad(at.double(), list(widths), mode).long())
     if len(widths) > 2 * x.rank:
