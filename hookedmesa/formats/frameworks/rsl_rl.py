@@ -57,7 +57,8 @@ def _as_version_4(state: StateDict, role: str) -> StateDict:
 
 def _statistics(state: StateDict) -> Normalizer | None:
     # Without normalisation it has an Identity there.
-    if not (own := state.take("obs_normalizer.").tensors()):
+    state.account_for("obs_normalizer")
+    if not (own := state.take("obs_normalizer.")):
         return None
     return Normalizer.own(own["_mean"].flatten(), own["_std"].double().flatten() + EPSILON)
 
