@@ -111,3 +111,18 @@ def test_a_scripts_reset_under_another_name():
     net = Clearing()
     torch.jit.script(net).save("script.pt")
     close(load("script.pt").step(OBS, None).action, net.out(OBS - 1))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_statistics_beside_flaxs_parameters_are_asked_about(nested):
+    params = {"params": {"Dense_0": {"kernel": np.ones((3, 3))}, "log_std": np.zeros(3)}}
+    options = {"activation": "tanh", "head": "identity"}
+
+    def write(**others):
+        state = {"params": params, "opt_state": [{"mu": params}], **others}
+        Path("run.pkl").write_bytes(pickle.dumps({"runner_state": [state]} if nested else state))
+        return "run.pkl"
+
+    assert load(write(), **options).outputs == 3
+    with pytest.raises(InputError, match="normalizer=FILE"):
+        load(write(env_state={"mean": np.ones(3), "var": np.ones(3)}), **options)

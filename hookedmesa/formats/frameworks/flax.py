@@ -136,6 +136,15 @@ def _has_layers(value: Any) -> bool:
     return is_tree and ("kernel" in value or any(map(_has_layers, value.values())))
 
 
+def _beside_layers(tree: Tree) -> dict[str, Any]:
+    """What else it holds, at any depth, since observation statistics may be among that."""
+    return {
+        key: _beside_layers(part) if _has_layers(part) else part
+        for key, part in tree.items()
+        if key not in ("kernel", "bias", "log_std", "opt_state")
+    }
+
+
 def _check_all_taken(rest: Iterable[str]) -> None:
     for name in rest:
         raise InputError(f"it has a part that is not understood ({name}). {_EXPORT}")
@@ -184,7 +193,7 @@ def _from_flax(tree: Tree, path: Path, options: LoadOptions) -> HookedMesaPolicy
         _check_all_taken([k for k in others if _has_layers(around[k])])
         around = parameters(around[key])
     own, file = found[actors[0]], _opened("Flax", path, options, None)
-    file.saved = {key: value for key, value in tree.items() if not _has_layers(value)}
+    file.saved = _beside_layers(tree)
     layers = take_dense(own, "Dense") or take_dense(own, "hidden")
     # A Sequential counts its activations too.
     for number in sorted(int(key[7:]) for key in own if key[:7] == "layers_" and key[7:].isdigit()):
