@@ -98,6 +98,8 @@ class ObservationEncoder(nn.Module):
     def set_shape(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
         wanted = self.input_shape
+        if self.frames > 1 and math.prod(wanted[-1:]) % self.frames:
+            raise InputError(f"An observation of shape {wanted} is not {self.frames} frames.")
         for name in ("mean", "std"):
             values = getattr(self, name)
             if values is not None and values.numel() == math.prod(wanted):

@@ -189,6 +189,15 @@ def test_a_stored_program_can_call_only_what_is_listed_and_within_limits(
     assert not Path("made").exists()
 
 
+def test_stored_frames_that_do_not_divide_the_observation_are_refused():
+    save_policy(random_policy(), "policy.safetensors")
+    tensors, fields = container.decode("policy", 2, Path("policy.safetensors").read_bytes())
+    fields["encoder"][0][1]["frames"] = 1009
+    Path("policy.safetensors").write_bytes(container.encode("policy", 2, tensors, fields))
+    with pytest.raises(InputError, match="is not 1009 frames"):
+        HookedMesaPolicy.from_pretrained("policy.safetensors")
+
+
 def test_modules_that_each_call_the_next_twice_are_refused_before_they_run():
     def nest(net):
         twice = [{"module": "inner", "arguments": [[], {"dict": []}]}] * 2
