@@ -1,4 +1,4 @@
-"""Every command on four kinds of task, with 64 and 640 seeds.
+"""Every command on four kinds of task, and those that search on public agents.
 
 One process gives both times: all of it is the command's, and the call inside it is Python's.
 """
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.measuring import run_python, timed
 
-SEEDS = (64, 640)
+SEEDS = 64
 COMMANDS = {
     "rollout": "",
     "eval": "eval {a}",
@@ -28,6 +28,15 @@ COMMANDS = {
     "diff": "diff {a} {b}",
     "timeline": "timeline {a} {b} --order given",
 }
+# With their defaults, on whole episodes.
+SEARCHES = {
+    "failures": "failures {a}",
+    "repair": "repair {a}",
+    "stress": "stress {a}",
+    "diff": "diff {a} {b}",
+    "diff of two environments": "diff {a} --other-wrappers FrameSkip(skip=2)",
+}
+SEARCHED = {"Acrobot-v1": ("a2c", "ppo"), "BipedalWalker-v3": ("ppo", "trpo")}
 
 
 class Task(NamedTuple):
@@ -124,24 +133,27 @@ def _timed_rollout(file: str, seeds: str, options: str) -> None:
     print("in Python:", seconds)
 
 
-def _measure(command: str, task: Task, seeds: int) -> dict[str, float]:
-    options = task.env | {"max_steps": task.max_steps}
-    flags = [f"--{n.replace('_', '-')}={v}".removesuffix("=True") for n, v in options.items()]
-    words = [word.format(**task._asdict()) for word in COMMANDS[command].split()]
-    arguments = [*words, *flags, f"--seeds={seeds}"]
-    if command == "rollout":
-        arguments = [command, task.a, str(seeds), json.dumps(options)]
-    finished = run_python(["-m", "benchmarks.command_table", *arguments])
-    python = float(finished.printed.partition("in Python:")[2].split()[0])
-    return {"seconds": finished.seconds, "in_python": python, "peak_gb": finished.peak_gb}
+def _cells(agents: Path, folder: Path) -> Iterator[tuple[str, list[str]]]:
+    for (name, task), (command, line) in product(_tasks(agents, folder), COMMANDS.items()):
+        options = task.env | {"max_steps": task.max_steps}
+        flags = [f"--{n.replace('_', '-')}={v}".removesuffix("=True") for n, v in options.items()]
+        arguments = [*(word.format(**task._asdict()) for word in line.split()), *flags]
+        if command == "rollout":
+            arguments = [command, task.a, str(SEEDS), json.dumps(options)]
+        yield f"{name}: {command}", arguments
+    for (name, algorithms), (command, line) in product(SEARCHED.items(), SEARCHES.items()):
+        a, b = (agents / name / algorithm / f"{name}.zip" for algorithm in algorithms)
+        yield f"{name}: {command}", [word.format(a=a, b=b) for word in line.split()]
 
 
 def measure_commands(agents: Path, only: str = "") -> Iterator[tuple[str, dict[str, float]]]:
-    """Each cell whose name matches `only`, such as `Acrobot.*: diff, 64$`."""
+    """Each cell whose name matches `only`, such as `Acrobot.*: diff$`."""
     with tempfile.TemporaryDirectory() as folder:
-        for (name, task), command, seeds in product(_tasks(agents, Path(folder)), COMMANDS, SEEDS):
-            if re.search(only, cell := f"{name}: {command}, {seeds}"):
-                yield cell, _measure(command, task, seeds)
+        for cell, arguments in _cells(agents, Path(folder)):
+            if re.search(only, cell):
+                run = run_python(["-m", "benchmarks.command_table", *arguments])
+                python = float(run.printed.partition("in Python:")[2].split()[0])
+                yield cell, {"seconds": run.seconds, "in_python": python, "peak_gb": run.peak_gb}
 
 
 if __name__ == "__main__":

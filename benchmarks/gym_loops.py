@@ -44,6 +44,30 @@ def plain_loop(
     return totals
 
 
+@torch.no_grad()
+def envpool_loop(
+    make: Make, forward: Forward, seeds: Sequence[int], forced: Sequence[Sequence] | None = None
+) -> np.ndarray:
+    """As `plain_loop`, on EnvPool's copy of the task, with its threads. Ended rows are left."""
+    import envpool
+
+    totals = np.zeros((len(seeds), 2))
+    for first in range(0, len(seeds), BATCH):
+        own = list(seeds[first : first + BATCH])
+        pool = envpool.make_gymnasium(make.args[0], num_envs=len(own), seed=own)
+        obs, live, number = pool.reset()[0], np.arange(len(own)), 0
+        while len(live):
+            actions = forward(torch.from_numpy(obs).float()).numpy()
+            if forced is not None:
+                actions = np.array([forced[first + row][number] for row in live])
+            obs, reward, terminated, truncated, _ = pool.step(actions, live)
+            number, goes_on = number + 1, ~(terminated | truncated)
+            totals[first + live, 0] += reward
+            totals[first + live, 1] = number
+            obs, live = obs[goes_on], live[goes_on]
+    return totals
+
+
 class _NextSeed(gymnasium.Wrapper):
     """Vector environments reset without a seed, and each must still run its share of ours."""
 
@@ -97,5 +121,6 @@ LOOPS = {
 if __name__ == "__main__":
     # `simulators.py` has just written this file, so that start-up can be timed too.
     torch.set_num_threads(1)
-    totals = LOOPS[sys.argv[1]](*pickle.loads(Path(sys.argv[2]).read_bytes()))
+    loop = (LOOPS | {"envpool": envpool_loop})[sys.argv[1]]
+    totals = loop(*pickle.loads(Path(sys.argv[2]).read_bytes()))
     print(*totals.mean(axis=0))

@@ -1,6 +1,7 @@
 """Seconds and memory, and the records of benchmarks that score many cases."""
 
 import json
+import math
 import multiprocessing
 import os
 import select
@@ -63,6 +64,8 @@ class Finished(NamedTuple):
     seconds: float
     peak_gb: float
     printed: str
+    # When it first printed anything, at the latest.
+    first_words: float
 
 
 def _held_gigabytes(process: psutil.Process) -> float:
@@ -81,7 +84,7 @@ def run_python(arguments: Sequence[str]) -> Finished:
     ):
         path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
         settings = {"HOOKEDMESA_CACHE": folder, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": path}
-        start, peak = time.perf_counter(), 0.0
+        start, peak, first_words = time.perf_counter(), 0.0, math.inf
         process = psutil.Popen(
             [sys.executable, *arguments],
             cwd=folder,
@@ -91,6 +94,8 @@ def run_python(arguments: Sequence[str]) -> Finished:
         )
         ended = os.pidfd_open(process.pid)
         while not select.select([ended], [], [], SAMPLING_SECONDS)[0]:
+            if os.fstat(output.fileno()).st_size:
+                first_words = min(first_words, time.perf_counter() - start)
             with suppress(psutil.Error, OSError, IndexError):
                 peak = max(peak, _held_gigabytes(process))
         seconds = time.perf_counter() - start
@@ -99,4 +104,4 @@ def run_python(arguments: Sequence[str]) -> Finished:
         errors.seek(0)
         if process.wait():
             raise RuntimeError(f"{' '.join(arguments)} failed:\n{errors.read()[-2000:]}")
-        return Finished(seconds, peak, output.read())
+        return Finished(seconds, peak, output.read(), min(first_words, seconds))

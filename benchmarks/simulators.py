@@ -3,7 +3,7 @@
 import json
 import pickle
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ def agent(agents: Path, task: str, algorithm: str) -> str:
     return str(agents / task / algorithm / f"{task}.zip")
 
 
-def _plainly(*files: str) -> tuple[Make, list[PlainActor], Trial]:
+def plainly(*files: str) -> tuple[Make, list[PlainActor], Trial]:
     trial, policies = prepare(files, {})
     recipe = trial.env.factory
     assert not recipe.wrappers and recipe.frame_stack == 1
@@ -36,16 +36,18 @@ def _plainly(*files: str) -> tuple[Make, list[PlainActor], Trial]:
     return make, list(map(PlainActor, policies)), trial
 
 
-def compare_eval(file: str) -> dict[str, Any]:
+def compare_eval(file: str, *flags: str, loops: Iterable[str] = LOOPS) -> dict[str, Any]:
     """Each contender is a whole process."""
-    make, [actor], trial = _plainly(file)
-    ours = run_python(["-m", "hookedmesa_cli", "eval", file, f"--seeds={EVAL_EPISODES}", "--json"])
+    make, [actor], trial = plainly(file)
+    ours = run_python(
+        ["-m", "hookedmesa_cli", "eval", file, f"--seeds={EVAL_EPISODES}", "--json", *flags]
+    )
     cells = json.loads(ours.printed)["cells"]
     steps = np.mean([cell["steps"] for cell in cells])
     found = {"hookedmesa": {"seconds": ours.seconds, "mean_steps": steps, "peak_gb": ours.peak_gb}}
     with tempfile.NamedTemporaryFile() as job:
         Path(job.name).write_bytes(pickle.dumps((make, actor, seeds_in(trial.env, EVAL_EPISODES))))
-        for name in LOOPS:
+        for name in loops:
             other = run_python(["-m", "benchmarks.gym_loops", name, job.name])
             found[name] = {
                 "seconds": other.seconds,
@@ -72,15 +74,14 @@ def _against_libraries(
     return found | {"episodes": len(plain), "steps": plain[:, 1].sum()}, plain
 
 
-def compare_ablate(file: str) -> dict[str, Any]:
-    """The episodes that give the units' means, the baseline, and each unit of the last layer."""
-    make, [actor], trial = _plainly(file)
-    hookedmesa.ablate(file, seeds=2, top=1)
-    ours, result = timed(lambda: hookedmesa.ablate(file))
+def ablations(file: str, loop: Callable) -> tuple[list[Any], Callable[..., np.ndarray]]:
+    """The episodes that give the units' means, the baseline, and each unit of the last layer, in
+    batches; and what runs one of those through a library."""
+    make, [actor], trial = plainly(file)
     site, fitting = len(actor.net) - 2, list(range(FIRST_FIT_SEED, FIRST_FIT_SEED + BATCH))
     values: list[torch.Tensor] = []
     with LIBRARIES["plain"](actor, {site: values.append}) as forward:
-        plain_loop(make, forward, fitting)
+        loop(make, forward, fitting)
     mean = torch.cat(values).mean(dim=0)
 
     def run(library: Callable, batch: tuple[list[int], int | None]) -> np.ndarray:
@@ -91,14 +92,19 @@ def compare_ablate(file: str) -> dict[str, Any]:
             else {site: lambda h: h.index_fill(1, torch.tensor(unit), mean[unit])}
         )
         with library(actor, hooks) as forward:
-            return plain_loop(make, forward, seeds)
+            return loop(make, forward, seeds)
 
-    batches = [(fitting, None), *((trial.seeds, unit) for unit in (None, *range(len(mean))))]
-    found, plain = _against_libraries(ours, batches, run)
+    return [(fitting, None), *((trial.seeds, unit) for unit in (None, *range(len(mean))))], run
+
+
+def compare_ablate(file: str) -> dict[str, Any]:
+    hookedmesa.ablate(file, seeds=2, top=1)
+    ours, result = timed(lambda: hookedmesa.ablate(file))
+    found, plain = _against_libraries(ours, *ablations(file, plain_loop))
     _, baseline, *units = plain[:, 0].reshape(-1, BATCH).mean(axis=1)
     effects = result.to_frame().set_index("target")["effect"]
     theirs = np.array(units) - baseline
-    ordered = effects[[f"unit {unit}" for unit in range(len(mean))]]
+    ordered = effects[[f"unit {unit}" for unit in range(len(units))]]
     return found | {"effects_correlate": np.corrcoef(ordered, theirs)[0, 1]}
 
 
@@ -117,9 +123,21 @@ class _Logged(gymnasium.Wrapper):
         return self.env.step(action)
 
 
+def replayed(
+    make: Make, actors: list[PlainActor], log: list[tuple[int, list[Any]]], loop: Callable
+) -> tuple[list[Any], Callable[..., np.ndarray]]:
+    """Logged episodes in batches, and what runs one of those while both policies are asked."""
+
+    def run(library: Callable, batch: list[tuple[int, list[Any]]]) -> np.ndarray:
+        with library(actors[0], {}) as one, library(actors[1], {}) as other:
+            return loop(make, lambda obs: (one(obs), other(obs))[0], *zip(*batch, strict=True))
+
+    return [log[start : start + BATCH] for start in range(0, len(log), BATCH)], run
+
+
 def compare_diff(first: str, second: str) -> dict[str, Any]:
     """The others are told `diff`'s episodes, so they pay for both policies but not for a search."""
-    make, actors, _ = _plainly(first, second)
+    make, actors, _ = plainly(first, second)
     log: list[tuple[int, list[Any]]] = []
     env = hookedmesa.GymEnvironment(partial(_Logged, make, log))
     # Taken on trust, no episode of it is played again.
@@ -127,14 +145,6 @@ def compare_diff(first: str, second: str) -> dict[str, Any]:
     logged = hookedmesa.diff((first, second), env=env, jobs=1)
     ours, result = timed(lambda: hookedmesa.diff((first, second)))
     assert len(log) == result.spent.episodes and logged.spent == result.spent
-
-    def run(library: Callable, batch: list[tuple[int, list[Any]]]) -> np.ndarray:
-        with library(actors[0], {}) as one, library(actors[1], {}) as other:
-            return plain_loop(
-                make, lambda obs: (one(obs), other(obs))[0], *zip(*batch, strict=True)
-            )
-
-    batches = [log[start : start + BATCH] for start in range(0, len(log), BATCH)]
-    found, _ = _against_libraries(ours, batches, run)
+    found, _ = _against_libraries(ours, *replayed(make, actors, log, plain_loop))
     assert found["steps"] == result.spent.steps
     return found

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks import on_envpool as envpool
 from benchmarks.command_table import measure_commands
 from benchmarks.hook_libraries import LIBRARIES, PlainActor, lens_model, torch_hooks
 from benchmarks.measuring import isolated, peak_gigabytes, run_python, timed
@@ -33,11 +34,12 @@ from hookedmesa.policy.kernels import Kernels
 SWEEPS = ("registered", "audited", "ranks")
 # The largest difference in a cell's mean alignment that counts as the same answer.
 AGREEMENT = 0.01
+MANY_SEEDS = 256
 
 
 def cache_matching(pair: str) -> None:
     """Run in a process of its own, so that the search counts in no contender's peak memory."""
-    Job(pair, 1)
+    assert Job(pair, 1).matching
 
 
 def gigaflops() -> float:
@@ -65,7 +67,9 @@ def run_contender(name: str, pair: str, repeats: int) -> dict[str, Any]:
         runs = {"registered": (seconds * len(job.seeds) / len(sample), answers)}
         return {"runs": runs, "peak_gb": peak_gigabytes()}
     contender = Ours(job) if name == "hookedmesa" else Loop(job, LIBRARIES[name])
-    if name != "hookedmesa":  # Imports and set-up are not timed.
+    # Imports and set-up are not timed.
+    assert job.matched
+    if name != "hookedmesa":
         for actor, _ in contender.roles + contender.matched_roles:
             with contender.library(actor, {}) as forward:
                 forward(torch.zeros(1, 6))
@@ -147,28 +151,29 @@ def compare_hooks() -> dict[str, Any]:
     return found
 
 
-@torch.no_grad()
-def run_seeds(count: int) -> dict[str, float]:
-    seconds, _ = timed(Ours(Job("large-v3", count)).registered, 3 if count == 64 else 1)
-    return {"seconds": seconds, "peak_gb": peak_gigabytes()}
-
-
-def compare_seed_counts() -> dict[str, Any]:
-    isolated(cache_matching, "large-v3")
-    return {f"{count} seeds": isolated(run_seeds, count) for count in (64, 640)}
-
-
 def run_command(arguments: str, repeats: int) -> dict[str, float]:
     runs = [run_python(["-m", "hookedmesa_cli", *arguments.split()]) for _ in range(repeats)]
-    return {"seconds": median(r.seconds for r in runs), "peak_gb": max(r.peak_gb for r in runs)}
+    return {
+        "seconds": median(r.seconds for r in runs),
+        "first_words": median(r.first_words for r in runs),
+        "peak_gb": max(r.peak_gb for r in runs),
+    }
+
+
+def compare_many_seeds() -> dict[str, Any]:
+    """The Large registered sweep, with each side as a whole process."""
+    ours = run_command(f"patch --pair large-v3 --protocol registered --seeds {MANY_SEEDS}", 1)
+    plain = run_python(["-m", "benchmarks.sweeps", "large-v3", str(MANY_SEEDS)])
+    theirs = {"seconds": plain.seconds, "peak_gb": plain.peak_gb}
+    return {"hookedmesa": ours, "plain": theirs | {"times_ours": plain.seconds / ours["seconds"]}}
 
 
 def compare_large() -> dict[str, Any]:
     """With the whole main job, as a multiple of the plain loop's registered sweep alone."""
-    found, job = compare_sweeps("large-v3", repeats=1), run_command("patch --pair large-v3", 1)
-    return found | {
-        "main job": job | {"times_plain": job["seconds"] / found["plain"]["registered"]["seconds"]}
-    }
+    found, job = compare_sweeps("large-v3", repeats=1), run_command("patch --pair large-v3", 3)
+    plain = found["plain"]["registered"]["seconds"]
+    ratios = {f"{name}_times_plain": job[name] / plain for name in ("seconds", "first_words")}
+    return found | {"main job": job | ratios}
 
 
 def ppo_steps_a_second() -> float:
@@ -195,7 +200,7 @@ PARTS = {
     "medium": lambda: compare_sweeps("medium-v1", repeats=3),
     "large": compare_large,
     "hooks": lambda: isolated(compare_hooks),
-    "seeds": compare_seed_counts,
+    "seeds": compare_many_seeds,
     "commands": lambda: {text: run_command(text, n) for text, n in COMMANDS.items()},
     "ppo": lambda: isolated(ppo_steps_a_second),
 }
@@ -204,6 +209,11 @@ WITH_AGENTS = {
     "eval": lambda at: compare_eval(agent(at, "Hopper-v3", "a2c")),
     "ablate": lambda at: isolated(compare_ablate, agent(at, LANDER, "ppo")),
     "diff": lambda at: isolated(compare_diff, agent(at, LANDER, "ppo"), agent(at, LANDER, "dqn")),
+    "envpool eval": lambda at: envpool.compare_eval(agent(at, "BipedalWalker-v3", "ppo")),
+    "envpool ablate": lambda at: isolated(envpool.compare_ablate, agent(at, LANDER, "ppo")),
+    "envpool diff": lambda at: isolated(
+        envpool.compare_diff, agent(at, LANDER, "ppo"), agent(at, LANDER, "dqn")
+    ),
 }
 
 

@@ -4,20 +4,22 @@ Each runs the same episodes, and gives the terminal alignment of every cell and 
 order. A pair of whole layers equals its deeper layer, so none runs those.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.hook_libraries import Hooks, PlainActor
+from benchmarks.hook_libraries import Hooks, PlainActor, torch_hooks
 from hookedmesa import Basis, Intervention, Live, ReplaceSubspace, ShadowField, Trial, sweep
-from hookedmesa.analyses.pairs import load_pair
+from hookedmesa.analyses.pairs import Pair, load_pair
 from hookedmesa.analyses.patch.run import audited_sweep, roles
 from hookedmesa.analyses.subspace.run import DEFAULT_RANKS
 from hookedmesa.matching.symmetry import apply_relabelling
-from hookedmesa.matching.weights import matchings_of
+from hookedmesa.matching.weights import Matching, matchings_of
 from hookedmesa.mesa.patching.run import registered_sweep
 from hookedmesa.stats.patching import DIRECTIONS
 
@@ -33,10 +35,15 @@ class Job:
         self.layers = self.pair.protected.hidden_layers
         width = self.pair.protected.width(self.layers[-1])
         self.bases = [Basis.random(width, rank) for rank in DEFAULT_RANKS]
-        self.matching = matchings_of(*self.pair.sides)[0]
-        self.matched = replace(
-            self.pair, collapsed=apply_relabelling(self.pair.collapsed, self.matching.layers)
-        )
+
+    @cached_property
+    def matching(self) -> Matching:
+        return matchings_of(*self.pair.sides)[0]
+
+    @cached_property
+    def matched(self) -> Pair:
+        relabelled = apply_relabelling(self.pair.collapsed, self.matching.layers)
+        return replace(self.pair, collapsed=relabelled)
 
 
 class Ours:
@@ -75,11 +82,13 @@ class Loop:
     def __init__(self, job: Job, library: Callable) -> None:
         self.job, self.library, self.clock = job, library, _Clock()
         self.sites = [int(layer.partition(".")[2]) for layer in job.layers]
-        protected, collapsed, matched = map(
-            PlainActor, (job.pair.protected, job.pair.collapsed, job.matched.collapsed)
-        )
+        protected, collapsed = map(PlainActor, job.pair.sides)
         self.roles = [(collapsed, protected), (protected, collapsed)]
-        self.matched_roles = [(matched, protected), (protected, matched)]
+
+    @cached_property
+    def matched_roles(self) -> list[tuple[PlainActor, PlainActor]]:
+        protected, matched = self.roles[0][1], PlainActor(self.job.matched.collapsed)
+        return [(matched, protected), (protected, matched)]
 
     def _episodes(self, act: Callable[[Tensor], Tensor], seeds: list[int]) -> dict[str, Tensor]:
         batch, self.clock.step = FIELD.start(seeds, torch.device("cpu")), 0
@@ -155,3 +164,8 @@ class Loop:
                 for edit in edits
             ]
         )
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        print(Loop(Job(sys.argv[1], int(sys.argv[2])), torch_hooks).registered().mean(axis=1))
