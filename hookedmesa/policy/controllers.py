@@ -124,7 +124,7 @@ def _reseed(generators: Iterable[Any], seed: int) -> None:
 
 
 @contextmanager
-def _streams_put_back() -> Iterator[None]:
+def streams_put_back() -> Iterator[None]:
     """The environment and the user's program draw from the global streams too."""
     before = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
@@ -269,7 +269,7 @@ class UsersController(Controller):
         masks = [None] * len(places) if step.mask is None else step.mask.numpy(force=True)
         seen = _as_given(step.obs, batch.observation_space)
         questions = map(_Asked, seen, masks, _seeds(step, _ACTING_STREAM))
-        with _streams_put_back():
+        with streams_put_back():
             if not batch.kept.keys() >= set(places):
                 self._begin_new(places, _seeds(step, _RESET_STREAM), batch)
             actions = [self._action(*own, batch) for own in zip(places, questions, strict=True)]
@@ -311,7 +311,7 @@ class UsersController(Controller):
 
     def finish(self, batch: Episodic) -> None:
         self._batches_checked += len(batch.kept) > 1
-        with _streams_put_back(), user_code.running(self.info.name):
+        with streams_put_back(), user_code.running(self.info.name):
             if not all(self._repeats(each, batch) for each in batch.kept.values() if each.history):
                 raise InputError(
                     f"{self.info.name} acted otherwise when it was shown an episode again. So it "

@@ -10,7 +10,7 @@ import numpy as np
 
 from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.diff.comparison import Comparison, DiffPlan, check_budget, comparing
-from hookedmesa.analyses.diff.confirm import CARRIES, RUNS, confirm, telling_score
+from hookedmesa.analyses.diff.confirm import CARRIES, LEAST_LEAD, RUNS, confirm, telling_score
 from hookedmesa.analyses.diff.how import How
 from hookedmesa.analyses.diff.hybrids import Inputs, swappable_layers
 from hookedmesa.analyses.diff.pictures import (
@@ -85,7 +85,10 @@ def _standing(finding: Finding, rivals: Sequence[Finding]) -> tuple[bool, bool, 
     whole = max([1.0, *(min(each["rescue"].low, each["break"].low) for each in proven)])
     rescue, breaking, share = (finding.scores[name].value for name in ("rescue", "break", "share"))
     carries = finding.carries >= CARRIES
-    cause = 2 if "group" in finding.where else int(finding.kind == "weights")
+    # Most of a network is no cause, unless it beats chance in each direction by itself.
+    by_chance = [finding.scores[f"control_{way}"].value for way in ("rescue", "break")]
+    is_specific = share <= 0.5 or min(np.subtract((rescue, breaking), by_chance)) >= LEAST_LEAD
+    cause = 2 if "group" in finding.where else int(finding.kind == "weights" and is_specific)
     inside = cause if carries and share < 0.7 else 0
     merit = hand_over_merit(rescue / whole, breaking / whole, share)
     return finding.confirmed, carries, inside, merit

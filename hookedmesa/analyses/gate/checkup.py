@@ -25,7 +25,7 @@ from hookedmesa.episodes.trial import MAX_SEEDS, TrialOptions, prepare_agents, s
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.sources import PolicySource, load_agent
 from hookedmesa.interventions.intervention import Agent
-from hookedmesa.policy.controllers import _streams_put_back
+from hookedmesa.policy.controllers import streams_put_back
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.reports.document import amounts
 from hookedmesa.stats.ratios import ALPHA, Sample, differs
@@ -80,7 +80,7 @@ class CheckupResult:
 @contextmanager
 def _leaving_no_trace() -> Iterator[None]:
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with _streams_put_back(), torch.random.fork_rng(devices):
+    with streams_put_back(), torch.random.fork_rng(devices):
         yield
 
 
