@@ -24,7 +24,7 @@ from hookedmesa import (
     rollout,
     save_policy,
 )
-from hookedmesa.analyses.export import building, conditions
+from hookedmesa.analyses.export import building, switching
 from hookedmesa.analyses.export.building import built_in
 from hookedmesa.analyses.failures.monitor import risk_network
 from hookedmesa.analyses.rules import Clause, Rule, Where
@@ -190,7 +190,7 @@ def test_a_rule_on_one_key_of_a_dict():
 def test_the_check_reaches_a_side_that_no_episode_does(clause, monkeypatch):
     policy = mlp()
     agent = Intervened(policy, [affine("net.2", policy, when=where(clause))], "")
-    monkeypatch.setattr(conditions, "least_not_below", lambda clause: 1000.0)
+    monkeypatch.setattr(switching, "least_not_below", lambda clause: 1000.0)
     with pytest.raises(InputError, match="actions differ"):
         save_policy(agent, "agent.safetensors")
 

@@ -1,7 +1,7 @@
 """One policy that acts as an edited or mixed one does, and that a file can hold."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from hookedmesa.analyses.channels import ReplaceValues
 from hookedmesa.analyses.export.check import agreement, checked_content, invented, states, stepping
-from hookedmesa.analyses.export.conditions import check_condition, condition_words
 from hookedmesa.analyses.export.folding import folded
-from hookedmesa.analyses.export.switching import switching
-from hookedmesa.episodes.trial import private_copy
+from hookedmesa.analyses.export.switching import switching, with_constant
+from hookedmesa.analyses.failures.monitor import Monitor
+from hookedmesa.analyses.rules import Where
+from hookedmesa.episodes.trial import Trial, private_copy
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats import container
 from hookedmesa.formats.native.built_in import with_taps_built_in
@@ -44,21 +44,35 @@ EDITED_FROM = "edited_from"
 _EDITS = (Replace, ReplaceSubspace, Add, Affine, Remap, ReplaceValues, Switch)
 
 
-def check_storable(each: Intervention) -> None:
-    if not isinstance(each, Intervention):
-        raise InputError(f"A {type(each).__name__} is not an Intervention.")
-    refusal = f"No file can hold the intervention at {each.site}: it"
-    check_condition(each.when, refusal)
-    if type(each.edit) not in _EDITS or (type(each.edit) is Switch and each.site != ACTION):
-        raise InputError(
-            f"{refusal} has an edit other than Replace, ReplaceSubspace, Add, Affine and Remap."
+def _refusal(each: Intervention) -> str:
+    """Why no file can hold it, or nothing."""
+    when = each.when
+    if isinstance(when, Where):
+        if unseen := [n for n in sorted(when.rule.columns) if n > when.signals.step_column]:
+            return (
+                f"acts by a rule on {when.signals.labels[unseen[0]]}. A file sees only the "
+                "observation's channels and the number of the step."
+            )
+    elif isinstance(when, Monitor):
+        if when.policy is not None and when.site not in when.policy.stops:
+            return (
+                f"acts on a monitor of {when.site}, which is no layer of a plain Sequential. Only "
+                "such a layer, or the observation, can be read for a `when`."
+            )
+    elif when is not None:
+        return (
+            "acts at some steps, which a function chooses. A file holds no code: only a monitor, "
+            "or a rule on the observation's channels and the number of the step."
         )
+    if type(each.edit) not in _EDITS or (type(each.edit) is Switch and each.site != ACTION):
+        return "has an edit other than Replace, ReplaceSubspace, Add, Affine and Remap."
     if type(each.donor) is not Constant and (type(each.donor), each.site) != (Live, ACTION):
-        raise InputError(f"{refusal} has a donor other than Constant, or Live at {ACTION}.")
+        return f"has a donor other than Constant, or Live at {ACTION}."
+    return ""
 
 
 def edit_words(each: Intervention) -> str:
-    edit, words = each.edit, f"{type(each.edit).__name__} at {each.site}"
+    edit, when, words = each.edit, each.when, f"{type(each.edit).__name__} at {each.site}"
     if isinstance(each.donor, Live) and isinstance(edit, Switch):
         words = f"taking action {edit.new} for {edit.old} where {title(each.donor.policy)} would"
     elif isinstance(each.donor, Live) and isinstance(edit, Replace):
@@ -66,7 +80,9 @@ def edit_words(each: Intervention) -> str:
         words = f"handing over{parts} to {title(each.donor.policy)}"
     elif isinstance(each.donor, Live):
         words += f" from {title(each.donor.policy)}"
-    return words + condition_words(each.when)
+    if isinstance(when, Where):
+        words += f" {'where' if when.inside else 'except where'} {when.rule.words(when.signals)}"
+    return words + (" while the monitor's alarm is up" if isinstance(when, Monitor) else "")
 
 
 def title(agent: Agent) -> str:
@@ -92,15 +108,18 @@ def origin(policy: HookedMesaPolicy) -> dict[str, Any]:
     return {"weights": weights_digest(policy.net), "statistics": statistics}
 
 
-def on_cpu(agent: Agent, fit: Callable[[HookedMesaPolicy], HookedMesaPolicy] | None = None) -> Any:
-    """A private copy in which every network is as `fit` gives it. Anything else is refused."""
+def on_cpu(agent: Agent, trial: Trial | None = None) -> Any:
+    """A private copy with every network fitted to the `trial`. Anything else is refused."""
     driver, arm = unwrapped(agent)
     ready = private_copy(driver, "cpu")
-    ready = ready if fit is None else fit(ready)
+    ready = ready if trial is None else trial.fitted(ready)
     for index, each in enumerate(arm):
-        check_storable(each)
+        if not isinstance(each, Intervention):
+            raise InputError(f"A {type(each).__name__} is not an Intervention.")
+        if refusal := _refusal(each):
+            raise InputError(f"No file can hold the intervention at {each.site}: it {refusal}")
         if isinstance(each.donor, Live):
-            arm[index] = replace(each, donor=Live(on_cpu(each.donor.policy, fit)))
+            arm[index] = replace(each, donor=Live(on_cpu(each.donor.policy, trial)))
     if not isinstance(agent, Intervened):
         return ready
     own = Intervened(ready, arm, "" if agent.name == driver.info.name else agent.name)
@@ -108,12 +127,9 @@ def on_cpu(agent: Agent, fit: Callable[[HookedMesaPolicy], HookedMesaPolicy] | N
     return own
 
 
-def _applied(site: Site, edits: Sequence[Intervention], value: Tensor) -> Shaped[Tensor, "row ..."]:
+def _applied(site: Site, edits: Sequence[Intervention], value: Tensor) -> Tensor:
     for each in edits:
-        assert isinstance(each.donor, Constant)
-        value = each.apply(
-            site, value, torch.as_tensor(each.donor.value).to(value).expand_as(value)
-        )
+        value = with_constant(each, site, value) if each.site == site.name else value
     return value
 
 
@@ -124,7 +140,7 @@ def _plain(policy: HookedMesaPolicy, each: Intervention) -> Intervention:
         rows = as_site_rows(torch.as_tensor(each.donor.value).detach(), site, 1).contiguous()
         each = replace(each, donor=Constant(rows[0]))
     own = each if isinstance(each.donor, Constant) else replace(each, donor=Constant())
-    if not _applied(site, [own], torch.zeros(1, *site.shape, dtype=policy.dtype)).isfinite().all():
+    if not with_constant(own, site, torch.zeros(1, *site.shape).to(policy.dtype)).isfinite().all():
         raise InputError(f"The edit of {site.name} holds NaN or infinite values.")
     if isinstance(each.edit, Replace) and not (site.name == ACTION and policy.head.discrete):
         taken = each.edit(torch.zeros(site.units), torch.ones(site.units))
@@ -143,16 +159,11 @@ def _edited(policy: HookedMesaPolicy, arm: list[Intervention]) -> HookedMesaPoli
         with suppress(InputError):
             agreement(Intervened(policy, arm, ""), invented(policy), stepping(simple))
             return simple
-    taps = {
-        site: partial(_applied, policy.site(site), [each for each in arm if each.site == site])
-        for site in dict.fromkeys(each.site for each in arm)
-    }
+    taps = {each.site: partial(_applied, policy.site(each.site), arm) for each in arm}
     return with_taps_built_in(policy, taps)
 
 
-def _joined(agent: Agent) -> HookedMesaPolicy:
-    driver, arm = unwrapped(agent)
-    assert isinstance(driver, HookedMesaPolicy)
+def _joined(agent: Agent, driver: HookedMesaPolicy, arm: list[Intervention]) -> HookedMesaPolicy:
     if any(each.when is not None or each.site in (OBSERVATION, ACTION) for each in arm):
         for member in members(agent):
             assert isinstance(member, HookedMesaPolicy)
@@ -168,7 +179,7 @@ def _joined(agent: Agent) -> HookedMesaPolicy:
             each = replace(each, donor=Live(built_in(each.donor.policy)))
         (last if each.site == ACTION else inner).append(each)
     if last or any(each.when is not None for each in inner):
-        return switching(driver, inner, last, _edited)
+        return switching(driver, inner, last, partial(_edited, driver))
     return _edited(driver, inner)
 
 
@@ -185,14 +196,12 @@ def built_in(agent: Agent, edits: Sequence[str] | None = None) -> HookedMesaPoli
     assert isinstance(driver, HookedMesaPolicy)
     if not isinstance(agent, Intervened):
         return driver
-    policy = _joined(agent)
+    policy, said = _joined(agent, driver, arm), title(agent)
     try:
         agreement(agent, states(agent, policy, None), stepping(policy))
     except InputError as error:
-        raise InputError(
-            f"One network cannot act as {title(agent)} does: {str(error).rstrip('.')}."
-        ) from error
-    said = title(agent)
+        cause = str(error).rstrip(".")
+        raise InputError(f"One network cannot act as {said} does: {cause}.") from error
     others = "; ".join(each for each in edits or map(edit_words, arm) if each not in said)
     history = [driver.info.provenance, f"It is {said}." if said != driver.info.name else None]
     history.append(f"Edited: {others}." if others else None)

@@ -9,7 +9,8 @@ import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
-from hookedmesa.analyses.export.conditions import least_not_below, place_of
+from hookedmesa.analyses.channels import by_key
+from hookedmesa.analyses.export.switching import least_not_below, places_of
 from hookedmesa.analyses.failures.monitor import Monitor
 from hookedmesa.analyses.rules import Where
 from hookedmesa.episodes.arms import Arm, Runners
@@ -32,9 +33,7 @@ from hookedmesa.policy.trees import Rows, Tree, concatenated, count, mapped, tak
 TOLERANCE = 1e-4
 # A monitor computes in float64, and its graph in float32.
 RISK_TOLERANCE = 1e-3
-EPISODES = 8
-MOST_STATES = 500
-MOST_STEPS = 32
+EPISODES, MOST_STATES, MOST_STEPS = 8, 500, 32
 # With a rule on the number of the step.
 MOST_COUNTED_STEPS = 2002
 # onnx's evaluator is slow on images, so a large network gets fewer states.
@@ -121,18 +120,14 @@ def invented(policy: HookedMesaPolicy, like: HookedMesaPolicy | None = None) -> 
 def _at_thresholds(obs: Rows, when: Where, policy: HookedMesaPolicy) -> Tree:
     """With more rows, in which the rule's channels lie just to each side of its thresholds."""
     keys, parts = when.signals.keys, parts_of(policy.encoder)
-    given = obs if isinstance(obs, dict) else {"": obs}
     # A rule counts its channels through every key, also those that no network reads.
-    given = {key: torch.zeros(count(obs), keys.count(key)) for key in keys} | given
+    given = {key: torch.zeros(count(obs), keys.count(key)) for key in keys} | by_key(obs)
     added = take(given, torch.arange(EPISODES) % count(obs))
-    for bit, clause in enumerate(when.rule.clauses):
-        if (place := place_of(clause, when.signals)) is None:
-            continue
-        values, part = added[place[0]].view(EPISODES, -1), parts[place[0]]
-        if values.is_floating_point() and not part.categories:
+    for bit, (clause, key, channel) in enumerate(places_of(when)):
+        if key is not None and added[key].is_floating_point() and not parts[key].categories:
             above = np.float32(least_not_below(clause))
             sides = torch.tensor([np.nextafter(above, np.float32(-np.inf)), above])
-            values[:, place[1]] = sides[torch.arange(EPISODES) >> bit & 1]
+            added[key].view(EPISODES, -1)[:, channel] = sides[torch.arange(EPISODES) >> bit & 1]
     both: dict[str, Tensor] = concatenated([given, added])
     return both.get("", both)
 
@@ -140,7 +135,7 @@ def _at_thresholds(obs: Rows, when: Where, policy: HookedMesaPolicy) -> Tree:
 def _around_alarm(obs: Rows, monitor: Monitor, policy: HookedMesaPolicy) -> Tree:
     """With more rows, of which half set it off. They are sought ever further from the mean."""
     parts, pool = parts_of(policy.encoder), {}
-    for key, values in (obs if isinstance(obs, dict) else {"": obs}).items():
+    for key, values in by_key(obs).items():
         mean, is_coded = values.double().mean(dim=0), key in parts and parts[key].categories
         far = [mean + factor * (values - mean) for factor in (1, -1, 3, -3, 10, -10)]
         pool[key] = torch.cat([values.double()] * len(far) if is_coded else far)
@@ -156,7 +151,7 @@ def states(agent: Agent, policy: HookedMesaPolicy, trial: Trial | None) -> list[
         if isinstance(when, Monitor):
             steps = [_around_alarm(obs, when, policy) for obs in steps]
         elif isinstance(when, Where):
-            ends = [c.threshold for c in when.rule.clauses if place_of(c, when.signals) is None]
+            ends = [clause.threshold for clause, key, _ in places_of(when) if key is None]
             length = max(len(steps), math.ceil(min(max(ends, default=-1) + 2, MOST_COUNTED_STEPS)))
             steps = [_at_thresholds(steps[at % len(steps)], when, policy) for at in range(length)]
     return steps

@@ -43,11 +43,6 @@ class _Line(NamedTuple):
     gain: Float[Tensor, " value"]
     offset: Float[Tensor, " value"]
 
-    @property
-    def does_nothing(self) -> bool:
-        in_order = self.order.equal(torch.arange(len(self.order)))
-        return in_order and bool((self.gain == 1).all()) and not self.offset.any()
-
 
 def _line(site: Site, edits: Sequence[Intervention]) -> _Line:
     order = torch.arange(site.size).double().reshape(1, *site.shape)
@@ -65,10 +60,6 @@ def with_statistics(part: ObservationEncoder, mean: Any, std: Any) -> Observatio
     return ObservationEncoder(part.shape, mean, std, part.clip, *layout)
 
 
-def with_parts(policy: HookedMesaPolicy, parts: dict[str, ObservationEncoder]) -> HookedMesaPolicy:
-    return policy.variant(encoder=parts[""] if "" in parts else DictEncoder(parts))
-
-
 def _into_normaliser(policy: HookedMesaPolicy, key: str, line: _Line) -> _Line | None:
     """Gives what a normaliser cannot do, for the first layer: orders, signs and gains of 0."""
     parts = parts_of(policy.encoder)
@@ -80,22 +71,20 @@ def _into_normaliser(policy: HookedMesaPolicy, key: str, line: _Line) -> _Line |
     hidden, limit = line.gain == 0, part.clip or torch.inf
     gain, offset = line.gain.masked_fill(hidden, 1), line.offset.masked_fill(hidden, 0)
     parts[key] = with_statistics(part, ((mean - offset) / gain)[back], (std / gain.abs())[back])
-    policy.encoder = with_parts(policy, parts).encoder
+    policy.encoder = parts[""] if "" in parts else DictEncoder(parts)
     constant = ((line.offset - mean) / std).clamp(-limit, limit)
     return _Line(line.order, line.gain.sign(), constant * hidden)
 
 
 def _stays_finite(policy: HookedMesaPolicy, site: str, tap: Tap, hook: Hook) -> bool:
     """Of one whole pass, with `hook` after each layer that could take an edit."""
-    obs, rows = take(invented(policy)[0], slice(len(_SCALES))), len(_SCALES)
+    obs = policy.as_rows(take(invented(policy)[0], slice(len(_SCALES))))
     layers = [m for m in policy.modules() if type(m) in _INPUT_WEIGHTS and not has_torch_hooks(m)]
     # The network may be a user's, which raises anything on NaN.
     with ExitStack() as stack, suppress(Exception):
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(hook))
-        outcome = policy.run(
-            policy.as_rows(obs), {site: tap}, policy.first_memory(rows), whole=True
-        )
+        outcome = policy.run(obs, {site: tap}, policy.first_memory(len(_SCALES)), whole=True)
         return not any(part.isnan().any() for part in leaves(outcome))
     return False
 
@@ -104,13 +93,11 @@ def _markers(policy: HookedMesaPolicy, site: Site) -> Float[Tensor, "row value"]
     return torch.tensor(_SCALES)[:, None].to(policy.dtype) * torch.linspace(1.1, 1.9, site.size)
 
 
-def _set_bias(layer: nn.Module, name: str, change: Callable[[Tensor], Tensor], size: int) -> None:
-    old = getattr(layer, name, None)
-    new = change(torch.zeros(size).double() if old is None else old.double())
-    if old is not None:
-        old.copy_(new)
-    elif new.any():
-        setattr(layer, name, nn.Parameter(new.to(next(layer.parameters()))))
+def _add_to_bias(layer: nn.Module, name: str, added: Float[Tensor, " unit"]) -> None:
+    if (old := getattr(layer, name, None)) is not None:
+        old.copy_(old + added)
+    elif added.any():
+        setattr(layer, name, nn.Parameter(added.to(next(layer.parameters()))))
 
 
 def _into_writer(policy: HookedMesaPolicy, site: Site, line: _Line) -> bool:
@@ -127,23 +114,20 @@ def _into_writer(policy: HookedMesaPolicy, site: Site, line: _Line) -> bool:
     layer = next(iter(before), None)
     if type(layer) is not nn.Linear or called.count(layer) > 1 or layer.out_features % site.size:
         return False
+    copies = layer.out_features // site.size
 
     def giving(values: Tensor) -> Hook:
-        tiled = values.repeat(1, layer.out_features // site.size)
+        tiled = values.repeat(1, copies)
         return lambda module, _, output: tiled.reshape(output.shape) if module is layer else None
 
     passes = (giving(markers * torch.nan), giving(markers))
-    if not all(_stays_finite(policy, site.name, noting, each) for each in passes):
+    is_finite = all(_stays_finite(policy, site.name, noting, each) for each in passes)
+    if not (is_finite and torch.allclose(seen[-1], markers)):
         return False
-    if not torch.allclose(seen[-1], markers):
-        return False
-    weight = layer.weight.view(-1, site.size, layer.in_features)
-    weight.copy_(weight[:, line.order] * line.gain[:, None])
-
-    def changed(bias: Tensor) -> Tensor:
-        return (bias.view(-1, site.size)[:, line.order] * line.gain + line.offset).flatten()
-
-    _set_bias(layer, "bias", changed, layer.out_features)
+    for each in (own for own in (layer.weight, layer.bias) if own is not None):
+        rows = each.view(copies, site.size, -1)
+        rows.copy_(rows[:, line.order] * line.gain[:, None])
+    _add_to_bias(layer, "bias", line.offset.repeat(copies))
     return True
 
 
@@ -179,7 +163,7 @@ def _into_readers(policy: HookedMesaPolicy, site: Site, line: _Line) -> bool:
         weight = getattr(layer, weight_name)
         old = weight[:, own].double()
         weight[:, own] = torch.zeros_like(old).index_add(1, line.order, old * line.gain).to(weight)
-        _set_bias(layer, bias_name, (old @ line.offset).add, len(weight))
+        _add_to_bias(layer, bias_name, old @ line.offset)
     return True
 
 
@@ -194,7 +178,7 @@ def _folds(policy: HookedMesaPolicy, name: str, line: _Line) -> bool:
         rest = _into_normaliser(policy, name.removeprefix(OBSERVATION).removeprefix("."), line)
         return rest is not None and _folds(policy, name.replace(OBSERVATION, NORMALIZED, 1), rest)
     site = policy.site(name)
-    if line.does_nothing:
+    if all(map(torch.equal, line, _line(site, []))):
         return True
     if site.size > MOST_VALUES or not site.feeds_action or not name.startswith(("net", "input")):
         return False

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -108,15 +108,18 @@ def _check_target(path: Path, overwrite: bool) -> None:
         raise InputError(f"{path} exists. Choose another name, or pass {option('overwrite')}.")
 
 
-def trial_for(policy: Agent, names_edits: bool, options: TrialOptions) -> Trial | None:
-    """None if nothing says where the policy runs. The default environment may fit by chance."""
+def prepared(agent: Agent, names_edits: bool, options: TrialOptions) -> tuple[Any, Trial | None]:
+    """With no trial if nothing says where it runs. The default environment may fit by chance."""
+    agent = on_cpu(agent)
     if options.get("device", "cpu") != "cpu":
         raise InputError(f"A file is written and checked on the CPU. Leave out {option('device')}.")
-    record = policy.info.environment
-    is_known = policy.info.tier is not None or (record is not None and record.id is not None)
+    record = agent.info.environment
+    is_known = agent.info.tier is not None or (record is not None and record.id is not None)
     asked = {name for name, given in options.items() if given is not None and given is not False}
-    is_wanted = is_known or names_edits or asked - {"device"}
-    return Trial.of(policy, **options) if is_wanted else None
+    if not (is_known or names_edits or asked - {"device"}):
+        return agent, None
+    trial = Trial.of(agent, **options)
+    return on_cpu(agent, trial), trial
 
 
 def _monitor_for(
@@ -247,11 +250,9 @@ def export(
     if strength is not None:
         check_strengths([strength])
     given, fitted, finder = as_agent(policy), {}, None
-    agent = on_cpu(Intervened(given, interventions, given.info.name))
     names_edits = units is not None or direction is not None
     inputs = [] if monitor is None or isinstance(monitor, Monitor) else [monitor]
-    if trial := trial_for(agent, names_edits, options):
-        agent = on_cpu(agent, trial.fitted)
+    agent, trial = prepared(Intervened(given, interventions, given.info.name), names_edits, options)
     ready, arm = agent.policy, list(agent.interventions)
     if monitor is not None:
         monitor = _monitor_for(monitor, ready, bool(arm) or names_edits, as_onnx)

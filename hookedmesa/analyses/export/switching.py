@@ -1,35 +1,44 @@
 """One network that holds several, and chooses among them at each step.
 
-An edit inside the driver that has a `when` becomes one more version of the driver.
+A `when` becomes a layer on the raw observation. An edit inside the driver that has one becomes one
+more version of the driver.
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
-from itertools import islice, product
+from functools import reduce
+from itertools import compress, islice, product
+from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from hookedmesa.analyses.export import conditions
-from hookedmesa.analyses.export.conditions import AlarmIsUp, Encoding, Observed, RuleHolds
+from hookedmesa.analyses.channels import ByKey, by_key
 from hookedmesa.analyses.failures.monitor import Monitor
-from hookedmesa.analyses.rules import Where
+from hookedmesa.analyses.rules import Clause, Where
 from hookedmesa.envs.plan import PartEncoder
 from hookedmesa.errors import InputError, option
 from hookedmesa.interventions.donors import Constant, Live
 from hookedmesa.interventions.edits import Replace, Switch
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.distributions import Gaussian
-from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder, parts_of
+from hookedmesa.policy.encoder import DictEncoder, Encoder, ObservationEncoder, parts_of
 from hookedmesa.policy.heads import ActionHead, Outputs
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.sites import ACTION
+from hookedmesa.policy.layers import positions
+from hookedmesa.policy.sites import ACTION, Site
 from hookedmesa.policy.trees import Rows, Tree, count, leaves, with_leaves
 from hookedmesa.policy.wiring import action_output
 
 MOST_CONDITIONS = 3
 State = list[Tensor]
+Edits = list[Intervention]
+Layers = dict[object, nn.Module]
+Parts = dict[str, ObservationEncoder]
+Column = Float[Tensor, "row 1"]
 
 
 def require_bounds(policy: HookedMesaPolicy, needed_by: str) -> None:
@@ -42,20 +51,32 @@ def require_bounds(policy: HookedMesaPolicy, needed_by: str) -> None:
         )
 
 
-class Member(nn.Module):
-    """One policy without its head. Its state is a flat list."""
+def with_constant(each: Intervention, site: Site, value: Tensor) -> Tensor:
+    """`value`, after an edit whose donor is a `Constant`."""
+    assert isinstance(each.donor, Constant)
+    return each.apply(site, value, torch.as_tensor(each.donor.value).to(value).expand_as(value))
 
-    def __init__(self, policy: HookedMesaPolicy, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.encoding, self.net = Encoding(policy.encoder, dtype), policy.net
-        self.layout = None if policy.memory is None else policy.memory.layout
 
-    def forward(self, obs: Observed, state: State) -> tuple[Outputs, State]:
-        if not state:
-            return action_output(self.net(self.encoding(obs)), count(obs)), []
-        own = with_leaves(self.layout, [part.clone() for part in state])
-        result, following = self.net(self.encoding(obs), own)
-        return action_output(result, count(obs)), leaves(following)
+def places_of(when: Where) -> list[tuple[Clause, str | None, int]]:
+    """Each clause, with the key that it reads and its channel there. The step's number has None."""
+    keys = [*when.signals.keys, None]
+    return [(c, keys[c.column], c.column - keys.index(keys[c.column])) for c in when.rule.clauses]
+
+
+def least_not_below(clause: Clause) -> float:
+    """The float32 threshold that divides float32 readings just as the clause's own does."""
+    nearest = np.float32(clause.threshold)
+    is_under = float(nearest) < clause.threshold
+    return float(np.nextafter(nearest, np.float32(np.inf)) if is_under else nearest)
+
+
+def _channels(values: Float[Tensor, "row ..."], part: ObservationEncoder) -> Tensor:
+    """Flat, and in the environment's own numbers. Discrete ones come as one-hot codes."""
+    if part.categories is None:
+        return values.flatten(1) if values.ndim > 1 else values[:, None]
+    codes = values.split(part.categories, dim=1)
+    numbers = torch.cat([(hot * torch.arange(hot.shape[1])).sum(1, True) for hot in codes], dim=1)
+    return numbers if part.first is None else numbers + part.first
 
 
 def _where(chosen: Bool[Tensor, "row 1"], new: Tensor, old: Tensor, batch_axis: int = 0) -> Tensor:
@@ -63,114 +84,161 @@ def _where(chosen: Bool[Tensor, "row 1"], new: Tensor, old: Tensor, batch_axis: 
     return torch.where(chosen.reshape(shape), new, old)
 
 
+class Encoding(nn.Module):
+    """One network's normaliser, on observations that several share."""
+
+    def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.keys, self.dtype = list(parts_of(encoder)), dtype
+        self.parts = nn.ModuleList(
+            ObservationEncoder(p.input_shape, p.mean, p.std, p.clip) if p.categories else p
+            for p in parts_of(encoder).values()
+        )
+
+    def forward(self, obs: ByKey) -> Rows:
+        inputs: ByKey = {}
+        for key, part in zip(self.keys, self.parts, strict=True):
+            assert isinstance(part, ObservationEncoder)
+            inputs[key] = part(part.raw(part.as_rows(obs[key].clone()), self.dtype), self.dtype)
+        return inputs.get("", inputs)
+
+
+class RuleHolds(nn.Module):
+    """1 where it does, and 0 elsewhere. `shapes` are those of the arrays that it reads."""
+
+    def __init__(self, when: Where, parts: Parts) -> None:
+        super().__init__()
+        self.inside, self.parts, self.places = when.inside, parts, places_of(when)
+        self.shapes = {k: (when.signals.keys.count(k),) for _, k, _ in self.places if k is not None}
+
+    def forward(self, obs: ByKey, step: list[Column]) -> Column:
+        sides = []
+        for clause, key, channel in self.places:
+            values = step[0] if key is None else _channels(obs[key], self.parts[key])
+            below = (values.narrow(1, channel, 1) < least_not_below(clause)).float()
+            sides.append(below if clause.below else 1 - below)
+        holds = sides[0] * sides[-1]
+        return holds if self.inside else 1 - holds
+
+
+class AlarmIsUp(nn.Module):
+    """Likewise."""
+
+    def __init__(self, monitor: Monitor, parts: Parts, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shapes, self.parts, self.site = monitor.shapes, parts, None
+        if (policy := monitor.policy) is not None and monitor.site is not None:
+            layers = positions(policy.net)[: policy.stops[monitor.site]]
+            self.encoding, self.site = Encoding(policy.encoder, dtype), policy.site(monitor.site)
+            self.layers = nn.Sequential(*(layer for _, layer in layers if layer is not None))
+            self.shapes = {}
+        self.risk = deepcopy(monitor.net).to(dtype)
+
+    def forward(self, obs: ByKey, step: list[Column]) -> Column:
+        if self.site is None:
+            features = torch.cat([_channels(obs[key], self.parts[key]) for key in self.shapes], 1)
+        else:
+            features = self.site.unit_means(self.layers(self.encoding(obs)))
+        # Written so that NaN sets it off.
+        return 1 - (self.risk(features) <= 0).float()  # type: ignore[no-any-return]
+
+
+class Member(nn.Module):
+    """One policy without its head. Its state is a flat list, with rows along `axes`."""
+
+    def __init__(self, policy: HookedMesaPolicy, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.encoding, self.net, memory = Encoding(policy.encoder, dtype), policy.net, policy.memory
+        self.layout = None if memory is None else memory.layout
+        self.axes = [] if memory is None else [part.batch_axis for part in memory.parts]
+
+    def forward(self, obs: ByKey, state: State) -> tuple[Outputs, State]:
+        if not state:
+            return action_output(self.net(self.encoding(obs)), count(obs)), []
+        own = with_leaves(self.layout, [part.clone() for part in state])
+        result, following = self.net(self.encoding(obs), own)
+        return action_output(result, count(obs)), leaves(following)
+
+
 class Switching(nn.Module):
     """It gives logits or means, or else the action itself where continuous actions are edited.
 
     Args:
         versions: Of the driver, for each way in which the first conditions can hold.
-        whens: Those conditions, and then any others of `last`.
+        whens: Those conditions, and then any others of `last`, each with its layer.
         last: The edits of the action, with networks as their `Live` donors.
-        parts: How the observation comes.
     """
 
-    def __init__(
-        self,
-        versions: Sequence[HookedMesaPolicy],
-        whens: Sequence[object],
-        last: Sequence[Intervention],
-        parts: dict[str, ObservationEncoder],
-    ) -> None:
+    def __init__(self, versions: list[HookedMesaPolicy], whens: Layers, last: Edits) -> None:
         super().__init__()
         driver, dtype = versions[0], versions[0].dtype
         donors = [each.donor.policy for each in last if isinstance(each.donor, Live)]
-        self.when = nn.ModuleList()
-        for when in whens:
-            if isinstance(when, Where):
-                self.when.append(RuleHolds(when, parts))
-            elif isinstance(when, Monitor):
-                self.when.append(AlarmIsUp(when, parts, dtype))
-        self.driver = nn.ModuleList(Member(each, dtype) for each in versions)
-        self.donor = nn.ModuleList(Member(each, dtype) for each in donors)
+        self.when = nn.ModuleList(whens.values())
+        self.driver = nn.ModuleList(drivers := [Member(each, dtype) for each in versions])
+        self.donor = nn.ModuleList(others := [Member(each, dtype) for each in donors])
         self.heads = nn.ModuleList(each.head for each in donors)
-        self.counts = any(map(conditions.counts_steps, whens))
         self.site, self.head = driver.site(ACTION), driver.head
-        self.axes = [
-            [] if each.memory is None else [part.batch_axis for part in each.memory.parts]
-            for each in (driver, *donors)
-        ]
+        self.axes = [each.axes for each in (drivers[0], *others)]
         # Without their donors and conditions, which a copy of this module should not carry.
-        self.last = [
-            (
-                Intervention(ACTION, each.edit, each.donor if _is_constant(each) else Constant()),
-                not _is_constant(each),
-                None if each.when is None else whens.index(each.when),
-            )
-            for each in last
-        ]
+        self.last = []
+        for each in last:
+            is_live = isinstance(each.donor, Live)
+            bare = Intervention(ACTION, each.edit, Constant() if is_live else each.donor)
+            when = None if each.when is None else list(whens).index(each.when)
+            self.last.append((bare, is_live, when))
 
-    def _driven(self, obs: Observed, state: State, holds: list[Tensor]) -> tuple[Outputs, State]:
+    def _driven(self, obs: ByKey, state: State, holds: list[Tensor]) -> tuple[Outputs, State]:
         ways = product((False, True), repeat=len(self.driver).bit_length() - 1)
         output, following = self.driver[0](obs, state)
         for way, version in islice(zip(ways, self.driver, strict=True), 1, None):
             # A later version has every edit of an earlier one that it overrides.
-            chosen, *others = (each for each, is_on in zip(holds, way, strict=False) if is_on)
-            for other in others:
-                chosen = chosen & other
+            chosen = reduce(Tensor.__and__, compress(holds, way))
             new, after = version(obs, state)
             output = _where(chosen, new, output)
-            moved = zip(after, following, self.axes[0], strict=True)
-            following = [_where(chosen, *each) for each in moved]
+            following = list(map(_where, [chosen] * len(after), after, following, self.axes[0]))
         return output, following
 
     def _logits(self, edit: object, own: Outputs, donated: Outputs) -> Outputs:
         """A discrete action is handed over by taking the logits that choose it."""
-        head = self.head
         if isinstance(edit, Switch):
-            first = 0 if head.first is None else head.first
+            first = 0 if self.head.first is None else self.head.first
             is_old = own.argmax(dim=1, keepdim=True) == edit.old - first
             is_new = donated.argmax(dim=1, keepdim=True) == edit.new - first
             return _where(is_old & is_new, donated, own)
         assert isinstance(edit, Replace)
         if edit.units is None:
             return donated
-        sizes = head.sizes or [own.shape[1] // self.site.units] * self.site.units
+        sizes = self.head.sizes or [own.shape[1] // self.site.units] * self.site.units
         taken = [unit in edit.units for unit, size in enumerate(sizes) for _ in range(size)]
         return torch.where(torch.tensor(taken), donated, own)
 
     def forward(self, obs: Rows, state: Sequence[Tensor] = ()) -> Tree:
-        given, remaining = obs if isinstance(obs, dict) else {"": obs}, iter(state)
+        given, remaining = by_key(obs), iter(state)
         own, *theirs = (list(islice(remaining, len(axes))) for axes in self.axes)
-        step, discrete = list(remaining), self.head.discrete
+        step = list(remaining)
         holds = [when(given, step) > 0.5 for when in self.when]
         value, following = self._driven(given, own, holds)
-        if self.last and not discrete:
+        if self.last and not self.head.discrete:
             value = self.head(value)
         donors = zip(self.donor, self.heads, theirs, strict=True)
         for each, is_live, when in self.last:
             if is_live:
                 donor, head, memory = next(donors)
                 donated, after = donor(given, memory)
-                donated, following = donated if discrete else head(donated), following + after
+                following = following + after
+                if self.head.discrete:
+                    new = self._logits(each.edit, value, donated)
+                else:
+                    new = each.apply(self.site, value, head(donated))
             else:
-                assert isinstance(each.donor, Constant)
-                donated = torch.as_tensor(each.donor.value).to(value).expand_as(value)
-            if discrete:
-                new = self._logits(each.edit, value, donated)
-            else:
-                new = each.apply(self.site, value, donated)
+                new = with_constant(each, self.site, value)
             value = new if when is None else _where(holds[when], new, value)
         return (value, (*following, *(each + 1 for each in step))) if state else value
 
 
-def _is_constant(each: Intervention) -> bool:
-    return not isinstance(each.donor, Live)
-
-
-def _shared_input(
-    networks: Sequence[HookedMesaPolicy], whens: Sequence[object]
-) -> dict[str, ObservationEncoder]:
-    """All that anything reads, not yet normalised."""
-    parts: dict[str, ObservationEncoder] = {}
+def _shared_input(networks: Sequence[HookedMesaPolicy]) -> Parts:
+    """All that any of them reads, not yet normalised."""
+    parts: Parts = {}
     for policy in networks:
         for key, part in parts_of(policy.encoder).items():
             layout = (part.categories, part.raw_shape, part.channels_first)
@@ -181,17 +249,21 @@ def _shared_input(
             if not fits or ("" in parts and len(parts) > 1):
                 names = f"{networks[0].info.name} and {policy.info.name}"
                 raise InputError(f"{names} take their observations in different forms.")
-    for when in whens:
-        for key, shape in conditions.shapes_read(when).items():
-            shared = parts.setdefault(key, ObservationEncoder(shape))
-            if torch.Size(shape).numel() != torch.Size(shared.shape or ()).numel() or (
-                "" in parts and len(parts) > 1
-            ):
-                raise InputError(f"A `when` reads other observations than {networks[0].info.name}.")
     return parts
 
 
-def _check_action_edits(networks: Sequence[HookedMesaPolicy], last: Sequence[Intervention]) -> None:
+def _layer_of(when: Any, parts: Parts, driver: HookedMesaPolicy) -> nn.Module:
+    """`parts` gains any array that only the `when` reads."""
+    dtype = driver.dtype
+    layer = RuleHolds(when, parts) if isinstance(when, Where) else AlarmIsUp(when, parts, dtype)
+    for key, shape in layer.shapes.items():
+        shared = parts.setdefault(key, ObservationEncoder(shape))
+        if np.prod(shape) != np.prod(shared.shape or ()) or ("" in parts and len(parts) > 1):
+            raise InputError(f"A `when` reads other observations than {driver.info.name}.")
+    return layer
+
+
+def _check_action_edits(networks: Sequence[HookedMesaPolicy], last: Edits) -> None:
     driver = networks[0]
     for policy in networks:
         name, head = policy.info.name, policy.head
@@ -210,7 +282,7 @@ def _check_action_edits(networks: Sequence[HookedMesaPolicy], last: Sequence[Int
         is_switch = type(each.edit) is Switch
         if is_switch and (driver.site(ACTION).shape or driver.head.masked):
             raise InputError("A file can switch only a single discrete action, without masks.")
-        hands_over = not _is_constant(each) and (is_switch or type(each.edit) is Replace)
+        hands_over = isinstance(each.donor, Live) and (is_switch or type(each.edit) is Replace)
         if driver.head.discrete and not hands_over:
             raise InputError(
                 "A file can only hand a discrete action over to another network. Edit the logits, "
@@ -219,10 +291,7 @@ def _check_action_edits(networks: Sequence[HookedMesaPolicy], last: Sequence[Int
 
 
 def switching(
-    driver: HookedMesaPolicy,
-    inner: Sequence[Intervention],
-    last: Sequence[Intervention],
-    edited: Callable[[HookedMesaPolicy, list[Intervention]], HookedMesaPolicy],
+    driver: HookedMesaPolicy, inner: Edits, last: Edits, edited: Callable[[Edits], HookedMesaPolicy]
 ) -> HookedMesaPolicy:
     """`last` edit the action. `edited` builds some of `inner` in, as if they had no `when`."""
     donors = [each.donor.policy for each in last if isinstance(each.donor, Live)]
@@ -233,16 +302,17 @@ def switching(
         raise InputError(f"A file holds edits under at most {MOST_CONDITIONS} different `when`.")
     whens = list(dict.fromkeys([*inside, *(each.when for each in last if each.when is not None)]))
     watched = [when.policy for when in whens if isinstance(when, Monitor) and when.policy]
-    parts, versions = _shared_input([driver, *donors, *watched], whens), []
+    parts, versions = _shared_input([driver, *donors, *watched]), []
+    layers: Layers = {when: _layer_of(when, parts, driver) for when in whens}
     for way in product((False, True), repeat=len(inside)):
-        acting = [None, *(when for when, holds in zip(inside, way, strict=True) if holds)]
-        versions.append(edited(driver, [each for each in inner if each.when in acting]))
-    net = Switching(versions, whens, last, parts).to(driver.dtype)
+        versions.append(edited([e for e in inner if e.when in (None, *compress(inside, way))]))
+    net = Switching(versions, layers, last).to(driver.dtype)
+    counts = any(isinstance(w, Where) and w.signals.step_column in w.rule.columns for w in whens)
     memories = [each.memory for each in (driver, *donors) if each.memory is not None]
 
     def first_state(rows: int) -> tuple[Tensor, ...]:
         own = leaves([memory.unpack(memory.start(rows)) for memory in memories])
-        return (*own, torch.zeros(rows, 1)) if net.counts else tuple(own)
+        return (*own, torch.zeros(rows, 1)) if counts else tuple(own)
 
     # A network that is shown a part of the observation was trained with other wrappers.
     widest = next((p for p in (driver, *donors) if not isinstance(p.encoder, PartEncoder)), driver)
@@ -253,7 +323,7 @@ def switching(
         net,
         head=ActionHead("identity") if last and not driver.head.discrete else driver.head,
         encoder=parts[""] if "" in parts else DictEncoder(parts),
-        initial_state=first_state if memories or net.counts else None,
+        initial_state=first_state if memories or counts else None,
         distribution=distribution,
         info=replace(driver.info, environment=widest.info.environment),
     )

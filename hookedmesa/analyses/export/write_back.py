@@ -7,17 +7,11 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
-from hookedmesa.analyses.export.building import (
-    EDITED_FROM,
-    built_in,
-    on_cpu,
-    origin,
-    title,
-    weights_digest,
-)
+from hookedmesa.analyses.channels import by_key
+from hookedmesa.analyses.export.building import EDITED_FROM, built_in, origin, title, weights_digest
 from hookedmesa.analyses.export.check import FileActor, Mask, agreement, states, stepping
-from hookedmesa.analyses.export.folding import folded, with_parts, with_statistics
-from hookedmesa.analyses.export.run import trial_for
+from hookedmesa.analyses.export.folding import folded, with_statistics
+from hookedmesa.analyses.export.run import prepared
 from hookedmesa.episodes.trial import Trial, TrialOptions, private_copy
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.options import LoadOptions
@@ -26,12 +20,12 @@ from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.donors import as_agent
 from hookedmesa.interventions.edits import Affine
 from hookedmesa.interventions.intervention import Agent, Intervened, Intervention
-from hookedmesa.policy.encoder import parts_of
+from hookedmesa.policy.encoder import DictEncoder, parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import NORMALIZED
 from hookedmesa.policy.trees import Rows
 
-# In deviations.
+# In deviations: how far running statistics may have moved since the policy was taken.
 MOST_DRIFT = 0.5
 _DOES_NOT_FOLD = (
     "its edits do not fold into the model's weights. Gains and offsets before the head do, if "
@@ -39,33 +33,25 @@ _DOES_NOT_FOLD = (
 )
 
 
-def _check_normaliser(current: HookedMesaPolicy, statistics: dict[str, Any]) -> None:
-    """Running statistics may have moved a little since the policy was taken from the model."""
-    for key, part in parts_of(current.encoder).items():
-        mean, std = with_statistics(part, *statistics[key]).statistics()
-        own_mean, own_std = part.statistics()
-        if ((own_mean - mean).abs() + (own_std - std).abs() > MOST_DRIFT * std).any():
-            raise InputError(
-                "the model normalises its observations otherwise than the policy that was edited. "
-                "Give it the VecNormalize of its training"
-            )
-
-
 def _as_it_stands(model: Any, wanted: HookedMesaPolicy, was: dict[str, Any]) -> HookedMesaPolicy:
     """The model as a policy. A bare module is taken to have the original's normaliser."""
-    if is_live_model(model):
-        current = from_live_model(model, LoadOptions()).cpu()
-        _check_normaliser(current, was["statistics"])
+    current = from_live_model(model, LoadOptions()).cpu() if is_live_model(model) else None
+    parts = parts_of((current or wanted).encoder)
+    original = {key: with_statistics(part, *was["statistics"][key]) for key, part in parts.items()}
+    if current is not None:
+        for key, part in parts.items():
+            (mean, std), (own_mean, own_std) = original[key].statistics(), part.statistics()
+            if ((own_mean - mean).abs() + (own_std - std).abs() > MOST_DRIFT * std).any():
+                raise InputError(
+                    "the model normalises its observations otherwise than the policy that was "
+                    "edited. Give it the VecNormalize of its training"
+                )
         return current
-    parts = {
-        key: with_statistics(part, *was["statistics"][key])
-        for key, part in parts_of(wanted.encoder).items()
-    }
     memory = wanted.memory
     return HookedMesaPolicy(
         deepcopy(model).cpu(),
         head=wanted.head,
-        encoder=with_parts(wanted, parts).encoder,
+        encoder=original[""] if "" in parts else DictEncoder(original),
         initial_state=memory and (lambda rows: memory.unpack(memory.start(rows))),
     )
 
@@ -88,17 +74,6 @@ def _behind_normaliser(wanted: HookedMesaPolicy, current: HookedMesaPolicy) -> n
     return moved.net
 
 
-def _new_weights(wanted: nn.Module, own: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """Each of `own`'s tensors, with its new value."""
-    ours, theirs = list(own.parameters()), list(wanted.parameters())
-    if [each.shape for each in ours] != [each.shape for each in theirs]:
-        raise InputError(
-            "it needs weights that the model does not have, such as a bias for an offset, or a "
-            "layer after a clip"
-        )
-    return list(zip(ours, theirs, strict=True))
-
-
 def _predicting(model: Any, current: HookedMesaPolicy) -> FileActor:
     """By the model's own `predict`, on observations as its VecNormalize gives them."""
     state, parts = None, parts_of(current.encoder)
@@ -107,7 +82,7 @@ def _predicting(model: Any, current: HookedMesaPolicy) -> FileActor:
         nonlocal state
         rows, space = current.as_rows(obs), model.observation_space
         given = {}
-        for key, values in (rows if isinstance(rows, dict) else {"": rows}).items():
+        for key, values in by_key(rows).items():
             part, own = parts[key], space[key] if key else space
             if part.mean is not None:
                 values = part(part.raw(values, current.dtype), current.dtype)
@@ -132,24 +107,27 @@ def _write(
             f"than the one inside the agent, pass it as {option('original')}"
         )
     current, steps = _as_it_stands(model, wanted, was), states(agent, wanted, trial)
-    changes = _new_weights(_behind_normaliser(wanted, current), own)
-    before = [old.clone() for old, _ in changes]
+    weights, new = list(own.parameters()), list(_behind_normaliser(wanted, current).parameters())
+    if [each.shape for each in weights] != [each.shape for each in new]:
+        raise InputError(
+            "it needs weights that the model does not have, such as a bias for an offset, or a "
+            "layer after a clip"
+        )
+    before = [each.clone() for each in weights]
     modes = {each: each.training for each in (model.policy if is_live else model).modules()}
     try:
-        for old, new in changes:
-            old.copy_(new)
-        actor = (
-            _predicting(model, current) if is_live else stepping(_as_it_stands(model, wanted, was))
-        )
+        for weight, values in zip(weights, new, strict=True):
+            weight.copy_(values)
+        current = current if is_live else _as_it_stands(model, wanted, was)
         try:
-            agreement(agent, steps, actor)
+            agreement(agent, steps, _predicting(model, current) if is_live else stepping(current))
         except InputError as error:
             clips = any(part.clip for part in parts_of(current.encoder).values())
             hint = ". Its normaliser clips before the edit, where the agent clips after it"
             raise InputError(f"with the new weights, {error}{hint if clips else ''}") from error
     except BaseException:
-        for (old, _), kept in zip(changes, before, strict=True):
-            old.copy_(kept)
+        for weight, kept in zip(weights, before, strict=True):
+            weight.copy_(kept)
         raise
     finally:
         for module, training in modes.items():
@@ -175,15 +153,11 @@ def write_back(
         **options: An environment, on whose states to check. By default the policy's own, if its
             files name one, and else random draws.
     """
-    if isinstance(model, HookedMesaPolicy) or not (
-        is_live_model(model) or isinstance(model, nn.Module)
-    ):
-        raise InputError(
-            f"A {type(model).__name__} is no Stable-Baselines3 model, and no network of your own."
-        )
-    given = on_cpu(as_agent(agent))
-    if trial := trial_for(given, False, options):
-        given = on_cpu(given, trial.fitted)
+    is_network = isinstance(model, nn.Module) and not isinstance(model, HookedMesaPolicy)
+    if not (is_network or is_live_model(model)):
+        kind = type(model).__name__
+        raise InputError(f"A {kind} is no Stable-Baselines3 model, and no network of your own.")
+    given, trial = prepared(as_agent(agent), False, options)
     driver = given.policy if isinstance(given, Intervened) else given
     was = driver.info.training.get(EDITED_FROM) if given is driver else None
     if original is not None or was is None:

@@ -17,6 +17,7 @@ from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.scenes import Replayable
+from hookedmesa.stats.bootstrap import share_interval
 from hookedmesa.stats.ratios import Estimate
 
 Json = Mapping[str, Any]
@@ -63,11 +64,10 @@ class FailuresResult(Result):
     kind = "failures"
 
     run: Run
-    sentence: str
     criterion: Criterion | None
-    estimate: Estimate
-    modes: Sequence[FailureMode]
     episodes: pd.DataFrame
+    sentence: str
+    modes: Sequence[FailureMode] = field(default_factory=list)
     warnings: Warnings | None = None
     files: dict[str, bytes] = field(default_factory=dict)
     pictures: Figures = field(default_factory=dict)
@@ -76,7 +76,12 @@ class FailuresResult(Result):
     @property
     def rate(self) -> float:
         """The share of the episodes that fail."""
-        return self.estimate.value
+        return float(self.episodes["failed"].mean())
+
+    @property
+    def estimate(self) -> Estimate:
+        failed = self.episodes["failed"]
+        return Estimate(self.rate, *share_interval(int(failed.sum()), len(failed)))
 
     @property
     def monitor(self) -> Monitor | None:

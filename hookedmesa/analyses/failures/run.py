@@ -29,7 +29,6 @@ from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import amounts, percent
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import share_interval
-from hookedmesa.stats.ratios import Estimate
 
 USUAL_STEPS, FEWEST_STEPS, MOST_STEPS, EXAMPLES = 400_000, 1000, 20_000_000, 5
 # Ways of failing: those that are branched from, and those that the viewer plays.
@@ -62,12 +61,13 @@ def _described(modes: Modes, mode: Mode, seeds: list[int], *parts: Json | None) 
     return FailureMode(mode.share, rate, " ".join(said), seeds, mode.timed_out, ending, *parts)
 
 
-def _explained(
-    result: FailuresResult, history: History, false_alarms: float, steps: int
-) -> FailuresResult:
-    """`result` has the rate, which is not 0. The notes go into the trial."""
+def _explained(history: History, false_alarms: float, steps: int) -> FailuresResult:
+    """It has no run as yet, and its notes go into the trial."""
     trial, endings, criterion = history.trial, history.endings, history.criterion
-    assert criterion is not None
+    columns = {"seed": trial.seeds, **endings.readouts, "failed": history.failed, "mode": 0}
+    answer = partial(FailuresResult, Run(), criterion, episodes := pd.DataFrame(columns))
+    if criterion is None or not history.failed.any():
+        return answer(_nothing_found(history), replays=replays_of(history, [], None))
     modes = Modes.of(endings, criterion, trial, history.signals, history.table, history.owners)
     branching, found, shown, pictures = Branching(history, criterion, steps), [], [], Figures()
     for place, mode in enumerate(modes.found, start=1):
@@ -81,18 +81,16 @@ def _explained(
         title = f"Failure {place}: {modes.words(mode)}"
         pictures[f"failure-{place}"] = partial(plot_lined_up, history, mode, sign, title)
         shown.append((seeds, modes.words(mode), levels_of(mode, sign)))
-        result.episodes.loc[mode.members, "mode"] = place
+        episodes.loc[mode.members, "mode"] = place
     if branching.trouble:
         trial.notes.append(f"How late it can be averted is not fully known: {branching.trouble}.")
-    warnings = warnings_for(history, false_alarms)
-    if isinstance(warnings, str):
-        advice = f"A larger {option('budget')} may help."
-        trial.notes.append(f"There is no monitor: {warnings}. {advice}")
+    warnings, files = None, {}
+    if isinstance(fitted := warnings_for(history, false_alarms), str):
+        trial.notes.append(f"There is no monitor: {fitted}. A larger {option('budget')} may help.")
     else:
-        result = replace(result, warnings=warnings)
-        pictures["warnings"] = partial(plot_warnings, warnings)
+        warnings, pictures["warnings"] = fitted, partial(plot_warnings, fitted)
         try:
-            result.files[MONITOR_FILE] = warnings.monitor.to_bytes()
+            files[MONITOR_FILE] = fitted.monitor.to_bytes()
         except InputError as error:
             trial.notes.append(f"The monitor is not saved with the run: {error}")
     sentence, first = modes.sentence(), next((each for each in found if each.ending), found[0])
@@ -100,8 +98,8 @@ def _explained(
         is_only = first.share >= 0.9 or sum(each.ending is not None for each in found) == 1
         sign_words = first.lead_up["sentence"]
         sentence += f" {sign_words}" if is_only else f" In the commonest, t{sign_words[1:]}"
-    replays = replays_of(history, shown[:MOST_WATCHED], result.monitor)
-    return replace(result, sentence=sentence, modes=found, pictures=pictures, replays=replays)
+    replays = replays_of(history, shown[:MOST_WATCHED], warnings.monitor if warnings else None)
+    return answer(sentence, found, warnings, files, pictures, replays)
 
 
 def failures(
@@ -141,14 +139,6 @@ def failures(
     trial, users = users_criterion(trial, failure)
     steps = budget or default_steps(agent, trial, USUAL_STEPS)
     history = history_of(agent, trial, users, steps, seeds_from(max(trial.seeds) + 1, trial.seeds))
-    failed, criterion = history.failed, history.criterion
-    rate = Estimate(float(failed.mean()), *share_interval(int(failed.sum()), len(failed)))
-    columns = {"seed": history.trial.seeds, **history.endings.readouts, "failed": failed, "mode": 0}
-    result = FailuresResult(Run(), "", criterion, rate, [], pd.DataFrame(columns))
-    if failed.any():
-        result = _explained(result, history, false_alarms, steps)
-    else:
-        replays = replays_of(history, [], None)
-        result = replace(result, sentence=_nothing_found(history), replays=replays)
+    result = _explained(history, false_alarms, steps)
     run = describe_run([agent], history.trial, budget=steps, false_alarms=false_alarms)
     return replace(result, run=run)
