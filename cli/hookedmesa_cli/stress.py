@@ -51,4 +51,4 @@ def stress(
             **trial.keywords(),
         )
 
-    output.present(compute, "stress", Typed([trial], policies, files))
+    output.present(compute, "stress", Typed([trial], policies, files, failing))

@@ -9,6 +9,7 @@ import torch
 from gymnasium.spaces import Box, Dict
 from typer.testing import CliRunner
 
+from benchmarks.failure_cases import hovering
 from benchmarks.transfer_cases import balance, wrapper
 from hookedmesa import Batch, Environment, HookedMesaPolicy, InputError, diff, evaluate, report
 from hookedmesa_cli.main import app
@@ -113,6 +114,21 @@ def test_other_pay_for_the_same_behaviour_is_only_that(shift):
 def test_a_channel_that_is_always_zero_is_found():
     result = across(sense=lambda obs: obs * [1, 1, 0, 1, 1])
     assert named(result)[0] == ("observation", True) and "x speed is constant" in result.sentence
+
+
+@pytest.mark.parametrize(
+    "flaw", [{"act": lambda action: action * [1, -1]}, {"sense": lambda obs: obs * [1, 1, 0, 1, 1]}]
+)
+def test_a_mistake_in_the_first_place_is_confirmed_too(flaw):
+    result = diff(brake(), env=Rink(**flaw), other_env=Rink(), seeds=16)
+    assert (result.call, named(result)[0][1], result.policy) == ("localized", True, None)
+
+
+def test_a_picture_that_moves_otherwise_is_not_taken_for_other_pay():
+    case = hovering("image", [], image=True, pays="cost")
+    swap = lambda env: gymnasium.wrappers.TransformAction(env, lambda a: a[[1, 0, 2]], None)  # noqa: E731
+    result = diff(case.agent, env=case.env, other_wrappers=[swap], seeds=8, max_steps=30)
+    assert named(result) == [("actuation", True)] and result.found[0].keys["actions"] == [0, 1]
 
 
 def keyed(env):

@@ -21,7 +21,7 @@ from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.sites import image_unit_axis
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import concatenated, leaves
+from hookedmesa.policy.trees import Rows, concatenated, leaves
 from hookedmesa.reports.document import percent
 
 MOST_MODES, MOST_COLUMNS, MOST_STARTS, MOST_OTHERS = 5, 24, 8, 6000
@@ -37,7 +37,7 @@ AT_A_LIMIT = 0.01
 # A sample of states as a `whole_table`, and the episode of each.
 States = Float[np.ndarray, "_state signal"]
 Owners = Int[np.ndarray, " _state"]
-_OF_A_PICTURE = ("image brightness", "image centre from the top", "image centre from the left")
+OF_A_PICTURE = ("image brightness", "image centre from the top", "image centre from the left")
 _IDIOMS = {
     ("CartPoleEnv", "cart position"): "the cart leaves the {} edge",
     ("CartPoleEnv", "pole angle"): "the pole falls to the {}",
@@ -45,9 +45,9 @@ _IDIOMS = {
 }
 
 
-def _in_picture(what: int, step: Step) -> Float[np.ndarray, " row"]:
-    """Its brightness, or where that is centred, from 0 at the top or the left to 1."""
-    images = next(filter(is_image, leaves(step.obs))).cpu().float()
+def in_picture(what: int, obs: Rows) -> Float[np.ndarray, " row"]:
+    """One `OF_A_PICTURE`. A centre is that of its brightness, from 0 at the top or left to 1."""
+    images = next(filter(is_image, leaves(obs))).cpu().float()
     if images.ndim > 3:
         planes = images.movedim(image_unit_axis(images.shape[1:]), -1).flatten(3)
         # Planes that are not colours are most likely frames, of which the last is newest.
@@ -59,12 +59,16 @@ def _in_picture(what: int, step: Step) -> Float[np.ndarray, " row"]:
     return centre.numpy()
 
 
+def _in_picture(what: int, step: Step) -> Float[np.ndarray, " row"]:
+    return in_picture(what, step.obs)
+
+
 def signals_for(
     agent: Agent, trial: Trial, endings: Endings, sample: Sequence[Step] = ()
 ) -> Signals:
     """With three plain summaries of any picture."""
     has_image = any(map(is_image, leaves(endings.last.obs)))
-    users = {name: partial(_in_picture, n) for n, name in enumerate(_OF_A_PICTURE) if has_image}
+    users = {name: partial(_in_picture, n) for n, name in enumerate(OF_A_PICTURE) if has_image}
     pairs = [slice(first, first + 2) for first in range(0, min(len(endings), 128), 2)]
     steps = [step.only(rows) for step in (endings.last, endings.first) for rows in pairs]
     return Signals([*steps, *sample], trial, users, [agent])

@@ -13,6 +13,7 @@ import torch
 from gymnasium import spaces
 from jaxtyping import Bool, Float
 
+from hookedmesa.analyses.failures.modes import OF_A_PICTURE, in_picture
 from hookedmesa.analyses.stress.physics import mujoco_model
 from hookedmesa.envs.channels import spoken
 from hookedmesa.envs.gym_adapter import GymEnvironment
@@ -97,9 +98,11 @@ def both_places(
 
 
 def _channels(obs: Rows) -> Float[np.ndarray, "row channel"]:
-    """Every value outside images, and then the mean of each image's colours or frames."""
-    columns = [vectors(obs)]
-    for image in (part.cpu().double() for part in leaves(obs) if is_image(part)):
+    """Every value outside images, and then where the first is centred, and the mean of each one's
+    colours or frames. Means alone would not show that anything in a picture moves."""
+    images = [part.cpu().double() for part in leaves(obs) if is_image(part)]
+    columns = [vectors(obs), *(in_picture(what, obs)[:, None] for what in (1, 2) if images)]
+    for image in images:
         axis = image_unit_axis(image.shape[1:])
         planes = image.movedim(axis, 1) if image.ndim > 3 else image[:, None]
         columns.append(planes.flatten(2).mean(dim=2).numpy())
@@ -124,9 +127,10 @@ class Layout(NamedTuple):
             is_vector = isinstance(parts[key], spaces.Box) and len(parts[key].shape or ()) == 1
             names.append(spoken(label))
             sites.append(f"{OBSERVATION}.{key}".rstrip(".") if is_vector else "")
-        planes = range(_channels(obs).shape[1] - len(names))
-        names += [f"the brightness of image plane {n}" for n in planes]
-        return cls(names, list(labelled), sites + [""] * len(planes))
+        if more := _channels(obs).shape[1] - len(names):
+            names += OF_A_PICTURE[1:]
+            names += [f"the brightness of image plane {n}" for n in range(more - 2)]
+        return cls(names, list(labelled), sites + [""] * more)
 
     def to_json(self, channels: Sequence[int]) -> dict[str, object]:
         positions = [self.positions[n] for n in channels if n < len(self.positions)]

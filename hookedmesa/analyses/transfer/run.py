@@ -131,13 +131,13 @@ class _Episodes:
 
     Attributes:
         pay: What the second place's returns are converted by.
-        way: Which way the readout is better, turned if the second place is the better one.
+        is_second_better: Once set, gaps are turned, so that the places' own is above 0.
     """
 
     def __init__(self, agent: Agent, trials: Places, differences: Differences) -> None:
         self.agent, self.trials, self.differences = agent, trials, differences
         self.pay = differences.pay if differences.pay.fits else Pay()
-        self.way = trials[0].direction() or 1
+        self.way, self.is_second_better = trials[0].direction() or 1, False
         self.played: dict[tuple[_Case, int], tuple[float, float]] = {}
         self._envs = {(place, Condition()): trial.env for place, trial in enumerate(trials)}
 
@@ -192,12 +192,13 @@ class _Episodes:
         if case != _FIRST and not np.isfinite(values).all():
             # An episode that cannot be finished loses the whole of a usual score.
             usual = np.nanmean([v for (c, _), (v, _) in self.played.items() if c == _FIRST])
-            lost = usual - (self.trials[0].direction() or 1) * abs(usual)
+            lost = usual - self.way * abs(usual)
             values = np.where(np.isfinite(values), values, lost)
         return np.asarray(values)
 
     def gaps(self, seeds: Sequence[int], a: _Case = _FIRST, b: _Case = _SECOND) -> Sample:
-        return np.asarray(self.way * (self.readouts(a, seeds) - self.readouts(b, seeds)))
+        way = -self.way if self.is_second_better else self.way
+        return np.asarray(way * (self.readouts(a, seeds) - self.readouts(b, seeds)))
 
     def effects(self, each: Sequence[_Contrasts], seeds: Sequence[int]) -> list[dict[str, Sample]]:
         self._run((case for own in each for pair in own.values() for case in pair), seeds)
@@ -252,13 +253,17 @@ class _Suspects:
         controls = _controls(own, episodes.differences.layout.sites)
         contrasts = _contrasts(frozenset(own), self.undone, *controls)
         is_hidden = self._is_masked and all(self._rescues[each] <= 2 * LEAST_PART for each in own)
-        by_break = "rescue" not in contrasts or (is_hidden and "break" in contrasts)
+        if episodes.is_second_better:
+            # Undoing then does harm, as any edit would. What tells is that making it helps.
+            contrasts.pop("control", None)
+        is_weak = is_hidden or episodes.is_second_better
+        by_break = "rescue" not in contrasts or (is_weak and "break" in contrasts)
+        way = "break" if by_break else "rescue"
 
         def run(jobs: Mapping[str, Sequence[int]]) -> list[Outcome]:
             [effects], zeros = episodes.effects([contrasts], jobs[kind]), np.zeros(len(jobs[kind]))
-            if by_break:
-                return [Outcome(effects.get("break", zeros), zeros, zeros + self.stake)]
-            return [Outcome(effects["rescue"], effects["control"], zeros + self.stake)]
+            control = zeros if by_break else effects.get("control", zeros)
+            return [Outcome(effects[way], control, zeros + self.stake)]
 
         confirmation = Confirmation(run, seeds, budget // kinds, cost=3, baseline_cost=0)
         [test] = confirmation.test([kind], lambda _, p, *rest: _Tested(kind, p / kinds, *rest))
@@ -271,8 +276,8 @@ def _blamed(
     episodes: _Episodes, seeds: Sequence[int], fresh: Sequence[int], budget: int
 ) -> tuple[str, list[Finding], list[Finding], Mistakes]:
     """The call, the findings, the other differences, and what a policy is confirmed to mend."""
-    differences, is_worse = episodes.differences, episodes.gaps(seeds).mean() > 0
-    episodes.way *= 1 if is_worse else -1
+    differences = episodes.differences
+    episodes.is_second_better = episodes.gaps(seeds).mean() < 0
     suspects, gap = _Suspects(episodes, seeds), episodes.gaps(seeds).mean()
     tests = [suspects.tested(kind, fresh, budget) for kind in suspects.harmful]
     found, left = [each for each in tests if each.confirmed], 1.0
@@ -293,7 +298,8 @@ def _blamed(
         (found if is_left and not differences.pay.fits else others).append(differences.reward)
     found += [each for each in tests if not each.confirmed]
     remaps = frozenset(each for each in suspects.undone if isinstance(each.undo, Map))
-    return call, found, others, remaps if proven & remaps and is_worse else frozenset()
+    helps = proven & remaps and not episodes.is_second_better
+    return call, found, others, remaps if helps else frozenset()
 
 
 def _is_gap(first: Sample, second: Sample) -> bool:
