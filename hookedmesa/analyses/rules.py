@@ -108,15 +108,16 @@ class TreeSplit(NamedTuple):
 def _between(ordered: Values, below: int, above: int) -> float:
     """A short decimal between two of the `ordered` values, so that a printed rule is the rule.
 
-    It has three digits, or as many more as a hundredth of the values' range takes.
+    It has three digits, or as many more as it takes to resolve a hundredth of the values' range,
+    and to stay inside it.
     """
     low, high = ordered[[below, above]].tolist()
     middle = (low + high) / 2
     digits = range(-int(math.log10(abs(middle) + 1)) - 1, 17)
     exact = next((r + 0.0 for n in digits if low < (r := round(middle, n)) <= high), high)
     scale = min(abs(exact) or 1.0, ordered[-1] - ordered[0])
-    short = round(exact, max(0, 2 - math.floor(math.log10(scale))))
-    return float(short if ordered[0] < short <= ordered[-1] else exact)
+    rounded = (round(exact, n) for n in range(max(0, 2 - math.floor(math.log10(scale))), 17))
+    return float(next((each for each in rounded if ordered[0] < each <= ordered[-1]), exact))
 
 
 def _finite(table: Table) -> Table:

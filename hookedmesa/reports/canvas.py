@@ -10,7 +10,7 @@ from jaxtyping import Float, Shaped
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, SubFigure
 
 Figures = dict[str, Callable[[], "Figure"]]
 # Colours that stay apart under the common kinds of colour blindness.
@@ -65,7 +65,7 @@ def panels(
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def legend_below(figure: "Figure", columns: int = 2) -> None:
+def legend_below(figure: "Figure | SubFigure", columns: int = 2) -> None:
     """One legend for all panels, with each label once."""
     found = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
     entries = {label: handle for own in found for handle, label in own}

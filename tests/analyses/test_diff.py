@@ -84,7 +84,7 @@ def test_every_hybrid_gives_its_findings_score(flawed):
 
 def test_a_result_is_drawn_and_comes_back_from_its_json(flawed):
     *_, result = flawed
-    assert "show it best" in result.plot().axes[-1].get_xlabel()
+    assert "gap closed" in result.plot().axes[-1].get_xlabel()
     again = DiffResult.from_json(result.to_dict())
     assert (again.to_dict(), repr(again)) == (result.to_dict(), repr(result))
 

@@ -9,11 +9,13 @@ import pytest
 from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
 from matplotlib import font_manager
+from matplotlib.legend import Legend
 from matplotlib.text import Text
 
 from hookedmesa import ablate, diff, evaluate, patch, probe, steer
 from hookedmesa.reports.canvas import WIDEST, drawn, on_one_scale, panels
 from tests.helpers import random_policy
+from tests.reports.viewer_kit import region_diff
 
 NAMES = ("模型 $\\frac$ " + "and a very long name " * 4, "_\x1b[31m" + "unbroken" * 9)
 WHERE = {
@@ -57,6 +59,14 @@ def test_long_and_foreign_names_stay_inside_the_picture(analysis):
         box, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
         assert width <= WIDEST
         assert min(box.x0, box.y0, width - box.x1, height - box.y1) > -0.02, name
+
+
+def test_a_regions_legend_covers_nothing():
+    figure = region_diff(NAMES).plot("finding-1")
+    texts(figure)
+    [legend] = (each.get_window_extent() for each in figure.findobj(Legend))
+    assert figure.bbox.x0 <= legend.x0 and legend.x1 <= figure.bbox.x1
+    assert not any(legend.overlaps(axes.get_tightbbox()) for axes in figure.axes)
 
 
 def test_a_letter_is_drawn_if_any_font_has_it_and_else_written_as_its_code(monkeypatch):

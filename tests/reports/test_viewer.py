@@ -19,7 +19,6 @@ from torch import nn
 
 from hookedmesa import (
     GymEnvironment,
-    HookedMesaPolicy,
     InputError,
     ablate,
     diff,
@@ -36,6 +35,7 @@ from tests.networks import policy_of
 from tests.reports.viewer_kit import (
     Shown,
     handed_steps,
+    image_policy,
     lines_of,
     region_diff,
     scenes_of,
@@ -73,6 +73,69 @@ def test_it_shows_the_episodes_of_both_policies_and_the_hybrid(region):
     expected = 127 * (1 + again.observations[0, :, 0])
     assert list(map(brightness, hybrid["frames"][:-1])) == pytest.approx(expected.tolist(), abs=2)
     assert scene["notes"] == []
+
+
+def test_each_direction_offers_the_clearest_the_typical_and_the_worst(region):
+    rescue, broken, *_ = topics = topics_of(region)
+    assert len(topics) == 2 * sum(each.confirmed for each in region.found)
+    seeds = list(map(int, rescue["seeds"]))
+    for topic, way in ((rescue, "rescue"), (broken, "break")):
+        better, worse, mixed = np.array(topic["scores"])
+        again = rollout(region.hybrid(0, way), seeds, env=task()).readouts["return"]
+        assert mixed == pytest.approx(again, abs=1e-3)
+        picks = {each["name"]: seeds.index(int(each["seed"])) for each in topic["picks"]}
+        assert picks["Worst"] == picks["Clearest"] == worse.argmin() != picks["Typical"]
+        assert abs(worse[picks["Typical"]] - np.median(worse)) < worse.std() / 2
+        for scene in topic["scenes"]:
+            ends = [line[-1] for line in lines_of(scene)["return so far"]]
+            place = seeds.index(int(scene["seed"]))
+            assert ends == pytest.approx([better[place], worse[place], mixed[place]], abs=1e-3)
+    every = [e for topic in topics for scene in topic["scenes"] for e in scene["episodes"]]
+    stored = [each["film"] for each in every if each["frames"]]
+    assert sorted(stored) == sorted({each["film"] for each in every}) and len(stored) < len(every)
+
+
+def test_an_episode_says_how_it_ended_and_has_its_last_numbers():
+    def balance(obs):
+        return int(obs[2] + obs[3] > 0)
+
+    env = GymEnvironment("CartPole-v1", max_steps=20)
+    [topic] = topics_of(evaluate([balance, lambda obs: 1], env=env, seeds=3))
+    assert [topic["picks"][0]["name"], topic["failed"]] == ["A failure", [[], [0, 1, 2]]]
+    scene = topic["scenes"][0]
+    assert [each["ending"] for each in scene["episodes"]] == ["time limit", "fails"]
+    *_, before, last = lines_of(scene)["pole angle"][1]
+    assert last < -0.2095 < before
+    assert lines_of(scene)["action"][1][-1] == 1
+
+
+def test_of_many_policies_eval_shows_the_best_and_the_worst():
+    gains = [0.8, 1.0, 0.9, 0.1, 0.7, 0.5]
+    policies = [written(lambda out, obs, clock, gain=gain: gain * out) for gain in gains]
+    result = evaluate(policies, env=task(), seeds=4)
+    [topic] = topics_of(result)
+    expected = [result.each[place].readouts["return"] for place in (1, 3, 4, 5)]
+    assert np.array(topic["scores"]) == pytest.approx(np.array(expected), abs=1e-3)
+    assert topic["picks"][0]["name"] == "Clearest"
+
+
+def test_an_edited_channel_is_named_and_traced_as_it_was_and_as_it_was_seen():
+    names = ["gap", "lean", "sky", "wind"]
+    options = {"env": task(), "seeds": 4, "channel_names": names, "method": "zero"}
+    [scene, *_] = scenes_of(ablate(chain(), channels=True, units=[1], controls=0, **options))
+    assert scene["episodes"][1]["name"] == "without lean"
+    true, seen = scene["traces"][:2]
+    assert (true["name"], seen["name"]) == ("lean, true", "lean, as seen")
+    assert set(seen["lines"][1]) == {0} and seen["lines"][0] == true["lines"][0]
+    assert 0 not in true["lines"][1]
+    assert not any("input.obs" in name for name in lines_of(scene))
+
+
+def test_every_unit_of_a_set_is_offered():
+    policy, units = random_policy((4, 16, 2)), list(range(2, 14))
+    [scene, *_] = scenes_of(ablate(policy, units=[units], controls=0, env=task(), seeds=2))
+    offered = [name for name in lines_of(scene) if name.startswith("unit")]
+    assert offered == [f"unit {unit} of net.1" for unit in units]
 
 
 def _swapped_choice(output, obs, clock):
@@ -118,6 +181,10 @@ def test_ablate_and_trace_show_their_edits():
     [traced, *_] = scenes_of(trace(chain(), [0], layer="net.1", env=task(), seeds=8))
     clean, corrupted, restored = (line[-1] for line in lines_of(traced)["return so far"])
     assert clean == pytest.approx(restored, abs=1e-4) and corrupted < -1
+    assert [each["name"] for each in traced["traces"][:2]] == [
+        "channel 0, true",
+        "channel 0, as seen",
+    ]
     assert unrendered(ablated) + unrendered(traced) == []
 
 
@@ -135,6 +202,15 @@ def test_a_chaotic_episode_is_the_one_that_was_scored():
     scenes = scenes_of(result.watching(seeds=result.seeds[:8]))
     shown = [lines_of(scene)["return so far"][0][-1] for scene in scenes]
     assert shown == pytest.approx(result.readouts["return"][:8], rel=1e-4)
+
+
+def test_the_seeds_of_a_batched_simulator_are_the_scored_episodes():
+    env = gymnasium.make_vec("CartPole-v1", 4)
+    [topic] = topics_of(evaluate(lambda obs: int(obs[2] > 0), env=env, seeds=8))
+    assert len(topic["scenes"]) > 1
+    for scene in topic["scenes"]:
+        score = topic["scores"][0][topic["seeds"].index(scene["seed"])]
+        assert lines_of(scene)["return so far"][0][-1] == score
 
 
 def test_an_episode_that_cannot_be_repeated_says_so():
@@ -159,7 +235,8 @@ def test_sampled_actions_values_and_chosen_units_are_the_policys_own():
 
 
 def test_patch_shows_the_rescue_at_its_locus_on_the_field(planted_result):
-    [scene, *_] = scenes_of(planted_result)
+    scene, reverse = (topic["scenes"][0] for topic in topics_of(planted_result))
+    assert (reverse["episodes"][2]["name"], reverse["notes"]) == ("break", [])
     hybrid, seed = scene["episodes"][2], int(scene["seed"])
     assert "net.3" in hybrid["role"]
     assert scene["notes"] == []
@@ -177,13 +254,8 @@ def test_without_a_gap_or_a_drop_a_typical_seed_is_shown():
         assert topic["picks"][0]["name"] == "Typical"
 
 
-class Target(nn.Linear):
-    def forward(self, obs):
-        return super().forward(obs["target"])
-
-
 def test_image_observations_stand_in_for_frames():
-    policy = HookedMesaPolicy(Target(2, 2), obs_shape={"image": (1, 12, 12), "target": (2,)})
+    policy = image_policy()
     [scene, *_] = scenes_of(evaluate(policy, env=task(Lit), seeds=2).watching(seeds=[1]))
     seen = rollout(policy, [1], env=task(Lit)).observations["image"][0, :, 0, 0, 0]
     shown = np.array(list(map(brightness, scene["episodes"][0]["frames"][:-1])))
@@ -281,4 +353,4 @@ def test_the_command_line_chooses_seeds_and_units_and_checks_them_first():
     assert cli(*command, "net.1:3-4", "--watch-seeds", "5,6").exit_code == 0
     scenes = json.loads(Path("run/reports/episodes.json").read_text())[0]["scenes"]
     assert [scene["seed"] for scene in scenes] == ["5", "6"]
-    assert "unit 4 of net.1 in small-reward" in lines_of(scenes[1])
+    assert "unit 4 of net.1" in lines_of(scenes[1])

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 from pytest import MonkeyPatch
+from torch import nn
 
-from hookedmesa import Pair, diff
+from hookedmesa import HookedMesaPolicy, Pair, diff
 from tests.analyses.gap_kit import QUICK, Echo, task, written, wrong_where
 
 HOSTILE = ("<script>alert(1)</script>", '</script><img src="//x.invalid" onerror="alert(2)"><!--')
@@ -21,6 +22,16 @@ class Shown(Echo):
     def render(self):
         assert self.render_mode == "rgb_array"
         return np.full((30, 40, 3), 127 * (1 + self.seen[0]), np.uint8)
+
+
+class Target(nn.Linear):
+    def forward(self, obs):
+        return super().forward(obs["target"])
+
+
+def image_policy():
+    """For `Lit`."""
+    return HookedMesaPolicy(Target(2, 2), obs_shape={"image": (1, 12, 12), "target": (2,)})
 
 
 def region_diff(names=("sound", "flawed")):

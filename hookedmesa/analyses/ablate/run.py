@@ -283,7 +283,8 @@ def _run(
     layer = OBSERVATION if targets.of_channels else targets.site.name
     described = describe_edits(targets.finder, trial, notes, layer=layer, method=targets.method)
     before, replays = unedited[readout], []
-    for place in [n for n in table.index if rows[n].get("is_clear")][:WATCHED] or table.index[:1]:
+    largest, *others = table.index
+    for place in [largest, *(n for n in others if rows[n].get("is_clear"))][:WATCHED]:
         replays += _replays(targets, chosen[place], trial, before, runs[place][readout])
     pictures, cells = attention_pictures(policy, trial, [layer]), table.reset_index(drop=True)
     return AblationResult(described, cells, float(before.mean()), replays, pictures)

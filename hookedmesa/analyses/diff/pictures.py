@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Int
 
 from hookedmesa.analyses.common import pictures_of
 from hookedmesa.analyses.diff.comparison import Comparison
@@ -42,13 +41,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-DRAWN_STATES, LISTED_SEEDS, DRAWN_FRAMES = 3000, 5, 6
+DRAWN_STATES, DRAWN_FRAMES = 3000, 6
 SIDES = (BLUE, ORANGE)
-
-
-def _legend(axes: "Axes") -> None:
-    """Just above the panel, where it hides nothing."""
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.2)
 
 
 def _states(
@@ -77,7 +71,7 @@ def _states(
             limits[column][below] = threshold
         low, high = limits[y]
         axes.fill_between(limits[x], low, high, color=GREEN, alpha=0.18, label=marking)
-    _legend(axes)
+    legend_below(axes.figure)
 
 
 def _scores(axes: "Axes", words: Wording, finding: Finding) -> None:
@@ -103,42 +97,17 @@ def _scores(axes: "Axes", words: Wording, finding: Finding) -> None:
             axes.axhline(place, color="black", linewidth=1, linestyle=":")
 
 
-def _clearest(scored: Scored) -> Int[np.ndarray, " seed"]:
-    """Places among the scored seeds, starting with that on which both directions show most."""
-    shown = np.minimum(scored.effects.min(axis=0), scored.gaps)
-    if isinstance(scored.candidate, Inputs):
-        [shown] = scored.claims()
-    return np.argsort(-shown, kind="stable")
-
-
-def _best_seeds(axes: "Axes", words: Wording, scored: Scored) -> None:
-    best, names = _clearest(scored)[:LISTED_SEEDS], (words.better, words.worse)
-    is_input = isinstance(scored.candidate, Inputs)
-    mixed = [f"{name}, scrambled" for name in names] if is_input else ["rescue", "break"]
-    places, sign = range(len(best)), words.direction or 1
-    for own, name, colour in zip(scored.outcome.baseline, names, SIDES, strict=True):
-        axes.scatter(sign * own[best], places, 70, colour, alpha=0.35, label=f" {name}")
-    for own, name, colour in zip(scored.runs.scores, mixed, SIDES, strict=True):
-        axes.scatter(sign * own[best], places, 25, colour, marker="x", label=f" {name}")
-    axes.set_yticks(places, [f"seed {scored.seeds[index]}" for index in best])
-    axes.invert_yaxis()
-    axes.set(xlabel=f"{words.readout}, on the seeds that show it best")
-    axes.margins(y=0.12)
-    _legend(axes)
-
-
 def plot_finding(
     words: Wording, columns: Sequence[int], found: Finding, scored: Scored
 ) -> "Figure":
-    heights = (3.5, 1.6, 2.3) if isinstance(scored.candidate, Rule | Choices) else (1.6, 2.3)
+    heights = (3.7, 1.6) if isinstance(scored.candidate, Rule | Choices) else (1.8,)
     figure = sheet(sum(heights) + 0.2)
     # Each has a part of its own, so that long labels on one do not squeeze the others.
     parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
-    *where, scores, best = (part.subplots() for part in parts)
+    *where, scores = (part.subplots() for part in parts)
     if isinstance(scored.candidate, Rule | Choices):
         _states(where[0], words, columns, scored.candidate, "handed over")
     _scores(scores, words, found)
-    _best_seeds(best, words, scored)
     status = "confirmed" if found.confirmed else "not confirmed"
     deed = "Scrambled" if found.kind == "input" else "Handed over"
     figure.suptitle(f"{deed}: {found.condition} ({status} on {found.seeds} seeds)")
@@ -146,12 +115,11 @@ def plot_finding(
 
 
 def plot_paths(compared: Comparison, scored: Scored, rescue: Intervened) -> Figures:
-    """Where the environment can draw its episodes."""
+    """Where the environment can draw its episodes, those on which both directions show most."""
     named = zip(compared.hybrids.sides, compared.names, strict=True)
     agents = [*(Intervened(side, [], name) for side, name in named), rescue]
-    return pictures_of(
-        agents, compared.hybrids.trial.on(scored.seeds[i] for i in _clearest(scored))
-    )
+    order = np.argsort(-np.minimum(scored.effects.min(axis=0), scored.gaps), kind="stable")
+    return pictures_of(agents, compared.hybrids.trial.on(scored.seeds[n] for n in order))
 
 
 def plot_frames(words: Wording, rule: Rule) -> "Figure":

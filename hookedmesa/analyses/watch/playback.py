@@ -124,7 +124,7 @@ class Player(Watcher):
     def __init__(
         self, agent: Agent, trial: Trial, units: Units, signals: Readers, known: Judge | None
     ) -> None:
-        self._env, self.signals, network = trial.env, signals, network_of(agent)
+        self.env, self.signals, network = trial.env, signals, network_of(agent)
         self.playbacks = [Playback(seed, self) for seed in trial.seeds]
         sites = network.sites if network else {}
         units = units or dict.fromkeys(network.hidden_layers[-1:] if network else (), ANY_UNIT)
@@ -164,9 +164,9 @@ class Player(Watcher):
         for row, playback in self._going(step):
             if any(map(is_image, leaves(step.obs))):
                 playback.keep_picture(step, row, is_last)
-            if isinstance(self._env, Drawn):
+            if isinstance(self.env, Drawn):
                 state = {name: part[row : row + 1] for name, part in batch.state().items()}
-                playback.places.append(self._env.places(state, step.number))
+                playback.places.append(self.env.places(state, step.number))
 
     def _seen(self, obs: Rows, move: Move) -> Float[np.ndarray, "row channel"]:
         """An array that the network lays out in another way is left as it is."""
@@ -179,7 +179,7 @@ class Player(Watcher):
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         if step.number == 0:
-            labelled = labelled_channels(step.obs, self._env.channel_names).values()
+            labelled = labelled_channels(step.obs, self.env.channel_names).values()
             self.channel_names = [label for label, _ in labelled][:MOST_CHANNELS]
         rows = {"action": move.action.cpu().numpy(), "handed": move.kept[EDITED].cpu().numpy()}
         for name, site in self._sites.items():

@@ -3,6 +3,7 @@
 import base64
 import faulthandler
 import io
+import math
 import multiprocessing
 import os
 import sys
@@ -19,6 +20,7 @@ from PIL import Image, ImageOps
 
 from hookedmesa.analyses.watch.playback import Playback
 from hookedmesa.envs.gym_adapter import GymEnvironment
+from hookedmesa.envs.protocol import Drawn, Environment
 from hookedmesa.envs.simulators import Env
 
 FRAME_BOX, MUJOCO_PIXELS, QUALITY = (360, 300), 300, 60
@@ -33,8 +35,14 @@ Wanted = Mapping[Playback, int]
 
 def _jpeg(pixels: Shaped[np.ndarray, "height width ..."]) -> str:
     image, stream = Image.fromarray(np.asarray(pixels, np.uint8)).convert("RGB"), io.BytesIO()
-    small = ImageOps.contain(image, FRAME_BOX, Image.Resampling.BOX)
-    small.save(stream, "JPEG", quality=QUALITY, optimize=True)
+    # A whole factor is several times as quick as any other.
+    factor = math.ceil(max(image.width / FRAME_BOX[0], image.height / FRAME_BOX[1]))
+    fitted = (
+        image.reduce(factor)
+        if factor > 1
+        else ImageOps.contain(image, FRAME_BOX, Image.Resampling.BOX)
+    )
+    fitted.save(stream, "JPEG", quality=QUALITY, optimize=True)
     return base64.b64encode(stream.getvalue()).decode()
 
 
@@ -131,8 +139,14 @@ def _rendered(source: GymEnvironment, wanted: Wanted) -> list[Frames] | str:
     return episodes
 
 
-def render(env: GymEnvironment, wanted: Wanted, replay_seconds: float) -> list[Frames] | str:
+def render(env: Environment, wanted: Wanted, replay_seconds: float) -> list[Frames] | str:
     """Each episode's frames, or the reason why there are none."""
+    if isinstance(env, Drawn):
+        return [{} for _ in wanted]
+    if not isinstance(env, GymEnvironment):
+        return "it is not a Gymnasium environment"
+    if not env.repeats:
+        return "it does not repeat"
     if "fork" not in multiprocessing.get_all_start_methods():
         return "rendering needs Linux or macOS"
     # A fork has the user's environment as it is, whether or not it can be pickled or imported.

@@ -24,9 +24,8 @@ from hookedmesa.analyses.watch.playback import (
     Units,
     check_units,
 )
-from hookedmesa.analyses.watch.rendering import Frames, Wanted, observed_frames, render, within
-from hookedmesa.analyses.watch.traces import Focus, thinned, traces_of
-from hookedmesa.envs.gym_adapter import GymEnvironment
+from hookedmesa.analyses.watch.rendering import Frames, observed_frames, render, within
+from hookedmesa.analyses.watch.traces import MOST_POINTS, Focus, thinned, traces_of
 from hookedmesa.envs.protocol import Drawn, Environment
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.trial import Trial, checked_seeds
@@ -37,7 +36,7 @@ from hookedmesa.reports.document import amounts
 from hookedmesa.reports.viewer.scenes import Episode, Pick, Scene, Topic, ViewerOptions
 
 # Of a whole page. With a run's figures, these keep it under its limit.
-MOST_NUMBERS, MOST_FRAME_BYTES = 450_000, 7_000_000
+MOST_NUMBERS, MOST_DOTS, MOST_FRAME_BYTES = 400_000, 40_000, 6_500_000
 # Rendering takes most of the time.
 PAGE_FRAMES, EPISODE_FRAMES, FEWEST_FRAMES = 750, 100, 8
 # The scene on which the page opens gets this many shares of both.
@@ -85,7 +84,10 @@ class Replays:
         if shown.marks and shown.agent.interventions and not is_handed.any():
             role += " In this episode, no step is handed over."
         score = f"{self.trial.judged_on} {amounts(played.score)[0]}"
-        edges = np.flatnonzero(np.diff([0, *is_handed, 0])).reshape(-1, 2)
+        # In a very long episode, stretches that lie close together are marked as one.
+        size = math.ceil(length / MOST_POINTS)
+        coarse = np.maximum.reduceat(is_handed, range(0, length, size))
+        edges = (size * np.flatnonzero(np.diff([0, *coarse, 0]))).clip(max=length).reshape(-1, 2)
         handed = [[first, end - 1] for first, end in edges.tolist()]
         names = played.places[0] if played.places else ()
         places = {k: thinned([each[k] for each in played.places], length, stride) for k in names}
@@ -119,9 +121,9 @@ class Replays:
         notes = list(self._differences(playbacks))
         return Scene(" ".join(said).strip(), notes, episodes, stride, traces, arena, str(seed))
 
-    def _topic(self, scenes: Sequence[Scene], options: ViewerOptions) -> Topic:
+    def _topic(self, scenes: Sequence[Scene], options: ViewerOptions, most: int) -> Topic:
         asked = [Pick(f"Seed {n}", str(n), f"Seed {n} was asked for.") for n in options.seeds]
-        seeds, scores = scored_by_all(self.trial, self.agents)
+        seeds, scores = scored_by_all(self.trial.on(self.trial.seeds[:most]), self.agents)
         return Topic(
             self.title,
             scenes,
@@ -141,14 +143,23 @@ class Replays:
             for place, each in enumerate(replays)
             for seed in each._seeds(options)
         ]
-        films = _Films(replays[0].trial.env, [own for _, own in groups], time.monotonic() - began)
+        films, notes = _films([own for _, own in groups], time.monotonic() - began)
+        numbers = {each: number for number, each in enumerate(films)}
         share = MOST_NUMBERS // (len(groups) + OPENING_SHARES - 1)
         scenes: list[list[Scene]] = [[] for _ in replays]
-        for number, (place, playbacks) in enumerate(groups):
-            numbers = share * (1 if number else OPENING_SHARES)
-            scene = replays[place]._scene(playbacks, bool(options.units), numbers)
-            scenes[place].append(films.added_to(scene, playbacks))
-        return [each._topic(own, options) for each, own in zip(replays, scenes, strict=True)]
+        for place, own in groups:
+            room = share * (1 if scenes[0] else OPENING_SHARES)
+            scene = replays[place]._scene(own, bool(options.units), room)
+            # An episode's frames are stored with the first scene that has it.
+            episodes = [
+                replace(episode, frame_steps=[*frames], frames=[*frames.values()], film=numbers[p])
+                for episode, p in zip(scene.episodes, own, strict=True)
+                for frames in [films.pop(p, {})]
+            ]
+            said = [*scene.notes, *notes.get(own[0].player.env, ())]
+            scenes[place].append(replace(scene, episodes=episodes, notes=said))
+        both = zip(replays, scenes, strict=True)
+        return [each._topic(own, options, MOST_DOTS // len(replays)) for each, own in both]
 
 
 def _played(
@@ -165,40 +176,21 @@ def _played(
     return played
 
 
-class _Films:
-    """The frames of a page's scenes. An episode that several of them have is stored once."""
-
-    def __init__(
-        self, env: Environment, scenes: Sequence[Sequence[Playback]], replay_seconds: float
-    ) -> None:
-        every = (each for own in scenes for each in own)
-        shares = {each: OPENING_SHARES if each in scenes[0] else 1 for each in every}
-        one = PAGE_FRAMES / sum(shares.values())
-        wanted = {
-            p: int(np.clip(one * n, FEWEST_FRAMES, EPISODE_FRAMES)) for p, n in shares.items()
-        }
-        frames, self._notes = self._rendered(env, wanted, replay_seconds), []
-        if isinstance(frames, str):
-            instead = " These are the observations." if scenes[0][0].pictures else ""
-            self._notes = [f"{env.name} was not rendered: {frames}.{instead}"]
+def _films(
+    scenes: Sequence[Sequence[Playback]], replay_seconds: float
+) -> tuple[dict[Playback, Frames], dict[Environment, list[str]]]:
+    """With a note on each environment that could not be rendered."""
+    shares = {p: OPENING_SHARES if p in scenes[0] else 1 for own in scenes for p in own}
+    one, films, notes = PAGE_FRAMES / sum(shares.values()), dict[Playback, Frames](), {}
+    counts = {p: int(np.clip(one * n, FEWEST_FRAMES, EPISODE_FRAMES)) for p, n in shares.items()}
+    for env in dict.fromkeys(each.player.env for each in counts):
+        wanted = {each: count for each, count in counts.items() if each.player.env is env}
+        if isinstance(frames := render(env, wanted, replay_seconds), str):
+            instead = " These are the observations." if next(iter(wanted)).pictures else ""
+            notes[env] = [f"{env.name} was not rendered: {frames}.{instead}"]
             frames = observed_frames(wanted)
-        self._unsent = dict(zip(wanted, within(frames, MOST_FRAME_BYTES), strict=True))
-        self._numbers = {each: number for number, each in enumerate(wanted)}
-
-    @staticmethod
-    def _rendered(env: Environment, wanted: Wanted, seconds: float) -> list[Frames] | str:
-        if isinstance(env, GymEnvironment):
-            return render(env, wanted, seconds) if env.repeats else "it does not repeat"
-        if isinstance(env, Drawn):
-            return [{} for _ in wanted]
-        return "it is not a Gymnasium environment"
-
-    def added_to(self, scene: Scene, playbacks: Sequence[Playback]) -> Scene:
-        episodes = []
-        for episode, each in zip(scene.episodes, playbacks, strict=True):
-            own, film = self._unsent.pop(each, {}), self._numbers[each]
-            episodes.append(replace(episode, frame_steps=[*own], frames=[*own.values()], film=film))
-        return replace(scene, episodes=episodes, notes=[*scene.notes, *self._notes])
+        films |= dict(zip(wanted, frames, strict=True))
+    return dict(zip(films, within([*films.values()], MOST_FRAME_BYTES), strict=True)), notes
 
 
 def by_seed(seeds: Sequence[int], scores: Scores) -> dict[int, float]:

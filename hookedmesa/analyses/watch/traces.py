@@ -17,7 +17,7 @@ MOST_POINTS, LISTED_COLUMNS, SHOWN_CHANNELS, SHOWN_EDITS = 2000, 48, 2, 4
 LISTED_UNITS, LISTED_OF_A_SET = 8, 64
 Focus = Mapping[str, Sequence[float]]
 _GROUPS = {
-    "channels": ("Observation", "One number of the observation, as the environment gave it."),
+    "channels": ("Observation", "A channel of the observation."),
     "action": ("Actions", "What the environment was sent."),
 }
 
@@ -63,17 +63,18 @@ def _units(
     """A network's units are drawn only with those that correspond to them."""
     name, alike = agents[owner].agent.name, [each.numbered_as == owner for each in agents]
     for site, units in playbacks[owner].player.units.items():
-        spread, meaning = playbacks[owner].table(site).std(axis=0), "A unit's activation."
+        spread, meaning = playbacks[owner].table(site).std(axis=0), "Its activation."
         is_set = site in playbacks[owner].player.named
         listed = np.argsort(-spread, kind="stable")[: LISTED_OF_A_SET if is_set else LISTED_UNITS]
         if len(listed) < len(units):
-            meaning += " Those that vary most here are listed."
+            meaning += " The units that vary most are listed."
         for column in sorted(listed):
             lines = [
                 p.line(site, column) if a else [] for p, a in zip(playbacks, alike, strict=True)
             ]
-            title, shown = f"unit {units[column]} of {site} in {name}", bool(column == listed[0])
-            yield Trace(title, f"Units of {name}", meaning, are_chosen or shown, lines)
+            title = f"unit {units[column]} of {site}" + ("" if all(alike) else f" in {name}")
+            shown = bool(column == listed[0])
+            yield Trace(title, "Units", meaning, are_chosen or shown, lines)
 
 
 def _traces(playbacks: Sequence[Playback], focus: Focus) -> Iterator[Trace]:

@@ -221,13 +221,14 @@ class Traces {
     const box = add(byId("traces"), "div", "trace");
     const head = add(box, "div", "head");
     add(head, "b", "", trace.name);
-    const values = this.scene.episodes.map(({ name }, index) => Object.assign(add(head, "span", "value", "", index), { title: name }));
+    const numbers = add(head, "span", "values");
+    const values = this.scene.episodes.map(({ name }, index) => Object.assign(add(numbers, "span", "value", "", index), { title: name }));
     const onclick = () => {
       const next = box.nextElementSibling?.querySelector("button") ?? byId("more");
       this.want(trace, false);
       next.focus();
     };
-    Object.assign(add(head, "button", "close", "×"), { title: `Remove ${trace.name}`, ariaLabel: `Remove ${trace.name}`, onclick });
+    Object.assign(add(box, "button", "close", "×"), { title: `Remove ${trace.name}`, ariaLabel: `Remove ${trace.name}`, onclick });
     add(box, "small", "", trace.meaning);
     const area = add(box, "div", "area");
     const [plot, cursor, band] = ["plot", "cursor", "band"].map((name) => add(area, "div", name));
