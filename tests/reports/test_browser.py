@@ -202,7 +202,8 @@ def test_two_landers_open_on_a_crash(visit):
     page.click("#end")
     expect(page.locator(".status")).to_have_text(["", "crashes"])
     expect(page.locator(".trace").first.locator(".value").last).to_have_text("-100")
-    assert len(set(visit_every_episode(page))) > 4
+    endings = [caption.split()[3] for caption in visit_every_episode(page)[1::2]]
+    assert endings == ["crashes", "crashes", "finishes", "crashes"]
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="There is no EGL.")

@@ -3,10 +3,12 @@
 import math
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hookedmesa.analyses.rules import Thresholds
 from hookedmesa.reports.document import (
     amounts,
     number,
@@ -56,3 +58,10 @@ def test_a_real_value_shows_on_any_scale(power, sign, digits, spread):
 )
 def test_how_they_read(shown, expected):
     assert shown == expected
+
+
+def test_a_threshold_near_the_end_of_its_range_is_short_too():
+    cosines = np.cos(np.r_[np.linspace(0.005, 0.0317, 900), np.linspace(0.1, 3, 100)])
+    clause = Thresholds(cosines[:, None]).at_quantile(0, 0.5)
+    assert len(str(clause.threshold)) <= len("0.9998")
+    assert 0.4 < np.mean(cosines < clause.threshold) < 0.6
