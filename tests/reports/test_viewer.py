@@ -131,6 +131,12 @@ def test_an_edited_channel_is_named_and_traced_as_it_was_and_as_it_was_seen():
     assert not any("input.obs" in name for name in lines_of(scene))
 
 
+def test_a_controller_with_senses_of_its_own_shares_only_its_actions():
+    [scene, *_] = scenes_of(evaluate(["small-reward", "oracle"], seeds=2))
+    assert list(map(bool, lines_of(scene)["x"])) == [True, False]
+    assert all(lines_of(scene)["action 0"])
+
+
 def test_every_unit_of_a_set_is_offered():
     policy, units = random_policy((4, 16, 2)), list(range(2, 14))
     [scene, *_] = scenes_of(ablate(policy, units=[units], controls=0, env=task(), seeds=2))

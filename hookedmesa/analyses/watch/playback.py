@@ -124,6 +124,7 @@ class Player(Watcher):
     def __init__(
         self, agent: Agent, trial: Trial, units: Units, signals: Readers, known: Judge | None
     ) -> None:
+        trial = trial.sensed_by(agent)
         self.env, self.signals, network = trial.env, signals, network_of(agent)
         self.playbacks = [Playback(seed, self) for seed in trial.seeds]
         sites = network.sites if network else {}

@@ -158,8 +158,11 @@ class Replays:
             ]
             said = [*scene.notes, *notes.get(own[0].player.env, ())]
             scenes[place].append(replace(scene, episodes=episodes, notes=said))
-        both = zip(replays, scenes, strict=True)
-        return [each._topic(own, options, MOST_DOTS // len(replays)) for each, own in both]
+        titles, most = distinct([each.title for each in replays]), MOST_DOTS // len(replays)
+        return [
+            replace(each._topic(own, options, most), title=title)
+            for each, own, title in zip(replays, scenes, titles, strict=True)
+        ]
 
 
 def _played(
@@ -213,12 +216,8 @@ def typical_replays(
     """They open on a typical seed. A recording has nothing to watch."""
     if isinstance(trial.env, RecordedObservations) or not agents:
         return []
-    names = distinct([each.agent.name for each in agents])
-    named = zip(agents, names, strict=True)
-    shown = [replace(each, agent=replace(each.agent, name=name)) for each, name in named]
-    return [
-        Replays(" vs ".join(names), trial, shown, usual_picks(trial, shown), criterion=criterion)
-    ]
+    title = " vs ".join(each.agent.name for each in agents)
+    return [Replays(title, trial, agents, usual_picks(trial, agents), criterion=criterion)]
 
 
 def edited_replays(

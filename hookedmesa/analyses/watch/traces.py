@@ -33,14 +33,16 @@ def _columns(
     playbacks: Sequence[Playback], kind: str, names: Sequence[str], focus: Focus, shown: int
 ) -> Iterator[Trace]:
     """Those in which the first two playbacks lie furthest apart for their spread are `shown`."""
-    tables = [np.nan_to_num(each.table(kind), posinf=0, neginf=0) for each in playbacks]
+    # A controller may have senses of its own.
+    alike = [each for each in playbacks if kind == "action" or each.player.channel_names == names]
+    tables = [np.nan_to_num(each.table(kind), posinf=0, neginf=0) for each in alike]
     shortest = min(map(len, tables[:2]))
     apart = np.abs(tables[0][:shortest] - tables[:2][-1][:shortest]).mean(axis=0)
     spread = np.vstack(tables).std(axis=0)
     order = np.lexsort((-spread, -apart / (spread + 1e-6))).tolist()
     ranked = sorted(order, key=lambda column: names[column] not in focus)
     for column in sorted(ranked[:LISTED_COLUMNS]):
-        lines = [each.line(kind, column) for each in playbacks]
+        lines = [each.line(kind, column) if each in alike else [] for each in playbacks]
         yield Trace(names[column], *_GROUPS[kind], column in ranked[:shown], lines)
 
 
