@@ -12,7 +12,7 @@ from hookedmesa_cli.options import in_panel
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
-_SEEDS = "Seeds to show. By default, one that shows the answer."
+_SEEDS = "Seeds to show. By default, the worst, the typical and the clearest."
 _UNITS = "Units to trace, such as net.3:5,17. It can repeat. By default, those that vary most."
 _flag = partial(in_panel, "Episode viewer (see hookedmesa report)")
 

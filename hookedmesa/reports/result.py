@@ -94,7 +94,7 @@ class Result(ABC):
         """The same result, whose viewer shows other seeds or units, in a notebook and once saved.
 
         Args:
-            seeds: Up to 8. By default, one that shows the answer.
+            seeds: Up to 8. By default, the worst, the typical and the clearest.
             units: Up to 32, by site, such as `{"net.3": [5, 17]}`. By default, those of each
                 policy that vary most.
         """

@@ -61,6 +61,7 @@ def test_long_and_foreign_names_stay_inside_the_picture(analysis):
         assert min(box.x0, box.y0, width - box.x1, height - box.y1) > -0.02, name
 
 
+@pytest.mark.slow
 def test_a_regions_legend_covers_nothing():
     figure = region_diff(NAMES).plot("finding-1")
     texts(figure)
