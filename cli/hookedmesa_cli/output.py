@@ -124,10 +124,9 @@ class Output:
             works_in: Folders that `compute` writes to.
             streams: Whether what `compute` announces opens its answer, and so is printed at once.
         """
-        from hookedmesa.files import SavedBeside
         from hookedmesa.progress import announcing_to
         from hookedmesa.reports.document import Block
-        from hookedmesa.reports.manifest import check_output_folder, present_run, refuse_to_replace
+        from hookedmesa.reports.manifest import check_output_folder, refuse_to_replace
 
         if self.out is None and command is None:
             return self.printing.present(compute, typed)
@@ -151,14 +150,21 @@ class Output:
         ):
             result = compute()
         try:
+            self.printing.show(result, logged, *said)
+        # The answer comes first, since pictures take seconds. The run is saved whoever reads it.
+        finally:
+            folder = self._saved(result, folder, earlier)
+        note(f"Saved to {folder}")
+        return self.printing.advise(result, typed, folder)
+
+    def _saved(self, result: "Result", folder: Path, earlier: object) -> Path:
+        from hookedmesa.files import SavedBeside
+        from hookedmesa.reports.manifest import present_run
+
+        try:
             # A run that was saved there in the meantime is not the one that the user meant.
-            result.save(folder, self.overwrite and present_run(folder) == earlier)
+            return result.save(folder, self.overwrite and present_run(folder) == earlier)
         except SavedBeside as taken:
             if self.out is not None:
                 raise
-            folder = taken.path
-        finally:
-            # Even if saving failed, the answer is not lost.
-            self.printing.show(result, logged, *said)
-        note(f"Saved to {folder}")
-        return self.printing.advise(result, typed, folder)
+            return taken.path

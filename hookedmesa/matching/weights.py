@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
@@ -129,22 +130,29 @@ def _searches(
         search.settle(is_needless=enough.is_set)
         return search, search.similarity()
 
-    with track("Matching units", starts + 1) as advance:
-        # An assignment takes one core however many there are, so the starts run side by side.
-        with one_thread(), ThreadPoolExecutor(starts) as threads:
-            try:
-                for search, similarity in threads.map(searched, range(starts)):
-                    score = fmean(similarity)
-                    if min(similarity) >= NEAR_EXACT:
-                        found = {score: (search, similarity)}
-                        break
-                    if all(abs(score - other) > 1e-9 for other in found):
-                        found[score] = search, similarity
-                    advance(1)
-            finally:
-                enough.set()
+    # An assignment takes one core however many there are, so the starts run side by side.
+    with (
+        track("Matching units", starts + 1) as advance,
+        one_thread(),
+        ThreadPoolExecutor(starts + 1) as threads,
+    ):
+        locking = cache(lambda search: threads.submit(_locked_in, search))
+        try:
+            for search, similarity in threads.map(searched, range(starts)):
+                score = fmean(similarity)
+                if min(similarity) >= NEAR_EXACT:
+                    found = {score: (search, similarity)}
+                    break
+                if not found:
+                    # The first start is mostly the best, and the others keep a core idle.
+                    locking(search)
+                if all(abs(score - other) > 1e-9 for other in found):
+                    found[score] = search, similarity
+                advance(1)
+        finally:
+            enough.set()
         best = max(found)
-        if (refined := _locked_in(found[best][0])) is not None:
+        if (refined := locking(found[best][0]).result()) is not None:
             return [(refined, refined.similarity())]
     return [found[score] for score in sorted(found, reverse=True) if score >= best - RIVAL_MARGIN]
 
