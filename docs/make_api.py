@@ -53,6 +53,7 @@ MEMBERS = {
     "Basis": "spanning random encode decode",
     "Dictionary": "encode decode direction",
     "DiffResult": "hybrid",
+    "TransferResult": "sentence recovered",
     "Evaluation": "means",
     "Evaluations": "differences",
     "FailuresResult": "rate monitor",
