@@ -24,7 +24,11 @@ WRITTEN = [page for page in PAGES if page != make_api.PAGE]
 NOT_EXAMPLES = re.compile(r"pip install |make [a-z-]+$|python -m benchmarks\.|git clone ")
 # YAML is shown, and not run.
 LANGUAGES = ("python", "bash", "yaml")
-PAIRS = Path(os.environ.get("HOOKEDMESA_PAIRS", "unset")).resolve()
+AGENTS = [
+    (folder := os.environ.get(f"HOOKEDMESA_{name}")) and Path(folder).resolve()
+    for name in ("PAIRS", "FAILING")
+]
+PUBLIC_AGENT = re.compile(r"rl-trained-agents/\w+/[\w-]+")
 
 
 def each_page(pages):
@@ -79,16 +83,41 @@ def test_examples_run(page, write_module):
 
 @pytest.mark.slow
 @pytest.mark.skipif(
-    "HOOKEDMESA_PAIRS" not in os.environ,
-    reason="set HOOKEDMESA_PAIRS to a folder of RL Zoo agents, as TASK/ALGORITHM/TASK.zip",
+    not all(AGENTS),
+    reason="set HOOKEDMESA_PAIRS and HOOKEDMESA_FAILING to folders of RL Zoo agents, as "
+    "TASK/ALGORITHM/TASK.zip",
 )
 @each_page([page for page in WRITTEN if any(e.needs_public_agents for e in examples(page))])
 def test_examples_on_public_agents_run(page):
     for example in (each for each in examples(page) if each.needs_public_agents):
-        for folder in set(re.findall(r"rl-trained-agents/\w+/[\w-]+", example.code)):
+        for folder in set(PUBLIC_AGENT.findall(example.code)):
             _, algorithm, run = folder.split("/")
-            shutil.copytree(PAIRS / run.removesuffix("_1") / algorithm, folder, dirs_exist_ok=True)
+            places = (agents / run.removesuffix("_1") / algorithm for agents in AGENTS)
+            shutil.copytree(next(filter(Path.exists, places)), folder, dirs_exist_ok=True)
         run_commands(example)
+
+
+@pytest.mark.slow
+def test_the_readme_leads_from_a_training_folder_to_a_repaired_file_that_passes():
+    import onnx
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import CheckpointCallback
+
+    model = PPO("MlpPolicy", "CartPole-v1", n_steps=512, batch_size=128, learning_rate=2e-3, seed=0)
+    model.learn(4096, CheckpointCallback(2048, "logs"))
+    # Its newest checkpoint leans to one side.
+    model.policy.action_net.bias.data[1] += 2
+    model.save("logs/rl_model_5000_steps.zip")
+    printed = {}
+    for example in (each for each in examples(README) if each.needs_public_agents):
+        for words in (words[1:] for words in example.commands if words[0] == "hookedmesa"):
+            env = [] if words[0] == "report" else ["--env", "CartPole-v1", "--max-steps", "100"]
+            result = cli(*(PUBLIC_AGENT.sub("logs", word) for word in words), *env)
+            assert result.exit_code == 0, result.output
+            printed[words[0]] = " ".join(result.stdout.split())
+    assert re.search("the pole falls|the cart leaves", printed["failures"])
+    assert re.match("Passed: .* better than", printed["gate"])
+    onnx.checker.check_model(next(Path().glob("*.onnx")))
 
 
 def test_a_quote_must_have_the_printed_words_and_nearly_the_numbers():

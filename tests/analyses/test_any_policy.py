@@ -159,6 +159,7 @@ def test_units_are_not_reordered_across_a_layer_that_ties_them(tying):
     assert match(policy, to=policy)(normal(5, 4)).equal(policy(normal(5, 4)))
 
 
+@pytest.mark.slow
 def test_likeness_covers_episodes_far_shorter_than_their_cap():
     pair = random_policy((4, 8, 8, 2)), random_policy((4, 8, 8, 2), seed=1)
     tight, loose = (

@@ -31,6 +31,7 @@ def quick(monkeypatch):
     monkeypatch.setattr(dictionary_fit, "DEFAULT_STEPS", 60)
 
 
+@pytest.mark.slow
 def test_planted_features_are_recovered_and_not_by_a_random_dictionary():
     random = torch.Generator().manual_seed(0)
     draws = torch.rand(2, 64, 100, 48, generator=random)

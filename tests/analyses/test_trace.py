@@ -209,6 +209,7 @@ def test_every_kind_of_policy_on_a_recording(kind, discrete):
     assert len(cutting) and np.allclose(cutting["restored"], 1, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_sampled_actions():
     case = feedforward(0, discrete=True)
     case.policy.net[-1].weight.data *= 4

@@ -113,6 +113,7 @@ def assert_commands_run(first, second, *options):
         assert result.exit_code == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_an_atari_agent_from_the_zoo():
     name, wrapper = "PongNoFrameskip-v4", "stable_baselines3.common.atari_wrappers.AtariWrapper"
     GymEnvironment(name)

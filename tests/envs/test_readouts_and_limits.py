@@ -54,6 +54,7 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_memory_follows_neither_the_infos_nor_the_cap():
     options = {"env": Fined, "seeds": 32, "info_readouts": ["fine_cost:sum"]}
     assert peak_bytes(lambda: evaluate(careless, **options)) < 80 * Fined.picture.nbytes

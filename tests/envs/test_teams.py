@@ -105,6 +105,7 @@ def test_diff_names_the_broken_agent(continuous):
     assert "The gap arises in the actions of agent_1" in first["sentence"]
 
 
+@pytest.mark.slow
 def test_ablate_and_failures_name_the_agent():
     members = team() | {name: homing(0, sign=0) for name in AGENTS[:2]}
     table = ablate(members, channels=True, env=spread, seeds=8).to_frame()

@@ -91,6 +91,7 @@ def test_each_step_keeps_its_own_info():
     assert episodes.infos["paid"][..., 0].equal(episodes.rewards)
 
 
+@pytest.mark.slow
 def test_without_repeats_only_what_needs_no_pairing_is_reported():
     other_seeds, worse = count(), random_policy((4, 8, 8, 2))
     worse.net[2].bias.data -= 2 * worse.net[4].weight.data[0].sign()

@@ -106,6 +106,7 @@ def test_a_hook_may_run_the_policy_again():
     torch.testing.assert_close(policy.run_with_hooks(OBS, hooks), policy(OBS))
 
 
+@pytest.mark.slow
 def test_trace_and_ablate_name_the_head_and_the_token_of_a_trained_transformer(tmp_path):
     manual = {}
     exec(examples(ROOT / "docs/transformers.md")[0].code, manual)

@@ -133,6 +133,7 @@ def test_a_torch_simulator_equals_its_own_loop(kind):
     assert rollout(careless, 32, env=kind()).observations[:, :2, 0].diff().any()
 
 
+@pytest.mark.slow
 def test_diff_finds_a_planted_region():
     def act(obs):
         return [-obs[0] - obs[1]]
@@ -140,6 +141,7 @@ def test_diff_finds_a_planted_region():
     assert_diff_finds_the_region(act, lambda obs: [1.0], 2, 0.4, env=Sleds(), seeds=32)
 
 
+@pytest.mark.slow
 def test_failures_repair_and_stress_run_on_it(tmp_path):
     tempted, options = linear([[-1, -1, 2.2]], "identity"), {"env": Sleds(), "seeds": 32}
     found = failures(tempted, budget=8000, **options)
