@@ -278,7 +278,9 @@ class Modes:
 
     def how(self) -> str:
         """It follows "It falls in 94% of episodes", and begins with a comma or is empty."""
-        is_news = self.criterion.verb != "runs out of time"
+        # Beside a way of running out of time, the other time-outs are just the rest.
+        is_news = not any(mode.rule and mode.timed_out for mode in self.found)
+        is_news = is_news and self.criterion.verb != "runs out of time"
         named = [mode for mode in self.found if mode.rule or (mode.timed_out and is_news)]
         if not named:
             return ""
