@@ -8,6 +8,7 @@ where it stopped.
 """
 
 import argparse
+import copy
 import logging
 import time
 from functools import partial
@@ -37,7 +38,7 @@ from hookedmesa.analyses.failures.criteria import criterion_for
 from hookedmesa.episodes.endings import play
 from hookedmesa.stats.ratios import mean_estimate
 
-SEEDS = {"tuning": 0, "scoring": 1}
+SEEDS = {"tuning": 1, "scoring": 2}
 # The sound policies, with how many flaws each gets.
 SOUND = {
     **{"small-signature-terminal": 4, "medium-v1/protected": 4, "Pendulum/sac": 4},
@@ -51,6 +52,8 @@ FAILING += " Walker2d/a2c Walker2d/ars Walker2d/ppo Walker2d/sac Walker2d/trpo B
 # Each is an algorithm, a task and its steps of training. Every method then gets `TRAINED_BUDGET`.
 RUNS = [("A2C", "CartPole-v1", 6000), ("PPO", "CartPole-v1", 4096), ("DQN", "CartPole-v1", 20_000)]
 RUNS += [("PPO", "Acrobot-v1", 10_240), ("PPO", "InvertedPendulum-v5", 10_240)]
+RUNS += [("PPO", "Hopper-v5", 10_240), ("PPO", "Walker2d-v5", 10_240)]
+RUNS += [("A2C", "InvertedPendulum-v5", 6000)]
 TRAINED_BUDGET, LEAST_LOSS, PLANTING_SEEDS = 100_000, 0.25, range(600_000, 600_016)
 SECOND_SEEDS = range(600_100, 600_132)
 OFFSETS, GAINS = 0.1 * 1.5 ** np.arange(9), (1.3 ** np.arange(1, 7), 0.75 ** np.arange(1, 7))
@@ -95,7 +98,7 @@ class Knobs:
     """Gains and offsets on a policy's channels and outputs, written apart from the product's."""
 
     def __init__(self, policy: HookedMesaPolicy, **options) -> None:
-        self.trial = Trial.of(policy, seeds=PLANTING_SEEDS, **options)
+        self.trial = Trial.of(policy, seeds=PLANTING_SEEDS, jobs=1, **options)
         self.policy, sites = self.trial.fitted(policy), ["input.obs", list(policy.wiring.sites)[-1]]
         own = rollout(policy, PLANTING_SEEDS[:4], names_filter=sites, **options)
         values = [own.cache[site][own.alive] for site in sites]
@@ -131,7 +134,7 @@ class Knobs:
 
 
 def third_set(before, after, **options) -> dict:
-    trial = Trial.of(before, seeds=THIRD_SEEDS, **options)
+    trial = Trial.of(before, seeds=THIRD_SEEDS, jobs=1, **options)
     both = play([Arm(before), Arm(after)], trial, "")
     criterion, (old, new) = criterion_for(trial, both), (e.readouts[trial.judged_on] for e in both)
     fails = [float(criterion.failed(each).mean()) if criterion else None for each in both]
@@ -145,10 +148,10 @@ def third_set(before, after, **options) -> dict:
 
 
 def _repaired(policy, **options) -> dict:
-    began = time.perf_counter()
-    result = repair(policy, **options)
+    began = time.process_time()
+    result = repair(policy, jobs=1, **options)
     row = {"repaired": result.repaired, "steps": result.steps, "budget": result.budget}
-    row |= {"seconds": round(time.perf_counter() - began), "sentence": result.sentence}
+    row |= {"cpu_seconds": round(time.process_time() - began), "sentence": result.sentence}
     row["edited"] = [
         [key, own[key]]
         for own in result.edits
@@ -158,6 +161,18 @@ def _repaired(policy, **options) -> dict:
     row["about_as_good"] = result.to_dict()["about_as_good"]
     options.pop("budget", None)
     return row | third_set(result.original, result.policy or result.original, **options)
+
+
+@torch.no_grad()
+def _in_first_layer(policy: HookedMesaPolicy, channel: int, gain: float, offset: float):
+    """The actor's alone, so that neither the normaliser nor a critic of its own has the flaw."""
+    policy = copy.deepcopy(policy)
+    layer = next(each for each in policy.net.modules() if isinstance(each, nn.Linear))
+    mean, std = (float(each[channel]) for each in policy.encoder.statistics())
+    shift = layer.weight[:, channel] * ((gain - 1) * mean + offset) / std
+    layer.bias = nn.Parameter(shift if layer.bias is None else layer.bias + shift)
+    layer.weight[:, channel] *= gain
+    return policy
 
 
 def _planted(case) -> dict:
@@ -176,9 +191,14 @@ def _planted(case) -> dict:
                 sound - knobs.means([flawed], own)[0] for own in (PLANTING_SEEDS, SECOND_SEEDS)
             )
             if all(loss > LEAST_LOSS * abs(sound) for loss in losses):
-                row = _repaired(built_in(flawed), **options)
-                [whole], _ = knobs.means([knobs.policy], THIRD_SEEDS)
                 where = ["channel" if knob[0] == "input.obs" else "action", knob[1]]
+                held_in, flawed = "last layer", built_in(flawed)
+                if where[0] == "channel":
+                    held_in = ("normaliser", "first layer")[(number + seed[1]) % 2]
+                if held_in == "first layer":
+                    flawed = _in_first_layer(knobs.policy, knob[1], *size)
+                row = _repaired(flawed, **options) | {"held_in": held_in}
+                [whole], _ = knobs.means([knobs.policy], THIRD_SEEDS)
                 row |= {"planted": [*where, *size], "sound": whole, "right": where in row["edited"]}
                 return row | {"undone": bool(row["after"] >= whole - abs(whole) / 10)}
     return {}

@@ -20,7 +20,7 @@ _AIM = "failures, or a readout such as cost:lower. By default, the one that is j
 _HOLD = "Another that must not get worse, such as x_velocity_mean:higher. It can repeat."
 _TEACHER = "A better policy, such as an earlier checkpoint, to learn from where it is better."
 _CHANGES = "Mend it for a range of the changes of stress, such as mass=1:1.4. It can repeat."
-_BUDGET = "About the most simulator steps to run. By default up to 1,400,000."
+_BUDGET = "The most simulator steps to run. By default up to 1,400,000."
 
 
 def repair(

@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.classic_control import CartPoleEnv
 from torch import nn
 
 from hookedmesa import (
@@ -47,7 +48,7 @@ class Tracks(Batch):
         self.env.steps += len(action)
         if self.env.steps > self.env.stops_at:
             raise KeyboardInterrupt
-        a, b, c = self.observe().T
+        a, b, c = self.seen[:, self.clock].T
         miss = np.abs(action - np.stack([a * b + c, np.abs(a)], axis=1)).sum(axis=1)
         self.clock, self.effort = self.clock + 1, self.effort + np.abs(action[:, 0])
         self.worst = np.maximum(self.worst, miss)
@@ -117,7 +118,77 @@ def test_a_planted_flaw_is_undone_by_one_number(flaw, wanted):
     [edit] = result.edits
     assert {key: edit[key] for key in wanted} == pytest.approx(wanted, abs=0.08)
     assert third(knowing(**flaw)) < 0.8 * 8 and third(result.policy) > 0.9 * 8
-    assert result.gain.low > 0 and result.steps <= 1.05 * result.budget
+    assert result.gain.low > 0 and result.steps <= result.budget
+
+
+class Twins(Tracks):
+    """Two sensors report c, and the policy averages them."""
+
+    def observe(self):
+        seen = self.seen[:, self.clock]
+        return np.hstack([seen, seen[:, 2:] + 0.05 * seen[:, :1] * seen[:, 1:2]])
+
+
+class TwinTrack(Track):
+    observation_space = gymnasium.spaces.Box(-2, 2, (4,))
+
+    def start(self, seeds, device):
+        return Twins(seeds, self)
+
+
+class Averaging(Knowing):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(4, 4)
+        self.first.weight.data, self.first.bias.data = torch.eye(4), torch.zeros(4)
+
+    def forward(self, obs):
+        a, b, c, d = self.first(obs).split(1, dim=1)
+        return self.last(torch.cat([0.975 * a * b + (c + d) / 2, a.abs()], dim=1))
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "first layer",
+        *(pytest.param(w, marks=pytest.mark.slow) for w in ("normaliser", "last layer")),
+    ],
+)
+def test_of_three_edits_that_act_alike_it_takes_the_one_that_undoes_the_flaw(where):
+    net, mean = Averaging(), torch.zeros(4)
+    held, key, place, amount = {
+        "normaliser": (mean, "channel", 2, -0.8),
+        "first layer": (net.first.bias.data, "channel", 3, 0.8),
+        "last layer": (net.last.bias.data, "action", 0, 0.4),
+    }[where]
+    held[place] = amount
+    policy = HookedMesaPolicy(net, mean, torch.ones(4), head="identity")
+    result = repair(policy, env=TwinTrack(), **QUICK)
+    assert [edit.get(key) for edit in result.edits] == [place]
+    assert result.to_dict()["about_as_good"] and "could not tell" not in result.sentence
+
+
+def test_edits_that_nothing_tells_apart_are_both_named():
+    sentence = repair(knowing(bias=(0.4, 0)), env=Track(), **QUICK).sentence
+    assert "could not tell it from" in sentence
+    assert "channel 2" in sentence and "action 0" in sentence
+
+
+@pytest.mark.slow
+def test_a_small_gain_is_called_small():
+    result = repair(knowing(bias=(0, 0.05)), env=Track(), **QUICK)
+    assert result.sentence.startswith("Only a small gain, of 5%: lowering action 1")
+
+
+def test_the_budget_holds_when_edits_make_episodes_far_longer(monkeypatch):
+    def weak(obs):
+        return int(obs[2] + 0.3 * obs[3] > 0.25)
+
+    steps, step = [], CartPoleEnv.step
+    monkeypatch.setattr(CartPoleEnv, "step", lambda *own: steps.append(1) or step(*own))
+    result = repair(weak, env="CartPole-v1", max_steps=200, budget=10_000, jobs=1)
+    assert result.repaired and result.after > 3 * result.before
+    assert 5000 < len(steps) <= result.steps <= 10_000
 
 
 def test_a_perfect_policy_gets_no_repair_and_no_file(tmp_path):

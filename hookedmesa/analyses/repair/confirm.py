@@ -1,13 +1,12 @@
 """What a repair must show on fresh seeds, and which of those that show it is chosen."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
-from hookedmesa.analyses.repair.goal import FAILURES, Goal
-from hookedmesa.analyses.repair.search import Simulator
+from hookedmesa.analyses.repair.goal import FAILURES, Goal, Simulator
 from hookedmesa.analyses.search import Confirmation, Nominee, Outcome
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.stats.ratios import Sample, t_statistic
@@ -18,6 +17,8 @@ KEEPS = 0.85
 SMALLEST_GAIN = 0.01
 # The t statistic from which more failures rule an edit out. It is low, to err towards safety.
 MORE_FAILURES = 1.3
+# Of the steps that are left, so that it is finished even if episodes run long.
+FIRST_LOOK = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,7 @@ class Rung:
         controls: Random edits of its size. They take the seeds in turn.
         hoped: Its gain in the search, in any units.
         steps: About the length of its episodes.
-        rivals: Edits as simple that did about as well in the search.
+        rivals: Edits as simple that did as well in the search, and whether each fits as well.
         unsaved: Why no file can hold it.
     """
 
@@ -40,7 +41,7 @@ class Rung:
     numbers: int
     hoped: float
     steps: float
-    rivals: Sequence[str] = ()
+    rivals: Mapping[str, bool] = field(default_factory=dict)
     unsaved: str = ""
 
 
@@ -50,8 +51,7 @@ class Tested(Nominee[Rung]):
 
     @property
     def gains(self) -> Sample:
-        scores, _, baseline = self.outcome
-        return self.goal.signed(scores - baseline, self.goal.aim)
+        return self.goal.signed(self.outcome.scores - self.outcome.baseline, self.goal.aim)
 
     @property
     def beyond_control(self) -> Sample:
@@ -59,9 +59,7 @@ class Tested(Nominee[Rung]):
 
     def claims(self) -> list[Sample]:
         change = self.outcome.scores - self.outcome.baseline
-        held = [
-            self.goal.signed(change, each) + self.goal.allowance(each) for each in self.goal.holds
-        ]
+        held = (self.goal.signed(change, h) + self.goal.allowance(h) for h in self.goal.holds)
         return [self.gains, self.beyond_control, *held]
 
     def margins(self) -> list[Sample]:
@@ -83,10 +81,14 @@ class Tested(Nominee[Rung]):
         return self.confirmed and self.candidate.numbers == 1
 
 
+class _OutOfSteps(Exception):
+    """A look that cannot be finished is left out."""
+
+
 def confirm(
-    agent: Agent, rungs: Sequence[Rung], simulator: Simulator, seeds: Sequence[int], steps: int
+    agent: Agent, rungs: Sequence[Rung], simulator: Simulator, seeds: Sequence[int]
 ) -> list[Tested]:
-    """Those of `rungs` that about so many steps reach, in their own order."""
+    """Those of `rungs` that the budget reaches, in their own order."""
     goal, places = simulator.goal, {seed: place for place, seed in enumerate(seeds)}
     alone = goal.unedited[:, :0]
 
@@ -95,29 +97,34 @@ def confirm(
         arms: list[tuple[Agent, Sequence[int]]] = []
         for rung, own in jobs.items():
             turns = np.array_split(own, min(len(own), len(rung.controls)))
-            arms += [
-                (rung.agent, own),
-                *zip(rung.controls, map(np.ndarray.tolist, turns), strict=False),
-            ]
+            arms.append((rung.agent, own))
+            arms += zip(rung.controls, map(np.ndarray.tolist, turns), strict=False)
         more = seeds[alone.shape[1] : 1 + max(places[own[-1]] for own in jobs.values())]
-        played, found = simulator.run([*arms, (agent, more)] if more else arms), []
+        arms += [(agent, more)] if more else []
+        played, found = simulator.run(arms), []
+        if len(played) < len(arms):
+            raise _OutOfSteps
         alone = np.hstack([alone, played.pop()]) if more else alone
         for rung, own in jobs.items():
-            scores, *controls = (
-                played.pop(0) for _ in range(1 + min(len(own), len(rung.controls)))
-            )
-            found.append(
-                Outcome(scores, np.hstack(controls), alone[:, [places[seed] for seed in own]])
-            )
+            scores, baseline = played.pop(0), alone[:, [places[seed] for seed in own]]
+            controls = [played.pop(0) for _ in rung.controls[: len(own)]]
+            found.append(Outcome(scores, np.hstack(controls), baseline))
         return found
 
     best, usual = max(rung.hoped for rung in rungs), goal.row(goal.unedited, "steps").mean()
     favourite = next(rung for rung in rungs if rung.hoped >= KEEPS * best)
-    cost, first = int(max(rung.steps for rung in rungs) + usual) + 1, len(simulator.trial.seeds)
-    order = [favourite, *(rung for rung in rungs if rung is not favourite)]
-    tested = Confirmation(run, seeds, steps, first, cost, int(usual) + 1).test(
-        order, partial(Tested, goal=goal)
-    )
+    # A control may last as long as the edit, and the last episodes need room for the time limit.
+    cost = int(2 * max(usual, *(rung.steps for rung in rungs))) + 1
+    steps = int(simulator.budget - simulator.steps - simulator.longest)
+    first = min(len(simulator.trial.seeds), int(FIRST_LOOK * steps / (cost + usual)))
+    order, tested = [favourite, *(r for r in rungs if r is not favourite)], list[Tested]()
+
+    def nominee(rung: Rung, alpha: float, own: list[int], outcome: Outcome) -> Tested:
+        tested.append(Tested(rung, alpha, own, outcome, goal=goal))
+        return tested[-1]
+
+    with suppress(_OutOfSteps):
+        Confirmation(run, seeds, steps, first, cost, int(usual) + 1).test(order, nominee)
     return sorted(tested, key=lambda each: rungs.index(each.candidate))
 
 
@@ -129,7 +136,5 @@ def simplest_enough(tested: Sequence[Tested]) -> Tested | None:
         count = min(len(own.seeds), len(other.seeds))
         return bool(own.gains[:count].mean() >= KEEPS * other.gains[:count].mean())
 
-    return next(
-        (own for n, own in enumerate(confirmed) if all(keeps(own, o) for o in confirmed[n + 1 :])),
-        None,
-    )
+    enough = (a for n, a in enumerate(confirmed) if all(keeps(a, b) for b in confirmed[n + 1 :]))
+    return next(enough, None)

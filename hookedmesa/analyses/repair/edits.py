@@ -22,6 +22,7 @@ from hookedmesa.interventions.edits import Affine
 from hookedmesa.interventions.intervention import Condition, Intervened, Intervention, network_of
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.sites import ACTION, OBSERVATION
+from hookedmesa.policy.trees import leaves
 
 ALARM = "alarm"
 # An edit's place is a rule on the observation, the monitor's alarm, or everywhere.
@@ -66,6 +67,11 @@ class Edit:
         return type(self)(tuple(kept), self.gate)
 
     @property
+    def knobs(self) -> tuple[object, ...]:
+        """All but its sizes."""
+        return self.gate, *dict(self.terms)
+
+    @property
     def numbers(self) -> int:
         """How hard it is to take in."""
         own = sum(DIRECTION_COUNTS if knob.on == "direction" else 1 for knob, _ in self.terms)
@@ -98,6 +104,7 @@ class Scale(NamedTuple):
 def _input_sites(history: History) -> Iterator[tuple[str, Int[Tensor, "..."]]]:
     """Each that holds real numbers, with the column of each of its values, and its units last."""
     obs, network, first = history.endings.first.obs, network_of(history.agent), 0
+    encoders = parts_of(network.encoder) if network else {}
     declared = array_spaces(history.trial.env.observation_space)
     for key, part in (obs if isinstance(obs, dict) else {"": obs}).items():
         if is_image(part):
@@ -107,20 +114,15 @@ def _input_sites(history: History) -> Iterator[tuple[str, Int[Tensor, "..."]]]:
         if network is None:
             if isinstance(declared[key], spaces.Box) and np.dtype(declared[key].dtype).kind == "f":
                 yield site, columns[0]
-        elif (own := parts_of(network.encoder).get(key)) and not (
-            own.categories or own.keeps_integers
-        ):
+        elif (own := encoders.get(key)) and not (own.categories or own.keeps_integers):
             yield site, own.as_rows(columns).movedim(network.site(site).unit_axis, -1)[0]
 
 
 class Editor:
     """Turns edits into agents and into words.
 
-    Args:
-        history: Of the agent.
-        outputs: What the network gives its head, or a controller's actions, in some of its states.
-        directions: Those that may be added to hidden layers.
-        monitor: That of the `ALARM`.
+    `outputs` are what the network gives its head, or a controller's actions, in some of its states.
+    `directions` may be added to hidden layers, and `monitor` raises the `ALARM`.
     """
 
     def __init__(
@@ -134,24 +136,25 @@ class Editor:
         self.directions, self.monitor, self.network = directions, monitor, network_of(history.agent)
         self.space, self._names = history.trial.env.action_space, action_names(history.trial.env)
         self.inputs = dict(_input_sites(history))
+        self.has_images = any(map(is_image, leaves(history.endings.first.obs)))
         self._bounds: tuple[Tensor, Tensor] | None = None
         self.output = ACTION if self.network is None else list(self.network.wiring.sites)[-1]
-        least = 0.3 * outputs.std()
+        head, least = self.network.head if self.network else None, 0.3 * outputs.std()
+        self._is_squashed = head is not None and (head.kind == "tanh" or head.unit_clip)
+        self._has_scores = head is not None and head.discrete
         if isinstance(self.space, spaces.Box):
-            low, high = (
-                torch.from_numpy(e.ravel().astype(float)) for e in (self.space.low, self.space.high)
-            )
-            self._bounds, head = (None, self.network.head) if self.network else ((low, high), None)
+            ends = np.array([self.space.low, self.space.high], float)
+            low, high = torch.from_numpy(ends.reshape(2, -1))
+            self._bounds = None if head else (low, high)
             # An agent that hardly moves its actions may need to.
-            is_squashed = head is not None and (head.kind == "tanh" or head.unit_clip)
-            reach = 1.0 if is_squashed else float((high - low).nan_to_num(0, 0).min()) / 2
+            reach = 1.0 if self._is_squashed else float((high - low).nan_to_num(0, 0).min()) / 2
             least = max(least, min(LEAST_OF_RANGE * reach, max(1.0, 10 * least)))
-        elif self.network is not None and self.network.head.kind == "argmax":
+        elif head is not None and head.kind == "argmax":
             # Only their differences count, and action values have much in common.
             least = (outputs - outputs.mean(axis=1, keepdims=True)).std()
         self.channels = Scale.of(history.table[:, : self.signals.step_column])
         self.outputs = Scale.of(outputs, least or 1.0)
-        if self.network is not None and self.network.head.discrete:
+        if self._has_scores:
             self.outputs.spreads[:] = least or 1.0
 
     def knobs(self) -> list[Knob]:
@@ -162,9 +165,7 @@ class Editor:
             actions = [Knob("choice", place) for place in range(self.space.n)]
         elif self.network is None and not isinstance(self.space, spaces.Box):
             actions = []
-        gains = [
-            knob._replace(is_gain=True) for knob in (*actions, *channels) if knob.on != "choice"
-        ]
+        gains = [k._replace(is_gain=True) for k in (*actions, *channels) if k.on != "choice"]
         directions = [Knob("direction", place) for place in range(len(self.directions))]
         return [*actions, *directions, *channels, *gains]
 
@@ -179,9 +180,8 @@ class Editor:
         both = np.zeros((2, len(scale.centres)))
         for knob, amount in edit.terms:
             if knob.on == on:
-                both[:, knob.place] += (
-                    (amount, -amount * scale.centres[knob.place]) if knob.is_gain else (0, amount)
-                )
+                centre = scale.centres[knob.place]
+                both[:, knob.place] += (amount, -amount * centre) if knob.is_gain else (0, amount)
         return torch.from_numpy(both + np.array([[1], [0]])) if both.any() else None
 
     def _when(self, gate: Gate) -> Condition | None:
@@ -205,10 +205,8 @@ class Editor:
         forced = (int(first + knob.place) for knob, _ in edit.terms if knob.on == "choice")
         return [*found, *(Intervention(ACTION, donor=Constant(own), when=when) for own in forced)]
 
-    def edited(self, edit: Edit, name: str = "") -> Intervened:
-        return Intervened(
-            self.agent, self.interventions(edit), name or f"{self.agent.info.name}, edited"
-        )
+    def edited(self, edit: Edit) -> Intervened:
+        return Intervened(self.agent, self.interventions(edit), f"{self.agent.info.name}, edited")
 
     def _label(self, knob: Knob) -> str:
         if knob.on == "channel":
@@ -217,74 +215,56 @@ class Editor:
         return self._names[knob.place] if is_named else f"logit {knob.place}"
 
     def _term_words(self, knob: Knob, amount: float) -> str:
-        size = f"{abs(amount):g}"
+        size, way = f"{abs(amount):g}", int(amount > 0)
         if knob.on == "direction":
             site, _, meaning = self.directions[knob.place]
-            return (
-                f"moving {site} {size} deviations {'along' if amount > 0 else 'against'} {meaning}"
-            )
+            return f"moving {site} {size} deviations {('against', 'along')[way]} {meaning}"
         label, scale = self._label(knob), self.channels if knob.on == "channel" else self.outputs
         if knob.on == "choice":
             return f"taking {label}"
-        centre, gain = scale.centres[knob.place], f"{1 + amount:.4g}"
-        about = f" about {centre:g}" if centre else ""
-        if knob.on == "channel" and not knob.is_gain:
-            deviations = f"{abs(amount) / self.unit(knob):.2g} deviations"
-            return f"reading {label} {size} {'higher' if amount > 0 else 'lower'} ({deviations})"
-        if knob.on == "channel":
-            return (
-                f"hiding {label} (it reads {centre:g})"
-                if amount == -1
-                else f"scaling {label} by {gain}{about}"
-            )
-        head = self.network.head if self.network else None
-        if head is not None and head.discrete and not knob.is_gain:
-            way = "more" if amount > 0 else "less"
-            return f"choosing {label} {way} readily (by {size} in its score)"
-        if head is not None and head.discrete:
-            return f"scaling the score of {label} by {gain}{about}"
-        is_squashed = head is not None and (head.kind == "tanh" or head.unit_clip)
-        stage = " before it is squashed" if is_squashed else ""
+        stage = " before it is squashed" if knob.on == "action" and self._is_squashed else ""
         if knob.is_gain:
-            return f"scaling {label} by {gain}{about}{stage}"
-        return f"{'raising' if amount > 0 else 'lowering'} {label} by {size}{stage}"
-
-    def _place_words(self, gate: Gate) -> str:
-        if isinstance(gate, Rule):
-            return f", only where {gate.words(self.signals)}"
-        return "" if gate is None else ", only while a monitor warns of a failure"
+            centre = scale.centres[knob.place]
+            if knob.on == "channel" and amount == -1:
+                return f"hiding {label} (it reads {centre:g})"
+            label = f"the score of {label}" if knob.on == "action" and self._has_scores else label
+            about = f" about {centre:g}" if centre else ""
+            return f"scaling {label} by {1 + amount:.4g}{about}{stage}"
+        if knob.on == "channel":
+            deviations = f"{abs(amount) / self.unit(knob):.2g} deviations"
+            return f"reading {label} {size} {('lower', 'higher')[way]} ({deviations})"
+        if self._has_scores:
+            return f"choosing {label} {('less', 'more')[way]} readily (by {size} in its score)"
+        return f"{('lowering', 'raising')[way]} {label} by {size}{stage}"
 
     def words(self, edit: Edit) -> str:
         *first, last = (self._term_words(*term) for term in edit.terms)
-        return (f"{', '.join(first)} and {last}" if first else last) + self._place_words(edit.gate)
+        said = f"{', '.join(first)} and {last}" if first else last
+        if isinstance(edit.gate, Rule):
+            return f"{said}, only where {edit.gate.words(self.signals)}"
+        return said if edit.gate is None else f"{said}, only while a monitor warns of a failure"
 
     def to_json(self, edit: Edit) -> list[Mapping[str, object]]:
         found: list[Mapping[str, object]] = []
         for knob, amount in edit.terms:
-            own: dict[str, object] = {
-                "kind": "gain" if knob.is_gain else "offset",
-                "amount": amount,
-            }
+            own: dict[str, object] = {"kind": "offset", "amount": amount}
             if knob.on == "channel":
-                own |= {
-                    "channel": self.signals.channels[knob.place],
-                    "label": self.signals.labels[knob.place],
-                }
+                own["channel"] = self.signals.channels[knob.place]
+                own["label"] = self.signals.labels[knob.place]
             elif knob.on == "direction":
                 own |= {"kind": "direction", "layer": self.directions[knob.place].site}
             else:
                 own |= {"action": knob.place, "label": self._label(knob)}
             if knob.is_gain:
                 scale = self.channels if knob.on == "channel" else self.outputs
-                own |= {"amount": round(1 + amount, 10), "centre": scale.centres[knob.place]}
+                own |= {"kind": "gain", "amount": round(1 + amount, 10)}
+                own["centre"] = scale.centres[knob.place]
             elif knob.on == "choice":
                 own["kind"] = "choice"
             else:
                 own["deviations"] = amount / self.unit(knob)
             if isinstance(edit.gate, Rule):
                 own["rule"] = edit.gate.to_json(self.signals)
-            own["on_alarm"] = edit.gate == ALARM
-            found.append(
-                own | {"sentence": self._term_words(knob, amount) + self._place_words(edit.gate)}
-            )
+            sentence = self.words(Edit((Term(knob, amount),), edit.gate))
+            found.append(own | {"on_alarm": edit.gate == ALARM, "sentence": sentence})
         return found

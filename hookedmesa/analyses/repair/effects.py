@@ -4,7 +4,7 @@ Edits that change the actions alike will do about alike, whichever numbers they 
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -12,21 +12,28 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from hookedmesa.analyses.failures.history import History
-from hookedmesa.analyses.failures.monitor import Monitor
 from hookedmesa.analyses.failures.warning import warnings_for
 from hookedmesa.analyses.repair.edits import Direction, Edit, Editor, Gate
 from hookedmesa.analyses.rules import Rule
 from hookedmesa.envs.observed import vectors
-from hookedmesa.episodes.states import States, activations, visited_states
-from hookedmesa.interventions.intervention import Intervention, network_of, weights_in
+from hookedmesa.envs.record import Episodes
+from hookedmesa.episodes.states import States, activations, states_along, visited_states
+from hookedmesa.interventions.intervention import network_of, unwrapped, weights_in
+from hookedmesa.policy.actor import Decision
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.trees import concatenated
+from hookedmesa.policy.wiring import keeping
 
 # From so many of the best episodes, and as many of the worst.
 EPISODES, MOST_STATES, FEWEST_STATES, WEIGHTS_TIMES_STATES = 4, 320, 32, 30_000_000
 COMPONENTS, EDITED_LAYERS = 3, 2
 # An alarm that only starts an edit may be raised far more readily than one that calls a person.
 FALSE_ALARMS = 0.25
+# What the logarithm of the critic's error counts for. A rise counts only so far, since the critic
+# may never have shared the actor's flaw.
+CRITIC_COUNTS, MOST_AGAINST, MOST_UNITS = 5.0, 0.5, 128
+# A layer that is further off than this was never centred, and gives no clue.
+FURTHEST = 2.0
 Effects = Float[Tensor, "_edit value"]
 
 
@@ -37,9 +44,8 @@ def _directions(
     found = []
     for name in [n for n in network.hidden_layers if network.site(n).feeds_action][-EDITED_LAYERS:]:
         means = network.site(name).unit_means
-        good, bad = (
-            activations(network, own, name, means).cpu().double() for own in (sound, failing)
-        )
+        both = (activations(network, own, name, means) for own in (sound, failing))
+        good, bad = (own.cpu().double() for own in both)
         centred = torch.cat([good, bad]) - torch.cat([good, bad]).mean(dim=0)
         own = {"the difference between good and bad episodes": good.mean(dim=0) - bad.mean(dim=0)}
         if not has_channels:
@@ -52,55 +58,43 @@ def _directions(
     return found
 
 
-def _monitor(history: History) -> Monitor | None:
-    warnings = warnings_for(history, FALSE_ALARMS, reads_layers=False)
-    return None if isinstance(warnings, str) else warnings.monitor
-
-
 class Preview:
-    """For a controller, whose workings are hidden, an edit's effect is what it changes directly.
-
-    Args:
-        history: Of the agent.
-        scores: Those of its episodes. More is better.
-    """
+    """`scores` are those of the history's episodes, and more is better. For a controller, whose
+    workings are hidden, an edit's effect is what it changes directly."""
 
     def __init__(self, history: History, scores: Float[np.ndarray, " episode"]) -> None:
         self._network, directions = network_of(history.agent), list[Direction]()
-        most = int(
-            np.clip(
-                WEIGHTS_TIMES_STATES / (1 + weights_in([history.agent])), FEWEST_STATES, MOST_STATES
-            )
-        )
+        most, self.steps = WEIGHTS_TIMES_STATES // (1 + weights_in([history.agent])), 0
+        self.most_states = most = min(max(most, FEWEST_STATES), MOST_STATES)
         if self._network is None:
             rows = np.linspace(0, len(history.table) - 1, most).astype(int)
             self._channels = history.table[rows, : history.signals.step_column].astype(float)
             outputs = history.actions[rows].reshape(most, -1).double()
         else:
-            ranked = history.endings.seeds[np.argsort(-scores, kind="stable")].tolist()
-            ends = (history.trial.on(own) for own in (ranked[:EPISODES], ranked[-EPISODES:]))
-            sound, failing = (visited_states([self._network], own, most // 2) for own in ends)
+            ranked = np.argsort(-scores, kind="stable")
+            ends = np.stack([ranked[:EPISODES], ranked[-EPISODES:]])
+            trials = map(history.trial.on, history.endings.seeds[ends].tolist())
+            sound, failing = (visited_states([self._network], own, most // 2) for own in trials)
+            self.steps = int(history.lengths[ends].sum())
             self._states = States(*concatenated([(s.obs, s.memories) for s in (sound, failing)]))
             self._channels, self._fast = vectors(self._states.obs), self._network.for_episodes()
             directions = _directions(self._network, sound, failing, bool(self._channels.size))
             outputs = activations(self._network, self._states, list(self._network.wiring.sites)[-1])
         self._outputs = outputs.reshape(len(outputs), -1).cpu().double()
-        self.editor = Editor(history, self._outputs.numpy(), directions, _monitor(history))
-        self._known: dict[Edit, Float[Tensor, " value"]] = {}
-        self._inside: dict[Gate, Bool[Tensor, " row"]] = {}
+        warnings = warnings_for(history, FALSE_ALARMS, reads_layers=False)
+        monitor = None if isinstance(warnings, str) else warnings.monitor
+        self.editor = Editor(history, self._outputs.numpy(), directions, monitor)
+        self._effect, self._holds = cache(self._change), cache(self._inside)
         self._unedited = self._behaviour(Edit())
         spread = self._unedited.var(dim=0).sum().sqrt() if self._network else 1.0
         self._scale = max(float(spread), 0.1) * len(self._unedited) ** 0.5
 
-    def _holds(self, gate: Gate) -> Bool[Tensor, " row"]:
-        if gate not in self._inside:
-            inside = torch.ones(len(self._channels), dtype=torch.bool)
-            if isinstance(gate, Rule):
-                inside = torch.from_numpy(gate.holds(self._channels))
-            elif gate is not None and (monitor := self.editor.monitor) is not None:
-                inside = monitor.risk_of(torch.from_numpy(self._channels)) > monitor.threshold
-            self._inside[gate] = inside
-        return self._inside[gate]
+    def _inside(self, gate: Gate) -> Bool[Tensor, " row"]:
+        if isinstance(gate, Rule):
+            return torch.from_numpy(gate.holds(self._channels))
+        if gate is not None and (monitor := self.editor.monitor) is not None:
+            return monitor.risk_of(torch.from_numpy(self._channels)) > monitor.threshold
+        return torch.ones(len(self._channels), dtype=torch.bool)
 
     def _of_controller(self, edit: Edit) -> Float[Tensor, "row value"]:
         parts, editor = [], self.editor
@@ -115,34 +109,102 @@ class Preview:
         return torch.cat([parts[0] / max(1, parts[0].shape[1]) ** 0.5, parts[1]], dim=1)
 
     @torch.no_grad()
+    def decide(
+        self, edit: Edit, states: States, sites: Sequence[str]
+    ) -> tuple[Decision, dict[str, Tensor]]:
+        """As if it acted everywhere. With `sites` to keep, the critic runs too."""
+        assert self._network is not None
+        network, (obs, memory), kept = self._fast, states.inputs(self._network), dict[str, Tensor]()
+
+        def tap(site: str, value: Tensor) -> Tensor:
+            for each in (each for each in arm if each.site == site):
+                value = each.apply(network.site(site), value, value)
+            return value
+
+        # The agent may have edits of its own.
+        arm = [each for each in unwrapped(self.editor.agent)[1] if each.when is None]
+        arm += self.editor.interventions(edit)
+        taps = keeping({each.site: partial(tap, each.site) for each in arm}, sites, kept)
+        return network.run(obs, taps, memory, whole=bool(sites)), kept
+
+    def softened(self, decision: Decision) -> Float[Tensor, "row value"]:
+        """The actions. A near miss of a choice counts a little."""
+        head = self._fast.head
+        if not head.discrete or decision.centre is None:
+            return decision.result.float().cpu().nan_to_num()
+        scores: Tensor = decision.centre.float().cpu() / (0.3 * self.editor.outputs.spreads[0])
+        if head.kind == "binary":
+            return scores.nan_to_num().sigmoid()
+        groups = scores.nan_to_num().split(head.sizes or scores.shape[1], dim=1)
+        return torch.cat([group.softmax(dim=1) for group in groups], dim=1)
+
     def _behaviour(self, edit: Edit) -> Float[Tensor, "row value"]:
-        """As if it acted everywhere. A choice is softened, so that a near miss counts a little."""
         if self._network is None:
             return self._of_controller(edit).float()
-        network, (obs, memory) = self._network, self._states.inputs(self._network)
+        return self.softened(self.decide(edit, self._states, [])[0])
 
-        def tap(each: Intervention, value: Tensor) -> Tensor:
-            return each.apply(network.site(each.site), value, value)
-
-        taps = {each.site: partial(tap, each) for each in self.editor.interventions(edit)}
-        decision = self._fast.run(obs, taps, memory)
-        if not network.head.discrete or decision.centre is None:
-            return decision.result.float().cpu().nan_to_num()
-        scores: Tensor = decision.centre.float().cpu().nan_to_num() / (
-            0.3 * self.editor.outputs.spreads[0]
-        )
-        if network.head.kind == "binary":
-            return scores.sigmoid()
-        groups = scores.split(network.head.sizes or scores.shape[1], dim=1)
-        return torch.cat([group.softmax(dim=1) for group in groups], dim=1)
+    def _change(self, edit: Edit) -> Float[Tensor, " value"]:
+        change = (self._behaviour(edit) - self._unedited) * self._holds(edit.gate)[:, None]
+        return change.flatten().div(self._scale)
 
     def effects(self, edits: Sequence[Edit]) -> Effects:
         """The length of each is about the change of the action, in units of the actions' spread."""
-        for edit in edits:
-            if edit not in self._known:
-                change = (self._behaviour(edit) - self._unedited) * self._holds(edit.gate)[:, None]
-                self._known[edit] = change.flatten() / self._scale
-        return torch.stack([self._known[edit] for edit in edits])
+        return torch.stack([self._effect(edit) for edit in edits])
 
     def sizes(self, edits: Sequence[Edit]) -> Float[np.ndarray, " edit"]:
         return np.asarray(self.effects(edits).norm(dim=1).numpy())
+
+
+def _off_centre(values: Float[Tensor, "row unit"], channels: int) -> float:
+    """How far zero is from a layer's values, allowing for a bias of the size that is left over."""
+    mean = values.mean(dim=0)
+    variances, axes = torch.linalg.eigh((values - mean).T @ (values - mean) / len(values))
+    variances, axes = variances[-channels:], axes[:, -channels:]
+    along = mean @ axes
+    spare = (mean - axes @ along).square().sum() / max(1, len(mean) - len(along))
+    distance = (along.square() / (variances + spare + 1e-6)).sum()
+    return float(len(along) * (distance / len(along)).clamp(max=FURTHEST).log1p())
+
+
+class Clues:
+    """What tells apart edits that score alike, from `episodes` under the best so far, the `leader`.
+
+    A first layer is centred on the states that it was trained in, and a critic's values follow from
+    one step to the next. A misread channel upsets both. Undoing it restores them, and making up for
+    it by another channel upsets them further.
+    """
+
+    def __init__(
+        self, preview: Preview, network: HookedMesaPolicy, episodes: Episodes, leader: Edit
+    ) -> None:
+        alive = episodes.alive
+        rows = (alive.cumsum(dim=1) < alive.sum(dim=1, keepdim=True))[alive].nonzero()[:, 0]
+        rows = rows[:: 1 + len(rows) // preview.most_states]
+        self._states = states_along(episodes, [network])[torch.cat([rows, rows + 1])]
+        self._rewards = episodes.rewards[alive][rows].double()
+        self._layer = min(network.wiring.sites.values(), key=lambda site: not site.parameters)
+        self._preview, self._leader, self._read = preview, leader, cache(self._reading)
+
+    def _reading(self, edit: Edit) -> tuple[Tensor, float, float]:
+        """Its behaviour, how far off centre it is, and the critic's error."""
+        decision, kept = self._preview.decide(edit, self._states, [self._layer.name])
+        values = self._layer.unit_means(kept[self._layer.name])[:, :MOST_UNITS].cpu().double()
+        error = 0.0
+        if decision.value is not None:
+            # The discount and the scale of rewards in training are not known, so they are fitted.
+            now, later = decision.value.cpu().double().nan_to_num().flatten().chunk(2)
+            known = torch.stack([later, self._rewards, torch.ones_like(now)], dim=1)
+            left = (now - known @ (known.pinverse() @ now)).abs().mean()
+            error = CRITIC_COUNTS * float(((left + 1e-9) / (now.std() + 1e-9)).log())
+        channels = len(self._preview.editor.channels.spreads)
+        return self._preview.softened(decision), _off_centre(values.nan_to_num(), channels), error
+
+    def misfit(self, edit: Edit) -> float:
+        """Roughly the odds against it, as a logarithm. It is 0 for the policy as it is."""
+        centre, error = np.subtract(self._read(edit)[1:], self._read(Edit())[1:])
+        return float(centre + min(error, MOST_AGAINST))
+
+    def unlikeness(self, edit: Edit) -> float:
+        """How far its actions are from the leader's. It is 1 for the policy as it is."""
+        own, wanted, unedited = (self._read(each)[0] for each in (edit, self._leader, Edit()))
+        return float((own - wanted).norm() / ((unedited - wanted).norm() + 1e-9))

@@ -1,7 +1,8 @@
-"""What a repair aims at, what it must leave no worse, and how episodes are scored for that."""
+"""What a repair aims at, what it must leave no worse, and running episodes to score that."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -10,9 +11,11 @@ from jaxtyping import Float
 from hookedmesa.analyses.failures.criteria import Criterion
 from hookedmesa.analyses.failures.history import History
 from hookedmesa.analyses.search import Scores
-from hookedmesa.episodes.endings import Endings
+from hookedmesa.episodes.arms import Arm
+from hookedmesa.episodes.endings import Endings, play
 from hookedmesa.episodes.trial import DIRECTIONS, Trial
 from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.interventions.intervention import Agent
 
 FAILURES = "failures"
 # What is held may get worse by this part of its size, and by as much of its spread again as noise.
@@ -20,6 +23,9 @@ HELD_WITHIN, HELD_NOISE = 0.02, 0.1
 # In the search alone, in deviations of the aim: what a failure costs beyond its own loss, and what
 # the main readout counts for where the aim is to fail less, since all may fail at first.
 FAILURE_COSTS, READOUT_COUNTS, HOLD_COSTS = 0.5, 0.15, 2.0
+# Where the time limit is further off, episodes are taken to last on average at most this many times
+# the policy's own longest, and this part of the budget.
+LONGEST_TIMES, LONGEST_PART = 50, 0.05
 
 
 class Measure(NamedTuple):
@@ -51,12 +57,10 @@ class Measure(NamedTuple):
 
 @dataclass(frozen=True)
 class Goal:
-    """Its `scores` have a row for each of `names`, with the readouts as they are.
+    """Scores have a row for each of `names`, with the readouts as they are.
 
-    Attributes:
-        main: The readout that shows how well an agent does.
-        signs: Those of all the readouts for which they are known.
-        unedited: The scores of the policy as it is, on the search's seeds.
+    `main` shows how well an agent does, `signs` are those of the readouts that have one, and
+    `unedited` are the scores of the policy as it is, on the search's seeds.
     """
 
     aim: Measure
@@ -78,12 +82,8 @@ class Goal:
         names = [*dict.fromkeys([FAILURES, "steps", *env.judged])]
         main = Measure(env.judging.main_readout, env.directions.get(env.judging.main_readout, 1))
         signs = {**env.directions, **dict([*holds, aim])}
-        return cls(
-            aim, holds, main, criterion, names, signs, _scores(history.endings, criterion, names)
-        )
-
-    def scores(self, endings: Endings) -> Scores:
-        return _scores(endings, self.criterion, self.names)
+        unedited = _scores(history.endings, criterion, names)
+        return cls(aim, holds, main, criterion, names, signs, unedited)
 
     def row(self, scores: Scores, name: str) -> Float[np.ndarray, " seed"]:
         return np.asarray(scores[self.names.index(name)])
@@ -98,23 +98,20 @@ class Goal:
         return float(HELD_WITHIN * abs(own.mean()) + HELD_NOISE * own.std()) or HELD_WITHIN
 
     def _gain(self, scores: Scores, measure: Measure) -> float:
-        return float(
-            self.signed(scores, measure).mean() - self.signed(self.unedited, measure).mean()
-        )
+        own, unedited = (self.signed(each, measure).mean() for each in (scores, self.unedited))
+        return float(own - unedited)
 
     def spread(self, measure: Measure) -> float:
         own = self.row(self.unedited, measure.name)
-        return (
-            0.5 if measure.name == FAILURES else float(max(own.std(), 0.05 * abs(own.mean()), 1e-9))
-        )
+        least = max(0.05 * abs(own.mean()), 1e-9)
+        return 0.5 if measure.name == FAILURES else float(max(own.std(), least))
 
     def merit(self, scores: Scores) -> float:
         """Of some episodes, in deviations of the aim. It is about 0 for the policy as it is."""
         merit = self._gain(scores, self.aim) / self.spread(self.aim)
         if self.aim.name == FAILURES:
-            merit += READOUT_COUNTS * np.arcsinh(
-                self._gain(scores, self.main) / self.spread(self.main)
-            )
+            main = self._gain(scores, self.main) / self.spread(self.main)
+            merit += READOUT_COUNTS * np.arcsinh(main)
         else:
             merit += FAILURE_COSTS * self._gain(scores, Measure(FAILURES, -1))
         for held in self.holds:
@@ -126,6 +123,46 @@ class Goal:
 
 def _scores(endings: Endings, criterion: Criterion | None, names: Sequence[str]) -> Scores:
     failed = np.zeros(len(endings)) if criterion is None else criterion.failed(endings)
-    return np.array(
-        [failed if name == FAILURES else endings.readouts[name] for name in names], float
-    )
+    return np.array([failed if n == FAILURES else endings.readouts[n] for n in names], float)
+
+
+@dataclass
+class Simulator:
+    """It starts only episodes that could all run to the time limit within the `budget`."""
+
+    trial: Trial
+    goal: Goal
+    advance: Callable[[float], None]
+    budget: int
+    steps: int = 0
+
+    def count(self, steps: int) -> None:
+        self.steps += steps
+        self.advance(steps)
+
+    def spend(self, scores: Scores) -> None:
+        self.count(int(np.nansum(self.goal.row(scores, "steps"))))
+
+    @property
+    def longest(self) -> float:
+        own = LONGEST_TIMES * self.goal.row(self.goal.unedited, "steps").max()
+        return float(min(self.trial.env.max_steps, own, LONGEST_PART * self.budget))
+
+    def room(self, part: float) -> int:
+        """How many episodes are sure to fit in that part of the budget."""
+        return max(0, int((part * self.budget - self.steps) / self.longest))
+
+    def run(self, jobs: Sequence[tuple[Agent, Sequence[int]]], part: float = 1.0) -> list[Scores]:
+        """For as many of the `jobs`, in order, as there is room for."""
+        waiting = [(job, seed) for job, (_, seeds) in enumerate(jobs) for seed in seeds]
+        found: dict[int, list[Scores]] = {}
+        while waiting and (room := self.room(part)):
+            wave = {n: [s for _, s in own] for n, own in groupby(waiting[:room], lambda e: e[0])}
+            arms, waiting = [Arm(jobs[n][0], seeds=own) for n, own in wave.items()], waiting[room:]
+            # An edit that breaks the simulator is set aside, and is no news.
+            played = play(arms, replace(self.trial, notes=[]), "Trying edits", tolerant=True)
+            for job, endings in zip(wave, played, strict=True):
+                scores = _scores(endings, self.goal.criterion, self.goal.names)
+                found.setdefault(job, []).append(scores)
+                self.spend(scores)
+        return [np.hstack(found[job]) for job in range(waiting[0][0] if waiting else len(jobs))]

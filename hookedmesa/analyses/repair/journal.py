@@ -26,9 +26,7 @@ class Journal:
         # The last line may have been cut short.
         with suppress(OSError, ValueError, AttributeError):
             for line in self._path.read_text(encoding="utf-8").splitlines():
-                self.earlier |= {
-                    name: np.array(own, float) for name, own in json.loads(line).items()
-                }
+                self.earlier |= {key: np.array(own, float) for key, own in json.loads(line).items()}
 
     def add(self, played: Mapping[str, Scores]) -> None:
         """A cache that cannot be written costs only the carrying on."""

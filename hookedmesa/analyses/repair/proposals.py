@@ -1,8 +1,8 @@
 """Edits worth running: single ones to begin with, and then the neighbours of the best so far."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations, islice
+from itertools import combinations
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from hookedmesa.analyses.rules import Rule
 OFFSETS = (0.04, 0.1, 0.2, 0.35, 0.6, 1.0, 1.6, 2.5, 4.0)
 GAINS = ((1.1, 1.25, 1.5, 2.0, 3.0, 5.0), (0.9, 0.75, 0.5, 0.25, 0.0))
 # The changes of the action, in units of its spread, at which each knob is first tried.
-FIRST_SIZES, NO_EFFECT = (0.2, 0.6, 0.07), 0.005
+FIRST_SIZES, NO_EFFECT, TUNING_STEPS = (0.2, 0.6, 0.07), 0.005, (1.25, 1.1, 1.04)
+OTHER_SIZES, SHARES = (1.6, 2.5, 0.65, 1.25), (1.0, 0.7, 0.5, 0.35)
 RESIZINGS, MOST_TERMS, MOST_KNOBS, MOST_PARTNERS = (0.5, 0.7, 0.85, 1.2, 1.4, 2.0), 6, 160, 24
 
 
@@ -29,12 +30,22 @@ def _places(history: History) -> list[Rule]:
     return [rule for rule in rules if rule and max(rule.columns) < history.signals.step_column]
 
 
+def _is_allowed(edit: Edit) -> bool:
+    if any(knob.on == "choice" for knob, _ in edit.terms):
+        return edit.gate is not None and len(edit.terms) == 1
+    return 0 < len(edit.terms) <= MOST_TERMS
+
+
+def other_sizes(single: Edit, tried: Iterable[Edit]) -> list[Edit]:
+    """Those that are not near any that was `tried`."""
+    [(knob, amount)] = single.terms
+    known = np.array([e.terms[0].amount / amount for e in tried if e.knobs == single.knobs])
+    sizes = (size for size in OTHER_SIZES if np.abs(known / size - 1).min() > 0.15)
+    return [single.with_terms(Term.of(knob, amount * size)) for size in sizes]
+
+
 class Proposals:
-    """
-    Attributes:
-        ladders: For each knob and each way to turn it, edits of rising size.
-        suspects: Those ladders that the policy's failures point to.
-    """
+    """Each of `ladders` turns one knob one way, ever further. Failures point to the `suspects`."""
 
     def __init__(self, history: History, preview: Preview) -> None:
         self._preview, editor, places = preview, preview.editor, _places(history)
@@ -44,27 +55,13 @@ class Proposals:
             sizes = preview.sizes([Edit((Term.of(knob, editor.unit(knob) / 2),)) for knob in knobs])
             knobs = [knobs[place] for place in np.sort(np.argsort(-sizes)[:MOST_KNOBS])]
         columns = {column for rule in places for column in rule.columns}
-        self.suspects = [
-            *(
-                own
-                for k in knobs
-                if k.on == "channel" and k.place in columns
-                for own in self._ladders(k)
-            ),
-            *(
-                own
-                for gate in self._gates
-                for knob in knobs
-                if knob.on in ("action", "choice") and not knob.is_gain
-                for own in self._ladders(knob, gate)
-            ),
-        ]
+        pointed = [(k, None) for k in knobs if k.on == "channel" and k.place in columns]
+        biases = [k for k in knobs if k.on in ("action", "choice") and not k.is_gain]
+        gated = [(knob, gate) for gate in self._gates for knob in biases]
+        self.suspects = [own for each in (*pointed, *gated) for own in self._ladders(*each)]
         self.ladders = [own for knob in knobs if knob.on != "choice" for own in self._ladders(knob)]
         self._flips = [Edit((Term(knob, -2.0),)) for knob in knobs if knob.is_gain]
-        self.singles = [
-            *(edit for own in (*self.ladders, *self.suspects) for edit in own),
-            *self._flips,
-        ]
+        self.singles = [e for own in (*self.ladders, *self.suspects, self._flips) for e in own]
 
     def _ladders(self, knob: Knob, gate: Gate = None) -> Iterator[list[Edit]]:
         unit = self._preview.editor.unit(knob)
@@ -88,17 +85,22 @@ class Proposals:
         found += [*(self._of_size(own, small) for own in self.ladders), *self._flips]
         return list(dict.fromkeys(found))
 
+    def tuned(self, cost: Callable[[Edit], float], count: int) -> list[Edit]:
+        """The single edits that cost least, each on a knob of its own and at its best size."""
+        found = sorted((min(own, key=cost) for own in self.ladders), key=cost)[:count]
+        for step in TUNING_STEPS:
+            for place, edit in enumerate(found):
+                [(knob, amount)] = edit.terms
+                near = (Edit((Term.of(knob, amount * size),)) for size in (1, step, 1 / step))
+                found[place] = min(near, key=cost)
+        return found
+
     def around(self, leaders: Sequence[Edit], partners: Sequence[Edit]) -> list[Edit]:
-        """`partners` are single edits, the most promising first."""
-        terms = {
-            (e.terms[0].knob, e.terms[0].amount > 0): e.terms[0]
-            for e in reversed(partners)
-            if e.gate is None
-        }
-        order = dict.fromkeys(
-            (e.terms[0].knob, e.terms[0].amount > 0) for e in partners if e.gate is None
-        )
-        best = [terms[key] for key in islice(order, MOST_PARTNERS)]
+        """`partners` are single edits that act everywhere, the most promising first."""
+        ways: dict[tuple[Knob, bool], Term] = {}
+        for term in (edit.terms[0] for edit in partners):
+            ways.setdefault((term.knob, term.amount > 0), term)
+        best = list(ways.values())[:MOST_PARTNERS]
         nudges = [self._of_size(own, FIRST_SIZES[2]).terms[0] for own in self.ladders]
         found = []
         for leader in leaders:
@@ -107,20 +109,10 @@ class Proposals:
                 found += [leader.with_terms(Term.of(knob, amount * size)) for size in sizes]
                 found.append(Edit((Term(knob, amount),), leader.gate))
             added = [*best, *(Term.of(knob, amount / 2) for knob, amount in best), *nudges]
-            found += [
-                leader.with_terms(term) for term in added if term.knob not in dict(leader.terms)
-            ]
+            found += [leader.with_terms(own) for own in added if own.knob not in leader.knobs]
             found += [replace(leader, gate=gate) for gate in (None, *self._gates)]
         found += [a.with_terms(*b.terms) for a, b in combinations(leaders, 2) if a.gate == b.gate]
-        return [
-            edit
-            for edit in dict.fromkeys(found)
-            if 0 < len(edit.terms) <= MOST_TERMS
-            and (
-                all(knob.on != "choice" for knob, _ in edit.terms)
-                or (edit.gate is not None and len(edit.terms) == 1)
-            )
-        ]
+        return [edit for edit in dict.fromkeys(found) if _is_allowed(edit)]
 
     def at_random(self, edit: Edit, count: int) -> list[Edit]:
         """Edits of as many knobs, which change the actions about as much."""
@@ -128,11 +120,7 @@ class Proposals:
         ladders = self.ladders or self.suspects
         for _ in range(count):
             drawn = [ladders[n] for n in random.permutation(len(ladders))[: len(edit.terms)]]
-            steps = [
-                replace(drawn[0][0], terms=()).with_terms(
-                    *(self._of_size(own, size * part).terms[0] for own in drawn)
-                )
-                for part in (1.0, 0.7, 0.5, 0.35)
-            ]
+            terms = ([self._of_size(own, size * n).terms[0] for own in drawn] for n in SHARES)
+            steps = [Edit(gate=drawn[0][0].gate).with_terms(*own) for own in terms]
             found.append(self._of_size(steps, size + 1e-9))
         return found

@@ -16,7 +16,7 @@ from hookedmesa.errors import option
 from hookedmesa.files import POLICY_FILE
 from hookedmesa.formats.native.policy_file import policy_to_bytes
 from hookedmesa.interventions.intervention import Agent
-from hookedmesa.reports.canvas import BLUE, GREY, Figures, bars, legend_below, panels
+from hookedmesa.reports.canvas import BLUE, GREY, Figures, legend_below, panels
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
@@ -35,6 +35,13 @@ from hookedmesa.stats.ratios import Estimate, mean_estimate
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+# A gain is small under this part of the readout, unless the failure rate falls by so much.
+SMALL_GAIN, FEWER_FAILURES = 0.1, 0.05
+_FITTED = "The edit is fitted to this simulator. Stress it before you rely on it elsewhere."
+_TERMS = {
+    "random": "the gain of random edits that change the actions as much",
+    "chosen": f"the simplest that is confirmed and keeps {percent(KEEPS)} of the best gain",
+}
 _LADDER = ["edit", "numbers", "seeds", "before", "after", "gain", "gain_low", "gain_high"]
 _LADDER += ["control", "failure_rate_before", "failure_rate_after", "confirmed", "chosen"]
 
@@ -69,10 +76,8 @@ def _objection(tested: Tested) -> str:
     goal, figures = tested.goal, _figures(tested)
     if tested.failed_on is not None:
         return f"broke the simulator on seed {tested.failed_on}"
-    own = (
-        f"took its {goal.aim.label} {_from_to(goal.aim.name, figures['before'], figures['after'])}"
-    )
-    own += f" on {len(tested.seeds)} fresh seeds"
+    change = _from_to(goal.aim.name, figures["before"], figures["after"])
+    own = f"took its {goal.aim.label} {change} on {len(tested.seeds)} fresh seeds"
     bounds = [mean_estimate(claim, tested.alpha).low for claim in tested.claims()]
     if bounds[0] <= 0:
         return f"{own}, which is no clear gain"
@@ -80,9 +85,8 @@ def _objection(tested: Tested) -> str:
         return f"{own}, but it failed more often"
     if unheld := [each.label for each, low in zip(goal.holds, bounds[2:], strict=True) if low <= 0]:
         return f"{own}, but may not have held its {listing(unheld)}"
-    return (
-        f"{own}, but {'random edits did about as well' if bounds[1] <= 0 else 'that is too little'}"
-    )
+    why = "random edits did about as well" if bounds[1] <= 0 else "that is too little"
+    return f"{own}, but {why}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -144,12 +148,10 @@ class RepairResult(Result):
     @property
     def ladder(self) -> pd.DataFrame:
         """A row for each of `rungs`."""
-        rows = [
-            {"edit": each.candidate.words, "numbers": each.candidate.numbers}
-            | _figures(each)
-            | {"chosen": each is self.chosen}
-            for each in self.rungs
-        ]
+        rows = []
+        for each in self.rungs:
+            own = {"edit": each.candidate.words, "numbers": each.candidate.numbers}
+            rows.append(own | _figures(each) | {"chosen": each is self.chosen})
         return pd.DataFrame(rows, columns=_LADDER)
 
     @property
@@ -161,20 +163,20 @@ class RepairResult(Result):
                 "actions that are real numbers, or a sign of failure that shows where to act."
             )
         if self.chosen is None:
-            said = f"None of {self.tried:,} edits seemed to better its {goal.aim.label}."
+            said = f"None of {self.tried:,} edits was seen to better its {goal.aim.label}."
             if self.rungs:
-                best = max(
-                    self.rungs, key=lambda each: np.nan_to_num(each.gains.mean(), nan=-np.inf)
-                )
-                said = (
-                    f"The best of {self.tried:,} edits, {best.candidate.words}, {_objection(best)}."
-                )
+                best = max(self.rungs, key=lambda e: np.nan_to_num(e.gains.mean(), nan=-np.inf))
+                said = f"The best of {self.tried:,} edits, {best.candidate.words}, "
+                said += f"{_objection(best)}."
             return f"No repair is confirmed. {said} A larger {option('budget')} may find one."
         own, words = _figures(self.chosen), self.chosen.candidate.words
         words += "," if ", only " in words else ""
+        rates, size = (own["failure_rate_before"], own["failure_rate_after"]), abs(own["before"])
+        is_safer = rates[0] and rates[0] - rates[1] >= FEWER_FAILURES
+        if name != FAILURES and own["gain"] < SMALL_GAIN * size and not is_safer:
+            words = f"only a small gain, of {percent(own['gain'] / size)}: {words}"
         said = f"{words[0].upper()}{words[1:]} takes its {goal.aim.label} "
         said += _from_to(name, own["before"], own["after"])
-        rates = own["failure_rate_before"], own["failure_rate_after"]
         if name != FAILURES and any(rates) and rates[0] != rates[1]:
             said += f", and its failure rate {_from_to(FAILURES, *rates)}"
         said += f", on {own['seeds']} fresh seeds."
@@ -185,32 +187,26 @@ class RepairResult(Result):
             if sign and max(sign * row["change_low"], sign * row["change_high"]) < 0:
                 change = _from_to(row["readout"], row["before"], row["after"])
                 said += f" It costs {row['readout']}, which goes {change}."
+        if ties := [words for words, fits in self.chosen.candidate.rivals.items() if fits]:
+            said += f" The search could not tell it from {', or from '.join(ties)}."
         return said
 
     def tables(self) -> dict[str, pd.DataFrame]:
+        found = {"ladder.csv": self.ladder}
         if self.chosen is None:
-            return {"ladder.csv": self.ladder}
-        scores, _, baseline = self.chosen.outcome
-        columns = {
-            f"{name}_{when}": self.goal.row(own, name)
-            for name in _changes(self.chosen)["readout"]
-            for when, own in (("before", baseline), ("after", scores))
-        }
-        episodes = pd.DataFrame({"seed": self.chosen.seeds} | columns)
-        return {
-            "ladder.csv": self.ladder,
-            "readouts.csv": _changes(self.chosen),
-            "episodes.csv": episodes,
-        }
+            return found
+        (scores, _, baseline), changes = self.chosen.outcome, _changes(self.chosen)
+        episodes = pd.DataFrame({"seed": self.chosen.seeds})
+        for name in changes["readout"]:
+            episodes[f"{name}_before"] = self.goal.row(baseline, name)
+            episodes[f"{name}_after"] = self.goal.row(scores, name)
+        return found | {"readouts.csv": changes, "episodes.csv": episodes}
 
     def findings(self) -> dict[str, object]:
-        failing = (
-            self.goal.row(self.goal.unedited, FAILURES).mean() if self.goal.criterion else None
-        )
+        goal = self.goal
+        failing = goal.row(goal.unedited, FAILURES).mean() if goal.criterion else None
         own = dict.fromkeys(_LADDER[2:-2]) | {"before": self.before, "failure_rate_before": failing}
-        ladder = self.ladder.assign(
-            edits=pd.Series([each.candidate.edits for each in self.rungs], dtype=object)
-        )
+        edits = pd.Series([each.candidate.edits for each in self.rungs], dtype=object)
         return (_figures(self.chosen) if self.chosen else own) | {
             "repaired": self.repaired,
             "sentence": self.sentence,
@@ -218,8 +214,8 @@ class RepairResult(Result):
             "hold": [each.name for each in self.goal.holds],
             "failure": self.goal.criterion and self.goal.criterion.to_json(),
             "edits": self.edits,
-            "about_as_good": self.chosen.candidate.rivals if self.chosen else [],
-            "ladder": ladder,
+            "about_as_good": list(self.chosen.candidate.rivals) if self.chosen else [],
+            "ladder": self.ladder.assign(edits=edits),
             "readouts": _changes(self.chosen) if self.chosen else [],
             **{name: getattr(self, name) for name in ("tried", "steps", "budget")},
         }
@@ -233,51 +229,32 @@ class RepairResult(Result):
 
     def _ladder(self) -> list[Block]:
         is_rate, rows, lines = self.goal.aim.name == FAILURES, [], []
+        said = percent if is_rate else lambda value: amounts(value)[0]
         for place, row in enumerate(self.ladder.to_dict("records"), start=1):
             rate = row["failure_rate_after"]
-            rows.append(
-                {
-                    "edit": place,
-                    self.goal.aim.label: percent(row["after"])
-                    if is_rate
-                    else amounts(row["after"])[0],
-                    "gain [95%]": (share_with_interval if is_rate else with_interval)(row, "gain"),
-                    "random": percent(row["control"]) if is_rate else amounts(row["control"])[0],
-                    "fails": "" if is_rate or rate is None else percent(rate),
-                    "seeds": row["seeds"],
-                    "confirmed": "chosen" if row["chosen"] else "yes" if row["confirmed"] else "no",
-                }
-            )
+            own = {"edit": place, self.goal.aim.label: said(row["after"])}
+            own["gain [95%]"] = (share_with_interval if is_rate else with_interval)(row, "gain")
+            own["random"] = said(row["control"])
+            own["fails"] = "" if is_rate or rate is None else percent(rate)
+            verdict = "chosen" if row["chosen"] else "yes" if row["confirmed"] else "no"
+            rows.append(own | {"seeds": row["seeds"], "confirmed": verdict})
             lines.append(Block("text", f"{place}. {row['edit'][0].upper()}{row['edit'][1:]}."))
-        terms = {
-            "random": "the gain of random edits that change the actions as much",
-            "chosen": f"the simplest that is confirmed and keeps {percent(KEEPS)} of the best gain",
-        }
         title = "From the simplest edit to the best, on fresh seeds"
-        return [table_of(title, rows, terms), *lines] if rows else []
+        return [table_of(title, rows, _TERMS), *lines] if rows else []
 
     def describe(self) -> list[Block]:
         blocks = [Block("lead", self.sentence), *self._ladder()]
         if self.chosen is not None:
-            rows = [
-                {
-                    "readout": row["readout"],
-                    "before": before,
-                    "after": after,
-                    "change [95%]": with_interval(row, "change"),
-                }
-                for row in _changes(self.chosen).to_dict("records")
-                for before, after in [amounts(row["before"], row["after"])]
-            ]
+            rows, rung = [], self.chosen.candidate
+            for row in _changes(self.chosen).to_dict("records"):
+                before, after = amounts(row["before"], row["after"])
+                own = {"readout": row["readout"], "before": before, "after": after}
+                rows.append(own | {"change [95%]": with_interval(row, "change")})
             blocks.append(replace(table_of("Every readout", rows), detail=len(rows) <= 3))
-            fitted = (
-                "The edit is fitted to this simulator. Stress it before you rely on it elsewhere."
-            )
-            rung = self.chosen.candidate
-            if rung.rivals:
-                rivals = f"About as good in the search, and not tested: {'; '.join(rung.rivals)}."
-                blocks.append(Block("text", f"{rivals} So the edit need not name the cause."))
-            blocks += [Block("note", note) for note in (fitted, rung.unsaved) if note]
+            if others := "; ".join(words for words, fits in rung.rivals.items() if not fits):
+                said = "As good in the search, but a worse fit to what the policy learned"
+                blocks.append(Block("text", f"{said}: {others}."))
+            blocks += [Block("note", note) for note in (_FITTED, rung.unsaved) if note]
         spent = f"{self.tried:,} edits were tried, in {self.steps:,} of {self.budget:,} steps."
         if self.goal.criterion is not None:
             spent += f" {self.goal.criterion.meaning}"
@@ -295,27 +272,11 @@ class RepairResult(Result):
             Suggestion("To ship it", "export", (), (file, "repaired.onnx")),
         ]
 
-    def _draw_ladder(self) -> "Figure":
-        rows = self.ladder
-        title = f"Gain in {self.goal.aim.label}, on fresh seeds"
-        figure, (axes,) = panels(height=1.2 + 0.5 * len(rows), title=title)
-        labels = [
-            f"edit {n}{' (chosen)' if chosen else ''}" for n, chosen in enumerate(rows["chosen"], 1)
-        ]
-        bars(axes, labels, rows, "gain")
-        axes.plot(
-            rows["control"], range(len(rows)), "x", color="black", label="random edits of its size"
-        )
-        axes.axvline(0, color=GREY, linewidth=0.6)
-        legend_below(figure)
-        return figure
-
     def _draw_seeds(self, chosen: Tested) -> "Figure":
         name = self.goal.main.name if self.goal.aim.name == FAILURES else self.goal.aim.name
         after, _, before = (self.goal.row(own, name) for own in chosen.outcome)
-        figure, (axes,) = panels(
-            width=4.8, height=4.4, title=f"{name} on each of {len(after)} fresh seeds"
-        )
+        title = f"{name} on each of {len(after)} fresh seeds"
+        figure, (axes,) = panels(width=4.8, height=4.4, title=title)
         ends = [min(before.min(), after.min()), max(before.max(), after.max())]
         axes.plot(ends, ends, color=GREY, linewidth=0.6, label="no change")
         axes.scatter(before, after, 12, BLUE, alpha=0.6, linewidths=0)
@@ -324,5 +285,4 @@ class RepairResult(Result):
         return figure
 
     def figures(self) -> Figures:
-        found: Figures = {"seeds": partial(self._draw_seeds, self.chosen)} if self.chosen else {}
-        return found | ({"ladder": self._draw_ladder} if self.rungs else {})
+        return {"seeds": partial(self._draw_seeds, self.chosen)} if self.chosen else {}

@@ -10,13 +10,13 @@ import numpy as np
 from hookedmesa.analyses.common import default_steps, describe_policy, describe_run, listed
 from hookedmesa.analyses.export.building import EDITED_FROM, built_in, origin
 from hookedmesa.analyses.failures.criteria import FailureSource, users_criterion
-from hookedmesa.analyses.failures.history import History, history_of
+from hookedmesa.analyses.failures.history import PILOT_SEEDS, History, history_of
 from hookedmesa.analyses.repair.confirm import Rung, Tested, confirm, simplest_enough
 from hookedmesa.analyses.repair.edits import Edit
-from hookedmesa.analyses.repair.goal import FAILURES, Goal, Measure
+from hookedmesa.analyses.repair.goal import FAILURES, Goal, Measure, Simulator
 from hookedmesa.analyses.repair.journal import Journal
 from hookedmesa.analyses.repair.result import RepairResult
-from hookedmesa.analyses.repair.search import Search, Simulator
+from hookedmesa.analyses.repair.search import Search
 from hookedmesa.analyses.repair.teacher import taught
 from hookedmesa.analyses.stress.changes import ChangesSource, with_changes
 from hookedmesa.analyses.transfer.places import second_place
@@ -43,31 +43,25 @@ from hookedmesa.workers import one_thread
 USUAL_STEPS, STEPS_IF_QUICK, MOST_EPISODES = 1_400_000, 1_000_000, 6000
 FEWEST_EPISODES, MOST_STEPS = 200, 1_000_000_000
 # Of the budget: the policy as it is, and the search. The rest confirms.
-WATCHING_PORTION, SEARCH_PORTION = 0.05, 0.6
+WATCHING_PORTION, SEARCH_PORTION = 0.05, 0.63
 FIRST_SEEDS, MOST_WATCHED, MOST_FRESH, CONTROLS = 24, 256, 4096, 8
-TEACHING_SEEDS = 96
+TEACHING_SEEDS, IN_PYTHON = 96, "In Python, result.policy is the edited one."
 
 
 def _finished(rung: Rung, original: Agent) -> Rung:
     """As one network that says what it is, so that the very thing that is saved is confirmed."""
     if (network := network_of(original)) is None:
-        return replace(
-            rung, unsaved="A controller has no file. In Python, result.policy is the edited one."
-        )
+        return replace(rung, unsaved=f"A controller has no file. {IN_PYTHON}")
     try:
         policy = built_in(rung.agent)
         history = filter(None, [original.info.provenance, f"Repaired by {rung.words}."])
-        info = replace(
-            policy.info, name=f"{original.info.name}, repaired", provenance=" ".join(history)
-        )
+        info = replace(policy.info, name=f"{original.info.name}, repaired", source=None, notes=())
         training = {**info.training, EDITED_FROM: origin(network)}
-        info = replace(info, source=None, sha256=None, notes=(), training=training)
+        info = replace(info, provenance=" ".join(history), sha256=None, training=training)
         policy = policy.variant(info=info)
         policy_to_bytes(policy)
     except InputError as error:
-        return replace(
-            rung, unsaved=f"It has no file. In Python, result.policy is the edited one. {error}"
-        )
+        return replace(rung, unsaved=f"It has no file. {IN_PYTHON} {error}")
     return replace(rung, agent=policy)
 
 
@@ -75,40 +69,30 @@ def _rung(edit: Edit, search: Search, goal: Goal) -> Rung:
     editor, agent = search.preview.editor, search.preview.editor.edited(edit)
     controls = list(map(editor.edited, search.proposals.at_random(edit, CONTROLS)))
     steps = goal.row(search.race.scores[edit], "steps").mean()
-    hoped, numbers = search.race.merit(edit), edit.numbers
-    level = search.about_as_good(1) if numbers == 1 else []
-    rivals = [editor.words(each) for each in level if each != edit]
+    rivals = {editor.words(own): fits for own, fits in search.about_as_good(edit).items()}
     words, edits = editor.words(edit), editor.to_json(edit)
-    return Rung(agent, controls, words, edits, numbers, hoped, steps, rivals)
+    return Rung(agent, controls, words, edits, edit.numbers, search.race.merit(edit), steps, rivals)
 
 
 def _replays(agent: Agent, tested: Tested, trial: Trial) -> list[Replays]:
     """Before and after. An edit that is not confirmed opens on a typical gain."""
     goal, (scores, _, baseline) = tested.goal, tested.outcome
     judged = [goal.row(own, trial.judged_on) for own in (baseline, scores)]
-    before, after = each_alone(
-        [agent, tested.candidate.agent], ["before", "after"], tested.seeds, judged
-    )
+    rung, seeds, trial = tested.candidate, tested.seeds, trial.on(tested.seeds)
+    before, after = each_alone([agent, rung.agent], ["before", "after"], seeds, judged)
     doubt = "" if tested.confirmed else " This is not confirmed."
-    shown = [before, replace(after, role=f"The edit: {tested.candidate.words}.{doubt}")]
+    shown = [before, replace(after, role=f"The edit: {rung.words}.{doubt}")]
     for side, own in enumerate((baseline, scores)):
-        shown[side] = replace(
-            shown[side], failed=np.compress(goal.row(own, FAILURES), tested.seeds)
-        )
-    gains = np.array(
-        [
-            goal.merit(a[:, None]) - goal.merit(b[:, None])
-            for a, b in zip(scores.T, baseline.T, strict=True)
-        ]
-    )
-    trial, seeds = trial.on(tested.seeds), tested.seeds
+        shown[side] = replace(shown[side], failed=np.compress(goal.row(own, FAILURES), seeds))
+    new, old = ([goal.merit(one[:, None]) for one in own.T] for own in (scores, baseline))
+    gains = np.subtract(new, old)
     picks = [
         pick("Typical", seeds, -np.abs(gains - np.median(gains)), "the gain is the median"),
         worst(trial, shown[1:]),
         pick("Least gain", seeds, -gains, "the edit helps least, or harms most"),
     ]
     picks.insert(0 if tested.confirmed else 1, clearest(trial, gains, "the edit helps most"))
-    focus = {str(own["label"]): () for own in tested.candidate.edits if "channel" in own}
+    focus = {str(own["label"]): () for own in rung.edits if "channel" in own}
     return [Replays("Before and after", trial, shown, picks, focus=focus, criterion=goal.criterion)]
 
 
@@ -151,10 +135,8 @@ def repair(
         teacher: A better agent, such as an earlier checkpoint. Where `diff` finds that it should
             take over, the policy's network is trained to act as it does.
         failure: As for `failures`.
-        budget: About the most simulator steps to run. By default 1,000,000 to 1,400,000, or fewer
-            for short episodes, slow simulators and large networks.
-        changes: To mend it for a range of them, as `stress` names them: `mass=1:1.4`. Each seed
-            draws its own sizes.
+        budget: The most simulator steps to run. By default up to 1,400,000.
+        changes: To mend it for a range of them, as `stress` names them: `mass=1:1.4`.
         other_env: To mend it for a second place, as `diff` takes that.
         other_env_kwargs: Likewise.
         other_wrappers: Likewise.
@@ -169,57 +151,42 @@ def repair(
         raise InputError(f"A repair needs {option('env')}: a recording shows no behaviour.")
     if budget is not None:
         check_count("The budget of steps", budget, FEWEST_EPISODES, MOST_STEPS)
-    options = second_place(
-        options,
-        other_env=other_env,
-        other_env_kwargs=other_env_kwargs,
-        other_wrappers=other_wrappers,
-    )
-    trial, [agent, *teachers] = prepare_agents(
-        [policy] if teacher is None else [policy, teacher], options
-    )
+    other: dict[str, Any] = {"other_env_kwargs": other_env_kwargs, "other_wrappers": other_wrappers}
+    options = second_place(options, other_env=other_env, **other)
+    sources = [policy] if teacher is None else [policy, teacher]
+    trial, [agent, *teachers] = prepare_agents(sources, options)
     trial.require_interval()
     if teachers and not isinstance(agent, HookedMesaPolicy):
-        raise InputError(
-            f"A teacher trains one network, and {agent.info.name} is a {agent.info.format}."
-        )
+        info = agent.info
+        raise InputError(f"A teacher trains one network, and {info.name} is a {info.format}.")
     aimed = Measure.of(aim or trial.judged_on, trial, "aim")
     holds = [Measure.of(each, trial, "hold") for each in (listed(hold) if hold else ())]
     trial, users = users_criterion(with_changes(trial, changes), failure)
     is_quick = trial.env.stepping.is_known and trial.env.stepping.seconds < 1e-4
     usual = default_steps(agent, trial, STEPS_IF_QUICK if is_quick else USUAL_STEPS)
-    searched = list(
-        islice(seeds_from(FIRST_FIT_SEED, {*trial.seeds}), MOST_WATCHED + TEACHING_SEEDS)
-    )
-    watched = int(WATCHING_PORTION * (budget or usual))
-    history = history_of(
-        agent, trial.on(searched[:FIRST_SEEDS]), users, watched, searched[FIRST_SEEDS:MOST_WATCHED]
-    )
+    unseen = seeds_from(FIRST_FIT_SEED, {*trial.seeds})
+    searched = list(islice(unseen, MOST_WATCHED + TEACHING_SEEDS))
+    first, spare = trial.on(searched[:FIRST_SEEDS]), searched[FIRST_SEEDS:MOST_WATCHED]
+    history = history_of(agent, first, users, int(WATCHING_PORTION * (budget or usual)), spare)
     trial = history.trial.on(trial.seeds)
     goal, total = Goal.of(aimed, holds, history), _budget(budget, history, usual)
-    journal = Journal(
-        describe_policy(agent), trial.env.settings(), goal.unedited.tolist(), aimed, holds, total
-    )
+    identity = describe_policy(agent), trial.env.settings(), goal.unedited.tolist()
+    journal = Journal(*identity, aimed, holds, total)
     with track(f"Looking for a repair, in up to {total:,} steps", total) as advance:
-        simulator, rungs, tried = Simulator(trial, goal, advance), list[Rung](), 1
-        simulator.spend(goal.unedited)
+        simulator, rungs, tried = Simulator(trial, goal, advance, total), list[Rung](), 1
+        simulator.count(int(history.lengths.sum() + history.lengths[:PILOT_SEEDS].sum()))
+        portion = SEARCH_PORTION / (1 - WATCHING_PORTION)
         if teachers and isinstance(agent, HookedMesaPolicy):
-            found = taught(
-                agent, teachers[0], simulator, searched[MOST_WATCHED:], int(SEARCH_PORTION * total)
-            )
+            steps = int(portion * (total - simulator.steps))
+            found = taught(agent, teachers[0], simulator, searched[MOST_WATCHED:], steps)
             if isinstance(found, str):
-                trial.notes.append(
-                    f"Nothing was distilled, since {found}. Small edits were tried instead."
-                )
+                instead = "Small edits were tried instead."
+                trial.notes.append(f"Nothing was distilled, since {found}. {instead}")
             else:
                 rungs = [found]
         if not rungs:
             with one_thread():
-                steps = int(
-                    SEARCH_PORTION
-                    / (1 - WATCHING_PORTION)
-                    * max(total - simulator.steps, total / 3)
-                )
+                steps = max(1, int(portion * (total - simulator.steps)))
                 search = Search(history, simulator, journal, steps)
                 rungs = [_rung(edit, search, goal) for edit in search.ladder()]
             tried = len(search.race.scores) + len(search.race.failed) - 1
@@ -228,8 +195,7 @@ def repair(
         taken = {*trial.seeds, *range(FIRST_FIT_SEED, searched[-1] + MOST_FRESH)}
         fresh = [*trial.seeds, *islice(seeds_from(max(trial.seeds) + 1, taken), MOST_FRESH)]
         rungs = [_finished(rung, agent) for rung in rungs]
-        left = max(total - simulator.steps, total // 5)
-        tested = confirm(agent, rungs, simulator, fresh, left) if rungs else []
+        tested = confirm(agent, rungs, simulator, fresh) if rungs else []
     journal.close()
     chosen = simplest_enough(tested)
     shown = chosen or next((each for each in tested[::-1] if each.failed_on is None), None)

@@ -3,8 +3,6 @@
 It is a Gaussian process. It only chooses what to run next: nothing that is reported rests on it.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
@@ -19,14 +17,6 @@ Matrix = Float[Tensor, "_row _column"]
 PRIOR = torch.tensor([0.35, 0.5, 0.5, 0.02, 0.1, 0.1, 0.5], dtype=torch.float64).log()
 PRIOR_WIDTH, FIRST_UPDATES, LATER_UPDATES = 1.5, 24, 8
 MOST_RIVALS, SAME_WITHIN = 150, 0.003
-
-
-class Evidence(NamedTuple):
-    """Each row is the `mean` gain of one edit over the `seeds` that are marked."""
-
-    effects: Effects
-    seeds: Bool[Tensor, "row seed"]
-    mean: Float[Tensor, " row"]
 
 
 def _apart(first: Effects, second: Effects) -> tuple[Matrix, Matrix, Matrix]:
@@ -48,12 +38,14 @@ class Surrogate:
         return like * alike + sized * (sizes / -2).exp() + own * same, alike
 
     @torch.enable_grad()
-    def fit(self, evidence: Evidence) -> None:
-        """Its scales are those under which the evidence is most likely."""
-        apart, self._evidence = _apart(evidence.effects, evidence.effects), evidence
-        self._unit = float(evidence.mean.square().mean().sqrt()) or 1.0
-        gains, count = evidence.mean[:, None] / self._unit, evidence.seeds.sum(dim=1).double()
-        shares = evidence.seeds / count[:, None]
+    def fit(
+        self, effects: Effects, seeds: Bool[Tensor, "row seed"], mean: Float[Tensor, " row"]
+    ) -> None:
+        """With the likeliest scales. Each row is an edit's `mean` gain on the marked `seeds`."""
+        apart, self._effects = _apart(effects, effects), effects
+        self._unit = float(mean.square().mean().sqrt()) or 1.0
+        gains, count = mean[:, None] / self._unit, seeds.sum(dim=1).double()
+        shares = seeds / count[:, None]
         together = shares @ shares.T
         self._logs.requires_grad_()
         optimizer = torch.optim.Adam([self._logs], 0.25, betas=(0.6, 0.9))
@@ -73,7 +65,7 @@ class Surrogate:
         self._logs, self._updates = self._logs.detach(), LATER_UPDATES
 
     def _towards(self, effects: Effects) -> Matrix:
-        return self._shared(*_apart(self._evidence.effects, effects))[0]
+        return self._shared(*_apart(self._effects, effects))[0]
 
     def gains(self, effects: Effects) -> Float[np.ndarray, " edit"]:
         return np.asarray(self._unit * (self._towards(effects).T @ self._weights)[:, 0].numpy())
@@ -93,7 +85,6 @@ class Surrogate:
             hopes[chosen] = -torch.inf
             chosen.append(best := int(hopes.argmax()))
             own = covariance[best]
-            covariance = covariance - own.outer(own) / (
-                own[best].abs() + self._logs[-1].exp() / seeds
-            )
+            noise = self._logs[-1].exp() / seeds
+            covariance = covariance - own.outer(own) / (own[best].abs() + noise)
         return [int(rivals[place]) for place in chosen]

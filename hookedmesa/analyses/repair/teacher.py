@@ -4,13 +4,15 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from hookedmesa.analyses.diff.comparison import FEWEST_FOR_SEARCH, RUNS_OF_A_SEED, DiffPlan
 from hookedmesa.analyses.diff.run import diff_pair
+from hookedmesa.analyses.failures.history import PILOT_SEEDS
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.repair.confirm import Rung
-from hookedmesa.analyses.repair.search import Simulator
+from hookedmesa.analyses.repair.goal import Simulator
 from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.states import SAMPLE_BYTES
 from hookedmesa.episodes.sweep import sweep
@@ -40,10 +42,8 @@ def _distilled(
 ) -> HookedMesaPolicy:
     lessons, driver = [], hybrid
     for number in range(ROUNDS):
-        sample, trial = (
-            _Lessons(SAMPLE_BYTES, MOST_STATES),
-            simulator.trial.on(seeds[number::ROUNDS]),
-        )
+        sample = _Lessons(SAMPLE_BYTES, MOST_STATES)
+        trial = simulator.trial.on(seeds[number::ROUNDS])
         sample.followers = hybrid, student
         [played] = sweep(driver, [[]], trial, watchers=[sample], label="Distilling")
         simulator.count(int(played["steps"].sum()))
@@ -65,17 +65,16 @@ def _shaken(policy: HookedMesaPolicy, taught: HookedMesaPolicy, seed: int) -> Ho
 
 
 def taught(
-    student: HookedMesaPolicy,
-    teacher: Agent,
-    simulator: Simulator,
-    seeds: Sequence[int],
-    steps: int,
+    student: HookedMesaPolicy, teacher: Agent, simulator: Simulator, seeds: list[int], steps: int
 ) -> Rung | str:
     """Or why there is nothing to distil. It runs about `steps`, on `seeds` and those after them."""
     goal, names = simulator.goal, distinct([teacher.info.name, student.info.name])
-    length = goal.row(goal.unedited, "steps").mean()
+    own = np.hstack(simulator.run([(teacher, seeds[:PILOT_SEEDS])]))
+    length = max(np.nanmean(goal.row(each, "steps")) for each in (goal.unedited, own))
     fewest = RUNS_OF_A_SEED * DIFF_SEEDS + FEWEST_FOR_SEARCH
-    plan = DiffPlan(int(min(max(DIFF_PORTION * steps / length, fewest), MOST_EPISODES)))
+    if DIFF_PORTION * steps < fewest * length:
+        return "the budget is too small for diff"
+    plan = DiffPlan(int(min(DIFF_PORTION * steps / length, MOST_EPISODES)))
     judged = goal.aim if goal.aim.name in simulator.trial.env.judged else goal.main
     better = "higher" if judged.sign > 0 else "lower"
     trial = replace(simulator.trial.on(seeds[-DIFF_SEEDS:]), readout=judged.name, better=better)
@@ -96,12 +95,5 @@ def taught(
     assert isinstance(network, HookedMesaPolicy)
     edit = {"kind": "teacher", "finding": finding.to_json(), "sentence": words}
     controls = [_shaken(student, network, seed) for seed in range(CONTROLS)]
-    return Rung(
-        network,
-        controls,
-        words,
-        [edit],
-        1,
-        1.0,
-        max(length, found.spent.steps / found.spent.episodes),
-    )
+    length = max(length, found.spent.steps / found.spent.episodes)
+    return Rung(network, controls, words, [edit], 1, 1.0, length)
