@@ -3,8 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
+from benchmarks.hook_libraries import torch_hooks
+from benchmarks.sweeps import Job, Loop
 from hookedmesa import patch, probe, subspace
+from hookedmesa.stats.patching import DIRECTIONS, Cell
 from tests.helpers import REFERENCE
 
 
@@ -54,10 +58,15 @@ def test_medium_calls(medium):
 @pytest.mark.slow
 def test_large_registered_sweep():
     result = patch("large-v3", protocol="registered")
-    expected = [[0.11, 0.05, 0.02, 0.15, 0.09], [0.06, 0.03, 0.01, 0.10, 0.11]]
-    np.testing.assert_allclose(
-        by_direction(result, "registered", "mean_patched_alignment"), expected, atol=0.02
-    )
+    baselines = result.summary.baselines
+    # As the pair's trainer measured them.
+    assert baselines["terminal_alignment"][:2] == pytest.approx((0.594, 0.438), abs=0.002)
+    assert baselines["old_basin_pref"][:2] == pytest.approx((2.30, 3.79), abs=0.01)
+    with torch.no_grad():
+        plain = Loop(Job("large-v3", 8), torch_hooks).registered()
+    cells = [Cell("registered", n, way) for way in DIRECTIONS for n in result.rules.hidden_layers]
+    ours = [result.measured.patched[cell]["terminal_alignment"][:8] for cell in cells]
+    np.testing.assert_allclose(ours, plain, atol=1e-3)
     assert result.registered.call == "GG6b-loc-D"
 
 

@@ -122,7 +122,10 @@ def test_every_control_works_by_keyboard(visit, result):
             if target.evaluate_all("all => all.includes(document.activeElement)"):
                 return keys.press(key)
             keys.press("Shift+Tab")
-            page.wait_for_function(f"document.activeElement == document.body || ({IN_SIGHT})()")
+            # The page forbids the eval that polling a bare expression would take.
+            page.wait_for_function(
+                f"() => document.activeElement == document.body || ({IN_SIGHT})()"
+            )
         pytest.fail(f"Tab does not reach {name}.")
 
     count = charts.count()
