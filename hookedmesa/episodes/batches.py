@@ -95,12 +95,16 @@ class Job:
         return [Intervened(arm.agent, arm.interventions, "") for arm in self.arms.values()]
 
     @cached_property
+    def _networks(self) -> list[HookedMesaPolicy]:
+        everyone = {member for agent in self._agents for member in members(agent)}
+        return [each for each in everyone if isinstance(each, HookedMesaPolicy)]
+
+    @cached_property
     def is_tied_here(self) -> bool:
         """Whether something may collect what it sees, which a worker or a rerun would spoil."""
         if self.hooks or not all(isinstance(each, Log) for each in self.watchers):
             return True
-        everyone = {member for agent in self._agents for member in members(agent)}
-        for each in (each for each in everyone if isinstance(each, HookedMesaPolicy)):
+        for each in self._networks:
             if each.has_hooks or any(map(has_torch_hooks, each.modules())):
                 return True
         interventions = [arm.interventions for arm in self.arms.values()]
@@ -109,9 +113,7 @@ class Job:
     def rows_that_fit(self, memory: int) -> int:
         """On an accelerator with so many bytes. Each step costs a launch of every kernel, however
         few rows it has. A row may hold all sites of every network, and a watcher every step's."""
-        everyone = {member for agent in self._agents for member in members(agent)}
-        networks = [each for each in everyone if isinstance(each, HookedMesaPolicy)]
-        sizes = [(name, site.size) for each in networks for name, site in each.sites.items()]
+        sizes = [(name, site.size) for each in self._networks for name, site in each.sites.items()]
         watched = {site for each in self.watchers for site in each.sites}
         steps, values = self.runners.trial.env.max_steps, sum(size for _, size in sizes)
         kept = steps * (VALUES_OF_A_STEP + sum(size for name, size in sizes if name in watched))

@@ -235,11 +235,13 @@ def _with_audited_cells(
         if not names_a_layer(early) and early.audited_call and early.audited_call.settled:
             return early
     cells = audited_sweep(pair, matchings[:1], trial, only=rest) | last
+    audited = with_cells(cells)
     for number, matching in enumerate(matchings[1:], start=2):
-        if not (every_cell or names_a_layer(with_cells(cells))):
+        if not (every_cell or names_a_layer(audited)):
             break
         cells |= audited_sweep(pair, [matching], trial, number)
-    return with_cells(cells)
+        audited = with_cells(cells)
+    return audited
 
 
 def matched_to(donor: HookedMesaPolicy, recipient: HookedMesaPolicy) -> HookedMesaPolicy:
