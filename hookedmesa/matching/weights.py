@@ -169,7 +169,7 @@ def find_matchings(
     goal, matrices = folded_matrices(target), folded_matrices(source)
     exact = one_layer_apart(goal, matrices, symmetries)
     goal_lengths, lengths = (_to_unit_scale(m, symmetries) for m in (goal, matrices))
-    if symmetries[-1] == "scale":
+    if symmetries[-1:] == ["scale"]:
         # Unit scaling leaves the network's whole gain in the last layer, where it would dominate.
         gain = goal[-1].norm(dim=1).mean().clamp(min=1e-12)
         goal[-1] /= gain

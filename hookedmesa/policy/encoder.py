@@ -102,9 +102,16 @@ class ObservationEncoder(nn.Module):
             raise InputError(f"An observation of shape {wanted} is not {self.frames} frames.")
         for name in ("mean", "std"):
             values = getattr(self, name)
-            if values is not None and values.numel() == math.prod(wanted):
+            if values is None:
+                continue
+            if values.shape != wanted and values.shape == self._channels_last:
+                values = values.movedim(-1, 0).contiguous()
+            if values.numel() == math.prod(wanted):
+                given, taken = ([n for n in each if n > 1] for each in (values.shape, wanted))
+                if given != taken and sorted(given) == sorted(taken):
+                    raise InputError(f"obs_{name} has the axes of {wanted} in another order.")
                 setattr(self, name, values.reshape(wanted))
-            elif values is not None and not _broadcasts(tuple(values.shape), wanted):
+            elif not _broadcasts(tuple(values.shape), wanted):
                 raise InputError(
                     f"obs_{name} has {values.numel()} values, but the network takes "
                     f"{' × '.join(map(str, wanted))}."

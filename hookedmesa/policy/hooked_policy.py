@@ -20,7 +20,7 @@ from hookedmesa.policy.encoder import Array, Encoder, as_tensor
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooks import ActivationCache, Attachments, HookList, Selector, select
 from hookedmesa.policy.info import PolicyInfo
-from hookedmesa.policy.sites import ACTION
+from hookedmesa.policy.sites import ACTION, LOGITS
 from hookedmesa.policy.trees import Tree, count, mapped
 from hookedmesa.policy.wiring import InitialState, Memory, Tap, keeping
 from hookedmesa.registry import REGISTRY
@@ -292,7 +292,11 @@ class _UserCall:
         if mask is not None:
             if not policy.head.masked:
                 raise InputError("This policy was not trained with action masks.")
-            self.mask = as_tensor(mask).to(policy.device, torch.bool).reshape(rows, -1)
+            allowed, wanted = as_tensor(mask), (*self.front, policy.outputs)
+            has_rows = rows == 1 or allowed.shape[: len(self.front)] == self.front
+            if not has_rows or allowed.numel() != rows * wanted[-1]:
+                raise InputError(f"The mask has shape {tuple(allowed.shape)}, and not {wanted}.")
+            self.mask = allowed.to(policy.device, torch.bool).reshape(rows, -1)
 
     def shaped(self, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "..."]:
         return value if len(self.front) == 1 else value.reshape((*self.front, *value.shape[1:]))
@@ -320,6 +324,8 @@ class _UserCall:
         )
         policy = self.policy
         scored = list(policy.wiring.sites)[-1] if policy.head.discrete else ACTION
+        if isinstance(policy.distribution, Categorical):
+            scored = LOGITS
         watched = [*names, scored]
         passing = policy.attachments_for([*fwd_hooks, (watched, _tracked)])
         action = self.run(passing, watched).result
@@ -338,6 +344,11 @@ class _UserCall:
 
     def cache(self, kept: dict[str, Tensor]) -> ActivationCache:
         tensors = {name: v.detach() if v.requires_grad else v for name, v in kept.items()}
-        # The caller holds the observation, which may also pass the normaliser unchanged.
+        # The caller holds the observation, which may pass the normaliser and a Flatten unchanged.
         tensors |= {name: v.clone() for name, v in tensors.items() if name.startswith("input")}
+        for name, site in self.policy.wiring.sites.items():
+            if site.parameters:
+                break
+            if name in tensors:
+                tensors[name] = tensors[name].clone()
         return ActivationCache(tensors, self.policy.layer_names, has_batch_dim=bool(self.front))

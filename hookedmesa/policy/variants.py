@@ -12,12 +12,12 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from hookedmesa.errors import unknown_name
+from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.policy.distributions import as_torch
 from hookedmesa.policy.heads import MASKED_LOGIT
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
-from hookedmesa.policy.layers import is_weighted, positions
+from hookedmesa.policy.layers import NORMS, is_weighted, positions
 from hookedmesa.policy.trees import Rows, take
 
 Observations = Shaped[Tensor, "row ..."]
@@ -76,6 +76,12 @@ def untrained_like(policy: HookedMesaPolicy, seed: int = 0) -> HookedMesaPolicy:
             else:
                 for weight in layer.parameters():
                     weight.normal_(0, weight.shape[-1] ** -0.5)
+        # Matrices that lie outside any layer, such as a table of positions, were trained too.
+        done = {weight for layer in layers for weight in layer.parameters()}
+        for module in untrained.net.modules():
+            for weight in () if isinstance(module, NORMS) else module.parameters(recurse=False):
+                if weight not in done and weight.is_floating_point() and weight.squeeze().ndim > 1:
+                    weight.normal_(0, weight.shape[-1] ** -0.5)
     untrained.info = replace(policy.info, name="untrained", provenance=None, notes=())
     return untrained.to(policy.device)
 
@@ -130,12 +136,16 @@ def fine_tune(
         parameters |= dict.fromkeys(weighted[name].requires_grad_().parameters())
     with torch.no_grad():
         wanted = behaviour(observations).to(tuned.dtype)
+    if wanted.shape != (shape := (len(observations), tuned.outputs)):
+        raise InputError(f"behaviour must give shape {shape}, not {tuple(wanted.shape)}.")
 
     def loss(rows: Int[Tensor, " row"]) -> Float[Tensor, ""]:
         return nn.functional.mse_loss(tuned(observations[rows]), wanted[rows])
 
     _descend(list(parameters), loss, len(observations), steps, learning_rate, seed)
-    tuned.info = PolicyInfo(f"{policy.info.name}, fine-tuned", tier=policy.info.tier)
+    # It is no longer its file's policy, but meets an environment as that one does.
+    info = replace(policy.info, format=PolicyInfo.format, source=None, sha256=None, provenance=None)
+    tuned.info = replace(info, name=f"{info.name}, fine-tuned", notes=())
     return tuned.requires_grad_()
 
 

@@ -33,6 +33,10 @@ class _Slot(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype | None
 
+    def holds(self, tensor: Shaped[Tensor, "..."], rows: int) -> bool:
+        has_rows = rows == 1 or tensor.shape[self.batch_axis :][:1] == (rows,)
+        return has_rows and tensor.numel() == rows * math.prod(self.shape)
+
 
 class Memory(nn.Module):
     """Packs a state of any layout, such as an LSTM's (h, c), into rows and back.
@@ -62,8 +66,9 @@ class Memory(nn.Module):
 
     def pack(self, state: Tree, rows: int) -> State:
         tensors = leaves(state)
-        sizes = [rows * math.prod(part.shape) for part in self.parts]
-        if [tensor.numel() for tensor in tensors] != sizes:
+        if len(tensors) != len(self.parts) or not all(
+            part.holds(tensor, rows) for part, tensor in zip(self.parts, tensors, strict=True)
+        ):
             given = ", ".join(str(tuple(tensor.shape)) for tensor in tensors) or "no tensor"
             raise InputError(
                 f"The state ({given}) is not laid out as initial_state({rows}) lays it out."
@@ -209,7 +214,9 @@ _OUTPUT_KEYS = ("logits", "action", "actions", "mean", "mu", "q_values")
 def as_layer(module: nn.Module) -> Layer:
     """`module` as a function that leaves its input alone."""
     is_torchs = type(module).__module__.startswith("torch.nn.")
-    if is_torchs and not module._modules and not has_torch_hooks(module):
+    if is_torchs and not (
+        module._modules or has_torch_hooks(module) or vars(module).get("inplace")
+    ):
         return module.forward
     return lambda value: module(mapped(Tensor.clone, value))
 

@@ -94,3 +94,8 @@ def test_cka_ignores_rotation_and_sees_independence():
         1, abs=1e-5
     )
     assert linear_cka(first, normal(2000, 8, seed=1)) < 0.02
+
+
+def test_a_linear_policy_has_no_units_to_match():
+    first, second = random_policy((6, 2)), random_policy((6, 2), seed=1)
+    assert match(first, to=second)(OBS).equal(first(OBS))

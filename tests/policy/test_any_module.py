@@ -17,8 +17,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from hookedmesa import HookedMesaPolicy, InputError, rollout
+from hookedmesa import HookedMesaPolicy, InputError, fine_tune, rollout
 from hookedmesa.errors import NotFiniteError
+from hookedmesa.policy.encoder import ObservationEncoder
+from hookedmesa.policy.info import EnvironmentRecord, PolicyInfo
 from hookedmesa.policy.trees import leaves, mapped, take
 from hookedmesa.policy.variants import untrained_like
 from tests.helpers import normal
@@ -516,3 +518,43 @@ def test_a_far_off_channel_is_normalised_before_it_is_rounded():
     obs = mean.double() + normal(8, 2)
     policy = HookedMesaPolicy(net, mean, [1, 1], head="identity").float()
     torch.testing.assert_close(policy(obs), net(normal(8, 2)))
+
+
+class TwoLayers(nn.GRU):
+    def forward(self, obs, state):
+        output, state = super().forward(obs[None], state)
+        return output[0], state
+
+
+def test_a_state_with_its_batch_on_another_axis_is_refused():
+    policy = HookedMesaPolicy(TwoLayers(4, 3, 2), initial_state=lambda n: torch.zeros(2, n, 3))
+    with pytest.raises(InputError, match="laid out"):
+        policy.step(normal(5, 4), torch.zeros(5, 2, 3))
+
+
+def test_statistics_with_their_channels_last_are_not_scrambled():
+    net = nn.Sequential(nn.Conv2d(3, 2, 2), nn.Flatten(), nn.Linear(24, 2))
+    mean, obs = normal(4, 5, 3), normal(6, 4, 5, 3, seed=1)
+    encoder = ObservationEncoder((3, 4, 5), mean, channels_first=True)
+    policy = HookedMesaPolicy(net, encoder=encoder, head="identity")
+    torch.testing.assert_close(policy(obs), net((obs - mean).movedim(-1, 1)))
+    with pytest.raises(InputError, match="another order"):
+        HookedMesaPolicy(net, mean, obs_shape=(3, 4, 5))
+
+
+def test_an_untrained_copy_keeps_no_matrix_that_lies_outside_a_layer():
+    net = Wrapped(lambda m, obs: m.layer(obs @ m.mixing) * m.scale)
+    net.mixing, net.scale = nn.Parameter(normal(4, 4)), nn.Parameter(normal(1, 2))
+    untrained = untrained_like(HookedMesaPolicy(net)).net
+    assert not untrained.mixing.isclose(net.mixing).any() and untrained.scale.equal(net.scale)
+
+
+def test_fine_tuning_keeps_what_decides_the_actions_and_does_not_broadcast():
+    info = PolicyInfo(head_unstated=True, environment=EnvironmentRecord("Pendulum-v1"), sha256="0")
+    policy = HookedMesaPolicy(nn.Sequential(nn.Linear(3, 1)), head="identity", info=info)
+    obs = normal(256, 3)
+    tuned = fine_tune(policy, obs, lambda obs: 50 * obs[:, :1], steps=400, learning_rate=1)
+    torch.testing.assert_close(tuned(obs), 50 * obs[:, :1], atol=0.1, rtol=0)
+    assert rollout(tuned, [0], max_steps=5).actions.abs().max() == 2 and not tuned.info.sha256
+    with pytest.raises(InputError, match=r"must give shape \(256, 1\)"):
+        fine_tune(policy, obs, lambda obs: obs[:, 0])

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from hookedmesa import HookedMesaPolicy, InputError
+from hookedmesa import ActionHead, HookedMesaPolicy, InputError
 from tests.helpers import normal, random_policy
+from tests.networks import Block
 
 OBS = normal(5, 6)
 
@@ -254,3 +255,35 @@ def test_patching_any_site_gives_the_donors_action_on_both_paths(widths, activat
             torch.testing.assert_close(policy.run(cache[site], {}, start=site).result, action)
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_view_of_the_observation_is_cached_as_it_was():
+    policy, obs = HookedMesaPolicy(nn.Sequential(nn.Flatten(), nn.Linear(6, 2))), OBS.clone()
+    _, cache = policy.run_with_cache(obs)
+    obs.zero_()
+    assert cache["net.0"].equal(OBS)
+
+
+def test_an_in_place_activation_that_a_block_also_uses():
+    block = Block(6)
+    net = nn.Sequential(nn.Linear(6, 6), block.act, block)
+    assert block.act.inplace
+    assert HookedMesaPolicy(net).run_with_cache(OBS, "net.0")[1]["net.0"].equal(net[0](OBS))
+
+
+def test_a_metric_gets_the_logits_that_the_action_is_chosen_from():
+    policy, seen = random_policy(head=ActionHead("argmax", masked=True)), []
+    metric = lambda logits: seen.append(logits) or logits[:, 0].sum()  # noqa: E731
+    doubled = [("distribution.logits", lambda value, hook: 2 * value)]
+    _, cache = policy.run_with_cache(OBS, metric=metric, fwd_hooks=doubled, mask=[[1, 0]] * 5)
+    assert seen[0].softmax(dim=1)[:, 0].tolist() == [1] * 5
+    assert cache["distribution.logits_grad"].tolist() == [[1, 0]] * 5
+    assert cache["net.4_grad"].tolist() == [[2, 0]] * 5
+
+
+def test_a_mask_needs_a_row_for_each_observation():
+    policy = random_policy(head=ActionHead("argmax", masked=True))
+    assert policy.run_with_hooks(OBS[0], mask=[0, 1]) == 1
+    for obs, mask in ((OBS[:2], [0, 1]), (OBS, torch.ones(2, 5))):
+        with pytest.raises(InputError, match="mask has shape"):
+            policy.run_with_hooks(obs, mask=mask)
