@@ -5,11 +5,13 @@ so neither does the result.
 """
 
 import copy
+import gzip
 import hashlib
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -20,7 +22,6 @@ from torch import Tensor
 
 from hookedmesa.errors import InputError, reading
 from hookedmesa.files import cache_folder, whole_file
-from hookedmesa.formats import container
 from hookedmesa.matching.lineage import require_same_layout, shared_lineage
 from hookedmesa.matching.search import Matrix, UnitSearch, fit_scales, one_layer_apart
 from hookedmesa.matching.symmetry import (
@@ -190,29 +191,13 @@ def find_matchings(
     return matchings
 
 
-def _encode(matchings: list[Matching]) -> bytes:
-    tensors = {
-        f"{number}.{index}.{part}": values
-        for number, found in enumerate(matchings)
-        for index, layer in enumerate(found.layers)
-        for part, values in vars(layer).items()
-    }
-    fields = {"similarity": [found.similarity for found in matchings]}
-    content = container.encode("matching", 1, tensors, fields)
-    return hashlib.sha256(content).digest() + content
-
-
 def _decode(stored: bytes) -> list[Matching]:
-    if hashlib.sha256(stored[32:]).digest() != stored[:32]:
-        raise InputError("its checksum is wrong.")
-    tensors, fields = container.decode("matching", 1, stored[32:])
-
-    def layer(key: str) -> Relabelling:
-        return Relabelling(tensors[f"{key}.order"], tensors[f"{key}.factor"])
+    def layer(order: list[int], factor: list[float]) -> Relabelling:
+        return Relabelling(torch.tensor(order), torch.tensor(factor, dtype=torch.float64))
 
     return [
-        Matching([layer(f"{number}.{index}") for index in range(len(similarity))], similarity)
-        for number, similarity in enumerate(fields["similarity"])
+        Matching([layer(**each) for each in found["layers"]], found["similarity"])
+        for found in json.loads(gzip.decompress(stored))
     ]
 
 
@@ -233,8 +218,10 @@ def matchings_of(target: HookedMesaPolicy, source: HookedMesaPolicy) -> list[Mat
     with suppress(InputError, OSError), reading(path, "a matching"):
         return _decode(path.read_bytes())
     found = find_matchings(target, source)
+    text = json.dumps(list(map(asdict, found)), default=Tensor.tolist)
     with suppress(OSError), whole_file(path) as staging:
-        staging.write_bytes(_encode(found))
+        # gzip adds a checksum.
+        staging.write_bytes(gzip.compress(text.encode()))
     return found
 
 

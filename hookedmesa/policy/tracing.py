@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -34,17 +34,14 @@ ACTOR, CRITIC = "net", "critic"
 
 @dataclass(eq=False)
 class _ModuleCall:
-    """One call of a module, with copies of its first input and its outputs."""
+    """One call of a module. `given` is its first input, and `version` that tensor's before it."""
 
     module: nn.Module
     name: str
     number: int
-    # In a Sequential, a module's input is the site before it.
-    has_input_site: bool
     by_position: bool
     given: Tensor | None
     version: int
-    tensors: dict[int, Tensor] = field(default_factory=dict)
     children: int = 0
     in_place: bool = False
     returns_tensor: bool = False
@@ -54,7 +51,8 @@ class _Tracer:
     def __init__(self, net: nn.Module, prefix: str) -> None:
         self.prefix, self.stack, self.counts = prefix, list[_ModuleCall](), Counter[nn.Module]()
         self.paths = {module: path for path, module in net.named_modules()}
-        self.events: list[tuple[_ModuleCall, int]] = []
+        # Copies of each call's first input and of its outputs, in the order that they came.
+        self.tensors: dict[tuple[_ModuleCall, int], Tensor] = {}
         # For each call of attention: the call that it is in, and its parts.
         self.attended: list[tuple[_ModuleCall, dict[str, Tensor]]] = []
 
@@ -79,20 +77,14 @@ class _Tracer:
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         given = next(iter(leaves((args, kwargs))), None)
         parent = self.stack[-1] if self.stack else None
-        call = _ModuleCall(
-            module,
-            self._name(module),
-            self.counts[module],
-            has_input_site=parent is not None and not is_chain(parent.module),
-            by_position=is_chain(module) and (parent is None or parent.by_position),
-            given=given,
-            version=_version(given),
-        )
+        by_position = is_chain(module) and (parent is None or parent.by_position)
+        name, number = self._name(module), self.counts[module]
+        call = _ModuleCall(module, name, number, by_position, given, _version(given))
         self.counts[module] += 1
         self.stack.append(call)
-        if given is not None and call.has_input_site:
-            call.tensors[INPUT] = given.clone()
-            self.events.append((call, INPUT))
+        # In a Sequential, a module's input is the site before it.
+        if given is not None and parent is not None and not is_chain(parent.module):
+            self.tensors[call, INPUT] = given.clone()
 
     def after(self, module: nn.Module, args: Any, output: Tree) -> None:
         call = self.stack.pop()
@@ -100,8 +92,7 @@ class _Tracer:
         call.in_place = says_so or _version(call.given) != call.version
         call.returns_tensor = isinstance(output, Tensor)
         for leaf, tensor in enumerate(leaves(output)):
-            call.tensors[leaf] = tensor.clone()
-            self.events.append((call, leaf))
+            self.tensors[call, leaf] = tensor.clone()
 
 
 def _version(tensor: Shaped[Tensor, "..."] | None) -> int:
@@ -118,16 +109,20 @@ def _watch(run: Forward, prefix: str, rows: int) -> tuple[_Tracer, Tree]:
     return tracer, result
 
 
-def _batch_axis(two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]) -> int | None:
-    """None for a tensor that does not hold each row's values apart, one row after another."""
+def _layout(
+    two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]
+) -> tuple[int, tuple[int, ...]] | None:
+    """The batch axis and one row's shape. None unless rows lie apart, one after another."""
     grown = [axis for axis in range(two.ndim) if two.shape[axis] != three.shape[axis]]
     if two.ndim != three.ndim or len(grown) != 1:
         return None
     [axis] = grown
-    length = two.shape[axis]
+    length, *others = two.movedim(axis, 0).shape
     if length * ROWS != three.shape[axis] * 2:
         return None
-    return axis if length == 2 or same(two, three.narrow(axis, 0, length)) else None
+    if length == 2:
+        return axis, tuple(others)
+    return (axis, (length // 2, *others)) if same(two, three.narrow(axis, 0, length)) else None
 
 
 def _unit_axis(shape: tuple[int, ...], module: nn.Module, latest: nn.Module | None) -> int:
@@ -146,10 +141,10 @@ def _unit_axis(shape: tuple[int, ...], module: nn.Module, latest: nn.Module | No
 def _named_events(tracer: _Tracer) -> dict[str, tuple[_ModuleCall, int]]:
     """By site. A module that is called several times gets `#0`, `#1` and so on."""
     calls = defaultdict[str, list[_ModuleCall]](list)
-    for call in dict.fromkeys(call for call, _ in tracer.events):
+    for call in dict.fromkeys(call for call, _ in tracer.tensors):
         calls[call.name].append(call)
     named = {}
-    for call, leaf in tracer.events:
+    for call, leaf in tracer.tensors:
         name = call.name
         if len(calls[name]) > 1:
             name += f"#{calls[name].index(call)}"
@@ -178,16 +173,14 @@ def trace(
     modules: dict[str, nn.Module] = {}
     plain, latest = set(), None
     for name, (call, leaf) in _named_events(large).items():
-        tensor, module = call.tensors[leaf], call.module
+        tensor, module = large.tensors[call, leaf], call.module
         # The network's own output is named below, and its next state is `memory`.
         if name not in twins or (module is net and not 0 < leaf < len(leaves(second))):
             continue
-        axis = _batch_axis(twins[name][0].tensors[leaf], tensor)
-        if axis is None:
+        if (layout := _layout(small.tensors[twins[name]], tensor)) is None:
             continue
-        folded, *others = tensor.movedim(axis, 0).shape
-        shape = tuple(others) if folded == ROWS else (folded // ROWS, *others)
-        if leaf == 0 and call.returns_tensor and (axis, folded) == (0, ROWS):
+        axis, shape = layout
+        if leaf == 0 and call.returns_tensor and tensor.shape == (ROWS, *shape) and axis == 0:
             plain.add(name)
         owned = leaf == 0 and (is_weighted(module) or not module._modules)
         parameters = sum(p.numel() for p in module.parameters()) if owned else 0
@@ -228,10 +221,10 @@ def _with_heads(wiring: Wiring, small: _Tracer, large: _Tracer) -> Wiring:
             layer += f".attention{owners[:number].count(call)}"
         own = wiring.sites.get(owner)
         for part, tensor in parts.items():
-            if (axis := _batch_axis(twins[part], tensor)) is None:
+            if (layout := _layout(twins[part], tensor)) is None:
                 continue
-            folded, *others = tensor.movedim(axis, 0).shape
-            shape = tuple(others) if folded == ROWS and others[2:] else (folded // ROWS, *others)
+            # Attention without an axis of heads has one head.
+            axis, shape = layout[0], (1,) * (3 - len(layout[1])) + layout[1]
             # A submodule may have that name too.
             name = f"{layer}.{part}{'_' if f'{layer}.{part}' in wiring.sites else ''}"
             site = Site(name, shape, "attention", -2 if PARTS[part] == "token" else -3)
