@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3 import PPO, SAC
 from torch import nn
+from torch.distributions import Categorical
 
 from hookedmesa import HookedMesaPolicy, InputError, save_policy
 from tests.formats import exports
@@ -175,6 +176,28 @@ def test_episodes_start_as_a_scripts_reset_leaves_it(make):
         assert_close(step.action, fresh(obs[None])[0])
 
 
+class Clock(nn.Module):
+    """Its buffer has the very shape of the indices that reset it."""
+
+    def __init__(self):
+        super().__init__()
+        self.actor = mlp(nn.Tanh())
+        self.register_buffer("phase", torch.zeros(1))
+
+    def forward(self, x):
+        self.phase += 1.0
+        return self.actor(x + self.phase)
+
+    @torch.jit.export
+    def reset(self, env_ids):
+        self.phase[env_ids] = 0.0
+
+
+def test_a_reset_by_indices_is_not_taken_for_one_by_flags():
+    policy = load(saved_within_an_episode(seeded(Clock)))
+    assert_close(policy.step(OBS, None).action, seeded(Clock)(OBS))
+
+
 @pytest.mark.parametrize(("kind", "cause"), [(Halves, "episode before"), (ResetsTo, "pose")])
 def test_a_reset_that_gives_no_fixed_start_stops_the_load(kind, cause):
     with pytest.raises(InputError, match=f"reset method.*{cause}"):
@@ -276,6 +299,41 @@ def test_a_final_softmax_gives_a_choice_and_its_odds(exporter):
     assert_close(step.distribution.probs, module(OBS))
     assert step.action.equal(module(OBS).argmax(1))
     assert_close(loaded(exporter, module, head="identity")(OBS), module(OBS))
+
+
+class Drawing(Pooled):
+    def __init__(self, reads):
+        super().__init__()
+        self.reads = reads
+
+    def forward(self, x):
+        odds = Categorical(**{self.reads: self.net(x).softmax(-1)}, validate_args=False)
+        return torch.multinomial(odds.probs, 1)
+
+
+@pytest.mark.parametrize("exporter", ["trace", "onnx 20"])
+def test_probabilities_that_are_used_as_logits_are_not_taken_for_the_odds(exporter):
+    sound, doubled = seeded(Drawing, "probs"), seeded(Drawing, "logits")
+    step = loaded(exporter, sound).step(OBS, None)
+    assert_close(step.distribution.probs, sound.net(OBS).softmax(-1))
+    policy = loaded(exporter, doubled)
+    assert policy.distribution is None and policy(OBS).equal(step.action)
+
+
+class NeverTheFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(nn.Tanh(), outputs=4)
+        self.register_buffer("forbidden", torch.arange(4) == 0)
+
+    def forward(self, x):
+        return self.net(x).masked_fill(self.forbidden, -torch.inf).argmax(1)
+
+
+@pytest.mark.parametrize("exporter", ["trace", "onnx 20"])
+def test_an_action_that_is_always_masked(exporter):
+    module = seeded(NeverTheFirst)
+    assert loaded(exporter, module)(OBS).equal(module(OBS))
 
 
 class Sorted(Pooled):
@@ -445,6 +503,12 @@ def test_a_graph_can_be_saved_with_its_sites():
     again, state = load("policy.safetensors"), policy.step(OBS, None).state
     assert list(again.sites) == list(policy.sites)
     assert_close(again.step(OBS, state).action, policy.step(OBS, state).action)
+
+
+def test_a_group_norm_without_weights_can_be_saved():
+    module = seeded(mlp, nn.GroupNorm(2, 8, affine=False))
+    save_policy(loaded("trace", module), "policy.safetensors")
+    assert_close(load("policy.safetensors")(OBS), module(OBS))
 
 
 class Unity(nn.Module):

@@ -193,8 +193,9 @@ def _index(x: Value, indices: Sequence[Value | None]) -> Value:
 def _index_put(x: Value, indices: Sequence[Value | None], new: Value, sums: bool = False) -> Value:
     if sums:
         raise unknown_operation("index_put with accumulate")
-    if indices[0] and len(indices) == 1 and indices[0].shape == x.shape and new.node.size == 1:
-        return pointwise("where", indices[0], new, x)
+    mask, *others = indices
+    if mask and not others and (mask.dtype, mask.shape, new.node.size) == (torch.bool, x.shape, 1):
+        return pointwise("where", mask, new, x)
     return ops.overwritten(x, _index(ops.positions(x.shape), indices).tensor, new)
 
 

@@ -175,6 +175,7 @@ def group_norm(
     x: Value, groups: int, weight: Weight = None, bias: Weight = None, eps: float = 1e-5, _: Any = 0
 ) -> Value:
     row = x.shape[1:]
+    weight, bias = weight or filled(row[:1], 1.0), bias or filled(row[:1], 0.0)
     made = _apply(lambda: nn.GroupNorm(groups, row[0], eps), x, row, weight=weight, bias=bias)
     return Value(made, x.shape)
 

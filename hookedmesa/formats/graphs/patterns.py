@@ -218,7 +218,7 @@ def as_chain(start: Node, nodes: Sequence[Node]) -> tuple[nn.Sequential, dict[No
         if node.op == "where" and steps and node.inputs[2] is computed_input(node):
             # Ablated units. An ablated input is not folded, since it may be infinite.
             taken, values = (spread(each, node) for each in node.inputs[:2])
-            step = Affine(1 - taken, taken * values)
+            step = Affine(1 - taken, taken * values) if values.isfinite().all() else None
         if step and isinstance(last, nn.Linear | nn.LayerNorm):
             steps[-1] = (_followed_by(last, step), node)
         elif step:
@@ -240,9 +240,6 @@ def as_chain(start: Node, nodes: Sequence[Node]) -> tuple[nn.Sequential, dict[No
         return None
     sites = {node: f"net.{index}" for index, (_, node) in enumerate(steps)}
     return nn.Sequential(*(module for module, _ in steps)), sites
-
-
-_SOFTMAXES = ("softmax", "log_softmax")
 
 
 @dataclass(frozen=True)
@@ -278,20 +275,23 @@ def _is_whole(node: Node) -> bool:
     return not node.example.is_floating_point() or node.op == "round"
 
 
-def _under_softmax(node: Node) -> Node | None:
-    """The logits, if `node` is their softmax or is in the same order as it."""
-    found = None
+def _under_softmax(end: Node) -> tuple[Node, bool]:
+    """The logits, if `end` is their softmax or is in the same order as it, and otherwise `end`.
+    Also whether they give its odds, which they do not if probabilities are used as logits."""
+    node, found, is_logits, is_doubled = end, end, False, False
     while len((node := _bare(node)).shape) == 1 and node.inputs:
         first, last = node.inputs[0], _bare(node.inputs[-1])
         total = last.inputs[:1] == (first,) and last.op
-        if node.op in _SOFTMAXES or (node.op == "sub" and total == "logsumexp"):
-            found = first
-        elif node.op == "add" and 0 < (scalar(last) or 0) < 1e-4:
-            pass
-        elif not (node.op == "log" or (node.op == "div" and total == "sum")):
+        is_floor = node.op == "add" and 0 < (scalar(last) or 0) < 1e-4
+        if node.op in ("softmax", "log_softmax") or (node.op == "sub" and total == "logsumexp"):
+            is_doubled |= is_logits and node.op == "softmax"
+            found, is_logits = first, True
+        elif node.op == "log":
+            is_logits = False
+        elif not (is_floor or (node.op == "div" and total == "sum")):
             break
         node = first
-    return found
+    return found, found is not end and not is_doubled
 
 
 def _joined(groups: Sequence[Node]) -> Node:
@@ -308,16 +308,15 @@ def _joined(groups: Sequence[Node]) -> Node:
 def _discrete(node: Node) -> Ending | None:
     choices = [_bare(each) for each in node.inputs] if node.op == "cat" else [node]
     if all(each.op in ("argmax", "draw") and each.size == 1 for each in choices):
-        scores = [each.inputs[0] for each in choices]
-        logits = [_under_softmax(each) for each in scores]
-        groups = [found or each for found, each in zip(logits, scores, strict=True)]
+        groups, logits = zip(*(_under_softmax(each.inputs[0]) for each in choices), strict=True)
         sizes = [group.size for group in groups] if len(groups) > 1 else None
         return Ending(_joined(groups), ActionHead("argmax", sizes=sizes), all(logits))
     if node.op == "argmax" and node.settings[0] == len(node.inputs[0].shape):
         sizes = [node.inputs[0].shape[-1]] * node.size
         return Ending(node.inputs[0], ActionHead("argmax", sizes=sizes))
-    if (under := _under_softmax(node)) is not None:
-        return Ending(under, ActionHead("argmax"), logits=True, assumed=True)
+    under, gives_odds = _under_softmax(node)
+    if under is not node:
+        return Ending(under, ActionHead("argmax"), gives_odds, assumed=True)
     threshold = 0.5 if node.op == "round" else scalar(node.inputs[1]) if node.op == "gt" else None
     if threshold == 0.5 and isinstance(node.inputs[0].layer, nn.Sigmoid):
         return Ending(node.inputs[0].inputs[0], ActionHead("binary"), logits=True)
