@@ -361,6 +361,15 @@ class Counting(Pooled):
         return self.net(x) * self.steps
 
 
+class ChangesACopy(Pooled):
+    """The product lies in memory as the transpose does, so flattening it makes a copy."""
+
+    def forward(self, x):
+        grid = 2 * x.view(-1, 2, 3).transpose(1, 2)
+        grid.flatten(1).add_(1)
+        return self.net(grid.flatten(1))
+
+
 class ValueFirst(Pooled):
     def forward(self, x):
         return self.net(x)[:, :1] @ torch.ones(1, 1), self.net(x)
@@ -376,6 +385,7 @@ class ValueFirst(Pooled):
         (Noisy, "script", "random numbers"),
         (Noisy, "onnx 20", "random numbers"),
         (Counting, "script", "keeps steps between steps"),
+        (ChangesACopy, "script", "reshaped tensor in place"),
         (ValueFirst, "trace", "which of its outputs"),
     ],
 )

@@ -17,16 +17,13 @@ from hookedmesa.formats.graphs.ops import add, is_all, mul, pointwise, product, 
 Weight = Value | None
 
 
-def with_weights(layer: nn.Module, weights: dict[str, Weight]) -> nn.Module:
+def _with_weights(layer: nn.Module, weights: dict[str, Weight]) -> nn.Module:
     """Fill a module that was made on the meta device."""
     for name, weight in weights.items():
-        if weight is None:
-            setattr(layer, name, None)
-            continue
-        spend(constants=weight.node.size)
-        old = getattr(layer, name)
-        values = weight.tensor.reshape(old.shape).float().contiguous().clone()
-        setattr(layer, name, nn.Parameter(values) if isinstance(old, nn.Parameter) else values)
+        if weight is not None:
+            spend(constants=weight.node.size)
+            values = weight.tensor.reshape(getattr(layer, name).shape)
+            setattr(layer, name, nn.Parameter(values.float().contiguous().clone()))
     return layer
 
 
@@ -48,7 +45,7 @@ def _apply(make: Callable[[], nn.Module], x: Value, row: Shape, **weights: Weigh
         op,
         [x.laid_out((*several, *row))],
         *several,
-        layer=lambda: with_weights(layer, weights),
+        layer=lambda: _with_weights(layer, weights),
         identity=(f"{type(layer)}{options}", given),
         name=layer_name(weights.get("weight")),
     )
@@ -87,8 +84,8 @@ def linear(x: Value, weight: Value, bias: Weight = None) -> Value:
         raise MisfitError(x, (*x.shape[:-1], inputs))
     shape = (*x.shape[:-1], outputs)
     spend(products=size_of(shape) * inputs)
-    made = _apply(lambda: nn.Linear(inputs, outputs), x, _vectors(x), weight=weight, bias=bias)
-    return Value(made, shape)
+    make = partial(nn.Linear, inputs, outputs, bias is not None)
+    return Value(_apply(make, x, _vectors(x), weight=weight, bias=bias), shape)
 
 
 def matmul(left: Value, right: Value) -> Value:
@@ -135,7 +132,7 @@ def convolution(
     images = size_of(x.shape[: -axes - 1])
     spend(products=images * (places * weight.node.size + COPY_COST * copied))
     kind: Any = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}[axes]
-    make = partial(kind, row[0], outputs, tuple(kernel), strides, padding, gaps, groups)
+    make = partial(kind, row[0], outputs, tuple(kernel), strides, padding, gaps, groups, bool(bias))
     return _on_images(make, x, axes, weight=weight, bias=bias)
 
 
@@ -234,7 +231,7 @@ class Cell:
         zeros = filled(first.shape[:1], 0.0)
         names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
         given = (first, second, *(bias or zeros for bias in biases or (None, None)))
-        self.module = with_weights(cell, dict(zip(names, given, strict=True)))
+        self.module = _with_weights(cell, dict(zip(names, given, strict=True)))
         self.op = "lstm" if kind == "lstm" else "layer"
 
     def __call__(self, x: Value, state: Sequence[Value]) -> list[Value]:
@@ -247,13 +244,8 @@ class Cell:
                 raise MisfitError(value, (1, width))
             nodes.append(value.laid_out((width,)))
         spend(products=4 * self.width * sum(widths))
-        node = emit(
-            self.op,
-            ops.with_rows(nodes),
-            layer=lambda: self.module,
-            identity=self.module,
-            name=self.name,
-        )
+        inputs, cell = ops.with_rows(nodes), self.module
+        node = emit(self.op, inputs, layer=lambda: cell, identity=cell, name=self.name)
         results = [node]
         if self.op == "lstm":
             results = [Node("item", node.example, (node,), (index,)) for index in (0, 1)]

@@ -311,21 +311,16 @@ def _encoder(
 
 
 def _encoders(
-    actor: _Network,
-    ends: Sequence[Node],
-    roles: _Roles,
-    file: GraphFile,
-    path: Path,
-    options: LoadOptions,
+    actor: _Network, ends: Sequence[Node], file: GraphFile, path: Path, options: LoadOptions
 ) -> tuple[dict[Node, tuple[str, ObservationEncoder]], tuple[str, ...]]:
     nodes, users = upstream(ends), defaultdict[Node, set[Node | None]](set)
     for user, inputs in [(None, ends), *((node, node.inputs) for node in nodes)]:
         for each in inputs:
             users[each].add(user)
-    declared = {each.name: each for each in file.inputs}
+    observed = {node.name: node for node in actor.observations}
     encoders, notes = {}, dict[str, None]()
-    for name, given in roles.inputs.items():
-        if given not in actor.observations:
+    for declared in file.inputs:
+        if (given := observed.get(declared.name)) is None:
             continue
         end, found = patterns.take_normalizer(given, users)
         if found.mean is not None:
@@ -336,9 +331,9 @@ def _encoders(
             found = given_normalizer(options) or found
         elif not file.has_head and (evidence := statistics_beside(path, set(given.shape[-1:]))):
             raise InputError(f"no normaliser was found in it. Pass {normalizer_request(evidence)}.")
-        is_index = declared[name].shape == (1,) and not declared[name].dtype.is_floating_point
+        is_index = declared.shape == (1,) and not declared.dtype.is_floating_point
         start, encoder = _encoder(given, end, found, nodes, is_index)
-        encoders[start] = (name, encoder)
+        encoders[start] = (declared.name, encoder)
         notes |= dict.fromkeys(found.notes)
     return encoders, tuple(notes)
 
@@ -396,7 +391,7 @@ def _to_policy(file: GraphFile, path: Path, options: LoadOptions) -> HookedMesaP
         raise InputError("its action is not computed from an observation by any layer.")
     value = roles.value and as_vector(roles.value)
     ends = actor.ends + ([] if value is None else _Network(value, roles).ends)
-    encoders, notes = _encoders(actor, ends, roles, file, path, options)
+    encoders, notes = _encoders(actor, ends, file, path, options)
     given = list(encoders)
     keyed = len(given) > 1 or file.takes_dict
     net, sites = actor.build(given, keyed)

@@ -10,7 +10,7 @@ import zipfile
 from collections import defaultdict, namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Shaped
@@ -26,10 +26,6 @@ from hookedmesa.formats.inert_pickle import Record, read_pickle
 
 MAX_CODE_BYTES = 2**21
 MAX_ITEMS = 10_000
-_STORAGES = {
-    **{"Float": torch.float32, "Double": torch.float64, "Half": torch.float16, "Bool": torch.bool},
-    **{"BFloat16": torch.bfloat16, "Long": torch.int64, "Int": torch.int32, "Byte": torch.uint8},
-}
 # An optional argument with such a name is a memory, which must not be left out.
 _STATE = re.compile(r"(rnn_|lstm_)?(h|c|hx|cx|hidden|state|memory)(_?states?|_?in|s|0)?")
 _RESET = re.compile(r"reset(?!_?(parameters|noise))\w*", re.IGNORECASE)
@@ -144,7 +140,8 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _dtype(tensor: Record) -> torch.dtype:
-    return _STORAGES[tensor.args[0][1].origin.rpartition(".")[2].removesuffix("Storage")]
+    storage = tensor.args[0][1].origin.rpartition(".")[2]
+    return cast(torch.dtype, torch.serialization.StorageType(storage).dtype)
 
 
 def _unwrapped(value: Any, leaf: Any) -> Any:
@@ -205,9 +202,8 @@ class _Archive:
         forward = self.definitions.get(f"{self.module.origin}.forward")
         if forward is None:
             raise InputError(f"its module {self.module.class_name} has no forward method.")
-        if re.search(
-            r"__forward_(pre_)?hooks__", ast.unparse(self.definitions[self.module.origin])
-        ):
+        source = ast.unparse(self.definitions[self.module.origin])
+        if re.search(r"__forward_(pre_)?hooks__", source):
             raise unknown_operation("a forward hook on its outermost module")
         parameters, traced = forward.args.args[1:], []
         if f"{self.root}/traced_inputs.pkl" in self.archive.namelist():

@@ -117,7 +117,10 @@ def call(name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         args[0].write(result)
         return args[0]
     if isinstance(result, Value):
-        return Variable(result)
+        # What is computed number by number keeps the order in which its operands lie in memory.
+        reordered = [arg.held.shape for arg in args if type(arg) is Variable and not arg.contiguous]
+        is_vector = len(ops.squeezed(result.shape)) == 1
+        return Variable(result, contiguous=is_vector or result.shape not in reordered)
     # A result that is left out, such as a pool's indices, fails wherever it is used.
     return tuple(part and Variable(part) for part in result)
 
