@@ -43,7 +43,7 @@ _FINAL = re.compile(
 _FIRST = re.compile(r"before|init|start|base|orig|pre_?train|untrained", re.IGNORECASE)
 
 _NUMBER = re.compile(
-    r"(\d{1,18}(?:\.\d+)?(?:e\+?\d\d?(?!\d)|[kKmMB](?![a-z])|[kKM](?=step))?"
+    r"(\d{1,18}(?:\.\d+)?(?:e[+-]?\d\d?(?!\d)|[kKmMB](?![a-z])|[kKM](?=step))?"
     r"|(?<![a-z])(?:nan|inf)(?![a-z]))"
 )
 _UNITS = {"k": "e3", "m": "e6", "b": "e9"}
@@ -121,7 +121,7 @@ def _parse(name: str) -> tuple[str, list[_Count]]:
         is_named = not rank and is_unit and bool(_rank(follows))
         rank = _rank(follows) if is_named else rank
         is_score = _SCORE.search(before) or any(count.rank for count in counts)
-        is_fraction = re.fullmatch(r"\d+\.\d+", text)
+        is_fraction = re.fullmatch(r"\d+\.\d+|.+e-\d+", text)
         # As in a2c and td3.
         in_word = re.search(r"(?<![a-z])[a-z]{1,2}$", parts[2 * place], re.IGNORECASE)
         if not rank and (_RUN_ID.search(before) or (in_word and len(text) == 1)):
