@@ -168,6 +168,8 @@ def world_changes(
     field = trial.env
     if not isinstance(field, ShadowField):
         raise InputError(f"{field.name} defines no changes to the world; the shadow field does.")
+    if field.change is not None:
+        raise InputError(f"Each change is held against no change, so leave out '{field.change}'.")
     trial.require_interval()
     rows, scores, reaction = [], {}, {}
     for policy, name in zip(ready, distinct([p.info.name for p in ready]), strict=True):

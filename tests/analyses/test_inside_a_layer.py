@@ -191,6 +191,11 @@ def test_world_changes_tell_a_policy_that_ignores_its_position(small):
     assert world_changes([small, "small-reward"], seeds=16).hypothesis.weaker == "small-reward"
 
 
+def test_world_changes_are_not_held_against_a_field_that_already_changes(small):
+    with pytest.raises(InputError, match="leave out 'goal'"):
+        world_changes(small, env=ShadowField(change="goal"), seeds=4)
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_resamples_in_which_a_target_never_moves_are_left_out_of_its_interval(small):
     cells = probe(small, targets={"seed": lambda run: run.seeds}, seeds=8).cells
