@@ -17,7 +17,7 @@ from benchmarks.hook_libraries import Hooks, PlainActor, torch_hooks
 from hookedmesa import Basis, Intervention, Live, ReplaceSubspace, ShadowField, Trial, sweep
 from hookedmesa.analyses.pairs import Pair, load_pair
 from hookedmesa.analyses.patch.run import audited_sweep, roles
-from hookedmesa.analyses.subspace.run import DEFAULT_RANKS
+from hookedmesa.analyses.subspace import DEFAULT_RANKS
 from hookedmesa.matching.symmetry import apply_relabelling
 from hookedmesa.matching.weights import Matching, matchings_of
 from hookedmesa.mesa.patching.run import registered_sweep

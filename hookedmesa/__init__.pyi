@@ -57,7 +57,7 @@ from .matching.weights import match as match
 from .mesa.field.environment import ShadowField as ShadowField
 from .mesa.field.paths import plot_trajectories as plot_trajectories
 from .mesa.patching.run import patch as patch
-from .mesa.patching.subspace import subspace as subspace
+from .mesa.patching.run import subspace as subspace
 from .mesa.patching.verdict import verdict as verdict
 from .mesa.study.run import run_study as run_study
 from .mesa.training.run import train as train

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Real
 from numpy.typing import ArrayLike
 from scipy import special
 
@@ -51,7 +52,7 @@ def resampled_means(runs: ArrayLike, counts: Counts) -> Float[np.ndarray, "_run 
 
 
 def resampled_medians(
-    values: Float[np.ndarray, " episode"], counts: Int[np.ndarray, "episode draw"]
+    values: Float[np.ndarray, " episode"], counts: Real[np.ndarray, "episode draw"]
 ) -> Float[np.ndarray, " draw"]:
     """Of those that are not NaN. One sort serves all resamples."""
     order = values.argsort()[: np.count_nonzero(~np.isnan(values))]
@@ -59,6 +60,29 @@ def resampled_medians(
     total = up_to[-1:].sum(axis=0, dtype=counts.dtype)
     middles = [(up_to <= rank).sum(axis=0) for rank in ((total - 1) // 2, total // 2)]
     return np.asarray(np.take(ordered, middles).mean(axis=0))
+
+
+class Resampled(NamedTuple):
+    """A statistic of so many `episodes`, along the last axis for them and for their resamples."""
+
+    draws: Float[np.ndarray, "*batch draw"]
+    episodes: int
+
+    @staticmethod
+    def means(values: Float[np.ndarray, "*batch episode"]) -> "Resampled":
+        """Of those that are not NaN."""
+        counts = resample_counts(values.shape[-1])
+        with allowing_undefined():
+            draws = np.nan_to_num(values) @ counts / (~np.isnan(values) @ counts)
+        return Resampled(draws, len(counts))
+
+    @staticmethod
+    def medians(values: Float[np.ndarray, "*batch episode"]) -> "Resampled":
+        counts = resample_counts(values.shape[-1])
+        return Resampled(np.apply_along_axis(resampled_medians, -1, values, counts), len(counts))
+
+    def like(self, draws: Float[np.ndarray, "*batch draw"]) -> "Resampled":
+        return Resampled(draws, self.episodes)
 
 
 def interval(draws: Float[np.ndarray, " draw"], count: int) -> tuple[float, float]:
@@ -80,12 +104,9 @@ def mean_with_interval(values: Float[np.ndarray, " episode"]) -> tuple[float, fl
     return float(values.mean()), *interval(means, len(values))
 
 
-def smallest_gap(
-    first: Float[np.ndarray, " episode"], second: Float[np.ndarray, " episode"]
-) -> float:
+def smallest_gap(variances: Float[np.ndarray, "2 ..."]) -> Float[np.ndarray, "..."]:
     """A tenth of the pooled deviation."""
-    both = np.isfinite(first) & np.isfinite(second)
-    return float(np.sqrt(np.var([first[both], second[both]], axis=1, ddof=1).mean()) / 10)
+    return np.asarray(np.sqrt(variances.mean(axis=0)) / 10)
 
 
 def resampled_gaps(
@@ -102,11 +123,11 @@ def resampled_gaps(
         # Squares about the sample's own means keep their precision.
         centres = runs.mean(axis=1, where=both, keepdims=True)
         means = resampled_means([*(runs - centres), *(runs - centres) ** 2, abs(first)], counts)
-        apart, *own = (means[3:6] - means[:3] ** 2).clip(0) * count / (count - 1)
+        variances = (means[3:6] - means[:3] ** 2).clip(0) * count / (count - 1)
         size = np.abs(means[0] + centres[0])
         return np.asarray(
-            (size > special.stdtrit(count - 1, 0.975) * np.sqrt(apart / count))
-            & (size >= np.sqrt(sum(own) / 2) / 10)
+            (size > special.stdtrit(count - 1, 0.975) * np.sqrt(variances[0] / count))
+            & (size >= smallest_gap(variances[1:]))
             & (size > ROUNDING * means[6])
         )
 
@@ -129,4 +150,4 @@ def mean_over_pairs(draws: Float[np.ndarray, "pair draw"]) -> tuple[float, float
     episodes = np.random.default_rng(1).integers(1, columns, size=(RESAMPLES + 1, count))
     episodes[0] = 0
     means = draws[resample_rows(count), episodes].mean(axis=1)
-    return float(means[0]), *(interval(means, count) if count > 1 else (np.nan, np.nan))
+    return float(means[0]), *interval(means, count)

@@ -118,6 +118,7 @@ def test_a_steady_gap_under_a_wide_spread_is_never_called_unmeasurable():
     for each in (patch(pair, explain=False, **options), subspace(pair, ranks=[2], **options)):
         text = " ".join(each.details().split())
         assert "too little beside the spread" in text and "not measurably" not in text
+    assert "not measurable" not in repr(patch([pair, pair], explain=False, **options))
 
 
 @pytest.mark.parametrize("protocol", ["registered", "audited"])

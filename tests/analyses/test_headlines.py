@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from hookedmesa import verdict
-from hookedmesa.analyses.subspace.run import PCA, RANDOM, WHOLE_LAYER, Candidate, Subspaces
+from hookedmesa.analyses.subspace import PCA, RANDOM, WHOLE_LAYER, Candidate, Subspaces
 from hookedmesa.directions.basis import Basis, Spread
 from hookedmesa.mesa.patching.result import PatchResult
 from hookedmesa.mesa.patching.subspace import SubspaceResult, judge

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from hookedmesa import Basis, HookedMesaPolicy, InputError, load_basis, subspace
-from hookedmesa.analyses.subspace.run import rows_of_head
+from hookedmesa.analyses.subspace import rows_of_head
 from hookedmesa.directions import basis as basis_fit
 from hookedmesa.episodes.states import States
 from hookedmesa.policy.heads import ActionHead

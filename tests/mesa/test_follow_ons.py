@@ -3,14 +3,11 @@ import pytest
 import torch
 
 from hookedmesa import Basis, Intervention, Pair, Replace, ReplaceSubspace, Replay, Trial, rollout
-from hookedmesa.mesa.study.follow_ons import methods
-from hookedmesa.mesa.study.follow_ons.scoring import (
-    HELD_OUT,
-    LastLayer,
-    SeedSplits,
-    describe_follow_ons,
-    follow_on_table,
-)
+from hookedmesa.mesa.study import follow_ons
+from hookedmesa.mesa.study.follow_ons import HELD_OUT, FollowOns
+from hookedmesa.mesa.study.last_layer import LastLayer
+from hookedmesa.mesa.study.result import describe_follow_ons
+from hookedmesa.mesa.study.run import follow_on_table, follow_on_tasks
 from hookedmesa.reports.markup import to_markdown
 
 
@@ -35,7 +32,9 @@ def test_a_cost_equals_that_of_two_plain_rollouts(pair):
 
 
 def test_no_seed_both_chooses_and_scores(pair):
-    scoring, fitting, ranking, reranking = (set(b.trial.seeds) for b in SeedSplits.of(pair, 64))
+    methods = FollowOns(pair, 64)
+    layers = methods.scoring, methods.fitting, methods.ranking, methods.reranking
+    scoring, fitting, ranking, reranking = (set(each.trial.seeds) for each in layers)
     assert not scoring & fitting and not ranking & reranking
     assert ranking | reranking <= fitting and len(ranking) == len(reranking) == 8
 
@@ -43,17 +42,17 @@ def test_no_seed_both_chooses_and_scores(pair):
 def test_critical_sets_and_their_overlap():
     costs = np.zeros((2, 8, 4))
     costs[0, [0, 1]], costs[1, [1, 2]] = 1, 1
-    sets = methods.critical_sets(costs, 2)
+    sets = follow_ons.critical_sets(costs, 2)
     assert [np.flatnonzero(own).tolist() for own in sets[:, 0]] == [[0, 1], [1, 2]]
-    assert methods.overlap(sets[0], sets[1], 4).draws[0] == pytest.approx(1 / 3)
+    assert follow_ons.overlap(sets[0], sets[1], 4).draws[0] == pytest.approx(1 / 3)
 
 
 @pytest.mark.slow
 def test_every_method_has_its_published_figure_and_a_control(pair, monkeypatch):
-    monkeypatch.setattr(methods, "STEPS", 100)
+    monkeypatch.setattr(follow_ons, "STEPS", 100)
     roles = dict(zip(HELD_OUT["J1"], pair.sides, strict=True))
     roles |= dict.fromkeys(HELD_OUT["J2"], pair.protected)
-    tasks = methods.follow_on_tasks(pair, roles).values()
+    tasks = follow_on_tasks(pair, roles).values()
     table = follow_on_table([task(*subjects, 8) for task, *subjects in tasks])
     assert set(table.dropna(subset="published")["method"]) == set(range(16))
     assert set(table[table["control"]]["method"]) == set(range(1, 16))

@@ -20,8 +20,8 @@ from hookedmesa import (
     verdict,
 )
 from hookedmesa.mesa.recipe import Recipe
-from hookedmesa.mesa.study import claims, replication, run, tasks
-from hookedmesa.mesa.study.follow_ons.methods import other_pair_task
+from hookedmesa.mesa.study import claims, run
+from hookedmesa.mesa.study.follow_ons import other_pair_task
 from hookedmesa.mesa.zoo import catalogue
 from tests.helpers import contents
 
@@ -35,7 +35,7 @@ def short_replication(monkeypatch):
         Recipe("small", "mixed", 0.9),
         Recipe("small", "mixed", 0.9, seed=1, updates=2),
     ]
-    monkeypatch.setattr(replication, "replication_recipes", lambda tier: recipes)
+    monkeypatch.setattr(run, "replication_recipes", lambda tier: recipes)
 
 
 def assert_same_tables(first, second):
@@ -61,8 +61,8 @@ def test_the_manifest_describes_the_bundled_policies():
 
 def test_a_pair_without_a_gap_leaves_its_claims_untested():
     alike = patch(("small-reward", "small-reward"), seeds=4, protocol="registered")
-    _, *calls = claims._patch_claims({"medium-v1": alike, "large-v3": alike}, None)
-    assert [ours for _, _, ours in calls] == [claims.NOT_TESTED] * 4
+    calls = claims._patch_claims({"medium-v1": alike, "large-v3": alike}, None)
+    assert [ours for _, _, ours in calls] == [claims.NOT_TESTED] * 5
 
 
 def test_zoo_train_trains_only_what_is_missing(monkeypatch):
@@ -102,7 +102,7 @@ def test_dask_gives_the_serial_numbers_even_when_a_worker_dies():
 
 @pytest.mark.slow
 def test_an_interrupted_study_carries_on_and_writes_every_file(monkeypatch):
-    options, probed, probe = {"tier": "small", "pairs": ["medium-v1"], "seeds": 6}, [], tasks.probe
+    options, probed, probe = {"tier": "small", "pairs": ["medium-v1"], "seeds": 6}, [], run.probe
 
     def counted(policy, **settings):
         probed.append(policy)
@@ -113,7 +113,7 @@ def test_an_interrupted_study_carries_on_and_writes_every_file(monkeypatch):
     def one_quick_follow_on(pair, by_role, other_seed):
         return {"J2": (other_pair_task, pair, Pair(*pair.sides[::-1], pair.names, "J2"))}
 
-    monkeypatch.setattr(tasks, "probe", counted)
+    monkeypatch.setattr(run, "probe", counted)
     monkeypatch.setattr(run, "follow_on_tasks", one_quick_follow_on)
     with pytest.raises(KeyboardInterrupt):
         run_study(**options)

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hookedmesa.stats.bootstrap import (
+    Resampled,
     allowing_undefined,
     counts_of,
     has_gap,
@@ -63,6 +64,8 @@ def test_counting_resamples_equals_drawing_them(listed):
         means, medians = np.nanmean(values[rows], axis=1), np.nanmedian(values[rows], axis=1)
     np.testing.assert_allclose(resampled_means([values], counts)[0], means, atol=1e-9)
     np.testing.assert_array_equal(resampled_medians(values, counts.astype(np.int32)), medians)
+    np.testing.assert_allclose(Resampled.means(values).draws[:40], means, atol=1e-9)
+    np.testing.assert_array_equal(Resampled.medians(values).draws[:40], medians)
     gaps = [has_gap(values[row], other[row]) for row in rows]
     assert resampled_gaps(values, other, counts).tolist() == gaps
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from hookedmesa.analyses.patch.findings import PatchFindings, no_gap_sentence
 from hookedmesa.reports.document import percent, share_with_interval
-from hookedmesa.stats.audited import HEAD, AuditedVerdict
+from hookedmesa.stats.audited import AuditedVerdict
 from hookedmesa.stats.patching import DIRECTION_NAMES, DIRECTIONS, Cell, Rules, Success, Summary
 
 REGISTERED = "registered"
@@ -166,29 +166,13 @@ def registered_sentence(found: PatchFindings, verdict: RegisteredVerdict) -> str
     return sentence
 
 
-def disagreement_sentence(
-    audited: AuditedVerdict, registered: RegisteredVerdict, rules: Rules
-) -> str | None:
-    """How the two protocols differ, if they do."""
-    if registered.call is None:
+def disagreement_sentence(audited: AuditedVerdict, registered: RegisteredVerdict) -> str | None:
+    """Why the two protocols name different layers, if they do."""
+    if registered.call is None or audited.locus == registered.locus:
         return None
-    replay = (
-        "A replayed layer cuts the recipient off from its own observations, so errors can pile "
-        "up, and replay does not match the two networks' units."
+    return (
+        f"The registered protocol names {registered.locus or 'no layer'}, and the audit "
+        f"{audited.locus or 'none'}. Replay cuts the recipient off from its own observations, does "
+        "not match the two networks' units and never tests the head. It needs only one direction "
+        "to pass on one readout, whatever the actions are. Rely on the audited answer."
     )
-    lenient = "It needs only one direction to pass on one readout, whatever the actions are."
-    if audited.locus is None and registered.locus is None:
-        ways = [d for d in DIRECTIONS if audited.direction_loci[d] in rules.hidden_layers]
-        finds = " and ".join(f"a {DIRECTION_NAMES[direction]}" for direction in ways)
-        return f"The audit finds {finds} where replay finds none. {replay}" if ways else None
-    if audited.locus == registered.locus:
-        return None
-    if audited.locus is None:
-        return f"Do not rely on {registered.locus}, which only the registered call names. {lenient}"
-    places = [*rules.hidden_layers, HEAD]
-    if registered.locus and places.index(registered.locus) < places.index(audited.locus):
-        finds = f"names {registered.locus}, which is earlier. {lenient}"
-    else:
-        finds = f"finds it only at {registered.locus}" if registered.locus else "finds no locus"
-        finds += ". It never tests the head." if audited.locus == HEAD else f". {replay}"
-    return f"The registered protocol {finds} Rely on the audited answer."

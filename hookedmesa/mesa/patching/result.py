@@ -107,7 +107,7 @@ class PatchResult(PatchFindings, Result):
     def disagreement(self) -> str | None:
         if self.audited is None or self.registered is None:
             return None
-        return disagreement_sentence(self.audited, self.registered, self.rules)
+        return disagreement_sentence(self.audited, self.registered)
 
     @cached_property
     def cells(self) -> pd.DataFrame:
@@ -148,16 +148,16 @@ class PatchResult(PatchFindings, Result):
         both = {"explanation": self.explanation, "weights": self.weights}
         return {name: found and found.to_dict() for name, found in both.items()}
 
-    def calls(self) -> dict[str, object]:
+    def findings(self) -> dict[str, object]:
         audited, registered = self.audited_call, self.registered_call
         return {
+            "readout": self.rules.readout,
             "audited": audited and audited.to_json() | {"profile": self.profile},
             "registered": registered and registered.to_json(),
             "disagreement": self.disagreement,
-        } | self.explanations()
-
-    def findings(self) -> dict[str, object]:
-        return {"readout": self.rules.readout, **self.calls(), **self.extras}
+            **self.explanations(),
+            **self.extras,
+        }
 
     def about_pair(self) -> dict[str, object]:
         """What the manifest needs for the calls to be made again."""
@@ -297,7 +297,9 @@ def _place(pair: PatchResult) -> str:
     if verdict.locus is not None:
         return f"{'built up by' if verdict.call == 'distributed' else 'at'} {verdict.locus}"
     is_explained = pair.explanation is not None and pair.explanation.call != "no-gap"
-    return "not placed in a layer" if is_explained or pair.has_gap else "not measurable"
+    is_slight = pair.measured is not None and pair.measured.has_slight_gap(pair.rules.readout)
+    differs = pair.has_gap or is_slight or is_explained
+    return "not placed in a layer" if differs else "not measurable"
 
 
 @dataclass(repr=False)

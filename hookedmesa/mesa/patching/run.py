@@ -1,4 +1,4 @@
-"""`patch`: the audit of each pair, beside the study's sweep of replayed layers."""
+"""`patch` and `subspace`: the audit of a pair, beside the study's protocol of replayed layers."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -6,6 +6,8 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Unpack
+
+import pandas as pd
 
 from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.diff.comparison import DiffPlan, check_budget
@@ -21,14 +23,17 @@ from hookedmesa.analyses.patch.run import (
     with_explanation,
 )
 from hookedmesa.analyses.signals import UserSignal
+from hookedmesa.analyses.subspace import CONTROLS, LEARNED, METHODS, PCA, Request, patch_subspaces
+from hookedmesa.directions.basis import Basis, load_basis
 from hookedmesa.episodes.sweep import check_pairing
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.matching.lineage import UnmatchableError
-from hookedmesa.matching.weights import Matching, matchings_of
+from hookedmesa.matching.weights import Matching, match, matchings_of
 from hookedmesa.mesa.field.environment import ShadowField
 from hookedmesa.mesa.patching.registered import REGISTERED
 from hookedmesa.mesa.patching.result import INTERVENED_NOTE, PatchResult, PooledPatchResult
+from hookedmesa.mesa.patching.subspace import SubspaceResult, judge
 from hookedmesa.policy.names import distinct
 from hookedmesa.progress import announcing_to
 from hookedmesa.reports.run import Run
@@ -37,7 +42,7 @@ from hookedmesa.stats.patching import AUDITED, DIRECTIONS, Cell, Measurements
 PROTOCOLS = {"both": (REGISTERED, AUDITED), REGISTERED: (REGISTERED,), AUDITED: (AUDITED,)}
 
 
-def protocols_for(protocol: str, pair: Pair, trial: Trial, notes: list[str]) -> tuple[str, ...]:
+def _protocols_for(protocol: str, pair: Pair, trial: Trial, notes: list[str]) -> tuple[str, ...]:
     """Those of the named protocols that are valid in the trial's environment."""
     if protocol not in PROTOCOLS:
         raise unknown_name("protocol", protocol, PROTOCOLS)
@@ -84,7 +89,7 @@ def patch_pair(
     if unknown := set(conditions) - set(known):
         raise unknown_name("condition", unknown.pop(), known)
     notes = [INTERVENED_NOTE] if "intervened" in conditions else []
-    chosen = protocols_for(protocol, pair, trial, notes)
+    chosen = _protocols_for(protocol, pair, trial, notes)
     plan = replace(plan, audit=AUDITED in chosen)
     hidden: list[str] = []
     matchings: list[Matching] = []
@@ -170,3 +175,104 @@ def patch(
     with announcing_to(None) if ready[1:] else nullcontext():
         results = [patch_pair(p, trial, plan, protocol, layers, conditions) for trial, p in ready]
     return results[0] if len(results) == 1 else PooledPatchResult(results)
+
+
+def subspace(
+    pair: PairSource,
+    *,
+    method: str = PCA,
+    layer: str | None = None,
+    ranks: Sequence[int] | None = None,
+    components: Sequence[int] = (),
+    basis: Basis | str | Path | None = None,
+    protocol: str | None = None,
+    fit_seed_start: int | None = None,
+    root: str | Path | None = None,
+    **options: Unpack[TrialOptions],
+) -> SubspaceResult:
+    """Patch only a few of the directions in which two policies' activations differ.
+
+    Args:
+        pair: A bundled pair's name, a tuple (better, worse), or a `Pair`.
+        method: `pca` takes the leading directions of the difference. `learned` fits each rank
+            by gradient, so that the patched actions are the donor's.
+        layer: A site of the actor's network. By default, each protocol's locus.
+        ranks: By default 1, 2, 3, 5, 10 and 20.
+        components: Directions to patch together and alone, counted from 1.
+        basis: Saved directions, in place of fitted ones.
+        protocol: `registered`, `audited` or `both`. By default both, or `audited` for `learned`.
+        fit_seed_start: The first of the seeds to fit on. By default 30000.
+        root: The folder of a named pair's original files.
+        **options: The environment and the seeds, as for `Trial.of`.
+
+    Example:
+        >>> pair = ("small-signature-terminal", "small-reward")
+        >>> subspace(pair, layer="net.3", ranks=[2], seeds=4).bases["audited"].rank
+        2
+    """
+    if method not in METHODS:
+        raise unknown_name("method", method, METHODS)
+    if method == LEARNED and (basis is not None or len(components)):
+        raise InputError(
+            f"{option('method', LEARNED)} fits each rank afresh, so it takes neither "
+            f"{option('basis')} nor {option('components')}."
+        )
+    if protocol is None:
+        protocol = AUDITED if method == LEARNED else "both"
+    trial, ready = prepare_pair(load_pair(pair, root), options)
+    trial, fitting = trial.held_out(fit_seed_start)
+    hidden, policy, notes = patched_layers(ready), ready.protected, []
+    if {*trial.seeds} & {*fitting.seeds}:
+        notes.append("The directions were fitted on seeds that also score them.")
+    saved = load_basis(basis) if isinstance(basis, str | Path) else basis
+    if layer is None and saved is not None:
+        layer = saved.layer
+    if layer is not None and layer not in policy.wiring.sites:
+        raise unknown_name("layer", layer, policy.wiring.sites)
+    request = Request(method, saved, ranks, list(components))
+    # Finding the locus is slow, so first refuse a rank that no layer could hold.
+    if layer is not None or saved is None:
+        widest = layer or max(hidden, key=policy.width)
+        request.ranks_at(widest, policy.width(widest))
+    pairs = dict.fromkeys(_protocols_for(protocol, ready, trial, notes), ready)
+    if AUDITED in pairs:
+        pairs[AUDITED] = replace(ready, collapsed=match(ready.collapsed, to=policy))
+
+    layers = dict.fromkeys(pairs, layer or hidden[-1])
+    if layer is None:
+        located = patch_pair(ready, trial, PatchPlan(pictures=False), protocol)
+        assert located.measured is not None
+        alone = replace(located.measured, patched={})
+        for name in pairs:
+            if (locus := getattr(located, name).locus) in hidden:
+                layers[name] = locus
+            else:
+                notes.append(f"The {name} protocol names no hidden layer, so the last one is used.")
+    else:
+        alone = unpatched(ready, trial)
+        if not policy.site(layer).cuts:
+            notes.append(f"Some of the network goes around {layer}, and stays the recipient's.")
+
+    rules, rows, shapes, bases = rules_for(ready, hidden, trial, alone), [], {}, dict[str, Basis]()
+    for name, site in layers.items():
+        found = patch_subspaces(pairs[name], name, site, request, (trial, fitting), alone)
+        judged, shapes[name] = judge(found, rules)
+        rows += judged
+        bases |= found.bases
+    table = pd.DataFrame(rows)
+    is_control = table["subspace"].isin(CONTROLS)
+    run = describe_run(
+        ready.sides,
+        trial,
+        notes,
+        inputs=[basis] if isinstance(basis, str | Path) else [],
+        pair=ready.name,
+        layers=layers,
+        readout=rules.readout,
+        method=method,
+        protocol=protocol,
+        fit_seeds=len(fitting.seeds),
+        fit_seed_start=fitting.seeds[0],
+    )
+    cells, controls = (table[rows].reset_index(drop=True) for rows in (~is_control, is_control))
+    return SubspaceResult(run, cells, controls, shapes, bases, ready.names)

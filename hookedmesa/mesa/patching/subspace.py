@@ -1,31 +1,25 @@
-"""`subspace`: a layer's directions, patched under each protocol, with the study's shape call."""
+"""The result of `subspace`: the gap that each rank carries, and the study's shape call."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Unpack
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from hookedmesa.analyses.common import describe_run
-from hookedmesa.analyses.pairs import PairSource, load_pair, prepare_pair
-from hookedmesa.analyses.patch.findings import STATUS_WORDS
-from hookedmesa.analyses.patch.run import PatchPlan, patched_layers, rules_for, unpatched
-from hookedmesa.analyses.subspace import view
-from hookedmesa.analyses.subspace.run import (
+from hookedmesa.analyses.patch.findings import STATUS_WORDS, TOO_SLIGHT
+from hookedmesa.analyses.patch.view import COLOURS, NOISE, no_evidence
+from hookedmesa.analyses.subspace import (
     CONTROLS,
+    HEAD_ROWS,
     LEARNED,
     METHODS,
     PCA,
-    Request,
+    RANDOM,
+    UNTRAINED,
+    WHOLE_LAYER,
     Subspaces,
-    patch_subspaces,
 )
-from hookedmesa.analyses.subspace.view import Shape
-from hookedmesa.directions.basis import Basis, basis_to_bytes, load_basis
-from hookedmesa.episodes.trial import TrialOptions
-from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.matching.weights import match
+from hookedmesa.directions.basis import Basis, basis_to_bytes
 from hookedmesa.mesa.patching.registered import (
     DESTRUCTIVE,
     MEANINGS,
@@ -34,18 +28,54 @@ from hookedmesa.mesa.patching.registered import (
     moved,
     shape_call,
 )
-from hookedmesa.mesa.patching.run import patch_pair, protocols_for
 from hookedmesa.mesa.patching.tables import STUDY_READOUTS, judged_row
-from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, as_detail, meanings
+from hookedmesa.reports.canvas import GREY, Figures, band, in_percent, legend_below, panels
+from hookedmesa.reports.document import (
+    Block,
+    as_detail,
+    listing,
+    meanings,
+    percent,
+    share_with_interval,
+    table,
+)
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.audited import COUNTING, TRANSFERRED, cell_status
-from hookedmesa.stats.patching import AUDITED, Rules, Summary
+from hookedmesa.stats.patching import AUDITED, DIRECTION_NAMES, Rules, Summary
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 REPRODUCED_WITHIN = 0.05
 MOST_VARIANCE = 0.9
+_KINDS = {
+    PCA: "the principal components of the two policies' difference",
+    HEAD_ROWS: "the directions that the last Linear layer reads",
+}
+_STYLES = {RANDOM: (":", 6), UNTRAINED: ("x-.", 6), HEAD_ROWS: ("*", 16)}
+MOST_RANKS = 8
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How many directions of a layer carry its patch.
+
+    Attributes:
+        rank_for_variance: How many principal components hold 90% of the difference's variance.
+        rank_for_patch: The lowest rank that was tried and reproduces the whole layer's effect.
+        shortfall: Why patching the whole layer does not make it a locus, if it does not.
+        has_slight_gap: Whether the policies differ, though by too little for `has_gap`.
+    """
+
+    layer: str
+    call: str | None
+    has_gap: bool
+    rank_for_variance: int
+    rank_for_patch: int | None
+    shortfall: str | None
+    has_slight_gap: bool
 
 
 def _shortfall(whole: Summary, rules: Rules) -> str | None:
@@ -135,19 +165,20 @@ class SubspaceResult(Result):
         short, rest = list[Block](), list[Block]()
         for protocol, shape in sorted(self.shapes.items()):
             own = everything[everything["protocol"] == protocol]
-            said = view.sentence(protocol, shape, own)
-            remarks = view.head_remarks(own) if shape.has_gap and not shape.shortfall else []
+            said = _sentence(protocol, shape, own)
+            remarks = _head_remarks(own) if shape.has_gap and not shape.shortfall else []
             if not short:
                 short = [Block("lead", said, terms=meanings(settings["readout"])), *remarks]
                 if shape.has_gap:
-                    short.append(view.ranks_table(view.in_view(own, shape), self.sides))
+                    in_view = ~own["subspace"].isin(CONTROLS) | own["subspace"].eq(WHOLE_LAYER)
+                    short.append(_ranks_table(own[in_view], self.sides))
             if protocol != AUDITED and shape.call and settings["readout"] in STUDY_READOUTS:
                 meaning = MEANINGS.get(shape.call, "the ranks tried show neither few nor many")
                 call = f"The Mesa study's registered call is {shape.call}"
                 short.append(Block("text", f"{call}: with replayed activations, {meaning}."))
             title = ": ".join(filter(None, (f"{protocol.title()} protocol", shape.call)))
             rest += [Block("heading", title), Block("text", said), *remarks]
-            rest.append(view.ranks_table(own, self.sides))
+            rest.append(_ranks_table(own, self.sides))
         legend = (
             "A subspace reproduces the layer's effect when, both ways, its median over seeds is at "
             "most 0.05 under the layer's; or its share of the gap, where episodes do not repeat. "
@@ -158,105 +189,137 @@ class SubspaceResult(Result):
         return [*short, *as_detail(rest), *provenance(self.run, self.sides)]
 
     def figures(self) -> Figures:
-        return {"subspace-ranks": lambda: view.draw_ranks(self._everything(), self.shapes)}
+        return {"subspace-ranks": lambda: _draw_ranks(self._everything(), self.shapes)}
 
 
-def subspace(
-    pair: PairSource,
-    *,
-    method: str = PCA,
-    layer: str | None = None,
-    ranks: Sequence[int] | None = None,
-    components: Sequence[int] = (),
-    basis: Basis | str | Path | None = None,
-    protocol: str | None = None,
-    fit_seed_start: int | None = None,
-    root: str | Path | None = None,
-    **options: Unpack[TrialOptions],
-) -> SubspaceResult:
-    """Patch only a few of the directions in which two policies' activations differ.
+def _rows(own: pd.DataFrame, kind: str, rank: int | None = None) -> pd.DataFrame:
+    rows = own[own["subspace"] == kind]
+    return rows if rank is None else rows[rows["rank"] == rank]
 
-    Args:
-        pair: A bundled pair's name, a tuple (better, worse), or a `Pair`.
-        method: `pca` takes the leading directions of the difference. `learned` fits each rank
-            by gradient, so that the patched actions are the donor's.
-        layer: A site of the actor's network. By default, each protocol's locus.
-        ranks: By default 1, 2, 3, 5, 10 and 20.
-        components: Directions to patch together and alone, counted from 1.
-        basis: Saved directions, in place of fitted ones.
-        protocol: `registered`, `audited` or `both`. By default both, or `audited` for `learned`.
-        fit_seed_start: The first of the seeds to fit on. By default 30000.
-        root: The folder of a named pair's original files.
-        **options: The environment and the seeds, as for `Trial.of`.
 
-    Example:
-        >>> pair = ("small-signature-terminal", "small-reward")
-        >>> subspace(pair, layer="net.3", ranks=[2], seeds=4).bases["audited"].rank
-        2
-    """
-    if method not in METHODS:
-        raise unknown_name("method", method, METHODS)
-    if method == LEARNED and (basis is not None or len(components)):
-        raise InputError(
-            f"{option('method', LEARNED)} fits each rank afresh, so it takes neither "
-            f"{option('basis')} nor {option('components')}."
+def _moves(own: pd.DataFrame, kind: str, rank: int | None = None) -> str:
+    return " / ".join(map(percent, _rows(own, kind, rank)["transfer"]))
+
+
+def _sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
+    """From one protocol's rows: of the lowest rank that reproduces the layer, or else the best."""
+    opening = f"At {shape.layer}"
+    if protocol != AUDITED:
+        opening += ", with recorded activations replayed"
+    if shape.has_slight_gap:
+        return f"The two policies differ on {own['readout'].iloc[0]}, {TOO_SLIGHT}"
+    if not shape.has_gap:
+        return (
+            f"{opening}, there is nothing to find: on these seeds the two policies do not "
+            f"measurably differ on {own['readout'].iloc[0]}."
         )
-    if protocol is None:
-        protocol = AUDITED if method == LEARNED else "both"
-    trial, ready = prepare_pair(load_pair(pair, root), options)
-    trial, fitting = trial.held_out(fit_seed_start)
-    hidden, policy, notes = patched_layers(ready), ready.protected, []
-    if {*trial.seeds} & {*fitting.seeds}:
-        notes.append("The directions were fitted on seeds that also score them.")
-    saved = load_basis(basis) if isinstance(basis, str | Path) else basis
-    if layer is None and saved is not None:
-        layer = saved.layer
-    if layer is not None and layer not in policy.wiring.sites:
-        raise unknown_name("layer", layer, policy.wiring.sites)
-    request = Request(method, saved, ranks, list(components))
-    # Finding the locus is slow, so first refuse a rank that no layer could hold.
-    if layer is not None or saved is None:
-        widest = layer or max(hidden, key=policy.width)
-        request.ranks_at(widest, policy.width(widest))
-    pairs = dict.fromkeys(protocols_for(protocol, ready, trial, notes), ready)
-    if AUDITED in pairs:
-        pairs[AUDITED] = replace(ready, collapsed=match(ready.collapsed, to=policy))
-
-    layers = dict.fromkeys(pairs, layer or hidden[-1])
-    if layer is None:
-        located = patch_pair(ready, trial, PatchPlan(pictures=False), protocol)
-        assert located.measured is not None
-        alone = replace(located.measured, patched={})
-        for name in pairs:
-            if (locus := getattr(located, name).locus) in hidden:
-                layers[name] = locus
-            else:
-                notes.append(f"The {name} protocol names no hidden layer, so the last one is used.")
+    if shape.shortfall is not None:
+        return (
+            f"{opening}, even the whole layer does not cleanly carry the difference, so no part of "
+            f"it shows where that is. With all of it patched, {shape.shortfall}."
+        )
+    chosen = own[~own["subspace"].isin(CONTROLS)]
+    fitted = chosen[chosen["subspace"].isin(METHODS)]
+    if fitted.empty:
+        kind, rank = chosen.sort_values("rank").iloc[-1][["subspace", "rank"]]
+        found = f"patching {kind} (rank {rank})"
     else:
-        alone = unpatched(ready, trial)
-        if not policy.site(layer).cuts:
-            notes.append(f"Some of the network goes around {layer}, and stays the recipient's.")
+        # A patch whose episodes fail has no figure, and is the worst.
+        weaker_way = fitted["transfer"].fillna(-math.inf).groupby(fitted["rank"]).min()
+        kind = fitted["subspace"].iloc[0]
+        tried = f"tried ({listing(list(weaker_way.index), MOST_RANKS)})"
+        name = "a learned subspace" if kind == LEARNED else "a subspace"
+        rank = shape.rank_for_patch
+        if rank is None:
+            rank = weaker_way.idxmax()
+            found = f"none of the ranks {tried} reproduces the layer's effect."
+            found += f" The best, rank {rank},"
+        else:
+            found = f"{name} of rank {rank} reproduces the layer's effect"
+            if len(weaker_way) > 1:
+                found += f", the lowest of those {tried} to do so"
+            found += ". It"
+    controls = [f"{_moves(own, WHOLE_LAYER)} for the whole layer"]
+    if kind == LEARNED:
+        controls.append(f"{_moves(own, UNTRAINED, rank)} for the same fit with an untrained donor")
+    controls.append(f"{_moves(own, RANDOM, rank)} for a random subspace")
+    there = _rows(own, kind, rank).set_index("direction")
+    both = " / ".join(share_with_interval(row, "transfer") for row in there.to_dict("records"))
+    text = f"{opening}, {found} moves {both} of the gap (rescue / break), against "
+    text += f"{listing(controls)}."
+    if doubts := [doubt for doubt in there["doubt"].unique() if doubt]:
+        text += f" That is no evidence, since the patched policy {', or '.join(doubts)}."
+    for control, name in ((UNTRAINED, "The fit alone"), (RANDOM, "The random one")):
+        shares = _rows(own, control, rank).set_index("direction")["transfer"]
+        half = there["transfer"] / 2
+        ways = [DIRECTION_NAMES[d] for d in shares.index if shares[d] >= half[d] > 0]
+        if ways:
+            text += f" {name} gives half of its {listing(ways)} or more."
+    if kind == PCA:
+        needed = shape.rank_for_variance
+        text += f" It takes rank {needed} to pass 90% of the difference's variance."
+    return text
 
-    rules, rows, shapes, bases = rules_for(ready, hidden, trial, alone), [], {}, dict[str, Basis]()
-    for name, site in layers.items():
-        found = patch_subspaces(pairs[name], name, site, request, (trial, fitting), alone)
-        judged, shapes[name] = judge(found, rules)
-        rows += judged
-        bases |= found.bases
-    table = pd.DataFrame(rows)
-    is_control = table["subspace"].isin(CONTROLS)
-    run = describe_run(
-        ready.sides,
-        trial,
-        notes,
-        inputs=[basis] if isinstance(basis, str | Path) else [],
-        pair=ready.name,
-        layers=layers,
-        readout=rules.readout,
-        method=method,
-        protocol=protocol,
-        fit_seeds=len(fitting.seeds),
-        fit_seed_start=fitting.seeds[0],
+
+def _head_remarks(own: pd.DataFrame) -> list[Block]:
+    rows = _rows(own, HEAD_ROWS)
+    if not rows["reproduced"].any():
+        return []
+    both, rank = _moves(own, HEAD_ROWS), rows["rank"].iloc[0]
+    text = (
+        f"The action is read from {rank} of this layer's directions, which do as much without any "
+        f"fit ({both}). So a rank of {rank} or more is no discovery here."
     )
-    cells, controls = (table[rows].reset_index(drop=True) for rows in (~is_control, is_control))
-    return SubspaceResult(run, cells, controls, shapes, bases, ready.names)
+    return [Block("text", text)]
+
+
+def _ranks_table(own: pd.DataFrame, sides: tuple[str, str]) -> Block:
+    rows = []
+    for (name, rank), both in own.groupby(["subspace", "rank"], sort=False):
+        cells = both.to_dict("records")
+        shares = (share_with_interval(c, "transfer") + (" *" if c["doubt"] else "") for c in cells)
+        rows.append((name, rank, percent(cells[0]["variance_captured"]), *shares))
+    first, second = sides
+    terms = {
+        "rescue": f"the gap closed when {second} takes just those directions from {first}",
+        "break": "the gap closed by the reverse",
+    }
+    terms |= {kind: words for kind, words in _KINDS.items() if kind in set(own["subspace"])}
+    title = f"The gap in {own['readout'].iloc[0]} that each subspace carries"
+    header = ("directions", "rank", "variance", "rescue [95%]", "break [95%]")
+    return table(title, header, rows, terms | no_evidence(filter(None, own["doubt"])))
+
+
+def _draw_ranks(everything: pd.DataFrame, shapes: dict[str, Shape]) -> "Figure":
+    """A panel for each protocol."""
+    figure, all_axes = panels(len(shapes), height=3 + 1 / len(shapes))
+    for axes, (protocol, shape) in zip(all_axes, sorted(shapes.items()), strict=True):
+        own = everything[everything["protocol"] == protocol]
+        chosen = own[~own["subspace"].isin(CONTROLS)]
+        ranked = chosen[~chosen["subspace"].str.startswith("components")]
+        chosen = ranked if len(ranked) else chosen
+        for direction, colour in COLOURS.items():
+            rows, controls = (t[t["direction"] == direction] for t in (chosen, own))
+            way = DIRECTION_NAMES[direction]
+            band(axes, rows["rank"], rows, "transfer", colour, label=way)
+            for kind, (style, size) in _STYLES.items():
+                if len(control := _rows(controls, kind).sort_values("rank")):
+                    x, y = control["rank"], control["transfer"]
+                    axes.plot(x, y, style, c=colour, ms=size, label=f"{way}, {kind}")
+            whole = _rows(controls, WHOLE_LAYER)["transfer"].astype(float).iloc[0]
+            axes.axhline(whole, color=colour, linewidth=0.6, label=f"{way}, whole layer")
+        axes.plot(rows["rank"], rows["variance_captured"], "s--", c=GREY, label="variance held")
+        axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+        axes.set_xticks(rows["rank"], [str(rank) for rank in rows["rank"]])
+        how = "live" if protocol == AUDITED else "replayed"
+        title = f"Directions of {shape.layer}, from a {how} donor ({protocol})"
+        if not shape.has_gap:
+            title += f": {NOISE}"
+        axes.set(title=title, xlabel="number of directions (rank)", ylabel="gap moved")
+        axes.axhline(0, color=GREY, linewidth=0.6)
+        # A very wide interval may leave the picture, rather than flatten the curves.
+        (low, high), shares = axes.get_ylim(), own["transfer"]
+        axes.set_ylim(max(low, min(-1, shares.min() - 0.1)), min(high, max(2, shares.max() + 0.1)))
+        in_percent(axes.yaxis)
+    legend_below(figure)
+    return figure

@@ -72,15 +72,14 @@ def _cell(row: Row, direction: str, hidden: list[str]) -> Cell:
 
 
 def _check_complete(summary: Summary, rules: Rules) -> None:
-    protocols = summary.protocols()
-    audited = [AUDITED, *protocols] if set(protocols) - {REGISTERED} else []
-    needed = [cell[:2] for cell in summary.cells]
-    needed += [(p, rules.hidden_layers[-1]) for p in audited if p != REGISTERED]
-    _require(summary, needed)
+    rivals = [protocol for protocol in summary.protocols() if protocol != REGISTERED]
+    audited = [AUDITED, *rivals] if rivals else []
+    _require(summary, (cell[:2] for cell in summary.cells))
+    _require(summary, product(audited, rules.hidden_layers[-1:]))
     live = {cell.layer for cell in summary.cells if cell.is_audited}
     # The last layer alone will do where it names nothing.
     if len(live) > 1 or (live and audited_verdict(summary, rules).names_a_layer):
-        _require(summary, product((p for p in audited if p != REGISTERED), rules.hidden_layers))
+        _require(summary, product(audited, rules.hidden_layers))
 
 
 def _require(summary: Summary, needed: Iterable[tuple[str, str]]) -> None:

@@ -108,11 +108,10 @@ def _probe_claims(probes: Mapping[str, Any]) -> Claims:
 def _patch_claims(patches: Mapping[str, PatchResult], subspace: SubspaceResult | None) -> Claims:
     calls = {name: result.registered for name, result in patches.items()}
     p4 = locus = mechanism = shape = failure = NOT_TESTED
-    if medium := calls.get("medium-v1"):
+    if (medium := calls.get("medium-v1")) and medium.call:
         cells = patches["medium-v1"].cells
         cleared = cells[cells["clears_p4"].eq(True)]["layer"].unique()
         p4 = _called(len(cleared) > 0, ", ".join(layer for layer in cleared if "+" not in layer))
-    if medium and medium.call:
         locus = ClaimResult(medium.call, medium.locus or "")
         mechanism = ClaimResult(medium.mech or "no locus")
     if subspace is not None and (call := subspace.shapes[REGISTERED].call):

@@ -1,6 +1,7 @@
 """The whole study's result, with each published figure beside ours."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,16 +13,15 @@ from hookedmesa.mesa.patching.result import PatchResult, PooledPatchResult, note
 from hookedmesa.mesa.patching.subspace import SubspaceResult
 from hookedmesa.mesa.patching.tables import Columns
 from hookedmesa.mesa.study.claims import TO_BASIN, TO_GOAL, gains, is_borderline
-from hookedmesa.mesa.study.follow_ons.scoring import describe_follow_ons
-from hookedmesa.mesa.study.replication import describe_replication, draw_couples
+from hookedmesa.mesa.study.follow_ons import DRAWS, GAP, HELD_OUT, OTHER_SEED, RANKING_SEEDS, STEPS
 from hookedmesa.mesa.zoo.catalogue import PROTECTED_BELOW
 from hookedmesa.mesa.zoo.listing import behaviour_table
 from hookedmesa.reports.canvas import BLUE, GREY, ORANGE, Figures, band, legend_below, panels
-from hookedmesa.reports.document import Block, as_detail, listing, number, table
+from hookedmesa.reports.document import Block, as_detail, listing, number, table, with_interval
 from hookedmesa.reports.markup import to_markdown
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.stats.patching import AUDITED, DIRECTIONS, Cell
+from hookedmesa.stats.patching import AUDITED, DIRECTION_NAMES, DIRECTIONS, Cell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -52,6 +52,25 @@ PUBLISHED_RATIOS = {
         "net.9": (-1.056, 2.103),
     },
 }
+COUPLE = ["protected", "collapsed"]
+METHODS = (
+    "The whole layer",
+    "Sparse autoencoder",
+    "Top feature",
+    "Top 10 features",
+    "Mean difference",
+    "Principal components of the difference",
+    "Parts of the five components",
+    "The five components on other pairs",
+    "Concentration of a component",
+    "Asymmetry",
+    "The five components' edit on the top units",
+    "Zeroing one unit after the patch",
+    "Zeroing a critical set (the rescue set / the break set)",
+    "Overlap of critical sets",
+    "Overlap of each component's critical sets",
+    "Signed effects",
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,7 +133,7 @@ class StudyResult(Result):
         if self.subspace is not None:
             drawn |= self.subspace.figures()
         if len(couples := self.replication.get("couples", pd.DataFrame())):
-            drawn["couple-profiles"] = lambda: draw_couples(couples)
+            drawn["couple-profiles"] = lambda: _draw_couples(couples)
         return drawn | PooledPatchResult(self.patches).figures() if self.patches else drawn
 
     def about(self) -> dict[str, object]:
@@ -137,7 +156,7 @@ class StudyResult(Result):
         return tables | {f"replication-{n}.csv": t for n, t in self.replication.items() if len(t)}
 
     def findings(self) -> dict[str, object]:
-        calls = [{"name": result.name} | result.calls() for result in self.patches]
+        calls = [{"name": result.name} | result.findings() for result in self.patches]
         return {
             "behaviour": self.policies,
             "pairs": calls,
@@ -219,6 +238,88 @@ def _claims(result: StudyResult) -> list[Block]:
     return [Block("lead", lead), Block("text", rule), calls, *(Block("note", d) for d in doubts)]
 
 
+def _line(rows: pd.DataFrame) -> tuple[str, str, str]:
+    records = rows.to_dict("records")
+    first = records[0]
+    digits = 1 if first["method"] == 15 else 4 if first["method"] == 1 else 3
+    pair = "" if first["pair"] == "main" else f"{first['pair']}, "
+    published = " / ".join(number(row["published"], digits) for row in records)
+    label = f"{pair}{first['statistic']}"
+    return (
+        f"control: {label}" if first["control"] else label,
+        published if rows["published"].notna().any() else "",
+        " / ".join(with_interval(row, "value", digits) for row in records),
+    )
+
+
+def _other_pairs(figures: pd.DataFrame) -> Block:
+    about = {name: " against ".join(sides) for name, sides in HELD_OUT.items()}
+    about[OTHER_SEED] = "a run from another training seed against the main pair's collapsed side"
+    sentences = []
+    for name, sides in about.items():
+        statistics = set(figures[figures["pair"] == name]["statistic"])
+        if not statistics:
+            needs = "the replication's Medium runs" if name == OTHER_SEED else "those policies"
+            ending = f", and is not tested without {needs}"
+        elif statistics == {GAP}:
+            ending = ", and is not patched, since they are not a protected and a collapsed policy"
+        else:
+            ending = ""
+        sentences.append(f"{name} is {sides}{ending}.")
+    return Block("text", " ".join(sentences))
+
+
+def describe_follow_ons(figures: pd.DataFrame) -> list[Block]:
+    opening = (
+        "Each method patches the last hidden layer of medium-v1 as the study did, with a replayed "
+        "donor and unmatched units, and is scored by patch success on old_basin_pref. Two figures "
+        "are rescue / break. Directions are fitted, and units ranked, on seeds that do not score "
+        f"them; ranking takes up to {RANKING_SEEDS}. A random patch or set is the mean "
+        f"of {DRAWS} draws. The published figures are from other weights, with no seed "
+        "held out. Our autoencoder keeps only positive activations and takes "
+        f"{STEPS:,} steps, not 10,000, so its dead share is not comparable."
+    )
+    blocks = [Block("heading", "Follow-on methods"), Block("text", opening), _other_pairs(figures)]
+    for method, title in enumerate(METHODS):
+        own = figures[figures["method"] == method]
+        lines = [_line(rows) for _, rows in own.groupby(["pair", "statistic"], sort=False)]
+        if lines:
+            numbered = f"{method}: {title}" if method else title
+            blocks.append(table(numbered, ("statistic", "published", "ours [95%]"), lines))
+    return blocks
+
+
+def describe_replication(
+    runs: pd.DataFrame, shares: pd.DataFrame, couples: pd.DataFrame
+) -> Iterator[Block]:
+    yield Block("heading", "Replication across training seeds")
+    close, rows = is_borderline(runs), []
+    each_run = runs["old_basin_pref"].map(number) + close.map({True: "?", False: ""})
+    for row in shares.to_dict("records"):
+        own = each_run[(runs["tier"] == row["tier"]) & (runs["lambda"] == row["lambda"])]
+        escaped, share = f"{row['escaped']} of {row['runs']}", with_interval(row, "share")
+        rows.append((row["tier"], f"{row['lambda']:g}", escaped, share, ", ".join(own)))
+    title = f"Runs that escape the basin (old_basin_pref under {PROTECTED_BELOW:g})"
+    yield table(title, ("tier", "lambda", "escaped", "share [95%]", "by seed, from 0"), rows)
+    if close.any():
+        caveat = (
+            f"? marks {close.sum()} of {len(runs)} runs whose 95% interval over episodes includes "
+            f"{PROTECTED_BELOW:g}, so other episodes could put them on the other side."
+        )
+        yield Block("note", caveat)
+    if others := ", ".join(runs["name"][~runs["trainer"].str.startswith("hookedmesa")]):
+        yield Block("note", f"Another trainer made {others}, so more than the seed differs there.")
+    if couples.empty:
+        return
+    calls = couples.drop_duplicates(COUPLE).fillna({"locus": "-"})
+    calls = calls.assign(start=calls["same_seed"].map({True: "shared", False: "different"}))
+    counts = calls.groupby(["tier", "start", "call", "locus"]).size().reset_index()
+    title = "The audited call on each couple of an escaped run and a collapsed one"
+    header = ("tier", "initial weights", "call", "locus", "couples")
+    yield replace(table(title, header, counts.itertuples(index=False)), detail=True)
+    yield Block("note", "Couples share runs, so they are not independent.", detail=True)
+
+
 def _lambda_axis(axes: "Axes", mixes: "pd.Series[float]") -> None:
     """The cliff lies between 0.95 and 0.99, which a linear axis would squeeze together."""
     axes.set_xscale("logit" if mixes.between(0, 1, inclusive="neither").all() else "linear")
@@ -259,4 +360,25 @@ def _draw_cliff_step(result: StudyResult) -> "Figure":
     axes.set(title=title, ylabel="R², or its gain")
     _lambda_axis(axes, steps["lambda"])
     legend_below(figure, 1)
+    return figure
+
+
+def _draw_couples(couples: pd.DataFrame) -> "Figure":
+    """A panel for each tier and direction, with a line for each couple that has a gap."""
+    groups = couples.groupby(["tier", "direction"], sort=False)
+    figure, all_axes = panels(groups.ngroups, width=3.2, height=2.8)
+    for axes, ((tier, direction), cells) in zip(all_axes, groups, strict=True):
+        for _, couple in cells[cells["call"] != "no-gap"].groupby(COUPLE):
+            colour, order = (BLUE, 3) if couple["locus"].notna().all() else (GREY, 2)
+            axes.plot(couple["layer"], couple["transfer"], ".-", c=colour, alpha=0.4, zorder=order)
+        for level in (0, 1):
+            axes.axhline(level, color="black", linewidth=0.6)
+        if axes is not all_axes[0]:
+            axes.sharey(all_axes[0])
+        axes.set(title=f"{str(tier).title()}, {DIRECTION_NAMES[str(direction)]}")
+    all_axes[0].set_yscale("symlog", linthresh=1, linscale=2)
+    all_axes[0].yaxis.set_major_formatter("{x:g}")
+    all_axes[0].autoscale(axis="y")
+    figure.supylabel("audited transfer (log scale past ±1)", fontsize="medium")
+    figure.suptitle("Blue: the audit names a layer. Grey: it abstains.", fontsize="medium")
     return figure
