@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from hookedmesa.episodes.rollout import rollout
+from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.trees import mapped
@@ -37,8 +37,8 @@ def _deciding_query(policy: HookedMesaPolicy, layer: str, obs: Tensor | dict[str
 
 
 def _draw(policy: HookedMesaPolicy, trial: Trial, layer: str) -> "Figure":
-    site, options = f"{layer}.pattern", {"env": trial.env, "sample": trial.sample}
-    run = rollout(policy, trial.seeds[:1], names_filter=site, **options)  # type: ignore[arg-type]
+    site = f"{layer}.pattern"
+    run = record(policy, trial.on(trial.seeds[:1]), [site])
     query = _deciding_query(policy, layer, mapped(lambda part: part[:, 0], run.observations))
     patterns = run.cache[site][0][run.alive[0]][..., query, :].cpu()
     heads = patterns.flatten(1, -2).unbind(1)[:MOST_HEADS]

@@ -1,5 +1,6 @@
 """Directions in a layer, by name: a probe, a component, a feature, a mean difference or a file."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from hookedmesa.analyses.common import describe_run
 from hookedmesa.directions.basis import Basis, Spread, load_basis
 from hookedmesa.directions.dictionary import (
     Dictionary,
@@ -26,6 +28,7 @@ from hookedmesa.formats.sources import PolicySource
 from hookedmesa.matching.weights import match
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import Site
+from hookedmesa.reports.run import Run
 
 DirectionSource = str | Path | Basis | Tensor | np.ndarray
 MOST_ROWS = 2**16
@@ -165,6 +168,11 @@ class Directions:
                 f"{option('layer', basis.layer or '')}."
             )
         return name, basis.to(self.trial.device)
+
+    def describe(self, scored: Trial, notes: Iterable[str] = (), **settings: object) -> Run:
+        """A run whose edits were fitted here."""
+        settings |= {"readout": scored.judged_on, "fit_seed_start": self.trial.seeds[0]}
+        return describe_run(self.policies, scored, notes, self.files, **settings)
 
 
 def dictionary_trial(trial: Trial) -> Trial:

@@ -10,27 +10,22 @@ import pandas as pd
 from hookedmesa.analyses.common import pictures_of, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
 from hookedmesa.analyses.effects import (
-    describe_edits,
-    effect_columns,
+    Experiment,
+    change_text,
     effect_text,
     excludes_zero,
     failure_text,
-    run_edits,
 )
-from hookedmesa.analyses.failures.criteria import known_criterion
-from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.replays import by_seed, each_alone, typical_replays
 from hookedmesa.directions.basis import Basis
-from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.donors import Constant
 from hookedmesa.interventions.edits import Add
-from hookedmesa.interventions.intervention import Intervened, Intervention
+from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.sites import Site
 from hookedmesa.reports.canvas import BLUE, GREY, Figures, band, legend_below, panels, span_at_least
-from hookedmesa.reports.document import Block, amounts, meanings, number, table, with_interval
+from hookedmesa.reports.document import Block, amounts, meanings, number, table
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -39,7 +34,7 @@ from hookedmesa.reports.viewer.scenes import Replayable
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MAX_STRENGTHS, MAX_STRENGTH, RANDOM_DIRECTIONS = 101, 1000, 3
+MAX_STRENGTHS, MAX_STRENGTH, RANDOM_SEEDS = 101, 1000, (1, 2, 3)
 DEFAULT_STRENGTHS = (-1.0, -0.5, -0.25, 0.0, 0.25, 0.5, 1.0)
 # Arms that share a donor are run together.
 _UNUSED = Constant()
@@ -63,27 +58,24 @@ class SteeringResult(Result):
         """Of the strength with the largest effect that can be told from none."""
         settings, cells = self.run.settings, self.cells
         deed = f"Adding {settings['direction']} to {settings['layer']}"
-        readout = settings["readout"]
         own, said = cells[~cells["is_random"]].to_dict("records"), []
         if failing := sorted((r for r in own if r["failed"]), key=lambda r: abs(r["strength"])):
             at = f"{deed} at strength {failing[0]['strength']:g}"
             said.append(failure_text(at, failing[0]["failed"], settings["seeds"], len(failing) - 1))
         measured = [f"{row['strength']:g}" for row in own if not math.isnan(row["effect"])]
-        if clear := list(filter(excludes_zero, own)):
-            row = max(clear, key=lambda row: abs(row["effect"]))
+        if apparent := list(filter(excludes_zero, own)):
+            row = max(apparent, key=lambda row: (row["is_clear"], abs(row["effect"])))
             random = cells[cells["is_random"] & (cells["strength"] == row["strength"])]
             smaller = (random["effect"].abs() < abs(row["effect"])) & (random["failed"] == 0)
+            doubt = "with these seeds and strengths, that could be chance"
             said.append(
-                f"{deed} at strength {row['strength']:g} changes {readout} by "
-                f"{with_interval(row, 'effect', 3)}, from {amounts(self.baseline)[0]}: its largest "
-                f"clear effect. Of {len(random)} random directions, {(~smaller).sum()} did as much "
-                "at that strength."
+                f"{deed} at strength {row['strength']:g} {change_text(row, self.baseline)}: "
+                f"{'its largest clear effect' if row['is_clear'] else doubt}. Of {len(random)} "
+                f"random directions, {(~smaller).sum()} did as much at that strength."
             )
-            if not row["is_clear"]:
-                said.append("With these seeds and strengths, it could still be chance.")
         elif measured:
-            tried = f"{measured[0]} to {measured[-1]}" if measured[1:] else measured[0]
-            said.append(f"{deed} does not measurably change {readout} at strength {tried}.")
+            tried = f"strength {measured[0]}" + (f" to {measured[-1]}" if measured[1:] else "")
+            said.append(f"{deed} does not measurably change {settings['readout']} at {tried}.")
         return " ".join(said)
 
     def describe(self) -> list[Block]:
@@ -177,31 +169,22 @@ def steer(
     site = site_to_edit(ready, layer)
     finder = Directions(ready, site, fitting, against)
     name, basis = single_direction(*finder.find(direction))
-    length, draws = unit_length(finder), range(1, RANDOM_DIRECTIONS + 1)
-    randoms = [(f"random {n}", Basis.random(basis.width, 1, n)) for n in draws]
+    length, experiment = unit_length(finder), Experiment(ready, trial)
+    randoms = [(f"random {n}", Basis.random(basis.width, 1, n)) for n in RANDOM_SEEDS]
     doses = [(label, each, s) for label, each in [(name, basis), *randoms] for s in strengths]
-    edits = [
-        (f"with {n} at strength {s:g}", [dose(site, each, s * length)]) for n, each, s in doses
-    ]
-    unedited, runs = baseline(ready, trial), run_edits(ready, edits, trial, "Steering")
-    among = sum(strength != 0 for strength in strengths)
-    rows = [
+    edits = [(f"with {n} at strength {s:g}", [dose(site, b, s * length)]) for n, b, s in doses]
+    runs, among = experiment.run(edits, "Steering"), sum(strength != 0 for strength in strengths)
+    cells = pd.DataFrame(
         {"layer": site.name, "direction": label, "is_random": each is not basis}
         | {"strength": strength, "readout": trial.judged_on}
-        | effect_columns(run, unedited, trial, among)
+        | experiment.columns(run, among)
         for (label, each, strength), run in zip(doses, runs, strict=True)
-    ]
+    )
     # Episodes that failed cannot be shown.
-    before, pictures, replays = unedited[trial.judged_on], {}, []
-    whole = [place for place in range(len(strengths)) if not rows[place]["failed"]]
-    if whole:
-        players = each_alone([ready], ["unsteered"], trial.seeds, [before])
-        role = f"With {name} added to {site.name} at every step."
-        for end in dict.fromkeys((whole[0], whole[-1])):
-            agent = Intervened(ready, edits[end][1], f"strength {strengths[end]:g}")
-            scores = by_seed(trial.seeds, runs[end][trial.judged_on])
-            players.append(ShownAgent(agent, role, scores, 0))
-        pictures = pictures_of([player.agent for player in players], trial)
-        replays = typical_replays(trial, players, known_criterion(trial))
-    run = describe_edits(finder, trial, (), layer=site.name, direction=name, unit_length=length)
-    return SteeringResult(run, pd.DataFrame(rows), float(before.mean()), pictures, replays)
+    whole = [place for place in range(len(strengths)) if not cells["failed"][place]]
+    role = f"With {name} added to {site.name} at every step."
+    ends = {f"strength {strengths[n]:g}": (runs[n], role) for n in whole[:1] + whole[-1:]}
+    replays = experiment.typical("unsteered", ends) if ends else []
+    pictures = pictures_of([each.agent for each in replays[0].agents], trial) if replays else {}
+    run = finder.describe(trial, layer=site.name, direction=name, unit_length=length)
+    return SteeringResult(run, cells, experiment.baseline, pictures, replays)

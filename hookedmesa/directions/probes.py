@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 from torch import nn
 
 from hookedmesa.directions.targets import Split, Target
-from hookedmesa.stats.bootstrap import allowing_undefined, resample_rows
+from hookedmesa.stats.bootstrap import allowing_undefined, resample_counts
 
 MOST_ROWS, MOST_ITERATIONS = 4096, 60
 # Whitening leaves directions with less variance than this small, since they are mostly noise.
@@ -43,13 +43,13 @@ class Probe(NamedTuple):
 def r2_draws(target: Values, predicted: Values, episode: Int[np.ndarray, " row"]) -> Draws:
     """R², averaged over the components that vary."""
     varies = np.ptp(target, axis=0) > 0
-    rows = resample_rows(int(episode.max()) + 1)
+    counts = resample_counts(int(episode.max()) + 1)
     if not varies.any():
-        return np.full(len(rows), np.nan)
+        return np.full(counts.shape[1], np.nan)
     centred = (target - target.mean(axis=0))[:, varies]
     terms = ((target - predicted)[:, varies] ** 2, centred**2, centred, np.ones_like(centred))
     error, squares, total, count = (
-        np.stack([np.bincount(episode, column) for column in term.T], axis=1)[rows].sum(axis=1)
+        counts.T @ np.stack([np.bincount(episode, column) for column in term.T], axis=1)
         for term in terms
     )
     spread = squares - total**2 / count
@@ -121,8 +121,8 @@ def accuracy_draws(
     labels: Labels, predicted: Int[np.ndarray, "test choice"], split: Split
 ) -> Draws:
     """The mean recall of the classes that both parts hold, over resampled test episodes."""
-    rows = resample_rows(split.test_episodes)
-    scores = [np.full(len(rows), np.nan)]
+    counts = resample_counts(split.test_episodes)
+    scores = [np.full(counts.shape[1], np.nan)]
     with allowing_undefined():
         for column, guesses in zip(labels.T, predicted.T, strict=True):
             truth = column[split.test]
@@ -133,7 +133,7 @@ def accuracy_draws(
                 np.stack([np.bincount(split.test_episode, own & kept) for own in members], axis=1)
                 for kept in (guesses == truth, True)
             )
-            recalls = hits[rows].sum(axis=1) / totals[rows].sum(axis=1)
+            recalls = (counts.T @ hits) / (counts.T @ totals)
             # A resample with one class left says nothing about telling classes apart.
             told_apart = np.isfinite(recalls).sum(axis=1) > 1
             scores.append(np.where(told_apart, np.nanmean(recalls, axis=1), np.nan))

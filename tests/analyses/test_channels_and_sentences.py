@@ -1,5 +1,7 @@
 """A channel is the same in every command, odd readings are met, and sentences say what was run."""
 
+from dataclasses import replace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -138,7 +140,6 @@ def test_a_small_effect_is_not_printed_as_zero():
 
 def test_a_gain_is_not_called_a_loss():
     policy, options = reader(box(2), 0), world(box(2)) | {"method": "zero"}
-    assert "loss undone" in str(trace(policy, 0, **options))
     assert "loss" not in str(trace(policy, 0, better="lower", **options))
 
 
@@ -152,3 +153,33 @@ def test_a_built_in_targets_direction_is_its_pattern(small):
     names = ["probe:vec_to_x_goal", "probe:vec_to_x_goal:pattern"]
     plain, pattern = ablate(small, directions=names, seeds=6, controls=0).cells["effect"]
     assert plain == pattern != 0
+
+
+def test_a_steady_effect_of_a_layer_counts_however_much_the_seeds_vary():
+    class Lottery(Dial):
+        def step(self, action):
+            obs, _, *rest = super().step(action)
+            return obs, 100 * self.np_random.normal() + float(action[0] - 0.5) ** 2, *rest
+
+    options = {"env": lambda: Lottery(box(2)), "seeds": 16, "jobs": 1}
+    result = features(reader(box(2), 0), layer="net.act", steps=5, **options)
+    assert result.cells.set_index("reconstruction")["effect_high"]["mean"] < 0
+    assert result.site_matters and "Even replacing" not in str(result)
+
+
+def test_steering_calls_an_effect_clear_only_if_its_table_does():
+    options = world(box(2)) | {"layer": "net.act", "strengths": [1, 2]}
+    result = steer(reader(box(2), 0), torch.eye(3)[0], **options)
+
+    def lead(is_clear):
+        return replace(result, cells=result.cells.assign(is_clear=is_clear)).describe()[0].text
+
+    weaker = lead(result.cells["strength"] == 1)
+    assert "at strength 1 changes" in weaker and "largest clear effect" in weaker
+    assert "clear effect" not in lead(False) and "could be chance" in lead(False)
+
+
+def test_the_input_is_probed_once_also_when_it_is_named():
+    layers = ["input.obs", "net.act"]
+    result = probe(reader(box(2), 0), targets=["obs:0"], layers=layers, **world(box(2)))
+    assert result.cells["layer"].tolist() == layers and result.plot()

@@ -18,19 +18,16 @@ from hookedmesa.analyses.attention import attention_pictures
 from hookedmesa.analyses.channels import METHODS, Channels, stand_in
 from hookedmesa.analyses.common import joined_runs, listed, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
-from hookedmesa.analyses.effects import describe_edits, effect_columns, run_edits
-from hookedmesa.analyses.failures.criteria import known_criterion
+from hookedmesa.analyses.effects import Edited, Experiment
 from hookedmesa.analyses.watch.picks import Scores
-from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.replays import Replays, by_seed, each_alone, edited_replays
+from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.directions.basis import Basis
-from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, NotFiniteError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.donors import Constant, Resample
 from hookedmesa.interventions.edits import Replace, ReplaceSubspace
-from hookedmesa.interventions.intervention import Intervened, Intervention
+from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import OBSERVATION
@@ -231,20 +228,16 @@ def _control_columns(own: Scores, controls: Sequence[Scores]) -> dict[str, float
 
 
 def _replays(
-    targets: Targets, ablation: Ablation, trial: Trial, before: Scores, after: Scores
+    targets: Targets, ablation: Ablation, experiment: Experiment, edited: Edited
 ) -> list[Replays]:
-    policy, change, site = targets.policy, after - before, ablation.arm[0].site
-    if not np.isfinite(change).all():
+    if not np.isfinite(edited.scores).all():
         return []
     names = [targets.every.get(member) for member in ablation.members]
     name = listing(names, 3) if names and all(names) else ablation.name
-    players = each_alone([policy], ["unedited"], trial.seeds, [before])
-    deed = DEEDS[targets.method].format(name if targets.of_channels else f"{name} of {site}")
-    ablated = Intervened(policy, ablation.arm, f"without {name}")
-    players.append(ShownAgent(ablated, f"{deed}.", by_seed(trial.seeds, after), 0))
+    place = name if targets.of_channels else f"{name} of {targets.site.name}"
+    shown = {f"without {name}": (edited, f"{DEEDS[targets.method].format(place)}.")}
     units = {e.site: e.edit.units or () for e in ablation.arm if isinstance(e.edit, Replace)}
-    clarity, shows = change * np.sign(change.mean()), "this ablation changes most"
-    return edited_replays(trial, players, clarity, shows, units, known_criterion(trial))
+    return experiment.clearest("unedited", shown, "this ablation changes most", units)
 
 
 def _run(
@@ -256,23 +249,21 @@ def _run(
     chosen = [ablation for _, ablation in ranked[:top]]
     drawn = [targets.controls(each, controls) if controls else [] for each in chosen]
     random = {control.name: control.arm for own in drawn for control in own}
-    if len(random) > MAX_TARGETS:
-        raise InputError(
-            f"These need {len(random):,} random controls, and the limit is {MAX_TARGETS:,}. Lower "
-            f"{option('controls', 'N')} or {option('top', 'N')}."
-        )
+    what = f"The number of random controls, which {option('controls', 'N')} lowers,"
+    check_count(what, len(random), 0, MAX_TARGETS)
     edits = [(f"without {each.name}", each.arm) for each in chosen]
     edits += [(f"without {name}, a control,", arm) for name, arm in random.items()]
-    unedited, runs = baseline(policy, trial), run_edits(policy, edits, trial, "Ablating")
-    changes = [run[readout] - unedited[readout] for run in runs]
-    by_chance = dict(zip(random, changes[len(chosen) :], strict=True))
+    experiment = Experiment(policy, trial)
+    runs = experiment.run(edits, "Ablating")
+    changes = [run.scores - experiment.before for run in runs]
+    by_chance = dict(zip(random, changes[top:], strict=True))
 
     rows: list[dict[str, object]] = []
     for place, (attribution, (name, arm, members, _)) in enumerate(ranked):
         row: dict[str, object] = {"layer": arm[0].site, "target": name, "method": targets.method}
         row |= {"readout": readout, "attribution": attribution, "attribution_rank": place + 1}
         if place < top:
-            row |= effect_columns(runs[place], unedited, trial, among=len(chosen))
+            row |= experiment.columns(runs[place], among=top)
             row |= _control_columns(changes[place], [by_chance[c.name] for c in drawn[place]])
         if any(targets.every.values()):
             row["name"] = targets.every.get(members[0]) if len(members) == 1 else None
@@ -281,13 +272,12 @@ def _run(
     has_means = targets.of_channels and targets.method == "mean"
     notes = targets.channels.unusual_readings() if has_means else ()
     layer = OBSERVATION if targets.of_channels else targets.site.name
-    described = describe_edits(targets.finder, trial, notes, layer=layer, method=targets.method)
-    before, replays = unedited[readout], []
-    largest, *others = table.index
+    described = targets.finder.describe(trial, notes, layer=layer, method=targets.method)
+    (largest, *others), replays = table.index, []
     for place in [largest, *(n for n in others if rows[n].get("is_clear"))][:WATCHED]:
-        replays += _replays(targets, chosen[place], trial, before, runs[place][readout])
+        replays += _replays(targets, chosen[place], experiment, runs[place])
     pictures, cells = attention_pictures(policy, trial, [layer]), table.reset_index(drop=True)
-    return AblationResult(described, cells, float(before.mean()), replays, pictures)
+    return AblationResult(described, cells, experiment.baseline, replays, pictures)
 
 
 def ablate(

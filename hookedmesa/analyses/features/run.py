@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import torch
 
 from hookedmesa.analyses.common import describe_run, site_to_edit
 from hookedmesa.analyses.directions import dictionary_trial, fitting_rows
-from hookedmesa.analyses.effects import effect_columns, effect_text, failure_text, run_edits
+from hookedmesa.analyses.effects import Experiment, change_text, effect_text, failure_text
 from hookedmesa.analyses.features.examples import (
     EXAMPLE_EPISODES,
     SHOWN,
@@ -38,26 +38,13 @@ from hookedmesa.interventions.edits import Reconstruct
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.step import Step
-from hookedmesa.reports.canvas import GREY, Figures, bars, panels, span_at_least
-from hookedmesa.reports.document import (
-    Block,
-    Suggestion,
-    amounts,
-    as_detail,
-    meanings,
-    number,
-    percent,
-    table,
-    with_interval,
-)
+from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.document import Block, Suggestion, meanings, percent, table, with_interval
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.stats.bootstrap import allowing_undefined, has_gap, interval, resample_rows
+from hookedmesa.stats.bootstrap import allowing_undefined, interval, resample_counts
 from hookedmesa.stats.ratios import Estimate
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 DICTIONARY, COMPONENTS = "dictionary", "principal components"
 RANDOM, MEAN = "random dictionary", "mean"
@@ -112,8 +99,7 @@ class FeaturesResult(Result):
         if own["failed"]:
             lead += " " + failure_text("Running on them", own["failed"], self.run.settings["seeds"])
         if not math.isnan(own["effect"]):
-            change = f"{with_interval(own, 'effect', 3)}, from {amounts(self.baseline)[0]}"
-            lead += f" With them in the layer's place, {readout} changes by {change}."
+            lead += f" Running on them {change_text(own, self.baseline)}."
         lines = [
             f"{active} principal components explain {explained[COMPONENTS]}, and a random "
             f"dictionary {explained[RANDOM]}."
@@ -147,29 +133,14 @@ class FeaturesResult(Result):
         return table(title, header, rows[:SHOWN], terms)
 
     def describe(self) -> list[Block]:
-        settings = self.run.settings
         rows = {row["reconstruction"]: row for row in self.cells.to_dict("records")}
+        header = ("replaced by", "variance [95%]", f"change in {rows[MEAN]['readout']} [95%]")
         lines = [
-            (
-                {COMPONENTS: "components", RANDOM: "random"}.get(name, name),
-                with_interval(row, "variance_explained", 3),
-                number(row["dead"], 0),
-                amounts(row["mean_return"])[0],
-                effect_text(row),
-            )
+            (name, with_interval(row, "variance_explained", 3), effect_text(row))
             for name, row in rows.items()
         ]
-        header = ("replaced by", "variance [95%]", "dead", "return", "change [95%]")
-        note = (
-            f"Fitted on {settings['fit_seeds']} episodes from seed {settings['fit_seed_start']}, "
-            f"and scored on {settings['seeds']} others, whose return is "
-            f"{amounts(self.unedited_return)[0]} without an edit. The change is "
-            f"in {settings['readout']}. There are {self.dictionary.active} principal components. "
-            "The random dictionary has a fitted encoder. A dead feature is never active."
-        )
-        title = f"The policy, with {settings['layer']} replaced by each reconstruction"
-        rest = as_detail([table(title, header, lines), Block("text", note)])
-        return [*self._sentences(rows), self._strongest(), *provenance(self.run), *rest]
+        scores = replace(table("Each reconstruction of the layer", header, lines), detail=True)
+        return [*self._sentences(rows), self._strongest(), *provenance(self.run), scores]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         shown, energy = list(self.gallery.by_feature())[:SHOWN], self.features["energy_share"]
@@ -181,19 +152,8 @@ class FeaturesResult(Result):
         purpose = f"To see whether the policy needs feature {largest}"
         return [Suggestion(purpose, "ablate", options=options)]
 
-    def _draw_reconstructions(self) -> "Figure":
-        title = f"{self.run.names[0]}, with {self.run.settings['layer']} replaced"
-        figure, (upper, lower) = panels(2, height=1.9, title=title)
-        bars(upper, self.cells["reconstruction"], self.cells, "variance_explained")
-        bars(lower, self.cells["reconstruction"], self.cells, "effect")
-        lower.axvline(0, color=GREY, linewidth=0.6)
-        upper.set(xlabel="variance explained")
-        lower.set(xlabel=f"change in {self.run.settings['readout']}")
-        span_at_least(lower, "x", self.baseline)
-        return figure
-
     def figures(self) -> Figures:
-        return {"reconstructions": self._draw_reconstructions} | self.gallery.figures()
+        return self.gallery.figures()
 
 
 class Fidelity(Watcher):
@@ -233,9 +193,9 @@ class Fidelity(Watcher):
         """With an interval from resampling episodes."""
         mean = self._sums.sum(dim=0) / self.places
         spread = self._squares - 2 * self._sums @ mean + self._places * mean.square().sum()
-        rows, rounding = resample_rows(len(spread)), 1e-12 * float(self._squares.sum())
+        counts, rounding = resample_counts(len(spread)), 1e-12 * float(self._squares.sum())
+        missed, total = self._errors[name].numpy() @ counts, spread.numpy() @ counts
         with allowing_undefined():
-            missed, total = (t.numpy()[rows].sum(axis=1) for t in (self._errors[name], spread))
             shares = np.where(total > rounding, 1 - missed / total, np.nan)
         return Estimate(float(shares[0]), *interval(shares, len(spread)))
 
@@ -296,14 +256,14 @@ def features(
         (f"with the {name} in place of {site.name}", [Intervention(site.name, Reconstruct(coder))])
         for name, coder in coders.items()
     ]
-    runs = dict(zip(coders, run_edits(ready, edits, trial, "Reconstructing"), strict=True))
-    readout = trial.judged_on
+    experiment, readout = Experiment(ready, trial, unedited), trial.judged_on
+    runs = dict(zip(coders, experiment.run(edits, "Reconstructing"), strict=True))
     cells = [
         {"layer": site.name, "reconstruction": name, "readout": readout}
         | fidelity.variance_explained(name).columns("variance_explained")
         | {"dead": int((firings == 0).sum()) if name in (DICTIONARY, RANDOM) else math.nan}
-        | effect_columns(runs[name], unedited, trial)
-        | {"mean_return": float(pd.Series(runs[name]["return"]).mean())}
+        | experiment.columns(runs[name])
+        | {"mean_return": float(pd.Series(runs[name].readouts["return"]).mean())}
         for name, firings in fidelity.firings.items()
     ]
     if settings != FitSettings.at(site.units) or not trial.env.repeats:
@@ -320,6 +280,6 @@ def features(
     each["traits"] = [gallery.traits(examples[n]) if n in examples else "" for n in each["feature"]]
     fit = {"fit_seeds": len(fitting.seeds), "fit_seed_start": fitting.seeds[0]} | vars(settings)
     run = describe_run([ready], trial, notes, (), layer=site.name, readout=readout, **fit)
-    means = float(unedited[readout].mean()), float(unedited["return"].mean())
-    matters = bool(has_gap(unedited[readout], runs[MEAN][readout]) or cells[-1]["failed"])
+    means = experiment.baseline, float(unedited["return"].mean())
+    matters = bool(cells[-1]["is_clear"] or cells[-1]["failed"])
     return FeaturesResult(run, pd.DataFrame(cells), each, dictionary, gallery, *means, matters)

@@ -209,6 +209,7 @@ class Prober:
         if self._named and all(len(site.shape) == 1 for site in input_sites):
             on_input |= self._fit(standardised(inputs, self.split.train), controls, self._named)
         rows = self._rows(layer, on_input, on_input, {})
+        sites = [site for site in sites if site.name != layer]
         values = (_each_site(network, states, sites) for network in (policy, untrained))
         with track(f"Probing {policy.info.name}", len(sites)) as advance:
             for site, own, fresh in zip(sites, *values, strict=True):

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Shaped
 from torch import Tensor
 
 from hookedmesa.analyses.channels import ByKey, Channels, by_key, stand_in
-from hookedmesa.analyses.effects import run_edits
+from hookedmesa.analyses.effects import Edited, Experiment
+from hookedmesa.analyses.watch.picks import Scores
 from hookedmesa.episodes.states import visited_states
-from hookedmesa.episodes.sweep import baseline
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, option
 from hookedmesa.interventions.donors import Live
@@ -38,7 +38,6 @@ JUMP = 0.5
 # A site's name, and the number of one of its units.
 Unit = tuple[str, int]
 Units = frozenset[Unit]
-Scores = Float[np.ndarray, " episode"]
 
 
 class Corruption(NamedTuple):
@@ -158,40 +157,39 @@ def units_text(units: Mapping[str, Sequence[int]], kinds: Mapping[str, str] = {}
     return " and ".join(said)
 
 
-class Restorer:
+class Restorer(Experiment):
     """The loss that a corruption causes on a trial's seeds, and the share that each restoration
     wins back. It leaves out the seeds whose episodes the corruption `failed`."""
 
     def __init__(self, policy: HookedMesaPolicy, corruption: Corruption, trial: Trial) -> None:
-        self.policy, self.corruption = policy, corruption
-        self.corrupting = corruption.interventions(policy)
-        edit, said = (f"with {corruption.description}", self.corrupting), len(trial.notes)
-        runs = [baseline(policy, trial), *run_edits(policy, [edit], trial, "Corrupting")]
-        ran = np.isfinite(runs[1][trial.judged_on])
+        whole, arm = Experiment(policy, trial), corruption.interventions(policy)
+        said = len(trial.notes)
+        [run] = whole.run([(f"with {corruption.description}", arm)], "Corrupting")
+        ran = np.isfinite(run.scores)
         if ran.sum() < 2:
             raise InputError(f"Too few episodes finish to trace anything. {trial.notes[said]}")
-        self.trial, self.failed = trial.on(compress(trial.seeds, ran)), int((~ran).sum())
-        self.clean, self.corrupted = (run[trial.judged_on][ran] for run in runs)
-        self.lengths = np.stack([run["steps"][ran] for run in runs]).astype(int)
-        self._scores: dict[Restoration, Scores] = {}
+        clean, corrupted = ({n: r[n][ran] for n in r} for r in (whole.unedited, run.readouts))
+        super().__init__(policy, trial.on(compress(trial.seeds, ran)), clean)
+        self.corruption, self.corrupted = corruption, Edited(arm, corrupted, run.scores[ran])
+        self.change, self.failed = self.corrupted.scores - self.before, int((~ran).sum())
+        self.lengths = np.stack([clean["steps"], corrupted["steps"]]).astype(int)
+        self._runs: dict[Restoration, Edited] = {}
 
-    def scores(self, restorations: Sequence[Restoration]) -> list[Scores]:
-        """The readout of each episode, for each. None is run twice."""
-        if new := [each for each in dict.fromkeys(restorations) if each not in self._scores]:
-            clean = Live(self.policy)
-            arms = [[*self.corrupting, *each.interventions(clean)] for each in new]
-            names = [f"with {each.name} restored" for each in new]
-            runs = run_edits(self.policy, zip(names, arms, strict=True), self.trial, "Restoring")
-            self._scores |= {e: run[self.trial.judged_on] for e, run in zip(new, runs, strict=True)}
-        return [self._scores[each] for each in restorations]
+    def restored(self, restorations: Sequence[Restoration]) -> list[Edited]:
+        """None is run twice."""
+        if new := [each for each in dict.fromkeys(restorations) if each not in self._runs]:
+            clean, arm = Live(self.policy), self.corrupted.arm
+            edits = [(f"with {e.name} restored", [*arm, *e.interventions(clean)]) for e in new]
+            self._runs.update(zip(new, self.run(edits, "Restoring"), strict=True))
+        return [self._runs[each] for each in restorations]
 
-    def share(self, scores: Scores) -> Estimate:
-        """0 is the corrupted policy's mean readout, and 1 the clean one's. An episode that fails
-        wins nothing back."""
-        return ratio_estimate(np.nan_to_num(scores - self.corrupted), self.clean - self.corrupted)
+    def share(self, gains: Scores) -> Estimate:
+        """Of the way from the corrupted policy's mean readout to the clean one's. An episode that
+        fails wins nothing back."""
+        return ratio_estimate(np.nan_to_num(gains), -self.change)
 
     def shares(self, restorations: Sequence[Restoration]) -> list[Estimate]:
-        return [self.share(scores) for scores in self.scores(restorations)]
+        return [self.share(e.scores - self.corrupted.scores) for e in self.restored(restorations)]
 
 
 @dataclass(frozen=True)
@@ -202,7 +200,6 @@ class Loss:
         clean: The mean readout, and `corrupted` that under the corruption.
         change: From one to the other. `fitting_change` is that on the seeds of the search.
         is_clear: Whether both sets of seeds show it.
-        word: `loss`, unless it is a gain or the readout has no better way; and then `change`.
         failed: How many episodes it made fail, which are left out.
     """
 
@@ -211,18 +208,14 @@ class Loss:
     change: Estimate
     fitting_change: Estimate
     is_clear: bool
-    word: str
     failed: int
 
     @staticmethod
     def of(scored: Restorer, fitting: Restorer) -> "Loss":
-        both = (scored, fitting)
-        here, there = (mean_estimate(each.corrupted - each.clean) for each in both)
-        shown = all(differs(each.clean, each.corrupted) for each in both)
-        means = float(scored.clean.mean()), float(scored.corrupted.mean())
-        is_clear, direction = shown and here.value * there.value > 0, scored.trial.direction()
-        is_loss = direction is not None and not (is_clear and direction * here.value > 0)
-        return Loss(*means, here, there, is_clear, "loss" if is_loss else "change", scored.failed)
+        here, there = mean_estimate(scored.change), mean_estimate(fitting.change)
+        shown = all(differs(each.before, each.corrupted.scores) for each in (scored, fitting))
+        means = scored.baseline, float(scored.corrupted.scores.mean())
+        return Loss(*means, here, there, shown and here.value * there.value > 0, scored.failed)
 
 
 class MemoryEntry(NamedTuple):
@@ -247,10 +240,10 @@ def memory_entry(fitting: Restorer, scoring: Restorer) -> MemoryEntry | None:
         middle = (early + late) // 2
         enough = fitting.shares([through(middle)])[0].value >= JUMP
         early, late = (early, middle) if enough else (middle, late)
-    before, after = scoring.scores([through(early), through(late)])
-    if scoring.share(after - before + scoring.corrupted).low < JUMP:
-        return None
-    return MemoryEntry(early, scoring.share(before), scoring.share(after))
+    ends = [through(early), through(late)]
+    before, after = scoring.restored(ends)
+    is_confirmed = scoring.share(after.scores - before.scores).low >= JUMP
+    return MemoryEntry(early, *scoring.shares(ends)) if is_confirmed else None
 
 
 def windows_of(restorer: Restorer, width: int | None) -> list[range]:

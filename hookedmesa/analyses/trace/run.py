@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count, islice
+from itertools import islice
 from typing import NamedTuple, Unpack
 
 import numpy as np
@@ -13,8 +13,6 @@ from hookedmesa.analyses.attention import attention_pictures
 from hookedmesa.analyses.channels import METHODS
 from hookedmesa.analyses.common import site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource
-from hookedmesa.analyses.effects import describe_edits
-from hookedmesa.analyses.failures.criteria import known_criterion
 from hookedmesa.analyses.trace.restoring import (
     Corrupt,
     Loss,
@@ -30,16 +28,13 @@ from hookedmesa.analyses.trace.restoring import (
 )
 from hookedmesa.analyses.trace.result import CIRCUIT, SMALLEST, UNKNOWN, WHOLE, TraceResult
 from hookedmesa.analyses.trace.search import CachedStates, UnitRanking, rank_units, smallest_sets
-from hookedmesa.analyses.watch.playback import ShownAgent
-from hookedmesa.analyses.watch.replays import Replays, by_seed, each_alone, edited_replays
+from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.directions.basis import Basis
 from hookedmesa.envs.recorded import RecordedObservations
-from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
+from hookedmesa.episodes.trial import Trial, TrialOptions, prepare, seeds_from
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.donors import Live
 from hookedmesa.interventions.edits import ReplaceSubspace
-from hookedmesa.interventions.intervention import Intervened
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import ACTION, LOGITS, MEAN, MEMORY, STD, Site
@@ -131,23 +126,14 @@ def _unit_table(
     return pd.DataFrame(rows, columns=_UNIT_COLUMNS)
 
 
-def _replays(scored: Restorer, circuit: Mapping[str, Sequence[int]]) -> list[Replays]:
-    policy, trial, loss = scored.policy, scored.trial, scored.clean - scored.corrupted
-    players = each_alone([policy], ["clean"], trial.seeds, [scored.clean])
-    role = f"With {scored.corruption.description}."
-    corrupted = Intervened(policy, scored.corrupting, "corrupted")
-    players.append(ShownAgent(corrupted, role, by_seed(trial.seeds, scored.corrupted), 0))
-    sign, shows = np.sign(loss.mean()), "the corruption changes most"
-    clarity = sign * loss
-    restoration = Restoration.of((site, unit) for site in circuit for unit in circuit[site])
-    if circuit and np.isfinite(scores := scored.scores([restoration])[0]).all():
-        arm = [*scored.corrupting, *restoration.interventions(Live(policy))]
-        restored = Intervened(policy, arm, "restored")
-        role = "Corrupted too, with the circuit's units given their clean values at every step."
-        players.append(ShownAgent(restored, role, by_seed(trial.seeds, scores), 0))
-        clarity = np.minimum(clarity, sign * (scores - scored.corrupted))
-        shows = "the circuit undoes the largest change"
-    return edited_replays(trial, players, clarity, shows, circuit, known_criterion(trial))
+def _replays(scored: Restorer, circuit: Units) -> list[Replays]:
+    shown = {"corrupted": (scored.corrupted, f"With {scored.corruption.description}.")}
+    shows = "the corruption changes most"
+    for restored in scored.restored([Restoration.of(circuit)]) if circuit else ():
+        if np.isfinite(restored.scores).all():
+            role = "Corrupted too, with the circuit's units given their clean values at every step."
+            shown["restored"], shows = (restored, role), "the circuit undoes the largest change"
+    return scored.clearest("clean", shown, shows, by_site(circuit))
 
 
 def _sites(policy: HookedMesaPolicy, layer: str | Sequence[str] | None) -> list[Site]:
@@ -172,9 +158,8 @@ def _confirming(fitting: Restorer, scored: Trial) -> Restorer:
     """On twice as many seeds, that follow the fitting ones. A recording has no more to give."""
     if isinstance(scored.env, RecordedObservations):
         return fitting
-    seeds, taken = fitting.trial.seeds, set(scored.seeds)
-    unused = (seed for seed in count(seeds[-1] + 1) if seed not in taken)
-    trial = fitting.trial.on(islice(unused, 2 * len(seeds)))
+    seeds = fitting.trial.seeds
+    trial = fitting.trial.on(islice(seeds_from(seeds[-1] + 1, set(scored.seeds)), 2 * len(seeds)))
     return Restorer(fitting.policy, fitting.corruption, trial)
 
 
@@ -222,7 +207,7 @@ def trace(
     finder = Directions(ready, sites[-1], fitting)
     found = [finder.find(source) for source in directions]
 
-    circuit, within, entry = dict[str, list[int]](), dict[str, list[int] | None](), None
+    smallest, own, entry = Units(), dict[str, Units | None](), None
     cells, units = pd.DataFrame(columns=_CELL_COLUMNS), pd.DataFrame(columns=_UNIT_COLUMNS)
     # A user's corruption may draw noise, and the same call should give the same result.
     with torch.random.fork_rng(devices=[]):
@@ -235,8 +220,6 @@ def trace(
             sample = CachedStates(searched, sites)
             rankings = [rank_units(sample, site) for site in sites]
             smallest, own = smallest_sets(searched, _confirming(searched, trial), sample, rankings)
-            circuit = {site: by_site(smallest)[site] for site in own if site in by_site(smallest)}
-            within = {site: by_site(u)[site] if u else None for site, u in own.items()}
             entry = memory_entry(searched, scored) if ready.has_memory else None
             if entry is not None and window is None:
                 windows = split_around(windows, entry.step)
@@ -246,9 +229,11 @@ def trace(
                 targets.append(_direction_row(scored, sites[-1], name, basis))
             cells = _map(scored, targets, windows)
             units = _unit_table(scored, smallest, rankings)
-        replays = _replays(scored, circuit)
+        replays = _replays(scored, smallest)
+    circuit = {site: by_site(smallest)[site] for site in own if site in by_site(smallest)}
+    within = {site: by_site(units)[site] if units else None for site, units in own.items()}
     settings = {"corruption": corruption.description, "layers": [site.name for site in sites]}
-    run = describe_edits(finder, trial, corruption.notes, **settings)
+    run = finder.describe(trial, corruption.notes, **settings)
     kinds = {site.name: site.unit_name for site in sites if site.unit_name != "unit"}
     pictures = attention_pictures(ready, trial, sorted(kinds, key=lambda n: not within.get(n)))
     return TraceResult(run, loss, circuit, within, cells, units, entry, replays, kinds, pictures)

@@ -67,7 +67,7 @@ class CachedStates:
         else:
             share = max(STATES[0], min(SAMPLE_VALUES // widest, STATES[1])) / restorer.lengths.sum()
         sample = StepSample(share=share, stream=_THINNING_STREAM, steps=steps)
-        arms = [[], restorer.corrupting]
+        arms = [[], restorer.corrupted.arm]
         sweep(restorer.policy, arms, trial, watchers=[sample], label="Collecting states")
         kept = [each.step for each in sample.entries]
         numbers = torch.cat([torch.full_like(step.places, step.number) for step in kept])
