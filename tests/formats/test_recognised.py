@@ -58,3 +58,21 @@ def test_heads_on_one_trunk_are_told_apart_and_statistics_beside_them_are_asked_
     policy = load("params.pkl", activation="relu", head="identity", normalizer="none")
     action, cache = policy.run_with_cache([1.0, 1.0])
     assert action.tolist() == [2, 2] and cache["value"].item() == 6
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        {"scale": np.full(3, 5.0), "bias": np.zeros(3)},
+        {"Dense_0": {"kernel": np.eye(3)}},
+        {"kernel": np.eye(3), "gain": np.full(3, 5.0)},
+    ],
+    ids=["norm", "block", "dense of its own"],
+)
+def test_no_part_of_a_flax_sequential_is_left_out(between):
+    layers = {"layers_0": {"kernel": np.eye(2, 3)}, "layers_10": {"kernel": 3 * np.eye(3, 2)}}
+    Path("params.pkl").write_bytes(pickle.dumps({"params": layers}))
+    assert load("params.pkl", activation="relu", head="identity")([1.0, -1.0]).tolist() == [3, 0]
+    Path("params.pkl").write_bytes(pickle.dumps({"params": layers | {"layers_2": between}}))
+    with pytest.raises(InputError, match=r"not understood \(layers_2"):
+        load("params.pkl", activation="relu", head="identity")

@@ -106,6 +106,15 @@ def test_sac():
     close(scaled(OBS), 2 * trunk(normalised(OBS))[:, :2].tanh())
 
 
+def test_isaac_labs_wrapper_clips_what_sac_observes_too():
+    trunk = mlp(6, 8, 4)
+    actor = keyed({"trunk": trunk})
+    torch.save({"actor": actor, "critic_target": actor, "frame": 1}, "sac.pth")
+    network = {"name": "soft_actor_critic", "mlp": {"activation": "elu"}}
+    write_yaml("agent.yaml", {"params": {"network": network, "env": {"clip_observations": 1.0}}})
+    close(load("sac.pth")(OBS), trunk(OBS.clamp(-1, 1))[:, :2].tanh())
+
+
 def test_bytes_are_divided_once_and_before_the_statistics():
     save({"actor_mlp": TRUNK} | HEADS)
     save_policy(load("run"), "saved.safetensors")

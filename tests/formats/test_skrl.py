@@ -103,3 +103,24 @@ def test_an_activation_that_skrl_does_not_build(separate):
     settings["models"]["policy"]["network"][0]["activations"] = "swish"
     obs, outputs, _ = saved_agent(settings, "Pendulum-v1")
     close(load("run")(obs), outputs["mean_actions"])
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+def test_a_softmax_on_a_continuous_action_is_kept():
+    settings = config(True, {"output": "softmax(ACTIONS)"})
+    obs, outputs, _ = saved_agent(settings, "Pendulum-v1")
+    close(load("run")(obs), outputs["mean_actions"])
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+@pytest.mark.parametrize("as_logits", [False, True])
+def test_a_softmax_on_a_choice_is_sampled_as_skrl_does_or_not_at_all(as_logits):
+    policy = {"class": "CategoricalMixin", "output": "softmax(ACTIONS)"}
+    settings = config(True, policy | {"unnormalized_log_prob": as_logits})
+    obs, outputs, _ = saved_agent(settings, "CartPole-v1")
+    step = load("run").step(obs, None)
+    close(step.action, outputs["net_output"].argmax(1))
+    if as_logits:
+        assert step.distribution is None
+    else:
+        close(step.distribution.probs, outputs["net_output"])

@@ -99,13 +99,21 @@ def as_tensor(values: Any) -> torch.Tensor:
     return torch.from_numpy(own)
 
 
+def _check_all_taken(rest: Iterable[str]) -> None:
+    for name in rest:
+        raise InputError(f"it has a part that is not understood ({name}). {_EXPORT}")
+
+
+def _dense(name: str, own: Tree) -> nn.Linear:
+    _check_all_taken(f"{name}/{key}" for key in own if key not in ("kernel", "bias"))
+    return linear(as_tensor(own["kernel"]).T, as_tensor(own["bias"]) if "bias" in own else None)
+
+
 def take_dense(tree: dict[str, Any], prefix: str) -> list[nn.Linear]:
     """Its layers `PREFIX_0`, `PREFIX_1` and so on, which are taken out of it."""
     found: list[nn.Linear] = []
     while "kernel" in tree.get(name := f"{prefix}_{len(found)}", ()):
-        own = tree.pop(name)
-        bias = as_tensor(own["bias"]) if "bias" in own else None
-        found.append(linear(as_tensor(own["kernel"]).T, bias))
+        found.append(_dense(name, tree.pop(name)))
     return found
 
 
@@ -143,11 +151,6 @@ def _beside_layers(tree: Tree) -> dict[str, Any]:
         for key, part in tree.items()
         if key not in ("kernel", "bias", "log_std", "opt_state")
     }
-
-
-def _check_all_taken(rest: Iterable[str]) -> None:
-    for name in rest:
-        raise InputError(f"it has a part that is not understood ({name}). {_EXPORT}")
 
 
 def _networks(tree: Tree, name: str = "") -> dict[str, dict[str, Any]]:
@@ -197,7 +200,8 @@ def _from_flax(tree: Tree, path: Path, options: LoadOptions) -> HookedMesaPolicy
     layers = take_dense(own, "Dense") or take_dense(own, "hidden")
     # A Sequential counts its activations too.
     for number in sorted(int(key[7:]) for key in own if key[:7] == "layers_" and key[7:].isdigit()):
-        layers += take_dense({"layer_0": own.pop(f"layers_{number}")}, "layer")
+        if part := own.pop(name := f"layers_{number}"):
+            layers.append(_dense(name, part))
     spread = own.pop("log_std", None)
     _check_all_taken(own)
     (*hidden, last), critic = _actor_and_critic(layers)

@@ -157,10 +157,11 @@ def _logits(file: Checkpoint, params: Settings) -> tuple[nn.Linear, ActionHead]:
     return joined, ActionHead("argmax", sizes=[g.out_features for g in groups], masked=masked)
 
 
-def _sac(file: Checkpoint, network: Settings, statistics: Normalizer) -> HookedMesaPolicy:
+def _sac(file: Checkpoint, params: Settings, statistics: Normalizer) -> HookedMesaPolicy:
     *hidden, last = file.state.layers("trunk.", file.activation)
-    network["mlp"].check_widths("units", hidden)
-    trunk, (mean, spread), bounds = Trunk(hidden), halves(last), network.get("log_std_bounds")
+    params["network"]["mlp"].check_widths("units", hidden)
+    trunk = Trunk(hidden, before=_raw_clip(params, statistics))
+    (mean, spread), bounds = halves(last), params["network"].get("log_std_bounds")
     noise = trunk.noise(spread, *squashed_between(*bounds)) if bounds else None
     # Some versions rescale the tanh to the environment's bounds, and their files look the same.
     head = file.recorded_head(ActionHead("tanh"))
@@ -185,7 +186,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     normalises = training.get("normalize_input") and training.flag("normalize_input")
     statistics = file.normalizer(own, f"{config.path} has normalize_input" if normalises else None)
     if file.entry == "actor":
-        return _sac(file, network, statistics)
+        return _sac(file, params, statistics)
 
     values = running_statistics(state.take("value_mean_std.") or file.take_entry("reward_mean_std"))
     state |= state.take("a2c_network.")

@@ -81,36 +81,43 @@ def _after_output(model: Settings) -> list[nn.Module]:
         raise UnknownLayoutError(str(model.not_understood("output")))
     function = found["function"] or model.text("output_activation")
     scale = float(found["scale"] or model.number("output_scale", 1))
-    layers = [] if function in (None, "", "softmax") else [activation_class(str(function))()]
+    layers: list[nn.Module] = []
+    if function:
+        layers.append(nn.Softmax(dim=1) if function == "softmax" else activation_class(function)())
     return layers if scale == 1 else [*layers, ScaleShift(scale)]
+
+
+def _choosing(
+    file: Checkpoint, model: Settings, multiple: bool
+) -> tuple[list[nn.Module], ActionHead, Distribution]:
+    sizes = "argmax with the size of each action, such as argmax:3,2"
+    head = head_named(file.head_name(sizes, ["argmax"])) if multiple else file.argmax()
+    after = _after_output(model)
+    to_logits = [layer for layer in after if not isinstance(layer, nn.Softmax)]
+    # Where skrl takes probabilities for logits, or the reverse, its draws are not a softmax's.
+    is_usual = (to_logits == after) == model.flag("unnormalized_log_prob", True)
+    return to_logits, head, "default" if is_usual else None
 
 
 def _acting(
     file: Checkpoint, model: Settings, role: str
 ) -> tuple[list[nn.Module], ActionHead, Distribution]:
     """What follows the last layer, the head and the noise."""
-    log_std, kind = file.state.pop("log_std_parameter", None), model.text("class") or ""
+    log_std, kind = file.state.pop("log_std_parameter", None), (model.text("class") or "").lower()
     if role == "q_network":
         return [], file.argmax(), None
-    if not model:
-        after, head, clips = [], file.any_head(), False
-    elif "categorical" in kind.lower():
-        sizes = "argmax with the size of each action, such as argmax:3,2"
-        multiple = kind.lower().startswith("multi")
-        head = head_named(file.head_name(sizes, ["argmax"])) if multiple else file.argmax()
-        after, clips = _after_output(model), False
-    else:
-        clips = model.flag("clip_actions") or model.flag("clip_mean_actions")
-        # A Gaussian's clip_actions applies to its samples, and leaves its mean alone.
-        clips_mean = model.flag("clip_actions" if log_std is None else "clip_mean_actions")
-        after = _after_output(model)
-        head = file.recorded_head(head_named("clip" if clips_mean else "identity"))
-    if log_std is None or clips or head.kind == "tanh":
+    if "categorical" in kind:
+        return _choosing(file, model, kind.startswith("multi"))
+    # A Gaussian's clip_actions applies to its samples, and leaves its mean alone.
+    clips_mean = model.flag("clip_actions" if log_std is None else "clip_mean_actions")
+    recorded = head_named("clip" if clips_mean else "identity")
+    after, head = _after_output(model), file.recorded_head(recorded) if model else file.any_head()
+    if log_std is None or clips_mean or model.flag("clip_actions") or head.kind == "tanh":
         return after, head, "default"
     if model.flag("clip_log_std", True):
         log_std = log_std.clamp(model.number("min_log_std", -20), model.number("max_log_std", 2))
     # The multivariate model hands its deviations to torch squared, as a Cholesky factor.
-    return after, head, None if "multivariate" in kind.lower() else Gaussian(log_std)
+    return after, head, None if "multivariate" in kind else Gaussian(log_std)
 
 
 def _separate_critic(file: Checkpoint, model: Settings, inputs: int) -> Branch | None:
