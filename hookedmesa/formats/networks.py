@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -72,10 +71,14 @@ class Recurrent(nn.Module):
                 obs = x
         return x, state
 
+    def zero_state(self, batch: int) -> Tree:
+        [rnn] = (stage for stage in self.children() if isinstance(stage, nn.RNNBase))
+        zeros = torch.zeros(rnn.num_layers, batch, rnn.hidden_size)
+        return (zeros, zeros.clone()) if isinstance(rnn, nn.LSTM) else zeros
 
-def zero_state(rnn: nn.RNNBase, batch: int) -> Tree:
-    zeros = torch.zeros(rnn.num_layers, batch, rnn.hidden_size)
-    return (zeros, zeros.clone()) if isinstance(rnn, nn.LSTM) else zeros
+
+def first_state(network: nn.Module) -> InitialState | None:
+    return network.zero_state if isinstance(network, Recurrent) else None
 
 
 class ExpectedValue(nn.Module):
@@ -189,10 +192,6 @@ class Trunk:
         joins = {"rnn": self.joins_input, "decoder" if self.after else "output": self.joins_output}
         return Recurrent(stages, [name for name in joins if joins[name]])
 
-    @property
-    def initial_state(self) -> InitialState | None:
-        return None if self.rnn is None else partial(zero_state, self.rnn)
-
     def shared_by(self, *output: nn.Module) -> Branch:
         """Other output layers on the actor's own trunk."""
         depth = len(self.before) + len(self.layers) + len(self.after)
@@ -205,7 +204,8 @@ class Trunk:
 
     def critic(self, *output: nn.Module) -> Branch:
         """A critic of which this is the trunk."""
-        return Branch(self.network(output), initial_state=self.initial_state)
+        network = self.network(output)
+        return Branch(network, initial_state=first_state(network))
 
 
 def squashed_between(low: float, high: float) -> list[nn.Module]:

@@ -43,6 +43,16 @@ def activation_class(name: str) -> type[nn.Module]:
     return ACTIVATIONS[key]
 
 
+def agreed_activation(recorded: str | None, given: str | None) -> type[nn.Module]:
+    """The one that a file records, or that its user names. If both do, they must agree."""
+    choices = {activation_class(name) for name in (recorded, given) if name}
+    if not choices:
+        raise InputError(f"its activation is not recorded. Pass {option('activation', 'NAME')}.")
+    if len(choices) > 1:
+        raise InputError(f"its activation is recorded as {recorded}, not {given}.")
+    return choices.pop()
+
+
 def activation_parameters(kind: type[nn.Module]) -> dict[str, float | str]:
     """Those that change what it computes and that no state dict holds, with torch's defaults."""
     defaults = {name: each.default for name, each in signature(kind).parameters.items()}
@@ -140,17 +150,6 @@ class LoadOptions:
             return head.with_bounds(*pair)
         except (TypeError, ValueError) as error:
             raise InputError(f"{name} takes env, or LOW,HIGH as in -2,2; not {bounds}.") from error
-
-    def choose_activation(self, recorded: str | None) -> type[nn.Module]:
-        if not recorded and not self.activation:
-            raise InputError(
-                "the activation is not recorded, and a wrong one changes the actions. Pass "
-                f"{option('activation', 'NAME')}."
-            )
-        choices = {activation_class(name) for name in (recorded, self.activation) if name}
-        if len(choices) != 1:
-            raise InputError(f"its activation is recorded as {recorded}, not {self.activation}.")
-        return choices.pop()
 
     def refuse(self, *names: str) -> None:
         """An option that cannot apply is an error, so that nobody thinks that it was used."""

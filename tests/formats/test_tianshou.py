@@ -77,6 +77,15 @@ def test_a_dueling_distributional_q_network():
     assert policy.distribution is None
 
 
+def test_the_quantiles_of_a_dueling_network_are_counted_at_its_output():
+    advantage, value = mlp(7, 5, 12, activation=nn.ReLU), mlp(7, 4)
+    trunk = hidden(6, 7, activation=nn.ReLU)
+    net = {"model.model": trunk, "Q.model": advantage, "V.model": value}
+    torch.save(keyed({"model": net}), "policy.pth")
+    policy = load("policy.pth", activation="relu", head="quantiles:4")
+    close(policy(OBS), advantage(trunk(OBS)).view(9, 3, 4).mean(2).argmax(1))
+
+
 def test_quantiles_that_the_file_does_not_count():
     net = mlp(6, 8, 60)
     torch.save(keyed({"model.model.model": net}), "policy.pth")

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,12 +22,13 @@ from hookedmesa.formats.layers import (
     parts_in,
     weightless,
 )
-from hookedmesa.formats.networks import Layers, Residual, Trunk
+from hookedmesa.formats.networks import Layers, Residual, Trunk, first_state
 from hookedmesa.formats.normalizers import Normalizer
 from hookedmesa.formats.options import (
     LoadOptions,
     activation_named,
     activation_parameters,
+    agreed_activation,
     head_named,
 )
 from hookedmesa.formats.side_files import Settings
@@ -93,6 +93,10 @@ class Checkpoint:
                     f"it resembles a file of {self.format}, but has no {name}."
                 )
 
+    def activated(self, layers: Layers) -> list[nn.Module]:
+        """Each of them, followed by the activation."""
+        return [each for layer in layers for each in (layer, self.activation())]
+
     def hidden_layers(self, prefix: str, state: StateDict | None = None) -> list[nn.Module]:
         """A Sequential that ends in its activation, unless the file shows that it does not."""
         state = self.state if state is None else state
@@ -144,8 +148,7 @@ class Checkpoint:
         if not (name := given or recorded):
             self.needs(option("activation", "NAME") + (usual and f" ({usual})"))
             return self.activation
-        named = replace(self.options, activation=given.partition(":")[0])
-        kind = named.choose_activation(recorded)
+        kind = agreed_activation(recorded, given.partition(":")[0])
         # A framework builds the activation that its config names with torch's defaults.
         unsaid = activation_parameters(kind) if ":" not in name else {}
         if unsaid and kind is nn.LeakyReLU and (self.format == PLAIN or not recorded):
@@ -287,11 +290,12 @@ class Checkpoint:
             # Its noise came after that tanh, and here it would come before.
             distribution = distribution if head.discrete else None
         self.check_complete()
+        network = trunk.network(output)
         return HookedMesaPolicy(
-            trunk.network(output),
+            network,
             head=head,
             encoder=encoder.encoder() if isinstance(encoder, Normalizer) else encoder,
-            initial_state=trunk.initial_state,
+            initial_state=first_state(network),
             critic=critic,
             distribution=distribution,
             info=PolicyInfo(format=self.format, notes=tuple(self.notes), **about),

@@ -3,17 +3,14 @@ its script gives its layers."""
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
-from jaxtyping import Float
-from torch import Tensor, nn
+from torch import nn
 
 from hookedmesa.formats.frameworks.checkpoint import NATURE_CNN, Checkpoint
 from hookedmesa.formats.layers import StateDict, UnknownLayoutError, ends
-from hookedmesa.formats.networks import ExpectedValue, Trunk, squashed_between
+from hookedmesa.formats.networks import ExpectedValue, QFunction, Trunk, squashed_between
 from hookedmesa.formats.normalizers import Normalizer, read_normalizer
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import Gaussian
@@ -26,15 +23,6 @@ SUFFIX = ".cleanrl_model"
 _NATURE_FEATURES = 64 * 7 * 7
 _OBSERVATION_CLIP = 10.0
 _RELU, _TANH = "CleanRL's default here is relu", "CleanRL's default here is tanh"
-
-
-class _OfBoth(nn.Module):
-    def __init__(self, *layers: nn.Module) -> None:
-        super().__init__()
-        self.q = nn.Sequential(*layers)
-
-    def forward(self, obs: Float[Tensor, "row obs"], action: Float[Tensor, "row action"]) -> Any:
-        return self.q(torch.cat([obs, action], dim=1))
 
 
 def wrote(file: Checkpoint) -> bool:
@@ -56,21 +44,19 @@ def _looks_at_frames(file: Checkpoint) -> bool:
     return "network.0.weight" in file.state and file.state["network.0.weight"].ndim == 4
 
 
-def _two_layers(file: Checkpoint, state: StateDict) -> list[nn.Module]:
-    return [each for n in ("fc1", "fc2") for each in (state.linear(n), file.activation())]
-
-
 def _off_policy(file: Checkpoint) -> HookedMesaPolicy:
     """DDPG, TD3 and SAC."""
     file.choose_activation(usual=_RELU)
-    state, trunk, noise, critic = file.state, Trunk(_two_layers(file, file.state)), None, None
+    state, noise, critic = file.state, None, None
+    trunk = Trunk(file.activated([state.linear("fc1"), state.linear("fc2")]))
     mean = state.linear("fc_mu" if "fc_mu.weight" in state else "fc_mean")
     if "fc_logstd.weight" in state:
         noise = trunk.noise(state.linear("fc_logstd"), *squashed_between(-5, 2))
     q = file.take_entry("qf1")
     if set(q) == {f"fc{n}.{p}" for n in "123" for p in ("weight", "bias")}:
-        layers = [*_two_layers(file, q), q.linear("fc3")]
-        critic = Branch(_OfBoth(*layers), (NORMALIZED, ACTION))
+        value = nn.Sequential(*file.activated([q.linear("fc1"), q.linear("fc2")]), q.linear("fc3"))
+        # With bounds of ±1 it takes the action as it is sent, as CleanRL's critics do.
+        critic = Branch(QFunction([], [value], -1, 1), (NORMALIZED, ACTION))
     scale, centre = (state.pop(name).float().flatten() for name in ("action_scale", "action_bias"))
     low, high = ((centre + sign * scale).expand(mean.out_features).numpy() for sign in (-1, 1))
     head = file.recorded_head(ActionHead("tanh", low, high))

@@ -131,10 +131,6 @@ def _opened(
     return file
 
 
-def _hidden(file: Checkpoint, layers: Sequence[nn.Linear]) -> list[nn.Module]:
-    return [each for layer in layers for each in (layer, file.activation())]
-
-
 def _is_chain(layers: Sequence[nn.Linear]) -> bool:
     return bool(layers) and all(a.out_features == b.in_features for a, b in pairwise(layers))
 
@@ -205,11 +201,11 @@ def _from_flax(tree: Tree, path: Path, options: LoadOptions) -> HookedMesaPolicy
     spread = own.pop("log_std", None)
     _check_all_taken(own)
     (*hidden, last), critic = _actor_and_critic(layers)
-    trunk, value, file.input_widths = Trunk(_hidden(file, hidden)), None, {layers[0].in_features}
+    trunk, value, file.input_widths = Trunk(file.activated(hidden)), None, {layers[0].in_features}
     if critic and hidden == critic[:-1]:
         value = trunk.shared_by(critic[-1])
     elif critic:
-        value = Trunk().critic(*_hidden(file, critic[:-1]), critic[-1])
+        value = Trunk().critic(*file.activated(critic[:-1]), critic[-1])
     noise: Any = "default" if spread is None else Gaussian(as_tensor(spread))
     return file.policy(trunk, [last], file.any_head(), file.normalizer(), value, noise)
 
@@ -246,14 +242,14 @@ def _from_brax(
     file = _opened("Brax", path, options, settings.get("activation"), "Brax's PPO has swish")
     if squashes := "MLP_0" not in own:
         *hidden, both = take_dense(own, "hidden")
-        trunk, (mean, spread) = Trunk(_hidden(file, hidden)), halves(both)
+        trunk, (mean, spread) = Trunk(file.activated(hidden)), halves(both)
         output: list[nn.Module] = [mean]
         soft = nn.Softplus(), ScaleShift(1.0, _LEAST_DEVIATION), LogOfDeviation()
         noise: Gaussian | None = trunk.noise(spread, *soft)
     else:
         inner = dict(own.pop("MLP_0"))
         hidden, (mean, *varying) = take_dense(inner, "hidden"), take_dense(own, "Dense")
-        trunk, output, own = Trunk(_hidden(file, hidden)), [mean], own | inner
+        trunk, output, own = Trunk(file.activated(hidden)), [mean], own | inner
         fixed = own.pop("std_param", {}) | own.pop("std_logparam", {})
         log_std = np.log(np.abs(fixed["value"])) if "value" in fixed else fixed.get("log_value")
         noise = None if varying else Gaussian(as_tensor(log_std))
@@ -266,7 +262,7 @@ def _from_brax(
     values, value = take_dense(rest := parameters(critic), "hidden"), None
     is_alike = settings.get("value_obs_key") == key and (config or np.ndim(statistics["mean"]))
     if values and is_alike and not rest and values[-1].out_features == 1:
-        value = Trunk().critic(*_hidden(file, values[:-1]), values[-1])
+        value = Trunk().critic(*file.activated(values[:-1]), values[-1])
     kept = _own_statistics(statistics, key, width)
     normalizer = _brax_normalizer(file, kept, config.get("normalize_observations"))
     head = file.recorded_head(ActionHead("tanh" if squashes else "identity"))

@@ -10,7 +10,7 @@ from hookedmesa.errors import InputError
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.inert_pickle import as_array
 from hookedmesa.formats.layers import State, linear, linear_layers
-from hookedmesa.formats.options import LoadOptions
+from hookedmesa.formats.options import LoadOptions, agreed_activation
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 
@@ -78,7 +78,7 @@ def from_json(saved: Any, options: LoadOptions) -> HookedMesaPolicy:
     if declared != JSON_FORMAT:
         raise InputError(f"it is JSON, but its format is {declared!r}, not {JSON_FORMAT!r}.")
     options.refuse("normalizer", "head", "module", "obs_shape")
-    activation = options.choose_activation(saved["activation"])
+    activation = agreed_activation(saved["activation"], options.activation)
     _refuse_unknown(saved["normalization"], _STATISTICS, "normalization")
     modules: list[nn.Module] = []
     for layer in saved["layers"]:

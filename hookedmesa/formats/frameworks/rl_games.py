@@ -51,15 +51,15 @@ def wrote(file: Checkpoint) -> bool:
     return file.state.has(r"a2c_network\.") or (is_sac and file.state.has(r"trunk\."))
 
 
-def _find_config(file: Checkpoint) -> Settings:
+def _find_params(file: Checkpoint) -> Settings:
     """A config of any name counts if it is the only one of rl_games's in its folder."""
     for folder in run_folders(file.path, 2):
         found = [read_settings(folder / n) for n in _USUAL_NAMES if (folder / n).is_file()]
         for path in [] if found else sorted(folder.glob("*.y*ml"))[:MAX_CONFIGS]:
             with suppress(InputError):
                 found.append(read_settings(path))
-        ours = [each for each in found if (each["train"] or each)["params"]["network"]]
-        if len(ours) == 1:
+        sections = [(each["train"] or each)["params"] for each in found]
+        if len(ours := [params for params in sections if params["network"]]) == 1:
             return ours[0]
     return Settings()
 
@@ -169,9 +169,8 @@ def _sac(file: Checkpoint, params: Settings, statistics: Normalizer) -> HookedMe
 
 
 def read(file: Checkpoint) -> HookedMesaPolicy:
-    config = _find_config(file)
-    file.uses(config)
-    params, state = (config["train"] or config)["params"], file.state
+    params, state = _find_params(file), file.state
+    file.uses(params)
     network, custom = params["network"], False
     for kind, known in (("network", _NETWORKS), ("model", _MODELS)):
         if (name := params[kind].text("name") or known[0]) not in known and not custom:
@@ -184,7 +183,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     own = running_statistics(file.take_entry("running_mean_std") or inside)
     training = params["config"]
     normalises = training.get("normalize_input") and training.flag("normalize_input")
-    statistics = file.normalizer(own, f"{config.path} has normalize_input" if normalises else None)
+    statistics = file.normalizer(own, f"{params.path} has normalize_input" if normalises else None)
     if file.entry == "actor":
         return _sac(file, params, statistics)
 

@@ -57,16 +57,10 @@ class _Link:
 
     name: str
     modules: list[nn.Module]
+    inputs: int
+    outputs: int
     after: str = ""
     closed: bool = False
-
-    @property
-    def inputs(self) -> int:
-        return ends(self.modules)[0]
-
-    @property
-    def outputs(self) -> int:
-        return ends(self.modules)[1]
 
     def follows(self, other: "_Link") -> bool:
         """Whether its number says so, as fc2 follows fc1."""
@@ -92,7 +86,8 @@ def _parts(file: Checkpoint, state: StateDict, activation: Activation) -> list[_
     for name, own in keys.items():
         prefix = name and f"{name}."
         if {"weight"} <= set(own) <= {"weight", "bias"} and state[f"{prefix}weight"].ndim == 2:
-            parts.append(_Link(name, [state.linear(name)]))
+            layer = state.linear(name)
+            parts.append(_Link(name, [layer], layer.in_features, layer.out_features))
             continue
         if not all(re.match(r"\d+\.", key) for key in own):
             raise UnknownLayoutError(f"its {name or own[0]} is not a Linear layer.")
@@ -111,7 +106,7 @@ def _parts(file: Checkpoint, state: StateDict, activation: Activation) -> list[_
         if is_list:
             modules = [each for layer in modules for each in (layer, weightless(activation))][:-1]
         closed = file.lists_modules and not continued and (has_positions or not is_list)
-        parts.append(_Link(name, modules, after, closed))
+        parts.append(_Link(name, modules, *ends(modules), after, closed))
     return parts
 
 

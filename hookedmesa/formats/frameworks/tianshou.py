@@ -9,14 +9,7 @@ from torch import Tensor, nn
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint
 from hookedmesa.formats.inert_pickle import Record
-from hookedmesa.formats.layers import (
-    State,
-    StateDict,
-    UnknownLayoutError,
-    ends,
-    linear_layers,
-    under,
-)
+from hookedmesa.formats.layers import State, StateDict, UnknownLayoutError, ends, under
 from hookedmesa.formats.networks import Clamp, ExpectedValue, Layers, ScaleShift, Trunk
 from hookedmesa.formats.normalizers import Normalizer, of_running_mean_std, read_normalizer
 from hookedmesa.policy.branch import Branch
@@ -76,7 +69,7 @@ def _q_network(file: Checkpoint) -> tuple[Trunk, list[nn.Module]]:
 
 def _unrecorded_quantiles(file: Checkpoint, last: nn.Module) -> list[nn.Module]:
     """From version 2, QR-DQN's policy saved by itself looks like a DQN with more actions."""
-    outputs = linear_layers(last.modules())[0].out_features
+    outputs = ends(last.advantage if isinstance(last, Dueling) else [last])[1]
     choices = f"argmax if it has {outputs} actions, or quantiles:N for N quantiles of each action"
     kind, _, count = file.head_name(choices, ["argmax", "quantiles"]).partition(":")
     if kind == "argmax" and not count:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.layers import State, filled
 from hookedmesa.formats.networks import ByKey
-from hookedmesa.formats.options import LoadOptions
+from hookedmesa.formats.options import LoadOptions, activation_class
 from hookedmesa.formats.sb3.networks import Model, Modules, assemble, networks_of
 from hookedmesa.formats.sb3.vec_normalize import of_live_model
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -70,8 +70,9 @@ def _check_policy(policy: nn.Module) -> None:
     parts = [getattr(policy, name, None) for name in ("actor", "critic", "q_net", "quantile_net")]
     owners = [policy, *(part for part in parts if part is not None and type(part) is not nn.Linear)]
     distributions = [owner.action_dist for owner in owners if hasattr(owner, "action_dist")]
-    changes = [name for part in (*owners, *distributions) for name in _overridden(part)]
+    changes: list[str] = []
     for part in (*owners, *distributions):
+        changes += _overridden(part)
         # A distribution that extends only the abstract one overrides its methods, and is caught.
         if not any(map(_is_frameworks, type(part).__mro__)):
             changes.append(type(part).__name__)
@@ -162,14 +163,11 @@ class LiveModel(Model):
         return _extractor(self._at(path), self.policy.observation_space)
 
 
-def _check_activation(policy: Any, options: LoadOptions) -> None:
+def _check_activation(policy: Any, name: str | None) -> None:
     """The model's own activation is used, so a name can only agree with it or be wrong."""
-    if options.activation is not None:
-        kinds = {type(module) for module in policy.modules()} & set(ACTIVATIONS.values())
-        if kinds and options.choose_activation(None) not in kinds:
-            raise InputError(
-                f"The model has no {options.activation}. Leave out {option('activation')}."
-            )
+    kinds = {type(module) for module in policy.modules()} & set(ACTIVATIONS.values())
+    if name is not None and kinds and activation_class(name) not in kinds:
+        raise InputError(f"The model has no {name}. Leave out {option('activation')}.")
 
 
 def live_actor(model: Any) -> nn.Module:
@@ -190,7 +188,7 @@ def follow_actor(model: Any) -> None:
 def from_live_model(model: Any, options: LoadOptions) -> HookedMesaPolicy:
     options.refuse("head", "module")
     _refuse_overrides([name for name in _overridden(model) if name.endswith(".predict")])
-    _check_activation(model.policy, options)
+    _check_activation(model.policy, options.activation)
     parts, wrapper = LiveModel(model.policy, vars(model)), model.get_vec_normalize_env()
     if options.normalizer is None and wrapper is not None:
         _refuse_overrides([name for name in _overridden(wrapper) if "normalize_obs" in name])

@@ -4,7 +4,6 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import partial
 from itertools import count, takewhile
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from hookedmesa.envs.spaces import (
 )
 from hookedmesa.errors import InputError
 from hookedmesa.formats.layers import State, under
-from hookedmesa.formats.networks import ByKey, ExpectedValue, QFunction, Recurrent, zero_state
+from hookedmesa.formats.networks import ByKey, ExpectedValue, QFunction, Recurrent, first_state
 from hookedmesa.formats.normalizers import Normalizer, Statistics, keyed_arrays
 from hookedmesa.formats.sb3.vec_normalize import is_image, may_be_stacked
 from hookedmesa.policy.branch import Branch
@@ -32,7 +31,6 @@ from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.sites import ACTION, NORMALIZED
-from hookedmesa.policy.wiring import InitialState
 
 Modules = list[nn.Module]
 _TQC_ATTRIBUTE = "top_quantiles_to_drop_per_net"
@@ -94,10 +92,6 @@ def _around_lstm(features: Modules, lstm: Modules, mlp: Modules) -> Recurrent:
     return Recurrent({**before, "hidden": nn.Identity(), "mlp": nn.Sequential(*mlp)})
 
 
-def _first_state(network: Any) -> InitialState | None:
-    return partial(zero_state, network.lstm) if hasattr(network, "lstm") else None
-
-
 def _site_after(layers: Modules, prefix: str = "net", otherwise: str = NORMALIZED) -> str:
     return f"{prefix}.{len(layers) - 1}" if layers else otherwise
 
@@ -155,7 +149,7 @@ def _actor_critic(model: Model, front: Modules) -> _Networks:
         latent = _site_after(features + shared + pi)
         value = nn.Sequential(*vf) if shared else nn.Sequential(*own, *vf)
         site = _site_after(features + shared) if shared else site
-    critic = Branch(value, site, _first_state(value))
+    critic = Branch(value, site, first_state(value))
     log_std, squashed = model.state.get("log_std"), bool(model.settings.get("squash_output"))
     if log_std is None:
         return _Networks(actor, squashed, critic, Categorical())
@@ -291,7 +285,7 @@ def assemble(
     return HookedMesaPolicy(
         networks.actor,
         head=_head(model, networks.squashed),
-        initial_state=_first_state(networks.actor),
+        initial_state=first_state(networks.actor),
         critic=networks.critic,
         distribution=networks.distribution,
         encoder=encoder,

@@ -19,7 +19,7 @@ from hookedmesa.errors import InputError, option, reading
 from hookedmesa.formats.archives import load_tensors, open_zip
 from hookedmesa.formats.inert_pickle import Record, as_array, as_mapping, attributes, read_pickle
 from hookedmesa.formats.layers import Activation, State, StateDict, parts_in
-from hookedmesa.formats.options import LoadOptions, activation_class
+from hookedmesa.formats.options import LoadOptions, activation_class, agreed_activation
 from hookedmesa.formats.sb3 import live, sbx
 from hookedmesa.formats.sb3.live import LiveModel
 from hookedmesa.formats.sb3.networks import Model, Modules, assemble
@@ -140,9 +140,9 @@ def _activation(saved: Any, default: str | None, options: LoadOptions) -> Activa
             raise InputError(f"give its activation as {option('module')} or by name, not both.")
         return options.build_module
     if saved is None:
-        return options.choose_activation(default)
+        return agreed_activation(default, options.activation)
     if known:
-        options.choose_activation(known.func.__name__)
+        agreed_activation(known.func.__name__, options.activation)
         return known
     if options.activation is None:
         raise _ask_for_code("its activation is custom", "it is one of torch's, with no arguments")
