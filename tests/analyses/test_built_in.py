@@ -231,7 +231,7 @@ def test_where_a_monitor_does_not_go():
     Path("run").mkdir()
     monitor_of(policy, "net.1").save("run/monitor.safetensors")
     command = ["export", "agent.safetensors", "--monitor", "run"]
-    assert "run/monitor.safetensors" in cli(*command, "other.safetensors").stderr
+    assert "monitor.safetensors, or" in cli(*command, "other.safetensors").stderr
     for other in (mlp(seed=1), Intervened(policy, [affine("net.2", policy)], "")):
         with pytest.raises(InputError, match="only with that one, unedited"):
             export(other, "agent.onnx", monitor="run")

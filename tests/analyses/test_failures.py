@@ -15,6 +15,7 @@ from hookedmesa import (
     Intervened,
     Intervention,
     Trial,
+    evaluate,
     export,
     failures,
     load_monitor,
@@ -166,6 +167,33 @@ def test_every_way_of_saying_what_fails_picks_the_same_episodes(failure):
     [endings] = play([Arm(lambda obs: 0)], trial, "", sees_last=True)
     failed = (criterion or criterion_for(trial, [endings])).failed(endings)
     assert failed.tolist() == (endings.first.obs[:, 1] > 0).tolist() and 0 < failed.sum() < 16
+
+
+def test_a_test_of_an_entrys_largest_value_does_not_read_its_sum():
+    def always_on(env):
+        step = env.step
+        env.step = lambda action: (*step(action)[:4], {"on": 1})
+        return env
+
+    options = {"env": Cliff, "wrappers": [always_on], "max_steps": 5, "seeds": 4}
+    assert evaluate(lambda obs: 0, failure="on:max!=1", **options).to_dict()["failure_rate"] == 0
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "rate"),
+    # On one seed, the impact itself earns more than the penalty within the last four frames.
+    [("FrameSkip(skip=4)", 7 / 8), (lambda env: gymnasium.wrappers.ClipReward(env, -1, 1), 1)],
+)
+def test_a_crash_counts_though_its_penalty_does_not_stand_out(wrapper, rate):
+    pytest.importorskip("Box2D")
+    result = evaluate(lambda obs: 3, env="LunarLander-v3", wrappers=[wrapper], seeds=8)
+    assert result.to_dict()["failure_rate"] >= rate
+
+
+def test_a_walker_whose_falls_end_no_episode_is_not_said_never_to_fall():
+    pytest.importorskip("mujoco")
+    options = {"env_kwargs": {"terminate_when_unhealthy": False}, "max_steps": 20, "seeds": 2}
+    assert evaluate(lambda obs: [0, 0, 0], env="Hopper-v5", **options).to_dict()["failure"] is None
 
 
 def test_a_time_limit_is_the_failure_on_mountain_car():

@@ -23,8 +23,7 @@ from hookedmesa import (
     sweep,
 )
 from hookedmesa.analyses.stress.changes import catalogue, with_changes
-from hookedmesa.analyses.stress.conditions import Conditions, changed
-from hookedmesa.analyses.stress.physics import Setting
+from hookedmesa.analyses.stress.conditions import Conditions, Setting, changed
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa_cli.main import app
 
@@ -86,6 +85,28 @@ def test_a_map_shows_sizes_that_break_only_together(tmp_path):
     assert "though each size holds alone" in " ".join(str(result).split())
     result.save(tmp_path / "run")
     assert {"map.png", "curves.png"} <= {each.name for each in tmp_path.glob("run/reports/*")}
+
+
+def test_a_range_that_begins_beyond_the_break_bounds_it_only_by_no_change():
+    result = stress(
+        [follower(), follower()], env=Echo(), changes="observation-bias=0.6:1", seeds=32
+    )
+    assert result.sentence.startswith("No policy clearly")
+    found = result.to_dict()["changes"][0]
+    assert (found["breaks_at_low"], found["breaks_at_high"]) == (0, 0.6)
+
+
+def test_a_single_size_in_doubt_is_not_said_to_hold():
+    result = stress(
+        follower(), env=Echo(), changes="observation-bias=0.235", tolerance=0.3, seeds=16
+    )
+    assert result.changes[0].breaks_at is None and "More seeds are needed" in result.sentence
+
+
+def test_a_map_of_ranges_that_leave_out_no_change_still_tries_each_size_alone():
+    ranges = "observation-bias=0.18:0.19,action-gain=1.36:1.38"
+    result = stress(follower(), env=Echo(), cross=ranges, seeds=32)
+    assert "though each size holds alone" in " ".join(str(result).split())
 
 
 class Screen(gymnasium.Env):

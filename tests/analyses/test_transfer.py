@@ -111,6 +111,11 @@ def test_other_pay_for_the_same_behaviour_is_only_that(shift):
     assert named(result) == [("reward", True)] and "3 times as much" in result.sentence
 
 
+def test_a_gain_on_all_actions_has_no_others_for_a_control():
+    found = across(act=lambda action: -action).to_dict()["findings"][0]
+    assert found["confirmed"] and found["actions"] == [0, 1] and found["control"] is None
+
+
 def test_a_channel_that_is_always_zero_is_found():
     result = across(sense=lambda obs: obs * [1, 1, 0, 1, 1])
     assert named(result)[0] == ("observation", True) and "x speed is constant" in result.sentence

@@ -127,11 +127,10 @@ def _monitor_for(
 ) -> Monitor:
     monitor = source if isinstance(source, Monitor) else load_monitor(source)
     if not as_onnx:
-        own = "Write the monitor's own with monitor.save(path)"
-        if not isinstance(source, Monitor):
-            file = Path(source, MONITOR_FILE) if Path(source).is_dir() else source
-            own = f"The monitor's own is {file}, which load_monitor opens"
-        raise InputError(f"Only an {ONNX} file holds a monitor beside its policy. {own}.")
+        raise InputError(
+            f"Only an {ONNX} file holds a monitor beside its policy. A monitor has a file of its "
+            f"own, which load_monitor opens: a run's {MONITOR_FILE}, or what monitor.save writes."
+        )
     name, parts = policy.info.name, parts_of(policy.encoder)
     if monitor.policy is None:
         if not all(key in parts and parts[key].takes(own) for key, own in monitor.shapes.items()):

@@ -86,8 +86,12 @@ class Branching:
 
     def _moments(self, episodes: Places, steps: Places, ends: Places) -> list[Moment]:
         """Where a failure shows at once, a branch need only outlast the step at which it `ends`."""
-        cuts = [int(end + self.outlasts) if self._criterion.at_once else None for end in ends]
-        return list(map(self.history.moment, episodes, steps, cuts))
+        history, moments = self.history, []
+        for episode, step, end in zip(episodes, steps, ends, strict=True):
+            actions = history.actions[history.firsts[episode] :][:step].clone()
+            cut = int(end + self.outlasts) if self._criterion.at_once else None
+            moments.append(Moment(history.trial.seeds[episode], actions, cut))
+        return moments
 
     def _before_end(self, episodes: Places, lag: int) -> list[Moment]:
         ends = self.history.lengths[episodes]
@@ -142,11 +146,9 @@ class Branching:
         return {lag: float(own) for lag, own in zip(lags, shares, strict=True) if own >= least}
 
     def _told(self, change: _Change, steps: int, saves: float, episodes: int) -> dict[str, Any]:
-        outlasts = self.outlasts if self._criterion.at_once else None
         words = f"{change.words} for {f'{change.steps} steps' if change.steps > 1 else 'one step'}"
-        lasting = f", for {outlasts} steps at least," if outlasts else ""
-        return {"steps": steps, "saves": saves, "episodes": episodes, "outlasts": outlasts} | {
-            "change": words,
+        lasting = f", for {self.outlasts} steps at least," if self._criterion.at_once else ""
+        return {"steps": steps, "saves": saves, "change": words} | {
             "action": {"index": change.part, "amount": change.amount, "steps": change.steps},
             "sentence": f"As late as {steps} steps before the end, {words} averts it{lasting} in "
             f"{round(saves * episodes)} of {episodes} fresh episodes.",

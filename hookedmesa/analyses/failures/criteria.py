@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -84,23 +85,23 @@ def _verdict_of(function: Callable[[Trajectory], object], episode: Trajectory) -
 
 def _parsed(text: str, trial: Trial) -> tuple[str, str, float]:
     """A name, a comparison and a number."""
-    found = re.fullmatch(r"(not\s+)?([^<>=!]+?)\s*(?:(<=|>=|==|!=|<|>)\s*(\S+))?", text.strip())
-    try:
-        if found and found[3] and not found[1] and np.isfinite(float(found[4])):
-            return found[2], found[3], float(found[4])
-    except ValueError:
-        pass
-    if not found or found[3]:
+    if test := re.fullmatch(r"(?!not\s)([^<>=!]+?)\s*([<>]=?|[=!]=)\s*(\S+)", text):
+        with suppress(ValueError):
+            if np.isfinite(level := float(test[3])):
+                return test[1], test[2], level
+    if not (entry := re.fullmatch(r"(not\s+)?([^<>=!]+)", text)):
         raise InputError(
             f"{option('failure').rstrip('=')} takes a test such as 'return<100', an entry of info "
             f"such as crashed or 'not is_success', or module:callable. It was given {text!r}."
         )
-    if found[1] or found[2] in SUCCESS:
-        return found[2], "==", 0.0
-    if found[2] in ("return", "steps"):
-        raise InputError(f"Say which {found[2]} is a failure, such as '{found[2]}<100'.")
-    is_entry = isinstance(trial.env, _WITH_INFO) and found[2] not in trial.env.judged
-    return found[2] + (":max" if is_entry and ":" not in found[2] else ""), "!=", 0.0
+    name = entry[2]
+    if entry[1] or name in SUCCESS:
+        return name, "==", 0.0
+    if name in ("return", "steps"):
+        raise InputError(f"Say which {name} is a failure, such as '{name}<100'.")
+    # An entry that is given only when it holds has no last value in other episodes.
+    is_entry = isinstance(trial.env, _WITH_INFO) and name not in trial.env.judged
+    return f"{name}:sum" if is_entry and ":" not in name else name, "!=", 0.0
 
 
 def users_criterion(trial: Trial, failure: FailureSource) -> tuple[Trial, Criterion | None]:
@@ -117,20 +118,17 @@ def users_criterion(trial: Trial, failure: FailureSource) -> tuple[Trial, Criter
             raise InputError("A function of the episode needs Gymnasium. Name a readout instead.")
         env = env.also_reading({FAILED: partial(_verdict_of, function)}, {})
         meaning = f"A failure is whatever {getattr(function, '__name__', 'your function')} says."
-        test = partial(_compared, FAILED, "!=", 0.0)
-        return replace(trial, env=env), Criterion("fails", meaning, "user", test)
-    if not isinstance(failure, str):
+        name, comparison, level = FAILED, "!=", 0.0
+    elif isinstance(failure, str):
+        name, comparison, level = _parsed(failure.strip(), trial)
+        said = f"{name if name in failure else failure.strip()} {comparison} {level:g}"
+        meaning = f"A failure is an episode with {said}, as you asked."
+        if isinstance(env, _WITH_INFO) and name not in env.judged:
+            entries = parse_info_readouts([name])
+            env, [name] = env.also_reading({}, entries), entries
+    else:
         raise InputError(f"A failure is a test in words, or a function, not {failure!r:.60}.")
-    name, comparison, level = _parsed(failure, trial)
-    said = f"{name.removesuffix(':max')} {comparison} {level:g}"
-    if isinstance(env, _WITH_INFO) and name not in env.judged:
-        entries = parse_info_readouts([name])
-        # An entry that is given only when it holds has no last value in other episodes.
-        if name.endswith(":max") and comparison == "!=":
-            entries = parse_info_readouts([name.removesuffix("max") + "sum"])
-        env, [name] = env.also_reading({}, entries), entries
     test = partial(_compared, name, comparison, level)
-    meaning = f"A failure is an episode with {said}, as you asked."
     return replace(trial, env=env), Criterion("fails", meaning, "user", test)
 
 
@@ -146,12 +144,18 @@ def _ends_so(ways: Sequence[int], horizon: int | None, endings: Endings) -> Fail
     return np.isin(_ways(horizon, endings), ways)
 
 
+def _is_penalised(endings: Endings) -> Failed:
+    """For a penalty of 100, which no longer stands out once rewards are clipped or steps joined."""
+    is_costly = ~endings.timed_out & (endings.rewards <= -1)
+    return np.asarray(is_costly | _ends_so([_PENALTY], None, endings))
+
+
 def _is_unpaid(endings: Endings) -> Failed:
     return np.asarray(endings.rewards <= 0)
 
 
 _ends_early = partial(_ends_so, [_PENALTY, _BONUS, _EARLY], None)
-_is_penalised, _is_late = partial(_ends_so, [_PENALTY], None), partial(_ends_so, [_LATE], None)
+_is_late = partial(_ends_so, [_LATE], None)
 _UPRIGHT = "HopperEnv Walker2dEnv HumanoidEnv InvertedPendulumEnv InvertedDoublePendulumEnv"
 _RACES = "MountainCarEnv Continuous_MountainCarEnv AcrobotEnv TaxiEnv CliffWalkingEnv"
 _KNOWN: dict[str, tuple[str, str, Callable[[Endings], Failed]]] = {
@@ -211,7 +215,8 @@ def known_criterion(trial: Trial) -> Criterion | None:
     if own := trial.env.judging.failure:
         meaning = f"A failure on {trial.env.name} is {own.meaning}."
         return Criterion(own.verb, meaning, "task", partial(_compared, own.readout, "<", own.below))
-    if trial.env.task in _KNOWN:
+    arguments = trial.env.factory.kwargs if isinstance(trial.env, GymEnvironment) else {}
+    if trial.env.task in _KNOWN and arguments.get("terminate_when_unhealthy", True):
         verb, what, test = _KNOWN[trial.env.task]
         meaning = f"A failure on {trial.env.name} is {what}."
         return Criterion(verb, meaning, "task", test, test in (_ends_early, _is_penalised))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -11,15 +10,14 @@ from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from hookedmesa.analyses.failures.criteria import Criterion, Failed, criterion_for
-from hookedmesa.analyses.failures.modes import signals_for, whole_table
+from hookedmesa.analyses.failures.modes import play_sampled, signals_for, whole_table
 from hookedmesa.analyses.signals import Signals, Table
 from hookedmesa.envs.protocol import Batch
-from hookedmesa.envs.record import Moment
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import Endings, play
 from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.trial import Trial
-from hookedmesa.episodes.watchers import Log, StepSample
+from hookedmesa.episodes.watchers import Log
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import VALUE
@@ -58,13 +56,17 @@ class _Tape(Log):
         return take(tuple(kept), places.argsort(stable=True))  # type: ignore[no-any-return]
 
 
-@dataclass(frozen=True)
+@dataclass
 class History:
     """`table`, `actions` and `sites` have a row for each step, with the episodes end to end.
 
     Attributes:
         criterion: None if nothing tells failures apart.
         sites: The means of the last hidden layer's units, and the critic's value, if there are any.
+        firsts: The row of each episode's first step.
+        owners: The episode of each row.
+        has_sound: Whether enough episodes are sound to compare the failures with.
+        sound_lengths: How many of each episode's first steps show how it goes when all is well.
     """
 
     agent: Agent
@@ -76,46 +78,19 @@ class History:
     actions: Shaped[Tensor, "row ..."]
     sites: dict[str, Float[Tensor, "row _unit"]]
 
-    @cached_property
-    def failed(self) -> Failed:
-        none = np.zeros(len(self.endings), bool)
-        return none if self.criterion is None else self.criterion.failed(self.endings)
-
-    @cached_property
-    def lengths(self) -> Int[np.ndarray, " episode"]:
-        return self.endings.steps
-
-    @cached_property
-    def firsts(self) -> Int[np.ndarray, " episode"]:
-        """The row of each episode's first step."""
-        return np.asarray(self.lengths.cumsum() - self.lengths)
-
-    @cached_property
-    def owners(self) -> Int[np.ndarray, " row"]:
-        return np.repeat(np.arange(len(self.lengths)), self.lengths)
-
-    @cached_property
-    def steps_left(self) -> Int[np.ndarray, " row"]:
-        """1 at an episode's last step."""
-        return np.asarray((self.firsts + self.lengths)[self.owners] - np.arange(len(self.owners)))
-
-    @cached_property
-    def shadow(self) -> int:
-        return int(np.clip(np.median(self.lengths[self.failed]) / 3, 1, LONGEST_SHADOW))
-
-    @property
-    def has_sound(self) -> bool:
-        """Whether enough episodes are sound to compare the failures with."""
-        return bool((~self.failed).sum() >= FEWEST_SOUND)
-
-    @cached_property
-    def sound_lengths(self) -> Int[np.ndarray, " episode"]:
-        """How many of each episode's first steps show how it goes when all is well.
-
-        Where few episodes are sound, the beginnings of the others have to serve too.
-        """
-        early = np.maximum(self.lengths - self.shadow, 0)
-        return np.where(self.failed, 0 if self.has_sound else early, self.lengths)
+    def __post_init__(self) -> None:
+        lengths, criterion = self.endings.steps, self.criterion
+        failed = criterion.failed(self.endings) if criterion else np.zeros(len(lengths), bool)
+        self.failed: Failed = failed
+        self.lengths: Int[np.ndarray, " episode"] = lengths
+        self.firsts: Int[np.ndarray, " episode"] = lengths.cumsum() - lengths
+        self.owners: Int[np.ndarray, " row"] = np.repeat(np.arange(len(lengths)), lengths)
+        typical = np.median(lengths[failed]) if failed.any() else 0
+        self.shadow = int(np.clip(typical / 3, 1, LONGEST_SHADOW))
+        self.has_sound = bool((~failed).sum() >= FEWEST_SOUND)
+        # Where few episodes are sound, the beginnings of the others have to serve too.
+        early = 0 if self.has_sound else np.maximum(lengths - self.shadow, 0)
+        self.sound_lengths: Int[np.ndarray, " episode"] = np.where(failed, early, lengths)
 
     def like_moments(
         self, steps: Int[np.ndarray, " moment"], among: Places
@@ -127,20 +102,14 @@ class History:
         episodes = order[np.random.default_rng(0).integers(np.maximum(lasting, fewest))]
         return episodes, np.clip(steps, 0, np.maximum(self.sound_lengths[episodes] - 1, 0))
 
-    def moment(self, episode: int, step: int, cut: int | None) -> Moment:
-        actions = self.actions[self.firsts[episode] :][:step].clone()
-        return Moment(int(self.endings.seeds[episode]), actions, cut)
-
 
 def history_of(
     agent: Agent, trial: Trial, users: Criterion | None, steps: int, spare: Iterable[int]
 ) -> History:
     """On the trial's seeds, and on as many `spare` ones as it takes, within about so many steps."""
     trial = trial.sensed_by(agent)
-    label, sample = f"Running {agent.info.name}", StepSample(most_rows=PILOT_STATES)
-    sample.keeps_infos, few = True, trial.on(trial.seeds[:PILOT_SEEDS])
-    [pilot] = play([Arm(agent)], few, label, sees_last=True, watchers=[sample])
-    signals = signals_for(agent, trial, pilot, [entry.step for entry in sample.entries])
+    pilot = play_sampled(Arm(agent), trial.on(trial.seeds[:PILOT_SEEDS]), PILOT_STATES)
+    label, signals = f"Running {agent.info.name}", signals_for(agent, trial, *pilot)
     further, parts, kept = iter(spare), list[Endings](), []
     seeds: Sequence[int] = trial.seeds
     while seeds:

@@ -16,8 +16,10 @@ from hookedmesa.analyses.rules import Chosen, Clause, Rule, Thresholds
 from hookedmesa.analyses.signals import Signals, Table
 from hookedmesa.envs.channels import spoken
 from hookedmesa.envs.observed import is_image
-from hookedmesa.episodes.endings import Endings
+from hookedmesa.episodes.arms import Arm
+from hookedmesa.episodes.endings import Endings, play
 from hookedmesa.episodes.trial import Trial
+from hookedmesa.episodes.watchers import StepSample
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.sites import image_unit_axis
 from hookedmesa.policy.step import Step
@@ -63,9 +65,17 @@ def _in_picture(what: int, step: Step) -> Float[np.ndarray, " row"]:
     return in_picture(what, step.obs)
 
 
-def signals_for(
-    agent: Agent, trial: Trial, endings: Endings, sample: Sequence[Step] = ()
-) -> Signals:
+def play_sampled(
+    arm: Arm, trial: Trial, most_states: int, most_bytes: int = 2**62
+) -> tuple[Endings, list[Step]]:
+    """With a sample of the episodes' steps, to hold their last ones against."""
+    sample = StepSample(most_bytes, most_states)
+    sample.keeps_infos, label = True, f"Running {arm.name or arm.agent.info.name}"
+    [endings] = play([arm], trial, label, sees_last=True, watchers=[sample])
+    return endings, [entry.step for entry in sample.entries]
+
+
+def signals_for(agent: Agent, trial: Trial, endings: Endings, sample: Sequence[Step]) -> Signals:
     """With three plain summaries of any picture."""
     has_image = any(map(is_image, leaves(endings.last.obs)))
     users = {name: partial(_in_picture, n) for n, name in enumerate(OF_A_PICTURE) if has_image}
@@ -272,9 +282,7 @@ class Modes:
 
     def ending(self, mode: Mode) -> dict[str, object]:
         rule = mode.rule.to_json(self.signals) if mode.rule else []
-        return {"rule": rule, "condition": self.words(mode), "timed_out": mode.timed_out} | {
-            "elsewhere": mode.elsewhere if mode.rule else None
-        }
+        return {"rule": rule, "condition": self.words(mode), "timed_out": mode.timed_out}
 
     def how(self) -> str:
         """It follows "It falls in 94% of episodes", and begins with a comma or is empty."""

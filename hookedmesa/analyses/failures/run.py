@@ -1,7 +1,6 @@
 """`failures` from top to bottom: run many episodes, sort the bad ends, and look back from each."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 from typing import Unpack
 
 import numpy as np
@@ -11,28 +10,20 @@ from hookedmesa.analyses.common import default_steps, describe_run
 from hookedmesa.analyses.failures.averting import Branching
 from hookedmesa.analyses.failures.criteria import FailureSource, users_criterion
 from hookedmesa.analyses.failures.history import History, history_of
-from hookedmesa.analyses.failures.modes import Mode, Modes
+from hookedmesa.analyses.failures.modes import Modes
 from hookedmesa.analyses.failures.monitor import MONITOR_FILE
-from hookedmesa.analyses.failures.pictures import (
-    levels_of,
-    plot_lined_up,
-    plot_warnings,
-    replays_of,
-)
-from hookedmesa.analyses.failures.result import FailureMode, FailuresResult, Json
+from hookedmesa.analyses.failures.result import FailureMode, FailuresResult, Shown
 from hookedmesa.analyses.failures.signs import lead_up_of, start_of
 from hookedmesa.analyses.failures.warning import warnings_for
 from hookedmesa.episodes.trial import TrialOptions, prepare_agents, seeds_from
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import amounts, percent
-from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import share_interval
 
 USUAL_STEPS, FEWEST_STEPS, MOST_STEPS, EXAMPLES = 400_000, 1000, 20_000_000, 5
-# Ways of failing: those that are branched from, and those that the viewer plays.
-MOST_BRANCHED, MOST_WATCHED = 3, 8
+# Of the ways of failing.
+MOST_BRANCHED = 3
 
 
 def _nothing_found(history: History) -> str:
@@ -54,52 +45,42 @@ def _nothing_found(history: History) -> str:
     )
 
 
-def _described(modes: Modes, mode: Mode, seeds: list[int], *parts: Json | None) -> FailureMode:
-    said = [f"In {percent(mode.share) if mode.share < 1 else 'all'} of the failures,"]
-    said += [f"{modes.words(mode)}.", *(part["sentence"] for part in parts if part)]
-    ending, rate = modes.ending(mode) if mode.rule else None, float(mode.members.mean())
-    return FailureMode(mode.share, rate, " ".join(said), seeds, mode.timed_out, ending, *parts)
-
-
-def _explained(history: History, false_alarms: float, steps: int) -> FailuresResult:
-    """It has no run as yet, and its notes go into the trial."""
-    trial, endings, criterion = history.trial, history.endings, history.criterion
-    columns = {"seed": trial.seeds, **endings.readouts, "failed": history.failed, "mode": 0}
-    answer = partial(FailuresResult, Run(), criterion, episodes := pd.DataFrame(columns))
-    if criterion is None or not history.failed.any():
-        return answer(_nothing_found(history), replays=replays_of(history, [], None))
-    modes = Modes.of(endings, criterion, trial, history.signals, history.table, history.owners)
-    branching, found, shown, pictures = Branching(history, criterion, steps), [], [], Figures()
+def _looked_into(
+    history: History, modes: Modes, steps: int
+) -> tuple[list[FailureMode], list[Shown]]:
+    """Each way of failing, with what foretells it and what averts it."""
+    branching, found, shown = Branching(history, modes.criterion, steps), [], []
     for place, mode in enumerate(modes.found, start=1):
-        start, sign = start_of(history, mode.members), lead_up_of(history, mode.members)
-        averted = branching.averted(mode.members) if place <= MOST_BRANCHED else None
-        lengths = history.lengths[mode.members]
-        typical = np.argsort(np.abs(lengths - np.median(lengths)), kind="stable")
-        seeds = endings.seeds[mode.members][typical].tolist()
-        signs = (each and each.to_json(history.signals) for each in (start, sign))
-        found.append(_described(modes, mode, seeds[:EXAMPLES], *signs, averted))
-        title = f"Failure {place}: {modes.words(mode)}"
-        pictures[f"failure-{place}"] = partial(plot_lined_up, history, mode, sign, title)
-        shown.append((seeds, modes.words(mode), levels_of(mode, sign)))
-        episodes.loc[mode.members, "mode"] = place
-    if branching.trouble:
-        trial.notes.append(f"How late it can be averted is not fully known: {branching.trouble}.")
-    warnings, files = None, {}
-    if isinstance(fitted := warnings_for(history, false_alarms), str):
-        trial.notes.append(f"There is no monitor: {fitted}. A larger {option('budget')} may help.")
-    else:
-        warnings, pictures["warnings"] = fitted, partial(plot_warnings, fitted)
-        try:
-            files[MONITOR_FILE] = fitted.monitor.to_bytes()
-        except InputError as error:
-            trial.notes.append(f"The monitor is not saved with the run: {error}")
-    sentence, first = modes.sentence(), next((each for each in found if each.ending), found[0])
-    if first.lead_up:
-        is_only = first.share >= 0.9 or sum(each.ending is not None for each in found) == 1
-        sign_words = first.lead_up["sentence"]
-        sentence += f" {sign_words}" if is_only else f" In the commonest, t{sign_words[1:]}"
-    replays = replays_of(history, shown[:MOST_WATCHED], warnings.monitor if warnings else None)
-    return answer(sentence, found, warnings, files, pictures, replays)
+        members, words = mode.members, modes.words(mode)
+        start, sign = start_of(history, members), lead_up_of(history, members)
+        parts = [each and each.to_json(history.signals) for each in (start, sign)]
+        parts.append(branching.averted(members) if place <= MOST_BRANCHED else None)
+        said = f"In {percent(mode.share) if mode.share < 1 else 'all'} of the failures, {words}."
+        said = " ".join([said, *(part["sentence"] for part in parts if part)])
+        lengths, rate = history.lengths[members], float(members.mean())
+        order = np.argsort(np.abs(lengths - np.median(lengths)), kind="stable")
+        episodes = np.flatnonzero(members)[order]
+        seeds = history.endings.seeds[episodes[:EXAMPLES]].tolist()
+        ending = modes.ending(mode) if mode.rule else None
+        found.append(FailureMode(mode.share, rate, said, seeds, mode.timed_out, ending, *parts))
+        thresholds: dict[int, list[float]] = {}
+        for clause in (*(mode.rule.clauses if mode.rule else ()), *([sign.clause] if sign else ())):
+            thresholds.setdefault(clause.column, []).append(clause.threshold)
+        title = f"Failure {place}: {words}"
+        shown.append(Shown(title, episodes, thresholds, sign.steps if sign else 0))
+    if trouble := branching.trouble:
+        history.trial.notes.append(f"How late it can be averted is not fully known: {trouble}.")
+    return found, shown
+
+
+def _first_sign(modes: Sequence[FailureMode]) -> str:
+    """That of the commonest way that has a rule, to follow the answer's first sentence."""
+    named = [each for each in modes if each.ending]
+    if not (first := (named or modes)[0]).lead_up:
+        return ""
+    said = first.lead_up["sentence"]
+    is_only = first.share >= 0.9 or len(named) == 1
+    return f" {said}" if is_only else f" In the commonest, t{said[1:]}"
 
 
 def failures(
@@ -139,6 +120,28 @@ def failures(
     trial, users = users_criterion(trial, failure)
     steps = budget or default_steps(agent, trial, USUAL_STEPS)
     history = history_of(agent, trial, users, steps, seeds_from(max(trial.seeds) + 1, trial.seeds))
-    result = _explained(history, false_alarms, steps)
-    run = describe_run([agent], history.trial, budget=steps, false_alarms=false_alarms)
-    return replace(result, run=run)
+    trial, endings, criterion = history.trial, history.endings, history.criterion
+    columns = {"seed": trial.seeds, **endings.readouts, "failed": history.failed, "mode": 0}
+    episodes, found, shown = pd.DataFrame(columns), list[FailureMode](), list[Shown]()
+    warnings, files = None, {}
+    if criterion is None or not history.failed.any():
+        sentence = _nothing_found(history)
+    else:
+        modes = Modes.of(endings, criterion, trial, history.signals, history.table, history.owners)
+        found, shown = _looked_into(history, modes, steps)
+        sentence = modes.sentence() + _first_sign(found)
+        for place, mode in enumerate(modes.found, start=1):
+            episodes.loc[mode.members, "mode"] = place
+        if isinstance(fitted := warnings_for(history, false_alarms), str):
+            advice = f"A larger {option('budget')} may help."
+            trial.notes.append(f"There is no monitor: {fitted}. {advice}")
+        else:
+            warnings = fitted
+            try:
+                files[MONITOR_FILE] = fitted.monitor.to_bytes()
+            except InputError as error:
+                trial.notes.append(f"The monitor is not saved with the run: {error}")
+    run = describe_run([agent], trial, budget=steps, false_alarms=false_alarms)
+    return FailuresResult(
+        run, criterion, episodes, sentence, found, warnings, files, history, shown
+    )

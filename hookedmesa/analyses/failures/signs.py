@@ -29,13 +29,11 @@ Windows = Int[np.ndarray, "_moment step"]
 
 
 class Start(NamedTuple):
-    """On fresh episodes: the share that fails in this way `inside` the rule and `outside` it, and
-    the share of those failures that it `covers`."""
+    """On fresh episodes: the share that fails in this way `inside` the rule and `outside` it."""
 
     rule: Rule
     inside: float
     outside: float
-    covers: float
 
     def to_json(self, signals: Signals) -> dict[str, Any]:
         condition, rule = self.rule.words(signals, ""), self.rule.to_json(signals)
@@ -80,7 +78,7 @@ def start_of(history: History, members: Failed) -> Start | None:
             continue
         holds = rule.holds(starts[1::2])
         if _is_commoner(fresh[holds], fresh[~holds], CHANCE / len(columns)):
-            start = Start(rule, fresh[holds].mean(), fresh[~holds].mean(), holds[fresh].mean())
+            start = Start(rule, fresh[holds].mean(), fresh[~holds].mean())
             if start.inside >= min(2 * start.outside, start.outside + 0.3):
                 return start
     return None

@@ -46,7 +46,6 @@ class Record(NamedTuple):
         recall: The share of the `failures` that it warned of in time.
         lead: By how many steps, typically.
         false_alarms: The share of the `sound` ones in which it was ever raised.
-        leads: For each failure, by how many steps, or 0.
     """
 
     reads: str
@@ -55,10 +54,6 @@ class Record(NamedTuple):
     false_alarms: float
     failures: int
     sound: int
-    leads: Int[np.ndarray, " _failure"]
-
-    def to_json(self) -> dict[str, object]:
-        return {name: value for name, value in self._asdict().items() if name != "leads"}
 
 
 @dataclass(frozen=True)
@@ -89,7 +84,8 @@ class _Judge:
         known, sound = self.folds != TESTED, history.sound_lengths > 0
         self.known, self.tested = (np.flatnonzero(history.failed & own) for own in (known, ~known))
         self.setting, self.quiet = (np.flatnonzero(sound & own) for own in (known, ~known))
-        numbers = history.lengths[history.owners] - history.steps_left
+        numbers = np.arange(len(history.owners)) - history.firsts[history.owners]
+        self._steps_left = history.lengths[history.owners] - numbers
         self.is_sound = numbers < history.sound_lengths[history.owners]
 
     def _peaks(self, scores: Scores, episodes: Places) -> Float[np.ndarray, " _episode"]:
@@ -105,7 +101,7 @@ class _Judge:
         return float(peak + 1e-4 * (abs(peak) + scores.std()))
 
     def _leads(self, scores: Scores, episodes: Places) -> Int[np.ndarray, " _episode"]:
-        raised = np.where(scores > self.threshold(scores), self.history.steps_left, 0)
+        raised = np.where(scores > self.threshold(scores), self._steps_left, 0)
         return np.asarray(np.maximum.reduceat(raised, self.history.firsts)[episodes])
 
     def merit(self, scores: Scores) -> float:
@@ -119,7 +115,7 @@ class _Judge:
         warned = leads >= self.ahead
         falsely = self._peaks(scores, self.quiet) > self.threshold(scores)
         lead = float(np.median(leads[warned])) if warned.any() else None
-        return Record(reads, warned.mean(), lead, falsely.mean(), len(leads), len(falsely), leads)
+        return Record(reads, warned.mean(), lead, falsely.mean(), len(leads), len(falsely))
 
     def risky_rows(self, fold: int) -> Int[Tensor, "failure step"]:
         """For each failure outside the fold, steps at which a warning would be in time."""

@@ -3,8 +3,7 @@
 import logging
 import pickle
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple, Unpack
@@ -75,13 +74,6 @@ class CheckupResult:
     sentence: str
     drop: GateResult | None
     _memory: _Memory = field(repr=False)
-
-
-@contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with streams_put_back(), torch.random.fork_rng(devices):
-        yield
 
 
 def _frozen(policy: PolicySource, is_first: bool) -> PolicySource:
@@ -165,7 +157,8 @@ def checkup(
         raise InputError(f"A checkup needs {option('env')}: a recording shows no behaviour.")
     check_shares(tolerance, ALPHA)
     options["jobs"], memory = options.get("jobs") or 1, previous._memory if previous else _Memory()
-    with _leaving_no_trace():
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with streams_put_back(), torch.random.fork_rng(devices):
         trial, [agent] = prepare_agents([_frozen(policy, previous is None)], options)
         trial.require_interval()
         check_count("The budget of episodes", budget, 4, 2 * MAX_SEEDS)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from hookedmesa.analyses.common import table_of
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.failures.criteria import Criterion
 from hookedmesa.analyses.rates import RATE
@@ -19,7 +20,6 @@ from hookedmesa.reports.document import (
     meanings,
     share_with_interval,
     short_and_rest,
-    table,
 )
 from hookedmesa.reports.markup import to_markdown
 from hookedmesa.reports.notes import provenance
@@ -90,14 +90,13 @@ class GateResult(Result):
         return found | {"explanation": self.explanation and self.explanation.to_dict()}
 
     def describe(self) -> list[Block]:
+        cells, means = self.cells.to_dict("records"), amounts(*self.cells["mean"])
         rows = [
-            [row["side"], row["policy"], mean, share_with_interval(row, RATE)]
-            for row, mean in zip(
-                self.cells.to_dict("records"), amounts(*self.cells["mean"]), strict=True
-            )
+            {"": row["side"], "policy": row["policy"], self.readout: mean}
+            | {"fails [95%]": share_with_interval(row, RATE) if self.criterion else ""}
+            for row, mean in zip(cells, means, strict=True)
         ]
-        header = ["", "policy", self.readout, *(["fails [95%]"] if self.criterion else [])]
-        both = table("", header, (row[: len(header)] for row in rows), meanings(self.readout))
+        both = table_of("", rows, meanings(self.readout))
         blocks = [Block("lead", self.opening), both]
         if self.explanation:
             blocks += [Block("text", self.explanation.sentence)]

@@ -22,7 +22,7 @@ from hookedmesa.analyses.failures.criteria import (
     criterion_for,
     users_criterion,
 )
-from hookedmesa.analyses.failures.modes import Modes
+from hookedmesa.analyses.failures.modes import Modes, play_sampled
 from hookedmesa.analyses.gate.result import GateResult
 from hookedmesa.analyses.pairs import Pair, prepare_pair
 from hookedmesa.analyses.rates import failure_columns, share_of
@@ -31,7 +31,6 @@ from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import Endings, play
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import MAX_SEEDS, Trial, TrialOptions, seeds_from
-from hookedmesa.episodes.watchers import StepSample
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Agent
@@ -43,7 +42,7 @@ from hookedmesa.stats.betting import ENOUGH_SEEDS, Margin
 from hookedmesa.stats.ratios import Sample
 
 DEFAULT_BUDGET, GROWTH = 4000, 1.5
-RANDOM_SEEDS, SEEDS_FOR_MODES, STATES_FOR_MODES = 16, 64, 4096
+RANDOM_SEEDS, SEEDS_FOR_MODES, STATES_FOR_MODES, BYTES_FOR_MODES = 16, 64, 4096, 2**27
 
 
 class _AtRandom(Controller):
@@ -74,13 +73,9 @@ def play_for_modes(
     agent: Agent, trial: Trial, criterion: Criterion | None
 ) -> tuple[Endings, Modes | None]:
     """There are no modes if nothing tells failures apart."""
-    trial, sample = trial.sensed_by(agent), StepSample(2**27, STATES_FOR_MODES)
-    sample.keeps_infos, label = True, f"Running {agent.info.name}"
-    [endings] = play([Arm(agent)], trial, label, sees_last=True, watchers=[sample])
-    criterion, steps = (
-        criterion or criterion_for(trial, [endings]),
-        [e.step for e in sample.entries],
-    )
+    trial = trial.sensed_by(agent)
+    endings, steps = play_sampled(Arm(agent), trial, STATES_FOR_MODES, BYTES_FOR_MODES)
+    criterion = criterion or criterion_for(trial, [endings])
     return endings, Modes.sampled(agent, trial, endings, criterion, steps) if criterion else None
 
 

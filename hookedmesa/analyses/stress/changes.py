@@ -13,8 +13,13 @@ import numpy as np
 from gymnasium import spaces
 from jaxtyping import Float
 
-from hookedmesa.analyses.stress.conditions import Condition, changed
-from hookedmesa.analyses.stress.physics import Setting, mujoco_model, parts_of
+from hookedmesa.analyses.stress.conditions import (
+    Condition,
+    Setting,
+    changed,
+    model_parts,
+    mujoco_model,
+)
 from hookedmesa.envs.actions import action_names
 from hookedmesa.envs.channels import spoken
 from hookedmesa.envs.gym_adapter import GymEnvironment
@@ -173,7 +178,7 @@ def catalogue(
     if isinstance(model := mujoco_model(env), str):
         found |= dict.fromkeys(("mass", "friction", "damping", "motor", "push"), model)
     else:
-        for name, parts in parts_of(model).items():
+        for name, parts in model_parts(model).items():
             found[name] = _known(name, parts, most=MOST_PUSH) if parts else "the model has none"
     variants = build(REGISTRY.variants, env.name, env) if env.name in REGISTRY.variants else {}
     for name, (meaning, other) in variants.items():

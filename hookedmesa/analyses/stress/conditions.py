@@ -1,29 +1,33 @@
-"""An environment in which each episode has its own changes, so that all sizes share batches."""
+"""An environment in which each episode has its own changes, so that all sizes share batches.
 
+Delay, noise, bias and gain act between the agent and any batch. Mass, friction, damping, motors and
+pushes act on a MuJoCo model, for the length of one episode.
+"""
+
+import importlib
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple, SupportsFloat
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
-from hookedmesa.analyses.stress.physics import Physics, Setting
 from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.envs.protocol import Batch, Environment, Stepped
+from hookedmesa.envs.simulators import Env
 from hookedmesa.envs.spaces import array_spaces, category_counts
 from hookedmesa.episodes.simulating import _Through, start_batch
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import Rows, leaves, take, with_leaves
 
-Condition = tuple[Setting, ...]
-# From the number that a sweep takes for an episode's seed, to its true seed and its changes.
-Chooser = Callable[[int], tuple[int, Condition]]
 Values = Shaped[Tensor, "row ..."]
 Sizes = Float[Tensor, "row _value"]
 ACTION_DELAY, ACTION_NOISE, ACTION_GAIN = "action-delay", "action-noise", "action-gain"
@@ -34,6 +38,31 @@ OF_ACTIONS = (ACTION_DELAY, ACTION_NOISE, ACTION_GAIN, ACTION_HOLD)
 OF_SENSORS = (SENSOR_DELAY, SENSOR_NOISE, SENSOR_BIAS)
 _ACTION_STREAM, _CHOICE_STREAM, _SENSOR_STREAM = 101, 102, 103
 _SEED_BITS = 32
+SECONDS_BETWEEN_PUSHES = 2.0
+# Each holds what the model had before the changes of its last episode.
+_SAVED = "_before_hookedmesa"
+_CHANGED = "body_mass body_inertia geom_friction pair_friction dof_damping actuator_gear"
+_CHANGED += " actuator_gainprm actuator_biasprm actuator_forcerange"
+_FREE_JOINT, _AFFINE_BIAS, _PUSH_STREAM = 0, 1, 7
+
+
+class Setting(NamedTuple):
+    """One change at one size.
+
+    Attributes:
+        parts: The channels, actions, bodies or joints that it acts on. By default, all.
+        is_argument: Whether `name` is an argument of the environment.
+    """
+
+    name: str
+    size: float
+    parts: tuple[int, ...] | None = None
+    is_argument: bool = False
+
+
+Condition = tuple[Setting, ...]
+# From the number that a sweep takes for an episode's seed, to its true seed and its changes.
+Chooser = Callable[[int], tuple[int, Condition]]
 
 
 class Conditions:
@@ -170,6 +199,114 @@ class _ChangedBatch(_Through):
             pasts[:] = [deque((each[own] for each in past), past.maxlen) for past in pasts]
 
 
+def _model_of(env: Env) -> Any:
+    mujoco, task = sys.modules.get("mujoco"), env.unwrapped
+    model, data = getattr(task, "model", None), getattr(task, "data", None)
+    is_mujoco = mujoco and isinstance(model, mujoco.MjModel) and isinstance(data, mujoco.MjData)
+    return model if is_mujoco else None
+
+
+def mujoco_model(env: Environment) -> Any:
+    """Its MuJoCo model, or why it has none that can be changed."""
+    if isinstance(env, GymEnvironment):
+        with env.factory() as first, env.factory() as second:
+            if (model := _model_of(first)) is not None:
+                is_own = model is not _model_of(second)
+                return model if is_own else "all instances of the environment share one model"
+    return "it needs a MuJoCo model"
+
+
+def model_parts(model: Any) -> dict[str, dict[int, str]]:
+    """For each change, the names of what it can act on, by their numbers in the model."""
+    bodies = {n: model.body(n).name or f"body {n}" for n in range(1, model.nbody)} | {0: "ground"}
+    joints = {n: model.joint(n).name or f"joint {n}" for n in range(model.njnt)}
+    driven = [
+        joints[model.actuator_trnid[n, 0]] if model.actuator_trntype[n] == 0 else f"motor {n}"
+        for n in range(model.nu)
+    ]
+    moving = [n for n in range(1, model.nbody) if model.body_dofnum[n]]
+    return {
+        "mass": {n: name for n, name in bodies.items() if model.body_mass[n] > 0},
+        "friction": {n: name for n, name in bodies.items() if model.body_geomnum[n]},
+        "damping": {n: joints[n] for n in joints if model.dof_damping[model.dof_jntid == n].any()},
+        "motor": {n: model.actuator(n).name or name for n, name in enumerate(driven)},
+        "push": {n: bodies[n] for n in moving[:1]},
+    }
+
+
+def _scale(model: Any, setting: Setting) -> None:
+    name, factor = setting.name, setting.size
+    parts = list(model_parts(model)[name] if setting.parts is None else setting.parts)
+    if name == "mass":
+        model.body_mass[parts] *= factor
+        model.body_inertia[parts] *= factor
+    elif name == "friction":
+        geoms = np.isin(model.geom_bodyid, parts)
+        model.geom_friction[geoms] *= factor
+        model.pair_friction[geoms[model.pair_geom1] | geoms[model.pair_geom2]] *= factor
+    elif name == "damping":
+        model.dof_damping[np.isin(model.dof_jntid, parts)] *= factor
+    else:
+        # A servo's gear would move its target too, so its gains are scaled instead.
+        chosen = np.isin(np.arange(model.nu), parts)
+        servos = chosen & (model.actuator_biastype == _AFFINE_BIAS)
+        model.actuator_gear[chosen & ~servos] *= factor
+        for values in (model.actuator_gainprm, model.actuator_biasprm, model.actuator_forcerange):
+            values[servos] *= factor
+
+
+class _Physics(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """It changes the model after each reset, since a task's own reset may set the same values."""
+
+    def __init__(self, env: Env, settings: Sequence[Setting]) -> None:
+        super().__init__(env)
+        self._task: Any = env.unwrapped
+        self._scaled = [each for each in settings if each.name != "push"]
+        self._push = next((each.size for each in settings if each.name == "push"), 0.0)
+
+    def _derive(self) -> None:
+        """What MuJoCo works out from the masses when it compiles a model."""
+        mujoco = importlib.import_module("mujoco")
+        mujoco.mj_setConst(self._task.model, mujoco.MjData(self._task.model))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        model = self._task.model
+        for name, values in vars(self._task).get(_SAVED, {}).items():
+            getattr(model, name)[:] = values
+        self._derive()
+        began = self.env.reset(seed=seed, options=options)
+        vars(self._task)[_SAVED] = {name: getattr(model, name).copy() for name in _CHANGED.split()}
+        for setting in self._scaled:
+            _scale(model, setting)
+        self._derive()
+        self._random = np.random.default_rng([seed or 0, _PUSH_STREAM])
+        self._wait, self._step_seconds = SECONDS_BETWEEN_PUSHES * self._random.random(), 0.0
+        return began
+
+    def _force(self, body: int) -> Any:
+        """Over one step, it changes the speed of the whole robot by the size of the push."""
+        model, angle = self._task.model, 2 * np.pi * self._random.random()
+        way = [np.cos(angle), np.sin(angle), 0]
+        if model.jnt_type[model.body_jntadr[body]] != _FREE_JOINT:
+            way = [np.sign(way[0]), 0, 0]
+        return np.array(way) * model.body_subtreemass[body] * self._push / self._step_seconds
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        if not self._push:
+            return self.env.step(action)
+        data, body, force = self._task.data, 0, np.zeros(3)
+        if self._wait <= 0 < self._step_seconds:
+            [body] = model_parts(self._task.model)["push"]
+            force, self._wait = self._force(body), self._wait + SECONDS_BETWEEN_PUSHES
+        before = data.time
+        data.xfrc_applied[body, :3] += force
+        stepped = self.env.step(action)
+        data.xfrc_applied[body, :3] -= force
+        self._step_seconds = data.time - before
+        self._wait -= self._step_seconds
+        return stepped
+
+
 class _Changed(Environment):
     """Mixed into an environment's own class, so that it keeps all else that it offers."""
 
@@ -197,7 +334,7 @@ class _Changed(Environment):
             rest = [each for each in condition if not each.is_argument]
             between.append(tuple(e for e in rest if e.name in (*OF_ACTIONS, *OF_SENSORS)))
             physical = [each for each in rest if each not in between[-1]]
-            wraps.append(partial(Physics, settings=physical) if physical else None)
+            wraps.append(partial(_Physics, settings=physical) if physical else None)
         if isinstance(plain, GymEnvironment) and (any(arguments) or any(wraps)):
             inner = plain.start_altered(own, arguments, wraps)
         else:

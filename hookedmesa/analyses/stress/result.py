@@ -1,10 +1,9 @@
 """What `stress` found, in words, JSON and pictures."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ import pandas as pd
 from hookedmesa.analyses.common import by_policy, is_named_after_its_task, table_of
 from hookedmesa.analyses.failures.modes import Modes
 from hookedmesa.analyses.stress.changes import Change
+from hookedmesa.analyses.stress.search import Carriers, Direction
 from hookedmesa.reports.canvas import COLOURS, Figures, band, legend_below, panels
 from hookedmesa.reports.document import (
     Block,
@@ -33,58 +33,19 @@ if TYPE_CHECKING:
 _BY_NAME = ("mass", "friction", "damping", "push")
 
 
-class Carriers(NamedTuple):
-    """The fewest parts found to give most of the loss at a size. With no `share`, they are all."""
+def _words(own: Direction) -> str:
+    (near, far), size = own.interval, own.breaks_at
+    if size is None:
+        return f"{'holds to' if own.is_survived else 'unclear past'} {own.holds_to:g}"
+    if not own.is_clear:
+        return f"perhaps {size:g} [{near:g} or beyond]"
+    return f"{size:g}" if near == far else f"{size:g} [{min(near, far):g}, {max(near, far):g}]"
 
-    parts: list[int]
-    size: float
-    share: Estimate | None
 
-
-@dataclass(frozen=True)
-class Direction:
-    """A change turned one way, such as toward less friction.
-
-    Attributes:
-        breaks_at: The first size that was found to break the policy.
-        interval: The end nearer to no change, and the further one.
-        curve: The readout at each size that was run on the trial's seeds.
-        is_idle: Whether it made no difference to any episode.
-    """
-
-    breaks_at: float | None
-    interval: tuple[float, float]
-    tested_to: float
-    curve: pd.DataFrame
-    is_idle: bool
-
-    @property
-    def is_survived(self) -> bool:
-        """Whether even the furthest size clearly holds."""
-        return self.breaks_at is None and self.interval[0] == self.tested_to
-
-    @property
-    def is_clear(self) -> bool:
-        """Whether some size clearly breaks it."""
-        return math.isfinite(self.interval[1])
-
-    @property
-    def mean_at_break(self) -> float:
-        return float(self.curve["mean"][self.curve["size"] == self.breaks_at].iloc[0])
-
-    def words(self) -> str:
-        near, far = self.interval
-        if self.breaks_at is None:
-            return f"holds to {self.tested_to:g}" if self.is_survived else f"unclear past {near:g}"
-        if not self.is_clear:
-            return f"perhaps {self.breaks_at:g} [{near:g} or beyond]"
-        low, high = sorted(self.interval)
-        return f"{near:g}" if near == far else f"{self.breaks_at:g} [{low:g}, {high:g}]"
-
-    def to_json(self) -> dict[str, object]:
-        low, high = sorted(self.interval)
-        ends = {"breaks_at": self.breaks_at, "breaks_at_low": low, "breaks_at_high": high}
-        return ends | {"tested_to": self.tested_to}
+def _ends(own: Direction) -> dict[str, object]:
+    low, high = sorted(own.interval)
+    ends = {"breaks_at": own.breaks_at, "breaks_at_low": low, "breaks_at_high": high}
+    return ends | {"tested_to": own.sizes[-1]}
 
 
 @dataclass(frozen=True)
@@ -93,6 +54,8 @@ class Limit:
 
     Attributes:
         directions: The one in which it breaks sooner comes first.
+        curves: For each of those, the readout at each size.
+        is_idle: Whether it is an argument that changed no episode, as if another switches it on.
         modes: How its episodes fail at the size `failing_at`.
         failed_before: The share of unchanged episodes that fail.
     """
@@ -100,6 +63,8 @@ class Limit:
     policy: str
     change: Change
     directions: Sequence[Direction]
+    curves: Sequence[pd.DataFrame]
+    is_idle: bool
     carriers: Carriers | None = None
     modes: Modes | None = None
     failing_at: float | None = None
@@ -122,13 +87,8 @@ class Limit:
     def words(self) -> str:
         first = self.directions[0]
         if self.change.variant is None:
-            return first.words()
+            return _words(first)
         return "holds" if first.is_survived else "breaks" if first.is_clear else "unclear"
-
-    @property
-    def is_idle(self) -> bool:
-        """An argument may do nothing until another switches it on."""
-        return self.change.is_argument and all(each.is_idle for each in self.directions)
 
     def carried_words(self, most: int = 4) -> str:
         if self.carriers is None or len(self.change.only or self.change.parts) < 2:
@@ -146,11 +106,9 @@ class Limit:
 
     def to_json(self) -> dict[str, object]:
         found: dict[str, object] = {"policy": self.policy, "name": self.name}
-        found |= self.directions[0].to_json() | {"carried_by": self.carried_by}
+        found |= _ends(self.directions[0]) | {"carried_by": self.carried_by}
         if self.carriers:
-            found["carried_by_names"] = [self.change.parts[n] for n in self.carriers.parts]
             found["carried_at"] = self.carriers.size
-            found |= self.carriers.share.columns("carried_share") if self.carriers.share else {}
         if modes := self.modes:
             found["failure"] = modes.criterion.to_json() | {
                 "sentence": self.how_it_fails(),
@@ -158,16 +116,18 @@ class Limit:
                 "rate": modes.failed.mean(),
                 "modes": [modes.ending(mode) | {"share": mode.share} for mode in modes.found],
             }
-        return found | {"directions": [d.to_json() | {"curve": d.curve} for d in self.directions]}
+        both = zip(self.directions, self.curves, strict=True)
+        return found | {"directions": [_ends(own) | {"curve": curve} for own, curve in both]}
 
 
 def _outlasts(first: Limit, second: Limit) -> bool:
     """Whether one clearly holds, in every direction, at a size where the other clearly breaks."""
     distance = first.change.distance
-    holds = min(math.inf if d.is_survived else distance(d.interval[0]) for d in first.directions)
-    ends = [d.interval[1] for d in second.directions if d.is_clear]
-    broken = min(map(distance, ends), default=math.inf)
-    return holds > broken or (holds == broken < math.inf and not first.change.is_whole)
+    broken = [distance(own.interval[1]) for own in second.directions if own.is_clear]
+    return bool(broken) and all(
+        own.is_survived or (own.low >= 0 and distance(own.holds_to) >= min(broken))
+        for own in first.directions
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -197,15 +157,13 @@ class StressResult(Result):
             tried = listing([each.name for each in own], 12)
             breaks = "clearly breaks" if unclear else "breaks"
             return f"Nothing that was tried {breaks} {subject} on {self.env_name}: {tried}.{doubt}"
-        before, after = amounts(
-            float(self.unchanged[policy].mean()), first.directions[0].mean_at_break
-        )
-        opening = f"The weakest spot of {subject} is {first.name}: it" if others else subject
-        interval = first.words().partition(" ")[2]
+        at_break = first.curves[0].set_index("size")["mean"][first.breaks_at]
+        before, after = amounts(float(self.unchanged[policy].mean()), float(at_break))
+        opening = f"The weakest spot of {subject} is {first.name}: it"
+        opening = opening if others else subject.replace("the policy", "The policy")
+        size = f"{first.change.words(first.breaks_at)} {first.words().partition(' ')[2]}".strip()
         parts = [
-            f"{opening[0].upper() if subject == 'the policy' else opening[0]}{opening[1:]} breaks "
-            f"with {first.change.words(first.breaks_at)}{f' {interval}' if interval else ''}, "
-            f"where its {self.readout} goes from {before} to {after}."
+            f"{opening} breaks with {size}, where its {self.readout} goes from {before} to {after}."
         ]
         if first.carriers and first.carriers.share:
             share = first.carriers.share.value
@@ -246,7 +204,7 @@ class StressResult(Result):
         return {
             "change": limit.name,
             "breaks at [95%]": limit.words(),
-            "the other way": others[0].words() if others else "",
+            "the other way": _words(others[0]) if others else "",
             "carried by": limit.carried_words(2),
         }
 
@@ -295,25 +253,19 @@ class StressResult(Result):
             weakest = Block("text", self._weakest(policy, policy))
             blocks += [weakest, *as_detail([own])] if several else [own]
         blocks += [Block("text", self._map_sentence(policy)) for policy in self.maps]
-        ways = [
-            {"policy": each.policy if several else "", "change": each.name, "how": how}
-            for each in self.changes
-            if (how := each.how_it_fails())
-        ]
-        meanings = dict.fromkeys(e.modes.criterion.meaning for e in self.changes if e.modes)
-        rest = [table_of("How it then fails", ways)] if ways else []
-        rest += [Block("note", meaning) for meaning in meanings]
-        notes = [Block("note", note) for note in self._notes()]
-        return [*blocks, *notes, *provenance(self.run), *as_detail(rest)]
+        ways = (self._of(policy)[0].modes for policy in self.unchanged)
+        meanings = dict.fromkeys(modes.criterion.meaning for modes in ways if modes)
+        notes = [Block("note", note) for note in (*self._notes(), *meanings)]
+        return [*blocks, *notes, *provenance(self.run)]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         columns = ["policy", "name", "breaks_at", "breaks_at_low", "breaks_at_high", "tested_to"]
         limits = pd.DataFrame([each.to_json() for each in self.changes])[columns]
         limits["carried_by"] = ["+".join(map(str, each.carried_by)) for each in self.changes]
         curves = (
-            pd.DataFrame({"policy": each.policy, "name": each.name, **direction.curve})
+            pd.DataFrame({"policy": each.policy, "name": each.name, **curve})
             for each in self.changes
-            for direction in each.directions
+            for curve in each.curves
         )
         maps = {"map.csv": by_policy(self.maps)} if self.maps else {}
         return {"changes.csv": limits, "curves.csv": pd.concat(curves, ignore_index=True)} | maps
@@ -343,7 +295,7 @@ class StressResult(Result):
         for limit in self.changes:
             axes, change = all_axes[names.index(limit.name)], limit.change
             colour = COLOURS[list(self.unchanged).index(limit.policy) % len(COLOURS)]
-            mean, curves = self.unchanged[limit.policy].mean(), [d.curve for d in limit.directions]
+            mean, curves = self.unchanged[limit.policy].mean(), list(limit.curves)
             if change.start == change.unchanged and not change.is_argument:
                 origin = {"size": change.start, **Estimate(mean, mean, mean).columns("mean")}
                 curves.append(pd.DataFrame([origin]))
@@ -352,9 +304,8 @@ class StressResult(Result):
             band(axes, rows["size"], rows, "mean", colour, markersize=3, label=label)
             level = mean - self.direction * self.tolerance * abs(mean)
             axes.axhline(level, color=colour, linestyle=":", linewidth=1)
-            for own in limit.directions:
-                if own.breaks_at is not None:
-                    axes.plot(own.breaks_at, own.mean_at_break, "kx", label="breaks here")
+            marked = rows[rows["size"].isin([own.breaks_at for own in limit.directions])]
+            axes.plot(marked["size"], marked["mean"], "kx", label="breaks here")
             axes.set(xlabel=limit.name)
             if change.is_factor and change.ends[0] > 0 and np.ptp(np.log(rows["size"])) > 1.4:
                 axes.set_xscale("log", base=2)

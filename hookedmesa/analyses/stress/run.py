@@ -17,14 +17,12 @@ from hookedmesa.analyses.failures.criteria import (
     criterion_for,
     users_criterion,
 )
-from hookedmesa.analyses.failures.modes import Modes
+from hookedmesa.analyses.failures.modes import Modes, play_sampled
 from hookedmesa.analyses.stress.changes import Change, ChangesSource, catalogue, chosen, entries_of
 from hookedmesa.analyses.stress.result import Limit, StressResult
 from hookedmesa.analyses.stress.search import Point, Runs, Side
 from hookedmesa.episodes.arms import Arm
-from hookedmesa.episodes.endings import play
 from hookedmesa.episodes.trial import DEFAULT_SEEDS, Trial, TrialOptions, prepare_agents
-from hookedmesa.episodes.watchers import StepSample
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Agent, members
@@ -74,11 +72,14 @@ def _searched(runs: Runs, changes: Sequence[Change]) -> list[list[Side]]:
 def _limit(name: str, sides: list[Side], users: Criterion | None, sample: list[Step]) -> Limit:
     """The endings at the break are held against a `sample` of the unchanged episodes' steps."""
     side, runs = sides[0], sides[0].runs
-    limit = Limit(name, side.change, [each.direction() for each in sides])
-    if side.breaks_at is None:
+    points = [each.point(rung) for each in sides for rung in each.tried]
+    is_idle = side.change.is_argument and all(map(runs.is_unchanged, points))
+    directions, curves = [each.known for each in sides], [each.curve() for each in sides]
+    limit, rung = Limit(name, side.change, directions, curves, is_idle), side.known.broken
+    if limit.breaks_at is None:
         return limit
-    limit = replace(limit, carriers=side.carriers, failing_at=side.sizes[side.broken])
-    broken = runs.played[side.point(side.broken)]
+    limit = replace(limit, carriers=side.carriers, failing_at=side.sizes[rung])
+    broken = runs.played[side.point(rung)]
     if not (criterion := users or criterion_for(runs.trial, [runs.plain, broken])):
         return limit
     modes = Modes.sampled(runs.agent, runs.trial, broken, criterion, sample)
@@ -90,11 +91,12 @@ def _map_sizes(sides: Sequence[Side]) -> list[float]:
     change, sizes = sides[0].change, set[float]()
     for side in sides:
         distances = np.array([change.distance(size) for size in side.sizes])
-        reach = distances[-1] if side.breaks_at is None else 1.5 * change.distance(side.breaks_at)
+        breaks_at = side.known.breaks_at
+        reach = distances[-1] if breaks_at is None else 1.5 * change.distance(breaks_at)
         reach = max(reach, 2) if change.is_whole else reach
         for distance in np.linspace(0, reach, (MAP_SIZES - 1) // len(sides) + 1)[1:]:
             sizes.add(side.sizes[int(np.abs(distances - distance).argmin())])
-    return sorted({*sizes, change.start})
+    return sorted({*sizes, change.unchanged})
 
 
 def _crossed(runs: Runs, first: Sequence[Side], second: Sequence[Side]) -> pd.DataFrame:
@@ -169,11 +171,8 @@ def stress(
     spreads: dict[int, Float[np.ndarray, " value"]] = {}
     for agent, name in zip(agents, distinct([each.info.name for each in agents]), strict=True):
         trial = shared.sensed_by(agent)
-        log = StepSample(SAMPLED_BYTES, SAMPLED_STATES)
-        log.keeps_infos = True
-        arms = [Arm(agent, seeds=trial.seeds[:DEFAULT_SEEDS], name=name)]
-        [plain] = play(arms, trial, f"Running {name}", sees_last=True, watchers=[log])
-        sample = [entry.step for entry in log.entries]
+        arm = Arm(agent, seeds=trial.seeds[:DEFAULT_SEEDS], name=name)
+        plain, sample = play_sampled(arm, trial, SAMPLED_STATES, SAMPLED_BYTES)
         # Policies that share an environment are tried at the same sizes.
         known = catalogue(trial, spreads.setdefault(id(trial.env), _spread(sample)), masked)
         runs = Runs(agent, trial, plain, tolerance)

@@ -18,7 +18,6 @@ import pandas as pd
 
 from hookedmesa.analyses.stress.changes import MOST_DELAY, RUNGS_IN_AN_OCTAVE, Change
 from hookedmesa.analyses.stress.conditions import Condition, Conditions, changed
-from hookedmesa.analyses.stress.result import Carriers, Direction
 from hookedmesa.envs.protocol import Environment
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import Endings, play
@@ -152,9 +151,64 @@ class Runs:
         return all(same) and all(a.equal(b) for a, b in ends)
 
 
+class Carriers(NamedTuple):
+    """The fewest parts found to give most of the loss at a size. With no `share`, they are all."""
+
+    parts: list[int]
+    size: float
+    share: Estimate | None
+
+
+class Direction(NamedTuple):
+    """What is known of a change turned one way, such as toward less friction.
+
+    Attributes:
+        low: The last rung, or place in `sizes`, that clearly holds. -1 if none does.
+        first: The first that breaks. The number of rungs if none does.
+        high: The first that clearly breaks, likewise.
+    """
+
+    change: Change
+    sizes: list[float]
+    low: int
+    first: int
+    high: int
+
+    @property
+    def breaks_at(self) -> float | None:
+        return self.sizes[self.first] if self.first < len(self.sizes) else None
+
+    @property
+    def holds_to(self) -> float:
+        return self.sizes[self.low] if self.low >= 0 else self.change.unchanged
+
+    @property
+    def is_survived(self) -> bool:
+        """Whether even the furthest size clearly holds."""
+        return self.low == len(self.sizes) - 1
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether some size clearly breaks it."""
+        return self.high < len(self.sizes)
+
+    @property
+    def broken(self) -> int:
+        """The rung at which a break is looked into."""
+        return self.high if self.is_clear else self.first
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Its nearer end first. The further one is infinite if nothing bounds it."""
+        near, way = self.holds_to, 1 if self.sizes[-1] >= self.change.unchanged else -1
+        if self.change.is_whole and not self.is_survived and near != self.sizes[self.low + 1]:
+            near += way
+        return near, self.sizes[self.high] if self.is_clear else way * math.inf
+
+
 @dataclass(eq=False)
 class Side:
-    """One change, turned in one direction. Rungs are places in `sizes`.
+    """The search of one change, turned in one direction.
 
     Attributes:
         tried: The rungs that have been run on the trial's seeds.
@@ -191,11 +245,8 @@ class Side:
                 rung = max(high - self._strides(2), 0) if low < 0 else (low + high) // 2
         self.tried = {rung for rung in (low, high) if 0 <= rung <= top}
 
-    def bracket(self) -> tuple[int, int, int]:
-        """The last rung that clearly holds, the first that breaks, and the first that clearly does.
-
-        -1 and the number of rungs stand for those beyond the ladder.
-        """
+    @property
+    def known(self) -> Direction:
         rungs, beyond = sorted(self.tried), len(self.sizes)
         broken = [rung for rung in rungs if self.runs.breaks(self.point(rung))]
         first = min(broken, default=beyond)
@@ -205,11 +256,11 @@ class Side:
             worst = max(worst, self.runs.excess(self.point(above)).max())
             if rung < first and self.runs.is_clear(self.point(rung), worst):
                 low = rung
-        return low, first, high
+        return Direction(self.change, self.sizes, low, first, high)
 
     def _next(self, gap: int) -> set[int]:
         """Rungs that widen the bracket until it has ends, or else that split its gaps."""
-        (low, first, high), rungs = self.bracket(), sorted(self.tried)
+        (*_, low, first, high), rungs = self.known, sorted(self.tried)
         top, reach = len(self.sizes) - 1, max(self._strides(0.5), rungs[-1] - rungs[0])
         found = {max(rungs[0] - reach, 0)} if low < 0 else set()
         found |= {min(rungs[-1] + reach, top)} if high > top else set()
@@ -223,7 +274,7 @@ class Side:
         """With `times` the first seeds on each size in doubt, until so many steps have run."""
         yield {self.point(rung): self.runs.first for rung in self.tried}
         while self.runs.steps < steps:
-            low, _, high = self.bracket()
+            *_, low, _, high = self.known
             depth = min(times * self.runs.first, len(self.runs.trial.seeds))
             doubted = (n for n in self.tried if low < n < high)
             wanted = {n: depth for n in doubted if self.runs.depth(self.point(n)) < depth}
@@ -233,30 +284,9 @@ class Side:
             yield {self.point(rung): seeds for rung, seeds in wanted.items()}
             self.tried |= set(wanted)
 
-    @property
-    def breaks_at(self) -> float | None:
-        first = self.bracket()[1]
-        return self.sizes[first] if first < len(self.sizes) else None
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """Its nearer end first. The further one is infinite if nothing bounds it."""
-        low, _, high = self.bracket()
-        near = self.sizes[low] if low >= 0 else self.change.start
-        way = 1 if self.sizes[-1] >= self.change.unchanged else -1
-        if self.change.is_whole and low + 1 < len(self.sizes):
-            near = self.sizes[0] if low < 0 else near + way
-        return near, self.sizes[high] if high < len(self.sizes) else way * math.inf
-
-    @property
-    def broken(self) -> int:
-        """The rung at which a break is looked into."""
-        _, first, high = self.bracket()
-        return high if high < len(self.sizes) else first
-
-    def _fewest(self, groups: list[list[int]]) -> Searching[list[list[int]]]:
+    def _fewest(self, rung: int, groups: list[list[int]]) -> Searching[list[list[int]]]:
         """The groups in the order of their own losses, up to where they have most of the whole."""
-        rung, whole = self.broken, self.point(self.broken, True)
+        whole = self.point(rung, True)
         points = [self.point(rung, True, group) for group in groups]
         yield dict.fromkeys([whole, *points], self.runs.few)
         losses = [self.runs.losses(point).mean() for point in points]
@@ -271,21 +301,21 @@ class Side:
         return ranked
 
     def find_carriers(self) -> Searching[None]:
-        if self.carriers or self.breaks_at is None:
+        if self.carriers or self.known.breaks_at is None:
             return
-        every = list(self.change.only or self.change.parts)
+        every, rung = list(self.change.only or self.change.parts), self.known.broken
         narrowed = [every]
         while len(kept := narrowed[-1]) > 1:
             groups = [g.tolist() for g in np.array_split(kept, min(len(kept), MOST_GROUPS))]
-            fewer = sorted(chain(*(yield from self._fewest(groups))))
+            fewer = sorted(chain(*(yield from self._fewest(rung, groups))))
             if len(fewer) < len(kept):
                 narrowed.append(fewer)
             if len(fewer) == len(kept) or len(groups) == len(kept):
                 break
-        size, whole = self.sizes[self.broken], self.point(self.broken)
+        size, whole = self.sizes[rung], self.point(rung)
         self.carriers = Carriers(every, size, None)
         for parts in narrowed[:0:-1][:2]:
-            yield {(point := self.point(self.broken, parts=parts)): self.runs.first}
+            yield {(point := self.point(rung, parts=parts)): self.runs.first}
             lost = self.runs.losses(point)[: self.runs.depth(whole)]
             share = ratio_estimate(lost, self.runs.losses(whole)[: len(lost)])
             if share.value > MOST:
@@ -295,9 +325,9 @@ class Side:
     @property
     def nearness(self) -> tuple[float, float]:
         """The weakest first: by its size against an ordinary mismatch, and then by its loss."""
-        if (size := self.breaks_at) is None:
+        if (size := self.known.breaks_at) is None:
             return math.inf, 0.0
-        loss = self.runs.losses(self.point(self.bracket()[1])).mean()
+        loss = self.runs.losses(self.point(self.known.first)).mean()
         distance = self.change.distance(size)
         if self.change.is_whole and loss > self.runs.allowed:
             # One step of delay may be far more than it takes.
@@ -306,9 +336,10 @@ class Side:
 
     def rank(self) -> tuple[bool, float, float]:
         """A break that may be chance comes after every clear one."""
-        return math.isinf(self.interval[1]), *self.nearness
+        return not self.known.is_clear, *self.nearness
 
-    def direction(self) -> Direction:
+    def curve(self) -> pd.DataFrame:
+        """The readout at each size that was run on the trial's seeds."""
         runs, rows = self.runs, []
         way, unchanged = runs.trial.direction() or 1, runs.scores(Point()).mean()
         for rung in sorted(self.tried):
@@ -316,5 +347,4 @@ class Side:
             mean, *ends = (way * (unchanged - row[f"loss{end}"]) for end in ("", "_low", "_high"))
             means = Estimate(mean, *sorted(ends)).columns("mean")
             rows.append({"size": size, "seeds": row["seeds"]} | means | row)
-        is_idle = all(runs.is_unchanged(self.point(rung)) for rung in self.tried)
-        return Direction(self.breaks_at, self.interval, self.sizes[-1], pd.DataFrame(rows), is_idle)
+        return pd.DataFrame(rows)

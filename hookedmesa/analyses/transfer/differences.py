@@ -4,18 +4,25 @@ other, and descriptions of what cannot."""
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from hookedmesa.analyses.rules import Thresholds
-from hookedmesa.analyses.stress.conditions import ACTION_DELAY, ACTION_HOLD, SENSOR_DELAY
-from hookedmesa.analyses.stress.physics import Setting, model_differences
+from hookedmesa.analyses.stress.conditions import (
+    ACTION_DELAY,
+    ACTION_HOLD,
+    SENSOR_DELAY,
+    Setting,
+    mujoco_model,
+)
 from hookedmesa.analyses.transfer.comparing import Parting, Pay, exact_pay, pay_of
 from hookedmesa.analyses.transfer.identifying import PROMPT, Timing, identify
 from hookedmesa.analyses.transfer.ordering import Map
 from hookedmesa.analyses.transfer.places import ByChannel, Layout, Places, Responses, Script, played
-from hookedmesa.analyses.transfer.result import PUT_RIGHT, Finding, Traces
+from hookedmesa.analyses.transfer.result import Finding
 from hookedmesa.envs.actions import action_names
 from hookedmesa.episodes.sweep import check_pairing, sweep
 from hookedmesa.episodes.trial import Trial
@@ -27,7 +34,16 @@ OBSERVATION, ACTUATION, DELAY = "observation", "actuation", "delay"
 PAID_OTHERWISE = Finding("reward", "the same behaviour is paid otherwise")
 # More differences of one sort than this are taken to be one mistake, and are tested together.
 MOST_APART = 3
-REPLAYED_EPISODES, REPLAYED_STEPS, MOST_NAMED, SHOWN_STEPS, MOST_SHOWN = 16, 300, 4, 24, 6
+REPLAYED_EPISODES, REPLAYED_STEPS, MOST_NAMED = 16, 300, 4
+# Of a MuJoCo model.
+_COMPARED = {
+    "body": "mass inertia ipos pos",
+    "geom": "friction size solref solimp margin condim",
+    "dof": "damping armature frictionloss",
+    "jnt": "stiffness range",
+    "actuator": "gear gainprm biasprm ctrlrange forcerange",
+    "opt": "timestep gravity wind density viscosity integrator iterations",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +126,29 @@ def _own_script(agent: Agent, trial: Trial) -> Script:
     return script[:, :REPLAYED_STEPS]
 
 
+def _model_differences(places: Places) -> list[str]:
+    """Between two MuJoCo models of one build, such as "friction of foot_geom (0.9 to 1.9)"."""
+    models, found = [mujoco_model(each.env) for each in places], []
+    for kind, names in () if any(isinstance(m, str) for m in models) else _COMPARED.items():
+        for name in names.split():
+            path = f"opt.{name}" if kind == "opt" else f"{kind}_{name}"
+            a, b = (np.array(attrgetter(path)(model), float, ndmin=1) for model in models)
+            if a.shape != b.shape:
+                return []
+            # Each owner is named once, with the first of its values that differs.
+            places = np.argwhere(~np.isclose(a, b, rtol=1e-4))[::-1].tolist()
+            for of, place in {_owner(models[0], kind, p[0]): tuple(p) for p in places}.items():
+                found.append(f"{name}{of} ({a[place]:.4g} to {b[place]:.4g})")
+    return found
+
+
+def _owner(model: Any, kind: str, row: int) -> str:
+    if kind == "opt":
+        return ""
+    named, number = ("jnt", int(model.dof_jntid[row])) if kind == "dof" else (kind, row)
+    return f" of {getattr(model, named)(number).name or f'{kind} {number}'}"
+
+
 def _leading(sizes: ByChannel) -> list[int]:
     order = np.argsort(-sizes, kind="stable")[:MOST_NAMED]
     return [int(n) for n in order if sizes[n] > 0.25 * sizes.max()]
@@ -129,7 +168,9 @@ class Differences:
         self.places, self.layout = places, Layout.of(places[0])
         script = _own_script(agent, places[0])
         self.account = own = identify(places, self.layout, float(np.nanmax(np.abs(script))) or 1.0)
-        self._replays = played(places[0], script), self._put_right(places[1], script)
+        raw = played(places[1], own.actions.inverse()(script))
+        put_right = Responses(own.channels(raw.seen), script, raw.rewards)
+        self._replays = played(places[0], script), put_right
         a, b = own.first.starts, own.second.starts
         self.is_paired = bool(np.allclose(a, b, 1e-4, 1e-3 * a.std(axis=0) + 1e-7))
         # One start for all seeds does not show that both places draw the same numbers later.
@@ -147,10 +188,6 @@ class Differences:
             *_remaps(ACTUATION, own.actions, action_names(places[0].env)),
             *_timing(*own.timings),
         ]
-
-    def _put_right(self, trial: Trial, script: Script) -> Responses:
-        raw = played(trial, self.account.actions.inverse()(script))
-        return Responses(self.account.channels(raw.seen), script, raw.rewards)
 
     def _pay(self) -> Pay:
         own, paid = self.account, [each.paid for each in self._partings]
@@ -234,7 +271,7 @@ class Differences:
         if channels:
             names = listing([self.layout.names[n] for n in channels])
             parts.append(f"the same state and action lead elsewhere{where}, most of all in {names}")
-        if parameters := model_differences(*(each.env for each in self.places)):
+        if parameters := _model_differences(self.places):
             parts.append(f"the MuJoCo model has another {listing(parameters, MOST_NAMED)}")
         words = f"the dynamics differ: {'; '.join(parts)}"
         keys = self.layout.to_json(channels) | {"parameters": parameters}
@@ -262,25 +299,3 @@ class Differences:
             when = "sooner" if more.sum() < 0 else "later"
             return Finding("ending", f"the same episodes end {when}")
         return None
-
-    def traces(self, findings: Sequence[Finding]) -> Traces:
-        """One episode's actions in both places. Without pairs, that with the nearest starts."""
-        own, script, row, steps = self.account, self._replays[0].acted, 0, SHOWN_STEPS
-        unit = own.first.before.std(axis=0) + 1e-9
-        if self._partings and (parting := self._partings[1]).parted.any():
-            row = int(parting.parted.argmax())
-            steps += int(parting.steps[row])
-        elif not self.is_paired:
-            distances = np.square((own.first.starts - own.second.starts) / unit).sum(axis=1)
-            script, row = own.first.acted, int(distances.argmin())
-        script = script[row : row + 1, :steps]
-        first, second = (each.on(each.seeds[row:]) for each in self.places)
-        a, b = played(first, script).seen[0], played(second, script).seen[0]
-        seen = {"first place": a, "second place": b}
-        if own.channels.changed or own.actions.changed:
-            seen[PUT_RIGHT] = self._put_right(second, script).seen[0]
-        blamed = [position for each in findings for position in each.channels]
-        named = np.flatnonzero(np.isin(self.layout.positions, blamed))
-        ranked = np.argsort(-np.nan_to_num(np.abs(a - b)).mean(axis=0) / unit, kind="stable")
-        shown = list(dict.fromkeys([*named, *ranked]))[:MOST_SHOWN]
-        return {self.layout.names[n]: {who: seen[who][:, n] for who in seen} for n in shown}

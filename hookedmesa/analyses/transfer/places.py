@@ -14,7 +14,7 @@ from gymnasium import spaces
 from jaxtyping import Bool, Float
 
 from hookedmesa.analyses.failures.modes import OF_A_PICTURE, in_picture
-from hookedmesa.analyses.stress.physics import mujoco_model
+from hookedmesa.analyses.stress.conditions import mujoco_model
 from hookedmesa.envs.channels import spoken
 from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.envs.observed import is_image, labelled_channels, vectors

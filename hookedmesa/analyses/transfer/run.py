@@ -16,8 +16,7 @@ from torch import Tensor
 from hookedmesa.analyses.common import describe_run
 from hookedmesa.analyses.export.building import built_in
 from hookedmesa.analyses.search import Confirmation, Nominee, Outcome
-from hookedmesa.analyses.stress.conditions import Condition, changed
-from hookedmesa.analyses.stress.physics import Setting
+from hookedmesa.analyses.stress.conditions import Condition, Setting, changed
 from hookedmesa.analyses.transfer.comparing import Pay
 from hookedmesa.analyses.transfer.differences import (
     ACTUATION,
@@ -28,13 +27,7 @@ from hookedmesa.analyses.transfer.differences import (
 )
 from hookedmesa.analyses.transfer.ordering import Map
 from hookedmesa.analyses.transfer.places import EPISODES, OtherOptions, Places, both_places
-from hookedmesa.analyses.transfer.result import (
-    GAP_LEVEL,
-    LEAST_PART,
-    PUT_RIGHT,
-    Finding,
-    TransferResult,
-)
+from hookedmesa.analyses.transfer.result import GAP_LEVEL, LEAST_PART, Finding, TransferResult
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import play
 from hookedmesa.episodes.sweep import sweep
@@ -92,6 +85,7 @@ def _contrasts(mistakes: Mistakes, undone: Mistakes, *controls: Mistake) -> _Con
         found["break"] = _FIRST, _Case(0, mistakes)
     if mistakes & undone:
         found["rescue"] = _Case(1, undone), without
+    if mistakes & undone and controls:
         found["control"] = without._replace(controls=controls), without
     return found
 
@@ -250,12 +244,12 @@ class _Suspects:
     def tested(self, kind: str, seeds: Sequence[int], budget: int) -> Finding:
         """Kinds are no rivals, so each has its share of the budget and of the chance of error."""
         episodes, own, kinds = self._episodes, self.harmful[kind], len(self.harmful)
-        controls = _controls(own, episodes.differences.layout.sites)
+        sites = episodes.differences.layout.sites
+        # Where the second place is the better, undoing does harm, as any edit would. What tells
+        # is that making it helps.
+        controls = () if episodes.is_second_better else _controls(own, sites)
         contrasts = _contrasts(frozenset(own), self.undone, *controls)
         is_hidden = self._is_masked and all(self._rescues[each] <= 2 * LEAST_PART for each in own)
-        if episodes.is_second_better:
-            # Undoing then does harm, as any edit would. What tells is that making it helps.
-            contrasts.pop("control", None)
         is_weak = is_hidden or episodes.is_second_better
         by_break = "rescue" not in contrasts or (is_weak and "break" in contrasts)
         way = "break" if by_break else "rescue"
@@ -379,7 +373,7 @@ def diff_places(
     scores, notes = {"first place": first, "second place": second}, list[str]()
     mended, content = None, None
     if undone:
-        scores[PUT_RIGHT] = episodes.readouts(_Case(1, undone), seeds)
+        scores["second place, put right"] = episodes.readouts(_Case(1, undone), seeds)
         edited = episodes.edited(_Case(1, undone), f"{agent.info.name}, put right")
         mended, content = _as_file(edited, undone, notes)
     if episodes.pay != Pay() and trial.judged_on == "return" and not paid:
@@ -390,7 +384,6 @@ def diff_places(
     notes += [f"The second place: {note}" for note in new if "side files" not in note]
     run = describe_run([agent], trial, notes, other_env=there.env.settings())
     gap = mean_estimate((first - second) * (trial.direction() or 1))
-    traces = differences.traces(found)
     return TransferResult(
-        run, call, trial.judged_on, gap, found, others, seeds, scores, traces, mended, content
+        run, call, trial.judged_on, gap, found, others, seeds, scores, mended, content
     )
