@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 import pandas as pd
 
 from hookedmesa.envs.protocol import Drawn, Picture
@@ -17,15 +16,11 @@ from hookedmesa.interventions.intervention import Agent, Intervened, members, ne
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.sites import ACTION, Site, is_critics
-from hookedmesa.reports.document import Block, number, table
+from hookedmesa.reports.document import Block, table
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import PolicyRecord, Run
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.image import AxesImage
-
-DRAWN_SEEDS, MOST_LABELLED = 4, 16
+DRAWN_SEEDS = 4
 QUICK_STEP_SECONDS, WEIGHTS_PER_STEP = 1e-4, 800_000
 Own = TypeVar("Own", bound=Result)
 
@@ -140,15 +135,3 @@ def table_of(
     """Each row names its columns. One that is blank in every row is left out."""
     header = [name for name in rows[0] if any(row[name] != "" for row in rows)]
     return table(title, header, ([row[name] for name in header] for row in rows), terms)
-
-
-def heatmap(axes: "Axes", grid: pd.DataFrame, colours: str, lowest: float) -> "AxesImage":
-    """Shares from `lowest`, which is 0 or -1, to 1, with their numbers in them if there is room."""
-    values, every = grid.to_numpy(float), -(-grid.shape[1] // MOST_LABELLED)
-    image = axes.imshow(values, colours, vmin=lowest, vmax=1, aspect="auto")
-    axes.set_xticks(range(0, grid.shape[1], every), grid.columns[::every], rotation=30, ha="right")
-    axes.set_yticks(range(len(grid)), grid.index)
-    for y, x in np.argwhere(np.isfinite(values)) if every == 1 else ():
-        ink = "white" if max(values[y, x], lowest * values[y, x]) > 0.6 else "black"
-        axes.text(x, y, number(round(values[y, x], 2)), ha="center", va="center", size=7, color=ink)
-    return image

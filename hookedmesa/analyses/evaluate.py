@@ -1,9 +1,10 @@
 """`evaluate`: the readouts of one policy, and of several on the same seeds."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack, overload
@@ -11,15 +12,7 @@ from typing import TYPE_CHECKING, Any, Unpack, overload
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.common import (
-    by_name,
-    by_policy,
-    describe_run,
-    is_named_after_its_task,
-    joined_runs,
-    listed,
-    table_of,
-)
+from hookedmesa.analyses.common import by_name, by_policy, describe_run, joined_runs, listed
 from hookedmesa.analyses.failures.criteria import (
     Criterion,
     Failed,
@@ -40,11 +33,12 @@ from hookedmesa.errors import check_count, option
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.interventions.intervention import Agent, Intervened, unwrapped
 from hookedmesa.policy.names import distinct
-from hookedmesa.reports.canvas import Figures, bars, panels
+from hookedmesa.reports.canvas import BLUE, Figures, bars, panels, span_at_least
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
     amounts,
+    as_detail,
     listing,
     meanings,
     share_with_interval,
@@ -61,7 +55,7 @@ from hookedmesa.stats.ratios import ALPHA, Estimate, differs, mean_estimate
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MAX_POLICIES, MOST_SHOWN = 64, 4
+MAX_POLICIES, MOST_FOR_ALL_PAIRS, MOST_RANKED, MOST_SHOWN = 64, 4, 16, 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,16 +72,20 @@ class Evaluation(Result):
     env_name: str
     seeds: list[int]
     readouts: Readouts
-    judged_on: str
-    direction: int | None
-    criterion: Criterion | None
-    failed: Failed | None
+    judged_on: str = field(default="return", kw_only=True)
+    direction: int | None = field(default=1, kw_only=True)
     replays: Sequence[Replayable] = field(default=(), kw_only=True)
+    criterion: Criterion | None = field(default=None, kw_only=True)
+    failed: Failed | None = field(default=None, kw_only=True)
 
     @property
     def failure_rate(self) -> dict[str, float | None]:
         """`failure_rate`, with its 95% interval."""
         return failure_columns(self.failed)
+
+    @property
+    def _fails(self) -> bool:
+        return self.failed is not None and bool(self.failed.any())
 
     @property
     def means(self) -> pd.DataFrame:
@@ -105,9 +103,7 @@ class Evaluation(Result):
 
     def describe(self) -> list[Block]:
         means = {r["readout"]: with_interval(r, "mean", 3) for r in self.means.to_dict("records")}
-        [name] = self.run.names
-        who = "The policy" if is_named_after_its_task(name, self.run) else name
-        lead = f"{who} has a mean {self.judged_on} of {means[self.judged_on]} {self.scope}."
+        lead = f"{self._name} has a mean {self.judged_on} of {means[self.judged_on]} {self.scope}."
         if self.criterion:
             rate = share_with_interval(self.failure_rate, RATE)
             lead += f" It {self.criterion.verb} in {rate} of episodes. {self.criterion.meaning}"
@@ -116,6 +112,12 @@ class Evaluation(Result):
         ]
         shown = table("", ("readout", "mean [95%]", "lowest", "highest"), rows, meanings(*means))
         return [Block("lead", lead), shown, *provenance(self.run)]
+
+    @property
+    def _name(self) -> str:
+        """Agents from a zoo are often saved under their environment's name."""
+        own, env = (re.sub(r"-v\d+$", "", name) for name in (self.run.names[0], self.env_name))
+        return "The policy" if own == env else self.run.names[0]
 
     @property
     def scope(self) -> str:
@@ -128,31 +130,23 @@ class Evaluation(Result):
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         inputs = Suggestion("To see which inputs it relies on", "ablate", options=("--channels",))
         is_network = self.run.policies[0].fingerprint is not None
-        why = [Suggestion("To see how it fails", "failures")] if self.failure_rate[RATE] else []
+        why = [Suggestion("To see how it fails", "failures")] if self._fails else []
         return [*why, inputs] if is_network and len(self.seeds) > 1 else why
 
+    def _draw(self) -> "Figure":
+        shown = list(dict.fromkeys([self.judged_on, *self.readouts]))[:4]
+        figure, all_axes = panels(len(shown), 3.2, 2.6, title=f"{self._name} {self.scope}")
+        for axes, name in zip(all_axes, shown, strict=True):
+            values = self.readouts[name][np.isfinite(self.readouts[name])]
+            axes.plot(values, np.zeros_like(values), "|", color="black")
+            span_at_least(axes, "x", float(np.abs(values).max(initial=0)))
+            axes.hist(values, bins=17, range=axes.get_xlim(), color=BLUE)
+            axes.locator_params("y", integer=True)
+            axes.set(xlabel=name, ylabel="episodes")
+        return figure
+
     def figures(self) -> Figures:
-        return {"readouts": partial(_draw, by_name([self]))}
-
-
-def _draw(named: Mapping[str, Evaluation]) -> "Figure":
-    first = next(iter(named.values()))
-    title = f"The mean and each episode, {first.scope}"
-    figure, [axes] = panels(height=1.2 + 0.35 * len(named), title=title)
-    means = pd.concat(own.means for own in named.values())
-    bars(axes, named, means[means["readout"] == first.judged_on], "mean")
-    for place, own in enumerate(named.values()):
-        scores = own.readouts[own.judged_on]
-        axes.plot(scores, np.full(len(scores), place + 0.2), "|", color="black", alpha=0.5)
-    axes.set(xlabel=first.judged_on)
-    return figure
-
-
-def _by_readout(frame: pd.DataFrame, column: str) -> Block:
-    """A detail, from a table that ends with `column` and its interval."""
-    labels, ordered = frame.columns[:-3], frame.sort_values("readout", kind="stable")
-    rows = ([*map(row.get, labels), with_interval(row, column, 3)] for _, row in ordered.iterrows())
-    return replace(table("", [*labels, f"{column} [95%]"], rows), detail=True)
+        return {"readouts": self._draw}
 
 
 @dataclass(frozen=True, repr=False)
@@ -208,7 +202,6 @@ class Evaluations(Result):
                 # The first was picked from all of them, so any two could have been compared.
                 behind = mean_estimate(apart, ALPHA / math.comb(len(names), 2))
             row = {"place": place, "policy": names[place], "trails": behind.low * behind.high > 0}
-            row |= self.each[place].failure_rate
             mean = Estimate(*mean_with_interval(own))
             rows.append(row | mean.columns("mean") | behind.columns("behind"))
         return rows
@@ -238,48 +231,88 @@ class Evaluations(Result):
             f"{one.scope}. Allowing for their number, it {', and '.join(claims)}."
         )
 
-    def _failure_rates(self, criterion: Criterion) -> str:
+    def _failing(self) -> str:
+        """Those that fail most, and what that means. It begins with a space, or is empty."""
+        if (criterion := self.each[0].criterion) is None:
+            return ""
         failed = {name: np.asarray(own.failed) for name, own in by_name(self.each).items()}
         most, *rest = sorted(failed, key=lambda name: -failed[name].sum())
-        first = f"{most} {criterion.verb} in {share_of(failed[most])} of episodes"
-        return listing([first, *(f"{name} in {share_of(failed[name])}" for name in rest[:2])])
+        said = f"{'None' if rest[1:] else 'Neither'} {criterion.verb}"
+        if failed[most].any():
+            said = f"{most} {criterion.verb} in {share_of(failed[most])} of episodes"
+            other = f"and {rest[0]} in {share_of(failed[rest[0]])}"
+            said += ", the most of any" if rest[1:] else f", {other}"
+        return f" {said}. {criterion.meaning}"
 
     def describe(self) -> list[Block]:
-        one, count = self.each[0], len(self.each)
-        readout, less = one.judged_on, "less the best" if one.direction else "less the highest"
+        readout, direction, count = self.each[0].judged_on, self.each[0].direction, len(self.each)
+        shown = self._ranking[:MOST_RANKED]
         rows = [
-            {
-                "policy": row["policy"],
-                f"mean {readout} [95%]": with_interval(row, "mean", 3),
-                f"{less}, seed by seed": with_interval(row, "behind", 3) if rank else "",
-                "fails [95%]": share_with_interval(row, RATE) if one.criterion else "",
-            }
-            for rank, row in enumerate(self._ranking)
+            [r["policy"], with_interval(r, "mean", 3), with_interval(r, "behind", 3) if n else ""]
+            for n, r in enumerate(shown)
         ]
-        lead, terms = self._sentence(), meanings(readout)
-        if one.criterion:
-            lead += f" {self._failure_rates(one.criterion)}. {one.criterion.meaning}"
+        less, terms = "less the best" if direction else "less the highest", meanings(readout)
         if count > 2:
             terms[less] = f"its 95% interval is widened for a choice among {count} policies"
-        blocks = [Block("lead", lead), table_of("", rows, terms)]
-        if one.direction is None:
+        header = ["policy", f"mean {readout} [95%]", f"{less}, seed by seed"]
+        if self.each[0].criterion:
+            header.append("fails [95%]")
+            for row, ranked in zip(rows, shown, strict=True):
+                row.append(share_with_interval(self.each[ranked["place"]].failure_rate, RATE))
+        title = f"The first {len(rows)} of {count}" if count > len(rows) else ""
+        blocks = [
+            Block("lead", self._sentence() + self._failing()),
+            table(title, header, rows, terms),
+        ]
+        if direction is None:
             unknown = f"Which way {readout} is better is not known: say so with {option('better')}."
             blocks.append(Block("note", unknown))
-        from_first = self.differences[self.differences["against"] == self.means["policy"][0]]
-        rest = [_by_readout(self.means, "mean"), _by_readout(from_first, "difference")]
-        return [*blocks, *provenance(self.run), *rest]
+        return [*blocks, *provenance(self.run), *as_detail(self._every_readout())]
+
+    def _every_readout(self) -> list[Block]:
+        names, shown = list(by_name(self.each)), self.differences
+        if len(names) > MOST_FOR_ALL_PAIRS:
+            shown = shown[shown["against"] == names[0]]
+        means = [
+            (readout, row["policy"], with_interval(row, "mean", 3))
+            for readout, rows in self.means.groupby("readout", sort=False)
+            for row in rows.to_dict("records")
+        ]
+        differences = [
+            (readout, row["policy"], row["against"], with_interval(row, "difference", 3))
+            for readout, rows in shown.groupby("readout", sort=False)
+            for row in rows.to_dict("records")
+        ]
+        header = ("readout", "policy", "less", "difference [95%]")
+        return [
+            table("", ("readout", "policy", "mean [95%]"), means),
+            table("Differences on the same seeds", header, differences),
+            Block("note", "Each interval is for one comparison, and covers only these policies."),
+        ]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         first, *_, last = self._ranking
         purpose = f"To find where {last['policy']} differs from {first['policy']}"
         found = [Suggestion(purpose, "diff", (first["place"], last["place"]))]
-        for row in [row for row in self._ranking if row[RATE]][-1:]:
-            purpose = f"To see how {row['policy']} fails"
-            found.append(Suggestion(purpose, "failures", (row["place"],)))
+        for row in [row for row in self._ranking if self.each[row["place"]]._fails][-1:]:
+            found.append(
+                Suggestion(f"To see how {row['policy']} fails", "failures", (row["place"],))
+            )
         return found
 
+    def _draw(self) -> "Figure":
+        first, means = self.each[0], self.means
+        shown = list(dict.fromkeys([first.judged_on, *means["readout"]]))[:3]
+        height = 0.75 + 0.28 * len(self.each)
+        figure, all_axes = panels(len(shown), height=height, title=f"Means {first.scope}")
+        for axes, name in zip(all_axes, shown, strict=True):
+            rows = means[means["readout"] == name]
+            bars(axes, rows["policy"], rows, "mean")
+            axes.set(xlabel=name)
+        return figure
+
     def figures(self) -> Figures:
-        return {"readouts": partial(_draw, by_name(self.each))}
+        return {"readouts": self._draw}
 
 
 def _replays(
@@ -339,8 +372,7 @@ def evaluate(
     if len(agents) > 1:
         trial.require_interval()
     trial, criterion = users_criterion(trial, failure)
-    readout, direction = trial.judged_on, trial.direction()
-    results, players = [], []
+    results, players = [], list[ShownAgent]()
     names = distinct([agent.info.name for agent in agents])
     played = [
         play([Arm(agent, name=name)], trial, f"Running {agent.info.name}")[0]
@@ -352,12 +384,11 @@ def evaluate(
         role = "With its interventions." if unwrapped(agent)[1] else ""
         shown = agent if isinstance(agent, Intervened) else Intervened(agent, [], name)
         seeds = [] if failed is None else np.compress(failed, trial.seeds).tolist()
-        scores = by_seed(trial.seeds, readouts[readout])
+        scores = by_seed(trial.seeds, readouts[trial.judged_on])
         players.append(ShownAgent(replace(shown, name=name), role, scores, 0, True, seeds))
-        run, env = describe_run([agent], trial), trial.env.name
-        results.append(
-            Evaluation(run, env, trial.seeds, readouts, readout, direction, criterion, failed)
-        )
+        own = Evaluation(describe_run([agent], trial), trial.env.name, trial.seeds, readouts)
+        own = replace(own, criterion=criterion, failed=failed)
+        results.append(replace(own, judged_on=trial.judged_on, direction=trial.direction()))
     replays = _replays(trial, players, criterion)
     if len(results) == 1:
         return replace(results[0], replays=replays)

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import pandas as pd
 
@@ -10,12 +10,17 @@ from hookedmesa.analyses.common import describe_policy
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.formats.sources import PolicySource, load_policy
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, Suggestion, listing, table
+from hookedmesa.policy.sites import is_critics
+from hookedmesa.reports.canvas import BLUE, Figures, panels
+from hookedmesa.reports.document import Block, Suggestion, as_detail, listing, table
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MOST_SHOWN = 18
 _IN_VIEW = ("source", "normalizer", "head", "distribution", "environment")
 
 
@@ -36,6 +41,14 @@ class Facts:
     parameters: int
 
 
+def _table(title: str, points: pd.DataFrame) -> Block:
+    rows = [
+        (p.hook_point, p.module, p.shape, f"{p.parameters:,}", "yes" if p.hidden_layer else "")
+        for p in points.itertuples()
+    ]
+    return table(title, ("hook point", "module", "shape", "parameters", "hidden layer"), rows)
+
+
 @dataclass(frozen=True, repr=False)
 class Inspection(Result):
     """What was understood of a policy: its `facts`, and a table of its `hook_points`."""
@@ -52,6 +65,18 @@ class Inspection(Result):
     def findings(self) -> dict[str, object]:
         return asdict(self.facts) | {"hook_points": list(self.hook_points["hook_point"])}
 
+    def _hook_point_tables(self) -> list[Block]:
+        """In view, a long list is cut to the actor's, or even to its hidden layers."""
+        points = self.hook_points
+        if len(points) <= MOST_SHOWN:
+            return [_table("", points)]
+        shown = points[~points["hook_point"].map(is_critics)]
+        if len(shown) > MOST_SHOWN and shown["hidden_layer"].any():
+            shown = shown[shown["hidden_layer"]]
+        shown = shown.head(MOST_SHOWN)
+        title = f"{len(shown)} of {len(points)} hook points"
+        return [_table(title, shown), *as_detail([_table("All hook points", points)])]
+
     def describe(self) -> list[Block]:
         facts, hidden = self.facts, int(self.hook_points["hidden_layer"].sum())
         parts = [f"{facts.parameters:,} parameters"]
@@ -67,19 +92,21 @@ class Inspection(Result):
             for key, value in asdict(facts).items()
             if value and key != "name"
         ]
-        header = ("hook point", "module", "shape", "parameters", "hidden layer")
-        rows = [
-            (p.hook_point, p.module, p.shape, f"{p.parameters:,}", "yes" if p.hidden_layer else "")
-            for p in self.hook_points.itertuples()
-        ]
-        return [Block("lead", lead), *lines, table("", header, rows), *provenance(self.run)]
+        return [Block("lead", lead), *lines, *self._hook_point_tables(), *provenance(self.run)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         check = Suggestion("To check that it scores as it should", "eval")
         return [check] if self.knows_environment else []
 
+    def _draw(self) -> "Figure":
+        figure, [axes] = panels(height=1 + 0.22 * len(self.hook_points), title=self.facts.name)
+        axes.barh(self.hook_points["hook_point"], self.hook_points["width"], color=BLUE)
+        axes.invert_yaxis()
+        axes.set(xlabel="units")
+        return figure
+
     def figures(self) -> Figures:
-        return {}
+        return {"widths": self._draw}
 
 
 def _hook_points(policy: HookedMesaPolicy) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """`timeline`: when in a training run did the policy get worse, and how?"""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.common import describe_run, listed, table_of
+from hookedmesa.analyses.common import describe_run, listed
 from hookedmesa.analyses.diff.comparison import DiffPlan, check_budget
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.run import diff_pair
@@ -30,14 +30,24 @@ from hookedmesa.episodes.trial import Trial, TrialOptions, prepare_agents, seeds
 from hookedmesa.errors import InputError, NotFiniteError, option
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.progress import track
-from hookedmesa.reports.canvas import BLUE, ORANGE, Figures, band, panels, span_at_least
+from hookedmesa.reports.canvas import (
+    BLUE,
+    ORANGE,
+    Figures,
+    band,
+    legend_below,
+    panels,
+    span_at_least,
+)
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
     amounts,
+    as_detail,
     listing,
     meanings,
     share_with_interval,
+    table,
     with_interval,
 )
 from hookedmesa.reports.notes import provenance
@@ -98,35 +108,47 @@ class TimelineResult(Result):
             "explanation": self.explanation and self.explanation.to_dict(),
         }
 
-    def _table(self, places: Iterable[int]) -> Block:
+    def _table(self, title: str, cells: pd.DataFrame) -> Block:
         marks = dict(zip(self.change or (), ("before", "after"), strict=False))
-        rows = []
-        for row in self.cells.iloc[sorted(places)].to_dict("records"):
-            mean = "diverged" if row["diverged"] else with_interval(row, "mean", 3)
-            step = "" if pd.isna(row["step"]) else f"{row['step']:,}"
-            fails = share_with_interval(row, RATE) if self.criterion else ""
-            cells = {"checkpoint": row["checkpoint"], "step": step, f"{self.readout} [95%]": mean}
-            rows.append(cells | {"fails [95%]": fails, "": marks.get(row["position"], "")})
-        title = f"{len(rows)} of {len(self.cells)} checkpoints"
-        if self.explanation:
-            title += ". The change was measured again on fresh seeds, for the figures above"
-        return table_of(title, rows, meanings(self.readout))
+        rows = [
+            (
+                row["checkpoint"],
+                "-" if pd.isna(row["step"]) else f"{row['step']:,}",
+                "diverged" if row["diverged"] else with_interval(row, "mean", 3),
+                *([share_with_interval(row, RATE)] if self.criterion else []),
+                marks.get(row["position"], ""),
+            )
+            for row in cells.to_dict("records")
+        ]
+        fails = ["fails [95%]"] if self.criterion else []
+        header = ("checkpoint", "step", f"{self.readout} [95%]", *fails, "")
+        return table(title, header, rows, meanings(self.readout))
+
+    def _tables(self) -> list[Block]:
+        """A long run shows its ends, the change, and some checkpoints between."""
+        count = len(self.cells)
+        again = "The change was measured again on fresh seeds, for the figures above"
+        title = again if self.explanation else ""
+        if count <= MOST_SHOWN:
+            return [self._table(title, self.cells)]
+        spaced = np.linspace(0, count - 1, MOST_SHOWN - 2).round().astype(int)
+        unscored = np.flatnonzero(self.cells["mean"].isna())[:1]
+        told = [self.recovered_at or 0, *(after for _, after in self.like_drops[:MOST_LIKE])]
+        shown = self.cells.iloc[sorted({*spaced, *unscored, *(self.change or ()), *told})]
+        whole = as_detail([self._table("Every checkpoint", self.cells)])
+        return [self._table(f"{len(shown)} of {count} checkpoints. {title}".strip(), shown), *whole]
 
     def describe(self) -> list[Block]:
-        # A long run shows its ends, the change, and some checkpoints between.
-        count = len(self.cells)
-        spaced = np.linspace(0, count - 1, MOST_SHOWN).round().astype(int)
-        how, *blocks = self.explanation.answer() if self.explanation else [Block("lead", "")]
-        blocks.append(self._table({*spaced, *(self.change or ())}))
-        if count > MOST_SHOWN:
-            blocks.append(replace(self._table(range(count)), detail=True))
-        if self.criterion:
-            blocks.append(Block("text", self.criterion.meaning))
-        for block in self.explanation.evidence() if self.explanation else ():
-            if not (self.criterion and block.text == self.criterion.meaning):
-                # The lead has the first finding's figures, so only the checkpoints are in view.
-                blocks.append(replace(block, detail=block.detail or block.kind == "table"))
-        return [Block("lead", f"{self.opening} {how.text}".strip()), *blocks, *provenance(self.run)]
+        # The lead has the first finding's figures, so the checkpoints are the table in view.
+        evidence = [
+            replace(block, detail=block.detail or block.kind == "table")
+            for block in (self.explanation.evidence() if self.explanation else ())
+        ]
+        if self.criterion and (meaning := Block("text", self.criterion.meaning)) not in evidence:
+            evidence = [meaning, *(block for block in evidence if block.text != meaning.text)]
+        how, *where = self.explanation.answer() if self.explanation else [Block("lead", "")]
+        lead = Block("lead", f"{self.opening} {how.text}".strip())
+        return [lead, *where, *self._tables(), *evidence, *provenance(self.run)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         """Their policies are positions in the run."""
@@ -142,12 +164,16 @@ class TimelineResult(Result):
         numbered = self.cells["step"].notna().all()
         x = self.cells["step" if numbered else "position"].to_numpy(float)
         band(axes, x, self.cells, "mean", BLUE, markersize=4)
+        for place in np.flatnonzero(self.cells["diverged"])[:1]:
+            axes.axvline(x[place], color="black", linestyle=":", label="diverged to NaN")
         if self.change:
             before, after = x[list(self.change)]
             axes.axvspan(before, after, color=ORANGE, alpha=0.15, label="the change explained")
-            axes.legend()
-        axes.set(xlabel="training step" if numbered else "position in the run", ylabel=self.readout)
-        axes.locator_params("x", integer=True)
+        if self.change or self.cells["diverged"].any():
+            legend_below(figure)
+        axes.set(xlabel="training step" if numbered else "checkpoint", ylabel=self.readout)
+        if not numbered and len(x) <= MOST_SHOWN:
+            axes.set_xticks(x, self.cells["checkpoint"], rotation=30, ha="right")
         span_at_least(axes, "y", self.cells["mean"].abs().max())
         return figure
 

@@ -140,6 +140,7 @@ def test_a_small_effect_is_not_printed_as_zero():
 
 def test_a_gain_is_not_called_a_loss():
     policy, options = reader(box(2), 0), world(box(2)) | {"method": "zero"}
+    assert "loss undone" in str(trace(policy, 0, **options))
     assert "loss" not in str(trace(policy, 0, better="lower", **options))
 
 

@@ -14,24 +14,47 @@ import pandas as pd
 from hookedmesa.analyses.common import by_name, by_policy, table_of
 from hookedmesa.analyses.effects import change_text, effect_text, excludes_zero, failure_text
 from hookedmesa.envs.recorded import NAME as RECORDING
-from hookedmesa.reports.canvas import ORANGE, Figures, bars, legend_below, panels, span_at_least
-from hookedmesa.reports.document import Block, Suggestion, amounts, meanings, with_interval
+from hookedmesa.reports.canvas import (
+    GREY,
+    ORANGE,
+    Figures,
+    bars,
+    legend_below,
+    panels,
+    span_at_least,
+)
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    amounts,
+    as_detail,
+    meanings,
+    number,
+    with_interval,
+)
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.scenes import Replayable
+from hookedmesa.stats.bootstrap import allowing_undefined
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SHOWN, DRAWN = 8, 15
+SHOWN, LISTED, MOST_TOLD = 8, 15, 3
 DEEDS = {"zero": "Zeroing {}", "mean": "Holding {} at its mean", "resample": "Scrambling {}"}
 
 
+def _has_controls(row: Any) -> bool:
+    return bool(row.get("controls", 0) > 0)
+
+
+def _chance_range(row: Any) -> str:
+    return " to ".join(amounts(row["control_lowest"], row["control_highest"]))
+
+
 def _as_large(row: Any) -> str:
-    """How many of its controls did as much. It is blank for a target without any."""
-    count = row.get("controls", 0)
-    return f"{row['controls_as_large']:.0f} of {count:.0f}" if count > 0 else ""
+    return f"{row['controls_as_large']:.0f} of {row['controls']:.0f}" if _has_controls(row) else ""
 
 
 def _evidence(runs: Mapping[str, pd.DataFrame], readout: object) -> list[Block]:
@@ -65,6 +88,15 @@ class AblationResult(Result):
     pictures: Figures = field(default_factory=dict)
 
     @property
+    def attribution_agreement(self) -> float:
+        """Spearman's correlation between the quick ranking and the real one."""
+        run = self.cells.dropna(subset="effect")
+        if len(run) < 3:
+            return np.nan
+        with allowing_undefined():
+            return float(run["attribution"].rank().corr(run["effect"].abs().rank()))
+
+    @property
     def _labelled(self) -> pd.DataFrame:
         """The targets that were run, with each channel's name after its number."""
         run = self.cells.dropna(subset="failed")
@@ -75,7 +107,7 @@ class AblationResult(Result):
         return {"ablation.csv": self.cells}
 
     def findings(self) -> dict[str, object]:
-        return {"baseline": self.baseline}
+        return {"baseline": self.baseline, "attribution_agreement": self.attribution_agreement}
 
     def _deed(self, row: Any) -> str:
         place = "" if row["target"].startswith("channel") else f" of {row['layer']}"
@@ -95,13 +127,12 @@ class AblationResult(Result):
                 said.append("Among so many, that could be chance.")
             elif not first["is_clear"]:
                 said.append("That cannot be told from no effect.")
-        if _as_large(first):
+        if _has_controls(first):
             if first["is_clear"]:
                 counts = f"Of {first['controls']:.0f} random controls of the same size"
                 said.append(f"{counts}, {first['controls_as_large']:.0f} did as much.")
             kind = "sets" if first["target"].startswith(("unit", "channel")) else "directions"
-            lowest, highest = amounts(first["control_lowest"], first["control_highest"])
-            said.append(f"Random {kind} give {lowest} to {highest}.")
+            said.append(f"Random {kind} give {_chance_range(first)}.")
         clear = next((row for row in rows if row["is_clear"]), first)
         if clear is not first:
             effect = with_interval(clear, "effect", 3)
@@ -113,9 +144,24 @@ class AblationResult(Result):
             )
         return " ".join(said)
 
+    def full_table(self) -> Block:
+        run, agreement = self._labelled, number(self.attribution_agreement)
+        rows = [
+            {"target": row["target"], "effect [95%]": effect_text(row)}
+            | {"attribution": f"{row['attribution']:.3g}"}
+            | {"controls": _chance_range(row) if _has_controls(row) else ""}
+            for row in run.head(LISTED).to_dict("records")
+        ]
+        title = f"The top {len(rows)} of {len(run)} ablations, out of {len(self.cells)} targets"
+        meaning = "how far the ablation moves the action, on sampled states"
+        if agreement != "-":
+            meaning += f"; its rank correlation with the effects' sizes is {agreement}"
+        return table_of(title, rows, {"attribution": meaning})
+
     def describe(self) -> list[Block]:
         evidence = _evidence({"": self._labelled}, self.run.settings["readout"])
-        return [Block("lead", self.sentence), *evidence, *provenance(self.run)]
+        rest = as_detail([self.full_table()])
+        return [Block("lead", self.sentence), *evidence, *provenance(self.run), *rest]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         settings: Any = self.run.settings
@@ -136,11 +182,11 @@ class AblationResult(Result):
         return [Suggestion(purpose, "ablate", options=(*options, "--seed-start", fresh))]
 
     def draw(self, name: str) -> "Figure":
-        shown, settings = self._labelled.head(DRAWN), self.run.settings
+        shown, settings = self._labelled.head(LISTED), self.run.settings
         title = f"{name}: {settings['method']} ablation at {settings['layer']}"
         figure, [axes] = panels(height=1.6 + 0.26 * len(shown), title=title)
         bars(axes, shown["target"], shown, "effect")
-        axes.axvline(0, color="grey", linewidth=0.6)
+        axes.axvline(0, color=GREY, linewidth=0.6)
         if "controls" in shown:
             spans = np.arange(len(shown)) + 0.25, shown["control_lowest"], shown["control_highest"]
             axes.hlines(*spans, ORANGE, linewidth=4, label="range of random controls")
@@ -168,18 +214,40 @@ class Ablations(Result):
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"ablation.csv": self.cells}
 
+    def findings(self) -> dict[str, object]:
+        return {
+            "each": [{"policy": name} | own.findings() for name, own in by_name(self.each).items()]
+        }
+
     def describe(self) -> list[Block]:
         named, readout = by_name(self.each), self.each[0].run.settings["readout"]
         runs = {name: own._labelled for name, own in named.items()}
-        blocks = [Block("lead", f"{name}: {own.sentence}") for name, own in named.items()]
-        blocks += _evidence(runs, readout)
+        lead = " ".join(f"{name}: {own.sentence}" for name, own in named.items())
+        if len(named) > MOST_TOLD:
+            clear, failing = (
+                sum(r[c].any() for r in runs.values()) for c in ("is_clear", "failed")
+            )
+            lead = f"In {clear} of {len(named)} policies, an ablation clearly changes {readout}."
+            if failing:
+                lead += f" In {failing}, one makes episodes fail or reach NaN."
+            if unrun := self.cells["failed"].isna().sum():
+                lead += f" {unrun:,} of the {len(self.cells):,} targets were not run."
+        blocks = [Block("lead", lead), *_evidence(runs, readout)]
         if not self.cells["layer"].str.startswith("input").all():
             note = "Each policy numbers its own units, which are not matched between policies."
             blocks.append(Block("note", note))
-        return [*blocks, *provenance(self.run)]
+        blocks += provenance(self.run)
+        for name, own in named.items():
+            each = [Block("heading", name), Block("text", own.sentence), own.full_table()]
+            blocks += as_detail(each)
+        return blocks
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
-        return self.each[0].suggestions()
+        return [
+            found._replace(purpose=f"{found.purpose}, in {name}", policies=(place,))
+            for place, (name, own) in enumerate(by_name(self.each).items())
+            for found in own.suggestions()
+        ][:1]
 
     @property
     def replays(self) -> Sequence[Replayable]:

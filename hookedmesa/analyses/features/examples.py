@@ -7,21 +7,22 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from hookedmesa.directions.dictionary import Dictionary
-from hookedmesa.envs.observed import is_image, labelled_channels, picture_in, vectors
+from hookedmesa.envs.observed import is_image, labelled_channels, vectors
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.episodes.watchers import Watcher
-from hookedmesa.policy.sites import Site
+from hookedmesa.policy.sites import Site, image_unit_axis
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import Rows, leaves, mapped, take
 from hookedmesa.reports.canvas import PINK, Figures, on_one_scale, panels, sheet
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 EXAMPLES, SHOWN, DRAWN_CHANNELS = 5, 8, 24
@@ -95,6 +96,15 @@ class TopStates(Watcher):
         return found
 
 
+def _as_picture(frame: Shaped[Tensor, "..."]) -> Float[np.ndarray, "height width *colour"]:
+    """Three channels are colours. Any others lie side by side, as a stack's frames do."""
+    values = frame.double()
+    if values.ndim > 2:
+        planes = values.movedim(image_unit_axis(tuple(values.shape)), 0).flatten(0, -3)
+        values = planes.movedim(0, -1) if len(planes) == 3 else planes[-4:].movedim(0, 1).flatten(1)
+    return values.numpy()
+
+
 class Gallery:
     """The `examples`, beside the `visited` observations that say what is usual."""
 
@@ -143,27 +153,37 @@ class Gallery:
         figure.colorbar(image, label="standard deviations\nfrom the usual value")
         return figure
 
-    def _draw_frames(self, shown: dict[int, list[Example]]) -> "Figure":
-        """A ring marks about where a convolution's feature peaked."""
-        pictures = on_one_scale([picture_in(e.obs, 0) * 1.0 for own in shown.values() for e in own])
-        size = pictures[0].shape[:2]
-        figure = sheet(len(shown) * (0.45 + 1.3 * min(1, size[0] / size[1])))
-        for row, (number, own) in enumerate(shown.items()):
-            for column, each in enumerate(own):
-                axes = figure.add_subplot(len(shown), EXAMPLES, row * EXAMPLES + column + 1)
-                axes.imshow(pictures.pop(0), cmap="gray", vmin=0, vmax=1)
-                axes.set_title(f"feature {number}\nseed {each.seed}, step {each.step}", fontsize=8)
+    def _draw_frame(
+        self, axes: "Axes", example: Example, part: int, picture: Float[np.ndarray, "..."]
+    ) -> None:
+        """A ring marks about where a convolution's feature peaked, on the last plane."""
+        frame = leaves(example.obs)[part][0]
+        axes.imshow(picture, cmap="gray", vmin=0, vmax=1)
+        if len(self._places) == 2 and frame.ndim == 3:
+            height, width = np.delete(frame.shape, image_unit_axis(tuple(frame.shape)))
+            row, column = (np.array(divmod(example.place, self._places[1])) + 0.5) / self._places
+            x, y = picture.shape[1] - (1 - column) * width, row * height
+            axes.scatter([x - 0.5], [y - 0.5], 200, "none", edgecolors=PINK, linewidths=2)
+
+    def _draw_frames(self, shown: dict[int, list[Example]], part: int) -> "Figure":
+        frames = (leaves(each.obs)[part][0] for own in shown.values() for each in own)
+        pictures = on_one_scale(list(map(_as_picture, frames)))
+        height, width, *_ = pictures[0].shape
+        figure = sheet(len(shown) * (0.45 + min(1.3, 1.3 * height / width)))
+        grid = figure.subplots(len(shown), EXAMPLES, squeeze=False)
+        for row, (number, own) in zip(grid, shown.items(), strict=True):
+            for axes in row:
                 axes.set_axis_off()
-                if len(self._places) == 2:
-                    place = np.array(divmod(each.place, self._places[1]))
-                    y, x = (place + 0.5) / self._places * size - 0.5
-                    axes.scatter(x, y, 200, "none", edgecolors=PINK, linewidths=2)
+            for axes, each in zip(row, own, strict=False):
+                self._draw_frame(axes, each, part, pictures.pop(0))
+                axes.set_title(f"feature {number}\nseed {each.seed}, step {each.step}", fontsize=8)
         return figure
 
     def figures(self) -> Figures:
         shown, drawn = dict(list(self.by_feature().items())[:SHOWN]), Figures()
         if shown and self.channels:
             drawn["feature-states"] = lambda: self._draw_states(shown)
-        if shown and any(map(is_image, leaves(self.examples[0].obs))):
-            drawn["feature-frames"] = lambda: self._draw_frames(shown)
+        parts = leaves(self.examples[0].obs) if shown else []
+        if images := [number for number, part in enumerate(parts) if is_image(part)]:
+            drawn["feature-frames"] = lambda: self._draw_frames(shown, images[0])
         return drawn

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ import torch
 
 from hookedmesa.analyses.common import describe_run, site_to_edit
 from hookedmesa.analyses.directions import dictionary_trial, fitting_rows
-from hookedmesa.analyses.effects import Experiment, change_text, effect_text, failure_text
+from hookedmesa.analyses.effects import Experiment, effect_text, failure_text
 from hookedmesa.analyses.features.examples import (
     EXAMPLE_EPISODES,
     SHOWN,
@@ -38,13 +38,26 @@ from hookedmesa.interventions.edits import Reconstruct
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.step import Step
-from hookedmesa.reports.canvas import Figures
-from hookedmesa.reports.document import Block, Suggestion, meanings, percent, table, with_interval
+from hookedmesa.reports.canvas import GREY, Figures, bars, panels, span_at_least
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    amounts,
+    as_detail,
+    meanings,
+    number,
+    percent,
+    table,
+    with_interval,
+)
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import allowing_undefined, interval, resample_counts
 from hookedmesa.stats.ratios import Estimate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 DICTIONARY, COMPONENTS = "dictionary", "principal components"
 RANDOM, MEAN = "random dictionary", "mean"
@@ -99,7 +112,8 @@ class FeaturesResult(Result):
         if own["failed"]:
             lead += " " + failure_text("Running on them", own["failed"], self.run.settings["seeds"])
         if not math.isnan(own["effect"]):
-            lead += f" Running on them {change_text(own, self.baseline)}."
+            change = f"{with_interval(own, 'effect', 3)}, from {amounts(self.baseline)[0]}"
+            lead += f" With them in the layer's place, {readout} changes by {change}."
         lines = [
             f"{active} principal components explain {explained[COMPONENTS]}, and a random "
             f"dictionary {explained[RANDOM]}."
@@ -133,14 +147,29 @@ class FeaturesResult(Result):
         return table(title, header, rows[:SHOWN], terms)
 
     def describe(self) -> list[Block]:
+        settings = self.run.settings
         rows = {row["reconstruction"]: row for row in self.cells.to_dict("records")}
-        header = ("replaced by", "variance [95%]", f"change in {rows[MEAN]['readout']} [95%]")
         lines = [
-            (name, with_interval(row, "variance_explained", 3), effect_text(row))
+            (
+                {COMPONENTS: "components", RANDOM: "random"}.get(name, name),
+                with_interval(row, "variance_explained", 3),
+                number(row["dead"], 0),
+                amounts(row["mean_return"])[0],
+                effect_text(row),
+            )
             for name, row in rows.items()
         ]
-        scores = replace(table("Each reconstruction of the layer", header, lines), detail=True)
-        return [*self._sentences(rows), self._strongest(), *provenance(self.run), scores]
+        header = ("replaced by", "variance [95%]", "dead", "return", "change [95%]")
+        note = (
+            f"Fitted on {settings['fit_seeds']} episodes from seed {settings['fit_seed_start']}, "
+            f"and scored on {settings['seeds']} others, whose return is "
+            f"{amounts(self.unedited_return)[0]} without an edit. The change is "
+            f"in {settings['readout']}. There are {self.dictionary.active} principal components. "
+            "The random dictionary has a fitted encoder. A dead feature is never active."
+        )
+        title = f"The policy, with {settings['layer']} replaced by each reconstruction"
+        rest = as_detail([table(title, header, lines), Block("text", note)])
+        return [*self._sentences(rows), self._strongest(), *provenance(self.run), *rest]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         shown, energy = list(self.gallery.by_feature())[:SHOWN], self.features["energy_share"]
@@ -152,8 +181,19 @@ class FeaturesResult(Result):
         purpose = f"To see whether the policy needs feature {largest}"
         return [Suggestion(purpose, "ablate", options=options)]
 
+    def _draw_reconstructions(self) -> "Figure":
+        title = f"{self.run.names[0]}, with {self.run.settings['layer']} replaced"
+        figure, (upper, lower) = panels(2, height=1.9, title=title)
+        bars(upper, self.cells["reconstruction"], self.cells, "variance_explained")
+        bars(lower, self.cells["reconstruction"], self.cells, "effect")
+        lower.axvline(0, color=GREY, linewidth=0.6)
+        upper.set(xlabel="variance explained")
+        lower.set(xlabel=f"change in {self.run.settings['readout']}")
+        span_at_least(lower, "x", self.baseline)
+        return figure
+
     def figures(self) -> Figures:
-        return self.gallery.figures()
+        return {"reconstructions": self._draw_reconstructions} | self.gallery.figures()
 
 
 class Fidelity(Watcher):

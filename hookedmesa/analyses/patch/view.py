@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
 COLOURS = {RESCUE: canvas.BLUE, BREAK: canvas.ORANGE}
 # A patch can move many times the gap, which would flatten the rest of a picture.
 LOWEST, HIGHEST = -2.0, 3.0
-NOISE = "too little gap, so the shares are noise"
 _CONTROL_TERMS = {
     "self": "a policy patched with its own activations; 0% unless they are replayed",
     "untrained donor": "what a donor that has learned nothing moves",
@@ -246,8 +246,8 @@ def pooled_tables(pooled: pd.DataFrame) -> list[Block]:
 
 
 def _draw_profile(found: PatchFindings) -> "Figure":
-    shows = "how much of the gap each layer's activations carry" if found.has_gap else NOISE
-    figure, (axes,) = canvas.panels(height=4.2, title=f"{found.name}: {shows}")
+    title = f"{found.name}: how much of the gap each layer's activations carry"
+    figure, (axes,) = canvas.panels(height=4.2, title=title)
     places, profile = ["input", *found.rules.hidden_layers, HEAD], found.profile
     replayed = [cell for cell in found.summary.cells if not cell.is_audited]
     for direction, sides in zip(DIRECTIONS, (found.sides, found.sides[::-1]), strict=True):
@@ -262,7 +262,7 @@ def _draw_profile(found: PatchFindings) -> "Figure":
         own = [cell for cell in replayed if cell.direction == direction and cell.layer in places]
         if points := sorted((places.index(cell.layer), found.ratio(cell)) for cell in own):
             axes.plot(*np.transpose(points), ".:", color=colour, label=f"{name}, replayed")
-    if profile is not None and found.has_gap:
+    if profile is not None:
         void = profile[profile["status"].notna() & ~profile["status"].isin(COUNTING)]
         if len(void):
             x, label = void["layer"].map(places.index), "no evidence: unlike either policy"
@@ -285,9 +285,29 @@ def _draw_profile(found: PatchFindings) -> "Figure":
     return figure
 
 
+def _draw_readouts(found: PatchFindings) -> "Figure":
+    """Without a gap, shares of it would be noise, so this shows the readout itself."""
+    summary, readout = found.summary, found.rules.readout
+    figure, (axes,) = canvas.panels(title=f"{found.name}: no gap in {readout} to judge layers by")
+    protocol = summary.protocols()[0] if found.profile is None else AUDITED
+    means = summary.baselines[readout][:2]
+    both_ways = found.sides, found.sides[::-1]
+    for direction, mean, sides in zip(DIRECTIONS, means, both_ways, strict=True):
+        cells = (Cell(protocol, layer, direction) for layer in found.rules.hidden_layers)
+        patched = {c.layer: summary.cells[c][readout].patched for c in cells if c in summary.cells}
+        colour, label = COLOURS[direction], " into ".join(sides)
+        axes.axhline(mean, color=colour, linewidth=0.8, label=f" {sides[0]} alone")
+        axes.plot(list(patched), list(patched.values()), "o", color=colour, label=f" {label}")
+    axes.set(xlabel="patched layer", ylabel=readout)
+    canvas.span_at_least(axes, "y", np.nan_to_num(means[0]))
+    canvas.legend_below(figure)
+    return figure
+
+
 def figures(found: PatchFindings) -> Figures:
     """The answer's picture comes first."""
-    own: Figures = {"profile": lambda: _draw_profile(found)} if found.summary.cells else {}
+    draw = partial(_draw_profile if found.has_gap else _draw_readouts, found)
+    own: Figures = {"profile": draw} if found.summary.cells else {}
     if found.explanation:
         return found.explanation.figures() | own | found.pictures
     return own | found.pictures | (found.weights.figures() if found.weights else {})

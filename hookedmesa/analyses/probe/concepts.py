@@ -95,7 +95,8 @@ class Concepts:
 
     def _inferred(self, name: str, rows: Rows, known: Known) -> Target:
         kind = likely_kind(rows)
-        if rows.dtype.kind in "iu" and class_count(rows) > MOST_CLASSES:
+        if rows.dtype.kind in "iu" and (count := class_count(rows)) > MOST_CLASSES:
+            self.notes.append(f"{name} takes {count:,} whole values, so it is read as a quantity.")
             kind = "number"
         elif kind == "number" and has_few_whole_values(rows):
             self.notes.append(f"{name} is read as a quantity. If it is a class, return integers.")

@@ -1,19 +1,27 @@
 """Probe accuracy by policy, layer and target, and the tests to run next."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.common import heatmap, table_of
+from hookedmesa.analyses.common import table_of
 from hookedmesa.analyses.probe.concepts import PATTERN
 from hookedmesa.directions.targets import Target
 from hookedmesa.policy.sites import ACTION, is_critics
 from hookedmesa.reports.canvas import Figures, panels
-from hookedmesa.reports.document import Block, Suggestion, listing, meanings, number
+from hookedmesa.reports.document import (
+    Block,
+    Suggestion,
+    as_detail,
+    listing,
+    meanings,
+    number,
+    with_interval,
+)
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
@@ -103,47 +111,79 @@ def next_steps(
 
 def _sentence(best: list[Any]) -> str:
     found = {how: [row["feature"] for row in best if _beats(row) == how] for how in _READS}
-    read = [row for row in best if _beats(row) != NEITHER]
-    untrained = [
-        row["feature"]
-        for row in read
-        if row["over_untrained"] <= ABOUT_AS_WELL or row["over_untrained_low"] <= 0
-    ]
+    untrained: dict[str, list[str]] = {}
+    for row in (row for row in best if _beats(row) != NEITHER):
+        if row["over_untrained"] <= ABOUT_AS_WELL:
+            untrained.setdefault("does about as well", []).append(row["feature"])
+        elif row["over_untrained_low"] <= 0:
+            untrained.setdefault("is not clearly worse", []).append(row["feature"])
     if len({row["policy"] for row in best}) > 1:
         said = (
-            f"A linear probe reads the target from a layer in {len(read)} of {len(best)} cases, "
-            f"and in {len(found[INPUT])} better than from the policy's input."
+            f"A linear probe reads the target from a layer in {len(best) - len(found[NEITHER])} of "
+            f"{len(best)} cases, and in {len(found[INPUT])} better than from the policy's input."
         )
-        cases = f"in {len(untrained)}"
+        cases = [f"{how} in {len(targets)}" for how, targets in untrained.items()]
     else:
         parts = [_READS[how].format(listing(targets)) for how, targets in found.items() if targets]
         said = f"From the layers of {best[0]['policy']}, a probe reads {'. It reads '.join(parts)}."
-        cases = f"on {listing(untrained)}" if untrained else ""
-    if untrained:
-        said += f" An untrained network does about as well {cases}, or is not clearly worse."
-    return f"{said} That does not show that a policy uses it."
+        cases = [f"{how} on {listing(targets)}" for how, targets in untrained.items()]
+    return f"{said} An untrained network {', and '.join(cases)}." if cases else said
 
 
-def _table(title: str, scored: Sequence[Any]) -> Block:
-    rows, several = [], len({row["policy"] for row in scored}) > 1
-    for row in scored:
-        marks = [mark for flag, (mark, _) in _FLAGS.items() if row[flag]]
-        cells = {"policy": row["policy"] if several else "", "target": row["feature"]}
-        cells |= {"layer": row["layer"], "score": " ".join([number(row["score"]), *marks])}
-        cells["chance"] = number(row["chance"]) if row["is_class"] else ""
-        cells |= {"untrained": number(row["untrained"]), "beats": _beats(row)}
-        cells |= {name: number(row[name]) for name in ("nonlinear", "selectivity") if name in row}
-        rows.append(cells)
-    scales = sorted({"balanced accuracy" if row["is_class"] else "R²" for row in scored})
-    terms = {
-        "score": f"{' or '.join(scales)} on held-out episodes; 1 is perfect",
+def _score(row: Any, digits: int) -> str:
+    return " ".join([number(row["score"], digits), *(m for n, (m, _) in _FLAGS.items() if row[n])])
+
+
+def _terms(rows: Sequence[Any], where: str) -> dict[str, str]:
+    scales = sorted({"balanced accuracy" if row["is_class"] else "R²" for row in rows})
+    return {
+        "score": f"{' or '.join(scales)} on held-out episodes{where}; 1 is perfect",
         "untrained": "the score of an untrained network of the same shape",
-        "beats": "with 95% confidence: the same probe on the input, only a guess, or neither",
-    }
-    if "selectivity" in rows[0]:
-        terms["selectivity"] = "the nonlinear score, less that on a meaningless target"
-    terms |= dict(term for flag, term in _FLAGS.items() if any(row[flag] for row in scored))
-    return table_of(title, rows, terms | meanings(*(row["feature"] for row in scored)))
+    } | dict(mark for name, mark in _FLAGS.items() if any(row[name] for row in rows))
+
+
+def _answer(best: list[Any]) -> list[Block]:
+    shown, several = best[:MOST_ROWS], len({row["policy"] for row in best}) > 1
+    rows = [
+        {"policy": row["policy"] if several else "", "target": row["feature"]}
+        | {"layer": row["layer"], "score": _score(row, 2), "untrained": number(row["untrained"])}
+        | {"beats": _beats(row)}
+        | {"nonlinear": number(row["nonlinear"]) if "nonlinear" in row else ""}
+        for row in shown
+    ]
+    terms = _terms(shown, ", at the best layer")
+    terms["beats"] = "with 95% confidence: the same probe on the input, only a guess, or neither"
+    terms |= meanings(*(row["feature"] for row in shown))
+    title = f"The first {len(shown)} of {len(best)}" if len(best) > len(shown) else ""
+    lead = Block("lead", f"{_sentence(best)} That does not show that a policy uses it.")
+    return [lead, table_of(title, rows, terms)]
+
+
+def _every_layer(policy: object, cells: pd.DataFrame) -> list[Block]:
+    """Each target's layers together."""
+    groups = cells.groupby("feature", sort=False)
+    rows = [_scored(row) for _, group in groups for row in group.to_dict("records")]
+    linear, nonlinear = [], []
+    for row in rows:
+        place = {"target": row["feature"], "layer": row["layer"]}
+        gain = "" if row["layer"].startswith("input") else with_interval(row, "over_input")
+        scores = {"score": _score(row, 3), "gain on input [95%]": gain}
+        scores["untrained"] = number(row["untrained"], 3)
+        scores["chance"] = number(row["chance"]) if row["is_class"] else ""
+        linear.append(place | scores)
+        if "nonlinear" in row:
+            scores = {"score": number(row["nonlinear"], 3)}
+            scores |= {k: number(row[f"nonlinear_{k}"], 3) for k in ("untrained", "control")}
+            scores["selectivity [95%]"] = with_interval(row, "selectivity")
+            nonlinear.append(place | scores)
+    blocks = [table_of(f"{policy}: a linear probe", linear, _terms(rows, ""))]
+    if nonlinear:
+        terms = {
+            "control": "the score on a random function of the observation",
+            "selectivity": "how far the target's score is above that, and above a guess",
+        }
+        blocks.append(table_of(f"{policy}: a small nonlinear probe", nonlinear, terms))
+    return blocks
 
 
 def draw_heatmap(cells: pd.DataFrame) -> "Figure":
@@ -157,10 +197,20 @@ def draw_heatmap(cells: pd.DataFrame) -> "Figure":
     figure, all_axes = panels(len(targets), height=height, title=title)
     for axes, target in zip(all_axes, targets, strict=True):
         own = cells[cells["feature"] == target]
-        grid = own.pivot(index="policy", columns="layer", values="score")
-        image = heatmap(axes, grid.reindex(index=policies, columns=layers), "Blues", 0)
-        axes.set_title(f"{target} ({'balanced accuracy' if own['is_class'].any() else 'R²'})")
-    figure.colorbar(image, ax=all_axes, label="test score", location="bottom", aspect=50, pad=0.01)
+        rows = own.pivot(index="policy", columns="layer", values="score")
+        values = rows.reindex(index=policies, columns=layers).to_numpy(float)
+        image = axes.imshow(values, "viridis", vmin=0, vmax=1, aspect="auto")
+        for y, x in np.argwhere(np.isfinite(values)):
+            colour = "black" if values[y, x] > 0.6 else "white"
+            text, size = number(values[y, x]), 9 if len(layers) < 9 else 6
+            axes.text(x, y, text, ha="center", va="center", size=size, color=colour)
+        axes.set_xticks(range(len(layers)), layers, rotation=30, ha="right")
+        axes.set_yticks(range(len(policies)), policies)
+        axes.set_title(f"{target} (accuracy)" if own["is_class"].any() else target)
+    label = "test score" if cells["is_class"].any() else "test R²"
+    figure.colorbar(
+        image, ax=all_axes, label=label, location="bottom", shrink=0.6, aspect=30, pad=0.01
+    )
     return figure
 
 
@@ -183,15 +233,14 @@ class ProbeResult(Result):
         return {PROBE_FILE: self.cells}
 
     def describe(self) -> list[Block]:
-        rows = list(map(_scored, self.cells.to_dict("records")))
-        every = _table("Every layer", rows)
-        if all(row["layer"].startswith(("input", "privileged")) for row in rows):
+        groups = self.cells.groupby("policy", sort=False)
+        rest = [block for policy, cells in groups for block in _every_layer(policy, cells)]
+        layers = self.cells[self.cells["layer"] != "privileged"]
+        if layers["layer"].str.startswith("input").all():
             lead = Block("lead", "No layer of a network was probed, only what goes into it.")
-            return [lead, every, *provenance(self.run)]
-        best = _best_layers(row for row in rows if row["layer"] != "privileged")
-        title = "At the best layer" + (f": {MOST_ROWS} of {len(best)}" if best[MOST_ROWS:] else "")
-        answer = [Block("lead", _sentence(best)), _table(title, best[:MOST_ROWS])]
-        return [*answer, *provenance(self.run), replace(every, detail=True)]
+            return [lead, *provenance(self.run), *rest]
+        best = _best_layers(map(_scored, layers.to_dict("records")))
+        return [*_answer(best), *provenance(self.run), *as_detail(rest)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         purpose = "To see whether the policy uses it"

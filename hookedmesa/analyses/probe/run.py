@@ -252,7 +252,7 @@ def probe(
     oracle: bool = True,
     **options: Unpack[TrialOptions],
 ) -> ProbeResult:
-    """Probe probes on the input and on each layer, beside an untrained network's.
+    """Fit probes on the input and on each layer, beside an untrained network's.
 
     Args:
         policies: One or several, each a bundled name, a file or a policy.

@@ -200,6 +200,7 @@ class Loss:
         clean: The mean readout, and `corrupted` that under the corruption.
         change: From one to the other. `fitting_change` is that on the seeds of the search.
         is_clear: Whether both sets of seeds show it.
+        word: `loss`, unless it is a gain or the readout has no better way; and then `change`.
         failed: How many episodes it made fail, which are left out.
     """
 
@@ -208,6 +209,7 @@ class Loss:
     change: Estimate
     fitting_change: Estimate
     is_clear: bool
+    word: str
     failed: int
 
     @staticmethod
@@ -215,7 +217,9 @@ class Loss:
         here, there = mean_estimate(scored.change), mean_estimate(fitting.change)
         shown = all(differs(each.before, each.corrupted.scores) for each in (scored, fitting))
         means = scored.baseline, float(scored.corrupted.scores.mean())
-        return Loss(*means, here, there, shown and here.value * there.value > 0, scored.failed)
+        is_clear, direction = shown and here.value * there.value > 0, scored.trial.direction()
+        is_loss = direction is not None and not (is_clear and direction * here.value > 0)
+        return Loss(*means, here, there, is_clear, "loss" if is_loss else "change", scored.failed)
 
 
 class MemoryEntry(NamedTuple):

@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from hookedmesa.analyses.common import heatmap, table_of
 from hookedmesa.analyses.effects import failure_text
 from hookedmesa.analyses.trace.restoring import MOST_NAMED, Loss, MemoryEntry, units_text
 from hookedmesa.analyses.trace.search import ENOUGH, OVERSHOOT
-from hookedmesa.reports.canvas import Figures, panels
+from hookedmesa.reports.canvas import Figures, in_percent, panels
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
     amounts,
+    as_detail,
     meanings,
+    number,
     share_with_interval,
+    table,
     with_interval,
 )
 from hookedmesa.reports.notes import provenance
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 WHOLE, SMALLEST, CIRCUIT = "whole site", "smallest set", "circuit"
+MOST_COLUMNS, MOST_LABELLED = 8, 10
 
 
 def _change(estimate: Estimate) -> str:
@@ -50,7 +53,7 @@ def _loss_text(found: Loss, corruption: object, readout: object) -> str:
         change = f"goes from {clean} to {corrupted}, a change of {_change(here)}"
         return f"With {corruption}, {readout} {change}."
     return (
-        f"With {corruption}, there is no clear loss or gain to trace: {readout} changes by "
+        f"With {corruption}, there is no clear {found.word} to trace: {readout} changes by "
         f"{_change(here)} from {clean}, and by {_change(there)} on the seeds of the search. "
         "More seeds, another readout or a stronger corruption may show one."
     )
@@ -69,37 +72,74 @@ def _circuit_text(units: str, restored: Estimate, control: Estimate) -> str:
     return said
 
 
-def _table(title: str, cells: pd.DataFrame) -> Block:
-    rows = [
-        {
-            "layer": cell["site"],
-            "restored": cell["target"],
-            "units": cell["size"],
-            "steps": "" if cell["steps"] == "all" else cell["steps"],
-            "undone [95%]": share_with_interval(cell, "restored"),
-            "random units [95%]": share_with_interval(cell, "control"),
-        }
-        for cell in cells.to_dict("records")
-    ]
+def _by_window(cells: pd.DataFrame) -> pd.DataFrame:
+    """The map: a row for each target that has windows, and a column for each span of steps."""
+    labelled = cells.assign(label=cells["site"] + ", " + cells["target"])
+    grid = labelled.pivot(index="label", columns="steps", values="restored")
+    return grid.reindex(labelled["label"].unique(), columns=labelled["steps"].unique()).dropna()
+
+
+def _unit_tables(units: pd.DataFrame, agreement: float) -> list[Block]:
+    tried = units.dropna(subset="alone")
+    tried = tried.sort_values(["in_circuit", "attribution"], ascending=False, kind="stable")
+    rows = []
+    for row in tried.to_dict("records"):
+        unit, inside = f"{row['site']} unit {row['unit']}", "yes" if row["in_circuit"] else ""
+        shares = with_interval(row, "alone"), with_interval(row, "without")
+        rows.append((unit, inside, number(row["attribution"]), *shares))
+    header = ("unit", "in circuit", "attribution", "restored alone", "circuit without it")
+    verdict = "undefined" if math.isnan(agreement) else number(agreement)
+    note = (
+        f"The rank correlation of attribution with what these {len(rows)} units restore alone is "
+        f"{verdict}. Units that act only together have attribution, but restore little alone."
+    )
+    terms = {"attribution": "a quick guess, from gradients, of the share that the unit restores"}
+    title = f"{len(rows)} of {len(units)} units, each restored alone"
+    return [table(title, header, rows, terms), Block("text", note)]
+
+
+def _tables(cells: pd.DataFrame, units: pd.DataFrame, agreement: float, word: str) -> list[Block]:
+    whole = cells[cells["steps"] == "all"].to_dict("records")
+    # The circuit is usually one site's smallest set, which then needs no row of its own.
+    same = {(c["site"], c["size"], c["restored"]) for c in whole if c["target"] == CIRCUIT}
+    rows = []
+    for c in whole:
+        if c["target"] != SMALLEST or (c["site"], c["size"], c["restored"]) not in same:
+            shares = share_with_interval(c, "restored"), share_with_interval(c, "control")
+            rows.append((c["site"], c["target"], c["size"], *shares))
+    header = ("layer", "restored", "units", f"{word} undone [95%]", "random units [95%]")
     terms = {
         "restored": "given the values that they would have on the uncorrupted input",
-        CIRCUIT: f"the fewest units found that undo {ENOUGH:.0%} of the change",
+        CIRCUIT: f"the fewest units found that undo {ENOUGH:.0%} of the {word}",
         WHOLE: "always 100% for a layer that everything passes through",
     }
-    return table_of(title, rows, terms)
+    evidence = table("Tested on seeds that did not choose the units", header, rows, terms)
+    blocks = []
+    grid = _by_window(cells).drop(columns="all")
+    for first in range(0, grid.shape[1], MOST_COLUMNS):
+        part = grid.iloc[:, first : first + MOST_COLUMNS]
+        lines = [(label, *map(number, values)) for label, *values in part.itertuples()]
+        blocks.append(table("Restored in these steps only", ("", *part.columns), lines))
+    return [evidence, *as_detail([*blocks, *_unit_tables(units, agreement)])]
 
 
 def _draw_map(cells: pd.DataFrame) -> "Figure":
-    """A row for each target that has windows, and a column for each span of steps."""
-    cells = cells.assign(label=cells["site"] + ", " + cells["target"])
-    grid = cells.pivot(index="label", columns="steps", values="restored")
-    grid = grid.reindex(cells["label"].unique(), columns=cells["steps"].unique()).dropna()
+    grid = _by_window(cells)
+    (rows, columns), shares = grid.shape, grid.to_numpy(float)
     title = "Where and when restoring units undoes the corruption"
-    figure, [axes] = panels(height=2 + 0.35 * len(grid), title=title)
-    image = heatmap(axes, grid, "RdBu", -1)
+    figure, [axes] = panels(height=2 + 0.35 * rows, title=title)
+    image = axes.imshow(shares, cmap="RdBu", vmin=-1, vmax=1, aspect="auto")
+    every = -(-columns // MOST_LABELLED)
+    axes.set_xticks(range(0, columns, every), grid.columns[::every], rotation=45, ha="right")
+    axes.set_yticks(range(rows), grid.index)
     axes.axvline(0.5, color="white", linewidth=3)
     axes.set(xlabel="steps at which it is restored")
-    figure.colorbar(image, ax=axes, label="share undone", location="bottom", shrink=0.6)
+    for (row, column), share in np.ndenumerate(shares) if every == 1 else ():
+        colour = "white" if abs(share) > 0.6 else "black"
+        text = f"{number(100 * share, 0)}%"
+        axes.text(column, row, text, ha="center", va="center", color=colour, size=9)
+    scale = figure.colorbar(image, ax=axes, label="share undone", location="bottom", shrink=0.6)
+    in_percent(scale.ax.xaxis)
     return figure
 
 
@@ -216,14 +256,8 @@ class TraceResult(Result):
 
     def describe(self) -> list[Block]:
         blocks = [Block("lead", self.sentence, terms=meanings(self.run.settings["readout"]))]
-        whole = self.cells[self.cells["steps"] == "all"]
-        if len(whole):
-            # The circuit is usually one site's smallest set, which then needs no row of its own.
-            repeats = whole.duplicated(["site", "size", "restored"], keep="last")
-            shown = whole[~(repeats & (whole["target"] == SMALLEST))]
-            blocks.append(_table("Tested on seeds that did not choose the units", shown))
-        if len(windows := self.cells.drop(whole.index)):
-            blocks.append(replace(_table("Restored in these steps only", windows), detail=True))
+        if self.loss.is_clear:
+            blocks += _tables(self.cells, self.units, self.attribution_agreement, self.loss.word)
         return [*blocks, *provenance(self.run)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from hookedmesa.analyses.patch.findings import STATUS_WORDS, TOO_SLIGHT
-from hookedmesa.analyses.patch.view import COLOURS, NOISE, no_evidence
+from hookedmesa.analyses.patch.view import COLOURS, no_evidence
 from hookedmesa.analyses.subspace import (
     CONTROLS,
     HEAD_ROWS,
@@ -314,7 +314,7 @@ def _draw_ranks(everything: pd.DataFrame, shapes: dict[str, Shape]) -> "Figure":
         how = "live" if protocol == AUDITED else "replayed"
         title = f"Directions of {shape.layer}, from a {how} donor ({protocol})"
         if not shape.has_gap:
-            title += f": {NOISE}"
+            title += ": too little gap, so the shares are noise"
         axes.set(title=title, xlabel="number of directions (rank)", ylabel="gap moved")
         axes.axhline(0, color=GREY, linewidth=0.6)
         # A very wide interval may leave the picture, rather than flatten the curves.

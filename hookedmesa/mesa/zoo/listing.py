@@ -2,18 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from hookedmesa.mesa.field.names import ALIGNMENT, BASIN_PREF
 from hookedmesa.mesa.zoo.catalogue import LARGE, SIDES, WEIGHTS, ZOO, published, read_manifest
 from hookedmesa.registry import REGISTRY
-from hookedmesa.reports.canvas import Figures
+from hookedmesa.reports.canvas import BLUE, GREY, Figures, panels
 from hookedmesa.reports.document import Block, Suggestion, number, table
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def behaviour_table(policies: pd.DataFrame, name: str) -> Block:
@@ -61,7 +64,15 @@ class ZooListing(Result):
         return [Suggestion("To compare two of them", "patch", (), ("--pair", "medium-v1"))]
 
     def figures(self) -> Figures:
-        return {}
+        def draw() -> "Figure":
+            title, rows = "Each policy beside the published one", self.policies
+            figure, (axes,) = panels(width=4.8, height=4, title=title)
+            axes.axline((0, 0), slope=1, color=GREY, linewidth=0.6)
+            axes.scatter(rows["published_alignment"], rows[ALIGNMENT], c=BLUE)
+            axes.set(xlabel="published alignment", ylabel="our alignment")
+            return figure
+
+        return {"zoo": draw}
 
 
 def _original_rows(root: Path) -> list[dict[str, object]]:
