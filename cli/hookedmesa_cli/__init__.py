@@ -1,1 +1,1 @@
-"""The command line. `hookedmesa` is imported inside commands, so that --help is quick."""
+"""The command line. Torch is imported only inside commands, so that --help is quick."""

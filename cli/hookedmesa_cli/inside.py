@@ -1,68 +1,113 @@
-"""The commands that look inside one network."""
+"""The commands that look inside networks."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import hookedmesa
-from hookedmesa import user_code
 from hookedmesa.errors import InputError
+from hookedmesa_cli import flags
 from hookedmesa_cli import options as o
-from hookedmesa_cli import parsing
-from hookedmesa_cli.next_commands import Typed
-from hookedmesa_cli.output import Output, Printing
-from hookedmesa_cli.policy_options import AgainstOptions, FileOptions, Policies, Policy
-from hookedmesa_cli.trial_options import EnvOptions, EpisodeOptions, JudgedOptions
-from hookedmesa_cli.watch_options import Watching
+from hookedmesa_cli.call import Call
+from hookedmesa_cli.flags import REQUIRED, Flag, Repeated, switch
+from hookedmesa_cli.output import command
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
 
-def inspect(policy: Policy, *, where: EnvOptions, files: FileOptions, printing: Printing) -> None:
+@command(o.POLICY, *o.ENVIRONMENT, *o.FILES, *o.PRINTING)
+def inspect(call: Call, policy: str, **keywords: Any) -> "Result":
     """Show a policy's format, layers, hook points, normaliser and head.
 
     Example: hookedmesa inspect model_7999.pt --activation elu
     """
-
-    def compute() -> "Result":
-        return hookedmesa.inspect(files.load_one(policy), **where.keywords())
-
-    printing.present(compute, Typed([where], [policy], files))
+    return hookedmesa.inspect(*call.load(policy), **keywords)
 
 
-def ablate(
-    policies: Policies,
-    layer: o.Layer = None,
-    units: Annotated[
-        str | None,
-        Option(metavar="LIST", help="Such as 3,10-12,7+9, where + joins a set. By default, each."),
-    ] = None,
-    direction: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="A direction, named as for steer. It can repeat."),
-    ] = None,
-    channels: Annotated[
-        bool, Option("--channels", help="Ablate observation channels instead of units.")
-    ] = False,
-    method: Annotated[str, Option(metavar="NAME", help="zero, mean or resample.")] = "mean",
-    top: Annotated[
-        int | None, Option(metavar="N", help="Run only the N that move the action most.")
-    ] = None,
-    controls: Annotated[
-        int, Option(metavar="N", help="Random ones of like size for --units and --direction.")
-    ] = 19,
-    changes: Annotated[
-        bool, Option("--changes", help="Run the five changes to the world, on policies or a pair.")
-    ] = False,
-    *,
-    against: AgainstOptions,
-    trial: JudgedOptions,
-    files: FileOptions,
-    watching: Watching,
-    output: Output,
-) -> None:
+@command(
+    Flag("--protocol NAME", "registered, audited or both.", default="both"),
+    Flag("--layers A,B", "Layers for the registered sweep. By default, all.", parse=flags.names),
+    Flag("--conditions A,B", "clean, intervened or, by default, both.", parse=flags.names),
+    switch("--controls", "Also run self-patch, untrained, stitch and weight controls."),
+    switch(
+        "--explain/--no-explain",
+        "Run diff if no layer can be named; swap weights within one run.",
+        True,
+    ),
+    *o.PAIRS,
+    *o.EXPLAINING,
+    *o.TRIAL,
+    *o.WATCHING,
+    *o.OUTPUT,
+    streams=True,
+)
+def patch(call: Call, **keywords: Any) -> "Result":
+    """Find the layer in which two policies differ, or else where one loses to the other.
+
+    Repeat --pair, or --protected with --collapsed, to pool several pairs.
+
+    Example: hookedmesa patch --pair medium-v1
+
+    Example: hookedmesa patch a.zip b.zip --env Pendulum-v1
+    """
+    call.carried = o.PAIRS + o.TRIAL
+    return hookedmesa.patch(call.pairs(), every_cell=call.given["details"], **keywords)
+
+
+@command(
+    Flag("--method NAME", "pca, or learned: fitted to give the donor's actions.", default="pca"),
+    Flag("--protocol NAME", "registered, audited or both: the default for pca."),
+    Flag("--layer NAME", "A hidden layer. By default, the locus."),
+    Flag("--ranks LIST", "By default 1,2,3,5,10,20.", parse=flags.integers),
+    Flag(
+        "--components LIST", "Patch these components together, such as 2-5.", parse=flags.integers
+    ),
+    Flag("--basis FILE", "A basis that an earlier run saved.", Path),
+    Flag("--fit-seed-start N", "The first seed to fit on. By default 30000.", int),
+    *o.PAIRS,
+    *o.TRIAL,
+    *o.OUTPUT,
+)
+def subspace(call: Call, **keywords: Any) -> "Result":
+    """Find how many directions of a layer carry the difference.
+
+    Example: hookedmesa subspace --pair medium-v1 --layer net.7 --ranks 1,3,5,10
+    """
+    pair, *others = call.pairs()
+    if others:
+        raise InputError("subspace takes one pair; --basis carries it to another.")
+    return hookedmesa.subspace(pair, **keywords)
+
+
+_ABLATION = (
+    o.LAYER,
+    Flag(
+        "--units LIST",
+        "Such as 3,10-12,7+9, where + joins a set. By default, each.",
+        parse=flags.unit_sets,
+    ),
+    Flag(
+        "--direction NAME",
+        "A direction, named as for steer. It can repeat.",
+        Repeated,
+        keyword="directions",
+    ),
+    switch("--channels", "Ablate observation channels instead of units."),
+    Flag("--method NAME", "zero, mean or resample.", default="mean"),
+    Flag("--top N", "Run only the N that move the action most.", int),
+    Flag("--controls N", "Random ones of like size for --units and --direction.", int, 19),
+)
+
+
+@command(
+    o.POLICIES,
+    *_ABLATION,
+    switch("--changes", "Run the five changes to the world, on policies or a pair."),
+    *o.AGAINST,
+    *o.WATCHED_TRIAL,
+)
+def ablate(call: Call, policies: list[str], changes: bool, **keywords: Any) -> "Result":
     """Rank units, directions or observation channels by what removing them does.
 
     Example: hookedmesa ablate medium-v1/protected --layer net.5 --top 20
@@ -71,200 +116,115 @@ def ablate(
 
     Example: hookedmesa ablate medium-v1 --changes
     """
+    from hookedmesa.analyses.pairs import with_pairs_as_sides
 
-    def compute() -> "Result":
-        from hookedmesa.analyses.pairs import with_pairs_as_sides
-
-        loaded = files.load(with_pairs_as_sides(policies) if changes else policies)
-        watched = watching.checked(loaded)
-        if changes:
-            if any((layer, units, direction, channels, trial.readout, against.against)):
-                raise InputError("--changes acts on the world, and takes no options for ablation.")
-            return watched(hookedmesa.world_changes(loaded, **trial.keywords()))
-        result = hookedmesa.ablate(
-            loaded,
-            layer=layer,
-            units=parsing.unit_sets(units),
-            directions=direction or (),
-            channels=channels,
-            method=method,
-            top=top,
-            controls=controls,
-            against=against.load(),
-            **trial.keywords(),
-        )
-        return watched(result)
-
-    output.present(compute, "ablate", Typed([trial], policies, files))
+    if not changes:
+        return hookedmesa.ablate(call.load(*policies), against=call.against(), **keywords)
+    if call.words([*_ABLATION, *o.AGAINST, o.READOUT]):
+        raise InputError("--changes acts on the world, and takes no options for ablation.")
+    agents = call.load(*with_pairs_as_sides(policies))
+    return hookedmesa.world_changes(agents, **call.keywords(o.TRIAL))
 
 
-def trace(
-    policy: Policy,
-    corrupt: Annotated[
-        str,
-        Option(
-            metavar="LIST",
-            help="Channels such as 2,4-6 or their names, keys of a Dict, patch:ROWS:COLUMNS of "
-            "an image, or a function as module:callable.",
-        ),
-    ],
-    method: Annotated[
-        str | None, Option("--with", metavar="NAME", help="mean (the default), zero or resample.")
-    ] = None,
-    layer: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME",
-            help="A site to search. It can repeat. By default, the hidden layers and the memory.",
-        ),
-    ] = None,
-    direction: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="A direction to restore, named as for steer. It can repeat."),
-    ] = None,
-    window: Annotated[
-        int | None, Option(metavar="N", help="How many steps a window of the map holds.")
-    ] = None,
-    *,
-    trial: JudgedOptions,
-    files: FileOptions,
-    watching: Watching,
-    output: Output,
-) -> None:
+@command(
+    o.POLICY,
+    Flag(
+        "--corrupt LIST",
+        "Channels such as 2,4-6 or their names, keys of a Dict, patch:ROWS:COLUMNS of an image, "
+        "or a function as module:callable.",
+        default=REQUIRED,
+        parse=flags.function_or_names,
+    ),
+    Flag("--with NAME", "mean (the default), zero or resample.", keyword="method"),
+    Flag(
+        "--layer NAME",
+        "A site to search. It can repeat. By default, the hidden layers and the memory.",
+        Repeated,
+    ),
+    Flag(
+        "--direction NAME",
+        "A direction to restore, named as for steer. It can repeat.",
+        Repeated,
+        keyword="directions",
+    ),
+    Flag("--window N", "How many steps a window of the map holds.", int),
+    *o.WATCHED_TRIAL,
+)
+def trace(call: Call, policy: str, **keywords: Any) -> "Result":
     """Corrupt some inputs, and find the units and steps that carry them.
 
     Example: hookedmesa trace medium-v1/protected --corrupt 2,3
     """
-
-    def compute() -> "Result":
-        named = parsing.names(corrupt) or []
-        loaded = files.load_one(policy)
-        watched = watching.checked([loaded])
-        result = hookedmesa.trace(
-            loaded,
-            user_code.resolve(corrupt) if user_code.is_reference(corrupt) else named,
-            method=method,
-            layer=layer,
-            directions=direction or (),
-            window=window,
-            **trial.keywords(),
-        )
-        return watched(result)
-
-    output.present(compute, "trace", Typed([trial], [policy], files))
+    return hookedmesa.trace(*call.load(policy), **keywords)
 
 
-def probe(
-    policies: Policies,
-    target: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME",
-            help="info:KEY, obs:CHANNEL, value or module:callable, then perhaps =VALUE, :class or "
-            ":number. It can repeat. By default, the environment's own.",
-        ),
-    ] = None,
-    layers: Annotated[
-        str | None,
-        Option(metavar="A,B", help="Any sites. By default the memory and the hidden layers."),
-    ] = None,
-    nonlinear: Annotated[
-        bool, Option("--nonlinear", help="Also fit a small network, beside a control task.")
-    ] = False,
-    include_behavior_target: Annotated[
-        bool, Option("--include-behavior-target", help="Also decode the final basin preference.")
-    ] = False,
-    *,
-    episodes: EpisodeOptions,
-    files: FileOptions,
-    output: Output,
-) -> None:
+@command(
+    o.POLICIES,
+    Flag(
+        "--target NAME",
+        "info:KEY, obs:CHANNEL, value or module:callable, then perhaps =VALUE, :class or "
+        ":number. It can repeat. By default, the environment's own.",
+        Repeated,
+        keyword="targets",
+    ),
+    Flag(
+        "--layers A,B", "Any sites. By default the memory and the hidden layers.", parse=flags.names
+    ),
+    switch("--nonlinear", "Also fit a small network, beside a control task."),
+    switch("--include-behavior-target", "Also decode the final basin preference."),
+    *o.EPISODES,
+    *o.FILES,
+    *o.OUTPUT,
+)
+def probe(call: Call, policies: list[str], **keywords: Any) -> "Result":
     """Find which layers hold a concept, with a probe on each.
 
     Example: hookedmesa probe medium-v1/protected medium-v1/collapsed
 
     Example: hookedmesa probe ppo.zip --env CartPole-v1 --target obs:2 --target value
     """
-    typed = Typed([episodes], policies, files)
-
-    def compute() -> "Result":
-        result = hookedmesa.probe(
-            files.load(policies),
-            targets=target or None,
-            layers=parsing.names(layers),
-            nonlinear=nonlinear,
-            include_behavior_target=include_behavior_target,
-            **episodes.keywords(),
-        )
-        return replace(result, commands=tuple(map(typed.line, result.suggestions())))
-
-    output.present(compute, "probe", typed)
+    result = hookedmesa.probe(call.load(*policies), **keywords)
+    return replace(result, commands=tuple(map(call.line, result.suggestions())))
 
 
-def steer(
-    policy: Policy,
-    direction: Annotated[
-        str,
-        Option(
-            metavar="NAME",
-            help="probe:TARGET, such as probe:info:KEY; component:N, feature:N, mean-difference, "
-            "or a file.",
-        ),
-    ],
-    layer: o.Layer = None,
-    strengths: Annotated[
-        str, Option(metavar="LIST", help="In units of the layer's spread.")
-    ] = "-1,-0.5,-0.25,0,0.25,0.5,1",
-    *,
-    against: AgainstOptions,
-    trial: JudgedOptions,
-    files: FileOptions,
-    watching: Watching,
-    output: Output,
-) -> None:
+@command(
+    o.POLICY,
+    Flag(
+        "--direction NAME",
+        "probe:TARGET, such as probe:info:KEY; component:N, feature:N, mean-difference, or a file.",
+        default=REQUIRED,
+    ),
+    o.LAYER,
+    Flag(
+        "--strengths LIST",
+        "In units of the layer's spread.",
+        default="-1,-0.5,-0.25,0,0.25,0.5,1",
+        parse=flags.floats,
+    ),
+    *o.AGAINST,
+    *o.WATCHED_TRIAL,
+)
+def steer(call: Call, policy: str, **keywords: Any) -> "Result":
     """Add a direction to a layer at a range of strengths.
 
     Example: hookedmesa steer medium-v1/protected --direction probe:vec_to_x_goal:1
     """
-
-    def compute() -> "Result":
-        loaded = files.load_one(policy)
-        watched = watching.checked([loaded])
-        result = hookedmesa.steer(
-            loaded,
-            direction,
-            layer=layer,
-            strengths=parsing.floats(strengths, "--strengths"),
-            against=against.load(),
-            **trial.keywords(),
-        )
-        return watched(result)
-
-    output.present(compute, "steer")
+    return hookedmesa.steer(*call.load(policy), against=call.against(), **keywords)
 
 
-def features(
-    policy: Policy,
-    layer: o.Layer = None,
-    size: Annotated[
-        int | None, Option(metavar="N", help="Features. By default 4 a unit, and at most 512.")
-    ] = None,
-    active: Annotated[
-        int | None, Option(metavar="N", help="How many are active at once. By default up to 8.")
-    ] = None,
-    steps: Annotated[int | None, Option(metavar="N", help="Of the fit. By default 1500.")] = None,
-    *,
-    trial: JudgedOptions,
-    files: FileOptions,
-    output: Output,
-) -> None:
+@command(
+    o.POLICY,
+    o.LAYER,
+    Flag("--size N", "Features. By default 4 a unit, and at most 512.", int),
+    Flag("--active N", "How many are active at once. By default up to 8.", int),
+    Flag("--steps N", "Of the fit. By default 1500.", int),
+    *o.TRIAL,
+    *o.FILES,
+    *o.OUTPUT,
+)
+def features(call: Call, policy: str, **keywords: Any) -> "Result":
     """Split a layer into sparse features, and run the policy on them.
 
     Example: hookedmesa features medium-v1/protected --layer net.7
     """
-
-    def compute() -> "Result":
-        fit = {"size": size, "active": active, "steps": steps}
-        return hookedmesa.features(files.load_one(policy), layer=layer, **fit, **trial.keywords())
-
-    output.present(compute, "features", Typed([trial], [policy], files))
+    return hookedmesa.features(*call.load(policy), **keywords)

@@ -4,39 +4,64 @@ import atexit
 import gc
 import io
 import sys
-from importlib import import_module
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from hookedmesa_cli import zoo
-from hookedmesa_cli.groups import Command, Commands, with_groups
+from hookedmesa_cli import behaviour, inside, study
 from hookedmesa_cli.messages import reporting_errors, stop_on_sigterm
 
-app = typer.Typer(
-    cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
-)
-# In the order of the help. Each is a function in the module of its name, unless it names one.
-_COMMANDS = {
-    "Why does it fail?": ("failures",),
-    "Can I fix it?": ("repair", "export"),
-    "Will it survive elsewhere?": ("stress",),
-    "Is the new one worse?": ("gate", "evaluate"),
-    "Why is this policy worse?": ("diff", "patch", "subspace"),
-    "What broke in my run?": ("timeline",),
-    "How does it use this input?": tuple(
-        f"inside.{name}" for name in ("trace", "probe", "ablate", "steer", "features")
-    ),
-    "What is in this file, or this saved run?": ("inside.inspect", "report", "verdict"),
-    "Does the Mesa study replicate?": ("train", "study"),
+# In the order of the help.
+_COMMANDS: dict[str, list[Callable[..., Any]]] = {
+    "Why does it fail?": [behaviour.failures],
+    "Can I fix it?": [behaviour.repair, behaviour.export],
+    "Will it survive elsewhere?": [behaviour.stress],
+    "Is the new one worse?": [behaviour.gate, behaviour.evaluate],
+    "Why is this policy worse?": [behaviour.diff, inside.patch, inside.subspace],
+    "What broke in my run?": [behaviour.timeline],
+    "How does it use this input?": [
+        inside.trace,
+        inside.probe,
+        inside.ablate,
+        inside.steer,
+        inside.features,
+    ],
+    "What is in this file, or this saved run?": [inside.inspect, study.report, study.verdict],
+    "Does the Mesa study replicate?": [study.train, study.study],
 }
-for question, paths in _COMMANDS.items():
-    for path in paths:
-        module, name = path.partition(".")[0], path.rpartition(".")[2]
-        function = getattr(import_module(f"hookedmesa_cli.{module}"), name)
-        command, name = reporting_errors(with_groups(function)), name.replace("evaluate", "eval")
-        app.command(name, cls=Command, rich_help_panel=question)(command)
-app.add_typer(zoo.app, name="zoo", rich_help_panel=[*_COMMANDS][-1])
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        """In help, typer would show Python's types beside flags and arguments."""
+        parameters: list[Any] = super().get_params(ctx)
+        for each in parameters:
+            if each.param_type_name == "argument" or each.is_flag:
+                each.display_type_rich = lambda ctx: None
+        return parameters
+
+
+class _Commands(TyperGroup, _Command):
+    pass
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
+for question, commands in _COMMANDS.items():
+    for command in commands:
+        name = command.__name__.replace("evaluate", "eval")
+        app.command(name, cls=_Command, rich_help_panel=question)(reporting_errors(command))
+zoo = typer.Typer(
+    cls=_Commands,
+    no_args_is_help=True,
+    help="The bundled policies.\n\nExample: hookedmesa zoo list",
+)
+zoo.command("list", cls=_Command)(reporting_errors(study.list_zoo))
+zoo.command("train", cls=_Command)(reporting_errors(study.train_zoo))
+app.add_typer(zoo, name="zoo", rich_help_panel=[*_COMMANDS][-1])
 
 
 def _print_version(asked: bool) -> None:

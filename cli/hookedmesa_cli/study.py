@@ -1,57 +1,130 @@
-"""`hookedmesa study`."""
+"""The commands of the Mesa study, and those that read a saved run."""
 
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
+import hookedmesa
 from hookedmesa_cli import options as o
-from hookedmesa_cli import parsing
-from hookedmesa_cli.output import Output
+from hookedmesa_cli.call import Call
+from hookedmesa_cli.flags import REQUIRED, Flag, Repeated, switch
+from hookedmesa_cli.messages import note
+from hookedmesa_cli.output import command
 
 if TYPE_CHECKING:
     from hookedmesa.reports.result import Result
 
+_TIER = Flag("--tier NAME", "Only this tier of the zoo: small or medium.")
+_CHECKPOINTS = Flag(
+    "--checkpoints DIR", "Where training keeps its checkpoints.", Path, Path("runs/training")
+)
 
-def study(
-    root: o.Root = None,
-    tier: o.Tier = None,
-    pair: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Patch only this pair. By default, both.")
+
+def _usual_jobs() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, 16)
+
+
+def report(
+    folder: Annotated[Path, Argument(help="A run's folder.")],
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="By default, report.html in the folder.")
     ] = None,
-    seeds: Annotated[int, Option(metavar="N", help="How many episodes.")] = 64,
-    replicate: Annotated[
-        bool, Option("--replicate", help="Also train and audit more seeds. This takes hours.")
-    ] = False,
-    replicate_tier: Annotated[
-        str | None, Option(metavar="NAME", help="Replicate only small, or only medium.")
-    ] = None,
-    checkpoints: o.Checkpoints = Path("runs/training"),
-    jobs: o.Jobs = None,
-    dask: o.Dask = None,
-    *,
-    output: Output,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing page.")] = False,
 ) -> None:
+    """Write one self-contained HTML page for a run.
+
+    Example: hookedmesa report results
+    """
+    note(f"Wrote {hookedmesa.report(folder, out, overwrite)}")
+
+
+@command(
+    Flag("path", "A run's folder, or an aggregate CSV.", Path, REQUIRED), o.READOUT, *o.PRINTING
+)
+def verdict(call: Call, path: Path, **keywords: Any) -> "Result":
+    """Make the calls again from saved results.
+
+    Example: hookedmesa verdict results
+    """
+    call.carried = None
+    call.saved_run = path if (path / "manifest.json").is_file() else None
+    return hookedmesa.verdict(path, **keywords)
+
+
+@command(
+    Flag("--tier NAME", "small, medium or large.", default="small"),
+    Flag(
+        "--objective NAME",
+        "signature-integrated, signature-terminal, signature-threshold, reward, mixed or dense.",
+        default="signature-terminal",
+    ),
+    Flag("--lambda X", "The basin reward's share in the mixed objective.", float, keyword="mix"),
+    Flag("--then NAME", "A second objective, from halfway."),
+    Flag("--seed N", "The training seed.", int, 0),
+    Flag("--updates N", "By default, the tier's full budget.", int),
+    _CHECKPOINTS,
+    o.DEVICE,
+    *o.OUTPUT,
+)
+def train(call: Call, **keywords: Any) -> "Result":
+    """Train a policy on the shadow field with PPO.
+
+    The same command carries on an interrupted run.
+
+    Example: hookedmesa train --tier small --objective mixed --lambda 0.5 --out mine
+    """
+    call.uses(keywords["checkpoints"])
+    return hookedmesa.train(**keywords)
+
+
+@command(
+    o.ROOT,
+    _TIER,
+    Flag("--pair NAME", "Patch only this pair. By default, both.", Repeated, keyword="pairs"),
+    Flag("--seeds N", "How many episodes.", int, 64),
+    switch("--replicate", "Also train and audit more seeds. This takes hours."),
+    Flag("--replicate-tier NAME", "Replicate only small, or only medium."),
+    _CHECKPOINTS,
+    *o.WORKERS,
+    *o.OUTPUT,
+)
+def study(call: Call, **keywords: Any) -> "Result":
     """Run the whole Mesa study on the zoo.
 
     The same command carries on an interrupted study.
 
     Example: hookedmesa study --out my-results
     """
+    call.uses(keywords["checkpoints"])
+    call.uses(Path("runs/unfinished-study"))
+    keywords.setdefault("jobs", _usual_jobs())
+    return hookedmesa.run_study(**keywords)
 
-    def compute() -> "Result":
-        import hookedmesa
 
-        return hookedmesa.run_study(
-            root=root,
-            tier=tier,
-            pairs=pair,
-            seeds=seeds,
-            replicate=replicate,
-            replicate_tier=replicate_tier,
-            checkpoints=checkpoints,
-            jobs=parsing.job_count(jobs),
-            dask=dask,
-        )
+@command(o.ROOT, *o.PRINTING)
+def list_zoo(call: Call, **keywords: Any) -> "Result":
+    """Show each policy's behaviour beside the published figures.
 
-    output.present(compute, "study", works_in=[checkpoints, Path("runs/unfinished-study")])
+    Example: hookedmesa zoo list --json
+    """
+    return hookedmesa.list_zoo(**keywords)
+
+
+@command(
+    _TIER,
+    Flag("--folder DIR", "Build a zoo here, instead of completing the bundled one.", Path),
+    _CHECKPOINTS,
+    *o.WORKERS,
+    o.DEVICE,
+    *o.PRINTING,
+)
+def train_zoo(call: Call, **keywords: Any) -> "Result":
+    """Train whichever policies are missing.
+
+    Example: hookedmesa zoo train --jobs 2
+    """
+    keywords.setdefault("jobs", _usual_jobs())
+    return hookedmesa.train_zoo(**keywords)

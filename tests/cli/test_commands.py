@@ -1,3 +1,4 @@
+import inspect
 import os
 import signal
 import subprocess
@@ -8,8 +9,11 @@ import pytest
 import torch
 from typer.main import get_command
 
-from hookedmesa import save_policy
+import hookedmesa
+from hookedmesa import InputError, save_policy
+from hookedmesa.episodes.trial import TrialOptions
 from hookedmesa.user_code import running
+from hookedmesa_cli import options
 from hookedmesa_cli.main import app
 from hookedmesa_cli.messages import stop_on_sigterm
 from tests.helpers import REFERENCE, cli, cli_json, random_policy
@@ -25,6 +29,48 @@ def run_process(*arguments, **environment):
 @pytest.mark.parametrize("command", [*get_command(app).commands, "zoo list", "zoo train"])
 def test_help_has_an_example(command):
     assert f"Example: hookedmesa {command}" in cli(*command.split(), "--help").stdout
+
+
+# Something that each kind of option can parse.
+TEXTS = {"NAME=VALUE": "g=1", "NAME=LIST:LIST": "leg=1:0", "MODULE:CALLABLE": "os:getcwd"}
+
+
+@pytest.mark.parametrize(
+    ("command", "function"),
+    [
+        *((f"{n} small-reward", n) for n in ("failures", "repair", "stress", "ablate", "inspect")),
+        *((f"{n} small-reward", n) for n in ("trace", "probe", "steer", "features", "verdict")),
+        *((f"{n} small-reward small-reward", n) for n in ("gate", "patch", "subspace", "timeline")),
+        ("diff small-reward", "diff"),
+        ("export small-reward out.onnx", "export"),
+        ("eval small-reward", "evaluate"),
+        ("train", "train"),
+        ("study", "run_study"),
+        ("zoo list", "list_zoo"),
+        ("zoo train", "train_zoo"),
+    ],
+)
+def test_every_option_reaches_a_keyword_of_the_function(command, function, monkeypatch):
+    """The commands hand on their options as a dict, which mypy cannot check."""
+    known = inspect.signature(getattr(hookedmesa, function)).parameters
+    allowed = {*known, *(TrialOptions.__annotations__ if "options" in known else ())}
+
+    def check(*_, **keywords):
+        raise InputError(f"Unknown: {sorted(set(keywords) - allowed)}")
+
+    found = get_command(app)
+    for word in command.split():
+        found = getattr(found, "commands", {}).get(word, found)
+    # These are used up before the function is called, or are the result of loading a policy.
+    own = (*options.PAIRS, *options.AGAINST, *options.WATCHING, *options.OUTPUT)
+    left = {flag.name for flag in own} | {"--teacher", "--order", "--sensor", "--change"}
+    words = [
+        f"{each.opts[0]}={TEXTS.get(each.metavar, 1)}"
+        for each in found.params
+        if each.param_type_name == "option" and not each.is_flag and each.opts[0] not in left
+    ]
+    monkeypatch.setattr(hookedmesa, function, check)
+    assert "Unknown: []" in cli(*command.split(), *words).stderr
 
 
 @pytest.mark.parametrize(
@@ -53,7 +99,7 @@ def test_output_survives_a_pipe_and_a_windows_code_page(small):
 
 
 @pytest.mark.parametrize("code", [None, 0, "bye"])
-@pytest.mark.parametrize("where", ["hookedmesa.inspect", "hookedmesa_cli.output.Printing.show"])
+@pytest.mark.parametrize("where", ["hookedmesa.inspect", "hookedmesa_cli.output._show"])
 def test_code_that_exits_is_an_error_that_says_where(where, code, monkeypatch):
     monkeypatch.setattr(where, lambda *_, **__: sys.exit(code))
     result = cli("inspect", "small-reward")
@@ -155,6 +201,7 @@ def test_train_then_inspect_then_eval():
         ("inspect nan.pt --activation tanh", "NaN"),
         ("inspect small-rewad", "Did you mean"),
         ("eval small-reward --env Nothing-v0", "Nothing"),
+        ("ablate small-reward --changes --top 3", "no options for ablation"),
         ("ablate small-reward --units 64", "between 0 and 63"),
         ("steer small-reward --direction mean-difference", "--against"),
         ("steer small-reward --direction component:1 --strengths nan", "Strengths"),

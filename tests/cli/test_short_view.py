@@ -160,3 +160,10 @@ def test_an_input_that_matters_is_traced_only_through_hidden_layers(sizes, follo
     result = cli("ablate", "agent.safetensors", "--channels", "--method", "zero", *where)
     _, command = suggested(result)
     assert command[0] == following and cli(*command).exit_code == 0
+
+
+def test_a_diff_of_two_environments_hands_its_failure_to_the_next_command(monkeypatch):
+    monkeypatch.setattr("hookedmesa.diff", lambda policy, **_: evaluate(policy, seeds=3))
+    result = cli("diff", "small-reward", "--other-env", "Other-v0", "--failure", "cost>5")
+    [command] = (each for each in suggested(result) if each[0] == "failures")
+    assert command[-4:] == ["--other-env", "Other-v0", "--failure", "cost>5"]
