@@ -21,7 +21,7 @@ from hookedmesa.envs.protocol import (
 )
 from hookedmesa.envs.record import Episodes
 from hookedmesa.envs.recordings import MARKERS, Arrays, read_layout, standardised
-from hookedmesa.envs.spaces import as_target, check_shapes
+from hookedmesa.envs.spaces import as_target, check_shapes, dividing_bytes
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
@@ -173,6 +173,8 @@ class RecordedObservations(Environment):
                 f"{policy.info.name} has memory, so the recording must show where episodes begin. "
                 "Save it as (episode, step, ...), or in an .npz beside `episode_starts`."
             )
+        if "" in self._recording.rows:
+            policy = dividing_bytes(policy, self._recording.rows[""].dtype)
         head = policy.head
         if head.kind == "clip" and not head.has_bounds and not head.unit_clip:
             # Without an environment there are no bounds to clip to.

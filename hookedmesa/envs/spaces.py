@@ -64,8 +64,11 @@ def _fitted_encoder(part: ObservationEncoder, space: Space[Any]) -> ObservationE
     return part.starting_at(_first_values(space)) if _first_values(space).any() else part
 
 
-def _dividing_bytes(policy: HookedMesaPolicy) -> HookedMesaPolicy:
-    """The same policy, with its framework's division by 255 made a part of its normaliser."""
+def dividing_bytes(policy: HookedMesaPolicy, dtype: object) -> HookedMesaPolicy:
+    """The same policy, with any division by 255 that its framework makes of observations of this
+    type made a part of its normaliser."""
+    if not policy.info.training.get(DIVIDES_BYTES) or dtype != np.uint8:
+        return policy
     part = parts_of(policy.encoder)[""]
     mean, std = (255 * each for each in part.statistics())
     encoder = ObservationEncoder(part.shape, mean, std, part.clip)
@@ -184,8 +187,7 @@ def fitted_to_spaces(
     check_shapes(policy, {key: tuple(space.shape or ()) for key, space in given.items()})
     if not any_bounds:
         _check_recorded_observations(policy, observations)
-    if policy.info.training.get(DIVIDES_BYTES) and observations.dtype == np.uint8:
-        policy = _dividing_bytes(policy)
+    policy = dividing_bytes(policy, observations.dtype)
     head = _fitted_head(policy, actions)
     _check_recorded_actions(policy.info.action_space, actions)
     before = parts_of(policy.encoder)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from hookedmesa import HookedMesaPolicy, InputError, ablate, evaluate, probe, rollout
+from hookedmesa.policy.info import DIVIDES_BYTES, PolicyInfo
 from tests.helpers import normal, random_policy
 from tests.networks import KINDS, policy_of, walk
 
@@ -82,3 +83,13 @@ def test_any_policy_agrees_with_its_own_recording(kind):
 def test_memory_needs_to_know_where_episodes_begin():
     with pytest.raises(InputError, match="where episodes begin"):
         evaluate(policy_of("gru"), observations=normal(100, 4).numpy())
+
+
+def test_recorded_bytes_are_divided_for_a_policy_whose_framework_divides_them():
+    recording = np.random.default_rng(0).integers(256, size=(9, 20, 3), dtype=np.uint8)
+    plain = random_policy((3, 8, 4), head="argmax")
+    info = PolicyInfo(training={DIVIDES_BYTES: True})
+    dividing = HookedMesaPolicy(plain.net, head="argmax", info=info)
+    found = rollout(dividing, range(9), observations=recording).actions
+    assert torch.equal(found, rollout(plain, range(9), observations=recording / 255).actions)
+    assert evaluate(dividing, observations=recording).readouts["action_agreement"].min() == 1
