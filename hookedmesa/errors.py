@@ -1,10 +1,11 @@
 """The one error for input that cannot be used, and helpers that word it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 MAX_FILE_BYTES = 512 * 2**20
 # Options whose flag is a word that Python reserves.
@@ -25,13 +26,17 @@ class NotFiniteError(InputError):
 
 
 @contextmanager
-def on_the_command_line(prefix: str = "") -> Iterator[None]:
-    """Within this block, messages name options as flags, such as `--{prefix}normalizer`."""
-    token = _flag_prefix.set(prefix)
+def set_within(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _flag_prefix.reset(token)
+        variable.reset(token)
+
+
+def on_the_command_line(prefix: str = "") -> AbstractContextManager[None]:
+    """Within this block, messages name options as flags, such as `--{prefix}normalizer`."""
+    return set_within(_flag_prefix, prefix)
 
 
 def option(keyword: str, value: str = "") -> str:
@@ -80,14 +85,9 @@ def check_format_version(kind: str, version: object, newest: int) -> None:
         )
 
 
-@contextmanager
-def on_reading(listener: Callable[[Path], None]) -> Iterator[None]:
+def on_reading(listener: Callable[[Path], None]) -> AbstractContextManager[None]:
     """Tell `listener` of each file that is read within this block."""
-    token = _listeners.set((*_listeners.get(), listener))
-    try:
-        yield
-    finally:
-        _listeners.reset(token)
+    return set_within(_listeners, (*_listeners.get(), listener))
 
 
 @contextmanager

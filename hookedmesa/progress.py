@@ -1,12 +1,12 @@
 """Progress of long work. Silent unless a display is installed, as the command line does."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from rich.progress import Progress
 
-from hookedmesa.errors import printable
+from hookedmesa.errors import printable, set_within
 
 _display: ContextVar[Progress | None] = ContextVar("progress_display", default=None)
 _reader: ContextVar[Callable[[str], None] | None] = ContextVar("reader", default=None)
@@ -14,12 +14,8 @@ _reader: ContextVar[Callable[[str], None] | None] = ContextVar("reader", default
 
 @contextmanager
 def show_progress(display: Progress) -> Iterator[None]:
-    token = _display.set(display)
-    try:
-        with display:
-            yield
-    finally:
-        _display.reset(token)
+    with set_within(_display, display), display:
+        yield
 
 
 def hide_progress() -> None:
@@ -41,13 +37,8 @@ def track(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
         display.remove_task(task)
 
 
-@contextmanager
-def announcing_to(reader: Callable[[str], None] | None) -> Iterator[None]:
-    token = _reader.set(reader)
-    try:
-        yield
-    finally:
-        _reader.reset(token)
+def announcing_to(reader: Callable[[str], None] | None) -> AbstractContextManager[None]:
+    return set_within(_reader, reader)
 
 
 def announce(opening: str) -> None:
