@@ -3,13 +3,13 @@
 import ast
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 from torch import nn
 
@@ -18,7 +18,7 @@ from hookedmesa.formats.layers import linear_layers
 from hookedmesa.policy.info import EnvironmentRecord, WrapperRecord
 
 MAX_DEPTH, MAX_VALUES = 40, 100_000
-MAX_YAML_BYTES, MAX_JSON_BYTES = 2**18, 2**24
+MAX_YAML_BYTES, MAX_JSON_BYTES = 2**20, 2**24
 _CONFIG_KEYS = {"n_timesteps", "policy", "normalize", "frame_stack", "env_wrapper", "env_kwargs"}
 _CHECKPOINT = re.compile(r"best_model|rl_model_\d+_steps")
 # The Zoo names a model for its environment, and puts the algorithm in front when it uploads one.
@@ -36,6 +36,13 @@ class PythonObject:
     content: Any = None
 
 
+def _numpy_scalar(dtype: PythonObject, raw: bytes) -> Any:
+    code, order = dtype.content["args"][0], dtype.content["state"][1]
+    if not re.fullmatch(r"[<>|=][biuf][1248]", order + code):
+        return PythonObject(f"numpy.{code}")
+    return np.frombuffer(raw, order + code).item()
+
+
 def _tagged(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
     content: Any
     if isinstance(node, yaml.SequenceNode):
@@ -47,11 +54,13 @@ def _tagged(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
     name = tag.rpartition(":")[2]
     if name == "python/tuple":
         return tuple(content)
-    if name in ("python/list", "python/dict", "python/str", "python/unicode"):
+    if name in ("python/list", "python/dict", "python/str", "python/unicode", "timestamp"):
         return content
     if name == "collections.OrderedDict":
         pairs = content.get("dictitems", {}) if isinstance(content, dict) else (content or [()])[0]
         return dict(pairs)
+    if re.fullmatch(r"numpy\._?core\.multiarray\.scalar", name):
+        return _numpy_scalar(*content)
     return PythonObject(name, content or None)
 
 
@@ -67,21 +76,39 @@ _PlainLoader.add_implicit_resolver(
 )
 
 
-def _check_expansion(node: yaml.Node | None, counted: Iterator[int], depth: int = 0) -> None:
-    """Walk the document as it would be with every alias written out, but only up to the limits."""
-    if depth > MAX_DEPTH:
-        raise RecursionError
-    if next(counted) > MAX_VALUES:
-        raise InputError(f"it holds more than the limit of {MAX_VALUES:,} values.")
-    if isinstance(node, yaml.CollectionNode):
-        for entry in node.value:
-            for part in entry if isinstance(node, yaml.MappingNode) else [entry]:
-                _check_expansion(part, counted, depth + 1)
+def _check_expansion(content: bytes) -> None:
+    """Measure the document as it would be with every alias written out, without building it."""
+    anchored: dict[str | None, tuple[int, int]] = {}
+    # For each open collection: its anchor, the count before it, and its depth so far.
+    opened: list[tuple[str | None, int, int]] = [(None, 0, 0)]
+    total = 0
+    for event in yaml.parse(content, _PlainLoader):
+        depth = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total, 0))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, below = opened.pop()
+            depth = below + 1
+            anchored[anchor] = total - before, depth
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = 1, 0
+            total += 1
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchored:
+                raise InputError(f"the alias *{event.anchor} refers to itself, or to nothing.")
+            size, depth = anchored[event.anchor]
+            total += size
+        opened[-1] = (*opened[-1][:2], max(opened[-1][2], depth))
+        if len(opened) - 1 + depth > MAX_DEPTH:
+            raise InputError(f"it is nested more deeply than the limit of {MAX_DEPTH} levels.")
+        if total > MAX_VALUES:
+            raise InputError(f"it holds more than the limit of {MAX_VALUES:,} values.")
 
 
 def _content(path: Path, limit: int) -> bytes:
     if path.stat().st_size > limit:
-        raise InputError(f"it is larger than the limit of {limit >> 10:,} KiB for settings.")
+        raise InputError(f"it is larger than the limit of {limit >> 20} MiB for settings.")
     return path.read_bytes()
 
 
@@ -90,12 +117,8 @@ def read_yaml(path: Path) -> Any:
     with reading(path, "YAML"):
         content = _content(path, MAX_YAML_BYTES)
         try:
-            _check_expansion(yaml.compose(content, _PlainLoader), count())
+            _check_expansion(content)
             return yaml.load(content, _PlainLoader)
-        except RecursionError:
-            raise InputError(
-                f"it refers to itself, or is nested more deeply than the limit of {MAX_DEPTH}."
-            ) from None
         except yaml.MarkedYAMLError as error:
             line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
             raise InputError(f"{line} is not valid YAML ({error.problem}).") from error

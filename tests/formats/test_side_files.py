@@ -32,11 +32,10 @@ def touch(*names):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_python_tags_become_plain_data(encoding):
-    saved = OrderedDict(a=(1, 0.5), b=np.int64(3), c=nn.ELU, d=OrderedDict(), e="é")
+    saved = OrderedDict(a=(1, np.float32(0.5)), b=np.int64(3), c=nn.ELU, d=OrderedDict(), e="é")
     found = read_yaml(written(yaml.dump(saved, allow_unicode=True), encoding))
     elu = PythonObject("torch.nn.modules.activation.ELU")
-    assert isinstance(found.pop("b"), PythonObject)
-    assert found == {"a": (1, 0.5), "c": elu, "d": {}, "e": "é"}
+    assert found == {"a": (1, 0.5), "b": 3, "c": elu, "d": {}, "e": "é"}
     assert read_json(written('{"é": [1]}', encoding)) == {"é": [1]}
 
 

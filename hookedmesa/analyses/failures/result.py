@@ -19,7 +19,16 @@ from hookedmesa.analyses.watch.picks import typical, worst
 from hookedmesa.analyses.watch.replays import Replays, each_alone, typical_replays
 from hookedmesa.envs.channels import spoken
 from hookedmesa.policy.step import Step
-from hookedmesa.reports.canvas import BLUE, ORANGE, Figures, legend_below, panels
+from hookedmesa.reports.canvas import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    Figures,
+    in_percent,
+    legend_below,
+    panels,
+)
 from hookedmesa.reports.document import Block, Suggestion, listing, percent, share_with_interval
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
@@ -106,6 +115,21 @@ def _draw_lined_up(history: History, shown: Shown) -> "Figure":
     return figure
 
 
+def _draw_warnings(warnings: Warnings) -> "Figure":
+    figure, (axes,) = panels(title="How early each alarm comes, on fresh episodes")
+    steps = np.arange(1, max(3 * warnings.ahead, np.quantile(warnings.record.leads, 0.8)))
+    records = {BLUE: warnings.record, GREY: warnings.critic, GREEN: warnings.channel}
+    for colour, record in records.items():
+        if record is not None:
+            label = "the monitor" if record is warnings.record else record.reads
+            warned = (record.leads >= steps[:, None]).mean(axis=1)
+            axes.plot(steps, warned, color=colour, label=label)
+    axes.set(xlabel="steps before the end", ylabel="failures warned of by then", ylim=(0, 1.02))
+    in_percent(axes.yaxis)
+    legend_below(figure)
+    return figure
+
+
 def _risk(monitor: Monitor, step: Step) -> float:
     return float(monitor.risk_at(step)[0])
 
@@ -180,9 +204,9 @@ class FailuresResult(Result):
     def findings(self) -> dict[str, object]:
         monitor = None
         if (own := self.warnings) is not None:
-            monitor = own.record._asdict() | {"ahead": own.ahead, "on_sound": own.on_sound}
-            monitor["critic"] = own.critic and own.critic._asdict()
-            monitor["channel"] = own.channel and own.channel._asdict()
+            monitor = own.record.to_json() | {"ahead": own.ahead, "on_sound": own.on_sound}
+            monitor["critic"] = own.critic and own.critic.to_json()
+            monitor["channel"] = own.channel and own.channel.to_json()
         return self.estimate.columns("rate") | {
             "sentence": self.sentence,
             "episodes": len(self.episodes),
@@ -220,7 +244,10 @@ class FailuresResult(Result):
 
     def figures(self) -> Figures:
         draw = partial(_draw_lined_up, self.history)
-        return {f"failure-{n}": partial(draw, each) for n, each in enumerate(self.shown, 1)}
+        ways: Figures = {f"failure-{n}": partial(draw, way) for n, way in enumerate(self.shown, 1)}
+        if self.warnings is not None:
+            ways["warnings"] = partial(_draw_warnings, self.warnings)
+        return ways
 
     @property
     def replays(self) -> list[Replays]:

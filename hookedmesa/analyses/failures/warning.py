@@ -46,6 +46,7 @@ class Record(NamedTuple):
         recall: The share of the `failures` that it warned of in time.
         lead: By how many steps, typically.
         false_alarms: The share of the `sound` ones in which it was ever raised.
+        leads: For each failure, by how many steps, or 0.
     """
 
     reads: str
@@ -54,6 +55,10 @@ class Record(NamedTuple):
     false_alarms: float
     failures: int
     sound: int
+    leads: Int[np.ndarray, " _failure"]
+
+    def to_json(self) -> dict[str, object]:
+        return {name: value for name, value in self._asdict().items() if name != "leads"}
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,7 @@ class _Judge:
         warned = leads >= self.ahead
         falsely = self._peaks(scores, self.quiet) > self.threshold(scores)
         lead = float(np.median(leads[warned])) if warned.any() else None
-        return Record(reads, warned.mean(), lead, falsely.mean(), len(leads), len(falsely))
+        return Record(reads, warned.mean(), lead, falsely.mean(), len(leads), len(falsely), leads)
 
     def risky_rows(self, fold: int) -> Int[Tensor, "failure step"]:
         """For each failure outside the fold, steps at which a warning would be in time."""

@@ -108,7 +108,9 @@ class Limit:
         found: dict[str, object] = {"policy": self.policy, "name": self.name}
         found |= _ends(self.directions[0]) | {"carried_by": self.carried_by}
         if self.carriers:
+            found["carried_by_names"] = [self.change.parts[n] for n in self.carriers.parts]
             found["carried_at"] = self.carriers.size
+            found |= self.carriers.share.columns("carried_share") if self.carriers.share else {}
         if modes := self.modes:
             found["failure"] = modes.criterion.to_json() | {
                 "sentence": self.how_it_fails(),
@@ -253,10 +255,16 @@ class StressResult(Result):
             weakest = Block("text", self._weakest(policy, policy))
             blocks += [weakest, *as_detail([own])] if several else [own]
         blocks += [Block("text", self._map_sentence(policy)) for policy in self.maps]
-        ways = (self._of(policy)[0].modes for policy in self.unchanged)
-        meanings = dict.fromkeys(modes.criterion.meaning for modes in ways if modes)
-        notes = [Block("note", note) for note in (*self._notes(), *meanings)]
-        return [*blocks, *notes, *provenance(self.run)]
+        ways = [
+            {"policy": each.policy if several else "", "change": each.name, "how": how}
+            for each in self.changes
+            if (how := each.how_it_fails())
+        ]
+        meanings = dict.fromkeys(e.modes.criterion.meaning for e in self.changes if e.modes)
+        rest = [table_of("How it then fails", ways)] if ways else []
+        rest += [Block("note", meaning) for meaning in meanings]
+        notes = [Block("note", note) for note in self._notes()]
+        return [*blocks, *notes, *provenance(self.run), *as_detail(rest)]
 
     def tables(self) -> dict[str, pd.DataFrame]:
         columns = ["policy", "name", "breaks_at", "breaks_at_low", "breaks_at_high", "tested_to"]

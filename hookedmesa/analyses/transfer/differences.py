@@ -22,7 +22,7 @@ from hookedmesa.analyses.transfer.comparing import Parting, Pay, exact_pay, pay_
 from hookedmesa.analyses.transfer.identifying import PROMPT, Timing, identify
 from hookedmesa.analyses.transfer.ordering import Map
 from hookedmesa.analyses.transfer.places import ByChannel, Layout, Places, Responses, Script, played
-from hookedmesa.analyses.transfer.result import Finding
+from hookedmesa.analyses.transfer.result import PUT_RIGHT, Finding, Traces
 from hookedmesa.envs.actions import action_names
 from hookedmesa.episodes.sweep import check_pairing, sweep
 from hookedmesa.episodes.trial import Trial
@@ -34,7 +34,7 @@ OBSERVATION, ACTUATION, DELAY = "observation", "actuation", "delay"
 PAID_OTHERWISE = Finding("reward", "the same behaviour is paid otherwise")
 # More differences of one sort than this are taken to be one mistake, and are tested together.
 MOST_APART = 3
-REPLAYED_EPISODES, REPLAYED_STEPS, MOST_NAMED = 16, 300, 4
+REPLAYED_EPISODES, REPLAYED_STEPS, MOST_NAMED, SHOWN_STEPS, MOST_SHOWN = 16, 300, 4, 24, 6
 # Of a MuJoCo model.
 _COMPARED = {
     "body": "mass inertia ipos pos",
@@ -168,9 +168,7 @@ class Differences:
         self.places, self.layout = places, Layout.of(places[0])
         script = _own_script(agent, places[0])
         self.account = own = identify(places, self.layout, float(np.nanmax(np.abs(script))) or 1.0)
-        raw = played(places[1], own.actions.inverse()(script))
-        put_right = Responses(own.channels(raw.seen), script, raw.rewards)
-        self._replays = played(places[0], script), put_right
+        self._replays = played(places[0], script), self._put_right(places[1], script)
         a, b = own.first.starts, own.second.starts
         self.is_paired = bool(np.allclose(a, b, 1e-4, 1e-3 * a.std(axis=0) + 1e-7))
         # One start for all seeds does not show that both places draw the same numbers later.
@@ -188,6 +186,10 @@ class Differences:
             *_remaps(ACTUATION, own.actions, action_names(places[0].env)),
             *_timing(*own.timings),
         ]
+
+    def _put_right(self, trial: Trial, script: Script) -> Responses:
+        raw = played(trial, self.account.actions.inverse()(script))
+        return Responses(self.account.channels(raw.seen), script, raw.rewards)
 
     def _pay(self) -> Pay:
         own, paid = self.account, [each.paid for each in self._partings]
@@ -299,3 +301,25 @@ class Differences:
             when = "sooner" if more.sum() < 0 else "later"
             return Finding("ending", f"the same episodes end {when}")
         return None
+
+    def traces(self, findings: Sequence[Finding]) -> Traces:
+        """One episode's actions in both places. Without pairs, that with the nearest starts."""
+        own, script, row, steps = self.account, self._replays[0].acted, 0, SHOWN_STEPS
+        unit = own.first.before.std(axis=0) + 1e-9
+        if self._partings and (parting := self._partings[1]).parted.any():
+            row = int(parting.parted.argmax())
+            steps += int(parting.steps[row])
+        elif not self.is_paired:
+            distances = np.square((own.first.starts - own.second.starts) / unit).sum(axis=1)
+            script, row = own.first.acted, int(distances.argmin())
+        script = script[row : row + 1, :steps]
+        first, second = (each.on(each.seeds[row:]) for each in self.places)
+        a, b = played(first, script).seen[0], played(second, script).seen[0]
+        seen = {"first place": a, "second place": b}
+        if own.channels.changed or own.actions.changed:
+            seen[PUT_RIGHT] = self._put_right(second, script).seen[0]
+        blamed = [position for each in findings for position in each.channels]
+        named = np.flatnonzero(np.isin(self.layout.positions, blamed))
+        ranked = np.argsort(-np.nan_to_num(np.abs(a - b)).mean(axis=0) / unit, kind="stable")
+        shown = list(dict.fromkeys([*named, *ranked]))[:MOST_SHOWN]
+        return {self.layout.names[n]: {who: seen[who][:, n] for who in seen} for n in shown}

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from hookedmesa.analyses.common import is_named_after_its_task, table_of
 from hookedmesa.files import POLICY_FILE
 from hookedmesa.interventions.intervention import Agent
-from hookedmesa.reports.canvas import Figures, bars, panels
+from hookedmesa.reports.canvas import BLUE, GREEN, ORANGE, Figures, bars, legend_below, panels
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 
 # The level of each of two looks at the gap. Less than a part of it is too little to blame.
 GAP_LEVEL, LEAST_PART = 0.01, 0.15
+PUT_RIGHT = "second place, put right"
+# By channel, and then by place.
+Traces = Mapping[str, Mapping[str, Float[np.ndarray, " _step"]]]
 _SHARES = {
     "rescue": "the share of the gap that undoing it in the second place brings back, once any "
     "other difference is undone",
@@ -104,6 +108,7 @@ class TransferResult(Result):
     others: Sequence[Finding]
     seeds: Sequence[int]
     scores: Mapping[str, Sample]
+    traces: Traces
     policy: Agent | None
     content: bytes | None
 
@@ -182,6 +187,17 @@ class TransferResult(Result):
         mend = Suggestion("To mend it for the second place", "repair")
         return [mend] if is_left and is_network and not is_pay and self.gap.value > 0 else []
 
+    def _draw_traces(self) -> "Figure":
+        figure, all_axes = panels(len(self.traces), 3.2, 1.7, "The same actions in both places")
+        styles = ((BLUE, "-", 3.0, 0.4), (ORANGE, "-", 1.2, 1), (GREEN, "--", 1.2, 1))
+        for axes, (name, places) in zip(all_axes, self.traces.items(), strict=True):
+            for who, (colour, line, width, alpha) in zip(places, styles, strict=False):
+                axes.plot(places[who], line, color=colour, linewidth=width, alpha=alpha, label=who)
+            axes.set(title=name, xlabel="step")
+            axes.locator_params("x", integer=True)
+        legend_below(figure, 3)
+        return figure
+
     def _draw_means(self) -> "Figure":
         figure, [axes] = panels(height=0.9 + 0.3 * len(self.scores))
         rows = pd.DataFrame([mean_estimate(own).columns("mean") for own in self.scores.values()])
@@ -190,4 +206,4 @@ class TransferResult(Result):
         return figure
 
     def figures(self) -> Figures:
-        return {"means": self._draw_means}
+        return {"same-actions": self._draw_traces, "means": self._draw_means}

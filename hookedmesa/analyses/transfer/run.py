@@ -27,7 +27,13 @@ from hookedmesa.analyses.transfer.differences import (
 )
 from hookedmesa.analyses.transfer.ordering import Map
 from hookedmesa.analyses.transfer.places import EPISODES, OtherOptions, Places, both_places
-from hookedmesa.analyses.transfer.result import GAP_LEVEL, LEAST_PART, Finding, TransferResult
+from hookedmesa.analyses.transfer.result import (
+    GAP_LEVEL,
+    LEAST_PART,
+    PUT_RIGHT,
+    Finding,
+    TransferResult,
+)
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import play
 from hookedmesa.episodes.sweep import sweep
@@ -373,7 +379,7 @@ def diff_places(
     scores, notes = {"first place": first, "second place": second}, list[str]()
     mended, content = None, None
     if undone:
-        scores["second place, put right"] = episodes.readouts(_Case(1, undone), seeds)
+        scores[PUT_RIGHT] = episodes.readouts(_Case(1, undone), seeds)
         edited = episodes.edited(_Case(1, undone), f"{agent.info.name}, put right")
         mended, content = _as_file(edited, undone, notes)
     if episodes.pay != Pay() and trial.judged_on == "return" and not paid:
@@ -384,6 +390,7 @@ def diff_places(
     notes += [f"The second place: {note}" for note in new if "side files" not in note]
     run = describe_run([agent], trial, notes, other_env=there.env.settings())
     gap = mean_estimate((first - second) * (trial.direction() or 1))
+    traces = differences.traces(found)
     return TransferResult(
-        run, call, trial.judged_on, gap, found, others, seeds, scores, mended, content
+        run, call, trial.judged_on, gap, found, others, seeds, scores, traces, mended, content
     )
