@@ -285,6 +285,13 @@ def patch_subspaces(
     if spread.mean.any():
         candidates.append(Candidate(MEAN_DIFFERENCE, Basis.spanning(spread.mean)))
 
+    # The audit asks less of an earlier layer's actions once the last one's have transferred.
+    last, final = patched_layers(pair)[-1], dict[Cell, Readouts]()
+    for direction, recipient, donor in roles(*pair.sides):
+        if protocol == AUDITED and layer != last:
+            [whole] = patch_live(recipient, donor, [(last, Replace())], trial, "Patching", donor)
+            final[Cell(protocol, last, direction)] = whole
+
     def measure(some: list[Candidate], sources: dict[str, HookedMesaPolicy]) -> list[Measurements]:
         """`sources`, by direction, give in the donors' place."""
         cells: list[dict[Cell, Readouts]] = [{} for _ in some]
@@ -300,14 +307,14 @@ def patch_subspaces(
                 runs = patch_replayed(recipient, source, patches, trial)[1]
             for own, readouts in zip(cells, runs, strict=True):
                 own[Cell(protocol, layer, direction)] = readouts
-        return [replace(unpatched, patched=own) for own in cells]
+        return [replace(unpatched, patched=own | final) for own in cells]
 
     runs = measure(candidates, {})
     if request.method == LEARNED:
         controls = [Candidate(UNTRAINED, learner.fit(rank, untrained=True)) for rank in ranks]
         candidates += controls
         runs += measure(controls, learner.untrained)
-    if layer in (patched_layers(pair)[-1], *first.hidden_layers[-1:]):
+    if layer in (last, *first.hidden_layers[-1:]):
         candidates.append(Candidate(HEAD_ROWS, *head_rows(pair, layer, fitting)))
         runs += measure(candidates[-1:], {})
     return Subspaces(candidates, runs, spread, bases)

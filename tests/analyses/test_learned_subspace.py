@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch import nn
 
-from hookedmesa import Basis, HookedMesaPolicy, InputError, load_basis, subspace
+from hookedmesa import Basis, HookedMesaPolicy, InputError, load_basis, patch, subspace
 from hookedmesa.analyses.subspace import rows_of_head
 from hookedmesa.directions import basis as basis_fit
 from hookedmesa.episodes.states import States
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.variants import weighted_layers
+from hookedmesa.stats import audited
 from tests.helpers import cli_json, normal, random_policy
 from tests.networks import KINDS, policy_of, walk
 
@@ -71,6 +72,20 @@ def test_it_runs_on_every_kind_of_network(kind, monkeypatch):
     np.testing.assert_allclose(result.cells.query("rank == @width")[patched], whole, atol=1e-3)
     assert result.bases["audited-rank-1"].directions.shape == (width, 1)
     assert result.save("run").exists()
+
+
+def test_a_layer_that_patch_names_is_not_denied(monkeypatch):
+    # Only the last layer's actions are then enough like the donor's by themselves.
+    monkeypatch.setitem(vars(audited.THRESHOLDS), "likeness", 0.995)
+    policy = random_policy((4, 8, 8, 2))
+    other = copy.deepcopy(policy)
+    other.net[0].weight.data += 0.1 * normal(8, 4)
+    other.net[2].weight.data += 0.002 * normal(8, 8)
+    options = {"observations": normal(16, 20, 4), "protocol": "audited"}
+    assert patch((policy, other), explain=False, **options).audited.locus == "net.1"
+    result = subspace((policy, other), ranks=[8], **options)
+    assert result.shapes["audited"].layer == "net.1" and result.shapes["audited"].shortfall is None
+    assert set(result.cells["layer"]) == {"net.1"}
 
 
 def test_the_heads_rows_are_its_weights():

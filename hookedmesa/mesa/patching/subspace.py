@@ -43,7 +43,7 @@ from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.audited import COUNTING, TRANSFERRED, cell_status
-from hookedmesa.stats.patching import AUDITED, DIRECTION_NAMES, Rules, Summary
+from hookedmesa.stats.patching import AUDITED, DIRECTION_NAMES, Cell, Rules, Summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -78,9 +78,9 @@ class Shape:
     has_slight_gap: bool
 
 
-def _shortfall(whole: Summary, rules: Rules) -> str | None:
+def _shortfall(whole: Summary, rules: Rules, cells: list[Cell]) -> str | None:
     """Why the whole layer's two cells do not make it a locus, in the table's own figures."""
-    figures = {cell: moved(whole, rules.readout, cell) for cell in whole.cells}
+    figures = {cell: moved(whole, rules.readout, cell) for cell in cells}
     if whole.protocols() == [AUDITED]:
         statuses = {cell: cell_status(whole, rules, cell) for cell in figures}
         failed = {cell: STATUS_WORDS[s] for cell, s in statuses.items() if s != TRANSFERRED}
@@ -93,7 +93,9 @@ def _shortfall(whole: Summary, rules: Rules) -> str | None:
 
 def judge(found: Subspaces, rules: Rules) -> tuple[list[dict[str, object]], Shape]:
     """A row for each candidate and direction, and the shape call."""
-    whole, cells, spread = found.runs[0].summary, list(found.runs[0].patched), found.spread
+    whole, spread = found.runs[0].summary, found.spread
+    # Any that follow the patched layer's two are the last hidden layer's.
+    cells = list(found.runs[0].patched)[:2]
 
     def typical(summary: Summary) -> list[float]:
         """Where seeds are not paired, only the ratio of means has a meaning."""
@@ -119,7 +121,7 @@ def judge(found: Subspaces, rules: Rules) -> tuple[list[dict[str, object]], Shap
             )
     has_gap = bool(whole.baselines[rules.readout].has_gap)
     for_variance = spread.rank_holding(MOST_VARIANCE)
-    shortfall = _shortfall(whole, rules) if has_gap else None
+    shortfall = _shortfall(whole, rules, cells) if has_gap else None
     # The shape call is about principal components, whose variance it reads.
     is_called = has_gap and any(each.kind == PCA for each in found.candidates)
     call = shape_call(not shortfall, for_variance, reproduced) if is_called else None
