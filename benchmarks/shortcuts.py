@@ -62,8 +62,8 @@ def _unowned(*arguments: Any, **options: Any) -> Any:
     return workers.open_workers(*arguments, **options | {"owner": None})
 
 
-def _plainly(self: hookedmesa.Trial, policy: hookedmesa.HookedMesaPolicy) -> runner.Packed:
-    return runner.Packed(self.fitted(policy), None)
+def _repair(policy: str) -> Any:
+    return hookedmesa.repair(policy).steps
 
 
 # By name: the call, and what to put in place of what to do without the shortcut.
@@ -96,7 +96,7 @@ SHORTCUTS: dict[str, tuple[Callable[[Path], Any], tuple[Any, str, Any]]] = {
     ),
     "packed kernels": (
         lambda at: _patch("large-v3", "registered"),
-        (hookedmesa.Trial, "packed", _plainly),
+        (hookedmesa.Trial, "packed", lambda self, fitted: fitted),
     ),
     "skipping the layers before a patch": (
         lambda at: _patch("large-v3", "audited"),
@@ -107,12 +107,8 @@ SHORTCUTS: dict[str, tuple[Callable[[Path], Any], tuple[Any, str, Any]]] = {
         (replays, "_is_open_loop", lambda *arguments: False),
     ),
     "one call for like arms": (
-        lambda at: hookedmesa.diff("medium-v1").spent.steps,
+        lambda at: _repair("small-reward"),
         (arms._Span, "takes", lambda self, other: False),
-    ),
-    "actions looked up by observation": (
-        lambda at: hookedmesa.diff("large-v3").spent.steps,
-        (runner, "FEWEST_WEIGHTS_TO_LOOK_UP", np.inf),
     ),
 }
 
@@ -121,7 +117,7 @@ def _measure(name: str, agents: Path, without: bool) -> tuple[float, Any]:
     logging.disable(logging.WARNING)
     call, replacement = SHORTCUTS[name]
     # Imports are not timed.
-    for function in ("ablate", "diff", "evaluate", "patch", "rollout"):
+    for function in ("ablate", "diff", "evaluate", "patch", "repair", "rollout"):
         getattr(hookedmesa, function)
     with ExitStack() as stack:
         if without:

@@ -20,6 +20,7 @@ from hookedmesa.envs.gym_adapter import (
 )
 from hookedmesa.envs.gym_batch import (
     InfoReadout,
+    KeysSeen,
     had_column,
     info_entry,
     parse_info_readouts,
@@ -250,7 +251,7 @@ class BatchedEnvironment(Environment):
         self.max_steps = limit if max_steps is None else max_steps
         check_count("The step cap", self.max_steps, 1, MAX_STEP_CAP)
         self.stepping = Stepping(own.is_pure, stays_here=True, rows_are_fixed=True)
-        self.seen_keys = set[str]()
+        self.info_keys = KeysSeen()
         self._read(parse_info_readouts(info_readouts))
 
     def _read(self, entries: Mapping[str, InfoReadout]) -> None:
@@ -299,11 +300,8 @@ class BatchedEnvironment(Environment):
         return super().fit(policy) if self.twin is None else self.twin.fit(policy)
 
     def review(self, readouts: Readouts) -> Readouts:
-        for key in {entry.key for entry in self.entries.values()}:
-            if (readouts.pop(had_column(key)) != 0).any():
-                self.seen_keys.add(key)
-            if key not in self.seen_keys:
-                raise InputError(f"No episode's info had {key!r}, as a number for each row.")
+        for key in self.info_keys.missing(self.entries, readouts):
+            raise InputError(f"No episode's info had {key!r}, as a number for each row.")
         if readouts["steps"].max() >= self.max_steps < (self.simulator.time_limit or np.inf):
             add_note(self, f"Episodes of {self.name} were cut at {self.max_steps:,} steps.")
         return readouts

@@ -17,9 +17,9 @@ from hookedmesa.envs.gym_batch import (
     GymBatch,
     GymEpisode,
     InfoReadout,
+    KeysSeen,
     Readout,
     Setup,
-    had_column,
     parse_info_readouts,
 )
 from hookedmesa.envs.plan import EnvRequest, Plan
@@ -104,8 +104,6 @@ class GymEnvironment(Environment):
     """
 
     max_rows = 256
-    # An entry of `info` is not called missing until each has run, since a sound one may never pay.
-    agents_to_come = 1
 
     def __init__(
         self,
@@ -142,7 +140,7 @@ class GymEnvironment(Environment):
     def _follow(self, plan: Plan, max_steps: int | None, channels: Sequence[str] | None) -> None:
         self._plan, self._given = plan, (max_steps, channels)
         self.factory, self.notes = plan.recipe, plan.notes
-        self.repeats, self.is_checked, self._seen_keys = True, False, set[str]()
+        self.repeats, self.is_checked, self.info_keys = True, False, KeysSeen()
         with self.factory() as sample:
             self.observation_space = sample.observation_space
             self.action_space = sample.action_space
@@ -227,13 +225,8 @@ class GymEnvironment(Environment):
         return _Unlike(setups, seeds)
 
     def review(self, readouts: Readouts) -> Readouts:
-        for key in dict.fromkeys(entry.key for entry in self._entries.values()):
-            had = readouts.pop(had_column(key))
-            if (had != 0).any():
-                self._seen_keys.add(key)
-            if key not in self._seen_keys and self.agents_to_come <= 1:
-                raise InputError(f"No episode's info had {key!r}.{self._keys_of_info()}")
-        self.agents_to_come -= 1
+        for key in self.info_keys.missing(self._entries, readouts):
+            raise InputError(f"No episode's info had {key!r}.{self._keys_of_info()}")
         self._note_limits(int(readouts["steps"].max()))
         return readouts
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from hookedmesa import user_code
 from hookedmesa.envs.protocol import FAILURE, Batch, Stepped
+from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.simulators import Simulators
 from hookedmesa.envs.spaces import array_spaces
 from hookedmesa.errors import InputError, unknown_name
@@ -210,6 +211,22 @@ def _as_rows(arrays: list[Any], space: gymnasium.Space[Any]) -> Shaped[Tensor, "
 def had_column(key: str) -> str:
     """The readout that says whether an episode's `info` ever had the key."""
     return f"had {key}"
+
+
+@dataclass
+class KeysSeen:
+    """Those of `info`, in any sweep. None is called missing until all agents have run, since a
+    sound one may never pay a cost."""
+
+    agents_to_come: int = 1
+    seen: set[str] = field(default_factory=set)
+
+    def missing(self, entries: Mapping[str, InfoReadout], readouts: Readouts) -> list[str]:
+        """After a sweep. It takes their columns out of the `readouts`."""
+        keys = dict.fromkeys(entry.key for entry in entries.values())
+        self.seen |= {key for key in keys if (readouts.pop(had_column(key)) != 0).any()}
+        self.agents_to_come -= 1
+        return [key for key in keys if key not in self.seen and self.agents_to_come <= 0]
 
 
 class GymBatch(Batch):

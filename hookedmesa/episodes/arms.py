@@ -17,7 +17,6 @@ from hookedmesa.episodes.runner import (
     ControllerRunner,
     Move,
     NetworkRunner,
-    Packed,
     Runner,
     Values,
     joined,
@@ -166,7 +165,7 @@ class Runners:
     trial: Trial
     exact: bool = False
     controllers: list[ControllerRunner] = field(default_factory=list)
-    _ready: dict[HookedMesaPolicy, Packed] = field(default_factory=dict)
+    _ready: dict[Agent, HookedMesaPolicy] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Runners, (self.trial.on([]), self.exact)
@@ -175,19 +174,16 @@ class Runners:
         driver, interventions = unwrapped(agent)
         if interventions:
             return _Intervening(self, self.of(driver, hooks), [interventions], None)
-        # A network with memory, which every agent of a team shares, acts as a controller.
-        if self.trial.env and self.trial.env.seats and driver not in self._ready:
-            shared = self.trial.fitted(driver)  # type: ignore[type-var]
-            driver = shared if isinstance(shared, Controller) else driver
-        if isinstance(driver, Controller):
-            if hooks:
-                raise InputError(f"{driver.info.name} is a controller, with no network to hook.")
-            runner = ControllerRunner(self.trial.fitted(driver), self.trial.env, self.trial.sample)
-            self.controllers.append(runner)
-            return runner
         if driver not in self._ready:
-            plain = Packed(self.trial.fitted(driver), None) if self.exact else None
-            self._ready[driver] = plain or self.trial.packed(driver)
+            # Fitting may make a controller of a network, as of one that a whole team shares.
+            fitted = self.trial.fitted(driver)  # type: ignore[type-var]
+            if isinstance(fitted, Controller):
+                if hooks:
+                    name = fitted.info.name
+                    raise InputError(f"{name} is a controller, with no network to hook.")
+                self.controllers.append(ControllerRunner(fitted, self.trial.env, self.trial.sample))
+                return self.controllers[-1]
+            self._ready[driver] = fitted if self.exact else self.trial.packed(fitted)
         return NetworkRunner(self._ready[driver], self.trial.sample, hooks)
 
     def of_arms(self, arms: Mapping[int, Arm], hooks: HookList) -> Runner:

@@ -39,6 +39,8 @@ _log = logging.getLogger("hookedmesa")
 FEWEST_ROWS = 8
 # Each arm has a cost at every step.
 MOST_ARMS_IN_A_BATCH = 16
+# More simulators than this outgrow the cache, which costs more than the steps of a single arm do.
+MOST_ROWS_OF_ONE_ARM = 128
 # The simulation for which one more worker pays, of episodes that are reckoned at so many steps.
 SECONDS_FOR_A_WORKER, RECKONED_STEPS = 0.06, 200
 # Below this, torch's waiting threads take more from the simulators than they give the policy.
@@ -69,7 +71,9 @@ def _play_elsewhere(task: bytes) -> bytes | str:
         outcome = _play(pickle.loads(task))
         # Only what was kept goes back, and not the agents that a log may hold.
         for log in outcome.watchers:
+            assert isinstance(log, Log)
             log.followers = ()
+            log.finish()
         return packed(outcome)
     # The caller then runs it, and gets what one process gives, tracebacks included.
     except InputError:
@@ -128,6 +132,8 @@ class Job:
             parts = math.ceil(len(roster.places) / rows)
             return np.array_split(np.arange(len(roster.places)), parts)
         total, most_rows = len(roster.places), min(env.stepping.worker_rows, env.max_rows)
+        if len(self.arms) == 1:
+            most_rows = min(most_rows, MOST_ROWS_OF_ONE_ARM)
         if (
             not env.stepping.seconds
             or min(most_rows, total // 2) < FEWEST_ROWS

@@ -1,10 +1,10 @@
 """One agent on the rows of one batch, with its memory carried from step to step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,20 +26,6 @@ from hookedmesa.policy.trees import Rows, count, take
 from hookedmesa.policy.wiring import Tap
 
 Values = Shaped[Tensor, "row ..."]
-# Actions, by the bytes of the observation.
-Known = dict[bytes, np.ndarray]
-# With fewer weights, working an action out is about as quick as looking it up.
-FEWEST_WEIGHTS_TO_LOOK_UP, MOST_OBSERVATIONS, MOST_OBSERVATION_BYTES = 2**18, 2**16, 512
-
-
-class Packed(NamedTuple):
-    """A policy that is fitted to its environment, with the actions that it is known to take.
-
-    Episodes of one seed meet the same observations until an intervention first parts them.
-    """
-
-    policy: HookedMesaPolicy
-    actions: Known | None
 
 
 class Move(NamedTuple):
@@ -153,16 +139,13 @@ class ControllerRunner(Runner):
 class NetworkRunner(Runner):
     """
     Args:
-        packed: The policy.
+        policy: Fitted to its environment.
         sample: Whether it draws its actions.
         hooks: Besides those that are attached to it.
     """
 
-    def __init__(self, packed: Packed, sample: bool, hooks: HookList = ()) -> None:
-        policy = self.policy = packed.policy
-        self._samples = sample
-        is_slow = sum(each.numel() for each in policy.net.parameters()) >= FEWEST_WEIGHTS_TO_LOOK_UP
-        self._known = packed.actions if is_slow and policy.device.type == "cpu" else None
+    def __init__(self, policy: HookedMesaPolicy, sample: bool, hooks: HookList = ()) -> None:
+        self.policy, self._samples = policy, sample
         self.has_state, self.needs_masks = bool(policy.memories()), policy.head.masked
         self._passing = policy.attachments_for(hooks)
         self._hooked = bool(self._passing) or policy.has_hooks
@@ -214,9 +197,6 @@ class NetworkRunner(Runner):
             )
         finally:
             current_step.reset(token)
-        is_plain = not (hooks or edits or self._samples or self.has_state or self.needs_masks)
-        if is_plain and self._known is not None and _is_small(obs):
-            self._remember(_keys(obs), outcome.result, self._known)
         move = Move(outcome.result, {site: kept[site] for site in keep}, memory)
         self._memory, self._last = outcome.memory, (step, move, taps)
         return move
@@ -244,25 +224,7 @@ class NetworkRunner(Runner):
         if stop == ACTION and (self._samples or step.mask is not None):
             own = step.only(rows)
             noise, mask = own.uniform if self._samples else None, own.mask
-        elif (
-            (start, stop) == (OBSERVATION, ACTION) and self._known is not None and _is_small(value)
-        ):
-            return self._looked_up(value, self._known)
         return self.policy.run(value, {}, None, noise, mask, start, stop).result
-
-    def _remember(self, keys: Iterable[bytes], actions: Values, known: Known) -> None:
-        if len(known) > MOST_OBSERVATIONS:
-            known.clear()
-        known.update(zip(keys, actions.numpy().copy(), strict=True))
-
-    def _looked_up(self, obs: Values, known: Known) -> Values:
-        keys = _keys(obs)
-        found = {key: known[key] for key in keys if key in known}
-        if new := {key: row for row, key in enumerate(keys) if key not in found}:
-            actions = self.policy.run(obs[list(new.values())], {}).result
-            self._remember(new, actions, known)
-            found.update(zip(new, actions.numpy(), strict=True))
-        return torch.from_numpy(np.array([found[key] for key in keys]))
 
     def _in_order(self, sites: Collection[str]) -> list[str]:
         return sorted(sites, key=lambda site: (self.policy.stops[site], site == ACTION))
@@ -303,14 +265,6 @@ class NetworkRunner(Runner):
         if isinstance(order, slice):
             return carried
         return torch.empty_like(carried).index_copy_(0, order, carried)
-
-
-def _keys(obs: Values) -> list[bytes]:
-    return [row.tobytes() for row in obs.numpy()]
-
-
-def _is_small(obs: Rows) -> TypeGuard[Tensor]:
-    return isinstance(obs, Tensor) and obs[0].nbytes <= MOST_OBSERVATION_BYTES
 
 
 def check_can_sample(agent: HookedMesaPolicy | Controller) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from hookedmesa.envs.batched import BatchedEnvironment
 from hookedmesa.envs.channels import checked_groups, checked_names
 from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.envs.protocol import FIRST_SEED, Environment, observation_shapes
@@ -20,7 +21,7 @@ from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.envs.recordings import MARKERS, Arrays
 from hookedmesa.envs.resolve import EnvSource, GymOptions, refuse_gym_options, resolve_environment
 from hookedmesa.envs.teams import seated
-from hookedmesa.episodes.runner import Packed, check_can_sample
+from hookedmesa.episodes.runner import check_can_sample
 from hookedmesa.errors import InputError, check_count, option, unknown_name
 from hookedmesa.formats.archives import read_arrays
 from hookedmesa.formats.sources import PolicySource, load_policy
@@ -110,7 +111,9 @@ class Trial:
     better: str | None = None
     notes: list[str] = field(default_factory=list, compare=False)
     # An analysis's own copies never change, so what is worked out for them holds for every sweep.
-    _own: dict[HookedMesaPolicy, Packed] = field(default_factory=dict, compare=False, repr=False)
+    _own: dict[HookedMesaPolicy, HookedMesaPolicy] = field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     @classmethod
     def of(cls, *policies: Agent, **options: Unpack[TrialOptions]) -> Self:
@@ -122,8 +125,8 @@ class Trial:
         everyone = [member for agent in policies for member in members(as_agent(agent))]
         if observations is None:
             env = resolve_environment(options.get("env"), options, [p.info for p in everyone])
-            if isinstance(env, GymEnvironment):
-                env.agents_to_come = len(policies)
+            if isinstance(env, GymEnvironment | BatchedEnvironment):
+                env.info_keys.agents_to_come = len(policies)
         elif options.get("env") is not None:
             raise InputError(f"Pass {option('env')} or {option('observations')}, not both.")
         elif sample:
@@ -209,9 +212,8 @@ class Trial:
             check_can_sample(driver)
         return driver if isinstance(driver, Controller) else self.env.fit(driver)
 
-    def packed(self, policy: HookedMesaPolicy) -> Packed:
-        fitted = self.fitted(policy)
-        return self._own.get(fitted) or Packed(fitted.for_episodes(), {})
+    def packed(self, fitted: HookedMesaPolicy) -> HookedMesaPolicy:
+        return self._own.get(fitted) or fitted.for_episodes()
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_own": {}}
@@ -301,7 +303,7 @@ def prepare_agents(
 
     agents = list(map(fitted, agents))
     networks = (each for each in agents if isinstance(each, HookedMesaPolicy))
-    trial._own.update({each: Packed(each.for_episodes(), {}) for each in networks})
+    trial._own.update({each: each.for_episodes() for each in networks})
     return trial, agents
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from hookedmesa.envs.protocol import Batch
 from hookedmesa.episodes.runner import Move
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import Rows, Tree, concatenated, leaves, take
+from hookedmesa.policy.trees import Rows, Tree, concatenated, leaves, mapped, take
 
 
 class Watcher:
@@ -66,6 +66,9 @@ class Log(Watcher):
         Log.__init__(other)
         return other
 
+    def finish(self) -> None:
+        """Its batch has ended. A few large tensors travel far more quickly than many small."""
+
     def take_in(self, other: Self) -> None:
         self.entries += other.entries
         for name, values in other.sums.items():
@@ -82,14 +85,21 @@ class Log(Watcher):
         known = self.sums.get(name, np.zeros(0))
         return known if len(known) >= episodes else np.pad(known, (0, episodes - len(known)))
 
-    def by_episode(self) -> tuple[Int[Tensor, " row"], Shaped[Tensor, "row ..."]]:
-        """For entries of places and values: both, with each episode's steps end to end."""
-        places, values = (part.cpu() for part in concatenated(self.entries))
+
+class RowLog(Log):
+    """Each entry has the places of some rows, and what it keeps of them."""
+
+    def finish(self) -> None:
+        self.entries = [concatenated(self.entries)] if self.entries else []
+
+    def by_episode(self) -> tuple[Int[Tensor, " row"], Tree]:
+        """Both, with each episode's steps end to end."""
+        places, values = mapped(Tensor.cpu, concatenated(self.entries))
         places, order = places.sort(stable=True)
-        return places, values[order]
+        return places, take(values, order)
 
 
-class ActionLog(Log):
+class ActionLog(RowLog):
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         self.entries.append((step.places, move.action))
 

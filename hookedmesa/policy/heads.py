@@ -1,5 +1,6 @@
 """From a network's output to the environment's action."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,8 @@ class ActionHead(nn.Module):
             return output.clamp(self.low, self.high)
         if self.kind == "identity":
             return output
-        if (is_nan := output.isnan()).any():
+        # One sum is the quickest look for NaN.
+        if math.isnan(output.sum().item()) and (is_nan := output.isnan()).any():
             if current_step.get() is None:
                 raise NotFiniteError("The network's output is NaN, so it chooses no action.")
             chosen = self.forward(output.nan_to_num())

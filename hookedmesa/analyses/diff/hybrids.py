@@ -19,7 +19,7 @@ from hookedmesa.episodes.arms import EDITED, Arm
 from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
-from hookedmesa.episodes.watchers import Log
+from hookedmesa.episodes.watchers import RowLog
 from hookedmesa.interventions.donors import Live, Resample
 from hookedmesa.interventions.edits import Edit, Replace, Switch
 from hookedmesa.interventions.intervention import (
@@ -34,7 +34,6 @@ from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION, OBSERVATION
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.trees import concatenated
 from hookedmesa.policy.variants import weighted_layers, with_weights
 
 Both = Float[np.ndarray, "2 seed"]
@@ -172,16 +171,16 @@ def swappable_layers(sides: Sides, one_run: bool = False) -> list[Layers]:
     return [Layers((name,), len(ours), first) for name in changed if len(ours) > 1]
 
 
-class _HandOverLog(Log):
+class _HandOverLog(RowLog):
     sites = (EDITED,)
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
-        self.entries.append((step.places, move.kept[EDITED], step.running))
+        self.entries.append((step.places, (move.kept[EDITED], step.running)))
 
     def handed(self) -> Bool[np.ndarray, " _step"]:
         """With the episodes end to end."""
-        places, edited, running = (part.cpu() for part in concatenated(self.entries))
-        return np.asarray(edited[running][places[running].argsort(stable=True)].numpy())
+        edited, running = self.by_episode()[1]
+        return np.asarray(edited[running].numpy())
 
 
 def _replacing(chosen: Bool[Tensor, "..."]) -> Edit:

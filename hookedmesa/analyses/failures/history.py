@@ -17,7 +17,7 @@ from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import Endings, play
 from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.trial import Trial
-from hookedmesa.episodes.watchers import Log
+from hookedmesa.episodes.watchers import RowLog
 from hookedmesa.interventions.intervention import Agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import VALUE
@@ -33,7 +33,7 @@ MOST_UNITS = 1024
 Places = Int[np.ndarray, " _episode"]
 
 
-class _Tape(Log):
+class _Tape(RowLog):
     def __init__(self, signals: Signals, agent: Agent) -> None:
         super().__init__()
         self._signals, self._read = signals, []
@@ -47,13 +47,8 @@ class _Tape(Log):
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         table = torch.from_numpy(whole_table(self._signals, step).astype(np.float32))
         sites = {site.name: site.unit_means(move.kept[site.name]).float() for site in self._read}
-        entry = mapped(Tensor.cpu, (step.places, table, move.action, sites))
+        entry = mapped(Tensor.cpu, (step.places, (table, move.action, sites)))
         self.entries.append(entry if step.running.all() else take(entry, step.running.cpu()))
-
-    def steps(self) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        places, *kept = concatenated(self.entries)
-        self.entries.clear()
-        return take(tuple(kept), places.argsort(stable=True))  # type: ignore[no-any-return]
 
 
 @dataclass
@@ -115,7 +110,7 @@ def history_of(
     while seeds:
         tape = _Tape(signals, agent)
         parts += play([Arm(agent)], trial.on(seeds), label, sees_last=True, watchers=[tape])
-        kept.append(tape.steps())
+        kept.append(tape.by_episode()[1])
         endings = Endings.joined(parts)
         criterion = users or criterion_for(trial, [endings])
         rate = criterion.failed(endings).mean() if criterion else 0
