@@ -25,6 +25,7 @@ from hookedmesa import HookedMesaPolicy, Trial, evaluate
 THIRD_SEEDS = range(700_000, 700_064)
 # Copies of the environment, and the learning rate at the start, as the RL Zoo trained them.
 ZOO = {"LunarLander/a2c": (8, 0.00083), "Walker2d/trpo": (2, 0.001), "Walker2d/ars": (1, 0.03)}
+ZOO |= {"BipedalWalker/ppo": (16, 0.00025)}
 
 
 def trained_on(file: Path, algorithm: str, factory, steps: int, copies: int = 1, rate=None):

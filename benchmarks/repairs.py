@@ -38,7 +38,8 @@ from hookedmesa.analyses.failures.criteria import criterion_for
 from hookedmesa.episodes.endings import play
 from hookedmesa.stats.ratios import mean_estimate
 
-SEEDS = {"tuning": 1, "scoring": 2}
+# The search has been tuned on the draws 1 and 2.
+SEEDS = {"tuning": 1, "scoring": 3}
 # The sound policies, with how many flaws each gets.
 SOUND = {
     **{"small-signature-terminal": 4, "medium-v1/protected": 4, "Pendulum/sac": 4},

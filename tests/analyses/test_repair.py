@@ -12,6 +12,7 @@ from hookedmesa import (
     Affine,
     Arm,
     Batch,
+    Branch,
     Environment,
     HookedMesaPolicy,
     InputError,
@@ -27,7 +28,13 @@ from hookedmesa import (
     write_back,
 )
 from hookedmesa.analyses.failures import warning
+from hookedmesa.analyses.failures.history import history_of
 from hookedmesa.analyses.repair import search
+from hookedmesa.analyses.repair.clues import Clues, Marks
+from hookedmesa.analyses.repair.edits import Edit, Knob, Term
+from hookedmesa.analyses.repair.effects import Preview
+from hookedmesa.episodes.rollout import record
+from hookedmesa.episodes.trial import prepare
 from hookedmesa.policy import variants
 from tests.helpers import cli_json, random_policy
 
@@ -168,8 +175,63 @@ def test_of_three_edits_that_act_alike_it_takes_the_one_that_undoes_the_flaw(whe
     assert result.to_dict()["about_as_good"] and "could not tell" not in result.sentence
 
 
+class Scoring(nn.Module):
+    """The true value of an action, on `TwinTrack`."""
+
+    def forward(self, obs, action):
+        a, b, c, _ = obs.split(1, dim=1)
+        return -(action - torch.cat([a * b + c, a.abs()], dim=1)).square().sum(dim=1)
+
+
+def marks_of(policy, env, *edits):
+    """Each edit's, less those of the policy as it is."""
+    trial, [agent] = prepare([policy], {"env": env, "seeds": 16})
+    history = history_of(agent, trial, None, 1000, [])
+    preview = Preview(history, history.endings.readouts["return"])
+    clues = Clues(preview, agent, record(agent, trial), Edit())
+    found = [clues._read(Edit((Term(*each),)))[1] for each in edits]
+    return [Marks(*np.subtract(each, clues._read(Edit())[1])) for each in found]
+
+
+def test_a_critic_of_actions_prefers_the_edit_that_undoes_a_flaw_in_the_actor():
+    net = Averaging()
+    net.first.weight.data[1, 1] = 2.0
+    critic = Branch(Scoring(), ("input.normalized", "action"))
+    policy = HookedMesaPolicy(net, head="identity", obs_shape=(4,), critic=critic)
+    gains = ((Knob("channel", place, True), -0.5) for place in (1, 0))
+    undoing, other = marks_of(policy, TwinTrack(), *gains)
+    assert undoing.regret < -2 and other.regret > undoing.regret + 2
+
+
+def test_a_bias_that_the_last_layer_cannot_have_learned_speaks_for_its_undoing():
+    offsets = ((Knob("action", place), -3.0) for place in (0, 1))
+    undoing, other = marks_of(knowing(bias=(3.0, 0)), Track(), *offsets)
+    assert undoing.bias < -1 < 1 < other.bias
+
+
+class Far(Tracks):
+    def observe(self):
+        return self.seen[:, self.clock] + [0, 0, 20]
+
+
+class FarTrack(Track):
+    observation_space = gymnasium.spaces.Box(-30, 30, (3,))
+
+    def start(self, seeds, device):
+        return Far(seeds, self)
+
+
+def test_a_gain_is_undone_about_zero_on_a_channel_that_is_far_from_it():
+    policy = knowing(gain=(1.0, 1, 2), offset=(0.0, 0, -20))
+    [edit] = repair(policy, env=FarTrack(), **QUICK).edits
+    assert (edit["channel"], edit["amount"], edit["centre"]) == (2, 0.5, 0)
+
+
 def test_edits_that_nothing_tells_apart_are_both_named():
-    sentence = repair(knowing(bias=(0.4, 0)), env=Track(), **QUICK).sentence
+    def act(obs):
+        return np.array([obs[0] * obs[1] + obs[2] + 0.4, abs(obs[0])])
+
+    sentence = repair(act, env=Track(), **QUICK).sentence
     assert "could not tell it from" in sentence
     assert "channel 2" in sentence and "action 0" in sentence
 

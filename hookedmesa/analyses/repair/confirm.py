@@ -12,7 +12,7 @@ from hookedmesa.interventions.intervention import Agent
 from hookedmesa.stats.ratios import Sample, t_statistic
 
 # Of the best rung's gain, what a simpler one must keep.
-KEEPS = 0.85
+KEEPS = 0.8
 # A gain must be this part of the readout's size to be worth an edit.
 SMALLEST_GAIN = 0.01
 # The t statistic from which more failures rule an edit out. It is low, to err towards safety.

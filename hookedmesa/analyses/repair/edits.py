@@ -29,18 +29,21 @@ ALARM = "alarm"
 Gate = Rule | str | None
 # What a hidden direction and a place add to an edit's count of numbers.
 DIRECTION_COUNTS, GATE_COUNTS = 3, 2
-# A gain is about zero, or about the mean if that is this many deviations away.
-FAR_FROM_ZERO = 2
+# A gain is about zero, as in a sensor; and also about the mean, as in a normaliser, if that is so
+# many deviations away.
+FAR_FROM_ZERO = 1
 # An action's deviation counts as at least this part of its reach, unless that is only nominal.
 LEAST_OF_RANGE = 0.25
 
 
 class Knob(NamedTuple):
-    """One number that can be changed. A `choice` is forced, for an agent that has no logits."""
+    """One number that can be changed. A gain leaves its `centre` where it is. A `choice` is forced,
+    for an agent that has no logits."""
 
     on: Literal["channel", "action", "direction", "choice"]
     place: int
     is_gain: bool = False
+    centre: float = 0.0
 
 
 class Term(NamedTuple):
@@ -141,7 +144,7 @@ class Editor:
         self.output = ACTION if self.network is None else list(self.network.wiring.sites)[-1]
         head, least = self.network.head if self.network else None, 0.3 * outputs.std()
         self._is_squashed = head is not None and (head.kind == "tanh" or head.unit_clip)
-        self._has_scores = head is not None and head.discrete
+        self.has_scores = head is not None and head.discrete
         if isinstance(self.space, spaces.Box):
             ends = np.array([self.space.low, self.space.high], float)
             low, high = torch.from_numpy(ends.reshape(2, -1))
@@ -154,7 +157,7 @@ class Editor:
             least = (outputs - outputs.mean(axis=1, keepdims=True)).std()
         self.channels = Scale.of(history.table[:, : self.signals.step_column])
         self.outputs = Scale.of(outputs, least or 1.0)
-        if self._has_scores:
+        if self.has_scores:
             self.outputs.spreads[:] = least or 1.0
 
     def knobs(self) -> list[Knob]:
@@ -165,23 +168,31 @@ class Editor:
             actions = [Knob("choice", place) for place in range(self.space.n)]
         elif self.network is None and not isinstance(self.space, spaces.Box):
             actions = []
-        gains = [k._replace(is_gain=True) for k in (*actions, *channels) if k.on != "choice"]
+        gains = [
+            Knob(knob.on, knob.place, True, centre)
+            for knob in (*actions, *channels)
+            if knob.on != "choice"
+            for centre in dict.fromkeys([float(self._scale(knob.on).centres[knob.place]), 0.0])
+        ]
         directions = [Knob("direction", place) for place in range(len(self.directions))]
         return [*actions, *directions, *channels, *gains]
 
+    def _scale(self, on: str) -> Scale:
+        return self.channels if on == "channel" else self.outputs
+
     def unit(self, knob: Knob) -> float:
         """An amount that is one deviation."""
-        scale = {"channel": self.channels, "action": self.outputs}.get(knob.on)
-        return 1.0 if scale is None or knob.is_gain else float(scale.spreads[knob.place])
+        if knob.is_gain or knob.on in ("direction", "choice"):
+            return 1.0
+        return float(self._scale(knob.on).spreads[knob.place])
 
     def affine(self, edit: Edit, on: str) -> Float[Tensor, "2 value"] | None:
         """The gain and the offset of each channel, or of each output. None if it has none."""
-        scale = self.channels if on == "channel" else self.outputs
-        both = np.zeros((2, len(scale.centres)))
+        both = np.zeros((2, len(self._scale(on).spreads)))
         for knob, amount in edit.terms:
             if knob.on == on:
-                centre = scale.centres[knob.place]
-                both[:, knob.place] += (amount, -amount * centre) if knob.is_gain else (0, amount)
+                gain, offset = (amount, -amount * knob.centre) if knob.is_gain else (0, amount)
+                both[:, knob.place] += gain, offset
         return torch.from_numpy(both + np.array([[1], [0]])) if both.any() else None
 
     def _when(self, gate: Gate) -> Condition | None:
@@ -219,21 +230,20 @@ class Editor:
         if knob.on == "direction":
             site, _, meaning = self.directions[knob.place]
             return f"moving {site} {size} deviations {('against', 'along')[way]} {meaning}"
-        label, scale = self._label(knob), self.channels if knob.on == "channel" else self.outputs
+        label, centre = self._label(knob), knob.centre
         if knob.on == "choice":
             return f"taking {label}"
         stage = " before it is squashed" if knob.on == "action" and self._is_squashed else ""
         if knob.is_gain:
-            centre = scale.centres[knob.place]
             if knob.on == "channel" and amount == -1:
                 return f"hiding {label} (it reads {centre:g})"
-            label = f"the score of {label}" if knob.on == "action" and self._has_scores else label
+            label = f"the score of {label}" if knob.on == "action" and self.has_scores else label
             about = f" about {centre:g}" if centre else ""
             return f"scaling {label} by {1 + amount:.4g}{about}{stage}"
         if knob.on == "channel":
             deviations = f"{abs(amount) / self.unit(knob):.2g} deviations"
             return f"reading {label} {size} {('lower', 'higher')[way]} ({deviations})"
-        if self._has_scores:
+        if self.has_scores:
             return f"choosing {label} {('less', 'more')[way]} readily (by {size} in its score)"
         return f"{('lowering', 'raising')[way]} {label} by {size}{stage}"
 
@@ -256,9 +266,7 @@ class Editor:
             else:
                 own |= {"action": knob.place, "label": self._label(knob)}
             if knob.is_gain:
-                scale = self.channels if knob.on == "channel" else self.outputs
-                own |= {"kind": "gain", "amount": round(1 + amount, 10)}
-                own["centre"] = scale.centres[knob.place]
+                own |= {"kind": "gain", "amount": round(1 + amount, 10), "centre": knob.centre}
             elif knob.on == "choice":
                 own["kind"] = "choice"
             else:

@@ -3,7 +3,7 @@
 Edits that change the actions alike will do about alike, whichever numbers they change.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -16,24 +16,18 @@ from hookedmesa.analyses.failures.warning import warnings_for
 from hookedmesa.analyses.repair.edits import Direction, Edit, Editor, Gate
 from hookedmesa.analyses.rules import Rule
 from hookedmesa.envs.observed import vectors
-from hookedmesa.envs.record import Episodes
-from hookedmesa.episodes.states import States, activations, states_along, visited_states
+from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.interventions.intervention import network_of, unwrapped, weights_in
 from hookedmesa.policy.actor import Decision
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.trees import concatenated
-from hookedmesa.policy.wiring import keeping
+from hookedmesa.policy.wiring import Tap, keeping
 
 # From so many of the best episodes, and as many of the worst.
 EPISODES, MOST_STATES, FEWEST_STATES, WEIGHTS_TIMES_STATES = 4, 320, 32, 30_000_000
 COMPONENTS, EDITED_LAYERS = 3, 2
 # An alarm that only starts an edit may be raised far more readily than one that calls a person.
 FALSE_ALARMS = 0.25
-# What the logarithm of the critic's error counts for. A rise counts only so far, since the critic
-# may never have shared the actor's flaw.
-CRITIC_COUNTS, MOST_AGAINST, MOST_UNITS = 5.0, 0.5, 128
-# A layer that is further off than this was never centred, and gives no clue.
-FURTHEST = 2.0
 Effects = Float[Tensor, "_edit value"]
 
 
@@ -108,24 +102,26 @@ class Preview:
                 parts[1] = torch.full_like(parts[1], knob.place / editor.outputs.spreads[0])
         return torch.cat([parts[0] / max(1, parts[0].shape[1]) ** 0.5, parts[1]], dim=1)
 
-    @torch.no_grad()
-    def decide(
-        self, edit: Edit, states: States, sites: Sequence[str]
-    ) -> tuple[Decision, dict[str, Tensor]]:
-        """As if it acted everywhere. With `sites` to keep, the critic runs too."""
-        assert self._network is not None
-        network, (obs, memory), kept = self._fast, states.inputs(self._network), dict[str, Tensor]()
+    def taps(self, edit: Edit) -> dict[str, Tap]:
+        """As if it acted everywhere, after any edits of the agent's own."""
 
         def tap(site: str, value: Tensor) -> Tensor:
             for each in (each for each in arm if each.site == site):
-                value = each.apply(network.site(site), value, value)
+                value = each.apply(self._fast.site(site), value, value)
             return value
 
-        # The agent may have edits of its own.
         arm = [each for each in unwrapped(self.editor.agent)[1] if each.when is None]
-        arm += self.editor.interventions(edit)
-        taps = keeping({each.site: partial(tap, each.site) for each in arm}, sites, kept)
-        return network.run(obs, taps, memory, whole=bool(sites)), kept
+        arm += self.editor.interventions(Edit(edit.terms))
+        return {each.site: partial(tap, each.site) for each in arm}
+
+    @torch.no_grad()
+    def decide(
+        self, taps: Mapping[str, Tap], states: States, sites: Sequence[str] = ()
+    ) -> tuple[Decision, dict[str, Tensor]]:
+        """With `sites` to keep, the critic runs too."""
+        assert self._network is not None
+        (obs, memory), kept = states.inputs(self._network), dict[str, Tensor]()
+        return self._fast.run(obs, keeping(taps, sites, kept), memory, whole=bool(sites)), kept
 
     def softened(self, decision: Decision) -> Float[Tensor, "row value"]:
         """The actions. A near miss of a choice counts a little."""
@@ -141,7 +137,7 @@ class Preview:
     def _behaviour(self, edit: Edit) -> Float[Tensor, "row value"]:
         if self._network is None:
             return self._of_controller(edit).float()
-        return self.softened(self.decide(edit, self._states, [])[0])
+        return self.softened(self.decide(self.taps(edit), self._states)[0])
 
     def _change(self, edit: Edit) -> Float[Tensor, " value"]:
         change = (self._behaviour(edit) - self._unedited) * self._holds(edit.gate)[:, None]
@@ -153,58 +149,3 @@ class Preview:
 
     def sizes(self, edits: Sequence[Edit]) -> Float[np.ndarray, " edit"]:
         return np.asarray(self.effects(edits).norm(dim=1).numpy())
-
-
-def _off_centre(values: Float[Tensor, "row unit"], channels: int) -> float:
-    """How far zero is from a layer's values, allowing for a bias of the size that is left over."""
-    mean = values.mean(dim=0)
-    variances, axes = torch.linalg.eigh((values - mean).T @ (values - mean) / len(values))
-    variances, axes = variances[-channels:], axes[:, -channels:]
-    along = mean @ axes
-    spare = (mean - axes @ along).square().sum() / max(1, len(mean) - len(along))
-    distance = (along.square() / (variances + spare + 1e-6)).sum()
-    return float(len(along) * (distance / len(along)).clamp(max=FURTHEST).log1p())
-
-
-class Clues:
-    """What tells apart edits that score alike, from `episodes` under the best so far, the `leader`.
-
-    A first layer is centred on the states that it was trained in, and a critic's values follow from
-    one step to the next. A misread channel upsets both. Undoing it restores them, and making up for
-    it by another channel upsets them further.
-    """
-
-    def __init__(
-        self, preview: Preview, network: HookedMesaPolicy, episodes: Episodes, leader: Edit
-    ) -> None:
-        alive = episodes.alive
-        rows = (alive.cumsum(dim=1) < alive.sum(dim=1, keepdim=True))[alive].nonzero()[:, 0]
-        rows = rows[:: 1 + len(rows) // preview.most_states]
-        self._states = states_along(episodes, [network])[torch.cat([rows, rows + 1])]
-        self._rewards = episodes.rewards[alive][rows].double()
-        self._layer = min(network.wiring.sites.values(), key=lambda site: not site.parameters)
-        self._preview, self._leader, self._read = preview, leader, cache(self._reading)
-
-    def _reading(self, edit: Edit) -> tuple[Tensor, float, float]:
-        """Its behaviour, how far off centre it is, and the critic's error."""
-        decision, kept = self._preview.decide(edit, self._states, [self._layer.name])
-        values = self._layer.unit_means(kept[self._layer.name])[:, :MOST_UNITS].cpu().double()
-        error = 0.0
-        if decision.value is not None:
-            # The discount and the scale of rewards in training are not known, so they are fitted.
-            now, later = decision.value.cpu().double().nan_to_num().flatten().chunk(2)
-            known = torch.stack([later, self._rewards, torch.ones_like(now)], dim=1)
-            left = (now - known @ (known.pinverse() @ now)).abs().mean()
-            error = CRITIC_COUNTS * float(((left + 1e-9) / (now.std() + 1e-9)).log())
-        channels = len(self._preview.editor.channels.spreads)
-        return self._preview.softened(decision), _off_centre(values.nan_to_num(), channels), error
-
-    def misfit(self, edit: Edit) -> float:
-        """Roughly the odds against it, as a logarithm. It is 0 for the policy as it is."""
-        centre, error = np.subtract(self._read(edit)[1:], self._read(Edit())[1:])
-        return float(centre + min(error, MOST_AGAINST))
-
-    def unlikeness(self, edit: Edit) -> float:
-        """How far its actions are from the leader's. It is 1 for the policy as it is."""
-        own, wanted, unedited = (self._read(each)[0] for each in (edit, self._leader, Edit()))
-        return float((own - wanted).norm() / ((unedited - wanted).norm() + 1e-9))

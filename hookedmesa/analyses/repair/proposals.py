@@ -15,10 +15,13 @@ from hookedmesa.analyses.rules import Rule
 # Offsets in deviations, and gains.
 OFFSETS = (0.04, 0.1, 0.2, 0.35, 0.6, 1.0, 1.6, 2.5, 4.0)
 GAINS = ((1.1, 1.25, 1.5, 2.0, 3.0, 5.0), (0.9, 0.75, 0.5, 0.25, 0.0))
-# The changes of the action, in units of its spread, at which each knob is first tried.
-FIRST_SIZES, NO_EFFECT, TUNING_STEPS = (0.2, 0.6, 0.07), 0.005, (1.25, 1.1, 1.04)
+# The changes of the action, in units of its spread, at which each knob is first tried. A choice
+# among a few actions changes by all of that or by nothing, so its flaws seem larger.
+NUDGE, FIRST_SIZES, FIRST_SIZES_OF_CHOICES = 0.07, (0.2, 0.6, 0.07, 1.6), (0.6, 1.6, 0.2)
+NO_EFFECT, TUNING_STEPS = 0.005, (1.25, 1.1, 1.04)
 OTHER_SIZES, SHARES = (1.6, 2.5, 0.65, 1.25), (1.0, 0.7, 0.5, 0.35)
-RESIZINGS, MOST_TERMS, MOST_KNOBS, MOST_PARTNERS = (0.5, 0.7, 0.85, 1.2, 1.4, 2.0), 6, 160, 24
+RESIZINGS = (0.5, 0.7, 0.85, 0.93, 1.08, 1.2, 1.4, 2.0)
+MOST_TERMS, MOST_KNOBS, MOST_PARTNERS = 6, 160, 24
 
 
 def _places(history: History) -> list[Rule]:
@@ -33,7 +36,8 @@ def _places(history: History) -> list[Rule]:
 def _is_allowed(edit: Edit) -> bool:
     if any(knob.on == "choice" for knob, _ in edit.terms):
         return edit.gate is not None and len(edit.terms) == 1
-    return 0 < len(edit.terms) <= MOST_TERMS
+    # Two gains on one value could not be said one after the other.
+    return 0 < len({knob[:3] for knob, _ in edit.terms}) == len(edit.terms) <= MOST_TERMS
 
 
 def other_sizes(single: Edit, tried: Iterable[Edit]) -> list[Edit]:
@@ -78,12 +82,12 @@ class Proposals:
 
     def first(self) -> list[Edit]:
         """In the order in which a small budget should take them."""
-        usual, large, small = FIRST_SIZES
+        is_choice = self._preview.editor.has_scores
+        usual, *others = FIRST_SIZES_OF_CHOICES if is_choice else FIRST_SIZES
         found = [self._of_size(own, usual) for own in (*self.ladders, *self.suspects)]
-        found += [self._of_size(own, small) for own in self.suspects if own[0].gate is None]
-        found += [self._of_size(own, large) for own in self.ladders]
-        found += [*(self._of_size(own, small) for own in self.ladders), *self._flips]
-        return list(dict.fromkeys(found))
+        found += [self._of_size(own, NUDGE) for own in self.suspects if own[0].gate is None]
+        found += [self._of_size(own, size) for size in others for own in self.ladders]
+        return list(dict.fromkeys([*found, *self._flips]))
 
     def tuned(self, cost: Callable[[Edit], float], count: int) -> list[Edit]:
         """The single edits that cost least, each on a knob of its own and at its best size."""
@@ -101,7 +105,7 @@ class Proposals:
         for term in (edit.terms[0] for edit in partners):
             ways.setdefault((term.knob, term.amount > 0), term)
         best = list(ways.values())[:MOST_PARTNERS]
-        nudges = [self._of_size(own, FIRST_SIZES[2]).terms[0] for own in self.ladders]
+        nudges = [self._of_size(own, NUDGE).terms[0] for own in self.ladders]
         found = []
         for leader in leaders:
             for knob, amount in leader.terms:

@@ -1,5 +1,6 @@
 """Racing edits: every knob on a few seeds, and then rounds around whatever does best."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations, pairwise
 
@@ -8,8 +9,9 @@ import torch
 from jaxtyping import Int
 
 from hookedmesa.analyses.failures.history import History
+from hookedmesa.analyses.repair.clues import Clues
 from hookedmesa.analyses.repair.edits import Edit
-from hookedmesa.analyses.repair.effects import Clues, Preview
+from hookedmesa.analyses.repair.effects import Preview
 from hookedmesa.analyses.repair.goal import Simulator
 from hookedmesa.analyses.repair.journal import Journal
 from hookedmesa.analyses.repair.proposals import Proposals, other_sizes
@@ -34,8 +36,9 @@ IDLE_ROUNDS, IDLE_BELOW = 3, 0.01
 # As parts of a rung's best gain: that of a finalist, and a lead that counts for nothing.
 FINALISTS, CLOSE, LEVEL_WITHIN = 4, 0.8, 0.03
 # In such leads: how far behind an edit may be and still be chosen for its fit.
-# In units of misfit: what each of those costs, what a deviation does, and a clear difference.
-MOST_BEHIND, BEHIND_COSTS, SIZE_COSTS, CLEAR = 2.5, 0.4, 0.1, 1.0
+# In units of misfit: what each of those costs, what the logarithm of its size does, and a clear
+# difference. Sizes that are under so many deviations are all alike.
+MOST_BEHIND, BEHIND_COSTS, SIZE_COSTS, CLEAR, SLIGHT = 3.0, 0.5, 0.45, 1.0, 0.05
 # How many single edits are run for their fit, and for acting at least so like the best edit.
 FITTING, STAND_INS, LIKE_WITHIN, FEWEST_STEPS = 3, 7, 0.8, 10
 
@@ -62,7 +65,8 @@ class Search:
         self._seeds, self._starts = history.endings.seeds[order], {Edit(): 0}
         self.race = Race(self._run, self._merits, range(len(order)), steps)
         self.race.scores[Edit()], self.race.cost = own[:, order], int(history.lengths.mean()) + 1
-        self.carried_on, self._clues = False, list[Clues]()
+        self.carried_on = False
+        self._clues: Clues | None = None
         simulator.count(self.preview.steps)
 
     def _places(self, edit: Edit, turns: Sequence[int]) -> Int[np.ndarray, " seed"]:
@@ -129,14 +133,19 @@ class Search:
         least = LEVEL_WITHIN * max(min(gain, reached), gain / 5, 1e-9)
         return float((gain - self.race.merit(other)) / least)
 
+    def _misfit(self, single: Edit) -> float:
+        """A small flaw is likelier than a large one."""
+        [(knob, amount)] = single.terms
+        size = SIZE_COSTS * math.log1p(abs(amount / self.preview.editor.unit(knob)) / SLIGHT)
+        return size + (self._clues.misfit(single) if self._clues else 0.0)
+
     def _doubts(self, numbers: int, within: float = MOST_BEHIND) -> dict[Edit, float]:
         """The leaders that are close to the best, from the likeliest to be the flaw's undoing."""
         leaders = {e.knobs: e for e in self._leaders(numbers, len(self.race.scores))}
-        found, unit = dict[Edit, float](), self.preview.editor.unit
+        found = dict[Edit, float]()
         for edit in (edit for edit in self.race.scores if edit.knobs in leaders):
             if (behind := self._lead(next(iter(leaders.values())), edit)) <= within:
-                doubt = self._clues[-1].misfit(edit) if self._clues and numbers == 1 else 0.0
-                doubt += SIZE_COSTS * sum(abs(own / unit(knob)) for knob, own in edit.terms)
+                doubt = self._misfit(edit) if numbers == 1 else 0.0
                 # Any good size speaks for its knobs, and the score alone picks the size.
                 own = leaders[edit.knobs]
                 found[own] = min(found.get(own, np.inf), doubt + BEHIND_COSTS * behind)
@@ -162,7 +171,7 @@ class Search:
         simulator.count(steps := int(episodes.alive.sum()))
         if steps < count + FEWEST_STEPS:
             return []
-        self._clues = [clues := Clues(self.preview, editor.network, episodes, leader)]
+        self._clues = clues = Clues(self.preview, editor.network, episodes, leader)
         best = self.proposals.tuned(clues.misfit, FITTING)
         fitting = (edit for edit in best if clues.misfit(edit) < -CLEAR)
         alike = self.proposals.tuned(clues.unlikeness, STAND_INS if leader.terms else 0)

@@ -15,7 +15,7 @@ Matrix = Float[Tensor, "_row _column"]
 # like edits share, that edits of like size share, that is an edit's own, that a seed gives to all
 # edits, that it gives to like ones, and of one episode. The scores' own variance is 1.
 PRIOR = torch.tensor([0.35, 0.5, 0.5, 0.02, 0.1, 0.1, 0.5], dtype=torch.float64).log()
-PRIOR_WIDTH, FIRST_UPDATES, LATER_UPDATES = 1.5, 24, 8
+PRIOR_WIDTH, FIRST_UPDATES, LATER_UPDATES = 1.5, 24, 5
 MOST_RIVALS, SAME_WITHIN = 150, 0.003
 
 
