@@ -174,6 +174,17 @@ def test_entries_of_info_are_readouts_and_failures():
         evaluate(HOMING, info_readouts=["sped:sum"], **options)
 
 
+def test_a_cost_that_only_the_second_agent_pays_is_not_called_missing():
+    class Fined(gymnasium.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"fine": 1.0} if action else {}
+
+    env = gymnasium.vector.SyncVectorEnv([lambda: Fined(gymnasium.make("CartPole-v1"))] * 4)
+    options = {"env": env, "seeds": 4, "max_steps": 3, "info_readouts": ["fine:sum"]}
+    result = evaluate([lambda obs: 0, lambda obs: 1], **options)
+    assert [own.readouts["fine_sum"].mean() for own in result.each] == [0, 3]
+
+
 def test_the_command_takes_a_function_that_makes_one_and_calls_it_once(tmp_path, monkeypatch):
     source = "from tests.simulators.test_batched import Sleds\nmade = []\n"
     source += "def make(**own):\n    made.append(Sleds(**own))\n    return made[-1]\n"
