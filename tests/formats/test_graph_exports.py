@@ -394,6 +394,24 @@ def test_what_cannot_be_followed_is_refused(kind, exporter, message):
         loaded(exporter, seeded(kind))
 
 
+class Differences(Pooled):
+    def forward(self, x):
+        return self.net((x - x.flip(1)) / 255)
+
+
+class WideDifferences(Differences):
+    def forward(self, x):
+        return super().forward(x.long())
+
+
+@pytest.mark.parametrize("exporter", ["trace", "onnx 20", "pt2"])
+def test_bytes_that_would_wrap_round_are_refused_unless_they_are_widened(exporter):
+    frames, wide = (255 * OBS.sigmoid()).byte(), seeded(WideDifferences)
+    with pytest.raises(InputError, match="wrap round"):
+        loaded(exporter, seeded(Differences), frames[:1])
+    assert_close(loaded(exporter, wide, frames[:1])(frames), wide(frames))
+
+
 class Assorted(nn.Module):
     def __init__(self):
         super().__init__()

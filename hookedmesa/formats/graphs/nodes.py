@@ -23,7 +23,10 @@ from hookedmesa.formats.graphs.budget import MemoryLimit, check_limit, size_of, 
 from hookedmesa.formats.graphs.program import OPERATIONS, Json, Program, Reference, encoded
 from hookedmesa.policy.layers import is_weighted
 
-MAX_LAYERS = 400
+MAX_LAYERS, NARROW = 400, "narrow"
+# All whole numbers are held in 64 bits, where these would wrap round in a file's 8 or 16.
+_WRAPPING = ("add", "sub", "mul", "neg", "pow")
+_WIDENING = ("long", "argmax", "argmin", "sum", "cumsum", "prod")
 Shape = tuple[int, ...]
 
 
@@ -37,6 +40,8 @@ class Node:
     settings: tuple[Any, ...] = ()
     layer: nn.Module | None = None
     name: str = ""
+    # Whether the file holds it in whole numbers of 8 or 16 bits.
+    is_narrow: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -62,7 +67,7 @@ class Value:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.node.example.dtype
+        return torch.uint8 if self.node.is_narrow else self.node.example.dtype
 
     @property
     def tensor(self) -> Shaped[Tensor, "..."]:
@@ -201,7 +206,14 @@ def emit(
     if fixed or not example.numel():
         node = Node("constant", example, name=inputs[0].name if fixed else "")
     else:
-        node = Node(op, example, tuple(inputs), settings, module, name)
+        whole = [n for n in inputs if n.example.dtype == example.dtype == torch.int64]
+        kept = op not in _WIDENING and {n.is_narrow for n in whole if not n.is_constant} == {True}
+        if kept and op in _WRAPPING:
+            raise InputError(
+                "it adds, subtracts or multiplies bytes, which wrap round. Convert them to floats "
+                "first, and export it again."
+            )
+        node = Node(op, example, tuple(inputs), settings, module, name, kept or identity == NARROW)
     known[key] = node
     return node
 

@@ -98,7 +98,11 @@ def each(op: str, x: Value, *settings: Any) -> Value:
 
 def cast(x: Value, dtype: torch.dtype) -> Value:
     wanted = nodes.working_dtype(dtype)
-    return x if nodes.working_dtype(x.dtype) == wanted else each(_CASTS[wanted], x)
+    is_narrow = wanted == torch.int64 and dtype.itemsize <= 2
+    if nodes.working_dtype(x.dtype) == wanted and is_narrow == x.node.is_narrow:
+        return x
+    identity = nodes.NARROW if is_narrow else None
+    return Value(emit(_CASTS[wanted], [x.node], identity=identity), x.shape)
 
 
 def clamp(x: Value, low: Any = None, high: Any = None) -> Value:
