@@ -186,7 +186,10 @@ def test_a_workers_death_is_a_clear_error():
 
 # Without `if __name__ == "__main__"`, as scripts are written.
 ENDLESS = """
-import time, gymnasium, torch, hookedmesa
+import signal, time, gymnasium, torch, hookedmesa
+
+# A job that a shell starts in the background ignores Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 class Slow(gymnasium.Wrapper):
     def reset(self, *, seed=None, options=None):
