@@ -299,6 +299,14 @@ def test_it_aims_at_failures():
     assert (found["before"], found["after"], found["failure_rate_after"]) == (1, 0, 0)
 
 
+def test_a_change_in_the_failure_rate_that_may_be_chance_is_said_to_be():
+    result = repair(knowing(bias=(0.5, 0.0)), env=Track(), failure="worst>0.3", **QUICK)
+    assert "failure rate from 100% to 0%, on" in result.sentence
+    scores, _, baseline = result.chosen.outcome
+    baseline[0, 2:], scores[0, 1:4] = 0, 1
+    assert "% (which may be chance), on" in result.sentence
+
+
 def test_an_interrupted_search_carries_on_to_the_same_answer():
     policy, whole, cut = knowing(offset=(0.5, 0, 0)), Track(), Track(stops_at=6000)
     wanted = repair(policy, env=whole, **QUICK)

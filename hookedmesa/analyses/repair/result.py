@@ -177,12 +177,15 @@ class RepairResult(Result):
             words = f"only a small gain, of {percent(own['gain'] / size)}: {words}"
         said = f"{words[0].upper()}{words[1:]} takes its {goal.aim.label} "
         said += _from_to(name, own["before"], own["after"])
+        changes = {row["readout"]: row for row in _changes(self.chosen).to_dict("records")[1:]}
         if name != FAILURES and any(rates) and rates[0] != rates[1]:
             said += f", and its failure rate {_from_to(FAILURES, *rates)}"
+            if changes[FAILURES]["change_low"] <= 0 <= changes[FAILURES]["change_high"]:
+                said += " (which may be chance)"
         said += f", on {own['seeds']} fresh seeds."
         if name != FAILURES and rates[0] and rates[0] == rates[1]:
             said += f" It still fails in {percent(rates[0])} of them."
-        for row in _changes(self.chosen).to_dict("records")[1:]:
+        for row in changes.values():
             sign = goal.signs.get(row["readout"], 0)
             if sign and max(sign * row["change_low"], sign * row["change_high"]) < 0:
                 change = _from_to(row["readout"], row["before"], row["after"])
