@@ -1,5 +1,7 @@
 """`repair`: a planted flaw is undone on fresh seeds, and nothing is claimed where nothing helps."""
 
+from dataclasses import replace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -33,6 +35,7 @@ from hookedmesa.analyses.repair import search
 from hookedmesa.analyses.repair.clues import Clues, Marks
 from hookedmesa.analyses.repair.edits import Edit, Knob, Term
 from hookedmesa.analyses.repair.effects import Preview
+from hookedmesa.analyses.search import Outcome
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import prepare
 from hookedmesa.policy import variants
@@ -240,6 +243,23 @@ def test_edits_that_nothing_tells_apart_are_both_named():
 def test_a_small_gain_is_called_small():
     result = repair(knowing(bias=(0, 0.05)), env=Track(), **QUICK)
     assert result.sentence.startswith("Only a small gain, of 5%: lowering action 1")
+
+
+@pytest.mark.parametrize(("seeds", "confirmed"), [(64, False), (640, True)])
+def test_a_slight_gain_must_outweigh_crashes_that_its_seeds_could_miss(seeds, confirmed):
+    result = repair(knowing(bias=(0, 0.05)), env=Track(), **QUICK)
+    _, _, usual = (own.mean(axis=1, keepdims=True) for own in result.chosen.outcome)
+    baseline = np.repeat(usual, seeds, axis=1)
+    scores, control = baseline.copy(), baseline.copy()
+    row = result.goal.names.index("return")
+    scores[row] += np.linspace(0.1, 0.3, seeds)
+    control[row, ::2] -= 20
+    tested = replace(
+        result.chosen, seeds=list(range(seeds)), outcome=Outcome(scores, control, baseline)
+    )
+    assert tested.evidence > 1 and tested.confirmed == confirmed
+    said = replace(result, rungs=[tested], chosen=tested if confirmed else None).sentence
+    assert ("too rare to have turned up" in said) != confirmed
 
 
 def test_the_budget_holds_when_edits_make_episodes_far_longer(monkeypatch):

@@ -17,6 +17,9 @@ KEEPS = 0.8
 SMALLEST_GAIN = 0.01
 # The t statistic from which more failures rule an edit out. It is low, to err towards safety.
 MORE_FAILURES = 1.3
+# Seeds that show no bad episode leave room for a rate of this many among them, at 95%. Each is
+# taken to lose as much as this quantile of the losses under random edits.
+UNSEEN_CRASHES, CRASH_QUANTILE = 3, 0.9
 # Of the steps that are left, so that it is finished even if episodes run long.
 FIRST_LOOK = 0.8
 
@@ -72,8 +75,14 @@ class Tested(Nominee[Rung]):
         return t_statistic(more) > MORE_FAILURES
 
     @property
+    def outweighs_crashes(self) -> bool:
+        """A t test knows nothing of a bad episode that is too rare to have turned up."""
+        crash = np.quantile(self.beyond_control - self.gains, CRASH_QUANTILE)
+        return bool(self.gains.sum() > UNSEEN_CRASHES * crash)
+
+    @property
     def confirmed(self) -> bool:
-        return super().confirmed and not self.fails_more
+        return super().confirmed and not self.fails_more and self.outweighs_crashes
 
     @property
     def is_answer(self) -> bool:

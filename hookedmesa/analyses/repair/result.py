@@ -85,8 +85,11 @@ def _objection(tested: Tested) -> str:
         return f"{own}, but it failed more often"
     if unheld := [each.label for each, low in zip(goal.holds, bounds[2:], strict=True) if low <= 0]:
         return f"{own}, but may not have held its {listing(unheld)}"
-    why = "random edits did about as well" if bounds[1] <= 0 else "that is too little"
-    return f"{own}, but {why}"
+    if bounds[1] <= 0:
+        return f"{own}, but random edits did about as well"
+    if not tested.outweighs_crashes:
+        return f"{own}, which a bad episode that is too rare to have turned up could undo"
+    return f"{own}, but that is too little"
 
 
 @dataclass(frozen=True, repr=False)
