@@ -73,7 +73,9 @@ def run_contender(name: str, pair: str, repeats: int) -> dict[str, Any]:
         for actor, _ in contender.roles + contender.matched_roles:
             with contender.library(actor, {}) as forward:
                 forward(torch.zeros(1, 6))
-    runs = {"registered": timed(contender.registered, max(repeats, 3 * (name == "hookedmesa")))}
+    # The main job is held against the plain loop's, so one slow or quick run must not set that.
+    times = 3 if name in ("hookedmesa", "plain") else repeats
+    runs = {"registered": timed(contender.registered, times)}
     limit = (
         {"limit_seconds": needed_gigaflop(job, contender.donor_steps) / gigaflops()}
         if name == "hookedmesa"
