@@ -24,7 +24,8 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x
 _PRODUCTS = "linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d"
 _RECURRENT = "gru lstm rnn_tanh rnn_relu gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell"
 _ATTENTION = "scaled_dot_product_attention"
-_ELEMENTWISE = "sigmoid elu selu celu silu gelu softplus mish"
+_ELEMENTWISE = """sigmoid special_expit elu selu celu silu gelu softplus mish logaddexp
+    sinh cosh atanh arctanh atan2 arctan2 exp2 pow __pow__ __rpow__"""
 _DEPEND_ON_BATCH = frozenset(f"{_PRODUCTS} {_RECURRENT} {_ATTENTION} {_ELEMENTWISE}".split())
 
 

@@ -124,7 +124,8 @@ def _outputs_for(head: ActionHead, sent: Values, like: Outputs) -> tuple[Outputs
         return unit, unit
     if (unit.abs() > 1 + 1e-6).any():
         raise _cannot("that action is beyond the bounds of its tanh. Clip the edit to them")
-    raw = unit.clamp(-1, 1).atanh()
+    # In float32, atanh rounds a row by its place in the batch.
+    raw = unit.clamp(-1, 1).double().atanh().to(like)
     return raw.clamp(-10, 10), raw.clamp(-20, 20)
 
 

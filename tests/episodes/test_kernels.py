@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from hookedmesa import Gaussian, HookedMesaPolicy, Intervention, Trial, evaluate, rollout, sweep
+from hookedmesa.policy.kernels import SameInAnyBatch
 from tests.helpers import normal
 from tests.networks import KINDS, batch_for, policy_of
 
@@ -46,6 +47,19 @@ def test_they_give_torchs_values_and_each_row_the_same_in_any_batch(make):
         assert actions(part, {}).equal(whole[part])
     idle = {site: lambda value: value for site in policy.sites if site.startswith("net")}
     assert actions(slice(None), idle).equal(whole)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(torch.sinh, torch.cosh, torch.atanh, torch.exp2, torch.special.expit),
+        *(lambda x: x**1.7, lambda x: 1.7**x, lambda x: torch.atan2(x, 1 - x)),
+    ],
+)
+def test_a_modules_own_arithmetic_is_the_same_in_any_batch(function):
+    rows, run = normal(200, 2).sigmoid(), SameInAnyBatch().around(function)
+    torch.testing.assert_close(run(rows), function(rows))
+    assert torch.cat([run(row[None]) for row in rows]).equal(run(rows))
 
 
 @pytest.mark.parametrize("site", ["net.0", "net.1", "net.4"])
