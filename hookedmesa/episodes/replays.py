@@ -23,7 +23,7 @@ from hookedmesa.policy.step import Step
 
 BLOCK_BYTES = 2**28
 # Enough rows for matrix products to reach their full rate, and few enough to stay in cache.
-ROWS_AT_ONCE = 384
+ROWS_AT_ONCE = 512
 Run = Callable[[Sequence[Arm], Sequence[Watcher]], list[Readouts]]
 
 
@@ -66,12 +66,17 @@ class _Tabulator(Watcher):
 
     def before(self, step: Step, move: Move, batch: Batch) -> None:
         self._waiting.append([step.number * self.episodes + step.rows, *move.kept.values()])
-        if len(self._waiting) * len(step.rows) >= ROWS_AT_ONCE:
+        while (rows := sum(len(each[0]) for each in self._waiting)) >= ROWS_AT_ONCE:
+            # The kernels take a multiple of a power of two as it is, and pad any other.
+            last = self._waiting.pop()
+            cut = len(last[0]) - rows + (1 << rows.bit_length() - 1)
+            self._waiting.append([each[:cut] for each in last])
             self._flush()
+            self._waiting.append([each[cut:] for each in last])
 
     @torch.no_grad()
     def _flush(self) -> None:
-        if not self._waiting:
+        if not any(len(each[0]) for each in self._waiting):
             return
         places, *layers = zip(*self._waiting, strict=True)
         self._waiting = []
