@@ -79,8 +79,12 @@ def assert_files_act_as(agent, env):
     result = export(agent, "agent.onnx", env=env, seeds=2)
     save_policy(agent, "agent.safetensors")
     found = [rollout(name, range(6), env=env) for name in ("agent.onnx", "agent.safetensors")]
-    for actions in (onnx_actions("agent.onnx", wanted), *(e.actions[e.alive] for e in found)):
-        torch.testing.assert_close(actions, wanted.actions[wanted.alive], atol=1e-4, rtol=0)
+    sent = wanted.actions[wanted.alive]
+    torch.testing.assert_close(onnx_actions("agent.onnx", wanted), sent, atol=1e-4, rtol=0)
+    # In an episode of its own, an action's last digit can turn a pixel to the next byte.
+    atol = 2e-3 if getattr(wanted.observations, "dtype", None) == torch.uint8 else 1e-4
+    for each in found:
+        torch.testing.assert_close(each.actions[each.alive], sent, atol=atol, rtol=0)
     return result
 
 
