@@ -21,6 +21,7 @@ from hookedmesa.envs import simulators
 from hookedmesa.episodes import arms, batches, loop, replays, runner
 from hookedmesa.episodes.simulating import start_batch
 from hookedmesa.matching.weights import matchings_of
+from hookedmesa.policy import kernels
 
 
 def _evaluate(agents: Path, task: str, algorithm: str, **options: Any) -> Any:
@@ -109,6 +110,10 @@ SHORTCUTS: dict[str, tuple[Callable[[Path], Any], tuple[Any, str, Any]]] = {
     "one call for like arms": (
         lambda at: _repair("small-reward"),
         (arms._Span, "takes", lambda self, other: False),
+    ),
+    "actions looked up by observation": (
+        lambda at: hookedmesa.diff("large-v3").spent.steps,
+        (kernels, "FEWEST_WEIGHTS_TO_LOOK_UP", np.inf),
     ),
 }
 

@@ -27,6 +27,8 @@ _ATTENTION = "scaled_dot_product_attention"
 _ELEMENTWISE = """sigmoid special_expit elu selu celu silu gelu softplus mish logaddexp
     sinh cosh atanh arctanh atan2 arctan2 exp2 pow __pow__ __rpow__"""
 _DEPEND_ON_BATCH = frozenset(f"{_PRODUCTS} {_RECURRENT} {_ATTENTION} {_ELEMENTWISE}".split())
+# For each value that goes in or out. With fewer, a look-up that misses costs too much of a row.
+FEWEST_WEIGHTS_TO_LOOK_UP, MOST_VALUES_KEPT = 2**17, 2**20
 
 
 def _is_float32(value: object) -> bool:
@@ -55,6 +57,25 @@ def _padded(layers: Sequence[Layer]) -> Layer:
         for layer in layers:
             x = layer(x)
         return x[:rows] if spare else x
+
+    return run
+
+
+def _remembering(network: Layer, known: dict[bytes, bytes]) -> Layer:
+    """The arms of a seed meet the same observations until an intervention first parts them."""
+
+    def as_bytes(x: Float[Tensor, "row value"]) -> list[bytes]:
+        return list(x.contiguous().numpy(force=True).view(f"V{x[0].nbytes}")[:, 0].tolist())
+
+    def run(x: Float[Tensor, "row in"]) -> Float[Tensor, "row out"]:
+        if len(known) * x.shape[1] > MOST_VALUES_KEPT:
+            known.clear()
+        keys = as_bytes(x)
+        if new := {key: row for row, key in enumerate(keys) if key not in known}:
+            rows = x if len(new) == len(x) else x[torch.tensor([*new.values()])]
+            known.update(zip(new, as_bytes(network(rows)), strict=True))
+        found = bytearray().join(map(known.__getitem__, keys))
+        return torch.frombuffer(found, dtype=x.dtype).view(len(x), -1)
 
     return run
 
@@ -141,6 +162,7 @@ class Kernels:
         self._net, self._on_vectors, self.mode = net, on_vectors, SameInAnyBatch()
         self._layers: dict[tuple[int, bool], Layer] = {}
         self._spans: dict[tuple[int, int, tuple[str, ...]], list[Stage]] = {}
+        self._known: dict[bytes, bytes] = {}
 
     def stages(self, first: int, end: int, tapped: Collection[str]) -> list[Stage]:
         """Those from position `first` to just before `end`."""
@@ -149,8 +171,8 @@ class Kernels:
             self._spans[key] = self._prepare(first, end, tapped)
         return self._spans[key]
 
-    def _prepare(self, index: int, end: int, tapped: Collection[str]) -> list[Stage]:
-        stages, chain = list[Stage](), positions(self._net)
+    def _prepare(self, first: int, end: int, tapped: Collection[str]) -> list[Stage]:
+        stages, chain, index = list[Stage](), positions(self._net), first
         # Products with no tap between them are padded once, and make one stage.
         products: list[Layer] = []
         usual = _HAS_ONEDNN and all(map(_is_float32, self._net.parameters()))
@@ -178,4 +200,9 @@ class Kernels:
                     layer = self.mode.around(layer)
             stages.append((chain[index][0], layer))
             index += 1
+        if products and len(stages) == 1 and (first, end) == (0, len(chain)):
+            weights = [each for each in self._net.parameters() if each.ndim == 2]
+            values = weights[0].shape[1] + weights[-1].shape[0]
+            if sum(map(Tensor.numel, weights)) >= FEWEST_WEIGHTS_TO_LOOK_UP * values:
+                return [(stages[0][0], _remembering(_padded(products), self._known))]
         return stages

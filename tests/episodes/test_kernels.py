@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from hookedmesa import Gaussian, HookedMesaPolicy, Intervention, Trial, evaluate, rollout, sweep
+from hookedmesa.policy import kernels
 from hookedmesa.policy.kernels import SameInAnyBatch
 from tests.helpers import normal
 from tests.networks import KINDS, batch_for, policy_of
@@ -60,6 +61,30 @@ def test_a_modules_own_arithmetic_is_the_same_in_any_batch(function):
     rows, run = normal(200, 2).sigmoid(), SameInAnyBatch().around(function)
     torch.testing.assert_close(run(rows), function(rows))
     assert torch.cat([run(row[None]) for row in rows]).equal(run(rows))
+
+
+@pytest.mark.skipif(not kernels._HAS_ONEDNN, reason="Only packed products are looked up.")
+@pytest.mark.parametrize(("room", "worked_out"), [(1000, [10, 5]), (20, [10, 10, 15])])
+@torch.no_grad()
+def test_a_large_network_works_each_observation_out_once(room, worked_out, monkeypatch):
+    net = nn.Sequential(nn.Linear(3, 9), nn.Tanh(), nn.Linear(9, 2))
+    policy, obs = HookedMesaPolicy(net, head="identity"), normal(15, 3)
+    expected = policy.for_episodes().run(obs, {}).result
+    padded, counts = kernels._padded, []
+    monkeypatch.setattr(kernels, "FEWEST_WEIGHTS_TO_LOOK_UP", 1)
+    monkeypatch.setattr(kernels, "MOST_VALUES_KEPT", room)
+    monkeypatch.setattr(
+        kernels, "_padded", lambda own: lambda x: counts.append(len(x)) or padded(own)(x)
+    )
+    fast = policy.for_episodes()
+    for rows in ([*range(10), 3, 3], [*range(14, 4, -1)], [*range(15)]):
+        found = fast.run(obs[rows], {}).result
+        assert found.equal(expected[rows])
+        found.zero_()
+    assert counts == worked_out
+    assert fast.run(obs, {"input.obs": lambda x: x.flip(0)}).result.equal(expected.flip(0))
+    silenced = fast.run(obs, {"net.1": torch.zeros_like}).result
+    torch.testing.assert_close(silenced, net[2].bias.expand(15, 2))
 
 
 @pytest.mark.parametrize("site", ["net.0", "net.1", "net.4"])

@@ -113,13 +113,15 @@ def confirm(compared: Comparison, nominees: Sequence[Candidate], episodes: int) 
         return Schedule(ring, ring)
 
     def run(jobs: Mapping[Candidate, Sequence[int]]) -> list[Outcome]:
+        # First, since the hybrids meet these episodes' observations again.
+        alone = {each: compared.alone(seeds) for each, seeds in jobs.items()}
         runs = dict(zip(jobs, hybrids.run(list(jobs.items())), strict=True))
         sound = [each for each in jobs if np.isfinite(runs[each].scores).all()]
         found = hybrids.run([(control(each, runs[each]), jobs[each]) for each in sound])
         controls = runs | dict(zip(sound, found, strict=True))
         return [
-            Outcome(np.array(runs[each][:3]), np.array(controls[each][:3]), compared.alone(seeds))
-            for each, seeds in jobs.items()
+            Outcome(np.array(runs[each][:3]), np.array(controls[each][:3]), alone[each])
+            for each in jobs
         ]
 
     first, known = len(hybrids.trial.seeds), len(compared.seeds)
