@@ -393,7 +393,8 @@ def audit(
         layers = found.rules.hidden_layers
         controls, cka = run_controls([first, matched], layers, trial, found.measured)
         found = replace(found, controls=controls, cka=cka)
-    if plan.audit and plan.pictures:
+    # Otherwise the explanation draws a rescue that works.
+    if found.audited and plan.pictures and (found.audited.locus or not plan.explain):
         layer = found.shown_layer
         rescue = Intervened(matched, [Intervention(layer, donor=Live(first))], f"rescue at {layer}")
         sides = [Intervened(p, [], name) for p, name in zip(pair.sides, pair.names, strict=True)]
