@@ -10,13 +10,14 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.wrappers import RescaleAction, RescaleObservation
-from stable_baselines3 import PPO, SAC
+from stable_baselines3 import PPO, SAC, TD3
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from torch import nn
 
 from hookedmesa import InputError, evaluate
 from tests.formats.sb3_kit import (
+    IMAGE,
     VECTOR,
     Anything,
     assert_close,
@@ -196,3 +197,35 @@ def test_an_environment_that_lacks_a_wrapper_is_refused(wrapper):
         evaluate(policy, env=wrapped, seeds=2)
         with pytest.raises(InputError, match="wrapper"):
             evaluate(policy, env="Pendulum-v1", seeds=2)
+
+
+@pytest.mark.parametrize("last", [nn.Softmax(dim=1), nn.Identity()])
+def test_a_td3_actor_that_does_not_end_in_tanh_is_refused(last):
+    model = model_of(TD3, Anything())
+    model.actor.mu[-1] = last
+    with pytest.raises(InputError, match=r"actor\.mu without a final Tanh"):
+        load(model)
+
+
+def test_a_last_activation_of_the_users_own_is_kept():
+    sac, ppo = model_of(SAC, Anything()), model_of(PPO, Anything(), use_sde=True)
+    sac.actor.mu = nn.Sequential(sac.actor.mu, nn.Tanh())
+    ppo.policy.action_net = nn.Sequential(ppo.policy.action_net, nn.Hardtanh(-0.1, 0.1))
+    for model in (sac, ppo):
+        assert_close(load(model)(OBS), predict(model, OBS))
+    sac.save("model.zip")
+    with pytest.raises(InputError, match="last layers were replaced"):
+        load("model.zip")
+
+
+def test_the_actors_extractor_is_the_one_that_predict_uses():
+    env, small = Anything(IMAGE), {"features_extractor_kwargs": {"features_dim": 4}}
+    model, other = (model_of(PPO, env, "CnnPolicy", seed, **small) for seed in (0, 1))
+    model.policy.pi_features_extractor = other.policy.features_extractor
+    obs = samples(IMAGE)
+    for policy in zipped_and_live(model):
+        assert_close(policy(obs), predict(model, obs))
+    # Without weights, an extractor does not show in the state dict.
+    model = model_of(PPO, Anything())
+    model.policy.pi_features_extractor = nn.Softsign()
+    assert_close(load(model)(OBS), predict(model, OBS))

@@ -135,28 +135,31 @@ class LiveModel(Model):
         _check_policy(policy)
         self.attributes, self.state = attributes, policy.state_dict()
         self.masked = any(b.__name__ == "MaskableActorCriticPolicy" for b in type(policy).__mro__)
-        self.actor = getattr(policy, "actor", policy)
-        acting = getattr(policy, "q_net", getattr(policy, "quantile_net", self.actor))
+        actor = getattr(policy, "actor", policy)
+        acting = getattr(policy, "q_net", getattr(policy, "quantile_net", actor))
         self.settings = {
             "squash_output": policy.squash_output,
             "normalize_images": acting.normalize_images,
-            "use_expln": getattr(getattr(self.actor, "action_dist", None), "use_expln", False),
-            "clip_mean": getattr(self.actor, "clip_mean", 0.0),
+            "use_expln": getattr(getattr(actor, "action_dist", None), "use_expln", False),
+            "clip_mean": 0.0,  # Any such clip is among its own layers.
         }
 
     def _at(self, path: str) -> Any:
         return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), self.policy)
 
+    def has(self, path: str) -> bool:
+        return self._at(path) is not None
+
     def layers(self, path: str, hidden: bool = False) -> Modules:
         mlp, module = self._at("mlp_extractor"), self._at(path)
         if path.startswith("mlp_extractor") and not _is_untouched(mlp, "MlpExtractor"):
             return [Method(mlp, _SIDES[path])] if path in _SIDES else []
-        layers = _unrolled(module) if isinstance(module, nn.Module) else []
-        # The framework's own last step, which the head takes over or `assemble` puts back.
-        if not hidden and len(layers) > 1:
-            clips = type(layers[-1]) is nn.Hardtanh and self.actor.use_sde
-            if clips or (type(layers[-1]) is nn.Tanh and self.policy.squash_output):
-                return layers[:-1]
+        return _unrolled(module) if isinstance(module, nn.Module) else []
+
+    def before_tanh(self, path: str) -> Modules:
+        *layers, last = self.layers(path)
+        if type(last) is not nn.Tanh:
+            _refuse_overrides([f"{path} without a final Tanh"])
         return layers
 
     def extractor(self, path: str) -> Modules:

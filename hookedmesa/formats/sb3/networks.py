@@ -33,6 +33,7 @@ from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.sites import ACTION, NORMALIZED
 
 Modules = list[nn.Module]
+_MLP_PARTS = ("shared", "policy", "value")
 _TQC_ATTRIBUTE = "top_quantiles_to_drop_per_net"
 
 
@@ -58,6 +59,10 @@ class Model(ABC):
     @abstractmethod
     def extractor(self, path: str) -> Modules:
         """The layers of a features extractor, which are none for a Flatten."""
+
+    def before_tanh(self, path: str) -> Modules:
+        """Those of a Sequential that the framework ends in a Tanh, for which the head stands."""
+        return self.layers(path)
 
     def has(self, path: str) -> bool:
         return any(key == path or key.startswith(f"{path}.") for key in self.state)
@@ -127,12 +132,12 @@ def _critics_features(
 
 def _actor_critic(model: Model, front: Modules) -> _Networks:
     """PPO, A2C, TRPO, MaskablePPO and RecurrentPPO."""
-    actors, prefix = "features_extractor", "mlp_extractor."
+    # Before version 1.7 the extractor is always shared, and has one name.
+    paths = ("pi_features_extractor", "vf_features_extractor")
+    actors, critics = (path if model.has(path) else "features_extractor" for path in paths)
     features = front + model.extractor(actors)
-    shared, pi, vf = (model.layers(f"{prefix}{n}_net", True) for n in ("shared", "policy", "value"))
+    shared, pi, vf = (model.layers(f"mlp_extractor.{n}_net", True) for n in _MLP_PARTS)
     output, vf = model.layers("action_net"), vf + model.layers("value_net")
-    # Before version 1.7 the extractor is always shared, and saved once.
-    critics = f"vf_{actors}" if model.has(f"vf_{actors}") else actors
     own, site = _critics_features(model, front, features, actors, critics)
     if model.has("lstm_actor"):
         actor: nn.Module = _around_lstm(features, model.layers("lstm_actor"), shared + pi + output)
@@ -165,7 +170,8 @@ def _off_policy(model: Model, front: Modules) -> _Networks:
     actors, critics = "actor.features_extractor", "critic.features_extractor"
     features = front + model.extractor(actors)
     trunk = features + model.layers("actor.latent_pi", True)
-    mean, distribution = model.layers("actor.mu"), None
+    mean_of = model.layers if model.has("actor.log_std") else model.before_tanh
+    mean, distribution = mean_of("actor.mu"), None
     if "actor.log_std" in model.state:
         distribution = _state_dependent(model, model.state["actor.log_std"], _site_after(trunk))
         if (limit := float(model.settings.get("clip_mean", 2.0))) > 0:
@@ -204,8 +210,9 @@ def networks_of(model: Model, front: Modules) -> _Networks:
     if not model.has("action_net"):
         raise InputError("its policy is of no algorithm in Stable-Baselines3 or sb3-contrib.")
     # ARS has an actor alone.
-    layers = front + model.extractor("features_extractor") + model.layers("action_net")
-    return _Networks(nn.Sequential(*layers), model.settings["squash_output"])
+    squashed = model.settings["squash_output"]
+    last = model.before_tanh("action_net") if squashed else model.layers("action_net")
+    return _Networks(nn.Sequential(*front, *model.extractor("features_extractor"), *last), squashed)
 
 
 def _array_encoder(

@@ -53,7 +53,7 @@ _STANDARD_EXTRACTORS = {
     for name in ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 }
 # Copies of other weights, and those that `assemble` reads as they are.
-_SPARE = r"(\w+_target|pi_features_extractor)\.|(actor\.)?log_std$"
+_SPARE = r"\w+_target\.|(actor\.)?log_std$"
 _MAX_STRIDE = 8
 
 
@@ -246,6 +246,8 @@ class _SavedModel(Model):
         self.state, self.settings = state, dict(data["policy_kwargs"])
         self.unused, self.options = StateDict(state), options
         self.unused.drop(_SPARE)
+        if self.has("pi_features_extractor"):
+            self.unused.drop(r"features_extractor\.")
         settings, origin = self.settings, _origin(data.get("policy_class"))
         lstm = set(settings.get("lstm_kwargs") or ()) - {"bias", "dropout"}
         if unknown := ", ".join(sorted(set(settings) - _KNOWN_SETTINGS | lstm)):
@@ -262,7 +264,9 @@ class _SavedModel(Model):
         if self.is_custom:
             options = LoadOptions(activation=options.activation if options.module else None)
         on_policy = self.has("value_net")
-        if on_policy and not {"action_net.weight", "value_net.weight"} <= state.keys():
+        last = ["action_net", "value_net"] if on_policy else []
+        last += ["actor.mu", "actor.log_std"] if state.has(r"actor\.log_std\.") else []
+        if any(f"{name}.weight" not in state for name in last):
             raise InputError("its last layers were replaced, and a zip does not say by what.")
         default = ("tanh" if on_policy else "relu") if known else None
         self.activation = _activation(settings.get("activation_fn"), default, options)
@@ -314,7 +318,7 @@ class _SavedModel(Model):
         )
 
     def check_all_used(self) -> None:
-        actors = "actor.features_extractor" if self.has("actor") else "features_extractor"
+        actors = "actor.features_extractor" if self.has("actor") else "pi_features_extractor"
         for key in sorted(self.unused):
             copy = re.match(r"(vf_|critic\.)features_extractor", key)
             if not (copy and self.same_weights(actors, copy[0])):
