@@ -87,11 +87,15 @@ def fit_probes(
 
 
 def standardised(
-    features: Float[np.ndarray, "row unit"], rows: Bool[np.ndarray, " row"]
+    features: Float[np.ndarray, "row unit"], rows: Bool[np.ndarray, " row"], together: bool = False
 ) -> Float[np.ndarray, "row unit"]:
-    """By the mean and deviation of `rows`. A unit that moves only by rounding becomes 0."""
+    """By the mean and deviation of `rows`. A unit that moves only by rounding becomes 0.
+
+    `together`, all have one scale, so that a unit that is seldom on is not blown up.
+    """
     mean, std = (f(features[rows], axis=0, dtype=np.float64) for f in (np.mean, np.std))
-    scale = 1 / np.where(std > 1e-6 * np.abs(mean), std, np.inf)
+    spread = np.sqrt(np.mean(std**2)) if together else std
+    scale = 1 / np.where(std > 1e-6 * np.abs(mean), spread, np.inf)
     return np.asarray((features - mean.astype(features.dtype)) * scale.astype(features.dtype))
 
 

@@ -223,3 +223,36 @@ def test_the_commands_that_a_probe_prints_run_as_they_are(reader):
     results = [cli_json(*words) for words in commands]
     assert {result["settings"]["env"]["max_steps"] for result in results} == {9}
     assert results[0]["cells"][6]["effect_low"] > 0
+
+
+@pytest.mark.parametrize("targets", [None, {"third": lambda run: run.observations[..., 2]}])
+def test_scores_do_not_depend_on_the_scale_of_an_input_or_a_layer(reader, targets):
+    """An untrained layer's values are often small, and it would seem to hold less."""
+    reader.net[0].weight.data /= 10
+    options = {"targets": targets, "layers": ["net.0"], "observations": normal(12, 30, 4) / 1000}
+    cells = probe(reader, **options).cells
+    assert (cells["r2_test"] > 0.99).all()
+    assert (cells["r2_untrained"].dropna() > 0.99).all()
+
+
+def test_a_linear_layer_never_beats_its_input(reader):
+    # Two channels move together, so that the ridge's penalty costs the input a little.
+    seen = normal(40, 30, 4)
+    seen[..., 1] = seen[..., 0] + seen[..., 1] / 2
+    result = probe(reader, targets=["obs:0", "obs:1"], layers=["net.0"], observations=seen)
+    assert (result.cells["delta_r2_vs_input_low"].iloc[-2:] > 0).all()
+    assert "obs:0 and obs:1, but not clearly better" in result.describe()[0].text
+
+
+def test_two_test_episodes_seldom_decode_a_coin(reader):
+    coins = np.random.default_rng(0).integers(2, size=(30, 8, 30))
+    targets = {f"coin {n}": lambda _, own=own: own for n, own in enumerate(coins)}
+    cells = scores(reader, targets, seeds=8)
+    assert (cells["balanced_accuracy_low"] > cells["chance"]).sum() <= 2
+
+
+def test_a_blurred_input_is_noted():
+    net = nn.Sequential(nn.Conv2d(1, 2, 20, 20), nn.Flatten(), nn.Linear(8, 1))
+    policy = HookedMesaPolicy(net, obs_shape=(1, 40, 40))
+    result = probe(policy, layers=["net.1"], observations=normal(6, 4, 1, 40, 40))
+    assert any("was blurred" in note for note in result.run.notes)

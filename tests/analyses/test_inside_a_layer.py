@@ -37,7 +37,8 @@ def test_probes_equal_scikit_learns_ridge(small):
         ]
         for rows in (train, ~train)
     ]
-    model = Ridge(alpha=1).fit(*parts[0])
+    # The layer is scaled to a mean variance of 1, which comes to this penalty.
+    model = Ridge(alpha=parts[0][0].var(axis=0).mean()).fit(*parts[0])
     [row] = cells.query("layer == 'net.3' and feature == 'way'").itertuples()
     assert (row.r2_train, row.r2_test) == pytest.approx(
         [model.score(*part) for part in parts], abs=1e-5

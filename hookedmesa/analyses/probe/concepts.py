@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Shaped
 from hookedmesa import user_code
 from hookedmesa.analyses.channels import Channels
 from hookedmesa.directions.basis import Basis
-from hookedmesa.directions.probes import fit_probes
+from hookedmesa.directions.probes import fit_probes, standardised
 from hookedmesa.directions.targets import (
     MOST_CLASSES,
     Kind,
@@ -54,6 +54,10 @@ class Concepts:
     @cached_property
     def defaults(self) -> Targets:
         return self.env.probing.targets(self.episodes)
+
+    def is_registered(self, source: TargetSource) -> bool:
+        """An environment with an oracle has a protocol, which fits its targets on raw values."""
+        return self.env.probing.ceiling is not None and source in list(self.defaults)
 
     def without_endings(self, text: str) -> tuple[str, list[str]]:
         """A target's name, and the words that follow it, each after a colon."""
@@ -218,6 +222,8 @@ def probe_direction(
     if not np.ptp(units, axis=0).any():
         raise InputError(f"{site.name} never varies in these episodes, so it has no direction.")
     if split:
+        if not concepts.is_registered(source):
+            units = standardised(units, split.train, together=True)
         vectors = fit_probes(units, {name: target.values}, split)[name].weights
     else:
         vectors = (target.values - target.values.mean(axis=0)).T @ (units - units[0])

@@ -33,6 +33,8 @@ PROBE_FILE = "axis-a-probe-accuracy.csv"
 MOST_ROWS = 12
 # An untrained network that is within this of the score does about as well.
 ABOUT_AS_WELL = 0.02
+# Where both probes are perfect, their penalties still differ a little, and on every episode.
+SMALLEST_GAIN = 0.005
 INPUT, GUESS, NEITHER = "the input", "a guess", "neither"
 _READS = {
     INPUT: "{} better than from its input",
@@ -70,7 +72,7 @@ def _scored(row: Any) -> Any:
 def _beats(row: Any) -> str:
     if not row["score_low"] > (row["chance"] if row["is_class"] else 0):
         return NEITHER
-    return INPUT if row["over_input_low"] > 0 else GUESS
+    return INPUT if row["over_input_low"] > 0 and row["over_input"] > SMALLEST_GAIN else GUESS
 
 
 def _best_layers(rows: Iterable[Any]) -> list[Any]:

@@ -44,13 +44,15 @@ from hookedmesa.policy.trees import leaves
 from hookedmesa.policy.variants import untrained_like
 from hookedmesa.progress import track
 from hookedmesa.stats.bootstrap import interval
-from hookedmesa.stats.ratios import Estimate
+from hookedmesa.stats.ratios import ALPHA, Estimate, critical_t
 
 MAX_PROBE_SEEDS, MAX_TARGETS = 1024, 256
 OVERFIT_ABOVE, SHUFFLED_ABOVE = 0.15, 0.05
 # A site with more values than this is averaged over neighbouring positions.
 MOST_FEATURES = 1024
 HELD_BYTES = 2**27
+# Five episodes all fall on one side of the truth more than one time in 20.
+FEWEST_RESAMPLED = 6
 Sources = Mapping[str, TargetSource]
 Wanted = Sources | Sequence[str] | str | None
 Row = dict[str, object]
@@ -92,6 +94,16 @@ def _each_site(
         yield from (_finite(found.pop(name)).numpy() for name in group)
 
 
+def _estimate(draws: Draws, episodes: int) -> Estimate:
+    """Resamples stay within their episodes' range, which for a few is no 95% interval."""
+    low, high = interval(draws, episodes)
+    if episodes < FEWEST_RESAMPLED and np.isfinite(low):
+        error = np.nanstd(draws[1:]) * math.sqrt(episodes / (episodes - 1))
+        reach = critical_t(episodes, ALPHA) * error
+        low, high = min(low, draws[0] - reach), max(high, draws[0] + reach)
+    return Estimate(draws[0], low, high)
+
+
 class Prober:
     """The steps of one agent's episodes, with their targets and their split."""
 
@@ -102,7 +114,7 @@ class Prober:
         self.episodes, self.nonlinear = concepts.episodes, nonlinear
         sources = dict(wanted or {name: name for name in concepts.defaults})
         self.specs = {name: spec for name, spec in sources.items() if isinstance(spec, str)}
-        self._named = [name for name, spec in self.specs.items() if spec not in concepts.defaults]
+        self._scaled = {name for name, own in sources.items() if not concepts.is_registered(own)}
         if outcome and (ending := env.probing.outcome) is not None:
             sources[ending.name] = lambda episodes: episodes.readouts[ending.readout]
             notes.append(ending.caveat)
@@ -129,20 +141,28 @@ class Prober:
         if constant:
             notes.append(f"Constant {where}, and so left out: {', '.join(constant)}.")
 
-    def _fit(
-        self, features: Features, controls: Mapping[str, Target], names: Collection[str] = ()
-    ) -> dict[str, Probe]:
-        """By default, for every target."""
-        targets = {name: self.targets[name] for name in names or self.targets}
+    def _ridges(self, features: Features, names: Collection[str]) -> dict[str, Probe]:
+        targets = {name: target for name, target in self.targets.items() if name in names}
         whole = {name: target.values for name, target in targets.items() if target.known.all()}
         ridges = fit_probes(features, whole, self.split) if whole else {}
+        for name in targets.keys() - whole:
+            known, values = targets[name].known, targets[name].values
+            ridges |= fit_probes(features[known], {name: values}, self.split.only(known))
+        return ridges
+
+    def _fit(
+        self, features: Features, controls: Mapping[str, Target], scaled: Features | None = None
+    ) -> dict[str, Probe]:
+        # A ridge all but ignores small values, as an untrained layer's or a velocity's are, and a
+        # trained layer would seem to gain on them.
+        ridges = self._ridges(features, self.targets.keys() - self._scaled)
+        if self._scaled:
+            scaled = standardised(features, self.split.train, True) if scaled is None else scaled
+            ridges |= self._ridges(scaled, self._scaled)
         white, fits = cache(lambda: whitened(features, self.split)), {}
-        for name, target in targets.items():
-            rows = slice(None) if name in whole else target.known
-            split = self.split.only(target.known)
-            if name not in whole:
-                ridges |= fit_probes(features[rows], {name: target.values}, split)
-            fit = ridges[name]
+        for name, target in self.targets.items():
+            rows = slice(None) if target.known.all() else target.known
+            split, fit = self.split.only(target.known), ridges[name]
             if target.labels is not None:
                 fit = fit._replace(accuracy=classify(white()[rows], target.labels, split))
             if self.nonlinear:
@@ -157,7 +177,7 @@ class Prober:
         row: Row = {"r2_train": own.r2_train, "r2_shuffled": own.r2_shuffled}
 
         def add(name: str, draws: Draws) -> None:
-            row.update(Estimate(draws[0], *interval(draws, split.test_episodes)).columns(name))
+            row.update(_estimate(draws, split.test_episodes).columns(name))
 
         add("r2_test", own.r2_test)
         add("delta_r2_vs_input", own.r2_test - on_input.r2_test)
@@ -202,12 +222,14 @@ class Prober:
         is_coded = any(part.categories for part in parts_of(policy.encoder).values())
         layer = NORMALIZED if is_coded else OBSERVATION
         input_sites = [policy.site(name) for name in policy.input_sites(layer)]
-        inputs = np.hstack(list(_each_site(policy, states, input_sites)))
-        controls = self._control_tasks(inputs)
-        on_input = self._fit(inputs, controls)
-        # A ridge all but ignores a channel in small units, and any layer would seem to gain on it.
-        if self._named and all(len(site.shape) == 1 for site in input_sites):
-            on_input |= self._fit(standardised(inputs, self.split.train), controls, self._named)
+        parts = list(_each_site(policy, states, input_sites))
+        # Each channel has units of its own, but an image's pixels share theirs.
+        scaled = [
+            standardised(part, self.split.train, together=len(site.shape) > 2)
+            for site, part in zip(input_sites, parts, strict=True)
+        ]
+        controls = self._control_tasks(inputs := np.hstack(parts))
+        on_input = self._fit(inputs, controls, np.hstack(scaled))
         rows = self._rows(layer, on_input, on_input, {})
         sites = [site for site in sites if site.name != layer]
         values = (_each_site(network, states, sites) for network in (policy, untrained))
@@ -284,9 +306,11 @@ def probe(
         agents += filter(None, [env.probing.ceiling])
     sites = {network: _sites(network, layers) for network in networks}
     notes = []
+    pooled = f"more than {MOST_FEATURES:,} values"
     if any(_is_pooled(site) for own in sites.values() for site in own):
-        pooled = f"Sites of more than {MOST_FEATURES:,} values"
-        notes.append(f"{pooled} were averaged over neighbouring positions.")
+        notes.append(f"Sites of {pooled} were averaged over neighbouring positions.")
+    if any(_is_pooled(p.site(name)) for p in networks for name in p.input_sites(OBSERVATION)):
+        notes.append(f"The input has {pooled} and was blurred, so a layer may beat it for that.")
     rows, steps = [], list[NextStep]()
     names = distinct([agent.info.name for agent in agents])
     for position, agent in enumerate(agents):
