@@ -245,3 +245,36 @@ def test_a_loss_of_one_episode_is_not_called_a_break():
     result = stress(lambda state: moves[int(state)], seeds=16, **asked)
     assert result.changes[0].breaks_at is not None
     assert result.sentence.startswith("Nothing that was tried clearly breaks")
+
+
+class UnevenEchoes(Echoes):
+    def step(self, action):
+        reward, lost = super().step(action)
+        return reward * np.exp(20 * (self.limit - 0.3)), lost
+
+
+class UnevenEcho(Echo):
+    def start(self, seeds, device):
+        return UnevenEchoes(seeds)
+
+
+def test_the_unchanged_score_is_of_the_same_seeds_as_the_curve():
+    result = stress(follower(), env=UnevenEcho(), changes="observation-bias=0.32")
+    curve, [unchanged] = result.changes[0].curves[0], result.to_dict()["unchanged"].values()
+    assert curve["seeds"].max() > 64
+    assert (curve["mean"] + curve["loss"]).tolist() == pytest.approx([unchanged] * len(curve))
+
+
+def test_a_policy_with_nothing_to_lose_is_not_just_called_unbreakable():
+    options = {"env": Echo(), "changes": "observation-bias=0.6", "seeds": 16, "failure": "return<4"}
+    good, useless = follower(), lambda obs: np.array([2.0, 0.0])
+    alone = stress(useless, **options).sentence
+    assert "it fails in all of 16 episodes" in alone and "Unchanged, 100% do." in alone
+    assert "its unchanged return is 0, against 4" in stress([good, useless], **options).sentence
+
+
+def test_less_friction_on_one_surface_is_said_to_be_hidden_by_the_other():
+    pytest.importorskip("mujoco")
+    options = {"env": "Hopper-v5", "max_steps": 3, "seeds": 2}
+    result = stress(lambda obs: np.zeros(3), changes="friction.ground=0.1", **options)
+    assert "the larger friction of its two surfaces" in result.sentence

@@ -31,6 +31,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BY_NAME = ("mass", "friction", "damping", "push")
+_TWO_SURFACES = (
+    "MuJoCo gives a contact the larger friction of its two surfaces, so lowering one alone may "
+    "change little or nothing: name both, as in friction.ground+foot."
+)
+
+
+def _is_one_surface(change: Change) -> bool:
+    """Whether friction is lowered on the ground alone, which is part 0, or on others without it."""
+    parts = change.only if change.name == "friction" and change.ends[0] < 1 else None
+    return parts is not None and (len(parts) == 1 or 0 not in parts)
 
 
 def _words(own: Direction) -> str:
@@ -101,8 +111,10 @@ class Limit:
         if self.modes is None or self.failing_at is None or not self.modes.failed.any():
             return ""
         before = f" Unchanged, {percent(self.failed_before)} do." if self.failed_before else ""
-        at = "" if self.failing_at == self.breaks_at else f"At {self.failing_at:g}, it"
-        return self.modes.sentence(at or "It then") + before
+        subject = "It then" if self.failing_at == self.breaks_at else f"At {self.failing_at:g}, it"
+        if self.breaks_at is None:
+            subject = f"Yet with {self.change.words(self.failing_at)}, it"
+        return self.modes.sentence(subject) + before
 
     def to_json(self) -> dict[str, object]:
         found: dict[str, object] = {"policy": self.policy, "name": self.name}
@@ -156,6 +168,9 @@ class StressResult(Result):
         if first.breaks_at is None or not first.directions[0].is_clear:
             unclear = [e.name for e in own if not all(d.is_survived for d in e.directions)]
             doubt = f" More seeds are needed to be sure of {listing(unclear)}." if unclear else ""
+            # A score near its floor has too little left to lose, however often the policy fails.
+            ways = (each.how_it_fails() for each in own if each.breaks_at is None)
+            doubt += next((f" {how}" for how in ways if how), "")
             tried = listing([each.name for each in own], 12)
             breaks = "clearly breaks" if unclear else "breaks"
             return f"Nothing that was tried {breaks} {subject} on {self.env_name}: {tried}.{doubt}"
@@ -185,10 +200,14 @@ class StressResult(Result):
     @property
     def sentence(self) -> str:
         idle = [*dict.fromkeys(each.name for each in self.changes if each.is_idle)]
-        if not idle:
-            return self._answer()
-        asked = f"{listing(idle)} changed no episode at all: does another argument switch it on?"
-        return asked if all(each.is_idle for each in self.changes) else f"{self._answer()} {asked}"
+        said = [] if all(each.is_idle for each in self.changes) else [self._answer()]
+        if idle:
+            said += [
+                f"{listing(idle)} changed no episode at all: does another argument switch it on?"
+            ]
+        if any(_is_one_surface(each.change) for each in self.changes):
+            said.append(_TWO_SURFACES)
+        return " ".join(said)
 
     def _answer(self) -> str:
         [first, *others] = self.unchanged
@@ -198,8 +217,14 @@ class StressResult(Result):
         survivors = self._survivors()
         won = {p: [name for name in survivors if survivors[name] == p] for p in self.unchanged}
         claims = [f"{p} survives more {listing(won[p], 12)}." for p in won if won[p]]
-        none = ["No policy clearly survives more of any change than the rest."]
-        return " ".join(claims or none)
+        means = {policy: float(own.mean()) for policy, own in self.unchanged.items()}
+        best = max(means, key=lambda policy: self.direction * means[policy])
+        for p in filter(won.get, won):
+            if abs(means[best] - means[p]) > self.tolerance * abs(means[best]):
+                own, top = amounts(means[p], means[best])
+                lower = f"its unchanged {self.readout} is {own}, against {top} for {best}"
+                claims.append(f"But {p} is held to a worse score: {lower}.")
+        return " ".join(claims) or "No policy clearly survives more of any change than the rest."
 
     def _row(self, limit: Limit) -> dict[str, object]:
         others = limit.directions[1:]

@@ -70,20 +70,26 @@ def _searched(runs: Runs, changes: Sequence[Change]) -> list[list[Side]]:
 
 
 def _limit(name: str, sides: list[Side], users: Criterion | None, sample: list[Step]) -> Limit:
-    """The endings at the break are held against a `sample` of the unchanged episodes' steps."""
+    """The endings at the break are held against a `sample` of the unchanged episodes' steps.
+    With no break, those at the furthest size are, if most of them fail all the same."""
     side, runs = sides[0], sides[0].runs
     points = [each.point(rung) for each in sides for rung in each.tried]
     is_idle = side.change.is_argument and all(map(runs.is_unchanged, points))
     directions, curves = [each.known for each in sides], [each.curve() for each in sides]
-    limit, rung = Limit(name, side.change, directions, curves, is_idle), side.known.broken
-    if limit.breaks_at is None:
+    limit = Limit(name, side.change, directions, curves, is_idle)
+    if limit.breaks_at is not None:
+        rung = side.known.broken
+        limit = replace(limit, carriers=side.carriers, failing_at=side.sizes[rung])
+    else:
+        side = max(sides, key=lambda each: runs.losses(each.point(max(each.tried))).mean())
+        rung = max(side.tried)
+    ended = runs.played[side.point(rung)]
+    criterion = users or criterion_for(runs.trial, [runs.plain, ended])
+    if not criterion or (limit.breaks_at is None and criterion.failed(ended).mean() <= 0.5):
         return limit
-    limit = replace(limit, carriers=side.carriers, failing_at=side.sizes[rung])
-    broken = runs.played[side.point(rung)]
-    if not (criterion := users or criterion_for(runs.trial, [runs.plain, broken])):
-        return limit
-    modes = Modes.sampled(runs.agent, runs.trial, broken, criterion, sample)
-    return replace(limit, modes=modes, failed_before=float(criterion.failed(runs.plain).mean()))
+    modes = Modes.sampled(runs.agent, runs.trial, ended, criterion, sample)
+    before = float(criterion.failed(runs.plain).mean())
+    return replace(limit, modes=modes, failing_at=side.sizes[rung], failed_before=before)
 
 
 def _map_sizes(sides: Sequence[Side]) -> list[float]:
@@ -181,7 +187,8 @@ def stress(
             maps[name] = _crossed(runs, *found[:2])
         found.sort(key=lambda sides: sides[0].rank())
         limits += [_limit(name, sides, users, sample) for sides in found]
-        unchanged[name] = plain.readouts[trial.judged_on]
+        # The curves stand on all the unchanged episodes, which the search may have added to.
+        unchanged[name] = runs.played[Point()].readouts[trial.judged_on]
         notes += [*trial.env.notes, *runs.env.notes, *runs.unfinished(name)]
         steps += runs.steps
     skipped = {} if asked or crossed else {k: w for k, w in known.items() if isinstance(w, str)}
