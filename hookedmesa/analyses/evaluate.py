@@ -197,10 +197,9 @@ class Evaluations(Result):
             apart = own - best
             if math.isclose(own.mean(), best.mean(), rel_tol=1e-6):
                 apart = (apart - apart.mean()).round(10)
-            behind = Estimate(*mean_with_interval(apart))
-            if len(names) > 2:
-                # The first was picked from all of them, so any two could have been compared.
-                behind = mean_estimate(apart, ALPHA / math.comb(len(names), 2))
+            # The first was picked from all of them, so any two could have been compared. And
+            # resampling a few seeds would call any run of luck a lead.
+            behind = mean_estimate(apart, ALPHA / math.comb(len(names), 2))
             row = {"place": place, "policy": names[place], "trails": behind.low * behind.high > 0}
             mean = Estimate(*mean_with_interval(own))
             rows.append(row | mean.columns("mean") | behind.columns("behind"))
@@ -240,8 +239,9 @@ class Evaluations(Result):
         said = f"{'None' if rest[1:] else 'Neither'} {criterion.verb}"
         if failed[most].any():
             said = f"{most} {criterion.verb} in {share_of(failed[most])} of episodes"
+            is_most = rest[1:] and failed[most].sum() > failed[rest[0]].sum()
             other = f"and {rest[0]} in {share_of(failed[rest[0]])}"
-            said += ", the most of any" if rest[1:] else f", {other}"
+            said += ", the most of any" if is_most else f", {other}"
         return f" {said}. {criterion.meaning}"
 
     def describe(self) -> list[Block]:

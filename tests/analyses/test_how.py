@@ -232,3 +232,29 @@ def test_timeline_suggests_a_repair_with_the_options_that_read_its_files(monkeyp
     command = shlex.split(shown.stderr.splitlines()[-1])
     assert command[:5] == ["hookedmesa", "repair", "run/net_10.pt", "--teacher", "run/net_9.pt"]
     assert sorted(command[5:]) == sorted(options)
+
+
+class Reach(Track):
+    """It is paid for its velocity, keeps a running total, and never succeeds."""
+
+    def step(self, action):
+        obs = super().step(action)[0]
+        speed = float(action[0] + 0.01 * obs[1])
+        self.total = speed + (self.total if self.steps > 1 else 0)
+        info = {"is_success": False, "x_velocity": speed, "total_reward": self.total}
+        return obs, speed, False, False, info
+
+
+def test_two_that_never_succeed_are_told_apart_by_what_they_do():
+    env = GymEnvironment(Reach, max_steps=8)
+    how, _ = how_of(lambda obs: np.array([0.3]), lambda obs: np.array([-0.8]), env)
+    assert how.split().endswith("failing makes none of it.")
+    assert how.habits() == "Compared with A, B goes the other way (x_velocity -0.8 against 0.3)."
+
+
+def test_eval_names_no_winner_on_two_lucky_seeds_and_no_worst_among_equals():
+    pair = [lambda obs: int(obs[2] > 0), lambda obs: int(obs[2] > 0.01)]
+    lead = evaluate(pair, env="CartPole-v1", seeds=2).describe()[0].text
+    assert "do not measurably differ" in lead
+    lead = evaluate([*pair, lambda obs: 0], env="CartPole-v1", seeds=2).describe()[0].text
+    assert "the most of any" not in lead

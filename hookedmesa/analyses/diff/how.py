@@ -1,6 +1,5 @@
 """How the worse policy loses, before where: by failing, or by earning less while alive."""
 
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -20,15 +19,6 @@ from hookedmesa.stats.ratios import ALPHA, Sample, differs, mean_estimate, ratio
 
 # Fewer seeds on which neither policy fails cannot stand for the others.
 FEWEST_SOUND = 5
-
-
-def gaps_where_sound(gaps: Sample, sound: Bool[np.ndarray, " episode"]) -> Sample:
-    """A value for each seed. Their mean is the mean gap on the `sound` seeds, and their spread
-    gives its error."""
-    if sound.sum() < FEWEST_SOUND:
-        return np.where(sound, gaps, 0.0)
-    mean = gaps[sound].mean()
-    return np.asarray(np.where(sound, mean + (gaps - mean) / sound.mean(), mean))
 
 
 def _rates_differ(failed: Bool[np.ndarray, "2 episode"]) -> bool:
@@ -86,7 +76,13 @@ class How:
         compared, sound = self._compared, ~(self.failed[0] | self.failed[1])
         survives = (compared.steps[~self._is_cut] == compared.steps.max()).all()
         if not (survives and self._is_cut.any() and self._trial.judged_on == "return"):
-            return gaps_where_sound(compared.gaps, sound)
+            if sound.sum() < FEWEST_SOUND:
+                # Where both fail and neither is cut short by it, failing makes none of the gap.
+                is_alike = (self.failed[0] == self.failed[1]) & ~self._is_cut.any(axis=0)
+                return np.where(is_alike, compared.gaps, 0.0)
+            # These have the sound seeds' mean, and a spread that gives its error.
+            mean = compared.gaps[sound].mean()
+            return np.where(sound, mean + (compared.gaps - mean) / sound.mean(), mean)
         earned = []
         for own, until in zip(compared.played, self._until, strict=True):
             rewards = [series for each in own for series in each.series(EARNED)]
@@ -137,7 +133,7 @@ class How:
             alive, names = mean_estimate(self.alive), self._compared.names
             said = f"Apart from failures, {names[alive.value < 0]} is ahead by "
             return f"{said}{amounts(abs(alive.value))[0]}." if alive.low * alive.high > 0 else ""
-        share, rest = self._split["failing_share"], "the episodes in which neither fails"
+        share, rest = self._split["failing_share"], "the seeds on which both end alike"
         if (self._trial.judged_on, self._trial.direction()) == ("return", 1):
             rest = "earning less while alive"
         if abs(self.alive.mean()) <= 1e-9 * self._compared.gap.value:
@@ -161,11 +157,8 @@ class How:
         found["failure"] = self.criterion and self.criterion.to_json()
         if self.criterion:
             found["failure_rates"] = [failure_columns(own) for own in self.failed]
-            found |= self._split | {"modes": self._modes()}
+            modes, name = self.modes, self._compared.names[self.subject]
+            ways = [(each.share, modes.ending(each)) for each in modes.found] if modes else []
+            found |= self._split
+            found["modes"] = [{"policy": name, "share": share, "ending": e} for share, e in ways]
         return found | {"traits": [each.to_json() for each in self.traits], "habits": self.habits()}
-
-    def _modes(self) -> Sequence[object]:
-        if (modes := self.modes) is None:
-            return []
-        name = self._compared.names[self.subject]
-        return [{"policy": name, "share": e.share, "ending": modes.ending(e)} for e in modes.found]

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ SHORTEST_PERIOD, FEWEST_PERIODS = 5, 3
 # As parts of an action's range, and of all actions.
 AT_A_LIMIT, FEW_AT_A_LIMIT = 0.01, 0.05
 MOST_TERMS = 3
+# Such an entry of `info` is summed already, and a sum of its values would mean nothing.
+_RUNNING_TOTAL = re.compile(r"total|cum(ul|_)|episod|^ep_|^sum_|rew\w*_sum|so_far", re.IGNORECASE)
 
 
 class Trait(NamedTuple):
@@ -67,7 +70,7 @@ def _steady(periods: Sample) -> Sample:
 def _measures(
     played: Played, names: Sequence[str], until: Int[np.ndarray, " episode"], env: Environment
 ) -> Iterator[tuple[tuple[str, str], Sample]]:
-    for name in filter(is_reward_term, names):
+    for name in filterfalse(_RUNNING_TOTAL.search, filter(is_reward_term, names)):
         yield (REWARD, name), np.array([own.sum() for own in played.series(name, until)])
     if ACTIONS not in names or not isinstance(space := env.action_space, spaces.Box):
         return
@@ -78,10 +81,8 @@ def _measures(
     slack = np.nan_to_num(AT_A_LIMIT * (high - low), posinf=0)
     limited = [((own <= low + slack) | (own >= high - slack)).mean() for own in actions]
     changes = [np.abs(np.diff(own, axis=0)).mean() if own[1:].size else np.nan for own in actions]
-    yield (
-        (STRIDE, "steps in a period of the actions"),
-        _steady(np.array([*map(period_of, actions)])),
-    )
+    periods = np.array([*map(period_of, actions)])
+    yield (STRIDE, "steps in a period of the actions"), _steady(periods)
     yield (SATURATION, "share of actions at a limit"), np.array(limited)
     yield (JERK, "change of an action in a step"), np.array(changes)
 
@@ -114,7 +115,8 @@ def _habit(trait: Trait, travels: bool) -> str:
     is_more, figures = abs(own) > abs(other), " against ".join(amounts(own, other))
     more = "more" if is_more else "less"
     if trait.kind == SPEED:
-        return f"is {'faster' if is_more else 'slower'} ({trait.name} {figures})"
+        pace = "is faster" if is_more else "is slower"
+        return f"{'goes the other way' if own * other < 0 else pace} ({trait.name} {figures})"
     if trait.kind == STRIDE:
         verb = "strides" if travels else "repeats its actions"
         return f"{verb} {'less' if is_more else 'more'} often (in steps, every {figures})"
