@@ -111,6 +111,11 @@ def test_other_pay_for_the_same_behaviour_is_only_that(shift):
     assert named(result) == [("reward", True)] and "3 times as much" in result.sentence
 
 
+def test_a_return_that_was_converted_is_not_given_as_the_one_that_was_paid():
+    result = across(pay=3, sense=lambda obs: obs[:, [1, 0, 2, 3, 4]])
+    assert "in the second, once converted to the first's pay" in result.sentence
+
+
 def test_a_gain_on_all_actions_has_no_others_for_a_control():
     found = across(act=lambda action: -action).to_dict()["findings"][0]
     assert found["confirmed"] and found["actions"] == [0, 1] and found["control"] is None
@@ -127,6 +132,7 @@ def test_a_channel_that_is_always_zero_is_found():
 def test_a_mistake_in_the_first_place_is_confirmed_too(flaw):
     result = diff(brake(), env=Rink(**flaw), other_env=Rink(), seeds=16)
     assert (result.call, named(result)[0][1], result.policy) == ("localized", True, None)
+    assert "Undoing that loses" in result.sentence and "first loses" not in result.sentence
 
 
 def test_a_picture_that_moves_otherwise_is_not_taken_for_other_pay():

@@ -218,7 +218,7 @@ class Differences:
                 blank.gain[values], blank.offset[values] = 0, probed[place].starts[0, values]
                 words = listing([self.layout.names[n] for n in values])
                 words += " are " if values[1:] else " is "
-                words += "constant" if place else "not constant, as in the first"
+                words += "constant" if place else "no longer constant"
                 ways = (None, blank) if place else (blank, None)
                 yield Mistake(OBSERVATION, words, values, *ways)
 

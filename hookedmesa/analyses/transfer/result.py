@@ -34,9 +34,9 @@ PUT_RIGHT = "second place, put right"
 # By channel, and then by place.
 Traces = Mapping[str, Mapping[str, Float[np.ndarray, " _step"]]]
 _SHARES = {
-    "rescue": "the share of the gap that undoing it in the second place brings back, once any "
+    "rescue": "the share of the gap that undoing it in the second place closes, once any "
     "other difference is undone",
-    "break": "the share that making it in the first place loses",
+    "break": "the share that making it in the first place brings about",
     "control": "the rescue by the same undoing, on other channels or actions",
 }
 
@@ -48,6 +48,7 @@ class Finding:
         words: They follow "In the second place,".
         keys: Such as its `channels`, for JSON.
         shares: Of the gap, by direction. A description has none.
+        helps: Whether the second place is the better one for it.
     """
 
     kind: str
@@ -55,6 +56,7 @@ class Finding:
     keys: Mapping[str, Any] = field(default_factory=dict)
     confirmed: bool = False
     shares: Mapping[str, Estimate] = field(default_factory=dict)
+    helps: bool = False
 
     @property
     def channels(self) -> Sequence[int]:
@@ -73,11 +75,12 @@ class Finding:
         rescue, loss = self.share_words("rescue"), self.share_words("break")
         if self.kind == "reward":
             return f"{told} That is {rescue} of the gap."
+        undoing, making = ("loses", "gains") if self.helps else ("brings back", "loses")
         if rescue:
-            told += f" Undoing that brings back {rescue} of the gap"
-            told += f", and making it in the first loses {loss}" if loss else ""
+            told += f" Undoing that {undoing} {rescue} of the gap"
+            told += f", and making it in the first {making} {loss}" if loss else ""
         else:
-            told += f" That cannot be undone, and making it in the first loses {loss} of the gap"
+            told += f" That cannot be undone, and making it in the first {making} {loss} of the gap"
         return f"{told}." if self.confirmed else f"{told}, which does not confirm it."
 
     def to_json(self) -> dict[str, object]:
@@ -97,6 +100,7 @@ class TransferResult(Result):
         others: Differences that the gap does not need.
         scores: The readout on each of `seeds`: in each place, and in the second with `policy`.
         policy: The one that undoes what can be undone, if that is confirmed to help.
+        is_converted: Whether the second place's returns are given in the first's pay.
     """
 
     kind = "diff"
@@ -111,6 +115,7 @@ class TransferResult(Result):
     traces: Traces
     policy: Agent | None
     content: bytes | None
+    is_converted: bool = False
 
     @property
     def recovered(self) -> Estimate | None:
@@ -125,6 +130,7 @@ class TransferResult(Result):
         a, b = amounts(float(first.mean()), float(second.mean()))
         told = "The policy" if is_named_after_its_task(name, self.run) else name
         told += f" has a mean {self.readout} of {a} in the first place and {b} in the second"
+        told += ", once converted to the first's pay" if self.is_converted else ""
         if self.call == "no-gap":
             gap = mean_estimate(first - second, GAP_LEVEL)
             is_small = max(-gap.low, gap.high) <= LEAST_PART * abs(first.mean())

@@ -269,7 +269,8 @@ class _Suspects:
         [test] = confirmation.test([kind], lambda _, p, *rest: _Tested(kind, p / kinds, *rest))
         [effects], gaps = episodes.effects([contrasts], test.seeds), episodes.gaps(test.seeds)
         shares = {name: ratio_estimate(each, gaps, test.alpha) for name, each in effects.items()}
-        return replace(episodes.differences.finding(own), confirmed=test.confirmed, shares=shares)
+        found = replace(episodes.differences.finding(own), helps=episodes.is_second_better)
+        return replace(found, confirmed=test.confirmed, shares=shares)
 
 
 def _blamed(
@@ -382,8 +383,7 @@ def diff_places(
         scores[PUT_RIGHT] = episodes.readouts(_Case(1, undone), seeds)
         edited = episodes.edited(_Case(1, undone), f"{agent.info.name}, put right")
         mended, content = _as_file(edited, undone, notes)
-    if episodes.pay != Pay() and trial.judged_on == "return" and not paid:
-        notes.append("Returns in the second place are converted to the first's pay.")
+    is_converted = episodes.pay != Pay() and trial.judged_on == "return" and not paid
     if not differences.is_paired:
         notes.append(_UNPAIRED)
     new = (note for note in there.env.notes if note not in trial.env.notes)
@@ -391,6 +391,5 @@ def diff_places(
     run = describe_run([agent], trial, notes, other_env=there.env.settings())
     gap = mean_estimate((first - second) * (trial.direction() or 1))
     traces = differences.traces(found)
-    return TransferResult(
-        run, call, trial.judged_on, gap, found, others, seeds, scores, traces, mended, content
-    )
+    answer = run, call, trial.judged_on, gap, found, others
+    return TransferResult(*answer, seeds, scores, traces, mended, content, is_converted)
