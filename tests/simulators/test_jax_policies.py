@@ -151,6 +151,17 @@ def test_an_sbx_zip(algorithm, task, activation):
     assert_acts(load("agent.zip"), obs, model.predict(obs, deterministic=True)[0])
 
 
+def test_sbx_has_two_logits_for_each_bit_of_an_action():
+    import sbx
+    from gymnasium.spaces import MultiBinary
+
+    from tests.formats.sb3_kit import Anything
+
+    model = sbx.PPO("MlpPolicy", Anything(actions=MultiBinary(3)), policy_kwargs={"net_arch": [8]})
+    model.save("agent.zip")
+    assert_acts(load("agent.zip"), OBS, model.predict(OBS, deterministic=True)[0])
+
+
 def test_an_sbx_actor_of_another_shape_is_refused():
     import sbx
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hookedmesa.errors import InputError
 from hookedmesa.formats.frameworks.flax import as_tensor, parameters, plain, take_dense
 from hookedmesa.formats.inert_pickle import Record, attributes, read_pickle, stand_in
-from hookedmesa.formats.layers import State
+from hookedmesa.formats.layers import State, linear
 from hookedmesa.formats.options import activation_class
 
 _PPO, _DQN, _TD3 = "ppo.policies.Actor", "dqn.policies.QNetwork", "td3.policies.Actor"
@@ -60,9 +60,12 @@ def _renormalised(params: dict[str, Any], statistics: State, count: int) -> Stat
     return found
 
 
-def _weights(kind: str, actor: State, trained: State, policy: State) -> State:
+def _weights(kind: str, actor: State, trained: State, policy: State, binary: bool) -> State:
     params = parameters(plain(trained["params"]))
     layers, state = take_dense(params, "Dense"), dict[str, Any]()
+    if binary:
+        # SBX has two logits for each bit, and Stable-Baselines3 only their difference.
+        layers[-1] = linear(*(each[1::2] - each[::2] for each in layers[-1].parameters()))
     if kind == _PPO:
         state |= _numbered("mlp_extractor.policy_net", layers[:-1])
         state |= _of("action_net", layers[-1])
@@ -106,4 +109,5 @@ def as_baselines(written: State) -> tuple[State, State]:
     actor, trained = attributes(policy[role]), attributes(policy[f"{role}_state"])
     settings = {"activation_fn": _activation(actor["activation_fn"])}
     usual = {"policy_class": stand_in("stable_baselines3.Policy"), "policy_kwargs": settings}
-    return {**written, **usual}, _weights(kind, actor, trained, policy)
+    binary = "MultiBinary" in written["action_space"][":type:"]
+    return {**written, **usual}, _weights(kind, actor, trained, policy, binary)
