@@ -144,7 +144,7 @@ class LoadOptions:
         if head.has_bounds:
             raise InputError(f"it records its own bounds ({head}), so {name} does not apply.")
         if isinstance(bounds, str) and bounds == "env":
-            return ActionHead(head.kind, unit_clip=head.unit_clip, env_bounds=head.kind == "tanh")
+            return ActionHead(head.kind, unit_clip=head.unit_clip, env_bounds=True)
         try:
             pair: Any = map(float, bounds.split(",")) if isinstance(bounds, str) else bounds
             return head.with_bounds(*pair)

@@ -567,3 +567,13 @@ def test_masked_branches_of_actions():
     assert policy.step(OBS[:2], None, mask=masks).action.equal(module(OBS[:2], masks)[1])
     assert policy(OBS).equal(module(OBS, torch.ones(5, 5))[1])
     assert policy.distribution is not None
+
+
+def test_a_head_means_the_same_for_a_graph_as_for_a_state_dict():
+    net, obs = seeded(lambda: mlp(nn.ReLU(), outputs=5)), 9 * OBS
+    assert net(obs).abs().max() > 1
+    # The bounds are the environment's, so outside one there are none.
+    assert_close(loaded("script", net, head="clip")(obs), net(obs))
+    assert_close(loaded("script", net, head="clip", action_bounds="env")(obs), net(obs))
+    choices = torch.stack([group.argmax(1) for group in net(obs).split([3, 2], 1)], 1)
+    assert_close(loaded("script", net, head="argmax:3,2")(obs), choices)

@@ -22,7 +22,7 @@ from hookedmesa.formats.normalizers import (
     normalizer_request,
     statistics_beside,
 )
-from hookedmesa.formats.options import LoadOptions
+from hookedmesa.formats.options import LoadOptions, head_named
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution, Categorical, Gaussian
 from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder
@@ -362,7 +362,7 @@ def _head(ending: Ending, masked: bool, options: LoadOptions) -> ActionHead:
     if masked:
         sizes = None if ending.head is None else ending.head.sizes
         return ActionHead("argmax", sizes=sizes, masked=True)
-    return ending.head or ActionHead(options.head or "identity")
+    return ending.head or head_named(options.head or "identity")
 
 
 def _distribution(ending: Ending, samples: Sequence[Node]) -> ActionDistribution | None:
