@@ -63,6 +63,13 @@ _CHECKPOINT_FOLDER = re.compile(r"nn|(saved_)?models?|checkpoints?|ckpts?|weight
 MAX_STATISTICS_BYTES = 2**18
 
 
+class ByteEncoder(ObservationEncoder):
+    """rl_games's PPO divides any uint8 observation by 255, and no file says if there was one."""
+
+    def raw(self, obs: Shaped[Tensor, "row ..."], dtype: torch.dtype) -> Float[Tensor, "row ..."]:
+        return super().raw(obs / 255 if obs.dtype == torch.uint8 else obs, dtype)
+
+
 @dataclass(frozen=True)
 class Normalizer:
     """With no statistics, observations pass as they are. `note` tells the user which was used."""

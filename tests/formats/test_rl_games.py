@@ -119,8 +119,8 @@ def test_bytes_are_divided_once_and_before_the_statistics():
     save({"actor_mlp": TRUNK} | HEADS)
     save_policy(load("run"), "saved.safetensors")
     ram, spaces = (255 * OBS.sigmoid()).byte(), (Box(0, 255, (6,), np.uint8), Box(-1, 1, (2,)))
-    close(load("run")(ram), MU(TRUNK(normalised(ram / 255))).clamp(-1, 1))
     for source in ("run", "saved.safetensors"):
+        close(load(source)(ram), MU(TRUNK(normalised(ram / 255))).clamp(-1, 1))
         policy = fitted_to_spaces(fitted_to_spaces(load(source), *spaces), *spaces)
         close(policy(ram), MU(TRUNK(normalised(ram / 255))).clamp(-1, 1))
 

@@ -6,8 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 import torch
-from jaxtyping import Float, Shaped
-from torch import Tensor, nn
+from torch import nn
 
 from hookedmesa.errors import InputError, option
 from hookedmesa.formats.frameworks.checkpoint import Checkpoint, Distribution
@@ -20,11 +19,10 @@ from hookedmesa.formats.layers import (
     linear,
 )
 from hookedmesa.formats.networks import Clamp, LogOfDeviation, Trunk, squashed_between
-from hookedmesa.formats.normalizers import Normalizer, running_statistics
+from hookedmesa.formats.normalizers import ByteEncoder, Normalizer, running_statistics
 from hookedmesa.formats.options import activation_class
 from hookedmesa.formats.side_files import Settings, read_settings, run_folders
 from hookedmesa.policy.distributions import Gaussian
-from hookedmesa.policy.encoder import ObservationEncoder
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import DIVIDES_BYTES
@@ -37,13 +35,6 @@ _MODELS = (
     *("discrete_a2c", "multi_discrete_a2c", "soft_actor_critic"),
 )
 MAX_CONFIGS = 20
-
-
-class _ByteEncoder(ObservationEncoder):
-    """Its PPO divides any uint8 observation by 255, and no file says whether there was one."""
-
-    def raw(self, obs: Shaped[Tensor, "row ..."], dtype: torch.dtype) -> Float[Tensor, "row ..."]:
-        return super().raw(obs / 255 if obs.dtype == torch.uint8 else obs, dtype)
 
 
 def wrote(file: Checkpoint) -> bool:
@@ -208,7 +199,7 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     after = _activation_layer(network["space"]["continuous"], "mu_activation")
     noise: Distribution = "default" if head.discrete else _noise(state, trunks[-1], params)
     usable = critic if value.out_features == 1 and not any(central) else None
-    encoder = _ByteEncoder(None, statistics.mean, statistics.std, statistics.clip)
+    encoder = ByteEncoder(None, statistics.mean, statistics.std, statistics.clip)
     return file.policy(
         trunks[-1], [output, *after], head, encoder, usable, noise, training={DIVIDES_BYTES: True}
     )

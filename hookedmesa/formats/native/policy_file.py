@@ -16,13 +16,14 @@ from hookedmesa.formats import container
 from hookedmesa.formats.graphs.budget import MemoryLimit, check_limit
 from hookedmesa.formats.graphs.program import Json, decoded, encoded
 from hookedmesa.formats.native.networks import Tensors, built, capture, described
+from hookedmesa.formats.normalizers import ByteEncoder
 from hookedmesa.policy.actor import refuse_told
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.distributions import ActionDistribution, Categorical, EpsilonGreedy, Gaussian
 from hookedmesa.policy.encoder import DictEncoder, Encoder, ObservationEncoder, as_tensor, parts_of
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.info import EnvironmentRecord, PolicyInfo
+from hookedmesa.policy.info import DIVIDES_BYTES, EnvironmentRecord, PolicyInfo
 from hookedmesa.policy.layers import has_torch_hooks
 from hookedmesa.policy.sites import NORMALIZED
 from hookedmesa.policy.trees import Rows, Tree, leaves
@@ -107,14 +108,14 @@ class _Writer:
         return distribution and {"type": "Categorical"}
 
 
-def _encoder(stored: Json, tensors: Tensors) -> Encoder:
-    parts = {}
-    for index, (key, settings) in enumerate(stored):
+def _encoder(fields: Json, tensors: Tensors) -> Encoder:
+    parts, kind = {}, ByteEncoder if fields["training"].get(DIVIDES_BYTES) else ObservationEncoder
+    for index, (key, settings) in enumerate(fields["encoder"]):
         size = sum(settings["categories"] or ()) + math.prod(settings["shape"] or ())
         check_limit(size, MAX_OBSERVED_VALUES, "numbers in an observation")
         mean, std = (tensors.get(f"encoder.{index}.{name}") for name in ("mean", "std"))
         chosen = {name: settings[name] for name in _ENCODER_SETTINGS if name in settings}
-        parts[str(key)] = ObservationEncoder(mean=mean, std=std, **chosen)
+        parts[str(key)] = kind(mean=mean, std=std, **chosen)
     return parts[""] if "" in parts else DictEncoder(parts)
 
 
@@ -269,7 +270,7 @@ def policy_from_bytes(content: bytes) -> HookedMesaPolicy:
         return HookedMesaPolicy(
             net,
             head=ActionHead(**fields["head"]),
-            encoder=_encoder(fields["encoder"], tensors),
+            encoder=_encoder(fields, tensors),
             initial_state=_memory(fields["memory"], "memory", tensors),
             critic=critic,
             distribution=distribution,
