@@ -191,3 +191,30 @@ def test_as_a_child_it_runs_when_it_is_called():
 def test_only_the_callback_imports_stable_baselines():
     code = "import sys; from hookedmesa import *; assert 'stable_baselines3' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class EndsItself(gymnasium.Env):
+    """It pays for each step, and terminates after 12, or sooner where the action is too low."""
+
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.steps, self.weak_at = 0, 2 + seed % 5
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        ends = self.steps == 12 or (self.steps == self.weak_at and action[0] < 0.1)
+        return np.zeros(1, np.float32), 1.0, bool(ends), False, {}
+
+
+def test_reaching_the_tasks_own_end_is_no_failure_though_the_first_policy_never_did():
+    weak, sound = lambda obs: [0.0], lambda obs: [1.0]
+    found = run_of([weak, sound, weak], env=EndsItself, seeds=16, explain=False)
+    assert [each.scalars["checkup/failure_rate"] for each in found] == [1, 0, 1]
+
+
+def test_a_drop_that_the_budget_cannot_settle_is_told():
+    options = {"env": Ledge, "env_kwargs": {"fall": 100}, "seeds": 8, "budget": 16}
+    _, later = run_of([lambda obs: [1.0], lambda obs: [-0.5]], **options)
+    assert later.drop is None and "may be a drop from step 0" in later.sentence

@@ -255,3 +255,47 @@ def test_the_command_names_the_edge_and_suggests_a_repair(tmp_path):
 def test_a_numbered_state_is_named_by_its_number():
     found = failures(lambda state: 1, env="FrozenLake-v1", budget=3000)
     assert "it ends with channel 0 at 5 (" in found.sentence
+
+
+class PaidAtTheEnd(gymnasium.Env):
+    """After three steps it costs `fee`, and one of so many `levels` more."""
+
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, fee=1000.0, levels=1000):
+        self.fee, self.levels = fee, levels
+
+    def reset(self, *, seed=None, options=None):
+        self.left, self.cost = 3, self.fee + seed % self.levels / 64
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.zeros(1, np.float32), 0 if self.left else -self.cost, not self.left, False, {}
+
+
+def test_a_cost_that_is_paid_at_a_fixed_end_is_no_failure():
+    assert evaluate(lambda obs: obs, env=PaidAtTheEnd, seeds=8).to_dict()["failure"] is None
+
+
+@pytest.mark.parametrize(("levels", "share"), [(1000, 0.1), (2, 0.5)])
+def test_the_suggested_test_picks_the_worst_episodes(levels, share):
+    options = {"env": PaidAtTheEnd, "env_kwargs": {"fee": -1000, "levels": levels}, "seeds": 300}
+    sentence = failures(lambda obs: obs, budget=1000, **options).sentence
+    found = evaluate(lambda obs: obs, failure=sentence.split('"')[1], **options)
+    assert found.to_dict()["failure_rate"] == share and f"worst {share:.0%}" in sentence
+
+
+def test_falls_may_be_switched_off_inside_a_function():
+    pytest.importorskip("mujoco")
+
+    def make():
+        return gymnasium.make("Hopper-v5", terminate_when_unhealthy=False, max_episode_steps=20)
+
+    assert evaluate(lambda obs: [0, 0, 0], env=make, seeds=2).to_dict()["failure"] is None
+
+
+def test_a_bonus_does_not_hide_a_missed_goal():
+    wrappers = [lambda env: gymnasium.wrappers.TransformReward(env, lambda paid: paid + 0.01)]
+    options = {"env_kwargs": {"is_slippery": False}, "wrappers": wrappers, "seeds": 2}
+    assert evaluate(lambda obs: 0, env="FrozenLake-v1", **options).to_dict()["failure_rate"] == 1

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Literal
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Real
 from scipy import special
 
 from hookedmesa import user_code
 from hookedmesa.envs.batched import BatchedEnvironment
 from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.envs.gym_batch import Trajectory, info_entry, parse_info_readouts
+from hookedmesa.envs.protocol import Environment
 from hookedmesa.envs.recorded import RecordedObservations
 from hookedmesa.episodes.endings import Endings
 from hookedmesa.episodes.trial import Trial
@@ -46,6 +47,7 @@ class Criterion:
         meaning: Which episodes count, and why, in a sentence.
         test: Whether each episode failed.
         at_once: Whether a failure ends its episode, so that one which goes on has not failed.
+        longest: Where any early end fails, the steps of the longest episode that showed that.
     """
 
     verb: str
@@ -53,6 +55,17 @@ class Criterion:
     source: Literal["user", "task", "scores"]
     test: Callable[[Endings], Failed]
     at_once: bool = False
+    longest: int | None = None
+
+    def horizon_in(self, steps: Real[np.ndarray, " episode"]) -> int | None:
+        """The step at which the task itself ends episodes, which only a better policy may show."""
+        return _horizon(steps) if self.longest and steps.max() >= self.longest else None
+
+    def revised(self, endings: Endings) -> "Criterion":
+        """For a later policy's episodes, which do not fail by reaching that horizon."""
+        if horizon := self.horizon_in(endings.steps):
+            return replace(self, test=partial(_ends_so, [_EARLY], horizon), longest=horizon)
+        return self
 
     def failed(self, endings: Endings) -> Failed:
         return np.asarray(self.test(endings), bool)
@@ -132,6 +145,11 @@ def users_criterion(trial: Trial, failure: FailureSource) -> tuple[Trial, Criter
     return replace(trial, env=env), Criterion("fails", meaning, "user", test)
 
 
+def _horizon(steps: Real[np.ndarray, " episode"]) -> int | None:
+    longest, nearly = ((steps == steps.max() - less).sum() for less in (0, 1))
+    return int(steps.max()) if longest >= max(3, 5 * nearly) else None
+
+
 def _ways(horizon: int | None, endings: Endings) -> Int[np.ndarray, " episode"]:
     """Places in `_WAYS`. A task may end its own episodes at a `horizon`, and not say so."""
     usual = (endings.readouts["return"] - endings.rewards) / np.maximum(endings.steps - 1, 1)
@@ -151,12 +169,14 @@ def _is_penalised(endings: Endings) -> Failed:
 
 
 def _is_unpaid(endings: Endings) -> Failed:
-    return np.asarray(endings.rewards <= 0)
+    """A bonus for exploring pays on the last step too."""
+    return np.asarray(endings.timed_out | (endings.rewards <= 0))
 
 
 _ends_early = partial(_ends_so, [_PENALTY, _BONUS, _EARLY], None)
 _is_late = partial(_ends_so, [_LATE], None)
 _UPRIGHT = "HopperEnv Walker2dEnv HumanoidEnv InvertedPendulumEnv InvertedDoublePendulumEnv"
+_WALKERS = ("HopperEnv", "Walker2dEnv", "HumanoidEnv", "AntEnv")
 _RACES = "MountainCarEnv Continuous_MountainCarEnv AcrobotEnv TaxiEnv CliffWalkingEnv"
 _KNOWN: dict[str, tuple[str, str, Callable[[Endings], Failed]]] = {
     **dict.fromkeys(_UPRIGHT.split(), ("falls", "a fall, which ends the episode", _ends_early)),
@@ -183,17 +203,17 @@ def _is_clearly_below(own: np.ndarray, others: np.ndarray) -> bool:
 def _by_scores(endings: Endings, trial: Trial) -> Criterion | None:
     readout = trial.judged_on if trial.direction() else "return"
     scores, steps = endings.readouts[readout] * (trial.direction() or 1), endings.steps
-    longest, nearly = ((steps == steps.max() - less).sum() for less in (0, 1))
-    horizon = int(steps.max()) if longest >= max(3, 5 * nearly) else None
-    ways = _ways(horizon, endings)
+    ways = _ways(horizon := _horizon(steps), endings)
     groups = {int(way): scores[ways == way] for way in np.unique(ways)}
     best = max(groups, key=lambda way: groups[way].mean())
     bad = [way for way in groups if way != best and _is_clearly_below(groups[way], groups[best])]
-    why = f"those clearly score worst on {readout}"
-    if _PENALTY in groups and _PENALTY not in bad and (best != _PENALTY or len(groups) == 1):
+    why, longest = f"those clearly score worst on {readout}", None
+    # A task of fixed length may hand out its whole cost at the end, however well it went.
+    is_marked = _PENALTY in groups and not (np.ptp(steps) == 0 < np.ptp(endings.rewards))
+    if is_marked and _PENALTY not in bad and (best != _PENALTY or len(groups) == 1):
         bad, why = [*bad, _PENALTY], "that is how a task marks a failure"
     elif [*groups] == [_EARLY] and np.ptp(scores) and np.ptp(steps):
-        is_survival = np.corrcoef(steps, scores)[0, 1] > 0.9
+        is_survival, longest = np.corrcoef(steps, scores)[0, 1] > 0.9, int(steps.max())
         bad, why = [_EARLY] * bool(is_survival), f"the longer one lasts, the better its {readout}"
     if not bad:
         return None
@@ -207,7 +227,16 @@ def _by_scores(endings: Endings, trial: Trial) -> Criterion | None:
     if best == _LATE and _EARLY in bad:
         bad.append(_PENALTY)
     verb = "runs out of time" if bad == [_LATE] else "fails"
-    return Criterion(verb, meaning, "scores", partial(_ends_so, bad, horizon), _LATE not in bad)
+    test = partial(_ends_so, bad, horizon)
+    return Criterion(verb, meaning, "scores", test, _LATE not in bad, longest)
+
+
+def _ends_on_a_fall(env: Environment) -> bool:
+    """MuJoCo's walkers can be made not to, also inside a user's function."""
+    if not (isinstance(env, GymEnvironment) and env.task in _WALKERS):
+        return True
+    with env.factory() as sample:
+        return bool(getattr(sample.unwrapped, "_terminate_when_unhealthy", True))
 
 
 def known_criterion(trial: Trial) -> Criterion | None:
@@ -215,8 +244,7 @@ def known_criterion(trial: Trial) -> Criterion | None:
     if own := trial.env.judging.failure:
         meaning = f"A failure on {trial.env.name} is {own.meaning}."
         return Criterion(own.verb, meaning, "task", partial(_compared, own.readout, "<", own.below))
-    arguments = trial.env.factory.kwargs if isinstance(trial.env, GymEnvironment) else {}
-    if trial.env.task in _KNOWN and arguments.get("terminate_when_unhealthy", True):
+    if trial.env.task in _KNOWN and _ends_on_a_fall(trial.env):
         verb, what, test = _KNOWN[trial.env.task]
         meaning = f"A failure on {trial.env.name} is {what}."
         return Criterion(verb, meaning, "task", test, test in (_ends_early, _is_penalised))

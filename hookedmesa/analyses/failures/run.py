@@ -15,6 +15,7 @@ from hookedmesa.analyses.failures.monitor import MONITOR_FILE
 from hookedmesa.analyses.failures.result import FailureMode, FailuresResult, Shown
 from hookedmesa.analyses.failures.signs import lead_up_of, start_of
 from hookedmesa.analyses.failures.warning import warnings_for
+from hookedmesa.analyses.rates import share_of
 from hookedmesa.episodes.trial import TrialOptions, prepare_agents, seeds_from
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.sources import PolicySource
@@ -27,22 +28,30 @@ MOST_BRANCHED = 3
 
 
 def _nothing_found(history: History) -> str:
-    count, readout, criterion = len(history.failed), history.trial.judged_on, history.criterion
+    count, trial, criterion = len(history.failed), history.trial, history.criterion
+    readout, sign = trial.judged_on if trial.direction() else "return", trial.direction() or 1
     scores, late = history.endings.readouts[readout], history.endings.timed_out.mean()
     if criterion is not None:
-        most = percent(share_interval(0, count)[1])
+        most = f"{100 * share_interval(0, count)[1]:.2g}%"
         said = f"It {criterion.verb} in none of {count:,} episodes, so in under {most} of all."
         is_odd = criterion.verb == "crashes" and late > 0.05
         return f"{said} But {percent(late)} of them run out of time." if is_odd else said
-    direction = history.trial.direction() or 1
-    [level] = amounts(float(np.quantile(scores, 0.5 - 0.4 * direction)))
-    test = f"{readout}{'<' if direction > 0 else '>'}{level.replace(',', '')}"
     low, high = amounts(scores.min(), scores.max())
-    return (
+    said = (
         f"No way of ending scores clearly worse than another, so no failure was found in {count:,} "
-        f"episodes, whose {readout} goes from {low} to {high}. To study the worst tenth, pass "
-        f"{option('failure', test)}."
+        f"episodes, whose {readout} "
     )
+    if low == high:
+        return f"{said}is always {low}."
+    # Between two scores, with the digits that it takes: ties and rounding could leave none below.
+    levels = np.unique(sign * scores)
+    place = max(1, levels.searchsorted(np.quantile(sign * scores, 0.1)))
+    below, above = levels[place - 1 : place + 1]
+    rounded = (float(f"{(below + above) / 2:.{digits}g}") for digits in range(3, 18))
+    level = next((each for each in rounded if below < each <= above), above)
+    test = f"{readout}{'<' if sign > 0 else '>'}{sign * level:.15g}"
+    worst = f"To study the worst {share_of(sign * scores < level)}, pass {option('failure', test)}."
+    return f"{said}goes from {low} to {high}. {worst}"
 
 
 def _looked_into(

@@ -207,6 +207,12 @@ def checkup(
                     f"A drop from step {best.step:,} could not be confirmed: that policy now acts "
                     "as this one does. Pass an object that holds its weights, and not a global."
                 )
+            elif found.call == "undecided" and found.loss.value > found.allowed:
+                [loss] = amounts(found.loss.value)
+                said.append(
+                    f"That may be a drop from step {best.step:,}: on fresh seeds it loses {loss}, "
+                    f"which a larger {option('budget')} may confirm."
+                )
     return CheckupResult(
         step, scalars | {"checkup/drop": float(bool(drop))}, " ".join(said), drop, memory
     )

@@ -75,7 +75,7 @@ def play_for_modes(
     """There are no modes if nothing tells failures apart."""
     trial = trial.sensed_by(agent)
     endings, steps = play_sampled(Arm(agent), trial, STATES_FOR_MODES, BYTES_FOR_MODES)
-    criterion = criterion or criterion_for(trial, [endings])
+    criterion = criterion.revised(endings) if criterion else criterion_for(trial, [endings])
     return endings, Modes.sampled(agent, trial, endings, criterion, steps) if criterion else None
 
 
