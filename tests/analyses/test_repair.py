@@ -16,6 +16,7 @@ from hookedmesa import (
     Batch,
     Branch,
     Environment,
+    Gaussian,
     HookedMesaPolicy,
     InputError,
     Intervened,
@@ -35,10 +36,12 @@ from hookedmesa.analyses.repair import search
 from hookedmesa.analyses.repair.clues import Clues, Marks
 from hookedmesa.analyses.repair.edits import Edit, Knob, Term
 from hookedmesa.analyses.repair.effects import Preview
+from hookedmesa.analyses.rules import Clause, Rule
 from hookedmesa.analyses.search import Outcome
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.trial import prepare
 from hookedmesa.policy import variants
+from tests.analyses.test_checkup import EndsItself
 from tests.helpers import cli_json, random_policy
 
 THIRD = range(5000, 5064)
@@ -409,3 +412,47 @@ def test_it_mends_a_policy_for_a_range_of_changes():
     result = repair(knowing(), env=Track(), changes="action-gain=0.4:0.6", budget=24_000)
     assert {edit["kind"] for edit in result.edits} == {"gain"}
     assert result.before < 5 < 6.5 < result.after and third(result.policy) < third(knowing())
+
+
+def editor_of(policy, **options):
+    trial, [agent] = prepare([policy], {"seeds": 4, **options})
+    return Preview(history_of(agent, trial, None, 1, []), np.zeros(4)).editor
+
+
+def test_a_gain_is_told_before_the_offset_that_follows_it():
+    terms = Term(Knob("action", 0), 0.3), Term(Knob("action", 0, True), 1.0)
+    editor, edit = editor_of(knowing(), env=Track()), Edit().with_terms(*terms)
+    assert editor.affine(edit, "action")[:, 0].tolist() == [2, 0.3]
+    assert editor.words(edit) == "scaling action 0 by 2 and raising action 0 by 0.3"
+    assert [each["kind"] for each in editor.to_json(edit)] == ["gain", "offset"]
+
+
+def test_an_edit_of_a_saturated_action_is_said_to_come_before_the_clip():
+    policy = HookedMesaPolicy(Knowing(bias=(20.0, 0)), head="clip", obs_shape=(3,))
+    editor = editor_of(policy, env=Track())
+    said = [editor.words(Edit((Term(Knob("action", place), -1.0),))) for place in (0, 1)]
+    assert said == ["lowering action 0 by 1 before it is clipped", "lowering action 1 by 1"]
+
+
+def test_an_edit_whose_file_could_not_sample_is_confirmed_without_one(monkeypatch):
+    gated = Edit((Term(Knob("action", 1), -0.4),), Rule.of(Clause(0, True, 2.0)))
+
+    def only_gated(self):
+        self._heats(([gated], 4, 1.0))
+        return [gated]
+
+    monkeypatch.setattr(search.Search, "ladder", only_gated)
+    spread = nn.Linear(3, 2)
+    spread.weight.data, spread.bias.data = torch.zeros(2, 3), torch.full((2,), -4.0)
+    drawn = Gaussian(Branch(spread, "input.normalized"))
+    net = Knowing(bias=(0.0, 0.4))
+    policy = HookedMesaPolicy(net, head="identity", obs_shape=(3,), distribution=drawn)
+    result = repair(policy, env=Track(), sample=True, **QUICK)
+    assert result.repaired and not result.other_files() and "not sample" in result.details()
+
+
+def test_an_edit_that_reaches_the_tasks_own_end_no_longer_fails(monkeypatch):
+    monkeypatch.setattr(search, "ROUNDS", 1)
+    monkeypatch.setattr(warning, "FEWEST_FAILURES", 1000)
+    result = repair(lambda obs: np.zeros(1), env=EndsItself, budget=3000, seeds=16)
+    assert result.after == 12 and "failure rate from 100% to 0%" in result.sentence

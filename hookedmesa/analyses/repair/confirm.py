@@ -117,7 +117,7 @@ def confirm(
         for rung, own in jobs.items():
             scores, baseline = played.pop(0), alone[:, [places[seed] for seed in own]]
             controls = [played.pop(0) for _ in rung.controls[: len(own)]]
-            found.append(Outcome(scores, np.hstack(controls), baseline))
+            found.append(goal.revised(Outcome(scores, np.hstack(controls), baseline)))
         return found
 
     best, usual = max(rung.hoped for rung in rungs), goal.row(goal.unedited, "steps").mean()

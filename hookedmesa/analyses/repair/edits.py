@@ -75,6 +75,11 @@ class Edit:
         return self.gate, *dict(self.terms)
 
     @property
+    def in_order(self) -> list[Term]:
+        """As they act: a value's gain comes before its offset."""
+        return sorted(self.terms, key=lambda term: (term.knob[:2], not term.knob.is_gain))
+
+    @property
     def numbers(self) -> int:
         """How hard it is to take in."""
         own = sum(DIRECTION_COUNTS if knob.on == "direction" else 1 for knob, _ in self.terms)
@@ -143,14 +148,19 @@ class Editor:
         self._bounds: tuple[Tensor, Tensor] | None = None
         self.output = ACTION if self.network is None else list(self.network.wiring.sites)[-1]
         head, least = self.network.head if self.network else None, 0.3 * outputs.std()
-        self._is_squashed = head is not None and (head.kind == "tanh" or head.unit_clip)
+        is_squashed = head is not None and (head.kind == "tanh" or head.unit_clip)
+        # For each output, where an edit of it differs from the same edit of the action.
+        self._stages = np.full(outputs.shape[1], " before it is squashed" * is_squashed)
         self.has_scores = head is not None and head.discrete
         if isinstance(self.space, spaces.Box):
             ends = np.array([self.space.low, self.space.high], float)
             low, high = torch.from_numpy(ends.reshape(2, -1))
             self._bounds = None if head else (low, high)
+            if head is not None and head.kind == "clip" and not is_squashed:
+                is_past = (outputs < low.numpy()) | (outputs > high.numpy())
+                self._stages = np.where(is_past.any(axis=0), " before it is clipped", "")
             # An agent that hardly moves its actions may need to.
-            reach = 1.0 if self._is_squashed else float((high - low).nan_to_num(0, 0).min()) / 2
+            reach = 1.0 if is_squashed else float((high - low).nan_to_num(0, 0).min()) / 2
             least = max(least, min(LEAST_OF_RANGE * reach, max(1.0, 10 * least)))
         elif head is not None and head.kind == "argmax":
             # Only their differences count, and action values have much in common.
@@ -233,7 +243,7 @@ class Editor:
         label, centre = self._label(knob), knob.centre
         if knob.on == "choice":
             return f"taking {label}"
-        stage = " before it is squashed" if knob.on == "action" and self._is_squashed else ""
+        stage = self._stages[knob.place] if knob.on == "action" else ""
         if knob.is_gain:
             if knob.on == "channel" and amount == -1:
                 return f"hiding {label} (it reads {centre:g})"
@@ -248,7 +258,7 @@ class Editor:
         return f"{('lowering', 'raising')[way]} {label} by {size}{stage}"
 
     def words(self, edit: Edit) -> str:
-        *first, last = (self._term_words(*term) for term in edit.terms)
+        *first, last = (self._term_words(*term) for term in edit.in_order)
         said = f"{', '.join(first)} and {last}" if first else last
         if isinstance(edit.gate, Rule):
             return f"{said}, only where {edit.gate.words(self.signals)}"
@@ -256,7 +266,7 @@ class Editor:
 
     def to_json(self, edit: Edit) -> list[Mapping[str, object]]:
         found: list[Mapping[str, object]] = []
-        for knob, amount in edit.terms:
+        for knob, amount in edit.in_order:
             own: dict[str, object] = {"kind": "offset", "amount": amount}
             if knob.on == "channel":
                 own["channel"] = self.signals.channels[knob.place]

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from hookedmesa.analyses.failures.criteria import Criterion
 from hookedmesa.analyses.failures.history import History
-from hookedmesa.analyses.search import Scores
+from hookedmesa.analyses.search import Outcome, Scores
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import Endings, play
 from hookedmesa.episodes.trial import DIRECTIONS, Trial
@@ -91,6 +91,14 @@ class Goal:
     def signed(self, scores: Scores, measure: Measure) -> Float[np.ndarray, " seed"]:
         """So that more is better."""
         return np.asarray(measure.sign * self.row(scores, measure.name))
+
+    def revised(self, outcome: Outcome) -> Outcome:
+        """An edit may show where the task itself ends episodes, and reaching that is no failure."""
+        steps = self.row(outcome.scores, "steps")
+        if self.criterion and (horizon := self.criterion.horizon_in(steps)):
+            for scores in outcome:
+                self.row(scores, FAILURES)[self.row(scores, "steps") == horizon] = 0
+        return outcome
 
     def allowance(self, held: Measure) -> float:
         """By how much it may get worse."""

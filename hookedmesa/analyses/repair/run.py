@@ -48,7 +48,7 @@ FIRST_SEEDS, MOST_WATCHED, MOST_FRESH, CONTROLS = 24, 256, 4096, 8
 TEACHING_SEEDS, IN_PYTHON = 96, "In Python, result.policy is the edited one."
 
 
-def _finished(rung: Rung, original: Agent) -> Rung:
+def _finished(rung: Rung, original: Agent, sample: bool) -> Rung:
     """As one network that says what it is, so that the very thing that is saved is confirmed."""
     if (network := network_of(original)) is None:
         return replace(rung, unsaved=f"A controller has no file. {IN_PYTHON}")
@@ -62,6 +62,8 @@ def _finished(rung: Rung, original: Agent) -> Rung:
         policy_to_bytes(policy)
     except InputError as error:
         return replace(rung, unsaved=f"It has no file. {IN_PYTHON} {error}")
+    if sample and policy.distribution is None:
+        return replace(rung, unsaved=f"It has no file, since one could not sample. {IN_PYTHON}")
     return replace(rung, agent=policy)
 
 
@@ -131,7 +133,8 @@ def repair(
         policy: Whatever `evaluate` takes.
         aim: `failures`, or a readout, with `:higher` or `:lower` if its direction is not known. By
             default the one that is judged on, such as the return.
-        hold: Others, written likewise, that must not get worse by more than about 2%.
+        hold: Others, written likewise, that must not get worse by more than 2% of their mean
+            plus a tenth of their deviation between episodes.
         teacher: A better agent, such as an earlier checkpoint. Where `diff` finds that it should
             take over, the policy's network is trained to act as it does.
         failure: As for `failures`.
@@ -194,7 +197,7 @@ def repair(
                 trial.notes.append("The search carried on from one that was interrupted.")
         taken = {*trial.seeds, *range(FIRST_FIT_SEED, searched[-1] + MOST_FRESH)}
         fresh = [*trial.seeds, *islice(seeds_from(max(trial.seeds) + 1, taken), MOST_FRESH)]
-        rungs = [_finished(rung, agent) for rung in rungs]
+        rungs = [_finished(rung, agent, trial.sample) for rung in rungs]
         tested = confirm(agent, rungs, simulator, fresh) if rungs else []
     journal.close()
     chosen = simplest_enough(tested)
