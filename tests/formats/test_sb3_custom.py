@@ -3,6 +3,7 @@
 import io
 import zipfile
 from functools import partial
+from types import MethodType
 
 import gymnasium
 import numpy as np
@@ -10,7 +11,11 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.wrappers import RescaleAction, RescaleObservation
-from stable_baselines3 import PPO, SAC, TD3
+from stable_baselines3 import DQN, PPO, SAC, TD3
+from stable_baselines3.common.distributions import (
+    DiagGaussianDistribution,
+    SquashedDiagGaussianDistribution,
+)
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from torch import nn
@@ -229,3 +234,27 @@ def test_the_actors_extractor_is_the_one_that_predict_uses():
     model = model_of(PPO, Anything())
     model.policy.pi_features_extractor = nn.Softsign()
     assert_close(load(model)(OBS), predict(model, OBS))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kind"),
+    [(PPO, SquashedDiagGaussianDistribution), (SAC, DiagGaussianDistribution)],
+)
+def test_another_algorithms_distribution_is_refused(algorithm, kind):
+    model = model_of(algorithm, Anything())
+    getattr(model.policy, "actor", model.policy).action_dist = kind(2)
+    with pytest.raises(InputError, match=kind.__name__):
+        load(model)
+
+
+def test_a_method_that_was_set_on_the_mlp_extractor_is_used():
+    model = model_of(PPO, Anything())
+    mlp = model.policy.mlp_extractor
+    mlp.forward_actor = MethodType(lambda self, x: -self.policy_net(x), mlp)
+    assert_close(load(model)(OBS), predict(model, OBS))
+
+
+def test_an_exploration_rate_may_be_a_numpy_number():
+    model = model_of(DQN, Anything(actions=spaces.Discrete(3)))
+    model.exploration_rate = np.float32(0.25)
+    assert [policy.distribution.epsilon for policy in zipped_and_live(model)] == [0.25, 0.25]

@@ -54,7 +54,7 @@ def _overridden(instance: object) -> Iterator[str]:
 
 def _is_untouched(module: nn.Module, name: str) -> bool:
     exact = _is_frameworks(type(module)) and type(module).__name__ == name
-    return exact and not has_torch_hooks(module) and "forward" not in vars(module)
+    return exact and not has_torch_hooks(module) and not any(_overridden(module))
 
 
 def _refuse_overrides(changes: list[str]) -> None:
@@ -76,6 +76,11 @@ def _check_policy(policy: nn.Module) -> None:
         # A distribution that extends only the abstract one overrides its methods, and is caught.
         if not any(map(_is_frameworks, type(part).__mro__)):
             changes.append(type(part).__name__)
+    for own in distributions:
+        # The head follows `squash_output`, and `predict` the distribution.
+        squashes = any(base.__name__.startswith("Squashed") for base in type(own).__mro__)
+        if (squashes or getattr(own, "bijector", None) is not None) != policy.squash_output:
+            changes.append(type(own).__name__)
     changes += [f"hook on {type(owner).__name__}" for owner in owners if has_torch_hooks(owner)]
     _refuse_overrides(changes)
 

@@ -20,6 +20,7 @@ from hookedmesa.envs.spaces import (
     has_contact_forces,
 )
 from hookedmesa.errors import InputError
+from hookedmesa.formats.inert_pickle import as_array
 from hookedmesa.formats.layers import State, under
 from hookedmesa.formats.networks import ByKey, ExpectedValue, QFunction, Recurrent, first_state
 from hookedmesa.formats.normalizers import Normalizer, Statistics, keyed_arrays
@@ -195,7 +196,7 @@ def _q_learning(model: Model, front: Modules, path: str) -> _Networks:
     if path == "quantile_net":
         layers.append(ExpectedValue(None, True, int(model.attributes["action_space"].n)))
     rate = model.attributes.get("exploration_rate")
-    exploration = None if rate is None else EpsilonGreedy(float(rate))
+    exploration = None if rate is None else EpsilonGreedy(float(as_array(rate)))
     return _Networks(nn.Sequential(*front, *layers), False, None, exploration)
 
 

@@ -35,7 +35,7 @@ _SPACES = ("observation_space", "action_space")
 # The attributes that are read, and may be pickled.
 _PICKLED = (
     *(*_SPACES, "policy_class", "policy_kwargs", "_last_obs", "_last_original_obs"),
-    *("num_timesteps", "_total_timesteps", "_current_progress_remaining"),
+    *("num_timesteps", "_total_timesteps", "_current_progress_remaining", "exploration_rate"),
 )
 _KNOWN_SETTINGS = {
     # These are read, or show in the tensors.
