@@ -25,6 +25,7 @@ from hookedmesa import (
 )
 from hookedmesa.analyses.failures import warning
 from hookedmesa.analyses.failures.criteria import criterion_for, users_criterion
+from hookedmesa.analyses.failures.monitor import Monitor, risk_network
 from hookedmesa.episodes.endings import play
 from tests.helpers import cli, cli_json
 
@@ -299,3 +300,9 @@ def test_a_bonus_does_not_hide_a_missed_goal():
     wrappers = [lambda env: gymnasium.wrappers.TransformReward(env, lambda paid: paid + 0.01)]
     options = {"env_kwargs": {"is_slippery": False}, "wrappers": wrappers, "seeds": 2}
     assert evaluate(lambda obs: 0, env="FrozenLake-v1", **options).to_dict()["failure_rate"] == 1
+
+
+def test_a_threshold_that_would_be_ignored_cannot_be_set():
+    monitor = Monitor(risk_network([2]), {"": (2,)})
+    with pytest.raises(AttributeError):
+        monitor.threshold = 0.8

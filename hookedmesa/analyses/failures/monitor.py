@@ -49,10 +49,7 @@ class Monitor:
         shapes: Those of the observation's arrays that it reads, by key, or under "".
         policy: If it reads a hidden layer instead, the policy that has it.
         site: That layer. It reads each unit's mean.
-        threshold: The risk above which the alarm is up: 0.5.
     """
-
-    threshold = ALARM_ABOVE
 
     def __init__(
         self,
@@ -66,6 +63,11 @@ class Monitor:
         self._fast: HookedMesaPolicy | None = None
         # As a `when`: by place, the last step that was seen, and the memory before and after it.
         self._memories: dict[int, tuple[int, Tensor, Tensor]] = {}
+
+    @property
+    def threshold(self) -> float:
+        """The risk above which the alarm is up: 0.5. `false_alarms` sets how readily that is."""
+        return ALARM_ABOVE
 
     @property
     def has_memory(self) -> bool:
