@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from hookedmesa.analyses.common import table_of
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.failures.criteria import Criterion
 from hookedmesa.analyses.rates import RATE
-from hookedmesa.reports.canvas import BLUE, GREY, Figures, panels
+from hookedmesa.reports.canvas import BLUE, GREY, Figures, legend_below, panels
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
@@ -27,12 +28,19 @@ from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.betting import Call
-from hookedmesa.stats.ratios import Estimate
+from hookedmesa.stats.ratios import Estimate, Sample
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-EXIT_CODES = {"pass": 0, "fail": 1, "undecided": 3}
+
+def seed_by_seed(readout: str, old: Sample, new: Sample, old_name: str, new_name: str) -> "Figure":
+    figure, (axes,) = panels(width=4.8, height=4.4, title=f"{readout} on {len(old):,} seeds")
+    axes.axline((old[0], old[0]), slope=1, color=GREY, linewidth=0.6, label="no change")
+    axes.scatter(old, new, 12, BLUE, alpha=0.6, linewidths=0)
+    axes.set(xlabel=old_name, ylabel=new_name)
+    legend_below(figure)
+    return figure
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +73,7 @@ class GateResult(Result):
     @property
     def exit_code(self) -> int:
         """That of the command: 0 for a pass, 1 for a fail, and 3 if it is undecided."""
-        return EXIT_CODES[self.call]
+        return {"pass": 0, "fail": 1, "undecided": 3}[self.call]
 
     @property
     def sentence(self) -> str:
@@ -109,13 +117,7 @@ class GateResult(Result):
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         return self.explanation.repairs() if self.explanation else []
 
-    def _draw(self) -> "Figure":
-        figure, (axes,) = panels(height=4, title=f"{self.readout} on each seed")
-        new, old = self.episodes[self.readout].to_numpy().reshape(2, -1)
-        axes.scatter(old, new, s=12, color=BLUE, alpha=0.5, linewidths=0)
-        axes.axline((old[0], old[0]), slope=1, color=GREY, linewidth=1)
-        axes.set(xlabel=self.cells["policy"][1], ylabel=self.cells["policy"][0])
-        return figure
-
     def figures(self) -> Figures:
-        return {"gate": self._draw} | (self.explanation.figures() if self.explanation else {})
+        new, old = self.episodes[self.readout].to_numpy().reshape(2, -1)
+        draw = partial(seed_by_seed, self.readout, old, new, *self.cells["policy"][::-1])
+        return {"gate": draw} | (self.explanation.figures() if self.explanation else {})

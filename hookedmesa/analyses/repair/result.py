@@ -4,19 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from hookedmesa.analyses.common import table_of
+from hookedmesa.analyses.gate.result import seed_by_seed
 from hookedmesa.analyses.repair.confirm import KEEPS, Tested
 from hookedmesa.analyses.repair.goal import FAILURES, Goal
 from hookedmesa.errors import option
 from hookedmesa.files import POLICY_FILE
 from hookedmesa.formats.native.policy_file import policy_to_bytes
 from hookedmesa.interventions.intervention import Agent
-from hookedmesa.reports.canvas import BLUE, GREY, Figures, legend_below, panels
+from hookedmesa.reports.canvas import Figures
 from hookedmesa.reports.document import (
     Block,
     Suggestion,
@@ -31,9 +32,6 @@ from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.ratios import Estimate, mean_estimate
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # A gain is small under this part of the readout, unless the failure rate falls by so much.
 SMALL_GAIN, FEWER_FAILURES = 0.1, 0.05
@@ -278,17 +276,9 @@ class RepairResult(Result):
             Suggestion("To ship it", "export", (), (file, "repaired.onnx")),
         ]
 
-    def _draw_seeds(self, chosen: Tested) -> "Figure":
-        name = self.goal.main.name if self.goal.aim.name == FAILURES else self.goal.aim.name
-        after, _, before = (self.goal.row(own, name) for own in chosen.outcome)
-        title = f"{name} on each of {len(after)} fresh seeds"
-        figure, (axes,) = panels(width=4.8, height=4.4, title=title)
-        ends = [min(before.min(), after.min()), max(before.max(), after.max())]
-        axes.plot(ends, ends, color=GREY, linewidth=0.6, label="no change")
-        axes.scatter(before, after, 12, BLUE, alpha=0.6, linewidths=0)
-        axes.set(xlabel="before", ylabel="after")
-        legend_below(figure)
-        return figure
-
     def figures(self) -> Figures:
-        return {"seeds": partial(self._draw_seeds, self.chosen)} if self.chosen else {}
+        if self.chosen is None:
+            return {}
+        name = self.goal.main.name if self.goal.aim.name == FAILURES else self.goal.aim.name
+        after, _, before = (self.goal.row(own, name) for own in self.chosen.outcome)
+        return {"seeds": partial(seed_by_seed, name, before, after, "before", "after")}
