@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,10 +30,17 @@ from hookedmesa.matching.weights import match
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import Site
 from hookedmesa.reports.run import Run
+from hookedmesa.stats.bootstrap import ROUNDING
 
 DirectionSource = str | Path | Basis | Tensor | np.ndarray
 MOST_ROWS = 2**16
 _FORMS = "probe:TARGET[:N], component:N, feature:N, mean-difference, or a saved FILE[:N]"
+
+
+def listed_directions(sources: Any) -> list[DirectionSource]:
+    """A name or a vector is one direction, though either can be iterated over."""
+    is_one = isinstance(sources, str | Path | Basis) or getattr(sources, "ndim", None) == 1
+    return [sources] if is_one else list(sources)
 
 
 def _check_finite(site: Site, values: Shaped[Tensor, "..."]) -> None:
@@ -127,6 +135,12 @@ class Directions:
             raise InputError(f"{path} is a dictionary. Pick one feature, as in {path}:1.")
         return _numbered(basis, number, "the file's direction")
 
+    def _check_beyond_rounding(self, square: Float[Tensor, "..."], fault: str) -> None:
+        """Otherwise any direction would do, such as that of a dead unit."""
+        if not float(square) > ROUNDING**2 * float(self.values.float().square().mean()):
+            what = "" if len(self.policies) == 1 else "The two policies' difference at "
+            raise InputError(f"{what}{self.site.name} {fault}, so that names no direction.")
+
     def _named(self, text: str) -> Basis:
         kind, _, rest = text.partition(":")
         file, _, column = text.rpartition(":")
@@ -139,12 +153,15 @@ class Directions:
             number = _counted(rest, "a feature", FitSettings.at(self.site.units).size)
             return self._dictionary.direction(number)
         if kind == "component" and rest:
-            directions = Basis(self._spread.principal_directions())
-            return _numbered(directions, rest, "a component")
+            component = _numbered(Basis(self._spread.principal_directions()), rest, "a component")
+            variance = self._spread.variance_shares(component) * self._spread.covariance.trace()
+            self._check_beyond_rounding(variance, f"does not vary along {text}")
+            return component
         if text == "mean-difference":
             if len(self.policies) == 1:
                 second = option("against", "POLICY")
                 raise InputError(f"mean-difference needs a second policy: pass {second}.")
+            self._check_beyond_rounding(self._spread.mean.square().sum(), "has a mean of 0")
             return Basis.spanning(self._spread.mean)
         if Path(text).is_file():
             return self._read(Path(text))

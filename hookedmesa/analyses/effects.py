@@ -17,7 +17,7 @@ from hookedmesa.episodes.trial import Trial
 from hookedmesa.interventions.intervention import Intervened, Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.reports.document import amounts, with_interval
-from hookedmesa.stats.bootstrap import ROUNDING, allowing_undefined, mean_with_interval
+from hookedmesa.stats.bootstrap import allowing_undefined, mean_with_interval
 from hookedmesa.stats.ratios import ALPHA, Estimate, differs
 
 
@@ -63,11 +63,9 @@ class Experiment:
             columns |= Estimate(*estimate).columns(prefix)
         with allowing_undefined():
             columns |= {f"mean_{name}": float(np.nanmean(after[name])) for name in judged}
-        ran, rounding = np.isfinite(edited.scores), ROUNDING * np.abs(self.before).mean()
-        is_clear = excludes_zero(columns) and abs(columns["effect"]) > rounding
-        if is_clear and among > 1:
-            is_clear = differs(self.before[ran], edited.scores[ran], ALPHA / among)
-        return columns | {"is_clear": bool(is_clear), "failed": int((~ran).sum())}
+        ran, alpha = np.isfinite(edited.scores), ALPHA / max(among, 1)
+        is_clear = excludes_zero(columns) and differs(self.before[ran], edited.scores[ran], alpha)
+        return columns | {"is_clear": is_clear, "failed": int((~ran).sum())}
 
     def _players(self, plain: str, edits: Watched) -> list[ShownAgent]:
         players, plain_run = [], Edited([], self.unedited, self.before)

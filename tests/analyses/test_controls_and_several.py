@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from hookedmesa import (
+    Basis,
     HookedMesaPolicy,
     InputError,
     Intervened,
@@ -15,7 +16,9 @@ from hookedmesa import (
     evaluate,
 )
 from hookedmesa.analyses.ablate.run import random_sets
-from tests.helpers import cli, cli_json, normal
+from hookedmesa.analyses.effects import Edited, Experiment
+from hookedmesa.episodes.trial import prepare
+from tests.helpers import cli, cli_json, normal, random_policy
 from tests.networks import policy_of, walk
 
 WORLD = {"env": walk("vector"), "seeds": 12}
@@ -102,3 +105,52 @@ def test_the_commands_take_several_policies():
     names = ["small-reward", "small-signature-terminal"]
     shown = cli("ablate", *names, "--units", "1+2", "--controls", 2, "--seeds", 3).stdout
     assert shown.count("Random sets") == 2
+
+
+def test_three_episodes_that_agree_do_not_make_an_effect_clear():
+    """They fall on one side by chance one time in four."""
+    trial, [policy] = prepare([pusher(torch.ones(2))], {"env": walk("vector"), "seeds": 3})
+    experiment = Experiment(policy, trial)
+    after = experiment.before + np.array([0.1, 1, 3])
+    row = experiment.columns(Edited([], experiment.unedited | {"return": after}, after))
+    assert row["effect_low"] > 0
+    assert not row["is_clear"]
+
+
+def test_one_direction_or_unit_needs_no_list():
+    policy, world = pusher(torch.full([4], 0.1)), WORLD | {"method": "zero", "controls": 0}
+    for one in (np.ones(4), Basis.spanning(np.ones(4))):
+        assert ablate(policy, directions=one, **world).cells["target"].tolist() == ["direction"]
+    assert len(ablate(policy, directions=np.eye(4)[:2], **world).cells) == 2
+    assert ablate(policy, units=3, **world).cells["target"].tolist() == ["unit 3"]
+
+
+def test_heads_and_groups_are_called_what_they_are():
+    world = {"env": walk("attention"), "seeds": 4}
+    head = ablate(policy_of("attention"), layer="net.block.self_attn.z", units=[0], **world)
+    assert "Random sets give" in head.sentence
+    leg = ablate(policy_of("attention"), channels=True, groups={"leg": {"channels": [0]}}, **world)
+    assert leg.sentence.startswith("Holding the channels of leg at")
+
+
+@pytest.mark.parametrize("method", ["zero", "mean"])
+def test_dead_units_are_no_controls(method):
+    policy = pusher(torch.full([32], 0.1))
+    policy.net[0].weight.data[:4, 0], policy.net[0].bias.data[4:] = 0.1, -1
+    cells = ablate(policy, units=[0], method=method, **WORLD).cells
+    assert cells["controls"].item() == 3
+
+
+def test_channels_that_are_always_zero_are_no_controls():
+    seen = normal(8, 5, 6) * torch.tensor([1, 0, 1, 0, 0, 1])
+    result = ablate(random_policy(), channels=True, units=[0], observations=seen)
+    assert result.cells["controls"].item() == 2
+
+
+def test_a_component_without_variance_is_refused():
+    policy, world = random_policy(), {"observations": normal(8, 20, 6), "controls": 0}
+    ablate(policy, layer="net.0", directions="component:6", **world)
+    with pytest.raises(InputError, match="does not vary along component:7"):
+        ablate(policy, layer="net.0", directions="component:7", **world)
+    with pytest.raises(InputError, match=r"difference at net\.3 does not vary"):
+        ablate(policy, directions="component:1", against=policy, **world)

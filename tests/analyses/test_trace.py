@@ -241,3 +241,12 @@ def test_the_command(tmp_path):
     assert list(found["circuit"]) == ["net.3"] and found["restored"] > found["control"]
     assert {cell["steps"] for cell in found["cells"]} == {"all", "0-99", "100-199"}
     assert (tmp_path / "run" / "reports" / "trace.png").exists()
+
+
+def test_dead_units_are_no_random_sets_to_beat():
+    """Any four of the five live units would do, and so none of them is special."""
+    policy = copying([(0.2, 0)] * 5 + [(0, 0)] * 27)
+    policy.net[0].bias.data[5:] = -100
+    result = trace(policy, [2], env=FOLLOW, seeds=8, window=1000)
+    assert result.control == pytest.approx(result.restored, abs=0.01)
+    assert "not singled out" in result.sentence

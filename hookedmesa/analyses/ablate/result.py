@@ -110,7 +110,7 @@ class AblationResult(Result):
         return {"baseline": self.baseline, "attribution_agreement": self.attribution_agreement}
 
     def _deed(self, row: Any) -> str:
-        place = "" if row["target"].startswith("channel") else f" of {row['layer']}"
+        place = "" if re.match(r"(the )?channels? ", row["target"]) else f" of {row['layer']}"
         return DEEDS[row["method"]].format(row["target"] + place)
 
     @property
@@ -123,15 +123,20 @@ class AblationResult(Result):
         if not np.isnan(first["effect"]):
             most = f": the largest effect of {len(rows):,}" if len(rows) > 1 else ""
             said.append(f"{self._deed(first)} {change_text(first, self.baseline)}{most}.")
-            if most and excludes_zero(first) and not first["is_clear"]:
-                said.append("Among so many, that could be chance.")
+            if excludes_zero(first) and not first["is_clear"]:
+                doubt = "Among so many" if most else "With these seeds"
+                said.append(f"{doubt}, that could be chance.")
             elif not first["is_clear"]:
                 said.append("That cannot be told from no effect.")
         if _has_controls(first):
             if first["is_clear"]:
                 counts = f"Of {first['controls']:.0f} random controls of the same size"
                 said.append(f"{counts}, {first['controls_as_large']:.0f} did as much.")
-            kind = "sets" if first["target"].startswith(("unit", "channel")) else "directions"
+            kind = (
+                "sets"
+                if re.match(r"(unit|channel|head|token)s? \d", first["target"])
+                else "directions"
+            )
             said.append(f"Random {kind} give {_chance_range(first)}.")
         clear = next((row for row in rows if row["is_clear"]), first)
         if clear is not first:

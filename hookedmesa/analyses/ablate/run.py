@@ -10,14 +10,14 @@ from typing import NamedTuple, Unpack
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from hookedmesa.analyses.ablate.result import DEEDS, AblationResult, Ablations
 from hookedmesa.analyses.attention import attention_pictures
 from hookedmesa.analyses.channels import METHODS, Channels, stand_in
 from hookedmesa.analyses.common import joined_runs, listed, site_to_edit
-from hookedmesa.analyses.directions import Directions, DirectionSource
+from hookedmesa.analyses.directions import Directions, DirectionSource, listed_directions
 from hookedmesa.analyses.effects import Edited, Experiment
 from hookedmesa.analyses.watch.picks import Scores
 from hookedmesa.analyses.watch.replays import Replays
@@ -103,6 +103,20 @@ class Targets:
     def _site_donor(self) -> Constant | Resample:
         return stand_in(self.finder.values, self.method)
 
+    @cached_property
+    def _alive(self) -> list[int]:
+        """The units or channels that this method changes. A dead one is no control."""
+
+        def changes(values: Shaped[Tensor, "state ..."]) -> Bool[Tensor, "..."]:
+            return (values != (0 if self.method == "zero" else values[0])).any(dim=0)
+
+        if not self.of_channels:
+            by_place = self.site.by_unit(changes(self.finder.values)[None])[0]
+            return by_place.any(dim=0).nonzero()[:, 0].tolist()
+        changed = {key: changes(seen).cpu() for key, seen in self.channels.seen.items()}
+        masks = {n: self.channels.select([n])[1] for n in self.every if isinstance(n, int)}
+        return [n for n, own in masks.items() if any(changed[k][m].any() for k, m in own.items())]
+
     def _channel_donor(self, key: str) -> Constant | Resample:
         """One for each array, since arms that share a donor are run together."""
         if key not in self._donors:
@@ -162,8 +176,8 @@ class Targets:
         """Up to `count` different ones. Targets of one size share most of theirs, by name."""
         width, rank = self.site.units, ablation.rank
         if not rank:
-            pool = [member for member in self.every if isinstance(member, int)]
             own = [member for member in ablation.members if isinstance(member, int)]
+            pool = sorted({*own, *self._alive})
             return list(map(self._of_members, random_sets(own, pool, count)))
         draws = range(1, count + 1) if rank < width else ()
         spans = (np.random.default_rng(n).normal(size=(width, rank)) for n in draws)
@@ -317,8 +331,8 @@ def ablate(
     if top is not None:
         check_count("top", top, 1, MAX_TARGETS)
     check_count("The number of controls", controls, 0, MAX_CONTROLS)
-    directions = [directions] if isinstance(directions, str) else list(directions)
-    sources, plans = listed(policy), []
+    sources, directions, plans = listed(policy), listed_directions(directions), []
+    units = [units] if isinstance(units, int | np.integer) else units
     if units is None and not directions:
         controls = 0
     # A recording scores agreement with the first of its policies, so each needs its own.

@@ -309,7 +309,9 @@ def features(
     if settings != FitSettings.at(site.units) or not trial.env.repeats:
         notes.append("No other command would fit this dictionary again: save it, and use FILE:N.")
     else:
-        notes.append("To steer, ablate or trace feature N, name the direction feature:N.")
+        # At another layer, the same name is another feature.
+        where = "" if layer is None else f", with {option('layer', site.name)}"
+        notes.append(f"To steer, ablate or trace feature N, name the direction feature:N{where}.")
     if len(trial.seeds) > EXAMPLE_EPISODES:
         notes.append(f"Examples come from the first {EXAMPLE_EPISODES} episodes.")
     gallery = Gallery(top_states.examples(), site, states.obs, trial.env.channel_names)

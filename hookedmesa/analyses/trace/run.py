@@ -12,7 +12,7 @@ import torch
 from hookedmesa.analyses.attention import attention_pictures
 from hookedmesa.analyses.channels import METHODS
 from hookedmesa.analyses.common import site_to_edit
-from hookedmesa.analyses.directions import Directions, DirectionSource
+from hookedmesa.analyses.directions import Directions, DirectionSource, listed_directions
 from hookedmesa.analyses.trace.restoring import (
     Corrupt,
     Loss,
@@ -57,23 +57,24 @@ class MapRow(NamedTuple):
     controls: Sequence[Restoration] = ()
 
 
-def _random_like(restorer: Restorer, units: Units, seed: int) -> Restoration:
-    """As many at each site, from among its other units as far as there are enough."""
+def _random_like(sample: CachedStates, units: Units, seed: int) -> Restoration:
+    """As many at each site: its other units as far as there are enough, and dead ones last."""
     random, drawn = np.random.default_rng(seed), list[Unit]()
     for site, members in by_site(units).items():
-        shuffled = random.permutation(restorer.policy.width(site))
-        others_first = shuffled[np.isin(shuffled, members).argsort(kind="stable")]
+        dead = sample.dead_units(site)
+        shuffled = random.permutation(len(dead))
+        others_first = shuffled[np.lexsort([np.isin(shuffled, members), dead[shuffled]])]
         drawn += [(site, int(unit)) for unit in others_first[: len(members)]]
     return Restoration.of(drawn)
 
 
 def _set_rows(
-    restorer: Restorer, circuit: Units, within: Mapping[str, Units | None]
+    sample: CachedStates, circuit: Units, within: Mapping[str, Units | None]
 ) -> Iterator[MapRow]:
     for name, units in [*((SMALLEST, units) for units in within.values()), (CIRCUIT, circuit)]:
         if units:
             draws = CONTROL_DRAWS if units == circuit else OTHER_CONTROL_DRAWS
-            controls = [_random_like(restorer, units, seed) for seed in range(draws)]
+            controls = [_random_like(sample, units, seed) for seed in range(draws)]
             sites = " + ".join(site for site in within if site in by_site(units))
             yield MapRow(sites, name, len(units), Restoration.of(units), controls)
 
@@ -205,7 +206,7 @@ def trace(
     sites = _sites(ready, layer)
     corruption = corruption_of(corrupt, method, ready, fitting)
     finder = Directions(ready, sites[-1], fitting)
-    found = [finder.find(source) for source in directions]
+    found = [finder.find(source) for source in listed_directions(directions)]
 
     smallest, own, entry = Units(), dict[str, Units | None](), None
     cells, units = pd.DataFrame(columns=_CELL_COLUMNS), pd.DataFrame(columns=_UNIT_COLUMNS)
@@ -224,7 +225,7 @@ def trace(
             if entry is not None and window is None:
                 windows = split_around(windows, entry.step)
             targets = [MapRow(s.name, WHOLE, s.units, Restoration.whole(s.name)) for s in sites]
-            targets += _set_rows(scored, smallest, own)
+            targets += _set_rows(sample, smallest, own)
             for name, (_, basis) in zip(distinct([n for n, _ in found]), found, strict=True):
                 targets.append(_direction_row(scored, sites[-1], name, basis))
             cells = _map(scored, targets, windows)

@@ -94,6 +94,11 @@ class CachedStates:
 
         return kept, self.outputs({site: partial(keep, site) for site in kept}, 1, obs)
 
+    def dead_units(self, name: str) -> Bool[np.ndarray, " unit"]:
+        """Those that have one value throughout, clean or corrupted."""
+        values = torch.cat([*self.clean[name], *self.corrupted[name]])
+        return self.policy.site(name).by_unit(values == values[0]).all(dim=(0, 1)).cpu().numpy()
+
     def outputs(
         self, taps: Mapping[str, TimedTap], copies: int, obs: Rows | None = None
     ) -> Outputs:
