@@ -259,8 +259,3 @@ def checkpoints_in(folder: str | Path) -> tuple[list[CheckpointFile], list[Path]
     if len(series) > 1:
         raise _several(top, [each[-1].path for each in series])
     return series[0] + final, sorted(set(files) - set(kept))
-
-
-def newest_checkpoint(folder: str | Path) -> Path:
-    """The last of `checkpoints_in`."""
-    return checkpoints_in(folder)[0][-1].path

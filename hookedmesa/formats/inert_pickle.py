@@ -69,13 +69,12 @@ class Record:
     origin: ClassVar[str] = ""
     args: tuple[Any, ...]
     state: Any = None
-    # What is put into it, if it stands for a mapping or a sequence.
+    # What is put into it, if it stands for a mapping.
     entries: dict[Any, Any]
-    elements: list[Any]
 
     def __new__(cls, *args: Any, **_: Any) -> "Record":
         record = super().__new__(cls)
-        record.args, record.entries, record.elements = args, {}, []
+        record.args, record.entries = args, {}
         return record
 
     def __call__(self, *args: Any) -> "Record":
@@ -88,7 +87,7 @@ class Record:
         self.entries[key] = value
 
     def append(self, item: Any) -> None:
-        self.elements.append(item)
+        """No reader needs the items of a deque or the like."""
 
     @property
     def class_name(self) -> str:

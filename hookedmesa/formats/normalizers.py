@@ -72,9 +72,9 @@ class ByteEncoder(ObservationEncoder):
 
 @dataclass(frozen=True)
 class Normalizer:
-    """With no statistics, observations pass as they are. `note` tells the user which was used."""
+    """With no statistics, observations pass as they are. `notes` tell the user which were used."""
 
-    note: str | None = None
+    notes: tuple[str, ...] = ()
     mean: Float[np.ndarray, "..."] | None = None
     std: Float[np.ndarray, "..."] | None = None
     clip: float | None = None
@@ -83,11 +83,8 @@ class Normalizer:
     def own(cls, mean: Array, std: Array, clip: float | None = None) -> Self:
         """The statistics that a checkpoint holds."""
         mean, std = (as_tensor(each).detach().double().numpy() for each in (mean, std))
-        return cls("Observations are normalised with the checkpoint's statistics.", mean, std, clip)
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return () if self.note is None else (self.note,)
+        note = "Observations are normalised with the checkpoint's statistics."
+        return cls((note,), mean, std, clip)
 
     @property
     def mean_or_0(self) -> Float[np.ndarray, "..."]:
@@ -210,7 +207,7 @@ def _deviation(numbers: Keyed) -> Float[np.ndarray, "..."]:
 def _normalizer(values: Mapping[str, Any]) -> Normalizer:
     numbers = _numbers(values)
     clip = float(numbers.get("clip", np.inf))
-    return Normalizer(None, numbers["mean"], _deviation(numbers), None if clip == np.inf else clip)
+    return Normalizer((), numbers["mean"], _deviation(numbers), None if clip == np.inf else clip)
 
 
 def _from_fields(values: dict[str, Any], origin: str) -> Statistics:
@@ -282,7 +279,7 @@ def read_normalizer(path: Path) -> Normalizer:
     if keys := [key for key in statistics.by_key if key]:
         raise InputError(f"{path} normalises a Dict ({', '.join(keys)}), not one array.")
     note = statistics.note or f"{path} normalises rewards only, so observations stay raw."
-    return replace(statistics.by_key.get("", Normalizer()), note=note)
+    return replace(statistics.by_key.get("", Normalizer()), notes=(note,))
 
 
 def given_normalizer(options: LoadOptions) -> Normalizer | None:

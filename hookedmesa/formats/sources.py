@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hookedmesa import user_code
 from hookedmesa.envs.teams import Team, team_of
 from hookedmesa.errors import InputError, on_reading, option, printable
-from hookedmesa.formats.checkpoints import newest_checkpoint
+from hookedmesa.formats.checkpoints import checkpoints_in
 from hookedmesa.formats.detect import read_policy
 from hookedmesa.formats.normalizers import Normalizer, given_normalizer
 from hookedmesa.formats.options import LoadOptions, head_named
@@ -67,9 +67,9 @@ def _from_user_code(reference: str, options: LoadOptions) -> Loaded:
     agent = _load(found, options)
     if isinstance(agent, HookedMesaPolicy) and agent.info.source is None:
         agent = agent.variant()
-        agent.info = replace(agent.info, name=reference, source=reference)
-    if isinstance(agent, UsersController | Team):
-        agent.info = replace(agent.info, name=reference, source=reference)
+    elif not isinstance(agent, UsersController | Team):
+        return agent
+    agent.info = replace(agent.info, name=reference, source=reference)
     return agent
 
 
@@ -86,7 +86,7 @@ def _load(source: PolicySource, options: LoadOptions) -> Loaded:
         options.refuse("obs_shape")
         return live.from_live_model(source, options)
     if not isinstance(source, str | Path):
-        if callable(source) and not isinstance(source, type) and _makes_the_agent(source):
+        if not isinstance(source, type) and _makes_the_agent(source):
             return _load(_made(source, "Making the agent"), options)
         if method_of(source) is not None:
             return UsersController(source)
@@ -107,7 +107,7 @@ def _load(source: PolicySource, options: LoadOptions) -> Loaded:
             raise InputError(f"{source} does not exist. Did you mean {nearest[0]!r}?")
     if not Path(source).is_dir():
         return read_policy(Path(source), options)
-    newest = newest_checkpoint(source)
+    newest = checkpoints_in(source)[0][-1].path
     policy = read_policy(newest, options)
     note = f"{source} stands for its newest checkpoint, {newest}."
     policy.info = replace(policy.info, notes=(note, *policy.info.notes))
@@ -117,13 +117,10 @@ def _load(source: PolicySource, options: LoadOptions) -> Loaded:
 def load_agent(source: PolicySource, **given: Any) -> Loaded:
     """Any agent. `given` are `LoadOptions`."""
     options = LoadOptions(**given)
-    if isinstance(source, Loaded):
-        options.refuse_all()
-        return source
     read: list[Path] = []
     with on_reading(read.append):
         agent = _load(source, replace(options, action_bounds=None))
-    if not isinstance(agent, HookedMesaPolicy):
+    if agent is source or not isinstance(agent, HookedMesaPolicy):
         options.refuse_all()
         return agent
     if options.action_bounds is not None:

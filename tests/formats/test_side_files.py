@@ -13,7 +13,7 @@ import yaml
 from torch import nn
 
 from hookedmesa import InputError
-from hookedmesa.formats.checkpoints import checkpoints_in, newest_checkpoint
+from hookedmesa.formats.checkpoints import checkpoints_in
 from hookedmesa.formats.side_files import PythonObject, read_json, read_yaml, read_zoo_run
 from hookedmesa.policy.info import EnvironmentRecord, WrapperRecord
 from tests.envs.zoo import write_side_files
@@ -164,7 +164,6 @@ def test_checkpoints_in_training_order(framework):
     assert [each.path for each in checkpoints_in("run")[0]] == [
         Path("run", name) for name in ordered
     ]
-    assert newest_checkpoint("run") == Path("run", ordered[-1])
 
 
 def test_a_final_model_has_the_steps_that_it_records():
@@ -193,4 +192,4 @@ def test_several_runs_are_named(names):
 def test_a_folder_without_checkpoints():
     touch("vecnormalize.pkl")
     with pytest.raises(InputError, match="holds no checkpoint"):
-        newest_checkpoint(".")
+        checkpoints_in(".")

@@ -64,14 +64,15 @@ def _off_policy(file: Checkpoint) -> HookedMesaPolicy:
     return file.policy(trunk, [mean], head, statistics, critic, noise, action_space=space)
 
 
-def _ppo(file: Checkpoint, name: str) -> tuple[list[nn.Module], Branch | None]:
-    critic = file.state.layers("critic.", file.choose_activation(usual=_TANH))
-    actor = file.output_layers(name)
-    return actor, Trunk().critic(*critic) if ends(critic) == (ends(actor)[0], 1) else None
-
-
-def _continuous_ppo(file: Checkpoint) -> HookedMesaPolicy:
-    actor, critic = _ppo(file, "actor_mean.")
+def _ppo(file: Checkpoint) -> HookedMesaPolicy:
+    """Its actor and its critic are separate MLPs."""
+    continuous = "actor_mean.0.weight" in file.state
+    values = file.state.layers("critic.", file.choose_activation(usual=_TANH))
+    actor = file.output_layers("actor_mean." if continuous else "actor.")
+    critic = Trunk().critic(*values) if ends(values) == (ends(actor)[0], 1) else None
+    if not continuous:
+        head = file.any_head() if ends(actor)[1] == 1 else file.head_or("argmax")
+        return file.policy(Trunk(), actor, head, file.normalizer(), critic)
     beside = file.path.with_name(f"{file.path.name}.norm_stats.npz")
     own = read_normalizer(beside) if file.options.normalizer is None and beside.is_file() else None
     statistics = file.normalizer(own, "CleanRL's continuous PPO trains on normalised observations")
@@ -79,12 +80,6 @@ def _continuous_ppo(file: Checkpoint) -> HookedMesaPolicy:
         statistics = replace(statistics, clip=_OBSERVATION_CLIP)
     head, noise = file.head_or("clip"), Gaussian(file.state.pop("actor_logstd"))
     return file.policy(Trunk(), actor, head, statistics, critic, noise)
-
-
-def _discrete_ppo(file: Checkpoint) -> HookedMesaPolicy:
-    actor, critic = _ppo(file, "actor.")
-    head = file.any_head() if ends(actor)[1] == 1 or file.options.head else ActionHead("argmax")
-    return file.policy(Trunk(), actor, head, file.normalizer(), critic)
 
 
 def _pixel_encoder(file: Checkpoint, image: tuple[int, ...]) -> Encoder:
@@ -147,9 +142,8 @@ def _with_trunk(file: Checkpoint) -> HookedMesaPolicy:
 def read(file: Checkpoint) -> HookedMesaPolicy:
     if "action_scale" in file.state:
         return _off_policy(file)
-    if "actor_mean.0.weight" in file.state:
-        return _continuous_ppo(file)
-    return _with_trunk(file) if file.state.has(r"(network|conv)\.") else _discrete_ppo(file)
+    has_trunk = file.state.has(r"(network|conv)\.") and "actor_mean.0.weight" not in file.state
+    return _with_trunk(file) if has_trunk else _ppo(file)
 
 
 def pfrl_wrote(file: Checkpoint) -> bool:

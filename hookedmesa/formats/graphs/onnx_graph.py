@@ -74,14 +74,6 @@ def _hard_sigmoid(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return clamp(add(mul(x, alpha), beta), 0.0, 1.0)
 
 
-def _gemm(a: Value, b: Value, c: Weight = None, **settings: Any) -> Value:
-    weight = b if settings.pop("transB", 0) else ops.transpose(b)
-    alpha, beta = settings.pop("alpha", 1.0), settings.pop("beta", 1.0)
-    if settings:
-        raise unknown_operation(f"Gemm with {', '.join(settings)}")
-    return layers.linear(a, mul(weight, alpha), c and mul(c, beta))
-
-
 def _padded(
     x: Value, kernel: Sequence[int], settings: dict[str, Any], filler: float | None
 ) -> tuple[Value, Any, Any, Any]:
@@ -239,7 +231,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Selu": _selu,
     "HardSigmoid": _hard_sigmoid,
     "PRelu": layers.prelu,
-    "Gemm": _gemm,
+    "Gemm": lambda a, b, c=None, alpha=1.0, beta=1.0, transB=0: layers.linear(
+        a, mul(b if transB else ops.transpose(b), alpha), c and mul(c, beta)
+    ),
     "MatMul": layers.matmul,
     "Conv": _conv,
     "MaxPool": partial(_pool, "Max"),

@@ -90,16 +90,13 @@ def _fuse_bias(node: Node, uses: Counter[Node]) -> None:
     return None
 
 
-def _is_normal(node: Node) -> bool:
-    return node.op == "noise" and node.name == "normal"
-
-
 def _fuse_sample(node: Node) -> None:
     """mean + std * noise."""
     for mean, term in (node.inputs, node.inputs[::-1]):
         factors = term.inputs if term.op == "mul" else (term, constant(1.0).node)
         for noise, std in (factors, factors[::-1]):
-            if _is_normal(noise) and mean.shape == node.shape and not mean.is_constant:
+            is_normal = noise.op == "noise" and noise.name == "normal"
+            if is_normal and mean.shape == node.shape and not mean.is_constant:
                 node.op, node.inputs = "sample", (mean, std)
                 return
 
@@ -392,4 +389,4 @@ def take_normalizer(given: Node, users: Mapping[Node, set[Node | None]]) -> tupl
         return end, Normalizer()
     note = "Observations are normalised with the statistics in the graph."
     mean, std = (-whole.shift / whole.scale).numpy(), (1 / whole.scale).numpy()
-    return end, Normalizer(note, mean, std, clip)
+    return end, Normalizer((note,), mean, std, clip)

@@ -357,12 +357,11 @@ def _critic(
 
 
 def _head(ending: Ending, masked: bool, options: LoadOptions) -> ActionHead:
-    if ending.head is not None or masked:
-        options.refuse("head")
-    if masked:
-        sizes = None if ending.head is None else ending.head.sizes
-        return ActionHead("argmax", sizes=sizes, masked=True)
-    return ending.head or head_named(options.head or "identity")
+    if ending.head is None and not masked:
+        return head_named(options.head or "identity")
+    options.refuse("head")
+    own = ending.head or ActionHead("argmax")
+    return ActionHead("argmax", sizes=own.sizes, masked=True) if masked else own
 
 
 def _distribution(ending: Ending, samples: Sequence[Node]) -> ActionDistribution | None:
