@@ -89,6 +89,7 @@ class Channels:
         self._encoders = {} if policy is None else parts_of(policy.encoder)
         self._shapes = {key: tuple(part.shape[1:]) for key, part in self.seen.items()}
         self._sizes = [math.prod(shape) for shape in self._shapes.values()]
+        self._firsts = dict(zip(self._shapes, accumulate(self._sizes, initial=0), strict=False))
         self._keys = [key for key in self._shapes if key]
 
     def is_discrete(self, key: str) -> bool:
@@ -98,10 +99,8 @@ class Channels:
     def each(self) -> dict[int | str, str | None]:
         """Every channel that the policy reads, with its name if it has one."""
         found: dict[int | str, str | None] = {}
-        starts = accumulate(self._sizes, initial=0)
-        for (key, shape), first in zip(self._shapes.items(), starts, strict=False):
-            if key not in self._encoders:
-                continue
+        for key in (key for key in self._shapes if key in self._encoders):
+            shape, first = self._shapes[key], self._firsts[key]
             if len(shape) > 2:
                 planes = range(shape[self._plane_axis(key)])
                 found |= {f"{key}:{plane}" if key else plane: None for plane in planes}
@@ -205,11 +204,9 @@ class Channels:
         label = f"channels {numbers}" if "-" in numbers else f"channel {numbers}"
         if not key and (self._keys or masks[""].ndim < 3):
             chosen = _span(numbers, "A channel's number", len(flat))
-            ends = accumulate(self._sizes)
-            for (own, shape), size, end in zip(
-                self._shapes.items(), self._sizes, ends, strict=True
-            ):
-                if len(shape) > 2 and chosen.start < end and chosen.stop > end - size:
+            for own, first in self._firsts.items():
+                is_chosen = chosen.start < first + masks[own].numel() and chosen.stop > first
+                if is_chosen and masks[own].ndim > 2:
                     raise InputError(f"{own} is an image. Name a colour or frame as {own}:N.")
             flat[chosen] = True
             return f"{label} ({', '.join(self._names[chosen])})" if self._names else label

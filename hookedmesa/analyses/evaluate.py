@@ -84,10 +84,6 @@ class Evaluation(Result):
         return failure_columns(self.failed)
 
     @property
-    def _fails(self) -> bool:
-        return self.failed is not None and bool(self.failed.any())
-
-    @property
     def means(self) -> pd.DataFrame:
         """A row for each readout, with its 95% interval."""
         rows = [(name, *mean_with_interval(values)) for name, values in self.readouts.items()]
@@ -130,7 +126,7 @@ class Evaluation(Result):
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         inputs = Suggestion("To see which inputs it relies on", "ablate", options=("--channels",))
         is_network = self.run.policies[0].fingerprint is not None
-        why = [Suggestion("To see how it fails", "failures")] if self._fails else []
+        why = [Suggestion("To see how it fails", "failures")] if self.failure_rate[RATE] else []
         return [*why, inputs] if is_network and len(self.seeds) > 1 else why
 
     def _draw(self) -> "Figure":
@@ -260,10 +256,8 @@ class Evaluations(Result):
             for row, ranked in zip(rows, shown, strict=True):
                 row.append(share_with_interval(self.each[ranked["place"]].failure_rate, RATE))
         title = f"The first {len(rows)} of {count}" if count > len(rows) else ""
-        blocks = [
-            Block("lead", self._sentence() + self._failing()),
-            table(title, header, rows, terms),
-        ]
+        lead = Block("lead", self._sentence() + self._failing())
+        blocks = [lead, table(title, header, rows, terms)]
         if direction is None:
             unknown = f"Which way {readout} is better is not known: say so with {option('better')}."
             blocks.append(Block("note", unknown))
@@ -294,10 +288,10 @@ class Evaluations(Result):
         first, *_, last = self._ranking
         purpose = f"To find where {last['policy']} differs from {first['policy']}"
         found = [Suggestion(purpose, "diff", (first["place"], last["place"]))]
-        for row in [row for row in self._ranking if self.each[row["place"]]._fails][-1:]:
-            found.append(
-                Suggestion(f"To see how {row['policy']} fails", "failures", (row["place"],))
-            )
+        failing = [row for row in self._ranking if self.each[row["place"]].failure_rate[RATE]]
+        for row in failing[-1:]:
+            purpose = f"To see how {row['policy']} fails"
+            found.append(Suggestion(purpose, "failures", (row["place"],)))
         return found
 
     def _draw(self) -> "Figure":
@@ -334,9 +328,8 @@ def _replays(
         of = f"failures of {players[failing].agent.name}"
         of += f" that {players[best].agent.name} escapes" if len(own) < len(seeds) else ""
         explains = not is_apart or len(players[last].failed) > len(players[best].failed)
-        picks.insert(
-            0 if explains else 1, typical(trial.on(own), [players[failing]], "A failure", of)
-        )
+        pick = typical(trial.on(own), [players[failing]], "A failure", of)
+        picks.insert(0 if explains else 1, pick)
     remark = f"Of {len(players)} policies, these are the best and the {len(kept) - 1} worst."
     remark = remark if len(kept) < len(players) else ""
     return [replace(each, picks=picks, remark=remark) for each in found]

@@ -73,11 +73,9 @@ class Signals:
         self.channels, self.keys = list(labelled), [key for _, key in labelled.values()]
         self.step_column, self.users = len(labelled), users
         entries = (e for step in steps for info in (step.infos or ())[:2] for e in info.items())
-        seen = Counter(
-            k for k, value in entries if isinstance(k, str) and isinstance(value, _NUMBER)
-        )
+        seen = Counter(key for key, value in entries if isinstance(value, _NUMBER))
         # A reward term tells which policy acted last, rather than where the agent is.
-        usual = [key for key, _ in seen.most_common() if not is_reward_term(key)]
+        usual = [k for k, _ in seen.most_common() if isinstance(k, str) and not is_reward_term(k)]
         self.info_keys, self.unread = usual[:MOST_INFO_KEYS], usual[MOST_INFO_KEYS:]
         self.labels = [*(label for label, _ in labelled.values()), "step", *self.info_keys, *users]
         self.first_component, self.components = len(self.labels), None

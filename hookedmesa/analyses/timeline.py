@@ -303,9 +303,8 @@ def timeline(
     run = checkpoints
     if not isinstance(run, TrainingRun):
         run = TrainingRun.of(listed(checkpoints), order)
-    faults: dict[int, InputError] = {
-        n: each for n, each in enumerate(run.policies) if isinstance(each, NotFiniteError)
-    }
+    faults: dict[int, InputError]
+    faults = {n: each for n, each in enumerate(run.policies) if isinstance(each, NotFiniteError)}
     sound = [n for n in range(len(run.policies)) if n not in faults]
     if not sound:
         raise faults[0]

@@ -82,7 +82,7 @@ class How:
                 return np.where(is_alike, compared.gaps, 0.0)
             # These have the sound seeds' mean, and a spread that gives its error.
             mean = compared.gaps[sound].mean()
-            return np.where(sound, mean + (compared.gaps - mean) / sound.mean(), mean)
+            return np.asarray(np.where(sound, mean + (compared.gaps - mean) / sound.mean(), mean))
         earned = []
         for own, until in zip(compared.played, self._until, strict=True):
             rewards = [series for each in own for series in each.series(EARNED)]

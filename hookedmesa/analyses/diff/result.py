@@ -170,16 +170,6 @@ def _further_findings(found: Sequence[Finding], answer: str) -> list[Block]:
     return blocks
 
 
-def _described(lines: Sequence[str]) -> list[Block]:
-    """A doubt about the findings stays in view."""
-    doubts = [line for line in lines if line.startswith("Every seed gives the same gap")]
-    rest = [Block("text", line) for line in lines if line not in doubts]
-    return [
-        *(Block("note", line) for line in doubts),
-        *as_detail([Block("heading", "Description, not tested"), *rest] if rest else []),
-    ]
-
-
 class Failure(NamedTuple):
     """A `test` with an episode, on that `seed`, which the simulator could not finish."""
 
@@ -316,7 +306,11 @@ class DiffResult(Result):
             left = listing(self.not_searched)
             text = f"The search began where the actions differ most, and did not try {left}."
             blocks.append(Block("text", text, detail=self.call == "localized"))
-        blocks += _described(self.description)
+        # A doubt about the findings stays in view.
+        doubts = [e for e in self.description if e.startswith("Every seed gives the same gap")]
+        blocks += [Block("note", line) for line in doubts]
+        if rest := [Block("text", line) for line in self.description if line not in doubts]:
+            blocks += as_detail([Block("heading", "Description, not tested"), *rest])
         if self.spent.budget:
             spent = (
                 f"The call is '{self.call}'. {self.spent.episodes:,} episodes were run, of a "

@@ -61,12 +61,6 @@ def period_of(actions: Float[np.ndarray, "step part"]) -> float:
     return float(period) if period >= SHORTEST_PERIOD else np.nan
 
 
-def _steady(periods: Sample) -> Sample:
-    known = periods[np.isfinite(periods)]
-    usual = np.median(known) if len(known) else np.nan
-    return np.where(np.abs(periods - usual) <= STEADY_WITHIN * usual, periods, np.nan)
-
-
 def _measures(
     played: Played, names: Sequence[str], until: Int[np.ndarray, " episode"], env: Environment
 ) -> Iterator[tuple[tuple[str, str], Sample]]:
@@ -82,7 +76,8 @@ def _measures(
     limited = [((own <= low + slack) | (own >= high - slack)).mean() for own in actions]
     changes = [np.abs(np.diff(own, axis=0)).mean() if own[1:].size else np.nan for own in actions]
     periods = np.array([*map(period_of, actions)])
-    yield (STRIDE, "steps in a period of the actions"), _steady(periods)
+    is_steady = np.abs(periods - (usual := np.nanmedian(periods))) <= STEADY_WITHIN * usual
+    yield (STRIDE, "steps in a period of the actions"), np.where(is_steady, periods, np.nan)
     yield (SATURATION, "share of actions at a limit"), np.array(limited)
     yield (JERK, "change of an action in a step"), np.array(changes)
 

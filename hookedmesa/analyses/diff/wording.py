@@ -87,12 +87,9 @@ class Wording:
 
     def _window(self, rule: Rule) -> Phrase:
         first = max((math.ceil(c.threshold) for c in rule.clauses if not c.below), default=0)
-        end = min(
-            (math.ceil(c.threshold) for c in rule.clauses if c.below), default=self.env.max_steps
-        )
-        span = (
-            f"steps {first} to {end - 1}" if end < self.env.max_steps else f"steps from {first} on"
-        )
+        limit = self.env.max_steps
+        end = min((math.ceil(c.threshold) for c in rule.clauses if c.below), default=limit)
+        span = f"steps {first} to {end - 1}" if end < limit else f"steps from {first} on"
         span = f"step {first}" if end == first + 1 else span
         deed = "letting {other} act just then"
         return Phrase("time", span, f"in {span}", deed, {"steps": [first, end - 1]})
@@ -297,23 +294,17 @@ def _concentration(gaps: Sample) -> str:
     return f"{holding} of {len(gaps)} seeds hold 90% of the gap, and {ahead} go the other way."
 
 
-def _endings(compared: Comparison) -> Iterator[str]:
-    limit = compared.hybrids.trial.env.max_steps
-    if (compared.steps == limit).all():
-        yield f"Every episode of both policies lasts the full {limit:,} steps."
-        return
+def description(compared: Comparison) -> list[str]:
+    """What the two policies do by themselves. None of it tests a cause."""
+    env = compared.hybrids.trial.env
+    lines = [_concentration(compared.gaps)] if compared.is_real and env.repeats else []
+    if (compared.steps == (limit := env.max_steps)).all():
+        return [*lines, f"Every episode of both policies lasts the full {limit:,} steps."]
     for name, each in zip(compared.names, compared.steps, strict=True):
         early = each[each < limit]
         when = f", typically at step {np.median(early):,.0f}" if len(early) else ""
         part = percent(len(early) / len(each))
-        yield f"{name} ends {part} of its episodes before the limit of {limit:,}{when}."
-
-
-def description(compared: Comparison) -> list[str]:
-    """What the two policies do by themselves. None of it tests a cause."""
-    lines = list(_endings(compared))
-    if compared.is_real and compared.hybrids.trial.env.repeats:
-        return [_concentration(compared.gaps), *lines]
+        lines.append(f"{name} ends {part} of its episodes before the limit of {limit:,}{when}.")
     return lines
 
 

@@ -240,13 +240,6 @@ def _argument(env: Environment, name: str, first: float, last: float, as_whole: 
     return replace(change, is_whole=is_whole, is_argument=True, has_range=True)
 
 
-def _chosen_parts(change: Change, text: str) -> tuple[int, ...]:
-    known = {name: n for n, name in change.parts.items()} | {str(n): n for n in change.parts}
-    for name in (name for name in text.split("+") if name not in known):
-        raise unknown_name(f"part of {change.name}", name, change.parts.values())
-    return tuple(sorted({known[name] for name in text.split("+")}))
-
-
 def _parsed(entry: str, env: Environment, known: Mapping[str, Change | str]) -> Change:
     found, flag = _ENTRY.fullmatch(entry), option("changes").rstrip("=")
     try:
@@ -269,7 +262,10 @@ def _parsed(entry: str, env: Environment, known: Mapping[str, Change | str]) -> 
             raise InputError(f"{unknown_name('change', name, known)} {hint}")
         raise InputError(f"{name} cannot be changed on {env.name}: {change}.")
     if found[2]:
-        change = replace(change, only=_chosen_parts(change, found[2]))
+        numbers = {part: n for n, part in change.parts.items()} | {str(n): n for n in change.parts}
+        for part in (part for part in found[2].split("+") if part not in numbers):
+            raise unknown_name(f"part of {name}", part, change.parts.values())
+        change = replace(change, only=tuple(sorted({numbers[n] for n in found[2].split("+")})))
     if not ends:
         return change
     low, high = sorted(ends)

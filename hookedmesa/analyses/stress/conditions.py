@@ -4,7 +4,6 @@ Delay, noise, bias and gain act between the agent and any batch. Mass, friction,
 pushes act on a MuJoCo model, for the length of one episode.
 """
 
-import importlib
 import math
 import sys
 from collections import deque
@@ -266,7 +265,7 @@ class _Physics(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _derive(self) -> None:
         """What MuJoCo works out from the masses when it compiles a model."""
-        mujoco = importlib.import_module("mujoco")
+        mujoco = sys.modules["mujoco"]
         mujoco.mj_setConst(self._task.model, mujoco.MjData(self._task.model))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:

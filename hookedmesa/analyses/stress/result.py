@@ -1,6 +1,6 @@
 """What `stress` found, in words, JSON and pictures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -202,9 +202,8 @@ class StressResult(Result):
         idle = [*dict.fromkeys(each.name for each in self.changes if each.is_idle)]
         said = [] if all(each.is_idle for each in self.changes) else [self._answer()]
         if idle:
-            said += [
-                f"{listing(idle)} changed no episode at all: does another argument switch it on?"
-            ]
+            asked = "does another argument switch it on?"
+            said.append(f"{listing(idle)} changed no episode at all: {asked}")
         if any(_is_one_surface(each.change) for each in self.changes):
             said.append(_TWO_SURFACES)
         return " ".join(said)
@@ -243,17 +242,16 @@ class StressResult(Result):
         ]
         return table("Where each breaks [95%]", ("change", *self.unchanged, "survives more"), rows)
 
-    def _notes(self) -> list[str]:
+    def _notes(self) -> Iterator[str]:
         means = listing([amounts(float(own.mean()))[0] for own in self.unchanged.values()])
-        notes = [
+        yield (
             f"To break is to lose over {percent(self.tolerance)} of the size of the unchanged "
             f"{self.readout}, which is {means}. Changes are ranked against an ordinary mismatch, "
             "such as a step of delay or 10% more mass."
-        ]
+        )
         for why in dict.fromkeys(self.skipped.values()):
             names = [name for name in self.skipped if self.skipped[name] == why]
-            notes.append(f"Skipped {listing(names)}: {why}.")
-        return notes
+            yield f"Skipped {listing(names)}: {why}."
 
     def _map_sentence(self, policy: str) -> str:
         cells = self.maps[policy]

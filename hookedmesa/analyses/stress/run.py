@@ -25,7 +25,7 @@ from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.trial import DEFAULT_SEEDS, Trial, TrialOptions, prepare_agents
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.intervention import Agent, members
+from hookedmesa.interventions.intervention import members
 from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.step import Step
@@ -42,11 +42,6 @@ MAP_SEEDS, MAP_SIZES = 8, 7
 def _spread(steps: Sequence[Step]) -> Float[np.ndarray, " value"]:
     rows = [np.hstack([part.flatten(1).cpu().numpy() for part in leaves(s.obs)]) for s in steps]
     return np.asarray(np.nan_to_num(np.vstack(rows).astype(np.float32).std(axis=0)), float)
-
-
-def _is_masked(agent: Agent) -> bool:
-    every = members(agent)
-    return any(m.needs_masks if isinstance(m, Controller) else m.head.masked for m in every)
 
 
 def _searched(runs: Runs, changes: Sequence[Change]) -> list[list[Side]]:
@@ -169,7 +164,8 @@ def stress(
     shared, agents = prepare_agents(sources, options)
     shared, users = users_criterion(shared, failure)
     _check(shared, tolerance, crossed)
-    masked = any(map(_is_masked, agents))
+    every = [member for agent in agents for member in members(agent)]
+    masked = any(m.needs_masks if isinstance(m, Controller) else m.head.masked for m in every)
     # Before any episode is run, so that a mistyped name costs nothing.
     _picked(shared, catalogue(shared, masked=masked), asked, crossed)
 
