@@ -447,7 +447,7 @@ def test_an_edit_whose_file_could_not_sample_is_confirmed_without_one(monkeypatc
     drawn = Gaussian(Branch(spread, "input.normalized"))
     net = Knowing(bias=(0.0, 0.4))
     policy = HookedMesaPolicy(net, head="identity", obs_shape=(3,), distribution=drawn)
-    result = repair(policy, env=Track(), sample=True, **QUICK)
+    result = repair(policy, env=Track(), sample=True, budget=2000, seeds=16)
     assert result.repaired and not result.other_files() and "not sample" in result.details()
 
 

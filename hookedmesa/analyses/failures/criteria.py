@@ -233,10 +233,10 @@ def _by_scores(endings: Endings, trial: Trial) -> Criterion | None:
 
 def _ends_on_a_fall(env: Environment) -> bool:
     """MuJoCo's walkers can be made not to, also inside a user's function."""
-    if not (isinstance(env, GymEnvironment) and env.task in _WALKERS):
-        return True
-    with env.factory() as sample:
-        return bool(getattr(sample.unwrapped, "_terminate_when_unhealthy", True))
+    if isinstance(env, GymEnvironment) and env.task in _WALKERS:
+        with env.factory() as sample:
+            return bool(getattr(sample.unwrapped, "_terminate_when_unhealthy", True))
+    return True
 
 
 def known_criterion(trial: Trial) -> Criterion | None:
