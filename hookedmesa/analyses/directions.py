@@ -73,11 +73,6 @@ def _counted(number: str, what: str, most: int) -> int:
     return int(number)
 
 
-def _numbered(basis: Basis, number: str, what: str) -> Basis:
-    """Column `number`, counted from 1; or all of them if there is no number."""
-    return basis.columns([_counted(number, what, basis.rank) - 1]) if number else basis
-
-
 class Directions:
     """Fits directions at one site of a policy, on a trial that is not used for scoring.
 
@@ -133,7 +128,9 @@ class Directions:
             return dictionary.direction(_counted(number, "a feature", dictionary.size))
         else:
             raise InputError(f"{path} is a dictionary. Pick one feature, as in {path}:1.")
-        return _numbered(basis, number, "the file's direction")
+        if not number:
+            return basis
+        return basis.columns([_counted(number, "the file's direction", basis.rank) - 1])
 
     def _check_beyond_rounding(self, square: Float[Tensor, "..."], fault: str) -> None:
         """Otherwise any direction would do, such as that of a dead unit."""
@@ -153,10 +150,10 @@ class Directions:
             number = _counted(rest, "a feature", FitSettings.at(self.site.units).size)
             return self._dictionary.direction(number)
         if kind == "component" and rest:
-            component = _numbered(Basis(self._spread.principal_directions()), rest, "a component")
-            variance = self._spread.variance_shares(component) * self._spread.covariance.trace()
+            number, spread = _counted(rest, "a component", self.site.units), self._spread
+            variance = torch.linalg.eigvalsh(spread.covariance)[-number]
             self._check_beyond_rounding(variance, f"does not vary along {text}")
-            return component
+            return Basis(spread.principal_directions()[:, [number - 1]])
         if text == "mean-difference":
             if len(self.policies) == 1:
                 second = option("against", "POLICY")

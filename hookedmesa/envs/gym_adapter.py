@@ -175,9 +175,8 @@ class GymEnvironment(Environment):
         rows = ROWS_BY_SIMULATOR.get(family or "", self.max_rows)
         if sum(map(math.prod, observation_shapes(self))) > IMAGE_VALUES:
             rows = ROWS_IF_IMAGES
-        self.copies_rows = simulators.is_librarys(self.factory.spec) and not users_modules(
-            self.factory
-        )
+        is_librarys = simulators.is_librarys(self.factory.spec)
+        self.copies_rows = is_librarys and not users_modules(self.factory)
         seconds = simulators.STEP_SECONDS.get(family or "", UNKNOWN_STEP_SECONDS)
         self.stepping = Stepping(self.copies_rows, seconds, rows)
         self._simulators = Simulators(self.factory, family if self.copies_rows else None)

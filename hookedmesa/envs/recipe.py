@@ -213,11 +213,8 @@ class EnvRecipe:
     def __call__(self) -> Env:
         with self.blamed("Making the environment"):
             env = self._bare()
-            env = (
-                TeamEnv(env)
-                if hasattr(env, "possible_agents") and not isinstance(env, gymnasium.Env)
-                else env
-            )
+            if hasattr(env, "possible_agents") and not isinstance(env, gymnasium.Env):
+                env = TeamEnv(env)
             _check_made(env, "The environment factory")
             for wrapper in self.wrappers:
                 with self.blamed(f"The wrapper {wrapper}"), needing_simulators(wrapper.name):
@@ -246,10 +243,8 @@ def in_words(kwargs: Mapping[str, Any], wrappers: Iterable[str], frame_stack: in
 def _moments(wrapper: Env) -> list[str | None]:
     """The means that it or its parts hold, with None for those that are not of observations."""
     found: list[str | None] = []
-    for holder in [
-        wrapper,
-        *(v for v in vars(wrapper).values() if not isinstance(v, gymnasium.Env)),
-    ]:
+    parts = (part for part in vars(wrapper).values() if not isinstance(part, gymnasium.Env))
+    for holder in [wrapper, *parts]:
         held = getattr(holder, "__dict__", {})
         # Anyone's copy of RunningMeanStd.
         if holder is not wrapper and {"mean", "count"} <= set(held):

@@ -34,9 +34,8 @@ def is_librarys(spec: EnvSpec | None) -> bool:
     """Whether an id makes one of the known simulators itself, and nothing around it."""
     if spec is None or spec.additional_wrappers:
         return False
-    return str(getattr(spec.entry_point, "__module__", spec.entry_point)).startswith(
-        (*STEP_SECONDS,)
-    )
+    module = str(getattr(spec.entry_point, "__module__", spec.entry_point))
+    return module.startswith(tuple(STEP_SECONDS))
 
 
 @lru_cache(2)

@@ -61,10 +61,8 @@ class TeamEnv(gymnasium.Env[Any, Any]):
     def __init__(self, parallel: Any) -> None:
         if hasattr(parallel, "agent_iter"):
             raise InputError("These agents take turns. Use PettingZoo's parallel_env instead.")
-        self.parallel, self._ids = (
-            parallel,
-            _by_name({id_: id_ for id_ in parallel.possible_agents}),
-        )
+        self.parallel = parallel
+        self._ids = _by_name({id_: id_ for id_ in parallel.possible_agents})
         self.name = parallel.metadata.get("name", type(parallel).__name__)
         self.seats: Seats = {
             name: (parallel.observation_space(id_), parallel.action_space(id_))

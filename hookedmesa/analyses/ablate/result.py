@@ -45,16 +45,12 @@ SHOWN, LISTED, MOST_TOLD = 8, 15, 3
 DEEDS = {"zero": "Zeroing {}", "mean": "Holding {} at its mean", "resample": "Scrambling {}"}
 
 
-def _has_controls(row: Any) -> bool:
-    return bool(row.get("controls", 0) > 0)
-
-
-def _chance_range(row: Any) -> str:
-    return " to ".join(amounts(row["control_lowest"], row["control_highest"]))
-
-
-def _as_large(row: Any) -> str:
-    return f"{row['controls_as_large']:.0f} of {row['controls']:.0f}" if _has_controls(row) else ""
+def _controls(row: Any) -> tuple[str, str]:
+    """How many did as much, and the range of their effects. Blank if there were none."""
+    if not row.get("controls", 0) > 0:
+        return "", ""
+    span = " to ".join(amounts(row["control_lowest"], row["control_highest"]))
+    return f"{row['controls_as_large']:.0f} of {row['controls']:.0f}", span
 
 
 def _evidence(runs: Mapping[str, pd.DataFrame], readout: object) -> list[Block]:
@@ -62,7 +58,7 @@ def _evidence(runs: Mapping[str, pd.DataFrame], readout: object) -> list[Block]:
     total = sum(map(len, runs.values()))
     rows = [
         {"policy": name, "ablated": row["target"], f"change in {readout} [95%]": effect_text(row)}
-        | {"controls as large": _as_large(row)}
+        | {"controls as large": _controls(row)[0]}
         for name, run in runs.items()
         for row in run.head(max(SHOWN // len(runs), 1)).to_dict("records")
     ]
@@ -128,16 +124,12 @@ class AblationResult(Result):
                 said.append(f"{doubt}, that could be chance.")
             elif not first["is_clear"]:
                 said.append("That cannot be told from no effect.")
-        if _has_controls(first):
+        if span := _controls(first)[1]:
             if first["is_clear"]:
                 counts = f"Of {first['controls']:.0f} random controls of the same size"
                 said.append(f"{counts}, {first['controls_as_large']:.0f} did as much.")
-            kind = (
-                "sets"
-                if re.match(r"(unit|channel|head|token)s? \d", first["target"])
-                else "directions"
-            )
-            said.append(f"Random {kind} give {_chance_range(first)}.")
+            is_set = re.match(r"(unit|channel|head|token)s? \d", first["target"])
+            said.append(f"Random {'sets' if is_set else 'directions'} give {span}.")
         clear = next((row for row in rows if row["is_clear"]), first)
         if clear is not first:
             effect = with_interval(clear, "effect", 3)
@@ -153,8 +145,7 @@ class AblationResult(Result):
         run, agreement = self._labelled, number(self.attribution_agreement)
         rows = [
             {"target": row["target"], "effect [95%]": effect_text(row)}
-            | {"attribution": f"{row['attribution']:.3g}"}
-            | {"controls": _chance_range(row) if _has_controls(row) else ""}
+            | {"attribution": f"{row['attribution']:.3g}", "controls": _controls(row)[1]}
             for row in run.head(LISTED).to_dict("records")
         ]
         title = f"The top {len(rows)} of {len(run)} ablations, out of {len(self.cells)} targets"

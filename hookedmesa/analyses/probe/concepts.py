@@ -174,11 +174,8 @@ class Concepts:
         return rows.astype(np.int64) if is_whole else rows
 
     def _has_few_integers(self, key: str, rows: Rows) -> bool:
-        space = getattr(self.env, "observation_space", None)
-        if space is None:
-            return False
         # A Box of integers may hold a grid's objects, or an image's brightness.
-        part = array_spaces(space)[key]
+        part = array_spaces(self.env.observation_space)[key]
         is_whole = np.issubdtype(part.dtype or float, np.integer)
         return is_whole and (not hasattr(part, "high") or class_count(rows) <= MOST_CLASSES)
 

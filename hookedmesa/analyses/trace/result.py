@@ -38,23 +38,20 @@ WHOLE, SMALLEST, CIRCUIT = "whole site", "smallest set", "circuit"
 MOST_COLUMNS, MOST_LABELLED = 8, 10
 
 
-def _change(estimate: Estimate) -> str:
-    return with_interval(estimate.columns("change"), "change", 3)
-
-
 def _said(estimate: Estimate) -> str:
     return share_with_interval(estimate.columns("share"), "share")
 
 
 def _loss_text(found: Loss, corruption: object, readout: object) -> str:
-    here, there = found.change, found.fitting_change
+    changes = found.change, found.fitting_change
+    here, there = (with_interval(each.columns("change"), "change", 3) for each in changes)
     clean, corrupted = amounts(found.clean, found.corrupted)
     if found.is_clear:
-        change = f"goes from {clean} to {corrupted}, a change of {_change(here)}"
+        change = f"goes from {clean} to {corrupted}, a change of {here}"
         return f"With {corruption}, {readout} {change}."
     return (
         f"With {corruption}, there is no clear {found.word} to trace: {readout} changes by "
-        f"{_change(here)} from {clean}, and by {_change(there)} on the seeds of the search. "
+        f"{here} from {clean}, and by {there} on the seeds of the search. "
         "More seeds, another readout or a stronger corruption may show one."
     )
 
