@@ -37,6 +37,9 @@ SEARCHES = {
     "diff of two environments": "diff {a} --other-wrappers FrameSkip(skip=2)",
 }
 SEARCHED = {"Acrobot-v1": ("a2c", "ppo"), "BipedalWalker-v3": ("ppo", "trpo")}
+# The agents of the README and of the manual's page on repairs.
+EXAMPLES = [("Hopper-v3", "sac", "failures"), ("Hopper-v3", "sac", "repair")]
+EXAMPLES += [("LunarLander-v2", "a2c", "repair")]
 
 
 class Task(NamedTuple):
@@ -144,6 +147,8 @@ def _cells(agents: Path, folder: Path) -> Iterator[tuple[str, list[str]]]:
     for (name, algorithms), (command, line) in product(SEARCHED.items(), SEARCHES.items()):
         a, b = (agents / name / algorithm / f"{name}.zip" for algorithm in algorithms)
         yield f"{name}: {command}", [word.format(a=a, b=b) for word in line.split()]
+    for name, algorithm, command in EXAMPLES:
+        yield f"{name}: {command}", [command, str(agents / name / algorithm / f"{name}.zip")]
 
 
 def measure_commands(agents: Path, only: str = "") -> Iterator[tuple[str, dict[str, float]]]:

@@ -127,12 +127,11 @@ class ActionHead(nn.Module):
         return ActionHead(self.kind, low, high, unit_clip=self.unit_clip).to(self.low)
 
     def __str__(self) -> str:
+        scaled = f"{self.kind}, scaled" if self.kind == "tanh" or self.unit_clip else self.kind
         if (self.kind == "clip" or self.env_bounds) and not self.has_bounds:
-            scaled = ", scaled" if self.env_bounds or self.unit_clip else ""
-            return f"{self.kind}{scaled} to the environment's bounds"
+            return f"{scaled} to the environment's bounds"
         if self.kind in ("tanh", "clip"):
             low, high = (", ".join(f"{v:g}" for v in b.tolist()) for b in (self.low, self.high))
-            scaled = f"{self.kind}, scaled" if self.kind == "tanh" or self.unit_clip else "clip"
             return f"{scaled} to [{low}] .. [{high}]"
         groups = "" if self.sizes is None else f" in groups of {self.sizes}"
         return f"{self.kind}{groups}{', with masks' if self.masked else ''}"

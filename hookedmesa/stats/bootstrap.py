@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 RESAMPLES = 1000
+# Five episodes all fall on one side of the truth more than one time in 20.
+FEWEST_TO_RESAMPLE = 6
 # Two copies of one policy can differ by float32 rounding, consistently, and that is no gap.
 ROUNDING = 1e-5
 # How often each resample holds each episode. A sum over all resamples is then one matrix product.
@@ -99,9 +101,21 @@ def interval(draws: Float[np.ndarray, " draw"], count: int) -> tuple[float, floa
     return float(low), float(high)
 
 
+def value_with_interval(
+    draws: Float[np.ndarray, " draw"], count: int
+) -> tuple[float, float, float]:
+    """No resample leaves its episodes' range, so for a few this is at least a t interval."""
+    value, (low, high) = float(draws[0]), interval(draws, count)
+    if count < FEWEST_TO_RESAMPLE and np.isfinite(low):
+        error = np.nanstd(draws[1:]) * np.sqrt(count / (count - 1))
+        reach = float(special.stdtrit(count - 1, 0.975) * error)
+        low, high = min(low, value - reach), max(high, value + reach)
+    return value, low, high
+
+
 def mean_with_interval(values: Float[np.ndarray, " episode"]) -> tuple[float, float, float]:
     means = values @ resample_counts(len(values)) / len(values)
-    return float(values.mean()), *interval(means, len(values))
+    return float(values.mean()), *value_with_interval(means, len(values))[1:]
 
 
 def smallest_gap(variances: Float[np.ndarray, "2 ..."]) -> Float[np.ndarray, "..."]:

@@ -41,6 +41,13 @@ def test_intervals_cover_about_95_percent(count):
     assert np.mean(hits, axis=0) == pytest.approx(0.95, abs=0.04)
 
 
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_the_mean_of_a_few_episodes_is_covered_too(count):
+    samples = np.random.default_rng(count).normal(size=(400, count))
+    hits = [low <= 0 <= high for _, low, high in map(mean_with_interval, samples)]
+    assert np.mean(hits) == pytest.approx(0.95, abs=0.04)
+
+
 def test_pooled_intervals_cover_when_pairs_differ_more_than_episodes():
     random, hits = np.random.default_rng(0), []
     for _ in range(200):

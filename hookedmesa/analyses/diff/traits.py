@@ -15,6 +15,7 @@ from hookedmesa.analyses.diff.course import ACTIONS, Played, is_speed
 from hookedmesa.analyses.signals import is_reward_term
 from hookedmesa.envs.protocol import Environment
 from hookedmesa.reports.document import amounts, listing, percent
+from hookedmesa.stats.bootstrap import allowing_undefined
 from hookedmesa.stats.ratios import ALPHA, Estimate, Sample, differs, mean_estimate
 
 REWARD, SPEED, STRIDE, SATURATION, JERK = "reward", "speed", "stride", "saturation", "jerk"
@@ -76,7 +77,8 @@ def _measures(
     limited = [((own <= low + slack) | (own >= high - slack)).mean() for own in actions]
     changes = [np.abs(np.diff(own, axis=0)).mean() if own[1:].size else np.nan for own in actions]
     periods = np.array([*map(period_of, actions)])
-    is_steady = np.abs(periods - (usual := np.nanmedian(periods))) <= STEADY_WITHIN * usual
+    with allowing_undefined():
+        is_steady = np.abs(periods - (usual := np.nanmedian(periods))) <= STEADY_WITHIN * usual
     yield (STRIDE, "steps in a period of the actions"), np.where(is_steady, periods, np.nan)
     yield (SATURATION, "share of actions at a limit"), np.array(limited)
     yield (JERK, "change of an action in a step"), np.array(changes)

@@ -43,16 +43,14 @@ from hookedmesa.policy.sites import MEMORY, NORMALIZED, OBSERVATION, Site
 from hookedmesa.policy.trees import leaves
 from hookedmesa.policy.variants import untrained_like
 from hookedmesa.progress import track
-from hookedmesa.stats.bootstrap import interval
-from hookedmesa.stats.ratios import ALPHA, Estimate, critical_t
+from hookedmesa.stats.bootstrap import value_with_interval
+from hookedmesa.stats.ratios import Estimate
 
 MAX_PROBE_SEEDS, MAX_TARGETS = 1024, 256
 OVERFIT_ABOVE, SHUFFLED_ABOVE = 0.15, 0.05
 # A site with more values than this is averaged over neighbouring positions.
 MOST_FEATURES = 1024
 HELD_BYTES = 2**27
-# Five episodes all fall on one side of the truth more than one time in 20.
-FEWEST_RESAMPLED = 6
 Sources = Mapping[str, TargetSource]
 Wanted = Sources | Sequence[str] | str | None
 Row = dict[str, object]
@@ -92,16 +90,6 @@ def _each_site(
         group = {site.name: partial(_features_of, site) for site in sites[first : first + at_once]}
         found = activations_at(policy, states, group)
         yield from (_finite(found.pop(name)).numpy() for name in group)
-
-
-def _estimate(draws: Draws, episodes: int) -> Estimate:
-    """Resamples stay within their episodes' range, which for a few is no 95% interval."""
-    low, high = interval(draws, episodes)
-    if episodes < FEWEST_RESAMPLED and np.isfinite(low):
-        error = np.nanstd(draws[1:]) * math.sqrt(episodes / (episodes - 1))
-        reach = critical_t(episodes, ALPHA) * error
-        low, high = min(low, draws[0] - reach), max(high, draws[0] + reach)
-    return Estimate(draws[0], low, high)
 
 
 class Prober:
@@ -177,7 +165,7 @@ class Prober:
         row: Row = {"r2_train": own.r2_train, "r2_shuffled": own.r2_shuffled}
 
         def add(name: str, draws: Draws) -> None:
-            row.update(_estimate(draws, split.test_episodes).columns(name))
+            row.update(Estimate(*value_with_interval(draws, split.test_episodes)).columns(name))
 
         add("r2_test", own.r2_test)
         add("delta_r2_vs_input", own.r2_test - on_input.r2_test)
