@@ -103,6 +103,7 @@ def planted(kind):
     return policy, changed
 
 
+@pytest.mark.slow
 @every_kind
 def test_patch_and_subspace_on_one_lineage(kind):
     pair, locus = planted(kind), PLANTED[kind][1]
@@ -121,6 +122,7 @@ def test_patch_and_subspace_on_one_lineage(kind):
     assert audited.tolist() == pytest.approx([0, 0, 1, 1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_stretch_of_several_layers_is_not_called_one_layer():
     sentence = patch(planted("residual"), **world("residual", 16)).audited_call.sentence
     assert "the weights of net.2.second" in sentence

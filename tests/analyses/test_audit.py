@@ -64,6 +64,7 @@ def test_relabelling_moves_no_cell_even_between_independent_networks(base):
         np.testing.assert_allclose(cells, plain, atol=0.01)
 
 
+@pytest.mark.slow
 def test_rival_matchings_run_only_where_they_could_change_the_call(
     planted_pair, small, monkeypatch
 ):
@@ -90,6 +91,7 @@ def test_narrowing_the_layers_cannot_move_the_audited_locus(planted_pair):
     assert (result.audited.locus, result.registered.call) == ("net.3", None)
 
 
+@pytest.mark.slow
 def test_controls(planted_pair):
     result = patch(planted_pair, protocol="audited", seeds=12, controls=True, explain=False)
     transfer = result.extras["controls"].set_index(["control", "layer"]).sort_index()["transfer"]

@@ -127,6 +127,7 @@ def test_a_discrete_observation_is_a_class():
     assert cells["balanced_accuracy"].item() > 0.9 > 0.3 > cells["chance"].item()
 
 
+@pytest.mark.slow
 def test_the_nonlinear_probe_finds_what_a_line_cannot_and_not_noise(reader):
     targets = {
         "same": "info:same",
@@ -212,6 +213,7 @@ def test_targets_that_cannot_be_used(reader, target, message):
         scores(reader, target, seeds=8)
 
 
+@pytest.mark.slow
 def test_the_commands_that_a_probe_prints_run_as_they_are(reader):
     save_policy(reader, "my agent.safetensors")
     Path("my_concepts.py").write_text("def high(run):\n    return run.observations[..., 0] > 0\n")

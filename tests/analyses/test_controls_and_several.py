@@ -96,6 +96,7 @@ def test_differences_are_paired_by_seed():
     assert less["difference_high"] < 0 < np.min(means["mean_high"]) - np.max(means["mean_low"])
 
 
+@pytest.mark.slow
 def test_the_commands_take_several_policies():
     one = cli_json("eval", "small-reward", "--seeds", 3)
     assert {"cells", "readouts", "means", "seeds"} <= one.keys()
@@ -113,7 +114,7 @@ def test_three_episodes_that_agree_do_not_make_an_effect_clear():
     experiment = Experiment(policy, trial)
     after = experiment.before + np.array([0.1, 1, 3])
     row = experiment.columns(Edited([], experiment.unedited | {"return": after}, after))
-    assert row["effect_low"] > 0
+    assert row["effect_low"] < 0
     assert not row["is_clear"]
 
 

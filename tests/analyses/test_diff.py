@@ -89,6 +89,7 @@ def test_a_result_is_drawn_and_comes_back_from_its_json(flawed):
     assert (again.to_dict(), repr(again)) == (result.to_dict(), repr(result))
 
 
+@pytest.mark.slow
 def test_an_ignored_channel_is_found():
     ignoring = written(lambda out, obs, clock: out * torch.tensor([1, 0]))
     result = diff((written(), ignoring), env=task(), channel_names=list("abcd"), **QUICK)
@@ -113,6 +114,7 @@ def compare(pair):
     return comparing(ready, trial, DiffPlan(3000))
 
 
+@pytest.mark.slow
 def test_a_gap_that_is_everywhere_is_placed_nowhere(timid):
     result = diff(timid, env=task(), **QUICK)
     assert not any(finding.confirmed and finding.carries > 0.7 for finding in result.found)
@@ -124,6 +126,7 @@ def test_a_gap_that_is_everywhere_is_placed_nowhere(timid):
     assert all(each.estimates()["rescue"].low > 0 for each in scored[:4])
 
 
+@pytest.mark.slow
 def test_one_direction_alone_confirms_nothing():
     class Fussy(Echo):
         """It pays for steady actions: any mixing of two policies does harm."""
@@ -211,6 +214,7 @@ class Sighted(nn.Module):
         return self.out(self.eye(obs["image"])) + obs["target"] * (1 - 2 * bright.float())
 
 
+@pytest.mark.slow
 def test_a_region_of_images_is_a_component_and_is_shown_by_frames():
     pair = tuple(HookedMesaPolicy(Sighted(limit), head="clip") for limit in (2, 0.7))
     result = diff(pair, env=task(Lit), **QUICK)
@@ -227,6 +231,7 @@ def test_sampled_actions_are_handed_over_with_the_same_noise():
     assert first.scores["rescue"].value == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.slow
 def test_an_environment_that_ignores_its_seed_gets_the_same_answer():
     seeds = iter(range(10**9))
 
@@ -250,6 +255,7 @@ def test_on_a_recording_it_says_where_actions_differ_and_that_this_is_not_behavi
     assert (result.save("run") / "reports" / "finding-1.png").exists()
 
 
+@pytest.mark.slow
 def test_less_can_be_better():
     result = diff(("small-reward", "small-signature-terminal"), seeds=8, budget=400)
     assert (result.readout, result.better) == ("old_basin_pref", 1)

@@ -68,6 +68,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PAIRS)
 def test_the_flaw_is_found_and_watched_and_nothing_suggests_looking_inside(kind):
     env, sound, flawed, flaw = PAIRS[kind]
@@ -81,6 +82,7 @@ def test_the_flaw_is_found_and_watched_and_nothing_suggests_looking_inside(kind)
     assert not any("not the episode" in note for note in scene["notes"])
 
 
+@pytest.mark.slow
 def test_an_episode_that_the_simulator_cannot_finish_costs_only_its_test():
     class Brittle(Echo):
         """Neither policy by itself gets only the first number wrong."""
@@ -108,6 +110,7 @@ class Reader(nn.Module):
         return self.net(flat[:, -4:]) * torch.tensor([1, self.scale])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [False, True])
 @pytest.mark.parametrize("shapes", [{"": (2, 2)}, {"": (1, 2, 2)}, {"a": (2,), "b": (1, 2, 2)}])
 def test_the_suggested_trace_corrupts_the_channel_that_was_found(shapes, named):

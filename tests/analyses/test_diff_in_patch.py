@@ -24,6 +24,7 @@ def unlike():
     return chain(), wrong_where(lambda obs, clock: obs[:, [3]] >= 0.4)
 
 
+@pytest.mark.slow
 def test_unlike_shapes_get_an_explanation_and_then_the_reason(unlike):
     result = patch(unlike, env=task(), **QUICK)
     found, text = result.to_dict(), " ".join(repr(result).split())
@@ -48,6 +49,7 @@ def test_patching_alone_still_refuses_them(unlike, options):
         patch(unlike, env=task(), **options)
 
 
+@pytest.mark.slow
 def test_a_pool_keeps_each_pairs_own_kind_of_answer(unlike):
     result = patch([unlike, (chain(), chain((1, 0.3, 1)))], env=task(), **QUICK)
     for each in (result, verdict(result.save("run"))):
@@ -67,6 +69,7 @@ class Fragile(Echo):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_a_patch_that_blows_up_the_simulator_costs_only_its_seeds():
     # Each is safe alone, but the second's head doubles what the first's trunk gives.
     pair, options = (chain(), chain((0.25, 1, 2))), {"env": task(Fragile), "seeds": 16}
@@ -77,6 +80,7 @@ def test_a_patch_that_blows_up_the_simulator_costs_only_its_seeds():
         assert "unstable" in each.details()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("brittle_seeds", "locus"), [(1, "net.1"), (10, None)])
 def test_survivors_name_a_layer_only_if_few_episodes_fail(brittle_seeds, locus):
     class Brittle(Echo):
@@ -103,6 +107,7 @@ def test_survivors_name_a_layer_only_if_few_episodes_fail(brittle_seeds, locus):
     assert (shape.shortfall is None) == (locus is not None)
 
 
+@pytest.mark.slow
 def test_a_steady_gap_under_a_wide_spread_is_never_called_unmeasurable():
     class Uneven(Echo):
         def reset(self, *, seed=None, options=None):
@@ -137,6 +142,7 @@ class Varied(Echo):
         return obs, reward + luck, *rest
 
 
+@pytest.mark.slow
 def test_more_seeds_are_not_promised_for_a_gap_that_is_small_beside_the_spread():
     result = patch((chain(), chain((1, 0.3, 1))), env=task(Varied), **QUICK)
     assert result.audited.call == "no-gap" and result.explanation.call != "no-gap"

@@ -127,12 +127,14 @@ def test_a_gap_that_the_searched_seeds_lack_gets_no_claims_from_them():
     assert not any("takes over" in line for line in result.description)
 
 
+@pytest.mark.slow
 def test_a_takeover_is_told_where_it_is_clear():
     late = wrong_where(lambda obs, clock: (clock >= 4) & (clock <= 5), memory=True)
     told = " ".join(diff((written(), late), env=task(), **QUICK).description)
     assert "at step 4, it still closes over 70%" in told and "step 6, it closes under" in told
 
 
+@pytest.mark.slow
 def test_the_whole_losing_region_is_named_beside_one_that_wins():
     class Mixed(Echo):
         def errors(self, action):
@@ -145,6 +147,7 @@ def test_the_whole_losing_region_is_named_beside_one_that_wins():
     assert len(f"{clause['threshold']:.10g}") <= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["channel", "info", "signal"])
 def test_readings_that_are_nan_or_infinite_are_searched_shown_and_saved(source):
     def reading(value):
@@ -183,6 +186,7 @@ def test_readings_that_are_nan_or_infinite_are_searched_shown_and_saved(source):
         assert json.loads((result.save("run") / "manifest.json").read_text())
 
 
+@pytest.mark.slow
 def test_signals_that_the_search_left_out_are_named():
     signals = {f"noise {n}": lambda step, n=n: (step.obs[:, 2] * n).sin() for n in range(9, 49)}
     result = diff((written(), wrong_where(high)), env=task(), signals=signals, **SMALL)

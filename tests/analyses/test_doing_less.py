@@ -44,6 +44,7 @@ def test_a_last_layer_that_names_nothing_spares_the_others(monkeypatch, pair, se
     assert verdict(short.save("run")).audited == short.audited
 
 
+@pytest.mark.slow
 def test_a_last_layer_that_works_spares_none(monkeypatch):
     monkeypatch.setattr(auditing, "FEWEST_WEIGHTS_TO_SKIP", 0)
     short, whole = audited("medium-v1", False), audited("medium-v1", True)
@@ -54,6 +55,7 @@ def test_a_last_layer_that_works_spares_none(monkeypatch):
         verdict("last.csv")
 
 
+@pytest.mark.slow
 def test_the_opening_is_printed_before_the_search_and_only_once(monkeypatch):
     asked = "diff", *SMALL, "--seeds=8", "--budget=350"
     printed = " ".join(cli(*asked).stdout.split())

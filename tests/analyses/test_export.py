@@ -85,6 +85,7 @@ def assert_both_files_act_alike(policy, arm, env):
 SLOW = {kind: pytest.param(kind, marks=pytest.mark.slow) for kind in ("attention", "gru")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [SLOW.get(kind, kind) for kind in KINDS])
 def test_edits_at_every_site_of_every_kind_of_policy(kind):
     policy = policy_of(kind)
@@ -161,6 +162,7 @@ def test_masks_are_an_input_of_the_graph():
     assert ReferenceEvaluator("agent.onnx").run(None, given)[0].tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_named_edits_are_those_that_steer_and_ablate_tried():
     policy, world = policy_of("gru"), {"env": walk("gru"), "seeds": 12}
     tried = [
@@ -217,6 +219,7 @@ def test_what_a_file_cannot_hold_is_refused(options, message):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_the_command_replaces_no_file_unasked_and_never_its_input():
     save_policy(random_policy(), "agent.safetensors")
     assert cli_json("export", "agent.safetensors", "agent.onnx")["check"]["states"] == 500

@@ -98,6 +98,7 @@ def test_the_monitor_is_a_when_and_is_saved_and_exported(found, case, tmp_path):
     assert (tmp_path / "run/reports/failure-2.png").exists()
 
 
+@pytest.mark.slow
 def test_a_monitor_of_a_recurrent_layer_keeps_each_episodes_memory(monkeypatch):
     monkeypatch.setattr(warning, "WORTH_A_LAYER", -1)
     case = hovering("memory", [Flaw(1, 1, 0.4, 1.0, "first")])
@@ -253,6 +254,7 @@ def test_the_command_names_the_edge_and_suggests_a_repair(tmp_path):
     assert "hookedmesa repair lean:act --env CartPole-v1" in cli(*arguments).stderr
 
 
+@pytest.mark.slow
 def test_a_numbered_state_is_named_by_its_number():
     found = failures(lambda state: 1, env="FrozenLake-v1", budget=3000)
     assert "it ends with channel 0 at 5 (" in found.sentence

@@ -169,6 +169,7 @@ def test_probe_suggests_no_edit_of_a_site_that_feeds_nothing():
     assert result.cells["r2_test"].min() > 0.9 and not result.next_steps
 
 
+@pytest.mark.slow
 def test_an_sb3_checkpoint_whose_normaliser_is_nan_diverged():
     env = VecNormalize(make_vec_env("CartPole-v1"))
     model = PPO("MlpPolicy", env, seed=0, device="cpu").learn(0)
@@ -226,6 +227,7 @@ def test_looking_inside_needs_a_network(analysis):
     assert ran.exit_code == 2 and "This looks inside one network" in ran.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("analysis", [evaluate, timeline])
 def test_any_agent_is_named_saved_and_reported(analysis, caplog):
     options = QUICK if analysis is timeline else {"seeds": 4}

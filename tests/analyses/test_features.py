@@ -98,6 +98,7 @@ def test_the_scores_and_examples_equal_those_of_a_plain_rollout(kind, layer, dis
                 assert each.obs[0].equal(episodes.observations[at])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(3, 8, 8), (4, 8, 8), (12, 12)])
 def test_frames_are_drawn_for_images(shape):
     frames = normal(8, 5, *shape)
@@ -110,6 +111,7 @@ def test_frames_are_drawn_for_images(shape):
     assert drawn.size == np.prod(shape)
 
 
+@pytest.mark.slow
 def test_a_feature_keeps_its_number_whatever_is_scored_and_through_a_file(quick):
     policy, env = policy_of("gru", discrete=True), walk("gru", True)
     result = features(policy, env=env, seeds=4)

@@ -127,6 +127,7 @@ def gait(period, size, noise=1):
     return lambda obs: size * np.sin(obs[:1] * 2 * np.pi / period) + 0.05 * obs[noise]
 
 
+@pytest.mark.slow
 def test_gaits_are_told_apart_only_in_what_differs():
     env = GymEnvironment(Track, max_steps=48)
     how, _ = how_of(gait(8, 1.5), gait(12, 0.5), env)
@@ -221,6 +222,7 @@ def test_timeline_tells_of_recovery_and_of_other_drops(risks, recovered_at, like
     assert result.cells["failure_rate"].tolist() == pytest.approx(risks, abs=0.25)
 
 
+@pytest.mark.slow
 def test_timeline_suggests_a_repair_with_the_options_that_read_its_files(monkeypatch):
     monkeypatch.setattr("hookedmesa.reports.result.Result._pictures", lambda *_: {})
     Path("run").mkdir()

@@ -66,6 +66,7 @@ def test_probes_refuse(small, options, message):
         probe(small, **{"seeds": 8} | options)
 
 
+@pytest.mark.slow
 def test_full_rank_is_the_whole_layer_and_rank_zero_nothing(planted_pair):
     result = subspace(planted_pair, layer="net.3", ranks=[0, 64], seeds=8)
     whole = result.controls.query("subspace == 'whole layer'")["transfer"]
@@ -83,6 +84,7 @@ def with_two_units_changed(policy):
     return policy, changed
 
 
+@pytest.mark.slow
 def test_a_planted_plane_is_found_at_rank_two_and_not_by_chance(small):
     first, second = with_two_units_changed(small)
     result = subspace(
@@ -99,6 +101,7 @@ def test_a_planted_plane_is_found_at_rank_two_and_not_by_chance(small):
     assert result.controls.query("subspace == 'random'")["transfer"].abs().max() < 0.3
 
 
+@pytest.mark.slow
 def test_a_saved_basis_applies_to_another_pair(planted_pair):
     fitted = subspace(
         planted_pair, layer="net.3", ranks=[3], components=[2, 3], protocol="audited", seeds=8
@@ -183,6 +186,7 @@ def test_directions_from_files(small):
         steer(small, "basis.safetensors", seeds=4)
 
 
+@pytest.mark.slow
 def test_world_changes_tell_a_policy_that_ignores_its_position(small):
     blind = copy.deepcopy(small)
     blind.net[0].weight.data[:, :2] = 0

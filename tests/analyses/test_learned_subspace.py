@@ -31,6 +31,7 @@ def test_rank_two_carries_the_medium_pairs_gap():
     assert load_basis("run/basis-audited-rank-2.safetensors").layer == "net.5"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "head", ["tanh", "clip", "argmax", "binary", ActionHead("argmax", sizes=[2, 2])], ids=str
 )
@@ -54,6 +55,7 @@ def test_a_quiet_unit_that_matters_is_learned_where_components_take_a_loud_one(h
         assert "no discovery" in " ".join(str(result).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_runs_on_every_kind_of_network(kind, monkeypatch):
     monkeypatch.setattr(basis_fit, "STEPS", 5)

@@ -160,6 +160,7 @@ class Averaging(Knowing):
         return self.last(torch.cat([0.975 * a * b + (c + d) / 2, a.abs()], dim=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "where",
     [
@@ -227,12 +228,14 @@ class FarTrack(Track):
         return Far(seeds, self)
 
 
+@pytest.mark.slow
 def test_a_gain_is_undone_about_zero_on_a_channel_that_is_far_from_it():
     policy = knowing(gain=(1.0, 1, 2), offset=(0.0, 0, -20))
     [edit] = repair(policy, env=FarTrack(), **QUICK).edits
     assert (edit["channel"], edit["amount"], edit["centre"]) == (2, 0.5, 0)
 
 
+@pytest.mark.slow
 def test_edits_that_nothing_tells_apart_are_both_named():
     def act(obs):
         return np.array([obs[0] * obs[1] + obs[2] + 0.4, abs(obs[0])])
@@ -248,6 +251,7 @@ def test_a_small_gain_is_called_small():
     assert result.sentence.startswith("Only a small gain, of 5%: lowering action 1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "confirmed"), [(64, False), (640, True)])
 def test_a_slight_gain_must_outweigh_crashes_that_its_seeds_could_miss(seeds, confirmed):
     result = repair(knowing(bias=(0, 0.05)), env=Track(), **QUICK)
@@ -283,6 +287,7 @@ def test_a_perfect_policy_gets_no_repair_and_no_file(tmp_path):
     assert not (result.save(tmp_path / "run") / "policy.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_two_flaws_take_two_numbers_and_the_file_is_what_was_confirmed(tmp_path):
     net = Knowing(offset=(0.0, 0, 0.5), bias=(0.0, 0.4))
     result = repair(HookedMesaPolicy(net, head="identity", obs_shape=(3,)), env=Track(), **QUICK)
@@ -305,6 +310,7 @@ def test_a_controller_is_repaired_too():
     assert [edit.get("action") for edit in result.edits] == [1] and third(result.policy) > 7
 
 
+@pytest.mark.slow
 def test_it_aims_at_a_readout_and_holds_another():
     policy, options = (
         knowing(offset=(0.0, 0, 0.5)),
@@ -316,12 +322,14 @@ def test_it_aims_at_a_readout_and_holds_another():
     assert "It costs return" in free.sentence
 
 
+@pytest.mark.slow
 def test_it_aims_at_failures():
     options = {"env": Track(), "aim": "failures", "failure": "worst>0.3", **QUICK}
     found = repair(knowing(bias=(0.4, 0)), **options).to_dict()
     assert (found["before"], found["after"], found["failure_rate_after"]) == (1, 0, 0)
 
 
+@pytest.mark.slow
 def test_a_change_in_the_failure_rate_that_may_be_chance_is_said_to_be():
     result = repair(knowing(bias=(0.5, 0.0)), env=Track(), failure="worst>0.3", **QUICK)
     assert "failure rate from 100% to 0%, on" in result.sentence
@@ -330,6 +338,7 @@ def test_a_change_in_the_failure_rate_that_may_be_chance_is_said_to_be():
     assert "% (which may be chance), on" in result.sentence
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_carries_on_to_the_same_answer():
     policy, whole, cut = knowing(offset=(0.5, 0, 0)), Track(), Track(stops_at=6000)
     wanted = repair(policy, env=whole, **QUICK)

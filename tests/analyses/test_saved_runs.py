@@ -145,6 +145,7 @@ def test_a_save_that_fails_midway_changes_nothing(
     assert not list(tmp_path.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_names_stay_text_everywhere(planted_pair):
     names = ("=1+1<script>alert(1)</script>", "[bold]$\\bad{$\x1b[2J")
     result = patch(Pair.of(*planted_pair, names), seeds=4, explain=False)

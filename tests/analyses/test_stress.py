@@ -80,6 +80,7 @@ def test_the_policy_that_survives_more_is_named_and_twins_tie():
     assert stress([follower(), follower()], **options).sentence.startswith("No policy clearly")
 
 
+@pytest.mark.slow
 def test_a_map_shows_sizes_that_break_only_together(tmp_path):
     result = stress(follower(), env=Echo(), cross="observation-bias=0:1,action-gain=1:3", seeds=32)
     assert "though each size holds alone" in " ".join(str(result).split())
@@ -238,6 +239,7 @@ def test_the_command_prints_its_changes_as_json(tmp_path):
     assert 0 < change["breaks_at_low"] <= change["breaks_at"] <= change["breaks_at_high"] < 1
 
 
+@pytest.mark.slow
 def test_a_loss_of_one_episode_is_not_called_a_break():
     """On slippery ice a few episodes reach the goal, and any change loses one of them by chance."""
     moves = [0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]

@@ -28,6 +28,7 @@ def test_the_largest_drop_is_found_in_order_of_the_numbers_and_explained():
     assert (result.save("out") / "reports" / "timeline.png").exists()
 
 
+@pytest.mark.slow
 def test_a_named_step_is_explained_even_if_it_is_a_gain():
     found = timeline(saved("{}/policy.safetensors"), at=1500, env=task(), **QUICK).to_dict()
     assert (found["change"], found["explanation"]["better"]) == ({"before": 0, "after": 1}, 1)
@@ -60,6 +61,7 @@ def test_an_order_that_cannot_be_known_is_refused():
             timeline(sources, at=at, env=task())
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_taken_in_the_order_given():
     files = saved("first/model_{}.safetensors")[:1] + saved("again/model_{}.safetensors")[-1:]
     with pytest.raises(InputError, match='order="given"'):
@@ -81,6 +83,7 @@ def test_a_checkpoint_that_diverged_is_named_and_the_others_are_compared():
     assert any("best.pt" in note for note in found["notes"])
 
 
+@pytest.mark.slow
 def test_which_way_is_better():
     rising, env = [chain((0.5, 1, 1)), chain()], task()
     found = timeline(rising, env=env, better="lower", **QUICK)

@@ -38,6 +38,7 @@ def copying(writes, head="identity", activation=None):
     return HookedMesaPolicy(nn.Sequential(reads, activation or nn.ReLU(), last), head=head)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_planted_units_are_found(family):
     case = feedforward(0, **FAMILIES[family])
@@ -47,6 +48,7 @@ def test_planted_units_are_found(family):
     assert (by_weights(case) == case.circuit) == (family in ("plain", "together"))
 
 
+@pytest.mark.slow
 def test_units_that_act_together_restore_nothing_alone():
     result = traced(feedforward(0, together=True), method="zero")
     members = result.units[result.units["in_circuit"]]
@@ -77,6 +79,7 @@ def test_a_unit_that_overshoots_the_clean_return_is_no_circuit():
     assert result.units["alone"][0] > 1.3 and result.circuit == {"net.1": [0, 1]}
 
 
+@pytest.mark.slow
 def test_many_units_behind_an_action_that_earns_nothing_are_dropped():
     policy = copying([(0, 1)] * 40 + [(0.5, 0)] * 2 + [(0, 0)] * 6)
     assert trace(policy, 2, env=FOLLOW, seeds=16).circuit == {"net.1": [40, 41]}
@@ -113,6 +116,7 @@ class Branches(nn.Module):
         return self.left(obs) + self.right(obs)
 
 
+@pytest.mark.slow
 def test_a_circuit_can_span_sites_and_one_branch_alone_has_none():
     policy = HookedMesaPolicy(Branches(), head="identity")
     result = trace(policy, 2, env=FOLLOW, seeds=16)
@@ -156,6 +160,7 @@ def test_the_search_never_sees_the_scored_seeds():
     assert "falls short" in sentence and "not singled out" in sentence
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lstm", "seed"), [(False, 18), (True, 21)])
 def test_the_step_at_which_a_cue_enters_memory(lstm, seed):
     case = recurrent(seed, lstm)
@@ -168,6 +173,7 @@ def test_the_step_at_which_a_cue_enters_memory(lstm, seed):
     assert np.allclose(cells["restored"], cells["first_step"] > cue, atol=0.1)
 
 
+@pytest.mark.slow
 def test_no_step_is_named_where_the_cue_comes_at_any():
     class Wandering(Recall):
         def reset(self, *, seed=None, options=None):
@@ -195,6 +201,7 @@ def test_an_unused_input_leaves_nothing_to_trace(tmp_path):
     assert (result.save(tmp_path / "run") / "trace.csv").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discrete", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_policy_on_a_recording(kind, discrete):

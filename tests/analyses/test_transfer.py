@@ -64,6 +64,7 @@ def named(result):
     return [(each["kind"], each["confirmed"]) for each in result.to_dict()["findings"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shift", [0, 5000])
 def test_two_mistakes_are_named_beside_a_harmless_one_and_undone(shift, tmp_path):
     mistakes = {"sense": lambda obs: obs[:, [1, 0, 2, 3, 4]] * [1, 1, 1, 1, 3], "shift": shift}
@@ -135,6 +136,7 @@ def test_a_mistake_in_the_first_place_is_confirmed_too(flaw):
     assert "Undoing that loses" in result.sentence and "first loses" not in result.sentence
 
 
+@pytest.mark.slow
 def test_a_picture_that_moves_otherwise_is_not_taken_for_other_pay():
     case = hovering("image", [], image=True, pays="cost")
     swap = lambda env: gymnasium.wrappers.TransformAction(env, lambda a: a[[1, 0, 2]], None)  # noqa: E731

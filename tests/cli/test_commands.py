@@ -134,6 +134,7 @@ def test_patch_then_verdict_then_report():
     assert found["policies"][0]["sha256"] in (folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "expected"),
     [

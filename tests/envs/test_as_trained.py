@@ -157,6 +157,7 @@ FLOORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     "HOOKEDMESA_PAIRS" not in os.environ,
     reason="set HOOKEDMESA_PAIRS to a folder of RL Zoo agents, as TASK/ALGORITHM/TASK.zip",

@@ -131,6 +131,7 @@ def test_an_atari_agent_from_the_zoo():
     assert_commands_run(first, second, "--max-steps", 4)
 
 
+@pytest.mark.slow
 def test_a_minigrid_agent():
     name = "MiniGrid-Empty-Random-5x5-v0"
     options = ["--env", name, "--wrappers", "ImgObsWrapper", "--env-kwargs", "max_steps=12"]
@@ -172,6 +173,7 @@ class Doors(gymnasium.Env):
         return self._next(), float(action), False, False, {}
 
 
+@pytest.mark.slow
 def test_dict_observations_with_an_image_and_masks():
     small = {"net_arch": [8], "features_extractor_kwargs": {"cnn_output_dim": 8}}
     expected = []

@@ -131,6 +131,7 @@ def test_what_does_not_fit_is_named():
         evaluate("small-reward", groups={"leg": {"actions": [2]}})
 
 
+@pytest.mark.slow
 def test_a_group_of_your_own_is_named(small):
     found = cli_json(
         "ablate", small.info.name, "--channels", "--seeds", "4", "--groups", "field=2,3,4,5"

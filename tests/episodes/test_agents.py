@@ -231,6 +231,7 @@ class Slipping:
         return np.array([0.5 * (obs[0] <= 0.5), 0.0])
 
 
+@pytest.mark.slow
 def test_diff_explains_controllers_and_its_hybrid_is_an_agent():
     options = {"env": Walk, "seeds": 32, "budget": 900}
     found = diff((Slipping, pushing), **options)
@@ -242,6 +243,7 @@ def test_diff_explains_controllers_and_its_hybrid_is_an_agent():
     assert found.save("run").joinpath("reports/episodes.json").exists()
 
 
+@pytest.mark.slow
 def test_timeline_takes_any_agents():
     network = random_policy((4, 8, 2))
     network.net[2].weight.data *= 0
@@ -266,6 +268,7 @@ def test_a_controller_is_told_what_was_sent():
     assert actions[0, :4, 0].tolist() == [0.25, -1, -0.75, -0.5]
 
 
+@pytest.mark.slow
 def test_the_command_line_takes_functions_classes_and_what_makes_them():
     Path("my_controllers.py").write_text(
         "def damp(obs):\n    return -obs[2:]\n\n"

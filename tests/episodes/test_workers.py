@@ -86,6 +86,7 @@ def test_a_rollout_on_workers_equals_one_in_this_process(pools):
     assert here.cache["net.0"].equal(there.cache["net.0"])
 
 
+@pytest.mark.slow
 def test_by_default_workers_take_only_long_work_without_the_users_code(pools):
     evaluate(actor(), **SHORT)
     evaluate(lambda obs: 0, env="CartPole-v1")

@@ -44,6 +44,7 @@ def assert_same_tables(first, second):
         pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
 
 
+@pytest.mark.slow
 def test_the_manifest_describes_the_bundled_policies():
     stored = catalogue.read_manifest()
     assert len(catalogue.ZOO) == 23

@@ -101,6 +101,7 @@ def test_the_second_writer_of_a_file_writes_beside_it():
     assert refusal.value.path.suffix == ".onnx"
 
 
+@pytest.mark.slow
 def test_a_save_that_is_killed_at_any_point_leaves_one_whole_run():
     def killed(folder, moment):
         def at_a_change(event, arguments):

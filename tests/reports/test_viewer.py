@@ -57,6 +57,7 @@ def region():
     return region_diff()
 
 
+@pytest.mark.slow
 def test_it_shows_the_episodes_of_both_policies_and_the_hybrid(region):
     [scene, *_] = scenes_of(region)
     seed, lines, hybrid = int(scene["seed"]), lines_of(scene), scene["episodes"][2]
@@ -156,6 +157,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PAIRS)
 def test_the_marks_follow_each_kind_of_finding(kind):
     *pair, env = PAIRS[kind]
@@ -168,6 +170,7 @@ def test_the_marks_follow_each_kind_of_finding(kind):
     assert unrendered(scene) == []
 
 
+@pytest.mark.slow
 def test_a_scrambled_input_is_shown_as_it_was_scored():
     misled = written(lambda out, obs, clock: 0.5 * out + obs[:, 3:4])
     result = diff((written(), misled), env=task(), **QUICK)
@@ -240,6 +243,7 @@ def test_sampled_actions_values_and_chosen_units_are_the_policys_own():
     assert lines["unit 5 of net.1"] == pytest.approx(own.cache["net.1"][0, :, 5].tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_patch_shows_the_rescue_at_its_locus_on_the_field(planted_result):
     scene, reverse = (topic["scenes"][0] for topic in topics_of(planted_result))
     assert (reverse["episodes"][2]["name"], reverse["notes"]) == ("break", [])
