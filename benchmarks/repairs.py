@@ -38,8 +38,7 @@ from hookedmesa.analyses.failures.criteria import criterion_for
 from hookedmesa.episodes.endings import play
 from hookedmesa.stats.ratios import mean_estimate
 
-# The search has been tuned on the draws 1 and 2.
-SEEDS = {"tuning": 1, "scoring": 3}
+DRAWS = {"tuning": (1, 2), "scoring": (3, 4)}
 # The sound policies, with how many flaws each gets.
 SOUND = {
     **{"small-signature-terminal": 4, "medium-v1/protected": 4, "Pendulum/sac": 4},
@@ -243,19 +242,20 @@ def _random_baseline(spent, case) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", choices=["planted", "sound", "public", "trained", "random"])
-    parser.add_argument("--set", choices=SEEDS, default="scoring")
+    parser.add_argument("--set", choices=DRAWS, default="scoring")
     parser.add_argument("--agents", type=Path, nargs="*", default=[])
     parser.add_argument("--only", default="", help="Texts, of which a case's name must hold one.")
     asked = parser.parse_args()
     logging.disable(logging.WARNING)
-    files, seed = public_agents(asked.agents), SEEDS[asked.set]
+    files = public_agents(asked.agents)
     sources = {name: files.get(name, name) for name in SOUND}
     public = {name: files[name] for name in FAILING.split() if name in files}
     options = {"seed_start": 800_000} if asked.set == "tuning" else {}
     cases, score = public, partial(_repaired, **options)
     if asked.cases == "planted":
         cases = {
-            f"{name} {number}": (sources[name], [seed, place], (number, count))
+            f"{name} {draw}.{number}": (sources[name], [draw, place], (number, count))
+            for draw in DRAWS[asked.set]
             for place, (name, count) in enumerate(SOUND.items())
             for number in range(count)
         }
