@@ -36,8 +36,8 @@ def _ablate(policy: str, **options: Any) -> Any:
     return hookedmesa.ablate(policy, **options).cells["effect"].sort_index()
 
 
-def _patch(pair: str, protocol: str) -> Any:
-    return hookedmesa.patch(pair, protocol=protocol, explain=False).cells["transfer"]
+def _patch(pair: str, protocol: str, **options: Any) -> Any:
+    return hookedmesa.patch(pair, protocol=protocol, explain=False, **options).cells["transfer"]
 
 
 def _branches(agents: Path) -> Any:
@@ -104,7 +104,7 @@ SHORTCUTS: dict[str, tuple[Callable[[Path], Any], tuple[Any, str, Any]]] = {
         (runner.NetworkRunner, "can_skip_to", lambda self, sites: False),
     ),
     "replayed patches worked out ahead": (
-        lambda at: _patch("large-v3", "registered"),
+        lambda at: _patch("large-v3", "registered", seeds=256),
         (replays, "_is_open_loop", lambda *arguments: False),
     ),
     "one call for like arms": (

@@ -49,6 +49,8 @@ _LIBRARIES = sys.stdlib_module_names | {
 _WHY = "It may have run out of memory, or the simulator may have crashed."
 T = TypeVar("T")
 Item = TypeVar("Item")
+# In a worker, how many there are.
+_jobs = 0
 
 
 class WorkerError(ChildProcessError):
@@ -57,6 +59,13 @@ class WorkerError(ChildProcessError):
 
 def default_jobs() -> int:
     return min(int(cpu_count()), MOST_BY_DEFAULT)
+
+
+def own_cores() -> int:
+    """This process's share, for a simulator with threads. A cluster's worker takes one."""
+    if multiprocessing.parent_process() and not _jobs:
+        return 1
+    return max(1, int(cpu_count()) // max(1, _jobs))
 
 
 @contextmanager
@@ -186,7 +195,9 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _begin_worker(parent: int) -> None:
+def _begin_worker(parent: int, jobs: int) -> None:
+    global _jobs
+    _jobs = jobs
     # The parent reports Ctrl-C, and ends its workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
@@ -213,7 +224,7 @@ class _Pool(ProcessPoolExecutor):
     def __init__(self, jobs: int, forks: bool, owner: object) -> None:
         # Unlike Python's own, loky's new processes do not run the user's script again.
         context = multiprocessing.get_context("fork") if forks else get_context("loky")
-        super().__init__(jobs, context, _begin_worker, (os.getpid(),))
+        super().__init__(jobs, context, _begin_worker, (os.getpid(), jobs))
         self.kind, self.owner = (jobs, forks), owner
         self._timer: threading.Timer | None = None
 

@@ -39,6 +39,8 @@ from hookedmesa.policy.trees import Rows, leaves, take
 _ACTORS_KEYS = ("policy", "actor")
 # About how many times as fast as Gymnasium it steps the same task.
 ENVPOOL_SPEED = 4
+# A batch has rows enough to simulate this long at each step, which outweighs the loop's own cost.
+SECONDS_OF_A_STEP = 0.01
 
 
 def _array(value: Any) -> np.ndarray:
@@ -270,6 +272,7 @@ class BatchedEnvironment(Environment):
             self.twin, self.task, self.channel_names = twin, twin.task, twin.channel_names
         if twin.stepping.is_known:
             seconds = twin.stepping.seconds / ENVPOOL_SPEED
+            self.max_rows = max(self.max_rows, round(SECONDS_OF_A_STEP / seconds))
             self.stepping = Stepping(True, seconds, self.max_rows)
         self.notes = (
             *twin.notes,

@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import multiprocessing
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -15,6 +14,7 @@ from gymnasium.vector import VectorEnv
 from jaxtyping import Int
 
 from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.workers import own_cores
 
 Slots = Int[np.ndarray, " _live"]
 # The rows of a simulator that takes any number, and of a MuJoCo in JAX on a CPU.
@@ -206,10 +206,9 @@ class _EnvPool(Simulator):
 
     def reset(self, seeds: list[int]) -> tuple[Any, Any]:
         signed = np.array(seeds, np.uint32).view(np.int32).tolist()
-        # Workers have a core each already.
-        threads = {"num_threads": 1} if multiprocessing.parent_process() else {}
+        sizes = {"num_envs": len(seeds), "num_threads": min(len(seeds), own_cores())}
         with warnings.catch_warnings(action="ignore"):
-            self._pool = self._make(num_envs=len(seeds), batch_size=0, seed=signed, **threads)
+            self._pool = self._make(batch_size=0, seed=signed, **sizes)
             obs, info = self._pool.reset()
         return obs, self._own(info)
 

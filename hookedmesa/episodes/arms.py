@@ -25,7 +25,7 @@ from hookedmesa.episodes.runner import (
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
 from hookedmesa.interventions.donors import Constant, Live
-from hookedmesa.interventions.edits import Affine, Replace, UnitEdit
+from hookedmesa.interventions.edits import Affine, Replace, Switch, UnitEdit
 from hookedmesa.interventions.intervention import (
     Agent,
     Decider,
@@ -303,7 +303,8 @@ class _Intervening(Runner):
                 chosen = span.units[self._own(span, rows)]
                 after = given.where(per_unit(span.site, chosen), before)
             else:
-                with nullcontext() if type(each.edit) in (Replace, Affine) else self._rounding:
+                is_exact = type(each.edit) in (Replace, Affine, Switch)
+                with nullcontext() if is_exact else self._rounding:
                     after = each.apply(span.site, before, given)
             # An edit that is a function decides for itself where it acts.
             if acted is not None and span.counts and not isinstance(each.edit, UnitEdit):

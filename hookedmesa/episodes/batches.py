@@ -39,8 +39,8 @@ _log = logging.getLogger("hookedmesa")
 FEWEST_ROWS = 8
 # Each arm has a cost at every step.
 MOST_ARMS_IN_A_BATCH = 16
-# More simulators than this outgrow the cache, which costs more than the steps of a single arm do.
-MOST_ROWS_OF_ONE_ARM = 128
+# A single arm's steps cost less than outgrowing the cache does, so its batches are halved to this.
+ROWS_OF_ONE_ARM = 128
 # The simulation for which one more worker pays, of episodes that are reckoned at so many steps.
 SECONDS_FOR_A_WORKER, RECKONED_STEPS = 0.06, 200
 # Below this, torch's waiting threads take more from the simulators than they give the policy.
@@ -133,7 +133,7 @@ class Job:
             return np.array_split(np.arange(len(roster.places)), parts)
         total, most_rows = len(roster.places), min(env.stepping.worker_rows, env.max_rows)
         if len(self.arms) == 1:
-            most_rows = min(most_rows, MOST_ROWS_OF_ONE_ARM)
+            most_rows = min(most_rows, max(most_rows // 2, ROWS_OF_ONE_ARM))
         if (
             not env.stepping.seconds
             or min(most_rows, total // 2) < FEWEST_ROWS

@@ -174,6 +174,12 @@ def test_the_users_environment_is_built_anew_on_workers_and_checked(caplog, pool
     assert len(set(drawn["extra"])) == 16
 
 
+def test_workers_share_the_cores_out_among_their_simulators(monkeypatch):
+    monkeypatch.setattr(workers, "cpu_count", lambda: 16)
+    with workers.open_workers(3, forks=True) as pool:
+        assert (workers.own_cores(), pool.submit(workers.own_cores).result()) == (16, 5)
+
+
 @pytest.mark.slow
 def test_a_workers_death_is_a_clear_error():
     def die(seed, parent=os.getpid()):  # noqa: B008
