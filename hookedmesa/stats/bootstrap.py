@@ -91,31 +91,22 @@ def interval(draws: Float[np.ndarray, " draw"], count: int) -> tuple[float, floa
     """The percentile interval of a statistic over `resample_rows(count)`.
 
     The tails are widened as a t interval's are, since plain percentiles cover too little in
-    small samples.
+    small samples. No resample leaves its episodes' range, so for a few it is at least a t interval.
     """
     finite = draws[1:][np.isfinite(draws[1:])]
     if count < 2 or not len(finite):
         return np.nan, np.nan
-    tail = special.ndtr(-np.sqrt(count / (count - 1)) * special.stdtrit(count - 1, 0.975))
-    low, high = np.quantile(finite, [tail, 1 - tail])
+    errors = np.sqrt(count / (count - 1)) * special.stdtrit(count - 1, 0.975)
+    low, high = np.quantile(finite, special.ndtr([-errors, errors]))
+    if count < FEWEST_TO_RESAMPLE:
+        reach = errors * finite.std()
+        low, high = np.fmin(low, draws[0] - reach), np.fmax(high, draws[0] + reach)
     return float(low), float(high)
-
-
-def value_with_interval(
-    draws: Float[np.ndarray, " draw"], count: int
-) -> tuple[float, float, float]:
-    """No resample leaves its episodes' range, so for a few this is at least a t interval."""
-    value, (low, high) = float(draws[0]), interval(draws, count)
-    if count < FEWEST_TO_RESAMPLE and np.isfinite(low):
-        error = np.nanstd(draws[1:]) * np.sqrt(count / (count - 1))
-        reach = float(special.stdtrit(count - 1, 0.975) * error)
-        low, high = min(low, value - reach), max(high, value + reach)
-    return value, low, high
 
 
 def mean_with_interval(values: Float[np.ndarray, " episode"]) -> tuple[float, float, float]:
     means = values @ resample_counts(len(values)) / len(values)
-    return float(values.mean()), *value_with_interval(means, len(values))[1:]
+    return float(values.mean()), *interval(means, len(values))
 
 
 def smallest_gap(variances: Float[np.ndarray, "2 ..."]) -> Float[np.ndarray, "..."]:

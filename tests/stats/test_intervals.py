@@ -48,10 +48,11 @@ def test_the_mean_of_a_few_episodes_is_covered_too(count):
     assert np.mean(hits) == pytest.approx(0.95, abs=0.04)
 
 
-def test_pooled_intervals_cover_when_pairs_differ_more_than_episodes():
+@pytest.mark.parametrize("pairs", [3, 8])
+def test_pooled_intervals_cover_when_pairs_differ_more_than_episodes(pairs):
     random, hits = np.random.default_rng(0), []
     for _ in range(200):
-        episodes = random.normal(size=(8, 1)) + 0.2 * random.normal(size=(8, 16))
+        episodes = random.normal(size=(pairs, 1)) + 0.2 * random.normal(size=(pairs, 16))
         _, low, high = mean_over_pairs(episodes[:, resample_rows(16)].mean(axis=2))
         hits.append(low <= 0 <= high)
     assert np.mean(hits) == pytest.approx(0.95, abs=0.045)

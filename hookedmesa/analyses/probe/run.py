@@ -43,7 +43,7 @@ from hookedmesa.policy.sites import MEMORY, NORMALIZED, OBSERVATION, Site
 from hookedmesa.policy.trees import leaves
 from hookedmesa.policy.variants import untrained_like
 from hookedmesa.progress import track
-from hookedmesa.stats.bootstrap import value_with_interval
+from hookedmesa.stats.bootstrap import interval
 from hookedmesa.stats.ratios import Estimate
 
 MAX_PROBE_SEEDS, MAX_TARGETS = 1024, 256
@@ -165,7 +165,7 @@ class Prober:
         row: Row = {"r2_train": own.r2_train, "r2_shuffled": own.r2_shuffled}
 
         def add(name: str, draws: Draws) -> None:
-            row.update(Estimate(*value_with_interval(draws, split.test_episodes)).columns(name))
+            row.update(Estimate(draws[0], *interval(draws, split.test_episodes)).columns(name))
 
         add("r2_test", own.r2_test)
         add("delta_r2_vs_input", own.r2_test - on_input.r2_test)
