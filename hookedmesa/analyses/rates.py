@@ -19,5 +19,4 @@ def failure_columns(failed: Bool[np.ndarray, " episode"] | None) -> dict[str, fl
 
 
 def share_of(failed: Bool[np.ndarray, " episode"]) -> str:
-    """In per cent, which is 100 only if all fail."""
-    return percent(1.0 if failed.all() else min(float(failed.mean()), 0.99))
+    return percent(float(failed.mean()))

@@ -106,8 +106,11 @@ def amounts(*values: float) -> list[str]:
 
 
 def percent(part: float) -> str:
+    """It is 0% only for none, and 100% only for all or more."""
     if ROUNDING_ERROR < abs(part) < 0.0095:
         return f"{100 * part:.1g}%"
+    if part >= 0.995 and round(part, 5) < 1:
+        return f"{min(100 * part, 99.9):.1f}%"
     return f"{number(100 * part, 0)}%" if math.isfinite(part) else "-"
 
 
@@ -133,10 +136,8 @@ def with_interval(row: Any, column: str, digits: int = 2) -> str:
 
 def share_with_interval(row: Any, column: str) -> str:
     """As `with_interval`, in per cent: `94% [93, 95]`."""
-    value, low, high = (number(100 * each, 0) for each in _interval_of(row, column))
-    if value == "-":
-        return value
-    return f"{value}%" if "-" in (low, high) else f"{value}% [{low}, {high}]"
+    value, *ends = (percent(round(each, 5)) for each in _interval_of(row, column))
+    return value if "-" in (value, *ends) else f"{value} [{', '.join(ends).replace('%', '')}]"
 
 
 def meanings(*names: object) -> dict[str, str]:

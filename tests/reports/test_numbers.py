@@ -13,6 +13,7 @@ from hookedmesa.reports.document import (
     amounts,
     number,
     percent,
+    share_with_interval,
     with_interval,
 )
 
@@ -47,6 +48,9 @@ def test_a_real_value_shows_on_any_scale(power, sign, digits, spread):
         (number(math.inf), "-"),
         (percent(math.nan), "-"),
         (percent(0.0003), "0.03%"),
+        (percent(511 / 512), "99.8%"),
+        (percent(1 - 1e-7), "100%"),
+        (share_with_interval({"s": 1 / 512, "s_low": 0, "s_high": 0.011}, "s"), "0.2% [0, 1]"),
         (with_interval(row(0, 0, 0), "effect", 3), "0.000 [0.000, 0.000]"),
         (with_interval(row(0.001, -0.3, 0.3), "effect"), "0.00 [-0.30, 0.30]"),
         (with_interval(row(150, 0.2, 300), "effect"), "150 [0.20, 300]"),
