@@ -302,6 +302,24 @@ def test_a_bonus_does_not_hide_a_missed_goal():
     wrappers = [lambda env: gymnasium.wrappers.TransformReward(env, lambda paid: paid + 0.01)]
     options = {"env_kwargs": {"is_slippery": False}, "wrappers": wrappers, "seeds": 2}
     assert evaluate(lambda obs: 0, env="FrozenLake-v1", **options).to_dict()["failure_rate"] == 1
+    into_a_hole = evaluate(lambda obs: 1, env="FrozenLake-v1", **options)
+    assert into_a_hole.to_dict()["failure_rate"] == 1 and into_a_hole.readouts["steps"].max() == 3
+
+
+class PaidAtTheEnd(gymnasium.Wrapper):
+    def step(self, action):
+        obs, _, ended, late, info = self.env.step(action)
+        return obs, ended * self.cost(obs), ended, late, info
+
+
+@pytest.mark.parametrize(("cost", "rate"), [(lambda obs: -abs(obs[0]), None), (lambda obs: -1, 1)])
+def test_a_cost_that_grades_each_episode_is_no_mark_of_failure(cost, rate, monkeypatch):
+    monkeypatch.setattr(PaidAtTheEnd, "cost", staticmethod(cost), raising=False)
+    trial = Trial.of(env="CartPole-v1", wrappers=[PaidAtTheEnd], seeds=16)
+    trial.env.task = ""
+    [endings] = play([Arm(lambda obs: 0)], trial, "")
+    criterion = criterion_for(trial, [endings])
+    assert np.ptp(endings.steps) and (criterion and criterion.failed(endings).mean()) == rate
 
 
 def test_a_threshold_that_would_be_ignored_cannot_be_set():

@@ -22,6 +22,7 @@ from hookedmesa.episodes.endings import Endings
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.reports.document import amounts, listing
+from hookedmesa.stats.bootstrap import ROUNDING
 
 # `return < 100`, `crashed`, `not is_success`, `module:callable`, or a function of one episode.
 FailureSource = str | Callable[[Trajectory], object] | None
@@ -150,10 +151,15 @@ def _horizon(steps: Real[np.ndarray, " episode"]) -> int | None:
     return int(steps.max()) if longest >= max(3, 5 * nearly) else None
 
 
+def _usual_rewards(endings: Endings) -> Float[np.ndarray, " episode"]:
+    """The mean of each episode's steps before its last."""
+    before = endings.readouts["return"] - endings.rewards
+    return np.asarray(before / np.maximum(endings.steps - 1, 1))
+
+
 def _ways(horizon: int | None, endings: Endings) -> Int[np.ndarray, " episode"]:
     """Places in `_WAYS`. A task may end its own episodes at a `horizon`, and not say so."""
-    usual = (endings.readouts["return"] - endings.rewards) / np.maximum(endings.steps - 1, 1)
-    stands_out = np.abs(endings.rewards) > STANDS_OUT * np.abs(usual) + 1e-9
+    stands_out = np.abs(endings.rewards) > STANDS_OUT * np.abs(_usual_rewards(endings)) + 1e-9
     early = np.where(stands_out, np.where(endings.rewards < 0, _PENALTY, _BONUS), _EARLY)
     return np.where(endings.timed_out | ((endings.steps == horizon) & ~stands_out), _LATE, early)
 
@@ -169,8 +175,9 @@ def _is_penalised(endings: Endings) -> Failed:
 
 
 def _is_unpaid(endings: Endings) -> Failed:
-    """A bonus for exploring pays on the last step too."""
-    return np.asarray(endings.timed_out | (endings.rewards <= 0))
+    """A bonus for each step pays on the last one too."""
+    ordinary = _usual_rewards(endings).clip(min=0) * (1 + ROUNDING)
+    return np.asarray(endings.timed_out | (endings.rewards <= ordinary))
 
 
 _ends_early = partial(_ends_so, [_PENALTY, _BONUS, _EARLY], None)
@@ -200,6 +207,13 @@ def _is_clearly_below(own: np.ndarray, others: np.ndarray) -> bool:
     return bool(is_apart or (share >= CLEARLY_WORSE and is_clear))
 
 
+def _pays_at_the_end(endings: Endings) -> bool:
+    """A task may hand out its whole cost on the last step, however well it went."""
+    last, ordinary = endings.rewards, np.abs(_usual_rewards(endings)).mean()
+    is_graded = len(np.unique(last)) > max(2, len(last) / 8) and last.std() > STANDS_OUT * ordinary
+    return bool(np.ptp(endings.steps) == 0 < np.ptp(last) or (is_graded and last.max() < 0))
+
+
 def _by_scores(endings: Endings, trial: Trial) -> Criterion | None:
     readout = trial.judged_on if trial.direction() else "return"
     scores, steps = endings.readouts[readout] * (trial.direction() or 1), endings.steps
@@ -208,8 +222,7 @@ def _by_scores(endings: Endings, trial: Trial) -> Criterion | None:
     best = max(groups, key=lambda way: groups[way].mean())
     bad = [way for way in groups if way != best and _is_clearly_below(groups[way], groups[best])]
     why, longest = f"those clearly score worst on {readout}", None
-    # A task of fixed length may hand out its whole cost at the end, however well it went.
-    is_marked = _PENALTY in groups and not (np.ptp(steps) == 0 < np.ptp(endings.rewards))
+    is_marked = _PENALTY in groups and not _pays_at_the_end(endings)
     if is_marked and _PENALTY not in bad and (best != _PENALTY or len(groups) == 1):
         bad, why = [*bad, _PENALTY], "that is how a task marks a failure"
     elif [*groups] == [_EARLY] and np.ptp(scores) and np.ptp(steps):
