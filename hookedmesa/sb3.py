@@ -24,7 +24,8 @@ class CheckupCallback(BaseCallback):
 
     Attributes:
         last: The latest checkup.
-        drops: The failed `gate` of each drop, by its step.
+        drops: The failed `gate` of each drop, by its step. Where a later `learn` begins again at
+            0, these steps and those in sentences count on.
     """
 
     def __init__(self, env: Any, every: int = 10_000, **options: Any) -> None:
@@ -32,18 +33,20 @@ class CheckupCallback(BaseCallback):
         check_count("The timesteps between checkups", every, 1, 10**12)
         self.every, self.options, self._checked_at = every, options | {"env": env}, -every
         self.last: CheckupResult | None = None
+        self._earlier_steps = 0
         self.drops: dict[int, GateResult] = {}
 
     def _check(self) -> None:
         self._checked_at = step = self.model.num_timesteps
         try:
-            self.last = found = checkup(self.model, step, self.last, **self.options)
+            found = checkup(self.model, self._earlier_steps + step, self.last, **self.options)
         # A wrong option shows at once. Later, nothing here is worth ending a long run for.
         except Exception as error:
             if self.last is None:
                 raise
             _log.warning("There is no checkup at step %s: %r", f"{step:,}", error)
             return
+        self.last = found
         # A dump of the model's own logger would take the trainer's pending values with it.
         logger = Logger(self.logger.dir, self.logger.output_formats)
         logger.set_level(self.logger.level)
@@ -54,10 +57,15 @@ class CheckupCallback(BaseCallback):
         logger.record("time/total_timesteps", step, "tensorboard")
         logger.dump(step)
         if found.drop:
-            self.drops[step] = found.drop
+            self.drops[found.step] = found.drop
             _log.warning("%s", found.sentence)
         else:
             self.logger.info(found.sentence)
+
+    def _on_training_start(self) -> None:
+        if self.model.num_timesteps < self._checked_at:
+            self._earlier_steps += self._checked_at - self.model.num_timesteps
+            self._checked_at = -self.every
 
     def _on_rollout_start(self) -> None:
         """The weights have just been updated."""

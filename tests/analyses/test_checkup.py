@@ -218,3 +218,12 @@ def test_a_drop_that_the_budget_cannot_settle_is_told():
     options = {"env": Ledge, "env_kwargs": {"fall": 100}, "seeds": 8, "budget": 16}
     _, later = run_of([lambda obs: [1.0], lambda obs: [-0.5]], **options)
     assert later.drop is None and "may be a drop from step 0" in later.sentence
+
+
+@pytest.mark.slow
+def test_steps_count_on_when_learn_begins_again():
+    model = PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1)
+    callback = CheckupCallback("CartPole-v1", seeds=4, max_steps=10)
+    for total in (64, 128, 192):
+        model.learn(64, callback)
+        assert callback.last.step == total
