@@ -24,6 +24,8 @@ from hookedmesa import (
 )
 from hookedmesa.analyses.stress.changes import catalogue, with_changes
 from hookedmesa.analyses.stress.conditions import Conditions, Setting, changed
+from hookedmesa.episodes.rollout import record
+from hookedmesa.formats.sources import load_agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa_cli.main import app
 
@@ -280,3 +282,13 @@ def test_less_friction_on_one_surface_is_said_to_be_hidden_by_the_other():
     options = {"env": "Hopper-v5", "max_steps": 3, "seeds": 2}
     result = stress(lambda obs: np.zeros(3), changes="friction.ground=0.1", **options)
     assert "the larger friction of its two surfaces" in result.sentence
+
+
+@pytest.mark.parametrize("change", ["observation-noise=0.1", "observation-bias=0.1"])
+def test_a_stacked_frame_stays_as_it_was_first_sensed(change):
+    trial = with_changes(Trial.of(env="CartPole-v1", frame_stack=3, seeds=4), change)
+    episodes = record(load_agent(lambda obs: 0), trial)
+    seen, goes_on = episodes.observations, episodes.alive[:, 1:]
+    assert len(set(goes_on.sum(dim=1).tolist())) > 1 and not seen[:, 0, :8].any()
+    assert seen[:, 1:, :8][goes_on].equal(seen[:, :-1, 4:][goes_on])
+    assert seen[:, 0, 8:].abs().max() > 0.06

@@ -22,6 +22,7 @@ from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.envs.protocol import Batch, Environment, Stepped
 from hookedmesa.envs.simulators import Env
 from hookedmesa.envs.spaces import array_spaces, category_counts
+from hookedmesa.envs.wrappers.baselines import stacking_axis
 from hookedmesa.episodes.simulating import _Through, start_batch
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.step import Step
@@ -124,6 +125,8 @@ class _ChangedBatch(_Through):
             name: [deque[Values](maxlen=int(own.max()) + 1) for own in self._sizes[name]]
             for name in self._sizes.keys() & {ACTION_DELAY, SENSOR_DELAY, ACTION_HOLD}
         }
+        self._frames = env.factory.frame_stack if isinstance(env, GymEnvironment) else 1
+        self._noise: dict[int, Sizes] = {}
         self._seen = self._sense(obs, self._seeds < 0)
 
     def _given(self, what: str, value: Any) -> Any:
@@ -137,6 +140,15 @@ class _ChangedBatch(_Through):
         step = Step(self._number, seeds, seeds, seeds, seeds > 0, seeds, seeds)
         return step.uniform(like.shape[1], stream)
 
+    def _sensor_noise(self, n: int, true: Values, space: spaces.Box) -> Sizes:
+        """A frame keeps its draws as it ages in a stack, and padding has none."""
+        noise = torch.special.ndtri(self._uniform(true, _SENSOR_STREAM + n))
+        if self._frames > 1:
+            axis, last = stacking_axis(space) % len(space.shape) + 1, self._noise.get(n, 0 * noise)
+            old, new = (e.view(-1, *space.shape).chunk(self._frames, axis) for e in (last, noise))
+            noise = self._noise[n] = torch.cat([*old[1:], new[-1]], axis).flatten(1)
+        return noise  # type: ignore[no-any-return]
+
     def _sense(self, obs: Rows, ended: Bool[Tensor, " row"]) -> Rows:
         sizes, seen = self._sizes, []
         if sizes.keys().isdisjoint(OF_SENSORS):
@@ -146,11 +158,9 @@ class _ChangedBatch(_Through):
             if SENSOR_DELAY in sizes:
                 value = late = _delayed(self._past[SENSOR_DELAY][n], true, sizes[SENSOR_DELAY][n])
             if isinstance(space, spaces.Box) and sizes.keys() & {SENSOR_BIAS, SENSOR_NOISE}:
-                if SENSOR_BIAS in sizes:
-                    value = value + sizes[SENSOR_BIAS][n]
-                if SENSOR_NOISE in sizes:
-                    draws = self._uniform(true, _SENSOR_STREAM + n)
-                    value = value + sizes[SENSOR_NOISE][n] * torch.special.ndtri(draws)
+                noise = self._sensor_noise(n, true, space)
+                for name, unit in ((SENSOR_BIAS, noise != 0), (SENSOR_NOISE, noise)):
+                    value = value + sizes[name][n] * unit if name in sizes else value
                 if space.dtype.kind != "f":
                     value = _clipped(value.round(), late, space)
             # No agent acts after the end, and a report of that end must not be of the noise.
@@ -194,6 +204,7 @@ class _ChangedBatch(_Through):
         self._inner.keep(rows)
         own = rows.to(self._seeds.device)
         self._seeds, self._sizes, self._seen = take((self._seeds, self._sizes, self._seen), own)
+        self._noise = take(self._noise, own)
         for pasts in self._past.values():
             pasts[:] = [deque((each[own] for each in past), past.maxlen) for past in pasts]
 

@@ -112,6 +112,11 @@ class EndOnSuccess(EpisodeWrapper):
         return obs, float(reward) + self._offset, terminated, truncated, info
 
 
+def stacking_axis(space: spaces.Box) -> int:
+    is_image = len(space.shape) == 3 and space.dtype == np.uint8 and (space.high == 255).all()
+    return 0 if is_image and np.argmin(space.shape) == 0 else -1
+
+
 class FrameStack(EpisodeWrapper):
     """As Stable-Baselines3's VecFrameStack: no new axis, oldest first, and zeros after a reset."""
 
@@ -124,9 +129,8 @@ class FrameStack(EpisodeWrapper):
         for key, part in parts.items():
             if not isinstance(part, spaces.Box) or not part.shape:
                 raise InputError(f"Only arrays can be stacked, and an observation holds {part}.")
-            is_image = len(part.shape) == 3 and part.dtype == np.uint8 and (part.high == 255).all()
-            usual = "first" if is_image and np.argmin(part.shape) == 0 else "last"
-            axis = self._axes[key] = {"first": 0, "last": -1}[channels_order or usual]
+            axes = {"first": 0, "last": -1, None: stacking_axis(part)}
+            axis = self._axes[key] = axes[channels_order]
             low, high = (np.concatenate([bound] * n_stack, axis) for bound in (part.low, part.high))
             wider[key] = spaces.Box(low, high, dtype=low.dtype.type)
         self.observation_space = wider[""] if "" in wider else spaces.Dict(list(wider.items()))
