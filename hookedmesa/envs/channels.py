@@ -165,6 +165,8 @@ def checked_groups(
             isinstance(own, Mapping) and own.keys() <= sizes.keys() and any(map(len, own.values()))
         ):
             raise InputError(f'The group {name!r} needs "channels" or "actions", each a list.')
+        if len(own.get("actions", ())) and not sizes["actions"]:
+            raise InputError(f"The group {name!r} lists actions, but an action is a single choice.")
         for kind, numbers in own.items():
             for number in numbers:
                 check_count(f"Each of the {kind} of {name!r}", number, 0, sizes[kind] - 1)

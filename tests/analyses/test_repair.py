@@ -465,3 +465,12 @@ def test_an_edit_that_reaches_the_tasks_own_end_no_longer_fails(monkeypatch):
     monkeypatch.setattr(warning, "FEWEST_FAILURES", 1000)
     result = repair(lambda obs: np.zeros(1), env=EndsItself, budget=3000, seeds=16)
     assert result.after == 12 and "failure rate from 100% to 0%" in result.sentence
+
+
+def test_a_find_that_the_budget_never_confirmed_is_named(monkeypatch):
+    def weak(obs):
+        return int(obs[2] + 0.3 * obs[3] > 0.25)
+
+    monkeypatch.setattr("hookedmesa.analyses.repair.run.confirm", lambda *arguments: [])
+    result = repair(weak, env="CartPole-v1", max_steps=50, budget=6000, jobs=1)
+    assert not result.repaired and f"ran out before {result.untested[0]}" in result.sentence

@@ -129,6 +129,8 @@ def test_what_does_not_fit_is_named():
         evaluate(team(), env=spread())
     with pytest.raises(InputError, match="Each of the actions of 'leg'"):
         evaluate("small-reward", groups={"leg": {"actions": [2]}})
+    with pytest.raises(InputError, match="a single choice"):
+        evaluate(lambda obs: 0, env="CartPole-v1", groups={"leg": {"actions": [0]}})
 
 
 @pytest.mark.slow

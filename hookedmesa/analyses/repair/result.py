@@ -100,6 +100,7 @@ class RepairResult(Result):
         chosen: The simplest that keeps most of the best one's gain. None if none was confirmed.
         tried: How many edits the search ran.
         steps: How many the simulator took, of the `budget`.
+        untested: In words, the edits that did well in the search and that the budget never reached.
     """
 
     kind = "repair"
@@ -113,6 +114,7 @@ class RepairResult(Result):
     steps: int
     budget: int
     replays: Sequence[Replayable] = ()
+    untested: Sequence[str] = ()
 
     @property
     def repaired(self) -> bool:
@@ -169,6 +171,8 @@ class RepairResult(Result):
                 best = max(self.rungs, key=lambda e: np.nan_to_num(e.gains.mean(), nan=-np.inf))
                 said = f"The best of {self.tried:,} edits, {best.candidate.words}, "
                 said += f"{_objection(best)}."
+            elif self.untested:
+                said = f"The steps ran out before {self.untested[0]} was tried on fresh seeds."
             return f"No repair is confirmed. {said} A larger {option('budget')} may find one."
         own, words = _figures(self.chosen), self.chosen.candidate.words
         words += "," if ", only " in words else ""

@@ -204,4 +204,6 @@ def repair(
     shown = chosen or next((each for each in tested[::-1] if each.failed_on is None), None)
     run = describe_run([agent, *teachers], trial, budget=total, search_seed_start=searched[0])
     replays = _replays(agent, shown, trial) if shown else []
-    return RepairResult(run, agent, goal, tested, chosen, tried, simulator.steps, total, replays)
+    untested = [rung.words for rung in rungs if all(rung is not e.candidate for e in tested)]
+    spent = tried, simulator.steps, total
+    return RepairResult(run, agent, goal, tested, chosen, *spent, replays, untested)
