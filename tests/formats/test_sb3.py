@@ -197,3 +197,16 @@ def test_a_policy_that_was_saved_alone_runs_nothing():
     torch.save({"state_dict": policy.state_dict(), "data": arguments}, "policy.pth")
     assert load("policy.pth").outputs == 2
     assert not Path("ran").exists()
+
+
+def test_a_gsde_state_dict_acts_as_its_model_or_asks_for_the_clip():
+    env, obs = Anything(), 5 * samples(VECTOR)
+    options = {"activation": "relu", "action_bounds": (BOUNDED.low, BOUNDED.high)}
+    sac, ppo = (model_of(kind, env, use_sde=True, activation_fn=nn.ReLU) for kind in (SAC, PPO))
+    torch.save(sac.actor.state_dict(), "sac.pt")
+    torch.save(ppo.policy.state_dict(), "ppo.pt")
+    with pytest.raises(InputError, match=r"relu,hardtanh:-2:2.*clip_mean"):
+        load("sac.pt", head="tanh", **options)
+    clipped = load("sac.pt", head="tanh", **options | {"activation": "relu,hardtanh:-2:2"})
+    assert_close(clipped(obs), predict(sac, obs))
+    assert_close(load("ppo.pt", head="clip", **options)(obs), predict(ppo, obs))

@@ -201,7 +201,8 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     # A class does what it likes with its last layer. A bare Sequential has no code to do so.
     unstated = not (file.options.head or file.entry or file.state.has(r"\D"))
     head = ActionHead() if unstated else file.any_head()
-    if unstated and "," not in (file.options.activation or ""):
+    names_last = "," in (file.options.activation or "")
+    if unstated and not names_last:
         file.notes.append(
             f"The last Linear's output is the action. {option('head', 'NAME')} adds tanh, clip or "
             "argmax, if the code around the network did."
@@ -211,8 +212,13 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
         if re.match(_ACTION_SCALING, name) and head.kind in ("identity", "clip") and not is_unit:
             raise UnknownLayoutError(f"its entry {name} may rescale the actions.")
     layers, critic, file.ending = chain_of(file, file.state, activation)
+    # gSDE has a deviation for each hidden unit.
+    is_sde = any(spread.ndim == 2 and len(spread) > 1 for spread in spreads)
+    if is_sde and file.ending.endswith("mu.1") and not names_last:
+        clipped = option("activation", f"{file.options.activation or 'NAME'},hardtanh:-2:2")
+        file.needs(f"{clipped} (a gSDE actor clips its mean at clip_mean, which is 2 by default)")
     # With tanh, the file does not say whether noise comes before it or after.
-    noisy = len(spreads) == 1 and head.kind in ("identity", "clip")
+    noisy = len(spreads) == 1 and head.kind in ("identity", "clip") and not is_sde
     # Outputs may be Q-values, whose softmax is not how the agent explored.
     has_logits = head.discrete and critic is not None
     noise = Gaussian(spreads[0]) if noisy else Categorical() if has_logits else None
