@@ -4,7 +4,9 @@ The plain loop on EnvPool runs the very same episodes. Gymnasium gives a seed an
 loop runs a sample of like episodes, and its time is scaled to the same number of steps.
 """
 
+import multiprocessing
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -17,6 +19,12 @@ from benchmarks.gym_loops import envpool_loop, plain_loop
 from benchmarks.hook_libraries import torch_hooks
 from benchmarks.measuring import timed
 from hookedmesa.envs.libraries import _EnvPool
+from hookedmesa.episodes import batches as batching
+
+# Each is a function, a task, its agents, and the seeds.
+PROFILED = [("evaluate", "BipedalWalker-v3", "ppo", 512), ("evaluate", "Acrobot-v1", "ppo", 4096)]
+PROFILED += [("ablate", "LunarLander-v2", "ppo", 64), ("ablate", "Acrobot-v1", "ppo", 64)]
+PROFILED += [("diff", "LunarLander-v2", "ppo dqn", 64), ("diff", "MountainCar-v0", "a2c dqn", 64)]
 
 
 def compare_eval(file: str) -> dict[str, Any]:
@@ -75,3 +83,34 @@ def compare_diff(first: str, second: str) -> dict[str, Any]:
         return plain_loop(make, lambda obs: [a(obs) for a in actors][number % 2], seeds)
 
     return _ratios(ours, on_pool, _timed(list(range(0, len(batches), 5)), alone))
+
+
+def costs_of_a_step(agents: Path) -> dict[str, dict[str, float]]:
+    """Microseconds for each step of an episode, in EnvPool and in the rest of the episode loop."""
+    # Forked workers add to it too.
+    seconds, found = multiprocessing.Array("d", 3), {}
+
+    def counted(work: Callable, place: int) -> Callable:
+        def run(*arguments: Any) -> Any:
+            took, result = timed(lambda: work(*arguments))
+            with seconds.get_lock():
+                seconds[place] += took
+                seconds[2] += result["steps"].sum() if place else 0
+            return result
+
+        return run
+
+    inside = {name: counted(getattr(_EnvPool, name), 0) for name in ("reset", "step")}
+    with (
+        mock.patch.multiple(_EnvPool, **inside),
+        mock.patch.object(batching, "run_batch", counted(batching.run_batch, 1)),
+    ):
+        for function, task, algorithms, seeds in PROFILED:
+            files = tuple(simulators.agent(agents, task, each) for each in algorithms.split())
+            seconds[:] = 0, 0, 0
+            given = files if files[1:] else files[0]
+            getattr(hookedmesa, function)(given, seeds=seeds, simulator="envpool")
+            simulator, loop, steps = seconds
+            costs = {"simulator": 1e6 * simulator / steps, "own": 1e6 * (loop - simulator) / steps}
+            found[f"{function} {task}"] = costs | {"steps": steps}
+    return found

@@ -216,6 +216,7 @@ WITH_AGENTS = {
     "envpool diff": lambda at: isolated(
         envpool.compare_diff, agent(at, LANDER, "ppo"), agent(at, LANDER, "dqn")
     ),
+    "envpool steps": lambda at: isolated(envpool.costs_of_a_step, at),
 }
 
 
