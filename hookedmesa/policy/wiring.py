@@ -65,7 +65,7 @@ class Memory(nn.Module):
         return self.initial.repeat(rows, 1)
 
     def pack(self, state: Tree, rows: int) -> State:
-        tensors = leaves(state)
+        tensors = _in_order_of(self.layout, state)
         if len(tensors) != len(self.parts) or not all(
             part.holds(tensor, rows) for part, tensor in zip(self.parts, tensors, strict=True)
         ):
@@ -89,6 +89,24 @@ class Memory(nn.Module):
             for block, part in zip(blocks, self.parts, strict=True)
         ]
         return with_leaves(self.layout, tensors)
+
+
+def _in_order_of(layout: Tree, state: Tree) -> list[Tensor]:
+    """The state's tensors. A dict's are matched to the layout's by key."""
+    if isinstance(state, Tensor):
+        return [state]
+    wanted, given = (
+        dict(enumerate(each)) if isinstance(each, tuple | list) else named_fields(each)
+        for each in (layout, state)
+    )
+    if wanted is not None and given is not None and wanted.keys() == given.keys():
+        return [tensor for key in wanted for tensor in _in_order_of(wanted[key], given[key])]
+    if layout is not None and not leaves(layout):
+        raise InputError(
+            f"The state holds a value of type {type(layout).__name__}, and only tensors are "
+            "carried from step to step. Make it a tensor with one row for each episode."
+        )
+    return leaves(state)
 
 
 def _slot(two: Shaped[Tensor, "..."], three: Shaped[Tensor, "..."]) -> _Slot:

@@ -558,3 +558,30 @@ def test_fine_tuning_keeps_what_decides_the_actions_and_does_not_broadcast():
     assert rollout(tuned, [0], max_steps=5).actions.abs().max() == 2 and not tuned.info.sha256
     with pytest.raises(InputError, match=r"must give shape \(256, 1\)"):
         fine_tune(policy, obs, lambda obs: obs[:, 0])
+
+
+class Stateful(nn.Module):
+    def __init__(self, following):
+        super().__init__()
+        self.following = following
+
+    def forward(self, obs, state):
+        return obs, self.following(obs, state)
+
+
+def stateful(following, first):
+    return HookedMesaPolicy(Stateful(following), obs_shape=(4,), initial_state=first)
+
+
+def test_a_dict_in_the_state_may_come_back_in_another_order():
+    policy = stateful(
+        lambda obs, state: [{"c": state[0]["c"] + 2, "h": state[0]["h"] + 1}, None],
+        lambda rows: [{"h": torch.zeros(rows), "c": torch.zeros(rows)}, None],
+    )
+    state, _ = policy.step(normal(1, 4), None).state
+    assert (state["h"], state["c"]) == (1, 2)
+
+
+def test_a_count_in_the_state_that_would_stand_still_is_refused():
+    with pytest.raises(InputError, match="type int, and only tensors"):
+        stateful(lambda obs, state: (obs, state[1] + 1), lambda rows: (torch.zeros(rows, 4), 0))
