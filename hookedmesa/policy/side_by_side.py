@@ -50,7 +50,9 @@ def check_side_by_side(run: Forward, only_compared: bool) -> None:
     def answer(net: nn.Module, inputs: Tree) -> Tree:
         rows = count(inputs[0])
         state = None if run.memory is None else run.memory.start(rows)
-        result, state = call_network(net, inputs, run.memory, state)
+        # The first state is the same in every row, so it hides any mixing of their states.
+        for _ in range(1 if state is None else 2):
+            result, state = call_network(net, inputs, run.memory, state)
         output = action_output(result, rows).double()
         if (len(output), output.ndim) != (rows, 2):
             raise ValueError(f"{rows} observations give an output of shape {tuple(output.shape)}")

@@ -585,3 +585,8 @@ def test_a_dict_in_the_state_may_come_back_in_another_order():
 def test_a_count_in_the_state_that_would_stand_still_is_refused():
     with pytest.raises(InputError, match="type int, and only tensors"):
         stateful(lambda obs, state: (obs, state[1] + 1), lambda rows: (torch.zeros(rows, 4), 0))
+
+
+def test_rows_that_mix_their_states_are_refused():
+    with pytest.raises(InputError, match="others in its batch"):
+        stateful(lambda obs, h: obs + h / (h.norm() + 1), lambda rows: torch.zeros(rows, 4))
