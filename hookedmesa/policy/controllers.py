@@ -22,6 +22,8 @@ from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.step import NO_CHOICE, Step
 
 METHODS = ("__call__", "act", "select_action", "predict")
+# The names of a parameter that takes back the state which was returned beside the last action.
+STATES = ("state", "hidden", "hidden_state", "rnn_state", "lstm_states", "carry")
 # Each episode gets a copy of weights up to so many, and shares larger ones.
 MOST_COPIED_WEIGHTS = 100_000
 # So many of a batch's episodes are shown again to a new instance, in so many batches.
@@ -100,11 +102,13 @@ def _is_model(source: object) -> bool:
     return any(base.__name__ in ("BaseAlgorithm", "BasePolicy") for base in type(source).__mro__)
 
 
-def _parameters(function: Callable[..., Any]) -> set[str]:
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    """Those that are left to fill: what the user bound in a `partial` stays as it is."""
+    bound = {"self", *(function.keywords if isinstance(function, partial) else ())}
     try:
-        return set(inspect.signature(function).parameters)
+        return [name for name in inspect.signature(function).parameters if name not in bound]
     except ValueError:
-        return set()
+        return []
 
 
 def _generators_among(values: Iterable[object]) -> list[Any]:
@@ -184,7 +188,10 @@ class UsersController(Controller):
         self._source, self._make = source, source if isinstance(source, type) else make
         acts = source if _is_function(source) else getattr(source, str(self._method))
         self._parameters, self._batches_checked = _parameters(acts), 0
-        self.has_memory = make is not None or not _is_function(source)
+        # The first parameter is the observation, even if it is named `state`.
+        self._state = next((name for name in self._parameters[1:] if name in STATES), None)
+        self._is_shared = _is_model(source) or (make is None and _is_function(source))
+        self.has_memory = self._state is not None or make is not None or not _is_function(source)
         self.can_sample = "deterministic" in self._parameters
         self.needs_masks = "action_masks" in self._parameters
         # Those that every episode would share are seeded before each call.
@@ -197,7 +204,7 @@ class UsersController(Controller):
         _reseed((random, np.random, torch.default_generator, *self._streams), seed)
 
     def _begin(self, seed: int) -> Any:
-        if not self.has_memory or _is_model(self._source):
+        if self._is_shared:
             return self._source
         self._seed_streams(seed)
         copies: dict[int, Any] = {}
@@ -222,7 +229,9 @@ class UsersController(Controller):
         self._seed_streams(asked.seed)
         offered = {"deterministic": not sample, "action_masks": asked.mask}
         if "episode_start" in self._parameters:
-            offered |= {"state": episode.state, "episode_start": np.array([episode.is_new])}
+            offered["episode_start"] = np.array([episode.is_new])
+        if self._state and (episode.state is not None or "episode_start" in offered):
+            offered[self._state] = episode.state
         if _is_model(own) and (statistics := getattr(own, "_vec_normalize_env", None)):
             obs = statistics.normalize_obs(obs)
         # LeRobot's policies take a batch of named tensors.
@@ -234,7 +243,7 @@ class UsersController(Controller):
         episode.is_new = False
         # As Stable-Baselines3 gives it, with a state beside it.
         is_pair = isinstance(given, tuple) and len(given) == 2
-        if is_pair and ("episode_start" in self._parameters or not all(map(np.isscalar, given))):
+        if is_pair and (self._state or not all(map(np.isscalar, given))):
             has_scalars = all(getattr(each, "shape", None) == () for each in given)
             given, episode.state = (given, None) if has_scalars else given
         return given

@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -283,3 +284,24 @@ def test_the_command_line_takes_functions_classes_and_what_makes_them():
     assert cli_json("diff", *names[:2], *world)["call"] == "no-gap"
     assert cli_json("timeline", *names[:3], *world)["change"] is None
     assert "looks inside one network" in " ".join(cli("ablate", names[0], *world).stderr.split())
+
+
+class Carrying:
+    def act(self, state, hidden=0):
+        return [hidden / 8], hidden + 1
+
+
+def carrying(obs, state=None, episode_start=None):
+    return [(state or 0) / 8], (state or 0) + 1
+
+
+@pytest.mark.parametrize("agent", [Carrying, carrying, lambda obs, state=0: carrying(obs, state)])
+def test_a_returned_state_is_handed_back_at_every_step(agent):
+    late = Intervention("action", donor=Live(agent), when=lambda step: step.number >= 4)
+    run = rollout(lambda obs: 0, [0], interventions=[late], **PENDULUM)
+    assert run.actions[0, 4:, 0].tolist() == [step / 8 for step in range(4, 12)]
+
+
+def test_what_a_partial_binds_is_not_overridden():
+    agent = partial(lambda obs, deterministic=True: [deterministic], deterministic=False)
+    assert not rollout(agent, [0], **PENDULUM).actions.any()
