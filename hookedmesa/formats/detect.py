@@ -140,8 +140,14 @@ def _from_archive(content: bytes, path: Path, options: LoadOptions) -> HookedMes
         return from_zip(archive, path, options)
     if (pickled := f"{root}/data.pkl") not in names:
         raise InputError(f"it is a zip archive, but not of a policy ({_FORMATS}). {_ELSE}")
-    if all(mark in archive.read(pickled) for mark in (b"_dummy_schedule", b"action_space")):
+    code = archive.read(pickled)
+    if b"_dummy_schedule" in code and b"action_space" in code:
         return from_saved_policy(load_tensors(content, any_class=True), path, options)
+    if all(mark in code for mark in (b"net_arch", b"activation_fn", b".spaces.")):
+        raise InputError(
+            "it is from ARS's policy.save, which leaves out whether actions are squashed, or holds "
+            "only a part of a Stable-Baselines3 policy. Pass the zip from model.save."
+        )
     return _from_checkpoint(load_tensors(content), path, options)
 
 

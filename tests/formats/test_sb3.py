@@ -11,6 +11,7 @@ from gymnasium import spaces
 from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from torch import nn
+from torch.nn.utils import prune
 
 from hookedmesa import InputError
 from tests.formats.sb3_kit import (
@@ -210,3 +211,14 @@ def test_a_gsde_state_dict_acts_as_its_model_or_asks_for_the_clip():
     clipped = load("sac.pt", head="tanh", **options | {"activation": "relu,hardtanh:-2:2"})
     assert_close(clipped(obs), predict(sac, obs))
     assert_close(load("ppo.pt", head="clip", **options)(obs), predict(ppo, obs))
+
+
+def test_an_ars_policy_alone_and_a_pruned_zip_are_refused_by_their_cause():
+    model_of(ARS, Anything()).policy.save("ars.pth")
+    with pytest.raises(InputError, match=r"ARS.*model\.save"):
+        load("ars.pth")
+    model = model_of(PPO, Anything())
+    prune.l1_unstructured(model.policy.action_net, "weight", 0.5)
+    model.save("pruned.zip")
+    with pytest.raises(InputError, match=r"prune\.remove"):
+        load("pruned.zip")

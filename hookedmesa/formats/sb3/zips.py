@@ -348,6 +348,11 @@ def _policy(
     options.refuse("head", "obs_shape")
     # As a plain dict, it lists no modules without weights: the settings say what those are.
     data, state = _attributes(written), parts_in(dict(saved))
+    if options.module is None and state.has(r".*\.(weight|bias)_mask$"):
+        raise InputError(
+            "it was saved with pruning masks. Call torch.nn.utils.prune.remove on each pruned "
+            "layer before saving, or pass the model itself."
+        )
     known = "policy_class" not in data or _origin(data["policy_class"]).startswith(_KNOWN_POLICIES)
     if known or options.module is None:
         model: Model = _SavedModel(written, state, options, known)
