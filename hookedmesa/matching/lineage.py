@@ -38,14 +38,13 @@ def require_same_layout(
         )
 
 
+@torch.no_grad()
 def _cosine(first: nn.Module, second: nn.Module) -> float:
-    a, b = (
-        torch.cat([w.detach().flatten().double() for w in layer.parameters() if w.ndim > 1])
-        for layer in (first, second)
-    )
+    sides = ([w.double() for w in layer.parameters() if w.ndim > 1] for layer in (first, second))
+    # Each tensor is centred alone, or weight_norm's positive gains would make any two alike.
+    a, b = (torch.cat([(w - w.mean()).flatten() for w in weights]) for weights in sides)
     if a.equal(b):
         return 1.0
-    a, b = a.sub_(a.mean()), b.sub_(b.mean())
     return float(a @ b / ((a @ a) * (b @ b)).sqrt().clamp(min=1e-16))
 
 

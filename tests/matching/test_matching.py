@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import linear_sum_assignment
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
-from hookedmesa import HookedMesaPolicy, Pair, linear_cka, match, relabel
+from hookedmesa import HookedMesaPolicy, InputError, Pair, linear_cka, match, relabel
 from hookedmesa.matching import weights as matchings
 from hookedmesa.matching.search import best_assignment
 from tests.helpers import normal, random_policy
@@ -99,3 +100,15 @@ def test_cka_ignores_rotation_and_sees_independence():
 def test_a_linear_policy_has_no_units_to_match():
     first, second = random_policy((6, 2)), random_policy((6, 2), seed=1)
     assert match(first, to=second)(OBS).equal(first(OBS))
+
+
+def test_weight_norm_does_not_make_unrelated_networks_one_lineage():
+    def normed(seed):
+        net = random_policy(seed=seed).net
+        for layer in net[::2]:
+            weight_norm(layer).parametrizations.weight.original0.data *= 2
+        return HookedMesaPolicy(net)
+
+    with pytest.raises(InputError, match="not of one lineage"):
+        match(normed(0), to=normed(1))
+    assert match(normed(0), to=normed(0))(OBS).equal(normed(0)(OBS))
