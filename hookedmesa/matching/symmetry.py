@@ -76,7 +76,7 @@ def _blocks_or_obstacle(policy: HookedMesaPolicy) -> list[LinearBlock] | str:
             if not _follows_order(module, block.linear.out_features):
                 return f"its {type(module).__name__} ties units to their places"
     modules = [module for block in found for module in (block.linear, *block.after)]
-    per_unit = [m for m in modules if any(t.numel() > 1 for t in m.state_dict().values())]
+    per_unit = [t for m in modules for t in (*m.parameters(), *m.buffers()) if t.numel() > 1]
     return "its layers share weights" if len(set(per_unit)) < len(per_unit) else found
 
 

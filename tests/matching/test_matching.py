@@ -112,3 +112,10 @@ def test_weight_norm_does_not_make_unrelated_networks_one_lineage():
     with pytest.raises(InputError, match="not of one lineage"):
         match(normed(0), to=normed(1))
     assert match(normed(0), to=normed(0))(OBS).equal(normed(0)(OBS))
+
+
+def test_layers_that_are_tied_by_one_parameter_are_not_relabelled():
+    net = random_policy((6, 8, 8, 8, 2)).net
+    net[4].weight = net[2].weight
+    with pytest.raises(InputError, match="share weights"):
+        relabel(HookedMesaPolicy(net))
