@@ -40,6 +40,8 @@ STARTS = 3
 # A start that ends further than this below the best is a failed search, not a rival reading.
 RIVAL_MARGIN = 0.05
 LOCKED_IN = 0.9
+# Weight decay takes a dead unit's weights toward 1e-40, and scaling by those overflows float32.
+NEGLIGIBLE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,10 @@ def folded_matrices(policy: HookedMesaPolicy) -> list[Matrix]:
     """The Linear layers in float64, with the normaliser folded into the first."""
     matrices: list[Matrix] = []
     for block in blocks(policy):
-        weight = block.linear.weight.detach().double()
+        weight = block.linear.weight.detach().double().hardshrink(NEGLIGIBLE)
         bias = weight.new_zeros(len(weight))
         if block.linear.bias is not None:
-            bias += block.linear.bias.detach()
+            bias += block.linear.bias.detach().hardshrink(NEGLIGIBLE)
         if not matrices and (scaling := _input_scaling(policy, block.name)) is not None:
             weight = weight / scaling[1]
             bias -= weight @ scaling[0]

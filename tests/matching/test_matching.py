@@ -119,3 +119,12 @@ def test_layers_that_are_tied_by_one_parameter_are_not_relabelled():
     net[4].weight = net[2].weight
     with pytest.raises(InputError, match="share weights"):
         relabel(HookedMesaPolicy(net))
+
+
+def test_units_that_weight_decay_has_emptied_do_not_break_a_match():
+    target, source = (random_policy(activation=nn.ReLU, seed=seed) for seed in (0, 1))
+    for index in (0, 2):
+        into, out = target.net[index], target.net[index + 2]
+        for weights in (into.weight.data, into.bias.data, out.weight.data.T):
+            weights[:6] *= 1e-41
+    torch.testing.assert_close(match(source, to=target)(OBS), source(OBS))
