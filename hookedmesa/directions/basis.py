@@ -56,7 +56,8 @@ class Basis:
             raise InputError("Directions must be a finite vector, or a matrix of such columns.")
         columns = normalize(columns.reshape(len(columns), -1), dim=0, eps=1e-300)
         q, r = torch.linalg.qr(columns)
-        if q.shape != columns.shape or (r.diagonal().abs() < 1e-8).any():
+        rounding = 1e-8 if torch.as_tensor(vectors).dtype == torch.float64 else 1e-5
+        if q.shape != columns.shape or (r.diagonal().abs() < rounding).any():
             raise InputError("The directions are zero, or linearly dependent.")
         return Basis((q * r.diagonal().sign()).float())
 
