@@ -1,6 +1,7 @@
 import dataclasses
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -108,3 +109,10 @@ def test_another_runs_checkpoint_is_refused():
     )
     with pytest.raises(InputError, match="another run"):
         train("small", "reward", checkpoints=".")
+
+
+def test_a_recipe_of_numpy_numbers_is_the_same_run(monkeypatch):
+    monkeypatch.setitem(TIERS, "small", dataclasses.replace(TIERS["small"], steps=4))
+    train("small", "mixed", mix=np.float64(0.5), seed=np.int64(1), updates=1, checkpoints=".")
+    recipe = Recipe("small", "mixed", 0.5, seed=1, updates=1)
+    assert runs.read_checkpoint(recipe, Path(f"{recipe.name}.checkpoint"))[1] == 1

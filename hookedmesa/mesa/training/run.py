@@ -29,6 +29,7 @@ from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.wrapping import resolve_device
 from hookedmesa.progress import track
 from hookedmesa.reports.document import Suggestion
+from hookedmesa.reports.json_text import plain
 from hookedmesa.workers import Workers, open_workers
 
 FORMAT = "hookedmesa-checkpoint"
@@ -148,7 +149,8 @@ def train(
         checkpoints: The folder in which the run is kept.
         device: `cpu` or `cuda`.
     """
-    recipe = Recipe(tier, objective, mix, then, seed, updates)
+    # A NumPy number in the recipe would leave a checkpoint that cannot be read back.
+    recipe = Recipe(*plain([tier, objective, mix, then, seed, updates]))
     [(_, policy)] = train_all([recipe], Path(checkpoints), Workers(), device)
     scored = evaluate(policy)
     settings = {**scored.run.settings, "recipe": asdict(recipe), "training_device": device}
