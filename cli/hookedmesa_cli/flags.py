@@ -160,7 +160,9 @@ def named_groups(entries: Repeated, flag: str) -> dict[str, dict[str, list[int]]
         if not (found := re.fullmatch(r"([^=]+)=([\d, ]*):?([\d, ]*)", text, re.ASCII)):
             raise InputError(f"{flag} takes NAME=CHANNELS:ACTIONS, as leg=5,6:3, not {text!r}.")
         channels, actions = (list(map(int, re.findall(r"\d{1,9}", found[n]))) for n in (2, 3))
-        groups[found[1].strip()] = {"channels": channels, "actions": actions}
+        if (name := found[1].strip()) in groups:
+            raise InputError(f"{flag} gives {name} twice.")
+        groups[name] = {"channels": channels, "actions": actions}
     return groups
 
 

@@ -11,7 +11,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from hookedmesa_cli import behaviour, inside, study
-from hookedmesa_cli.messages import reporting_errors, stop_on_sigterm
+from hookedmesa_cli.messages import note, reporting_errors, stop_on_sigterm
 
 # In the order of the help.
 _COMMANDS: dict[str, list[Callable[..., Any]]] = {
@@ -41,6 +41,15 @@ class _Command(TyperCommand):
             if each.param_type_name == "argument" or each.is_flag:
                 each.display_type_rich = lambda ctx: None
         return parameters
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Many options can repeat. Of the others, typer would silently keep the last value."""
+        typed: list[Any] = self.make_parser(ctx).parse_args([*args])[2]
+        for each in typed:
+            if typed.count(each) > 1 and not (each.multiple or each.is_flag):
+                note(f"Error: {each.opts[0]} is given twice, and takes one {each.metavar}.")
+                raise typer.Exit(2)
+        return super().parse_args(ctx, args)
 
 
 class _Commands(TyperGroup, _Command):

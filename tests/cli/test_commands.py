@@ -211,6 +211,8 @@ def test_train_then_inspect_then_eval():
         ("study --jobs 0", "jobs"),
         ("verdict cut.pt", "cut.pt"),
         ("report .", "not the folder"),
+        ("eval small-reward --groups leg=1 --groups leg=2", "leg twice"),
+        ("export small-reward a.onnx --units 3 --units=5", "--units is given twice"),
     ],
 )
 def test_bad_input_gets_one_message_and_exit_2(command, message):
