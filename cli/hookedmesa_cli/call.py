@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import hookedmesa
 from hookedmesa.errors import InputError, on_the_command_line, option
@@ -22,6 +22,7 @@ _TAKE_A_FAILURE = ("diff", "failures", "repair", "stress")
 class Call:
     """
     Attributes:
+        stdout: Where JSON goes, while all else that is printed goes to standard error.
         given: By keyword, the API's value of each option that has one.
         carried: The options that a suggested command repeats. With None, nothing is suggested.
         named: Each policy that has been read, in turn, with the options for its file.
@@ -29,7 +30,8 @@ class Call:
         saved_run: The folder that holds the run, if any does.
     """
 
-    def __init__(self, flags: Sequence[Flag], typed: Mapping[str, Any]) -> None:
+    def __init__(self, flags: Sequence[Flag], typed: Mapping[str, Any], stdout: TextIO) -> None:
+        self.stdout = stdout
         self._typed = {flag: typed[flag.key] for flag in flags}
         self.given: dict[str, Any] = {}
         for flag, value in self._typed.items():

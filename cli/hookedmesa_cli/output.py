@@ -11,7 +11,7 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, redirect_stdout, suppress
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
@@ -47,11 +47,14 @@ def command(
     def decorate(function: Command) -> Command:
         @functools.wraps(function)
         def run(**typed: Any) -> "Result":
-            call = Call(flags, typed)
-            if saves and "out" in typed and call.folder is None:
-                stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-                call.folder = Path("runs", f"{function.__name__}-{stamp}")
-            return _present(call, lambda: function(call, **call.keywords(flags)), streams)
+            stdout = sys.stdout
+            # The user's code may print, from its import to the viewer's replay.
+            with redirect_stdout(sys.stderr) if typed["json"] else nullcontext():
+                call = Call(flags, typed, stdout)
+                if saves and "out" in typed and call.folder is None:
+                    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+                    call.folder = Path("runs", f"{function.__name__}-{stamp}")
+                return _present(call, lambda: function(call, **call.keywords(flags)), streams)
 
         parameters = [flag.parameter() for flag in flags]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -130,7 +133,7 @@ def _show(call: Call, result: "Result", logged: Sequence[str], opening: str = ""
     from hookedmesa.reports.notes import loading_notes
 
     if call.given["json"]:
-        typer.echo(json_text(result.to_dict()), nl=False)
+        typer.echo(json_text(result.to_dict()), call.stdout, nl=False)
     else:
         lead, *rest = result.describe()
         lead = replace(lead, text=lead.text.removeprefix(opening).strip())

@@ -1,4 +1,5 @@
 import inspect
+import json
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import torch
 from typer.main import get_command
 
 import hookedmesa
-from hookedmesa import InputError, save_policy
+from hookedmesa import InputError, evaluate, save_policy
 from hookedmesa.episodes.trial import TrialOptions
 from hookedmesa.user_code import running
 from hookedmesa_cli import options
@@ -230,3 +231,13 @@ def test_bad_input_gets_one_message_and_exit_2(command, message):
     assert message in result.stderr
     assert len(result.stderr.splitlines()) == 1
     assert not Path("runs").exists()
+
+
+def test_what_the_users_code_prints_stays_out_of_the_json(monkeypatch):
+    def noisy(*arguments, **keywords):
+        print("Connected to the robot.")
+        return evaluate(*arguments, **keywords)
+
+    monkeypatch.setattr("hookedmesa.evaluate", noisy)
+    result = cli("eval", "small-reward", "--seeds", 2, "--json")
+    assert json.loads(result.stdout)["settings"]["seeds"] == 2 and "robot" in result.stderr
