@@ -134,12 +134,19 @@ def units_by_site(entries: Repeated, flag: str) -> dict[str, list[int]]:
     return units
 
 
-def _value(text: str) -> Any:
-    """A Python literal, or true, false or null in any case; or else the text itself."""
-    words = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+class _Words(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        words = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+        return ast.Constant(words[node.id.lower()]) if node.id.lower() in words else node
+
+
+def _value(text: str, flag: str) -> Any:
+    """A Python literal, which may hold true, false, null and inf; or else the text itself."""
     try:
-        return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
+        return ast.literal_eval(_Words().visit(ast.parse(text, mode="eval")))
     except (SyntaxError, ValueError):
+        if text[0] in "([{":
+            raise InputError(f"{flag} cannot read {text}. Put any text in it in quotes.") from None
         return text
 
 
@@ -149,7 +156,7 @@ def assignments(entries: Repeated, flag: str) -> dict[str, Any]:
         name, equals, value = (part.strip() for part in entry.partition("="))
         if not (name.isidentifier() and equals and value):
             raise InputError(f"{flag} takes NAME=VALUE, such as g=9.0, not {entry!r}.")
-        if found.setdefault(name, _value(value)) != _value(value):
+        if found.setdefault(name, parsed := _value(value, flag)) != parsed:
             raise InputError(f"{flag} gives {name} twice, as {found[name]!r} and {value}.")
     return found
 

@@ -1,5 +1,6 @@
 import inspect
 import json
+import math
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from hookedmesa import InputError, evaluate, save_policy
 from hookedmesa.episodes.trial import TrialOptions
 from hookedmesa.user_code import running
 from hookedmesa_cli import options
+from hookedmesa_cli.flags import assignments
 from hookedmesa_cli.main import app
 from hookedmesa_cli.messages import stop_on_sigterm
 from tests.helpers import REFERENCE, cli, cli_json, random_policy
@@ -212,6 +214,7 @@ def test_train_then_inspect_then_eval():
         ("study --jobs 0", "jobs"),
         ("verdict cut.pt", "cut.pt"),
         ("report .", "not the folder"),
+        ("eval small-reward --env-kwargs desc=[SF,FG]", "in quotes"),
         ("eval small-reward --groups leg=1 --groups leg=2", "leg twice"),
         ("export small-reward a.onnx --units 3 --units=5", "--units is given twice"),
     ],
@@ -241,3 +244,8 @@ def test_what_the_users_code_prints_stays_out_of_the_json(monkeypatch):
     monkeypatch.setattr("hookedmesa.evaluate", noisy)
     result = cli("eval", "small-reward", "--seeds", 2, "--json")
     assert json.loads(result.stdout)["settings"]["seeds"] == 2 and "robot" in result.stderr
+
+
+def test_words_inside_an_argument_are_values_too():
+    found = assignments(['z=(-inf, inf),terms={"alive": false},map=4x4,id=a-b'], "--env-kwargs")
+    assert list(found.values()) == [(-math.inf, math.inf), {"alive": False}, "4x4", "a-b"]
