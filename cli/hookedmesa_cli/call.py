@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -158,7 +159,9 @@ class Call:
         if suggestion.command in _TAKE_A_FAILURE:
             carried.append(options.FAILURE)
         # What the suggestion sets itself, such as more seeds, replaces what was typed.
-        replaced = {*suggestion.options, "--better" if "--readout" in suggestion.options else ""}
+        replaced, readout = set(suggestion.options), self.given.get("readout")
+        if dict(pairwise(suggestion.options)).get("--readout", readout) != readout:
+            replaced.add("--better")
         words += self.words(flag for flag in carried if flag.name not in replaced)
         for flag in options.FILES:
             values = [own[flag.key] for _, own in chosen if flag.key in own]

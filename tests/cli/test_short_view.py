@@ -10,6 +10,7 @@ from typer.main import get_command
 
 from hookedmesa import InputError, Pair, evaluate, patch, save_policy, verdict
 from hookedmesa.policy.names import told_apart
+from hookedmesa.reports.document import Suggestion
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.run import PolicyRecord, Run
 from hookedmesa_cli.main import app
@@ -167,3 +168,18 @@ def test_a_diff_of_two_environments_hands_its_failure_to_the_next_command(monkey
     result = cli("diff", "small-reward", "--other-env", "Other-v0", "--failure", "cost>5")
     [command] = (each for each in suggested(result) if each[0] == "failures")
     assert command[-4:] == ["--other-env", "Other-v0", "--failure", "cost>5"]
+
+
+def following(monkeypatch, command, suggestion):
+    """The next command, where the result of `command` makes this suggestion."""
+    result = evaluate("small-reward", seeds=2)
+    monkeypatch.setattr(type(result), "suggestions", lambda *_: [suggestion])
+    monkeypatch.setattr(f"hookedmesa.{command.split()[0]}", lambda *_, **__: result)
+    return shlex.join(suggested(cli(*shlex.split(command)))[-1])
+
+
+@pytest.mark.parametrize(("readout", "kept"), [("cost", True), ("return", False)])
+def test_better_follows_its_own_readout_to_the_next_command(readout, kept, monkeypatch):
+    again = Suggestion("Again", "patch", (), ("--seeds", "99", "--readout", readout))
+    line = following(monkeypatch, f"patch {PAIR} --readout cost --better lower", again)
+    assert ("--better lower" in line) == kept
