@@ -44,20 +44,11 @@ def failures(call: Call, policy: str, **keywords: Any) -> "Result":
     return hookedmesa.failures(*call.load(policy), **keywords)
 
 
-@command(
-    o.POLICY,
-    Flag(
-        "--aim NAME",
-        "failures, or a readout such as cost:lower. By default, the one that is judged on.",
-    ),
+_PROBLEM = (
     Flag(
         "--hold NAME",
         "Another that must not get worse, such as x_velocity_mean:higher. It can repeat.",
         Repeated,
-    ),
-    Flag(
-        "--teacher POLICY",
-        "A better policy, such as an earlier checkpoint, to learn from where it is better.",
     ),
     Flag("--budget STEPS", "The most simulator steps to run. By default up to 1,400,000.", int),
     Flag(
@@ -66,6 +57,20 @@ def failures(call: Call, policy: str, **keywords: Any) -> "Result":
         Repeated,
     ),
     o.FAILURE,
+)
+
+
+@command(
+    o.POLICY,
+    Flag(
+        "--aim NAME",
+        "failures, or a readout such as cost:lower. By default, the one that is judged on.",
+    ),
+    Flag(
+        "--teacher POLICY",
+        "A better policy, such as an earlier checkpoint, to learn from where it is better.",
+    ),
+    *_PROBLEM,
     *o.OTHER_PLACE,
     *o.WATCHED_TRIAL,
 )
@@ -81,6 +86,7 @@ def repair(call: Call, policy: str, teacher: str = "", **keywords: Any) -> "Resu
     if call.words(o.OTHER_PLACE):
         # The next commands would run in the first place.
         call.carried = None
+    call.carried_to["repair"] = _PROBLEM
     agent, better = call.load(policy, teacher) if teacher else (*call.load(policy), None)
     return hookedmesa.repair(agent, teacher=better, **keywords)
 

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from hookedmesa.reports.document import Suggestion
     from hookedmesa.reports.result import Result
 
-_TAKE_A_FAILURE = ("diff", "failures", "repair", "stress")
-
 
 class Call:
     """
@@ -26,6 +24,7 @@ class Call:
         stdout: Where JSON goes, while all else that is printed goes to standard error.
         given: By keyword, the API's value of each option that has one.
         carried: The options that a suggested command repeats. With None, nothing is suggested.
+        carried_to: Those that only some commands take, by command.
         named: Each policy that has been read, in turn, with the options for its file.
         folder: Where the run is to be saved.
         saved_run: The folder that holds the run, if any does.
@@ -39,6 +38,9 @@ class Call:
             if value is not None:
                 self.given[flag.key] = flag.parse(value, flag.name) if flag.parse else value
         self.carried: Sequence[Flag] | None = options.TRIAL + options.OTHER_PLACE
+        self.carried_to: dict[str, Sequence[Flag]] = dict.fromkeys(
+            ("diff", "failures", "repair", "stress"), (options.FAILURE,)
+        )
         self.named: list[tuple[str, dict[str, str]]] = []
         self.folder: Path | None = self.given.get("out")
         self.saved_run: Path | None = None
@@ -151,13 +153,13 @@ class Call:
     def line(self, suggestion: "Suggestion") -> str:
         """As a command that runs when it is pasted, and names things as this one did."""
         chosen = [self.named[place] for place in suggestion.policies]
+        if suggestion.command == "repair" and "teacher" in self.given:
+            chosen = self.named
         words = [as_argument(source) for source, _ in chosen]
         if suggestion.command == "repair" and words[1:]:
             words.insert(1, "--teacher")
         words += suggestion.options
-        carried = list(self.carried or ())
-        if suggestion.command in _TAKE_A_FAILURE:
-            carried.append(options.FAILURE)
+        carried = [*(self.carried or ()), *self.carried_to.get(suggestion.command, ())]
         # What the suggestion sets itself, such as more seeds, replaces what was typed.
         replaced, readout = set(suggestion.options), self.given.get("readout")
         if dict(pairwise(suggestion.options)).get("--readout", readout) != readout:

@@ -183,3 +183,10 @@ def test_better_follows_its_own_readout_to_the_next_command(readout, kept, monke
     again = Suggestion("Again", "patch", (), ("--seeds", "99", "--readout", readout))
     line = following(monkeypatch, f"patch {PAIR} --readout cost --better lower", again)
     assert ("--better lower" in line) == kept
+
+
+def test_a_second_repair_is_of_the_same_problem(twins, monkeypatch):
+    start = "repair 'my sac/agent.pt' --teacher ppo/agent.pt"
+    rest = "--hold x:higher --budget 9000 --changes mass=1:2 --activation tanh --activation relu"
+    again = Suggestion("Again", "repair", options=("--aim", "failures"))
+    assert following(monkeypatch, f"{start} {rest}", again) == f"{start} --aim failures {rest}"
