@@ -88,7 +88,9 @@ def on_one_scale(images: Sequence[Shaped[np.ndarray, "..."]]) -> list[Float[np.n
 
 
 def in_percent(axis: "Axis") -> None:
-    axis.set_major_formatter(lambda value, _: f"{value:.0%}".replace("-", "\N{MINUS SIGN}"))
+    axis.set_major_formatter(
+        lambda at, _: f"{round(100 * at, 6):zg}%".replace("-", "\N{MINUS SIGN}")
+    )
 
 
 def _with_bounds(rows: pd.DataFrame, column: str) -> Float[np.ndarray, "3 row"]:

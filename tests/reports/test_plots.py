@@ -13,7 +13,7 @@ from matplotlib.legend import Legend
 from matplotlib.text import Text
 
 from hookedmesa import ablate, diff, evaluate, patch, probe, steer
-from hookedmesa.reports.canvas import WIDEST, drawn, on_one_scale, panels
+from hookedmesa.reports.canvas import WIDEST, drawn, in_percent, on_one_scale, panels
 from tests.helpers import random_policy
 from tests.reports.viewer_kit import region_diff
 
@@ -104,3 +104,11 @@ def test_a_trifle_does_not_fill_an_axis():
 def test_frames_keep_their_brightness_beside_each_other():
     dark, bright = on_one_scale([np.full((2, 2), 10), np.full((2, 2), 200)])
     assert (dark.max(), bright.min()) == (0, 1)
+
+
+def test_a_tick_between_whole_percents_says_where_it_is():
+    _, [axes] = panels()
+    axes.set_yticks([-0.025, -1e-17, 0.075, 10])
+    in_percent(axes.yaxis)
+    labels = [label.get_text() for label in axes.get_yticklabels()]
+    assert labels == ["\N{MINUS SIGN}2.5%", "0%", "7.5%", "1000%"]
