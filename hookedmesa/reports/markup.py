@@ -144,7 +144,8 @@ def with_viewer(blocks: list[Block], viewer: str) -> str:
 
 def _markdown_text(text: str) -> str:
     # An underscore inside a word, and a bracket that opens no link, are already plain.
-    return re.sub(r"[\\`*<>|&~$]|\b_|_\b|\](?=[(:])|^[#+]", r"\\\g<0>", printable(text))
+    special = r"[\\`*<>|&~$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(:])|^[#+]"
+    return re.sub(special, r"\\\g<0>", printable(text))
 
 
 def to_markdown(blocks: list[Block]) -> str:

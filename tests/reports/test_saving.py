@@ -19,6 +19,7 @@ from hookedmesa.files import SavedBeside, whole_file
 from hookedmesa.reports.canvas import band, bars, panels, span_at_least
 from hookedmesa.reports.document import Block, table
 from hookedmesa.reports.manifest import check_output_folder, read_manifest
+from hookedmesa.reports.markup import to_markdown
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import PolicyRecord, Run
 from hookedmesa.reports.viewer.scenes import Episode, Scene, Topic, Trace
@@ -185,3 +186,7 @@ def test_a_policy_is_named_in_text_that_any_table_holds():
     file = os.fsdecode(b"caf\xe9.safetensors")
     save_policy(random_policy((4, 8, 2)), file)
     assert HookedMesaPolicy.from_pretrained(file).info.name == "caf\\udce9"
+
+
+def test_underscores_around_a_name_are_no_emphasis_in_markdown():
+    assert to_markdown([Block("text", "__main__:my_act")]) == "\\_\\_main\\_\\_:my_act\n"
