@@ -135,6 +135,8 @@ class Call:
         """A mistake in the viewer's options ends the run before it starts, or else never."""
         if not self.words(options.WATCHING):
             return
+        if self.folder is None:
+            raise InputError("--watch-seeds and --watch-units go with --out, which saves the run.")
         from hookedmesa.analyses.watch.playback import check_units
         from hookedmesa.reports.viewer.scenes import ViewerOptions
 

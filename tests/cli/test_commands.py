@@ -214,6 +214,7 @@ def test_train_then_inspect_then_eval():
         ("study --jobs 0", "jobs"),
         ("verdict cut.pt", "cut.pt"),
         ("report .", "not the folder"),
+        ("eval small-reward --watch-seeds 3", "go with --out"),
         ("eval small-reward --env-kwargs desc=[SF,FG]", "in quotes"),
         ("eval small-reward --groups leg=1 --groups leg=2", "leg twice"),
         ("export small-reward a.onnx --units 3 --units=5", "--units is given twice"),
