@@ -49,8 +49,11 @@ def verdict(call: Call, path: Path, **keywords: Any) -> "Result":
 
     Example: hookedmesa verdict results
     """
+    from hookedmesa.files import MANIFEST
+
     call.carried = None
-    call.saved_run = path if (path / "manifest.json").is_file() else None
+    # The run's page shows only its own readout.
+    call.saved_run = path if (path / MANIFEST).is_file() and "readout" not in keywords else None
     return hookedmesa.verdict(path, **keywords)
 
 

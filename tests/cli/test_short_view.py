@@ -14,7 +14,7 @@ from hookedmesa.reports.document import Suggestion
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.run import PolicyRecord, Run
 from hookedmesa_cli.main import app
-from tests.helpers import REFERENCE, cli, cli_json, random_policy
+from tests.helpers import DATA, REFERENCE, cli, cli_json, random_policy
 
 PAIR = "small-signature-terminal small-reward"
 PENDULUM = "--env Pendulum-v1 --max-steps 20 --seeds 6"
@@ -190,3 +190,10 @@ def test_a_second_repair_is_of_the_same_problem(twins, monkeypatch):
     rest = "--hold x:higher --budget 9000 --changes mass=1:2 --activation tanh --activation relu"
     again = Suggestion("Again", "repair", options=("--aim", "failures"))
     assert following(monkeypatch, f"{start} {rest}", again) == f"{start} --aim failures {rest}"
+
+
+def test_a_verdict_on_another_readout_does_not_point_to_the_runs_page():
+    run = DATA / "version-1" / "run"
+    assert suggested(cli("verdict", run)) == [["report", str(run)]]
+    other = cli("verdict", run, "--readout", "old_basin_pref")
+    assert other.exit_code == 0 and not suggested(other)
