@@ -1,6 +1,5 @@
 """The commands of the Mesa study, and those that read a saved run."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,11 +19,6 @@ _TIER = Flag("--tier NAME", "Only this tier of the zoo: small or medium.")
 _CHECKPOINTS = Flag(
     "--checkpoints DIR", "Where training keeps its checkpoints.", Path, Path("runs/training")
 )
-
-
-def _usual_jobs() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 16)
 
 
 def report(
@@ -101,9 +95,11 @@ def study(call: Call, **keywords: Any) -> "Result":
 
     Example: hookedmesa study --out my-results
     """
+    from hookedmesa.workers import default_jobs
+
     call.uses(keywords["checkpoints"])
     call.uses(Path("runs/unfinished-study"))
-    keywords.setdefault("jobs", _usual_jobs())
+    keywords.setdefault("jobs", default_jobs())
     return hookedmesa.run_study(**keywords)
 
 
@@ -129,5 +125,7 @@ def train_zoo(call: Call, **keywords: Any) -> "Result":
 
     Example: hookedmesa zoo train --jobs 2
     """
-    keywords.setdefault("jobs", _usual_jobs())
+    from hookedmesa.workers import default_jobs
+
+    keywords.setdefault("jobs", default_jobs())
     return hookedmesa.train_zoo(**keywords)
