@@ -89,10 +89,10 @@ def states_along(episodes: Episodes, policies: Sequence[HookedMesaPolicy]) -> St
         for number in range(episodes.alive.shape[1] - 1):
             seen = States(take(episodes.observations, (slice(None), number)), {policy: steps[-1]})  # type: ignore[dict-item]
             obs, memory = seen.inputs(policy)
-            following = policy.run(obs, {}, memory, whole=True).memory
-            if policy.remembers_action:
-                sent = episodes.actions[:, number].to(policy.device)
-                following = policy.memory_after(sent, obs, memory, {})
+            sent = episodes.actions[:, number].to(policy.device)
+            following = policy.memory_after(sent, obs, memory, {})
+            if policy.is_told and following is not None:
+                following = policy.told(following, sent, episodes.rewards[:, number])
             steps.append(following)
         memories[policy] = torch.stack(steps, dim=1).cpu()[episodes.alive]  # type: ignore[arg-type]
     return States(take(episodes.observations, episodes.alive), memories)

@@ -219,7 +219,7 @@ class Actor(nn.Module):
         taps: Mapping[str, Tap],
     ) -> State | None:
         """The next memory, had the module chosen `sent`. It is a pass, so it calls the taps."""
-        whole = len(self.memories()) > 1
+        whole = self.critic is not None and self.critic.memory is not None
         return self.run(obs, {**taps, ACTION: lambda _: sent}, memory, whole=whole).memory
 
     def _choose(

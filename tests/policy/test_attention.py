@@ -25,6 +25,7 @@ from hookedmesa import (
     sweep,
     trace,
 )
+from hookedmesa.episodes.states import states_along
 from tests.helpers import normal
 from tests.manual import ROOT, examples
 
@@ -169,7 +170,10 @@ def test_a_network_is_told_what_was_sent_and_earned():
         Counting(), head="identity", obs_shape=(3,), initial_state=lambda n: torch.zeros(n, 2)
     )
     handed = [Intervention("action", when=lambda step: step.number == 2)]
-    run = rollout(policy, 3, env="Pendulum-v1", max_steps=6, interventions=handed)
+    options = {"env": "Pendulum-v1", "max_steps": 6, "names_filter": "memory"}
+    run = rollout(policy, 3, interventions=handed, **options)
+    rebuilt = states_along(run, [policy]).memories[policy]
+    torch.testing.assert_close(rebuilt, run.cache["memory"][run.alive])
     after = 0.01 * run.rewards[:, :3].sum(1) + run.observations[:, 3, 0]
     np.testing.assert_allclose(run.actions[:, 3, 0], after, atol=1e-5)
     assert sweep(policy, [Arm()], Trial.of(env="Pendulum-v1", seeds=2, max_steps=3))
