@@ -94,11 +94,9 @@ class HookPoint:
         self.attachments = [other for other in self.attachments if other is not attachment]
 
     def apply(self, value: Values, attachments: list[Attachment]) -> Values:
-        # A hook may work in place, and others hold this tensor too.
-        value = value.clone()
         for attachment in attachments:
             if not attachment.backward:
-                value = self.checked(attachment.hook(value, hook=self), value)
+                value = self._called(attachment, value)
         for attachment in attachments:
             if attachment.backward and torch.is_grad_enabled():
                 value = self.tracked(value)
@@ -106,10 +104,12 @@ class HookPoint:
         return value
 
     def _on_gradient(self, attachment: Attachment, grad: Values) -> Values:
-        if attachment.removed:
-            return grad
-        grad = grad.clone()
-        return self.checked(attachment.hook(grad, hook=self), grad)
+        return grad if attachment.removed else self._called(attachment, grad)
+
+    def _called(self, attachment: Attachment, value: Values) -> Values:
+        # A hook may work in place, and others hold this tensor too, such as the hook before it.
+        value = value.clone()
+        return self.checked(attachment.hook(value, hook=self), value)
 
     def checked(self, result: object, given: Values) -> Values:
         """The tensor that continues, after a hook has answered `given` with `result`."""

@@ -287,3 +287,10 @@ def test_a_mask_needs_a_row_for_each_observation():
     for obs, mask in ((OBS[:2], [0, 1]), (OBS, torch.ones(2, 5))):
         with pytest.raises(InputError, match="mask has shape"):
             policy.run_with_hooks(obs, mask=mask)
+
+
+def test_a_hook_in_place_leaves_what_an_earlier_one_gave(policy):
+    donated = torch.ones_like(policy.run_with_cache(OBS)[1]["net.1"])
+    hooks = [lambda value, hook: donated, lambda value, hook: value.zero_()]
+    policy.run_with_hooks(OBS, [("net.1", hook) for hook in hooks])
+    assert donated.all()
