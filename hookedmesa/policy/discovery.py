@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.policy import sites as named
 from hookedmesa.policy.actor import Actor
-from hookedmesa.policy.distributions import Categorical, Gaussian
+from hookedmesa.policy.distributions import Categorical, EpsilonGreedy, Gaussian
 from hookedmesa.policy.encoder import Array, DictEncoder, ObservationEncoder, as_tensor, parts_of
 from hookedmesa.policy.hooks import Hookable, HookPoint, select
 from hookedmesa.policy.layers import RECURRENT, is_chain, is_mlp, is_weighted, positions
@@ -151,7 +151,10 @@ def _output_sites(actor: Actor, run: Forward) -> list[Site]:
     outputs = list(actor.wiring.sites.values())[-1].size
     actor.head.check_fits(outputs)
     distribution, found = actor.distribution, []
-    if distribution is not None and isinstance(distribution, Gaussian) == actor.head.discrete:
+    misfits = isinstance(distribution, Gaussian) == actor.head.discrete
+    if isinstance(distribution, EpsilonGreedy):
+        misfits = actor.head.action_shape(outputs) != ()
+    if distribution is not None and misfits:
         raise InputError(f"A {type(distribution).__name__} does not go with the head {actor.head}.")
     if isinstance(distribution, Gaussian):
         if distribution.log_std is not None and len(distribution.log_std) not in (1, outputs):

@@ -68,7 +68,8 @@ class EpsilonGreedy(nn.Module):
 
     def logits(self, output: Outputs) -> Outputs:
         greedy = nn.functional.one_hot(output.argmax(dim=-1), output.shape[-1]).to(output)
-        chance = (1 - self.epsilon) * greedy + self.epsilon / output.shape[-1]
+        # Even at an epsilon of 1, the greedy action must be the deterministic one.
+        chance = max(1 - self.epsilon, 1e-5) * greedy + self.epsilon / output.shape[-1]
         # `output * 0` passes a NaN on to the head, which refuses it.
         return chance.clamp(min=1e-30).log() + output.detach().mul(0).nan_to_num(torch.nan, 0, 0)
 

@@ -130,3 +130,12 @@ def test_the_distribution_can_be_patched():
 def test_a_policy_without_a_distribution_does_not_pretend_to_sample():
     with pytest.raises(InputError, match="cannot sample"):
         evaluate(random_policy((4, 8, 2)), env=Walk, sample=True)
+
+
+def test_epsilon_never_changes_the_deterministic_action():
+    net = random_policy((4, 8, 5)).net
+    policy = HookedMesaPolicy(net, head="argmax", distribution=EpsilonGreedy(1))
+    assert policy(OBS).any() and policy(OBS).equal(net(OBS).argmax(dim=1))
+    for head in (ActionHead("argmax", sizes=[2, 3]), "binary"):
+        with pytest.raises(InputError, match="does not go with"):
+            HookedMesaPolicy(net, head=head, distribution=EpsilonGreedy(0.1))
