@@ -185,11 +185,11 @@ def sweep(
     """
     if not arms:
         raise InputError("A sweep needs at least one arm.")
-    known: dict[int, Any] = {}
+    known, hooks = dict[int, Any](), list(fwd_hooks)
     completed = [_completed(arm, policy, trial, known) for arm in arms]
 
     def run(some: Sequence[Arm], watching: Sequence[Watcher] = watchers) -> list[Readouts]:
-        return _run(some, trial, watching, fwd_hooks, exact=exact, tolerant=tolerant, label=label)
+        return _run(some, trial, watching, hooks, exact=exact, tolerant=tolerant, label=label)
 
     with _evaluating(completed):
         if not replays.unrun_donors(completed):

@@ -134,6 +134,7 @@ class Intervened(Composite):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "policy", as_agent(self.policy))
+        object.__setattr__(self, "interventions", list(self.interventions))
 
     @property
     def info(self) -> PolicyInfo:

@@ -9,10 +9,12 @@ from torch import nn
 
 from hookedmesa import (
     Add,
+    Arm,
     Basis,
     Constant,
     HookedMesaPolicy,
     InputError,
+    Intervened,
     Intervention,
     Live,
     Replace,
@@ -139,3 +141,18 @@ def test_a_subspace_edit_swaps_that_subspace_alone_when_rows_equal_width(width, 
     inside, outside = full.directions[:, :rank], full.directions[:, rank:]
     torch.testing.assert_close(edited @ inside, donated @ inside)
     torch.testing.assert_close(edited @ outside, value @ outside)
+
+
+PENDULUM = {"env": "Pendulum-v1", "max_steps": 4}
+
+
+def test_hooks_and_interventions_from_an_iterator_act_in_every_arm():
+    first, second = (random_policy((3, 4, 1), seed=seed, head="clip") for seed in (0, 1))
+    trial, still = (
+        Trial.of(seeds=1, **PENDULUM),
+        Intervened(first, map(Intervention, ["action"]), ""),
+    )
+    hooks = zip(["action"], [lambda action, hook: 0 * action], strict=True)
+    arms = sweep(first, [Arm(), Arm(second)], trial, fwd_hooks=hooks)
+    arms += [sweep(still, [[]], trial)[0] for _ in range(2)]
+    assert len({arm["return"].item() for arm in arms}) == 1
