@@ -42,7 +42,7 @@ def beside(target: Path, suffix: str = "") -> Path:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Wait for other writers, in any process or thread, and clear up after one that was killed."""
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.resolve().mkdir(parents=True, exist_ok=True)
     with FileLock(folder / _LOCK):
         try:
             _settle(folder)
@@ -56,7 +56,7 @@ def locked(folder: Path) -> Iterator[None]:
 @contextmanager
 def whole_file(target: Path, overwrite: bool = True) -> Iterator[Path]:
     """Yield a path to write; it becomes `target` only if the block completes."""
-    target.parent.mkdir(parents=True, exist_ok=True)
+    target.parent.resolve().mkdir(parents=True, exist_ok=True)
     staging = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         yield staging

@@ -190,3 +190,12 @@ def test_a_policy_is_named_in_text_that_any_table_holds():
 
 def test_underscores_around_a_name_are_no_emphasis_in_markdown():
     assert to_markdown([Block("text", "__main__:my_act")]) == "\\_\\_main\\_\\_:my_act\n"
+
+
+def test_a_link_to_a_folder_that_is_not_there_yet_is_followed():
+    Path("runs").symlink_to("scratch/runs")
+    Path("files").symlink_to("scratch/files")
+    Plain("linked").save("runs/run")
+    with whole_file(Path("files/agent.onnx")) as staging:
+        staging.write_text("whole")
+    assert owner("scratch/runs/run") == "linked" and Path("scratch/files/agent.onnx").exists()
