@@ -36,7 +36,7 @@ from hookedmesa.interventions.intervention import (
 )
 from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.hooks import HookList
+from hookedmesa.policy.hooks import HookList, as_dtype
 from hookedmesa.policy.kernels import SameInAnyBatch
 from hookedmesa.policy.sites import ACTION, Site, is_critics, per_unit
 from hookedmesa.policy.step import RowIndex, Step
@@ -144,14 +144,6 @@ class _Edit(NamedTuple):
     span: _Span
     rows: RowIndex
     donated: Values
-
-
-def _cast(site: str, donated: Values, dtype: torch.dtype) -> Values:
-    if donated.dtype == dtype:
-        return donated
-    if not dtype.is_floating_point and not (donated == donated.to(dtype)).all():
-        raise InputError(f"{site} holds whole numbers, and its donor gave others.")
-    return donated.to(dtype)
 
 
 @dataclass
@@ -295,7 +287,7 @@ class _Intervening(Runner):
         edited = value.clone()
         for span, rows, donated in edits:
             each, before = span.own[0], edited[rows]
-            given = _cast(span.site.name, donated, value.dtype)
+            given = as_dtype(span.site.name, donated, value.dtype)
             if span.affine is not None:
                 own, (gains, offsets, bounds) = self._own(span, rows), vars(span.affine).values()
                 each = replace(each, edit=Affine(gains[own], offsets[own], bounds))
@@ -319,7 +311,7 @@ class _Intervening(Runner):
             if whole := [edit for edit in edits if edit.span.own[0].replaces_all]:
                 is_choice = site == ACTION and driver.policy.head.discrete
                 dtype = torch.int64 if is_choice else driver.policy.dtype
-                parts = [_cast(site, edit.donated, dtype) for edit in whole]
+                parts = [as_dtype(site, edit.donated, dtype) for edit in whole]
                 rows = joined([edit.rows for edit in whole], step.rows.device)
                 given[site] = rows, parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
         action = driver.resume(step, given)

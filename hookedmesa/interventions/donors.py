@@ -67,6 +67,9 @@ class Replay:
     def __init__(self, episodes: Episodes) -> None:
         self._cache = episodes.cache
         self._seeds, self._episodes = torch.tensor(episodes.seeds).sort()
+        twins = self._episodes[torch.searchsorted(self._seeds, self._seeds)]
+        if not episodes.actions[twins].equal(episodes.actions[self._episodes]):
+            raise InputError("A replay goes by seed, and these hold several episodes of one seed.")
         self._last_steps = episodes.alive.sum(dim=1) - 1
 
     def __call__(self, site: str, step: Step) -> Shaped[Tensor, "row ..."]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hookedmesa.directions.basis import Basis, Features
 from hookedmesa.errors import InputError, check_count
+from hookedmesa.policy.hooks import as_dtype
 
 Values = Shaped[Tensor, "*place unit"]
 Edit = Callable[[Tensor, Tensor], Tensor]
@@ -38,6 +39,10 @@ class Replace(UnitEdit):
     """
 
     units: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.units is not None and torch.as_tensor(self.units).dtype == torch.bool:
+            raise InputError("Replace takes the indices of units, and not a mask of them.")
 
     def __call__(self, value: Values, donated: Values) -> Values:
         if self.units is None:
@@ -82,7 +87,7 @@ class Add(UnitEdit):
                 f"The direction has shape {tuple(self.vector.shape)}, but the site has "
                 f"{value.shape[-1]} units."
             )
-        return value + self.vector.to(value)
+        return value + as_dtype("The site", self.vector, value.dtype).to(value.device)
 
 
 @dataclass(frozen=True)

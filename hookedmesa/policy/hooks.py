@@ -30,6 +30,14 @@ class Attachment:
     removed: bool = False
 
 
+def as_dtype(site: str, values: Values, dtype: torch.dtype) -> Values:
+    if values.dtype == dtype:
+        return values
+    if not dtype.is_floating_point and not (values == values.to(dtype)).all():
+        raise InputError(f"{site} holds whole numbers, and was given others.")
+    return values.to(dtype)
+
+
 class HookPoint:
     """What a hook receives as `hook`. Outside a rollout, `step`, `seeds` and `rows` are None.
 
@@ -127,7 +135,7 @@ class HookPoint:
         # Only NaN differs from itself.
         if not result.equal(result):
             raise InputError(f"A hook at {self.name} yielded NaN.")
-        return result if result.dtype == given.dtype else result.to(given.dtype)
+        return as_dtype(self.name, result, given.dtype)
 
     def tracked(self, value: Values) -> Values:
         """`value` as its own node of the graph, so that its gradient can be read."""

@@ -156,3 +156,23 @@ def test_hooks_and_interventions_from_an_iterator_act_in_every_arm():
     arms = sweep(first, [Arm(), Arm(second)], trial, fwd_hooks=hooks)
     arms += [sweep(still, [[]], trial)[0] for _ in range(2)]
     assert len({arm["return"].item() for arm in arms}) == 1
+
+
+@pytest.mark.parametrize("edit", [Add(torch.tensor([0.9])), lambda action, _: 0 * action + 0.9])
+def test_a_fraction_is_not_dropped_from_a_discrete_action(edit):
+    with pytest.raises(InputError, match="whole numbers"):
+        rollout(lambda obs: 0, 1, env="CartPole-v1", interventions=[Intervention("action", edit)])
+
+
+def test_a_mask_of_units_is_not_read_as_units_0_and_1():
+    with pytest.raises(InputError, match="not a mask"):
+        Replace(torch.arange(4) > 2)
+
+
+def test_a_replay_does_not_take_one_branch_for_another():
+    policy = random_policy((3, 4, 1), head="clip")
+    twice = rollout(policy, [0, 0], **PENDULUM)
+    Replay(twice)
+    moments = [twice.moment(0, 1), twice.moment(0, 3)]
+    with pytest.raises(InputError, match="several episodes of one seed"):
+        Replay(rollout(policy, moments, interventions=[Intervention("action")], **PENDULUM))
