@@ -154,6 +154,11 @@ def _as_given(rows: Any, space: Space[Any]) -> list[Any]:
     return array.tolist() if isinstance(space, spaces.Discrete) else list(array)
 
 
+def _no_action(space: Space[Any]) -> np.ndarray:
+    nothing = np.nan if isinstance(space, spaces.Box) else NO_CHOICE
+    return np.full(space.shape or (), nothing).ravel()
+
+
 class _Asked(NamedTuple):
     obs: Any
     mask: Any
@@ -261,13 +266,15 @@ class UsersController(Controller):
     def _action(self, place: int, asked: _Asked, batch: Episodic) -> np.ndarray:
         episode, space = batch.kept[place], batch.action_space
         question = None if episode.history is None else copy.deepcopy(asked)
+        # Once it has raised, its state is unsound, even if another agent was acting then.
+        if self.has_memory and place in batch.errors:
+            return _no_action(space)
         try:
             given = self._call(episode, asked, batch.sample)
         # It is anyone's code, and its failure need cost no other episode.
         except (Exception, SystemExit) as error:
             batch.errors[place], episode.history = error, None
-            nothing = np.nan if isinstance(space, spaces.Box) else NO_CHOICE
-            return np.full(space.shape or (), nothing).ravel()
+            return _no_action(space)
         action = self._checked(given, space)
         if episode.history is not None:
             episode.history.append((question, action))

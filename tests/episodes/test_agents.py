@@ -305,3 +305,17 @@ def test_a_returned_state_is_handed_back_at_every_step(agent):
 def test_what_a_partial_binds_is_not_overridden():
     agent = partial(lambda obs, deterministic=True: [deterministic], deterministic=False)
     assert not rollout(agent, [0], **PENDULUM).actions.any()
+
+
+class Stumbling:
+    steps = 0
+
+    def act(self, obs):
+        self.steps += 1
+        return [1 / (self.steps - 2)]
+
+
+def test_a_controller_that_raised_while_it_waited_does_not_take_over():
+    late = Intervention("action", donor=Live(Stumbling), when=lambda step: step.number >= 4)
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        rollout(steer, [0], interventions=[late], **PENDULUM)
