@@ -146,7 +146,10 @@ class Port:
 
     def through(self, tap: Tap, tensor: Shaped[Tensor, "..."], rows: int) -> Shaped[Tensor, "..."]:
         """The tap sees rows first. It gets a copy, and so does code that may work in place."""
-        axis = 0 if rows == 1 else self.batch_axis
+        axis = self.batch_axis
+        # A single row may have been squeezed away, unless it shares its axis, as entities do.
+        if rows == 1 and (axis >= tensor.ndim or tensor.movedim(axis, 0).shape != self.shape):
+            axis = 0
         moved = tensor.movedim(axis, 0)
         result = tap(moved.reshape(rows, *self.shape).clone())
         restored = result.reshape(moved.shape).movedim(0, axis)

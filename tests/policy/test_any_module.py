@@ -590,3 +590,9 @@ def test_a_count_in_the_state_that_would_stand_still_is_refused():
 def test_rows_that_mix_their_states_are_refused():
     with pytest.raises(InputError, match="others in its batch"):
         stateful(lambda obs, h: obs + h / (h.norm() + 1), lambda rows: torch.zeros(rows, 4))
+
+
+def test_one_row_of_entities_with_time_first_is_laid_out_as_in_a_batch():
+    net = Wrapped(lambda m, obs: m.layer(obs.flatten(0, 1).transpose(0, 1))[-1].view(len(obs), -1))
+    policy, obs = HookedMesaPolicy(net, obs_shape=(3, 5, 4)), normal(2, 3, 5, 4)
+    assert policy.run_with_cache(obs[:1])[1]["net.layer.input"].equal(obs[:1])
