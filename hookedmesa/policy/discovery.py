@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hookedmesa.errors import InputError, option, unknown_name
 from hookedmesa.policy import sites as named
 from hookedmesa.policy.actor import Actor
+from hookedmesa.policy.dataflow import taped, upstream
 from hookedmesa.policy.distributions import Categorical, EpsilonGreedy, Gaussian
 from hookedmesa.policy.encoder import Array, DictEncoder, ObservationEncoder, as_tensor, parts_of
 from hookedmesa.policy.hooks import Hookable, HookPoint, select
@@ -163,6 +164,10 @@ def _output_sites(actor: Actor, run: Forward) -> list[Site]:
         found.append(Site(named.STD, (outputs,), "std"))
     elif distribution is not None:
         found.append(Site(named.LOGITS, (outputs,), "logits", cuts=True))
+    if actor.head.kind == "binary":
+        computed = (node for node in upstream(taped(run, actor.wiring)[1]) if not node.moves)
+        if max(((n.index, n.operation) for n in computed), default=(0, ""))[1] == "sigmoid":
+            raise InputError("A binary head reads logits. Leave out the network's last sigmoid.")
     if isinstance(distribution, Categorical) and actor.head.kind == "argmax":
         output, _ = run(actor.wiring, {})
         totals = output.sum(dim=1) / len(actor.head.sizes or [0])

@@ -108,6 +108,8 @@ def encoder_for(
     keyed = [given for given in (shape, mean, std) if isinstance(given, Mapping)]
     if not keyed:
         return ObservationEncoder(shape, mean, std, clip, categories)  # type: ignore[arg-type]
+    if categories is not None:
+        raise InputError("obs_categories is for an array, and not for dict observations.")
     if len(keyed) < sum(given is not None for given in (shape, mean, std)):
         raise InputError("For dict observations, obs_shape, obs_mean and obs_std are all dicts.")
     shapes, means, stds = (cast(Mapping[str, Any], given or {}) for given in (shape, mean, std))

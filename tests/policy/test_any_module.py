@@ -596,3 +596,11 @@ def test_one_row_of_entities_with_time_first_is_laid_out_as_in_a_batch():
     net = Wrapped(lambda m, obs: m.layer(obs.flatten(0, 1).transpose(0, 1))[-1].view(len(obs), -1))
     policy, obs = HookedMesaPolicy(net, obs_shape=(3, 5, 4)), normal(2, 3, 5, 4)
     assert policy.run_with_cache(obs[:1])[1]["net.layer.input"].equal(obs[:1])
+
+
+def test_probabilities_for_a_binary_head_and_categories_for_a_dict_are_refused():
+    with pytest.raises(InputError, match="last sigmoid"):
+        HookedMesaPolicy(Wrapped(lambda m, obs: m.layer(obs).sigmoid()), head="binary")
+    HookedMesaPolicy(Wrapped(lambda m, obs: m.layer(obs.sigmoid())), head="binary")
+    with pytest.raises(InputError, match="obs_categories is for an array"):
+        HookedMesaPolicy(nn.Linear(3, 2), obs_shape={"a": (1,)}, obs_categories=[3])
