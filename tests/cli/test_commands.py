@@ -166,6 +166,10 @@ def test_each_command_prints_within_80_columns_and_saves(command, expected, monk
 def test_train_then_inspect_then_eval():
     trained = cli_json("train", "--updates", 1, "--out", "run")
     assert cli_json("inspect", "run/policy.safetensors")["parameters"] == 4738
+    assert (
+        "failures again/policy.safetensors\n"
+        in cli("train", "--updates", 1, "--out", "again").output
+    )
     assert cli_json("eval", "run/policy.safetensors")["readouts"] == trained["readouts"]
     assert {"name", "tier", "env_steps", "sha256"} <= set(cli_json("zoo", "list")["policies"][0])
 

@@ -210,14 +210,14 @@ def controls(found: PatchFindings) -> list[Block]:
 
 
 def suggestions(found: PatchFindings) -> Iterator[Suggestion]:
-    call, readout = found.audited_call, ("--readout", found.rules.readout)
+    call = found.audited_call
     if _needs_more_seeds(found) and found.summary.seeds:
         more = ("--seeds", str(min(4 * found.summary.seeds, MOST_SIMULATED_SEEDS)))
-        yield Suggestion("To judge the layers on more seeds", "patch", (), (*more, *readout))
+        yield Suggestion("To judge the layers on more seeds", "patch", (), more)
     elif others := found.other_readouts:
         yield Suggestion(f"They do differ on {others[0]}", "patch", (), ("--readout", others[0]))
     elif call is None:
-        yield Suggestion("To audit this call", "patch", (), readout)
+        yield Suggestion("To audit this call", "patch", ())
     # A recording has no more seeds to give.
     elif call.seeds_needed and not (found.explanation or "agreement" in found.rules.readout):
         yield Suggestion("To settle the answer", "patch", (), ("--seeds", str(call.seeds_needed)))

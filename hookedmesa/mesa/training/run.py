@@ -118,8 +118,8 @@ class TrainingResult(Evaluation):
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:
         if folder is None:
             return []
-        saved = (str(folder / POLICY_FILE), "--channels")
-        return [each._replace(policies=(), options=saved) for each in super().suggestions()]
+        saved, own = str(folder / POLICY_FILE), super().suggestions()
+        return [each._replace(policies=(), options=(saved, *each.options)) for each in own]
 
     def other_files(self) -> dict[str, bytes]:
         return {POLICY_FILE: policy_to_bytes(self.policy)}
