@@ -53,7 +53,7 @@ class Arm:
 
     Args:
         agent: Whatever `evaluate` takes.
-        env: Whatever `Trial.of` takes.
+        env: Whatever `Trial.of` takes. It gets none of the sweep's wrappers or step limit.
         seeds: Its own. A `Moment` in place of a seed makes a branch: the episode is as it was up to
             there, the agent has seen all of that, and then it acts.
         interventions: On the agent. In a branch they act from its moment on.

@@ -24,24 +24,35 @@ Observations = Shaped[Tensor, "row ..."]
 IMITATION_STEPS, SHARPNESS = 1000, 2.0
 
 
+def _modules_by_site(policy: HookedMesaPolicy) -> dict[str, nn.Module]:
+    stages = dict(positions(policy.net)) if policy.wiring.is_chain else {}
+    called = {site: policy.net.get_submodule(at.path) for site, at in policy.wiring.ports.items()}
+    return called | {site: module for site, module in stages.items() if module is not None}
+
+
 def weighted_layers(policy: HookedMesaPolicy) -> dict[str, nn.Module]:
     """The actor's Linear, convolutional, recurrent and attention layers, by their sites."""
-    stages = dict(positions(policy.net)) if policy.wiring.is_chain else {}
-    ports = policy.wiring.ports
-    return {
-        site: stages.get(site) or policy.net.get_submodule(ports[site].path)
-        for group in policy.wiring.bottlenecks.values()
-        for site in group
-        if site in stages or site in ports
-    }
+    modules, groups = _modules_by_site(policy), policy.wiring.bottlenecks.values()
+    return {site: modules[site] for group in groups for site in group if site in modules}
+
+
+def layers_with_norms(policy: HookedMesaPolicy) -> dict[str, nn.ModuleList]:
+    """Each of `weighted_layers`, with the norms and activations that run before the next one."""
+    parts = {site: nn.ModuleList([layer]) for site, layer in weighted_layers(policy).items()}
+    modules, owner = _modules_by_site(policy), next(iter(parts.values()), nn.ModuleList())
+    for site in (site for site in policy.wiring.sites if site in modules):
+        owner = parts.get(site, owner)
+        if not (is_weighted(modules[site]) or modules[site]._modules):
+            owner.append(modules[site])
+    return parts
 
 
 def with_weights(
     recipient: HookedMesaPolicy, donor: HookedMesaPolicy, layers: Iterable[str]
 ) -> HookedMesaPolicy:
-    """A copy of `recipient` with the donor's weights in some of its `weighted_layers`."""
+    """A copy of `recipient` with the donor's weights in some of its `layers_with_norms`."""
     hybrid = copy.deepcopy(recipient)
-    ours, theirs = weighted_layers(hybrid), weighted_layers(donor)
+    ours, theirs = layers_with_norms(hybrid), layers_with_norms(donor)
     for layer in layers:
         ours[layer].load_state_dict(theirs[layer].state_dict())
         # The first layer's weights mean something only with the normaliser that they knew.

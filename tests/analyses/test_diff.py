@@ -9,12 +9,13 @@ from torch import nn
 from hookedmesa import Gaussian, HookedMesaPolicy, InputError, Pair, diff, evaluate, rollout
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import confirm
-from hookedmesa.analyses.diff.hybrids import Inputs, Schedule
+from hookedmesa.analyses.diff.hybrids import Inputs, Schedule, swappable_layers
 from hookedmesa.analyses.diff.result import DiffResult
 from hookedmesa.analyses.diff.search import Search
 from hookedmesa.analyses.pairs import prepare_pair
 from hookedmesa.analyses.rules import Clause, Rule
 from hookedmesa.policy.info import PolicyInfo
+from hookedmesa.policy.variants import with_weights
 from tests.analyses.gap_kit import QUICK, STEPS, Echo, Lit, Pick, chain, task, written, wrong_where
 from tests.helpers import normal
 
@@ -268,3 +269,27 @@ def test_files_of_one_name_go_by_their_folders():
 
     assert Pair.of(at("x/sac/1/model.zip"), at("y/ppo/1/model.zip")).names == ("sac", "ppo")
     assert Pair.of(at("x/1/model.zip"), at("x/2/model.zip")).names == ("1/model", "2/model")
+
+
+class Wrapped(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, obs):
+        return self.layers(obs)
+
+
+@pytest.mark.parametrize("kind", [nn.Sequential, Wrapped])
+def test_a_layers_weights_are_swapped_with_its_norm(kind):
+    def policy(shift):
+        torch.manual_seed(0)
+        norm = nn.BatchNorm1d(8)
+        norm.running_mean += shift
+        net = kind(nn.Linear(4, 8), norm, nn.ReLU(), nn.Linear(8, 2)).eval()
+        return HookedMesaPolicy(net, head="identity", obs_shape=(4,))
+
+    sound, drifted, obs = policy(0), policy(1), torch.randn(5, 4)
+    [first] = swappable_layers((sound, drifted))
+    assert with_weights(drifted, sound, first.names)(obs).equal(sound(obs))
+    assert not drifted(obs).equal(sound(obs))

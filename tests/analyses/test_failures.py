@@ -306,7 +306,7 @@ def test_a_bonus_does_not_hide_a_missed_goal():
     assert into_a_hole.to_dict()["failure_rate"] == 1 and into_a_hole.readouts["steps"].max() == 3
 
 
-class PaidAtTheEnd(gymnasium.Wrapper):
+class Graded(gymnasium.Wrapper):
     def step(self, action):
         obs, _, ended, late, info = self.env.step(action)
         return obs, ended * self.cost(obs), ended, late, info
@@ -314,8 +314,8 @@ class PaidAtTheEnd(gymnasium.Wrapper):
 
 @pytest.mark.parametrize(("cost", "rate"), [(lambda obs: -abs(obs[0]), None), (lambda obs: -1, 1)])
 def test_a_cost_that_grades_each_episode_is_no_mark_of_failure(cost, rate, monkeypatch):
-    monkeypatch.setattr(PaidAtTheEnd, "cost", staticmethod(cost), raising=False)
-    trial = Trial.of(env="CartPole-v1", wrappers=[PaidAtTheEnd], seeds=16)
+    monkeypatch.setattr(Graded, "cost", staticmethod(cost), raising=False)
+    trial = Trial.of(env="CartPole-v1", wrappers=[Graded], seeds=16)
     trial.env.task = ""
     [endings] = play([Arm(lambda obs: 0)], trial, "")
     criterion = criterion_for(trial, [endings])

@@ -34,7 +34,7 @@ from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION, OBSERVATION
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.variants import weighted_layers, with_weights
+from hookedmesa.policy.variants import layers_with_norms, with_weights
 
 Both = Float[np.ndarray, "2 seed"]
 _SCHEDULE_STREAM = 2
@@ -165,7 +165,7 @@ def swappable_layers(sides: Sides, one_run: bool = False) -> list[Layers]:
             shared_lineage(better, worse)
     except UnmatchableError:
         return []
-    ours, theirs = weighted_layers(better), weighted_layers(worse)
+    ours, theirs = layers_with_norms(better), layers_with_norms(worse)
     first = next(iter(ours), None) if _differ(better.encoder, worse.encoder) else None
     changed = [name for name in ours if name == first or _differ(ours[name], theirs[name])]
     return [Layers((name,), len(ours), first) for name in changed if len(ours) > 1]

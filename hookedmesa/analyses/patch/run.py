@@ -43,7 +43,12 @@ from hookedmesa.matching.symmetry import apply_relabelling, blocks, can_relabel,
 from hookedmesa.matching.weights import Matching, find_matchings
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.variants import untrained_like, weighted_layers, with_weights
+from hookedmesa.policy.variants import (
+    layers_with_norms,
+    untrained_like,
+    weighted_layers,
+    with_weights,
+)
 from hookedmesa.stats.audited import HEAD
 from hookedmesa.stats.patching import (
     AUDITED,
@@ -112,7 +117,7 @@ def _same_head(first: ActionHead, second: ActionHead) -> bool:
 def _stretches(pair: Pair, layers: list[str]) -> dict[str, str]:
     """For each place that stands for more than one Linear layer, the parts that differ there."""
     first, second = pair.sides
-    ours, theirs = weighted_layers(first), weighted_layers(second)
+    ours, theirs = layers_with_norms(first), layers_with_norms(second)
     weights: dict[str, list[str]] = {}
     waiting: list[str] = []
     for site, group in first.wiring.bottlenecks.items():
@@ -128,7 +133,8 @@ def _stretches(pair: Pair, layers: list[str]) -> dict[str, str]:
     found = {}
     for place, sites in weights.items():
         differing = [s for s in sites if s not in ours or not _same_state(ours[s], theirs[s])]
-        single = len(sites) == 1 and (place != HEAD or isinstance(ours.get(sites[0]), nn.Linear))
+        is_linear = all(site in ours and isinstance(ours[site][0], nn.Linear) for site in sites)
+        single = len(sites) == 1 and (place != HEAD or is_linear)
         if others[place] or not single:
             parts = [f"the weights of {', '.join(differing)}"] if differing else []
             found[place] = " or ".join(parts + others[place]) or "what has no weights there"
