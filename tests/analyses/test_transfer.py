@@ -191,3 +191,9 @@ def test_the_command_finds_another_control_rate(tmp_path):
     done = CliRunner().invoke(app, [*words.split(), str(tmp_path / "run")])
     found = json.loads(done.stdout)["findings"][0]
     assert (found["kind"], found["steps"], found["is_rate"]) == ("delay", 5, True)
+
+
+def test_the_first_place_is_the_one_that_works_if_no_direction_is_known():
+    flipped = Rink(act=np.negative, pay=-1, directions={})
+    result = diff(brake(), env=Rink(pay=-1, directions={}), other_env=flipped, seeds=8)
+    assert "Undoing that brings back 100%" in result.sentence and result.policy is not None

@@ -278,7 +278,12 @@ def _blamed(
 ) -> tuple[str, list[Finding], list[Finding], Mistakes]:
     """The call, the findings, the other differences, and what a policy is confirmed to mend."""
     differences = episodes.differences
-    episodes.is_second_better = episodes.gaps(seeds).mean() < 0
+    if episodes.gaps(seeds).mean() < 0:
+        if episodes.trials[0].direction():
+            episodes.is_second_better = True
+        else:
+            # Where nobody said which way is better, the first place is the one that works.
+            episodes.way = -1
     suspects, gap = _Suspects(episodes, seeds), episodes.gaps(seeds).mean()
     tests = [suspects.tested(kind, fresh, budget) for kind in suspects.harmful]
     found, left = [each for each in tests if each.confirmed], 1.0
