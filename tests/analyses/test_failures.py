@@ -326,3 +326,32 @@ def test_a_threshold_that_would_be_ignored_cannot_be_set():
     monitor = Monitor(risk_network([2]), {"": (2,)})
     with pytest.raises(AttributeError):
         monitor.threshold = 0.8
+
+
+class Slope(gymnasium.Env):
+    """Half of the episodes slide off. Only action 1 would stop that, and it is forbidden."""
+
+    observation_space = gymnasium.spaces.Box(-9, 9, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def action_masks(self):
+        return np.array([True, False])
+
+    def reset(self, *, seed=None, options=None):
+        self.state = np.array([0, seed % 4 < 2], np.float32)
+        return self.state.copy(), {}
+
+    def step(self, action):
+        self.state[1] *= action == 0
+        self.state[0] += self.state[1]
+        fell = bool(self.state[0] > 5)
+        return self.state.copy(), -10.0 * fell, fell, False, {}
+
+
+def waiting(obs, action_masks):
+    return 0
+
+
+def test_no_forbidden_action_is_said_to_avert_a_failure():
+    [mode] = failures(waiting, env=Slope, max_steps=40, seeds=16, budget=1000).modes
+    assert mode.avoidable_until is None

@@ -34,13 +34,15 @@ SAVES, SAVES_FRESH = 0.6, 0.4
 
 
 class _Change(NamedTuple):
-    """For `steps`, `amount` is added to one `part` of the action, or is chosen there."""
+    """For `steps`, `amount` is added to one `part` of the action, or is chosen there. A choice
+    has a `column` in any mask."""
 
     part: int
     amount: float
     steps: int
     words: str
     edit: Intervention
+    column: int | None = None
 
 
 def _nudges(space: spaces.Box, names: list[str], actions: Tensor) -> Iterator[list[_Change]]:
@@ -62,11 +64,13 @@ def _holds(space: spaces.Space[Any], names: list[str]) -> Iterator[list[_Change]
         for place, choice in enumerate(range(first, first + counts[part])):
             what = f"{names[part]} at {choice}" if space.shape else names[place]
             edit = Intervention(ACTION, Replace([part]), Constant(torch.tensor(choice)))
-            yield [_Change(part, choice, steps, f"holding {what}", edit) for steps in HOLDS]
+            column = sum(counts[:part]) + place
+            yield [_Change(part, choice, steps, f"holding {what}", edit, column) for steps in HOLDS]
 
 
-def _is_before(ends: Int[Tensor, " episode"], step: Step) -> Bool[Tensor, " row"]:
-    return step.number < ends.to(step.rows.device)[step.rows]
+def _applies(ends: Int[Tensor, " episode"], column: int | None, step: Step) -> Bool[Tensor, " row"]:
+    is_before = step.number < ends.to(step.rows.device)[step.rows]
+    return is_before if column is None or step.mask is None else is_before & step.mask[:, column]
 
 
 class Branching:
@@ -104,7 +108,7 @@ class Branching:
             edits = []
             if change:
                 ends = torch.tensor([len(each.actions) + change.steps for each in moments])
-                edits.append(replace(change.edit, when=partial(_is_before, ends)))
+                edits.append(replace(change.edit, when=partial(_applies, ends, change.column)))
             arms.append(Arm(self.history.agent, seeds=moments, interventions=edits))
         # A branch that is cut has no readouts of its own, which is no news.
         played = play(arms, replace(self.history.trial, notes=[]), "Branching", tolerant=True)
