@@ -34,14 +34,15 @@ from hookedmesa.analyses.failures import warning
 from hookedmesa.analyses.failures.history import history_of
 from hookedmesa.analyses.repair import search
 from hookedmesa.analyses.repair.clues import Clues, Marks
-from hookedmesa.analyses.repair.edits import Edit, Knob, Term
+from hookedmesa.analyses.repair.edits import Edit, Editor, Knob, Term
 from hookedmesa.analyses.repair.effects import Preview
 from hookedmesa.analyses.rules import Clause, Rule
 from hookedmesa.analyses.search import Outcome
 from hookedmesa.episodes.rollout import record
-from hookedmesa.episodes.trial import prepare
+from hookedmesa.episodes.trial import prepare, prepare_agents
 from hookedmesa.policy import variants
 from tests.analyses.test_checkup import EndsItself
+from tests.analyses.test_failures import Slope, waiting
 from tests.helpers import cli_json, random_policy
 
 THIRD = range(5000, 5064)
@@ -474,3 +475,15 @@ def test_a_find_that_the_budget_never_confirmed_is_named(monkeypatch):
     monkeypatch.setattr("hookedmesa.analyses.repair.run.confirm", lambda *arguments: [])
     result = repair(weak, env="CartPole-v1", max_steps=50, budget=6000, jobs=1)
     assert not result.repaired and f"ran out before {result.untested[0]}" in result.sentence
+
+
+def editor_of(agent, outputs, **options):
+    trial, [agent] = prepare_agents([agent], options)
+    return Editor(history_of(agent, trial, None, 0, []), np.eye(outputs), [], None)
+
+
+def test_no_repair_sends_a_forbidden_action():
+    options = {"env": Slope, "max_steps": 10, "seeds": 4}
+    assert "choice" not in {knob.on for knob in editor_of(waiting, 1, **options).knobs()}
+    with pytest.raises(InputError, match="it would send forbidden actions"):
+        repair(waiting, changes="action-noise=0:0.2", **options)

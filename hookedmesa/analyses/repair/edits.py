@@ -13,6 +13,7 @@ from torch import Tensor
 from hookedmesa.analyses.failures.history import History
 from hookedmesa.analyses.failures.monitor import Monitor
 from hookedmesa.analyses.rules import Rule, Where
+from hookedmesa.analyses.stress.changes import is_masked
 from hookedmesa.envs.actions import action_names
 from hookedmesa.envs.channels import spoken
 from hookedmesa.envs.observed import is_image
@@ -174,8 +175,10 @@ class Editor:
         columns = [column for own in self.inputs.values() for column in own.flatten().tolist()]
         channels = [Knob("channel", column) for column in columns if self.channels.spreads[column]]
         actions = [Knob("action", place) for place in range(len(self.outputs.spreads))]
-        if self.network is None and isinstance(self.space, spaces.Discrete):
-            actions = [Knob("choice", place) for place in range(self.space.n)]
+        # A forced choice may be one that a mask forbids.
+        can_force = isinstance(self.space, spaces.Discrete) and not is_masked(self.agent)
+        if self.network is None and can_force:
+            actions = [Knob("choice", place) for place in range(len(self._names))]
         elif self.network is None and not isinstance(self.space, spaces.Box):
             actions = []
         gains = [

@@ -18,7 +18,7 @@ from hookedmesa.analyses.repair.journal import Journal
 from hookedmesa.analyses.repair.result import RepairResult
 from hookedmesa.analyses.repair.search import Search
 from hookedmesa.analyses.repair.teacher import taught
-from hookedmesa.analyses.stress.changes import ChangesSource, with_changes
+from hookedmesa.analyses.stress.changes import ChangesSource, is_masked, with_changes
 from hookedmesa.analyses.transfer.places import second_place
 from hookedmesa.analyses.watch.picks import clearest, pick, worst
 from hookedmesa.analyses.watch.replays import Replays, each_alone
@@ -164,7 +164,7 @@ def repair(
         raise InputError(f"A teacher trains one network, and {info.name} is a {info.format}.")
     aimed = Measure.of(aim or trial.judged_on, trial, "aim")
     holds = [Measure.of(each, trial, "hold") for each in (listed(hold) if hold else ())]
-    trial, users = users_criterion(with_changes(trial, changes), failure)
+    trial, users = users_criterion(with_changes(trial, changes, is_masked(agent)), failure)
     is_quick = trial.env.stepping.is_known and trial.env.stepping.seconds < 1e-4
     usual = default_steps(agent, trial, STEPS_IF_QUICK if is_quick else USUAL_STEPS)
     unseen = seeds_from(FIRST_FIT_SEED, {*trial.seeds})

@@ -30,6 +30,8 @@ from hookedmesa.envs.spaces import array_spaces
 from hookedmesa.episodes.simulating import start_batch
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.interventions.intervention import Agent, members
+from hookedmesa.policy.controllers import Controller
 from hookedmesa.registry import REGISTRY, build
 
 MOST_DELAY, MOST_FACTOR, MOST_PUSH = 16, 4.0, 5.0
@@ -139,6 +141,11 @@ def _known(name: str, parts: Mapping[int, str], usual: float = 1.0, most: float 
         return Change(name, phrase, 1.0, (1 / MOST_FACTOR, MOST_FACTOR), math.log(ordinary), parts)
     ends = (-most if name == "observation-bias" else 0.0, most)
     return Change(name, phrase, 0.0, ends, ordinary * usual, parts, is_whole="-delay" in name)
+
+
+def is_masked(*agents: Agent) -> bool:
+    every = (member for agent in agents for member in members(agent))
+    return any(m.needs_masks if isinstance(m, Controller) else m.head.masked for m in every)
 
 
 def catalogue(
@@ -301,15 +308,15 @@ def _drawn(changes: Sequence[Change], seed: int) -> tuple[int, Condition]:
     return seed, tuple(settings)
 
 
-def with_changes(trial: Trial, changes: ChangesSource) -> Trial:
+def with_changes(trial: Trial, changes: ChangesSource, masked: bool = False) -> Trial:
     """The trial in which each seed draws its own sizes from ranges, such as `mass=1:1.4`."""
     if not (entries := entries_of(changes)):
         return trial
-    picked = chosen(entries, trial.env, catalogue(trial))
+    picked = chosen(entries, trial.env, catalogue(trial, masked=masked))
     for place, change in enumerate(picked):
         if change.variant is not None:
             rest = entries[:place] + entries[place + 1 :]
-            return with_changes(replace(trial, env=change.variant), rest)
+            return with_changes(replace(trial, env=change.variant), rest, masked)
     for change in (each for each in picked if not each.has_range):
         example = f"{change.name}={'1:1.4' if change.is_factor else '0:1'}"
         raise InputError(f"Give {change.name} a size or a range of sizes, such as {example}.")

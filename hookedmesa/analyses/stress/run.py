@@ -18,15 +18,20 @@ from hookedmesa.analyses.failures.criteria import (
     users_criterion,
 )
 from hookedmesa.analyses.failures.modes import Modes, play_sampled
-from hookedmesa.analyses.stress.changes import Change, ChangesSource, catalogue, chosen, entries_of
+from hookedmesa.analyses.stress.changes import (
+    Change,
+    ChangesSource,
+    catalogue,
+    chosen,
+    entries_of,
+    is_masked,
+)
 from hookedmesa.analyses.stress.result import Limit, StressResult
 from hookedmesa.analyses.stress.search import Point, Runs, Side
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.trial import DEFAULT_SEEDS, Trial, TrialOptions, prepare_agents
 from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.sources import PolicySource
-from hookedmesa.interventions.intervention import members
-from hookedmesa.policy.controllers import Controller
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import leaves
@@ -164,8 +169,7 @@ def stress(
     shared, agents = prepare_agents(sources, options)
     shared, users = users_criterion(shared, failure)
     _check(shared, tolerance, crossed)
-    every = [member for agent in agents for member in members(agent)]
-    masked = any(m.needs_masks if isinstance(m, Controller) else m.head.masked for m in every)
+    masked = is_masked(*agents)
     # Before any episode is run, so that a mistyped name costs nothing.
     _picked(shared, catalogue(shared, masked=masked), asked, crossed)
 
