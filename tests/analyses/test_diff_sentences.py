@@ -8,16 +8,17 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from hookedmesa import GymEnvironment, Pair, diff
+from hookedmesa import GymEnvironment, HookedMesaPolicy, Pair, diff
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import Scored, telling_score
 from hookedmesa.analyses.diff.hybrids import Hybrids, Inputs, Parts, Schedule
 from hookedmesa.analyses.diff.result import DiffResult
+from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.diff.wording import Wording
 from hookedmesa.analyses.pairs import prepare_pair
 from hookedmesa.analyses.rules import Clause, Rule
 from hookedmesa.analyses.search import Outcome
-from tests.analyses.gap_kit import QUICK, STEPS, Echo, task, written, wrong_where
+from tests.analyses.gap_kit import QUICK, STEPS, Echo, chain, task, written, wrong_where
 
 SMALL = {"seeds": 16, "budget": 500}
 
@@ -236,3 +237,11 @@ def test_an_episode_that_fails_costs_its_test_and_is_named(monkeypatch, kind, fr
 @pytest.mark.parametrize(("chance", "closed"), [(0.1, 0.15), (0.7, 0.8), (0.9, 0.97)])
 def test_a_place_must_hold_clearly_more_than_any_of_its_size(chance, closed):
     assert closed < telling_score(chance) <= chance + 0.15
+
+
+@pytest.mark.parametrize("options", [{"obs_clip": 0.3}, {"obs_mean": [0.5, 0.5, 0, 0]}])
+def test_a_normaliser_that_differs_is_named_and_equal_weights_are_not(options):
+    pair = chain(), HookedMesaPolicy(chain().net, head="clip", **options)
+    trial, ready = prepare_pair(Pair.of(*pair), {"env": task(), "seeds": 16})
+    [found] = diff_pair(ready, trial, DiffPlan(500, only_weights=True)).found
+    assert (found.condition, found.confirmed) == ("the observation normalisers", True)

@@ -71,12 +71,14 @@ class Choices:
 class Layers:
     """Those of `total` weighted layers whose weights are swapped.
 
-    `renormalised` is the first layer, if it brings along a normaliser that differs.
+    `renormalised` is the first layer, if it brings along normalisers that differ. It is
+    `unchanged` if its own weights do not.
     """
 
     names: tuple[str, ...]
     total: int
     renormalised: str | None = None
+    unchanged: str | None = None
 
     @property
     def share(self) -> float:
@@ -166,9 +168,12 @@ def swappable_layers(sides: Sides, one_run: bool = False) -> list[Layers]:
     except UnmatchableError:
         return []
     ours, theirs = layers_with_norms(better), layers_with_norms(worse)
-    first = next(iter(ours), None) if _differ(better.encoder, worse.encoder) else None
-    changed = [name for name in ours if name == first or _differ(ours[name], theirs[name])]
-    return [Layers((name,), len(ours), first) for name in changed if len(ours) > 1]
+    # A normaliser's clip is in its description, and not in its state.
+    differs = str(better.encoder) != str(worse.encoder) or _differ(better.encoder, worse.encoder)
+    first = next(iter(ours), None) if differs else None
+    changed = [name for name in ours if _differ(ours[name], theirs[name])]
+    names = [name for name in ours if name in (first, *changed) and len(ours) > 1]
+    return [Layers((n,), len(ours), first, None if first in changed else first) for n in names]
 
 
 class _HandOverLog(RowLog):

@@ -124,9 +124,11 @@ class Wording:
                 text = f"action {worse} in place of {better}"
                 deed = "letting {other} choose just there"
                 return Phrase("action", text, place, deed, {"actions": [worse, better]})
-            case Layers(names, _, first):
-                shown = [f"{n} (with its normaliser)" if n == first else n for n in names]
-                text, deed = f"the weights of {listing(shown)}", "giving {own} those of {other}"
+            case Layers(names, _, first, unchanged):
+                shown = [name for name in names if name != unchanged]
+                parts = [f"the weights of {listing(shown)}"] if shown else []
+                text = " and ".join(parts + ["the observation normalisers"] * (first in names))
+                deed = "giving {own} those of {other}"
                 return Phrase("weights", text, f"in {text}", deed, {"layers": list(names)})
         signals = self.visits.signals
         labels = [signals.labels[column] for column in candidate.columns]
