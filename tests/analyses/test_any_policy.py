@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hookedmesa import (
+    Gaussian,
     GymEnvironment,
     HookedMesaPolicy,
     InputError,
@@ -24,6 +25,7 @@ from hookedmesa import (
     verdict,
 )
 from hookedmesa.policy.variants import weighted_layers
+from tests.analyses.gap_kit import chain, task
 from tests.helpers import normal, random_policy
 from tests.networks import KINDS, Walk, policy_of, walk
 
@@ -140,6 +142,27 @@ def test_a_difference_outside_the_weights_is_not_blamed_on_them(options, words):
     sentence = patch(pair, protocol="audited", **world("vector", 16)).audited_call.sentence
     assert words in sentence
     assert "weights" not in sentence and "one layer" not in sentence
+
+
+class Scaled(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.body, self.gain = chain().net, nn.Parameter(torch.tensor(gain))
+
+    def forward(self, obs):
+        return self.body(obs) * self.gain
+
+
+@pytest.mark.parametrize(
+    ("gain", "log_std", "words"), [(0.1, -4.0, "(net.gain)"), (1.0, -0.5, "the noise")]
+)
+def test_a_head_with_equal_weights_is_not_blamed(gain, log_std, words):
+    pair = tuple(
+        HookedMesaPolicy(Scaled(own), head="clip", distribution=Gaussian([noise] * 2))
+        for own, noise in ((1.0, -4.0), (gain, log_std))
+    )
+    found = patch(pair, protocol="audited", explain=False, env=task(), seeds=16, sample=True)
+    assert words in found.audited_call.sentence
 
 
 @every_kind

@@ -49,6 +49,7 @@ from hookedmesa.policy.variants import (
     weighted_layers,
     with_weights,
 )
+from hookedmesa.reports.document import listing
 from hookedmesa.stats.audited import HEAD
 from hookedmesa.stats.patching import (
     AUDITED,
@@ -114,7 +115,20 @@ def _same_head(first: ActionHead, second: ActionHead) -> bool:
     return same_kind and all(bool((a.float() == b.float()).all()) for a, b in bounds)
 
 
-def _stretches(pair: Pair, layers: list[str]) -> dict[str, str]:
+def _same_noise(first: nn.Module | None, second: nn.Module | None) -> bool:
+    epsilons = {getattr(each, "epsilon", None) for each in (first, second)}
+    return len(epsilons) == 1 and (first is None or second is None or _same_state(first, second))
+
+
+def _outside_layers(first: HookedMesaPolicy, second: HookedMesaPolicy) -> list[str]:
+    """The parameters and buffers that differ and belong to no layer, such as a gain."""
+    layers = nn.ModuleList(layers_with_norms(first).values())
+    inside = set(layers.state_dict(keep_vars=True).values())
+    ours, theirs = (side.net.state_dict(keep_vars=True, prefix="net.") for side in (first, second))
+    return [n for n, own in ours.items() if own not in inside and not own.equal(theirs.get(n, own))]
+
+
+def _stretches(pair: Pair, layers: list[str], sample: bool) -> dict[str, str]:
     """For each place that stands for more than one Linear layer, the parts that differ there."""
     first, second = pair.sides
     ours, theirs = layers_with_norms(first), layers_with_norms(second)
@@ -130,9 +144,13 @@ def _stretches(pair: Pair, layers: list[str]) -> dict[str, str]:
         others[layers[0]].append("the observation normalisers")
     if not _same_head(first.head, second.head):
         others[HEAD].append(f"the action scale or bounds ({first.head}, against {second.head})")
-    found = {}
+    if sample and not _same_noise(first.distribution, second.distribution):
+        others[HEAD].append("the noise with which actions are sampled")
+    found, outside = {}, _outside_layers(first, second)
     for place, sites in weights.items():
         differing = [s for s in sites if s not in ours or not _same_state(ours[s], theirs[s])]
+        if outside and not (differing or others[place]):
+            others[place].append(f"what lies outside the layers ({listing(outside)})")
         is_linear = all(site in ours and isinstance(ours[site][0], nn.Linear) for site in sites)
         single = len(sites) == 1 and (place != HEAD or is_linear)
         if others[place] or not single:
@@ -145,7 +163,7 @@ def rules_for(pair: Pair, layers: list[str], trial: Trial, measured: Measurement
     env = trial.env
     gaps = {name: each.first - each.second for name, each in measured.summary.baselines.items()}
     better = {name: sign for name in env.judged if (sign := trial.direction(name))}
-    stretches = _stretches(pair, layers) if layers else {}
+    stretches = _stretches(pair, layers, trial.sample) if layers else {}
     readout = trial.readout or env.judging.readout_for(gaps)
     return Rules(
         readout, env.judging.main_readout, env.judging.main_range, layers, stretches, better
