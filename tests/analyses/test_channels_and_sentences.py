@@ -132,6 +132,16 @@ def test_readings_that_are_not_finite(spoil):
         steer(policy, "component:1", layer="input.obs", **options)
 
 
+def test_a_discrete_channel_is_not_said_to_be_held_at_a_mean():
+    class Dice(Dial):
+        def look(self):
+            return self.np_random.integers(3)
+
+    policy = HookedMesaPolicy(nn.Linear(3, 1), obs_categories=[3])
+    result = ablate(policy, channels=True, env=lambda: Dice(spaces.Discrete(3)), seeds=4, jobs=1)
+    assert result.sentence.startswith("Holding channel 0 at its most common value")
+
+
 def test_a_small_effect_is_not_printed_as_zero():
     options = world(box(2), pay=1e-6) | {"layer": "net.act"}
     shown = str(steer(reader(box(2), 0), torch.eye(3)[0], strengths=[1], **options))

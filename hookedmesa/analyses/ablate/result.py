@@ -42,7 +42,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SHOWN, LISTED, MOST_TOLD = 8, 15, 3
-DEEDS = {"zero": "Zeroing {}", "mean": "Holding {} at its mean", "resample": "Scrambling {}"}
+DEEDS = {
+    "zero": "Zeroing {}",
+    "mean": "Holding {} at its mean",
+    "mode": "Holding {} at its most common value",
+    "resample": "Scrambling {}",
+}
 
 
 def _controls(row: Any) -> tuple[str, str]:

@@ -124,6 +124,12 @@ class Targets:
             self._donors[key] = stand_in(values, self.method, self.channels.is_discrete(key))
         return self._donors[key]
 
+    def method_for(self, members: Sequence[int | str]) -> str:
+        """Discrete channels have no mean, and are held at their `mode`."""
+        takes_means = self.of_channels and self.method == "mean"
+        keys = self.channels.select(members)[1] if takes_means else {}
+        return "mode" if keys and all(map(self.channels.is_discrete, keys)) else self.method
+
     def _of_members(self, members: Sequence[int | str]) -> Ablation:
         name = f"{self._noun}{'s' if members[1:] else ''} {'+'.join(map(str, members))}"
         if not self.of_channels:
@@ -249,7 +255,8 @@ def _replays(
     names = [targets.every.get(member) for member in ablation.members]
     name = listing(names, 3) if names and all(names) else ablation.name
     place = name if targets.of_channels else f"{name} of {targets.site.name}"
-    shown = {f"without {name}": (edited, f"{DEEDS[targets.method].format(place)}.")}
+    deed = DEEDS[targets.method_for(ablation.members)].format(place)
+    shown = {f"without {name}": (edited, f"{deed}.")}
     units = {e.site: e.edit.units or () for e in ablation.arm if isinstance(e.edit, Replace)}
     return experiment.clearest("unedited", shown, "this ablation changes most", units)
 
@@ -274,8 +281,9 @@ def _run(
 
     rows: list[dict[str, object]] = []
     for place, (attribution, (name, arm, members, _)) in enumerate(ranked):
-        row: dict[str, object] = {"layer": arm[0].site, "target": name, "method": targets.method}
-        row |= {"readout": readout, "attribution": attribution, "attribution_rank": place + 1}
+        row: dict[str, object] = {"layer": arm[0].site, "target": name}
+        row |= {"method": targets.method_for(members), "readout": readout}
+        row |= {"attribution": attribution, "attribution_rank": place + 1}
         if place < top:
             row |= experiment.columns(runs[place], among=top)
             row |= _control_columns(changes[place], [by_chance[c.name] for c in drawn[place]])
