@@ -5,7 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
+from gymnasium import spaces
+from jaxtyping import Float
 
 from hookedmesa.envs.protocol import Drawn, Picture
 from hookedmesa.envs.recorded import RecordedObservations
@@ -38,6 +41,15 @@ def default_steps(agent: Agent, trial: Trial, usual: int) -> int:
     command gives the same answer on any machine."""
     cost = max(1.0, trial.env.stepping.seconds / QUICK_STEP_SECONDS)
     return int(round(usual / (cost + max(0, weights_in([agent]) / WEIGHTS_PER_STEP - 0.25)), -3))
+
+
+def action_scales(trial: Trial) -> Float[np.ndarray, " _part"]:
+    """Each action's range as a part of the widest, or a wide one would drown the others."""
+    space = trial.env.action_space
+    if not (isinstance(space, spaces.Box) and space.is_bounded()):
+        return np.ones(1)
+    ranges = (space.high.astype(float) - space.low).ravel()
+    return ranges / ranges.max() if ranges.all() else np.ones(1)
 
 
 def site_to_edit(policy: HookedMesaPolicy, layer: str | None) -> Site:

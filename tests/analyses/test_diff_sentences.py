@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from hookedmesa import GymEnvironment, HookedMesaPolicy, Pair, diff
+from hookedmesa import ActionHead, GymEnvironment, HookedMesaPolicy, Pair, ablate, diff
 from hookedmesa.analyses.diff.comparison import DiffPlan, comparing
 from hookedmesa.analyses.diff.confirm import Scored, telling_score
 from hookedmesa.analyses.diff.hybrids import Hybrids, Inputs, Parts, Schedule
@@ -245,3 +245,18 @@ def test_a_normaliser_that_differs_is_named_and_equal_weights_are_not(options):
     trial, ready = prepare_pair(Pair.of(*pair), {"env": task(), "seeds": 16})
     [found] = diff_pair(ready, trial, DiffPlan(500, only_weights=True)).found
     assert (found.condition, found.confirmed) == ("the observation normalisers", True)
+
+
+def test_an_action_with_a_wide_range_does_not_drown_the_others():
+    class Wide(Echo):
+        action_space = spaces.Box(np.float32([-1, 0]), np.float32([1, 1000]))
+
+        def errors(self, action):
+            return 0.0, 0.0
+
+    head = ActionHead("clip", [-1, 0], [1, 1000], unit_clip=True)
+    sound, flipped = (HookedMesaPolicy(chain((1, 1, 0.5)).net, head=head) for _ in range(2))
+    flipped.net[4].weight.data[0] *= -1
+    assert "They do not act alike" in diff((sound, flipped), env=task(Wide), **SMALL).sentence
+    ranked = ablate(sound, channels=True, top=1, env=task(Wide), seeds=4).cells
+    assert ranked["target"][0] == "channel 0"

@@ -16,7 +16,7 @@ from torch import Tensor
 from hookedmesa.analyses.ablate.result import DEEDS, AblationResult, Ablations
 from hookedmesa.analyses.attention import attention_pictures
 from hookedmesa.analyses.channels import METHODS, Channels, stand_in
-from hookedmesa.analyses.common import joined_runs, listed, site_to_edit
+from hookedmesa.analyses.common import action_scales, joined_runs, listed, site_to_edit
 from hookedmesa.analyses.directions import Directions, DirectionSource, listed_directions
 from hookedmesa.analyses.effects import Edited, Experiment
 from hookedmesa.analyses.watch.picks import Scores
@@ -221,9 +221,10 @@ class Targets:
             return found - found.mean(1, keepdim=True) if policy.head.kind == "argmax" else found
 
         unedited, moves = outputs([]), []
+        scales = unedited.new_tensor(action_scales(self.finder.trial))
         for each in ablations:
             try:
-                moves.append(float((outputs(each.arm) - unedited).norm(dim=1).mean()))
+                moves.append(float(((outputs(each.arm) - unedited) / scales).norm(dim=1).mean()))
             except NotFiniteError:
                 moves.append(math.inf)
         return moves

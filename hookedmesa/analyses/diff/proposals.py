@@ -46,7 +46,7 @@ class Proposer(Thresholds):
         return in_turn(self.moved(rule, factors), fewer if len(fewer) > 1 else self._narrowed(rule))
 
     def actions(self) -> list[Parts | Choices]:
-        better, worse = self.visits.actions
+        better, worse = self.visits.scaled
         if (total := better.shape[1]) > 1:
             order = np.argsort(-np.abs(better - worse).mean(axis=0))[:MOST_PARTS]
             return [Parts((int(part),), total) for part in order]

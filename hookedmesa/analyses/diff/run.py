@@ -171,7 +171,7 @@ def _compare_actions(
         if finding.scores["disagreement"].value > telling_score(finding.scores["share"].value):
             rules[rule] = finding
     found = list(rules.values())
-    actions = np.hstack([measured.actions, fitted.actions])
+    actions = np.hstack([measured.scaled, fitted.scaled])
     agreements = np.hstack([[each.totals[readout] for each in both] for both in surveys])
     plot = partial(plot_disagreement, words, proposer.columns)
     sentences = [finding.sentence for finding in found[:1]]

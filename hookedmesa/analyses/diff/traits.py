@@ -28,6 +28,7 @@ SHORTEST_PERIOD, FEWEST_PERIODS = 5, 3
 # As parts of an action's range, and of all actions.
 AT_A_LIMIT, FEW_AT_A_LIMIT = 0.01, 0.05
 MOST_TERMS = 3
+Scales = Float[np.ndarray, " _part"] | float
 # Such an entry of `info` is summed already, and a sum of its values would mean nothing.
 _RUNNING_TOTAL = re.compile(r"total|cum(ul|_)|episod|^ep_|^sum_|rew\w*_sum|so_far", re.IGNORECASE)
 
@@ -149,9 +150,11 @@ def _choices(actions: Shaped[np.ndarray, "2 row part"], names: Sequence[str], be
     return f"{said} in {percent(often)} of states{also}"
 
 
-def _numbers(actions: Float[np.ndarray, "2 row part"], names: Sequence[str], better: str) -> str:
+def _numbers(
+    actions: Float[np.ndarray, "2 row part"], names: Sequence[str], better: str, scales: Scales
+) -> str:
     apart = np.abs(actions[1] - actions[0]).mean(axis=0)
-    part = int(apart.argmax())
+    part = int((apart / scales).argmax())
     other, own = actions[..., part]
     shift, growth = float((own - other).mean()), float((abs(own) - abs(other)).mean())
     # A mean tells of the difference only if most of that goes one way.
@@ -167,9 +170,15 @@ def _numbers(actions: Float[np.ndarray, "2 row part"], names: Sequence[str], bet
 
 
 def acts_otherwise(
-    actions: Shaped[np.ndarray, "2 row part"], discrete: bool, names: Sequence[str], better: str
+    actions: Shaped[np.ndarray, "2 row part"],
+    discrete: bool,
+    names: Sequence[str],
+    better: str,
+    scales: Scales = 1.0,
 ) -> str | None:
     """What the second policy does in some states, with the action on which they differ most."""
     if np.allclose(actions[0], actions[1], rtol=0, atol=1e-4):
         return None
-    return (_choices if discrete else _numbers)(actions, names, better)
+    return (
+        _choices(actions, names, better) if discrete else _numbers(actions, names, better, scales)
+    )

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Shaped
 
+from hookedmesa.analyses.common import action_scales
 from hookedmesa.analyses.diff.course import Played
 from hookedmesa.analyses.signals import Signals, Table
 from hookedmesa.episodes.runner import Move
@@ -25,7 +26,7 @@ class Survey(StepSample):
 
     def __init__(self, sides: Sides, driver: int, trial: Trial) -> None:
         super().__init__(MOST_BYTES, MOST_ROWS, stream=_THINNING_STREAM)
-        self.followers = [sides[1 - driver]]
+        self.followers, self.scales = [sides[1 - driver]], action_scales(trial)
         self.played = Played.of(sides[driver], trial, [self])
         self.totals = self.played.endings.readouts
         self.steps = [entry.step for entry in self.entries]
@@ -54,6 +55,7 @@ class Visits:
         drivers: 0 where the better policy drove, and 1 where the worse did.
         episodes: Each state's position among the seeds.
         actions: What the better policy and the worse one would do there: (2, row, part).
+        scaled: Those, as if every action had the same range.
     """
 
     def __init__(self, better: Survey, worse: Survey, signals: Signals) -> None:
@@ -73,10 +75,11 @@ class Visits:
         # One agent may find no action in a state that only the other visits.
         self.actions = np.nan_to_num(actions.double().numpy(), posinf=0, neginf=0)
         self.discrete = not actions.is_floating_point()
-        self.disagreement = disagreement(self.actions, self.discrete)
+        self.scaled = self.actions / better.scales
+        self.disagreement = disagreement(self.scaled, self.discrete)
 
     def disagreement_by_part(self) -> Float[np.ndarray, "_part row"]:
         """In those few of several numbers in an action that differ most."""
-        apart = np.abs(self.actions[0] - self.actions[1]).T
+        apart = np.abs(self.scaled[0] - self.scaled[1]).T
         apart = (apart > 0).astype(float) if self.discrete else np.where(apart < 1e-4, 0, apart)
         return apart[np.argsort(-apart.mean(axis=1))[:MOST_PARTS]] if len(apart) > 1 else apart[:0]

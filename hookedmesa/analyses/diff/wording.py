@@ -71,7 +71,7 @@ class Wording:
         if not compared.is_real:
             most = compared.gap.high
             missed = f"A gap of up to {amounts(most)[0]} could have been missed. " if most else ""
-            alike = likeness(self.visits.actions, self.visits.discrete)
+            alike = likeness(self.visits.scaled, self.visits.discrete)
             return (
                 f"{self.better} and {self.worse} do not measurably differ on {self.readout} "
                 f"({ahead} and {behind}, {seeds}). {missed}{alike}"
@@ -208,7 +208,8 @@ class Wording:
                 actions, opening = actions[:, self.visits.drivers == 1], "In its own episodes"
             case _:
                 return ""
-        deed = acts_otherwise(actions, self.visits.discrete, names, self.better)
+        scales = self.visits.surveys[0].scales
+        deed = acts_otherwise(actions, self.visits.discrete, names, self.better, scales)
         return f"{opening}, {self.worse} {deed}." if deed else ""
 
     def explained(self, scored: Scored, search: Search, others: Sequence[Scored]) -> Finding:
