@@ -11,7 +11,16 @@ from typer.testing import CliRunner
 
 from benchmarks.failure_cases import hovering
 from benchmarks.transfer_cases import balance, wrapper
-from hookedmesa import Batch, Environment, HookedMesaPolicy, InputError, diff, evaluate, report
+from hookedmesa import (
+    Batch,
+    Environment,
+    Gaussian,
+    HookedMesaPolicy,
+    InputError,
+    diff,
+    evaluate,
+    report,
+)
 from hookedmesa_cli.main import app
 
 
@@ -197,3 +206,11 @@ def test_the_first_place_is_the_one_that_works_if_no_direction_is_known():
     flipped = Rink(act=np.negative, pay=-1, directions={})
     result = diff(brake(), env=Rink(pay=-1, directions={}), other_env=flipped, seeds=8)
     assert "Undoing that brings back 100%" in result.sentence and result.policy is not None
+
+
+def test_the_policy_that_is_given_back_samples_as_it_was_scored():
+    noisy = HookedMesaPolicy(brake().net, head="identity", distribution=Gaussian(-torch.ones(2)))
+    flipped, options = Rink(act=np.negative), {"seeds": 8, "sample": True}
+    result = diff(noisy, env=Rink(), other_env=flipped, **options)
+    again = evaluate(result.policy, env=flipped, seeds=result.seeds, sample=True)
+    assert again.readouts["return"] == pytest.approx(result.scores["second place, put right"])

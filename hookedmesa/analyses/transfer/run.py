@@ -342,11 +342,15 @@ def _only_pay(episodes: _Episodes, seeds: Sequence[int]) -> Finding | None:
     return replace(found, confirmed=True, shares={"rescue": share, "break": share})
 
 
-def _as_file(agent: Agent, undone: Mistakes, notes: list[str]) -> tuple[Agent, bytes | None]:
+def _as_file(
+    agent: Agent, undone: Mistakes, sample: bool, notes: list[str]
+) -> tuple[Agent, bytes | None]:
     if network_of(agent) is None:
         return agent, None
     try:
         policy = built_in(agent, sorted(f"undoes that {each.words}" for each in undone))
+        if sample and policy.distribution is None:
+            raise InputError("A file with these edits could not sample.")
         # It is for a place whose bounds may be other than those that it was trained with.
         info = replace(policy.info, observation_space=None, action_space=None)
         return (policy := policy.variant(info=info)), policy_to_bytes(policy)
@@ -387,7 +391,7 @@ def diff_places(
     if undone:
         scores[PUT_RIGHT] = episodes.readouts(_Case(1, undone), seeds)
         edited = episodes.edited(_Case(1, undone), f"{agent.info.name}, put right")
-        mended, content = _as_file(edited, undone, notes)
+        mended, content = _as_file(edited, undone, trial.sample, notes)
     is_converted = episodes.pay != Pay() and trial.judged_on == "return" and not paid
     if not differences.is_paired:
         notes.append(_UNPAIRED)
