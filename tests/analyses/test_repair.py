@@ -21,6 +21,7 @@ from hookedmesa import (
     InputError,
     Intervened,
     Intervention,
+    Remap,
     Trial,
     evaluate,
     export,
@@ -34,7 +35,7 @@ from hookedmesa.analyses.failures import warning
 from hookedmesa.analyses.failures.history import history_of
 from hookedmesa.analyses.repair import search
 from hookedmesa.analyses.repair.clues import Clues, Marks
-from hookedmesa.analyses.repair.edits import Edit, Editor, Knob, Term
+from hookedmesa.analyses.repair.edits import Edit, Knob, Term
 from hookedmesa.analyses.repair.effects import Preview
 from hookedmesa.analyses.rules import Clause, Rule
 from hookedmesa.analyses.search import Outcome
@@ -425,7 +426,7 @@ def test_it_mends_a_policy_for_a_range_of_changes():
 
 
 def editor_of(policy, **options):
-    trial, [agent] = prepare([policy], {"seeds": 4, **options})
+    trial, [agent] = prepare_agents([policy], {"seeds": 4, **options})
     return Preview(history_of(agent, trial, None, 1, []), np.zeros(4)).editor
 
 
@@ -477,13 +478,22 @@ def test_a_find_that_the_budget_never_confirmed_is_named(monkeypatch):
     assert not result.repaired and f"ran out before {result.untested[0]}" in result.sentence
 
 
-def editor_of(agent, outputs, **options):
-    trial, [agent] = prepare_agents([agent], options)
-    return Editor(history_of(agent, trial, None, 0, []), np.eye(outputs), [], None)
-
-
 def test_no_repair_sends_a_forbidden_action():
     options = {"env": Slope, "max_steps": 10, "seeds": 4}
-    assert "choice" not in {knob.on for knob in editor_of(waiting, 1, **options).knobs()}
+    assert "choice" not in {knob.on for knob in editor_of(waiting, **options).knobs()}
     with pytest.raises(InputError, match="it would send forbidden actions"):
         repair(waiting, changes="action-noise=0:0.2", **options)
+
+
+def test_an_edit_names_the_right_place_where_the_agent_reorders_its_channels_and_actions():
+    arm = [
+        Intervention("input.obs", Remap([2, 1, 0], -torch.ones(3), torch.zeros(3))),
+        Intervention("action", Remap([1, 0], torch.ones(2), torch.zeros(2))),
+    ]
+    agent = Intervened(knowing(), arm, "put right")
+    editor = editor_of(agent, env=Track())
+    edit = Edit((Term(Knob("channel", 0), 0.5),))
+    assert editor.words(edit).startswith("reading channel 0 0.5 higher")
+    edited = editor.edited(edit).interventions
+    assert [type(each.edit) for each in edited] == [Affine, Remap, Remap]
+    assert "the network's own action 0" in editor.words(Edit((Term(Knob("action", 0), 0.5),)))

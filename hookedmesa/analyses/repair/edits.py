@@ -20,9 +20,15 @@ from hookedmesa.envs.observed import is_image
 from hookedmesa.envs.spaces import array_spaces
 from hookedmesa.interventions.donors import Constant
 from hookedmesa.interventions.edits import Affine
-from hookedmesa.interventions.intervention import Condition, Intervened, Intervention, network_of
+from hookedmesa.interventions.intervention import (
+    Condition,
+    Intervened,
+    Intervention,
+    network_of,
+    unwrapped,
+)
 from hookedmesa.policy.encoder import parts_of
-from hookedmesa.policy.sites import ACTION, OBSERVATION
+from hookedmesa.policy.sites import ACTION, LOGITS, OBSERVATION
 from hookedmesa.policy.trees import leaves
 
 ALARM = "alarm"
@@ -145,6 +151,7 @@ class Editor:
         self.directions, self.monitor, self.network = directions, monitor, network_of(history.agent)
         self.space, self._names = history.trial.env.action_space, action_names(history.trial.env)
         self.inputs = dict(_input_sites(history))
+        self._driver, self._own = unwrapped(self.agent)
         self.has_images = any(map(is_image, leaves(history.endings.first.obs)))
         self._bounds: tuple[Tensor, Tensor] | None = None
         self.output = ACTION if self.network is None else list(self.network.wiring.sites)[-1]
@@ -214,6 +221,7 @@ class Editor:
         return self.monitor if gate == ALARM else None
 
     def interventions(self, edit: Edit) -> list[Intervention]:
+        """With the agent's own. Those may reorder channels, so a channel is edited before them."""
         when, edits = self._when(edit.gate), dict[str, Affine]()
         if (both := self.affine(edit, "channel")) is not None:
             edits |= {site: Affine(both[0, own], both[1, own]) for site, own in self.inputs.items()}
@@ -224,19 +232,23 @@ class Editor:
                 edits[site] = Affine(torch.ones_like(vector), earlier + amount * vector)
         if (both := self.affine(edit, "action")) is not None:
             edits[self.output] = Affine(both[0], both[1], self._bounds)
-        found = [Intervention(site, own, when=when) for site, own in edits.items()]
+        new = [Intervention(site, own, when=when) for site, own in edits.items()]
+        count = len(edits.keys() & self.inputs)
+        found = [*new[:count], *self._own, *new[count:]]
         first = getattr(self.space, "start", 0)
         forced = (int(first + knob.place) for knob, _ in edit.terms if knob.on == "choice")
         return [*found, *(Intervention(ACTION, donor=Constant(own), when=when) for own in forced)]
 
     def edited(self, edit: Edit) -> Intervened:
-        return Intervened(self.agent, self.interventions(edit), f"{self.agent.info.name}, edited")
+        return Intervened(self._driver, self.interventions(edit), f"{self.agent.info.name}, edited")
 
     def _label(self, knob: Knob) -> str:
         if knob.on == "channel":
             return spoken(self.signals.labels[knob.place])
         is_named = len(self._names) == len(self.outputs.spreads) or knob.on == "choice"
-        return self._names[knob.place] if is_named else f"logit {knob.place}"
+        name = self._names[knob.place] if is_named else f"logit {knob.place}"
+        is_edited_later = any(each.site in (LOGITS, ACTION) for each in self._own)
+        return f"the network's own {name}" if is_edited_later and self.output != ACTION else name
 
     def _term_words(self, knob: Knob, amount: float) -> str:
         size, way = f"{abs(amount):g}", int(amount > 0)

@@ -17,7 +17,7 @@ from hookedmesa.analyses.repair.edits import Direction, Edit, Editor, Gate
 from hookedmesa.analyses.rules import Rule
 from hookedmesa.envs.observed import vectors
 from hookedmesa.episodes.states import States, activations, visited_states
-from hookedmesa.interventions.intervention import network_of, unwrapped, weights_in
+from hookedmesa.interventions.intervention import network_of, weights_in
 from hookedmesa.policy.actor import Decision
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.trees import concatenated
@@ -103,15 +103,14 @@ class Preview:
         return torch.cat([parts[0] / max(1, parts[0].shape[1]) ** 0.5, parts[1]], dim=1)
 
     def taps(self, edit: Edit) -> dict[str, Tap]:
-        """As if it acted everywhere, after any edits of the agent's own."""
+        """As if it acted everywhere, with any edits of the agent's own."""
 
         def tap(site: str, value: Tensor) -> Tensor:
             for each in (each for each in arm if each.site == site):
                 value = each.apply(self._fast.site(site), value, value)
             return value
 
-        arm = [each for each in unwrapped(self.editor.agent)[1] if each.when is None]
-        arm += self.editor.interventions(Edit(edit.terms))
+        arm = [each for each in self.editor.interventions(Edit(edit.terms)) if each.when is None]
         return {each.site: partial(tap, each.site) for each in arm}
 
     @torch.no_grad()
