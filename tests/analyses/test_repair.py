@@ -37,6 +37,7 @@ from hookedmesa.analyses.repair import search
 from hookedmesa.analyses.repair.clues import Clues, Marks
 from hookedmesa.analyses.repair.edits import Edit, Knob, Term
 from hookedmesa.analyses.repair.effects import Preview
+from hookedmesa.analyses.repair.goal import Goal, Measure
 from hookedmesa.analyses.rules import Clause, Rule
 from hookedmesa.analyses.search import Outcome
 from hookedmesa.episodes.rollout import record
@@ -497,3 +498,10 @@ def test_an_edit_names_the_right_place_where_the_agent_reorders_its_channels_and
     edited = editor.edited(edit).interventions
     assert [type(each.edit) for each in edited] == [Affine, Remap, Remap]
     assert "the network's own action 0" in editor.words(Edit((Term(Knob("action", 0), 0.5),)))
+
+
+def test_the_readout_that_is_judged_on_keeps_its_direction_beside_another_aim():
+    options = {"env": Track(), "seeds": 4, "readout": "effort", "better": "lower"}
+    trial, [agent] = prepare([knowing()], options)
+    goal = Goal.of(Measure("return", 1), [], history_of(agent, trial, None, 1, []))
+    assert goal.main == ("effort", -1) and goal.signs["effort"] == -1

@@ -73,15 +73,16 @@ class Goal:
 
     @classmethod
     def of(cls, aim: Measure, holds: Sequence[Measure], history: History) -> Self:
-        env, criterion = history.trial.env, history.criterion
+        trial, env, criterion = history.trial, history.trial.env, history.criterion
         if criterion is None and FAILURES in [each.name for each in (aim, *holds)]:
             raise InputError(
                 f"No way of ending on {env.name} scores clearly worse than another. Say what a "
                 f"failure is with {option('failure', 'TEST')}."
             )
         names = [*dict.fromkeys([FAILURES, "steps", *env.judged])]
-        main = Measure(env.judging.main_readout, env.directions.get(env.judging.main_readout, 1))
-        signs = {**env.directions, **dict([*holds, aim])}
+        known = {name: sign for name in env.judged if (sign := trial.direction(name))}
+        shown = trial.judged_on if trial.judged_on in known else env.judging.main_readout
+        main, signs = Measure(shown, known.get(shown, 1)), known | dict([*holds, aim])
         unedited = _scores(history.endings, criterion, names)
         return cls(aim, holds, main, criterion, names, signs, unedited)
 
