@@ -10,6 +10,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from torch import nn
 
 from hookedmesa import (
+    ActionHead,
     Add,
     Affine,
     Arm,
@@ -505,3 +506,13 @@ def test_the_readout_that_is_judged_on_keeps_its_direction_beside_another_aim():
     trial, [agent] = prepare([knowing()], options)
     goal = Goal.of(Measure("return", 1), [], history_of(agent, trial, None, 1, []))
     assert goal.main == ("effort", -1) and goal.signs["effort"] == -1
+
+
+def test_a_logit_of_a_multi_discrete_action_is_told_as_its_choice():
+    class Dials(Track):
+        action_space = gymnasium.spaces.MultiDiscrete([3, 2], start=[-1, 0])
+
+    policy = HookedMesaPolicy(nn.Linear(3, 5), head=ActionHead("argmax", sizes=[3, 2]))
+    editor = editor_of(policy, env=Dials())
+    said = [editor.words(Edit((Term(Knob("action", place), 1.0),))) for place in (0, 4)]
+    assert "action 0 at -1 more readily" in said[0] and "action 1 at 1 more readily" in said[1]

@@ -150,6 +150,10 @@ class Editor:
         self.agent, self.signals = history.agent, history.signals
         self.directions, self.monitor, self.network = directions, monitor, network_of(history.agent)
         self.space, self._names = history.trial.env.action_space, action_names(history.trial.env)
+        if self.network is not None and len(sizes := self.network.head.sizes or ()) > 1:
+            starts = np.resize(getattr(self.space, "start", 0), len(sizes))
+            parts = zip(self._names, starts, sizes, strict=False)
+            self._names = [f"{name} at {at + n}" for name, at, size in parts for n in range(size)]
         self.inputs = dict(_input_sites(history))
         self._driver, self._own = unwrapped(self.agent)
         self.has_images = any(map(is_image, leaves(history.endings.first.obs)))
