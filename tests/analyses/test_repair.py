@@ -516,3 +516,10 @@ def test_a_logit_of_a_multi_discrete_action_is_told_as_its_choice():
     editor = editor_of(policy, env=Dials())
     said = [editor.words(Edit((Term(Knob("action", place), 1.0),))) for place in (0, 4)]
     assert "action 0 at -1 more readily" in said[0] and "action 1 at 1 more readily" in said[1]
+
+
+def test_actions_that_an_edit_takes_out_of_their_bounds_are_noticed():
+    trial, [agent] = prepare([knowing()], {"env": Track(), "seeds": 4})
+    preview = Preview(history_of(agent, trial, None, 1, []), np.zeros(4))
+    edits = (Edit((Term(Knob("action", 1), amount),)) for amount in (1.0, 20.0))
+    assert list(map(preview.oversteps, edits)) == [False, True]

@@ -34,6 +34,7 @@ class Rung:
         hoped: Its gain in the search, in any units.
         steps: About the length of its episodes.
         rivals: Edits as simple that did as well in the search, and whether each fits as well.
+        oversteps: Whether it takes the actions out of their bounds.
         unsaved: Why no file can hold it.
     """
 
@@ -45,6 +46,7 @@ class Rung:
     hoped: float
     steps: float
     rivals: Mapping[str, bool] = field(default_factory=dict)
+    oversteps: bool = False
     unsaved: str = ""
 
 

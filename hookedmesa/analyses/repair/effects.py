@@ -8,6 +8,7 @@ from functools import cache, partial
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -141,6 +142,15 @@ class Preview:
     def _change(self, edit: Edit) -> Float[Tensor, " value"]:
         change = (self._behaviour(edit) - self._unedited) * self._holds(edit.gate)[:, None]
         return change.flatten().div(self._scale)
+
+    def oversteps(self, edit: Edit) -> bool:
+        """Whether a network's actions leave their bounds, which they keep to without the edit."""
+        if self._network is None or not isinstance(space := self.editor.space, spaces.Box):
+            return False
+        both = self._unedited.numpy(), self._behaviour(edit)[self._holds(edit.gate)].numpy()
+        low, high = space.low.ravel(), space.high.ravel()
+        before, after = (np.allclose(own, own.clip(low, high), atol=1e-4) for own in both)
+        return before and not after
 
     def effects(self, edits: Sequence[Edit]) -> Effects:
         """The length of each is about the change of the action, in units of the actions' spread."""

@@ -195,6 +195,8 @@ class RepairResult(Result):
             if sign and max(sign * row["change_low"], sign * row["change_high"]) < 0:
                 change = _from_to(row["readout"], row["before"], row["after"])
                 said += f" It costs {row['readout']}, which goes {change}."
+        if self.chosen.candidate.oversteps:
+            said += " But its actions then leave the environment's bounds: its head does not clip."
         if ties := [words for words, fits in self.chosen.candidate.rivals.items() if fits]:
             said += f" The search could not tell it from {', or from '.join(ties)}."
         return said

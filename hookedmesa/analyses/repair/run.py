@@ -73,7 +73,8 @@ def _rung(edit: Edit, search: Search, goal: Goal) -> Rung:
     steps = goal.row(search.race.scores[edit], "steps").mean()
     rivals = {editor.words(own): fits for own, fits in search.about_as_good(edit).items()}
     words, edits = editor.words(edit), editor.to_json(edit)
-    return Rung(agent, controls, words, edits, edit.numbers, search.race.merit(edit), steps, rivals)
+    hoped, oversteps = search.race.merit(edit), search.preview.oversteps(edit)
+    return Rung(agent, controls, words, edits, edit.numbers, hoped, steps, rivals, oversteps)
 
 
 def _replays(agent: Agent, tested: Tested, trial: Trial) -> list[Replays]:
