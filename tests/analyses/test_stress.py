@@ -292,3 +292,17 @@ def test_a_stacked_frame_stays_as_it_was_first_sensed(change):
     assert len(set(goes_on.sum(dim=1).tolist())) > 1 and not seen[:, 0, :8].any()
     assert seen[:, 1:, :8][goes_on].equal(seen[:, :-1, 4:][goes_on])
     assert seen[:, 0, 8:].abs().max() > 0.06
+
+
+def test_episodes_that_cannot_be_finished_break_a_score_of_zero():
+    class Brittle(gymnasium.Env):
+        observation_space, action_space = Box(-1, 1, (1,)), Box(-9, 9, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            return np.zeros(1, np.float32), {}
+
+        def step(self, action):
+            return np.zeros(1, np.float32), 0.0 if action[0] < 2 else np.nan, True, False, {}
+
+    [gain] = stress(lambda obs: [1.0], env=Brittle, changes="action-gain=1:4", seeds=16).changes
+    assert gain.breaks_at == pytest.approx(2, abs=0.2)

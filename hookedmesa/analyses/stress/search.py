@@ -105,7 +105,7 @@ class Runs:
         return [
             f"{sum(counts.values()):,} episodes of {name} could not be finished under "
             f"{listing(list(dict.fromkeys(changes)))}, as when a simulator becomes unstable. "
-            "Each counts as losing all of its score."
+            f"Each counts as losing {'all of its score' if self.allowed else 1}."
         ]
 
     def scores(self, point: Point) -> Sample:
@@ -120,7 +120,8 @@ class Runs:
     def losses(self, point: Point) -> Sample:
         """An episode that could not be finished, as when the simulator blows up, loses all."""
         before, after = self._unchanged(point), self.scores(point)
-        return np.asarray(np.where(np.isfinite(after), before - after, np.abs(before)))
+        whole = np.abs(before) if self.allowed else 1.0
+        return np.asarray(np.where(np.isfinite(after), before - after, whole))
 
     def excess(self, point: Point) -> Sample:
         """By how much each seed's loss passes the tolerance."""
