@@ -144,6 +144,16 @@ def test_a_difference_outside_the_weights_is_not_blamed_on_them(options, words):
     assert "weights" not in sentence and "one layer" not in sentence
 
 
+def test_a_norm_after_a_patched_layer_is_named():
+    layers = [*chain().net]
+    nets = [nn.Sequential(*layers[:2], nn.BatchNorm1d(8), *layers[2:]) for _ in range(2)]
+    nets[1][2].running_var[1::4] = 100
+    pair = tuple(HookedMesaPolicy(net, head="clip") for net in nets)
+    result = patch(pair, protocol="audited", env=task(), seeds=16, budget=500)
+    assert result.audited_call.sentence.endswith("at net.4, from the weights of net.2.")
+    assert result.weights.found[0].condition == "the weights of net.2"
+
+
 class Scaled(nn.Module):
     def __init__(self, gain):
         super().__init__()

@@ -71,14 +71,14 @@ class Choices:
 class Layers:
     """Those of `total` weighted layers whose weights are swapped.
 
-    `renormalised` is the first layer, if it brings along normalisers that differ. It is
-    `unchanged` if its own weights do not.
+    `renormalised` is the first layer, if it brings along normalisers that differ. `changed`
+    has each layer or norm whose weights differ, after the layer with which it is swapped.
     """
 
     names: tuple[str, ...]
     total: int
     renormalised: str | None = None
-    unchanged: str | None = None
+    changed: tuple[tuple[str, str], ...] = ()
 
     @property
     def share(self) -> float:
@@ -156,6 +156,17 @@ def _differ(first: nn.Module, second: nn.Module) -> bool:
     return ours.keys() != theirs.keys() or not all(ours[key].equal(theirs[key]) for key in ours)
 
 
+def paired_modules(
+    first: HookedMesaPolicy, second: HookedMesaPolicy
+) -> Iterator[tuple[str, str, nn.Module, nn.Module]]:
+    """Each weighted layer and each norm after it: that layer's name, its own, and both sides'."""
+    names = {module: name for name, module in first.net.named_modules(prefix="net")}
+    theirs = layers_with_norms(second)
+    for layer, ours in layers_with_norms(first).items():
+        for place, (own, other) in enumerate(zip(ours, theirs[layer], strict=False)):
+            yield layer, names.get(own, layer) if place else layer, own, other
+
+
 def swappable_layers(sides: Sides, one_run: bool = False) -> list[Layers]:
     """Each weighted layer that differs, if the two are networks of one lineage."""
     better, worse = sides
@@ -167,13 +178,13 @@ def swappable_layers(sides: Sides, one_run: bool = False) -> list[Layers]:
             shared_lineage(better, worse)
     except UnmatchableError:
         return []
-    ours, theirs = layers_with_norms(better), layers_with_norms(worse)
+    ours = layers_with_norms(better)
     # A normaliser's clip is in its description, and not in its state.
     differs = str(better.encoder) != str(worse.encoder) or _differ(better.encoder, worse.encoder)
     first = next(iter(ours), None) if differs else None
-    changed = [name for name in ours if _differ(ours[name], theirs[name])]
-    names = [name for name in ours if name in (first, *changed) and len(ours) > 1]
-    return [Layers((n,), len(ours), first, None if first in changed else first) for n in names]
+    changed = tuple(each[:2] for each in paired_modules(better, worse) if _differ(*each[2:]))
+    names = [name for name in ours if name in (first, *dict(changed)) and len(ours) > 1]
+    return [Layers((name,), len(ours), first, changed) for name in names]
 
 
 class _HandOverLog(RowLog):

@@ -124,9 +124,10 @@ class Wording:
                 text = f"action {worse} in place of {better}"
                 deed = "letting {other} choose just there"
                 return Phrase("action", text, place, deed, {"actions": [worse, better]})
-            case Layers(names, _, first, unchanged):
-                shown = [name for name in names if name != unchanged]
-                parts = [f"the weights of {listing(shown)}"] if shown else []
+            case Layers(names, _, first, changed):
+                shown = [name for layer, name in changed if layer in names]
+                is_weights = shown or first not in names
+                parts = [f"the weights of {listing(shown or names)}"] if is_weights else []
                 text = " and ".join(parts + ["the observation normalisers"] * (first in names))
                 deed = "giving {own} those of {other}"
                 return Phrase("weights", text, f"in {text}", deed, {"layers": list(names)})

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from hookedmesa.analyses.common import pictures_of
 from hookedmesa.analyses.diff.comparison import DiffPlan
-from hookedmesa.analyses.diff.hybrids import swappable_layers
+from hookedmesa.analyses.diff.hybrids import paired_modules, swappable_layers
 from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.failures.criteria import known_criterion
 from hookedmesa.analyses.pairs import Pair
@@ -131,7 +131,7 @@ def _outside_layers(first: HookedMesaPolicy, second: HookedMesaPolicy) -> list[s
 def _stretches(pair: Pair, layers: list[str], sample: bool) -> dict[str, str]:
     """For each place that stands for more than one Linear layer, the parts that differ there."""
     first, second = pair.sides
-    ours, theirs = layers_with_norms(first), layers_with_norms(second)
+    ours, order = layers_with_norms(first), list(first.wiring.sites)
     weights: dict[str, list[str]] = {}
     waiting: list[str] = []
     for site, group in first.wiring.bottlenecks.items():
@@ -146,9 +146,20 @@ def _stretches(pair: Pair, layers: list[str], sample: bool) -> dict[str, str]:
         others[HEAD].append(f"the action scale or bounds ({first.head}, against {second.head})")
     if sample and not _same_noise(first.distribution, second.distribution):
         others[HEAD].append("the noise with which actions are sampled")
+    changed = set()
+    for layer, name, own, other in paired_modules(first, second):
+        if _same_state(own, other):
+            continue
+        # A norm that follows a patched site belongs to the next one.
+        later = order[order.index(name) :] if name in order else []
+        place = next((site for site in layers if site in later), HEAD)
+        if name == layer or not later or layer in weights[place]:
+            changed.add(layer)
+        else:
+            others[place].append(f"the weights of {name}")
     found, outside = {}, _outside_layers(first, second)
     for place, sites in weights.items():
-        differing = [s for s in sites if s not in ours or not _same_state(ours[s], theirs[s])]
+        differing = [s for s in sites if s not in ours or s in changed]
         if outside and not (differing or others[place]):
             others[place].append(f"what lies outside the layers ({listing(outside)})")
         is_linear = all(site in ours and isinstance(ours[site][0], nn.Linear) for site in sites)
