@@ -27,8 +27,9 @@ from hookedmesa.errors import InputError, check_count, option
 from hookedmesa.formats.archives import NPY_MAGIC, ZIP_MAGIC, read_array
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.matching.weights import match
+from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.sites import Site
+from hookedmesa.policy.sites import OBSERVATION, Site
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import ROUNDING
 
@@ -168,6 +169,10 @@ class Directions:
 
     def find(self, source: DirectionSource) -> tuple[str, Basis]:
         """A name for the direction, and its basis, which may have several columns."""
+        inputs = self.policy.input_sites(OBSERVATION), parts_of(self.policy.encoder).values()
+        for site, encoder in zip(*inputs, strict=True):
+            if site == self.site.name and (encoder.categories or encoder.keeps_integers):
+                raise InputError(f"{site} holds categories, which have no directions.")
         if self.site.name.startswith("input"):
             _check_finite(self.site, self.values)
         if isinstance(source, str | Path):

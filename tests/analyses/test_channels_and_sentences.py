@@ -132,11 +132,20 @@ def test_readings_that_are_not_finite(spoil):
         steer(policy, "component:1", layer="input.obs", **options)
 
 
-def test_a_discrete_channel_is_not_said_to_be_held_at_a_mean():
-    class Dice(Dial):
-        def look(self):
-            return self.np_random.integers(3)
+class Dice(Dial):
+    def look(self):
+        return self.np_random.integers(3)
 
+
+def test_a_category_is_not_steered_and_then_rounded():
+    policy = HookedMesaPolicy(nn.Sequential(nn.Embedding(3, 4), nn.Flatten(), nn.Linear(4, 1)))
+    with pytest.raises(InputError, match="holds categories"):
+        steer(
+            policy, "component:1", layer="input.obs", env=lambda: Dice(spaces.Discrete(3)), jobs=1
+        )
+
+
+def test_a_discrete_channel_is_not_said_to_be_held_at_a_mean():
     policy = HookedMesaPolicy(nn.Linear(3, 1), obs_categories=[3])
     result = ablate(policy, channels=True, env=lambda: Dice(spaces.Discrete(3)), seeds=4, jobs=1)
     assert result.sentence.startswith("Holding channel 0 at its most common value")
