@@ -355,3 +355,10 @@ def waiting(obs, action_masks):
 def test_no_forbidden_action_is_said_to_avert_a_failure():
     [mode] = failures(waiting, env=Slope, max_steps=40, seeds=16, budget=1000).modes
     assert mode.avoidable_until is None
+
+
+def test_a_monitor_takes_a_batch_of_one_with_a_discrete_key():
+    monitor = Monitor(risk_network([3]), {"gear": (1,), "speed": (2,)})
+    both = monitor.risk({"gear": np.array([2, 1]), "speed": np.ones((2, 2))})
+    first = monitor.risk({"gear": np.array([2]), "speed": np.ones((1, 2))})
+    torch.testing.assert_close(first, both[:1])

@@ -86,7 +86,8 @@ class Monitor:
                     f"The monitor reads observations of shape {shape}, not {tuple(part.shape)}."
                 )
             parts.append(part.reshape(*part.shape[: -len(shape)], math.prod(shape)).double())
-        return torch.cat(parts, dim=-1)
+        # A single number may have been a batch of one, which the other arrays tell.
+        return torch.cat(torch.atleast_2d(parts) if any(p.ndim > 1 for p in parts) else parts, -1)
 
     def risk_of(self, features: Float[Tensor, "*batch feature"]) -> Float[Tensor, "*batch"]:
         """What is no number is itself a danger."""
