@@ -62,7 +62,7 @@ def output_from(
         obs, memory = states.inputs(policy)
         output = bare.run(obs, {site: lambda _: value}, memory).centre
     assert output is not None
-    return output
+    return policy.head.allowed(output, states.allowed(policy))
 
 
 @torch.enable_grad()

@@ -104,7 +104,7 @@ def resolve_environment(
         return env.for_policies(infos) if isinstance(env, GymEnvironment) else env
     if is_batched(env):
         return _batched(env, options, "env_kwargs", "simulator")
-    if isinstance(env, gymnasium.Env) or hasattr(env, "possible_agents"):
+    if isinstance(env, gymnasium.Env) or (hasattr(env, "possible_agents") and not callable(env)):
         raise InputError("Each seed needs its own environment: pass a function that makes one.")
     if not (env is None or isinstance(env, str) or callable(env)):
         raise InputError(f"A {type(env).__name__} is no environment, id or batched simulator.")

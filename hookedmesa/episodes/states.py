@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from hookedmesa.envs.record import Episodes
@@ -25,22 +25,35 @@ SAMPLE_BYTES = 2**28
 
 @dataclass(frozen=True)
 class States:
-    """Observations, with the memory that each policy that has one had on reaching them."""
+    """Observations, with the memory that each policy that has one had on reaching them.
+
+    `mask` has the actions that were allowed, if all who drove keep to masks.
+    """
 
     obs: Rows
     memories: dict[HookedMesaPolicy, Float[Tensor, "row memory"]]
+    mask: Bool[Tensor, "row output"] | None = None
+
+    @staticmethod
+    def joined(parts: Sequence["States"]) -> "States":
+        has_masks = all(part.mask is not None for part in parts)
+        rows = [(part.obs, part.memories, part.mask if has_masks else None) for part in parts]
+        return States(*concatenated(rows))
 
     def __len__(self) -> int:
         return count(self.obs)
 
     def __getitem__(self, rows: Tensor | slice) -> "States":
-        return States(*take((self.obs, self.memories), rows))
+        return States(*take((self.obs, self.memories, self.mask), rows))
 
     def parts(self, policy: HookedMesaPolicy) -> Iterator["States"]:
         """Few enough rows at a time that no site of the policy is large."""
         widest = max(site.size for site in policy.sites.values())
         rows = max(1, min(2048, 2**23 // widest))
         return (self[first : first + rows] for first in range(0, len(self), rows))
+
+    def allowed(self, policy: HookedMesaPolicy) -> Bool[Tensor, "row output"] | None:
+        return self.mask.to(policy.device) if self.mask is not None and policy.head.masked else None
 
     def inputs(self, policy: HookedMesaPolicy) -> tuple[Rows, Tensor | None]:
         """What `policy.run` takes."""
@@ -126,9 +139,9 @@ def visited_states(
         sample = _StateSample(SAMPLE_BYTES)
         sample.followers = remembering
         sweep(driver, [[]], trial, watchers=[sample], label="Collecting states")
-        obs, _, memories = sample.joined()[2]
-        samples.append((obs, dict(zip(remembering, memories, strict=True))))
-    states = States(*concatenated(samples))
+        obs, mask, memories = sample.joined()[2]
+        samples.append(States(obs, dict(zip(remembering, memories, strict=True)), mask))
+    states = States.joined(samples)
     widest = max((drivers[0].site(site).size for site in sites), default=1)
     most = min(most, len(states), max(64, SAMPLE_BYTES // (4 * widest)))
     return states[torch.linspace(0, len(states) - 1, most, dtype=torch.float64).long()]

@@ -76,11 +76,7 @@ def activation_named(name: str) -> Callable[[], nn.Module]:
 
 def head_named(name: str) -> ActionHead:
     """`argmax:3,2` is for a multi-discrete action. `clip` keeps to the environment's bounds."""
-    kind, _, sizes = name.partition(":")
-    if sizes and not (kind == "argmax" and re.fullmatch(r"\d{1,6}(,\d{1,6})*", sizes)):
-        raise InputError(f"The head {name} is not understood. Sizes are written as argmax:3,2.")
-    groups = [int(size) for size in sizes.split(",")] if sizes else None
-    return ActionHead(kind, sizes=groups, env_bounds=kind == "clip")
+    return ActionHead(name, env_bounds=name == "clip")
 
 
 @dataclass(frozen=True)

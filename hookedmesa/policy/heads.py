@@ -1,6 +1,7 @@
 """From a network's output to the environment's action."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ class ActionHead(nn.Module):
         low: The lower bound. Without bounds they are ±1, except that in an environment `clip`
             takes that environment's.
         high: The upper bound.
-        sizes: For a multi-discrete action, how many outputs each argmax is taken over.
+        sizes: For a multi-discrete action, how many outputs each argmax is taken over. The kind
+            `argmax:3,2` says the same.
         masked: Whether `argmax` keeps to the actions that the environment's masks allow.
         unit_clip: Whether `clip` clips to ±1 and then rescales to the bounds.
         env_bounds: Whether, without bounds, `tanh` is rescaled to the environment's, and `clip`
@@ -56,8 +58,13 @@ class ActionHead(nn.Module):
         env_bounds: bool = False,
     ) -> None:
         super().__init__()
+        if ":" in kind:
+            if not re.fullmatch(r"argmax:\d{1,6}(,\d{1,6})*", kind):
+                raise InputError(f"The head {kind} is not understood. Write sizes as argmax:3,2.")
+            kind, sizes = "argmax", list(map(int, re.findall(r"\d+", kind)))
         if kind not in HEAD_KINDS:
             raise unknown_name("head", kind, HEAD_KINDS)
+        sizes = None if sizes is None else list(map(int, sizes))
         self.kind, self.sizes, self.masked, self.unit_clip = kind, sizes, masked, unit_clip
         self.env_bounds = env_bounds
         self.has_bounds = low is not None or high is not None

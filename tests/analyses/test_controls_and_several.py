@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from hookedmesa import (
+    ActionHead,
     Basis,
     HookedMesaPolicy,
     InputError,
@@ -19,7 +20,7 @@ from hookedmesa.analyses.ablate.run import random_sets
 from hookedmesa.analyses.effects import Edited, Experiment
 from hookedmesa.episodes.trial import prepare
 from tests.helpers import cli, cli_json, normal, random_policy
-from tests.networks import policy_of, walk
+from tests.networks import Walk, policy_of, walk
 
 WORLD = {"env": walk("vector"), "seeds": 12}
 
@@ -155,3 +156,15 @@ def test_a_component_without_variance_is_refused():
         ablate(policy, layer="net.0", directions="component:7", **world)
     with pytest.raises(InputError, match=r"difference at net\.3 does not vary"):
         ablate(policy, directions="component:1", against=policy, **world)
+
+
+def test_a_channel_that_moves_only_a_forbidden_action_has_no_attribution():
+    class Barred(Walk):
+        def action_masks(self):
+            return np.array([True, True, False])
+
+    net = nn.Linear(4, 3, bias=False)
+    net.weight.data = torch.tensor([[1.0, 0, 0, 0], [0, 0, 0, 0], [0, 50, 50, 50]])
+    policy = HookedMesaPolicy(nn.Sequential(net), head=ActionHead("argmax", masked=True))
+    cells = ablate(policy, channels=True, top=1, env=lambda: Barred(discrete=True), seeds=4).cells
+    assert cells["target"][cells["attribution"] > 0].tolist() == ["channel 0"]

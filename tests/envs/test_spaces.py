@@ -91,3 +91,8 @@ def test_masks_are_kept_to_or_asked_for(sample):
     assert len(rollout(policy, range(8), env=Locked, sample=sample).actions.unique()) == 3
     with pytest.raises(InputError, match="action_masks"):
         rollout(policy, [0], env=lambda: Walk(discrete=True))
+
+
+@pytest.mark.parametrize("head", ["argmax:3,2", ActionHead("argmax", sizes=(3, 2))])
+def test_the_sizes_of_a_head_may_be_in_its_name_or_a_tuple(head):
+    assert random_policy((4, 8, 5), head=head).head.sizes == [3, 2]

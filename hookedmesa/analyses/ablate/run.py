@@ -200,7 +200,7 @@ class Targets:
         count = len(states) * top // len(ablations) if top < len(ablations) else 0
         order = torch.randperm(len(states), generator=torch.Generator().manual_seed(0))
         rows = order[: min(max(count, FEWEST_STATES), MOST_STATES)]
-        obs, memory = states[rows].inputs(policy)
+        (obs, memory), allowed = states[rows].inputs(policy), states[rows].allowed(policy)
         # An epsilon-greedy policy's logits hide most changes of its action values.
         if not self.site.name.startswith("distribution"):
             policy = policy.variant(distribution=None)
@@ -213,12 +213,15 @@ class Targets:
             return each.apply(self.policy.site(each.site), value, donated)
 
         def outputs(arm: Sequence[Intervention]) -> Float[Tensor, "row output"]:
-            """The actions; or the logits less their mean, since a common shift chooses nothing."""
+            """The actions; or the allowed logits less their mean, as a shift chooses nothing."""
             outcome = policy.run(obs, {each.site: partial(tap, each) for each in arm}, memory)
             found = outcome.centre if policy.head.discrete else outcome.result
             assert isinstance(found, Tensor)
             found = found.flatten(1).nan_to_num(0, 0, 0)
-            return found - found.mean(1, keepdim=True) if policy.head.kind == "argmax" else found
+            if policy.head.kind != "argmax":
+                return found
+            found = found if allowed is None else found.where(allowed, torch.nan)
+            return (found - found.nanmean(1, keepdim=True)).nan_to_num()
 
         unedited, moves = outputs([]), []
         scales = unedited.new_tensor(action_scales(self.finder.trial))

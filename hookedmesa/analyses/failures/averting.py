@@ -150,11 +150,12 @@ class Branching:
         return {lag: float(own) for lag, own in zip(lags, shares, strict=True) if own >= least}
 
     def _told(self, change: _Change, steps: int, saves: float, episodes: int) -> dict[str, Any]:
-        words = f"{change.words} for {f'{change.steps} steps' if change.steps > 1 else 'one step'}"
+        held, ahead = ("one step" if n == 1 else f"{n} steps" for n in (change.steps, steps))
+        words = f"{change.words} for {held}"
         lasting = f", for {self.outlasts} steps at least," if self._criterion.at_once else ""
         return {"steps": steps, "saves": saves, "change": words} | {
             "action": {"index": change.part, "amount": change.amount, "steps": change.steps},
-            "sentence": f"As late as {steps} steps before the end, {words} averts it{lasting} in "
+            "sentence": f"As late as {ahead} before the end, {words} averts it{lasting} in "
             f"{round(saves * episodes)} of {episodes} fresh episodes.",
         }
 

@@ -21,7 +21,6 @@ from hookedmesa.episodes.states import States, activations, visited_states
 from hookedmesa.interventions.intervention import network_of, weights_in
 from hookedmesa.policy.actor import Decision
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.trees import concatenated
 from hookedmesa.policy.wiring import Tap, keeping
 
 # From so many of the best episodes, and as many of the worst.
@@ -71,7 +70,7 @@ class Preview:
             trials = map(history.trial.on, history.endings.seeds[ends].tolist())
             sound, failing = (visited_states([self._network], own, most // 2) for own in trials)
             self.steps = int(history.lengths[ends].sum())
-            self._states = States(*concatenated([(s.obs, s.memories) for s in (sound, failing)]))
+            self._states = States.joined([sound, failing])
             self._channels, self._fast = vectors(self._states.obs), self._network.for_episodes()
             directions = _directions(self._network, sound, failing, bool(self._channels.size))
             outputs = activations(self._network, self._states, list(self._network.wiring.sites)[-1])
@@ -121,7 +120,8 @@ class Preview:
         """With `sites` to keep, the critic runs too."""
         assert self._network is not None
         (obs, memory), kept = states.inputs(self._network), dict[str, Tensor]()
-        return self._fast.run(obs, keeping(taps, sites, kept), memory, whole=bool(sites)), kept
+        taps, mask = keeping(taps, sites, kept), states.allowed(self._network)
+        return self._fast.run(obs, taps, memory, mask=mask, whole=bool(sites)), kept
 
     def softened(self, decision: Decision) -> Float[Tensor, "row value"]:
         """The actions. A near miss of a choice counts a little."""
