@@ -135,6 +135,7 @@ def test_a_stretch_of_several_layers_is_not_called_one_layer():
     ("options", "words"),
     [({"action_scale": 0.3}, "action scale"), ({"obs_mean": [0, 0, 3, 3]}, "normalisers")],
 )
+@pytest.mark.slow
 def test_a_difference_outside_the_weights_is_not_blamed_on_them(options, words):
     policy = random_policy((4, 8, 8, 2))
     policy.net[4].bias.data += 0.5
@@ -166,6 +167,7 @@ class Scaled(nn.Module):
 @pytest.mark.parametrize(
     ("gain", "log_std", "words"), [(0.1, -4.0, "(net.gain)"), (1.0, -0.5, "the noise")]
 )
+@pytest.mark.slow
 def test_a_head_with_equal_weights_is_not_blamed(gain, log_std, words):
     pair = tuple(
         HookedMesaPolicy(Scaled(own), head="clip", distribution=Gaussian([noise] * 2))

@@ -130,6 +130,7 @@ def short_training():
         ({"bias": (0.0, -0.4)}, {"kind": "offset", "action": 1, "amount": 0.4}),
     ],
 )
+@pytest.mark.slow
 def test_a_planted_flaw_is_undone_by_one_number(flaw, wanted):
     result = repair(knowing(**flaw), env=Track(), **QUICK)
     [edit] = result.edits
@@ -464,6 +465,7 @@ def test_an_edit_whose_file_could_not_sample_is_confirmed_without_one(monkeypatc
     assert result.repaired and not result.other_files() and "not sample" in result.details()
 
 
+@pytest.mark.slow
 def test_an_edit_that_reaches_the_tasks_own_end_no_longer_fails(monkeypatch):
     monkeypatch.setattr(search, "ROUNDS", 1)
     monkeypatch.setattr(warning, "FEWEST_FAILURES", 1000)
@@ -471,6 +473,7 @@ def test_an_edit_that_reaches_the_tasks_own_end_no_longer_fails(monkeypatch):
     assert result.after == 12 and "failure rate from 100% to 0%" in result.sentence
 
 
+@pytest.mark.slow
 def test_a_find_that_the_budget_never_confirmed_is_named(monkeypatch):
     def weak(obs):
         return int(obs[2] + 0.3 * obs[3] > 0.25)

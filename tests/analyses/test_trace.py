@@ -239,6 +239,7 @@ def test_bad_options_are_refused(options, message):
         trace(copying([(1, 0)]), 2, env=FOLLOW, **options)
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     arguments = ("--corrupt", "field at +x,3", "--with", "resample", "--layer", "net.3")
     more = ("--seeds", "32", "--window", "100", "--json", "--out", tmp_path / "run")

@@ -155,6 +155,7 @@ def test_help_shows_no_types(command):
 
 
 @pytest.mark.parametrize(("sizes", "following"), [((3, 4, 1), "trace"), ((3, 1), "ablate")])
+@pytest.mark.slow
 def test_an_input_that_matters_is_traced_only_through_hidden_layers(sizes, following):
     save_policy(random_policy(sizes), "agent.safetensors")
     where = ["--env", "Pendulum-v1", "--max-steps", 20, "--seeds", 32]
@@ -192,6 +193,7 @@ def test_a_second_repair_is_of_the_same_problem(twins, monkeypatch):
     assert following(monkeypatch, f"{start} {rest}", again) == f"{start} --aim failures {rest}"
 
 
+@pytest.mark.slow
 def test_a_verdict_on_another_readout_does_not_point_to_the_runs_page():
     run = DATA / "version-1" / "run"
     assert suggested(cli("verdict", run)) == [["report", str(run)]]

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import re
 import zipfile
 from pathlib import Path
 
@@ -112,7 +113,8 @@ def test_a_small_file_cannot_claim_huge_weights():
 def edited(path, ending, old, new):
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
-    [name] = [name for name in members if name.endswith(ending)]
+    # TorchScript renames a class that this process has compiled in another shape.
+    [name] = [n for n in members if re.sub(r"/___torch_mangle_\d+", "", n).endswith(ending)]
     assert old in members[name]
     path.write_bytes(zip_bytes(members | {name: members[name].replace(old, new)}))
     return path
