@@ -200,7 +200,8 @@ class Targets:
         count = len(states) * top // len(ablations) if top < len(ablations) else 0
         order = torch.randperm(len(states), generator=torch.Generator().manual_seed(0))
         rows = order[: min(max(count, FEWEST_STATES), MOST_STATES)]
-        (obs, memory), allowed = states[rows].inputs(policy), states[rows].allowed(policy)
+        chosen = states[rows]
+        (obs, memory), allowed = chosen.inputs(policy), chosen.allowed(policy)
         # An epsilon-greedy policy's logits hide most changes of its action values.
         if not self.site.name.startswith("distribution"):
             policy = policy.variant(distribution=None)

@@ -126,7 +126,7 @@ class _ChangedBatch(_Through):
             for name in self._sizes.keys() & {ACTION_DELAY, SENSOR_DELAY, ACTION_HOLD}
         }
         self._frames = env.factory.frame_stack if isinstance(env, GymEnvironment) else 1
-        self._noise: dict[int, Sizes] = {}
+        self._added: dict[tuple[str, int], Sizes] = {}
         self._seen = self._sense(obs, self._seeds < 0)
 
     def _given(self, what: str, value: Any) -> Any:
@@ -140,14 +140,16 @@ class _ChangedBatch(_Through):
         step = Step(self._number, seeds, seeds, seeds, seeds > 0, seeds, seeds)
         return step.uniform(like.shape[1], stream)
 
-    def _sensor_noise(self, n: int, true: Values, space: spaces.Box) -> Sizes:
-        """A frame keeps its draws as it ages in a stack, and padding has none."""
-        noise = torch.special.ndtri(self._uniform(true, _SENSOR_STREAM + n))
-        if self._frames > 1:
-            axis, last = stacking_axis(space) % len(space.shape) + 1, self._noise.get(n, 0 * noise)
-            old, new = (e.view(-1, *space.shape).chunk(self._frames, axis) for e in (last, noise))
-            noise = self._noise[n] = torch.cat([*old[1:], new[-1]], axis).flatten(1)
-        return noise  # type: ignore[no-any-return]
+    def _stacked(self, name: str, n: int, fresh: Sizes) -> Sizes:
+        """A frame keeps what was added to it as it ages in a stack, and padding gets nothing."""
+        if self._frames == 1:
+            return fresh
+        space: Any = self._sensed[n]
+        axis = stacking_axis(space) % len(space.shape) + 1
+        both = self._added.get((name, n), 0 * fresh), fresh
+        old, new = (each.reshape(-1, *space.shape).chunk(self._frames, axis) for each in both)
+        self._added[name, n] = torch.cat([*old[1:], new[-1]], axis).flatten(1)
+        return self._added[name, n]
 
     def _sense(self, obs: Rows, ended: Bool[Tensor, " row"]) -> Rows:
         sizes, seen = self._sizes, []
@@ -158,9 +160,12 @@ class _ChangedBatch(_Through):
             if SENSOR_DELAY in sizes:
                 value = late = _delayed(self._past[SENSOR_DELAY][n], true, sizes[SENSOR_DELAY][n])
             if isinstance(space, spaces.Box) and sizes.keys() & {SENSOR_BIAS, SENSOR_NOISE}:
-                noise = self._sensor_noise(n, true, space)
-                for name, unit in ((SENSOR_BIAS, noise != 0), (SENSOR_NOISE, noise)):
-                    value = value + sizes[name][n] * unit if name in sizes else value
+                if SENSOR_BIAS in sizes:
+                    bias = sizes[SENSOR_BIAS][n]
+                    value = value + bias * self._stacked(SENSOR_BIAS, n, torch.ones_like(bias))
+                if SENSOR_NOISE in sizes:
+                    draws = torch.special.ndtri(self._uniform(true, _SENSOR_STREAM + n))
+                    value = value + sizes[SENSOR_NOISE][n] * self._stacked(SENSOR_NOISE, n, draws)
                 if space.dtype.kind != "f":
                     value = _clipped(value.round(), late, space)
             # No agent acts after the end, and a report of that end must not be of the noise.
@@ -204,7 +209,7 @@ class _ChangedBatch(_Through):
         self._inner.keep(rows)
         own = rows.to(self._seeds.device)
         self._seeds, self._sizes, self._seen = take((self._seeds, self._sizes, self._seen), own)
-        self._noise = take(self._noise, own)
+        self._added = take(self._added, own)
         for pasts in self._past.values():
             pasts[:] = [deque((each[own] for each in past), past.maxlen) for past in pasts]
 
