@@ -47,6 +47,15 @@ def layers_with_norms(policy: HookedMesaPolicy) -> dict[str, nn.ModuleList]:
     return parts
 
 
+def same_state(first: nn.Module, second: nn.Module) -> bool:
+    """To within float32's rounding."""
+    ours, theirs = first.state_dict(), second.state_dict()
+    return list(ours) == list(theirs) and all(
+        a.shape == b.shape and torch.allclose(a.double(), b.double(), 1e-6, 0)
+        for a, b in zip(ours.values(), theirs.values(), strict=True)
+    )
+
+
 def with_weights(
     recipient: HookedMesaPolicy, donor: HookedMesaPolicy, layers: Iterable[str]
 ) -> HookedMesaPolicy:

@@ -177,6 +177,16 @@ def test_a_head_with_equal_weights_is_not_blamed(gain, log_std, words):
     assert words in found.audited_call.sentence
 
 
+def test_nor_is_one_that_differs_in_a_plain_number():
+    nets = Scaled(1.0), Scaled(1.0)
+    for net, gain in zip(nets, (1.0, 0.1), strict=True):
+        del net.gain
+        net.gain = gain
+    pair = tuple(HookedMesaPolicy(net, head="clip") for net in nets)
+    found = patch(pair, protocol="audited", explain=False, env=task(), seeds=16)
+    assert "(net.gain)" in found.audited_call.sentence
+
+
 @every_kind
 def test_unrelated_networks_are_not_patched_unit_for_unit(kind):
     with pytest.raises(InputError, match="cannot be matched"):

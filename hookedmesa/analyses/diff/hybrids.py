@@ -34,7 +34,7 @@ from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION, OBSERVATION
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.variants import layers_with_norms, with_weights
+from hookedmesa.policy.variants import layers_with_norms, same_state, with_weights
 
 Both = Float[np.ndarray, "2 seed"]
 _SCHEDULE_STREAM = 2
@@ -151,11 +151,6 @@ def seed_effects(candidate: object, scores: Both, alone: Both) -> Both:
     return np.array([scores[0] - alone[1], alone[0] - scores[1]])
 
 
-def _differ(first: nn.Module, second: nn.Module) -> bool:
-    ours, theirs = first.state_dict(), second.state_dict()
-    return ours.keys() != theirs.keys() or not all(ours[key].equal(theirs[key]) for key in ours)
-
-
 def paired_modules(
     first: HookedMesaPolicy, second: HookedMesaPolicy
 ) -> Iterator[tuple[str, str, nn.Module, nn.Module]]:
@@ -180,9 +175,9 @@ def swappable_layers(sides: Sides, one_run: bool = False) -> list[Layers]:
         return []
     ours = layers_with_norms(better)
     # A normaliser's clip is in its description, and not in its state.
-    differs = str(better.encoder) != str(worse.encoder) or _differ(better.encoder, worse.encoder)
-    first = next(iter(ours), None) if differs else None
-    changed = tuple(each[:2] for each in paired_modules(better, worse) if _differ(*each[2:]))
+    same = str(better.encoder) == str(worse.encoder) and same_state(better.encoder, worse.encoder)
+    first = None if same else next(iter(ours), None)
+    changed = tuple(each[:2] for each in paired_modules(better, worse) if not same_state(*each[2:]))
     names = [name for name in ours if name in (first, *dict(changed)) and len(ours) > 1]
     return [Layers((name,), len(ours), first, changed) for name in names]
 

@@ -12,15 +12,16 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from hookedmesa.analyses.common import pictures_of
 from hookedmesa.analyses.diff.comparison import DiffPlan
-from hookedmesa.analyses.diff.hybrids import paired_modules, swappable_layers
+from hookedmesa.analyses.diff.hybrids import swappable_layers
 from hookedmesa.analyses.diff.run import diff_pair
 from hookedmesa.analyses.failures.criteria import known_criterion
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.analyses.patch.findings import PatchFindings
+from hookedmesa.analyses.patch.stretches import stretches_of
 from hookedmesa.analyses.watch.playback import ANY_UNIT, ShownAgent
 from hookedmesa.analyses.watch.replays import (
     Replays,
@@ -41,15 +42,8 @@ from hookedmesa.interventions.intervention import Intervened, Intervention, weig
 from hookedmesa.matching.lineage import UnmatchableError, linear_cka, require_same_layout
 from hookedmesa.matching.symmetry import apply_relabelling, blocks, can_relabel, relabel
 from hookedmesa.matching.weights import Matching, find_matchings
-from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.variants import (
-    layers_with_norms,
-    untrained_like,
-    weighted_layers,
-    with_weights,
-)
-from hookedmesa.reports.document import listing
+from hookedmesa.policy.variants import untrained_like, weighted_layers, with_weights
 from hookedmesa.stats.audited import HEAD
 from hookedmesa.stats.patching import (
     AUDITED,
@@ -101,80 +95,11 @@ def patched_layers(pair: Pair) -> list[str]:
     return layers
 
 
-def _same_state(first: nn.Module, second: nn.Module) -> bool:
-    ours, theirs = first.state_dict(), second.state_dict()
-    return list(ours) == list(theirs) and all(
-        a.shape == b.shape and torch.allclose(a.double(), b.double(), 1e-6, 0)
-        for a, b in zip(ours.values(), theirs.values(), strict=True)
-    )
-
-
-def _same_head(first: ActionHead, second: ActionHead) -> bool:
-    bounds = ((first.low, second.low), (first.high, second.high))
-    same_kind = (first.kind, first.unit_clip) == (second.kind, second.unit_clip)
-    return same_kind and all(bool((a.float() == b.float()).all()) for a, b in bounds)
-
-
-def _same_noise(first: nn.Module | None, second: nn.Module | None) -> bool:
-    epsilons = {getattr(each, "epsilon", None) for each in (first, second)}
-    return len(epsilons) == 1 and (first is None or second is None or _same_state(first, second))
-
-
-def _outside_layers(first: HookedMesaPolicy, second: HookedMesaPolicy) -> list[str]:
-    """The parameters and buffers that differ and belong to no layer, such as a gain."""
-    layers = nn.ModuleList(layers_with_norms(first).values())
-    inside = set(layers.state_dict(keep_vars=True).values())
-    ours, theirs = (side.net.state_dict(keep_vars=True, prefix="net.") for side in (first, second))
-    return [n for n, own in ours.items() if own not in inside and not own.equal(theirs.get(n, own))]
-
-
-def _stretches(pair: Pair, layers: list[str], sample: bool) -> dict[str, str]:
-    """For each place that stands for more than one Linear layer, the parts that differ there."""
-    first, second = pair.sides
-    ours, order = layers_with_norms(first), list(first.wiring.sites)
-    weights: dict[str, list[str]] = {}
-    waiting: list[str] = []
-    for site, group in first.wiring.bottlenecks.items():
-        waiting += group
-        if site is None or site in layers:
-            weights[site or HEAD], waiting = waiting, []
-    others: dict[str, list[str]] = {place: [] for place in weights}
-    encoders = first.encoder, second.encoder
-    if str(encoders[0]) != str(encoders[1]) or not _same_state(*encoders):
-        others[layers[0]].append("the observation normalisers")
-    if not _same_head(first.head, second.head):
-        others[HEAD].append(f"the action scale or bounds ({first.head}, against {second.head})")
-    if sample and not _same_noise(first.distribution, second.distribution):
-        others[HEAD].append("the noise with which actions are sampled")
-    changed = set()
-    for layer, name, own, other in paired_modules(first, second):
-        if _same_state(own, other):
-            continue
-        # A norm that follows a patched site belongs to the next one.
-        later = order[order.index(name) :] if name in order else []
-        place = next((site for site in layers if site in later), HEAD)
-        if name == layer or not later or layer in weights[place]:
-            changed.add(layer)
-        else:
-            others[place].append(f"the weights of {name}")
-    found, outside = {}, _outside_layers(first, second)
-    for place, sites in weights.items():
-        differing = [s for s in sites if s not in ours or s in changed]
-        if outside and not (differing or others[place]):
-            others[place].append(f"what lies outside the layers ({listing(outside)})")
-        is_linear = all(site in ours and isinstance(ours[site][0], nn.Linear) for site in sites)
-        single = len(sites) == 1 and (place != HEAD or is_linear)
-        if others[place] or not single:
-            parts = [f"the weights of {', '.join(differing)}"] if differing else []
-            found[place] = " or ".join(parts + others[place]) or "what has no weights there"
-    return found
-
-
 def rules_for(pair: Pair, layers: list[str], trial: Trial, measured: Measurements) -> Rules:
     env = trial.env
     gaps = {name: each.first - each.second for name, each in measured.summary.baselines.items()}
     better = {name: sign for name in env.judged if (sign := trial.direction(name))}
-    stretches = _stretches(pair, layers, trial.sample) if layers else {}
+    stretches = stretches_of(pair, layers, trial.sample) if layers else {}
     readout = trial.readout or env.judging.readout_for(gaps)
     return Rules(
         readout, env.judging.main_readout, env.judging.main_range, layers, stretches, better

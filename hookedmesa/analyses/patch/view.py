@@ -257,11 +257,11 @@ def _draw_profile(found: PatchFindings) -> "Figure":
             # No line crosses the layers that were not patched.
             rows = rows.set_index("layer").reindex(places)
             canvas.band(
-                axes, range(len(places)), rows, "transfer", colour, label=f"{name}: {label}"
+                axes, range(len(places)), rows, "transfer", colour, label=f" {name}: {label}"
             )
         own = [cell for cell in replayed if cell.direction == direction and cell.layer in places]
         if points := sorted((places.index(cell.layer), found.ratio(cell)) for cell in own):
-            axes.plot(*np.transpose(points), ".:", color=colour, label=f"{name}, replayed")
+            axes.plot(*np.transpose(points), ".:", color=colour, label=f" {name}, replayed")
     if profile is not None:
         void = profile[profile["status"].notna() & ~profile["status"].isin(COUNTING)]
         if len(void):
