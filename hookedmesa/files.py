@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
@@ -79,8 +80,8 @@ def require_new_file(target: Path) -> None:
 
 def require_writable(folder: Path) -> None:
     """Try it, since only that shows a read-only disk or a name that is too long."""
-    whole = folder.resolve()
-    existing = next(filter(os.path.exists, (whole, *whole.parents)))
+    whole = Path(os.path.realpath(folder))
+    existing = next(filter(os.path.lexists, (whole, *whole.parents)))
     if not existing.is_dir():
         raise InputError(f"Cannot create {folder}: {existing} is not a folder.")
     try:
@@ -133,3 +134,14 @@ def sha256_of(path: Path) -> str:
 def cache_folder() -> Path:
     shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("HOOKEDMESA_CACHE") or shared / "hookedmesa")
+
+
+@cache
+def _source() -> bytes:
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
+
+
+def cache_key(*inputs: object) -> str:
+    """A name for work that is kept. Our source is part of it, so other code's is never reused."""
+    return hashlib.sha256(_source() + repr(inputs).encode()).hexdigest()[:32]

@@ -6,14 +6,12 @@ so neither does the result.
 
 import copy
 import gzip
-import hashlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
-from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -21,7 +19,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from hookedmesa.errors import InputError, reading
-from hookedmesa.files import cache_folder, whole_file
+from hookedmesa.files import cache_folder, cache_key, whole_file
 from hookedmesa.matching.lineage import require_same_layout, shared_lineage
 from hookedmesa.matching.search import Matrix, UnitSearch, fit_scales, one_layer_apart
 from hookedmesa.matching.symmetry import (
@@ -211,11 +209,7 @@ def matchings_of(target: HookedMesaPolicy, source: HookedMesaPolicy) -> list[Mat
     require_same_layout(target, source, (target.info.name, source.info.name))
     if not (can_relabel(target) and can_relabel(source)):
         return [Matching([], list(shared_lineage(target, source).values()))]
-    sides = f"{target.fingerprint()} {source.fingerprint()}".encode()
-    # With the search's own source in the key, no result of another version of it is reused.
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    key = hashlib.sha256(sides + b"".join(map(Path.read_bytes, sources))).hexdigest()
-    path = cache_folder() / "matchings" / key
+    path = cache_folder() / "matchings" / cache_key(target.fingerprint(), source.fingerprint())
     # The cache only saves time: a missing, damaged or read-only one must not stop a run.
     with suppress(InputError, OSError), reading(path, "a matching"):
         return _decode(path.read_bytes())

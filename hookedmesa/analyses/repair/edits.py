@@ -133,6 +133,10 @@ def _input_sites(history: History) -> Iterator[tuple[str, Int[Tensor, "..."]]]:
             yield site, own.as_rows(columns).movedim(network.site(site).unit_axis, -1)[0]
 
 
+def _deviations(count: str) -> str:
+    return "1 deviation" if count == "1" else f"{count} deviations"
+
+
 class Editor:
     """Turns edits into agents and into words.
 
@@ -258,7 +262,7 @@ class Editor:
         size, way = f"{abs(amount):g}", int(amount > 0)
         if knob.on == "direction":
             site, _, meaning = self.directions[knob.place]
-            return f"moving {site} {size} deviations {('against', 'along')[way]} {meaning}"
+            return f"moving {site} {_deviations(size)} {('against', 'along')[way]} {meaning}"
         label, centre = self._label(knob), knob.centre
         if knob.on == "choice":
             return f"taking {label}"
@@ -270,7 +274,7 @@ class Editor:
             about = f" about {centre:g}" if centre else ""
             return f"scaling {label} by {1 + amount:.4g}{about}{stage}"
         if knob.on == "channel":
-            deviations = f"{abs(amount) / self.unit(knob):.2g} deviations"
+            deviations = _deviations(f"{abs(amount) / self.unit(knob):.2g}")
             return f"reading {label} {size} {('lower', 'higher')[way]} ({deviations})"
         if self.has_scores:
             return f"choosing {label} {('less', 'more')[way]} readily (by {size} in its score)"

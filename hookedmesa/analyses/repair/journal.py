@@ -4,24 +4,21 @@ A search makes the same requests each time, so it need only be given the answers
 nominate edits, which are then confirmed afresh: a stale answer can cost a repair, never fake one.
 """
 
-import hashlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from importlib.metadata import version
 
 import numpy as np
 
 from hookedmesa.analyses.search import Scores
-from hookedmesa.files import cache_folder
+from hookedmesa.files import cache_folder, cache_key
 
 
 class Journal:
     """`identity` is all that decides the search, with the unedited policy's own episodes."""
 
     def __init__(self, *identity: object) -> None:
-        key = hashlib.sha256(repr((version("hookedmesa"), identity)).encode()).hexdigest()
-        self._path = cache_folder() / "repairs" / f"{key[:32]}.jsonl"
+        self._path = cache_folder() / "repairs" / f"{cache_key(*identity)}.jsonl"
         self.earlier: dict[str, Scores] = {}
         # The last line may have been cut short.
         with suppress(OSError, ValueError, AttributeError):

@@ -1,12 +1,10 @@
 """`run_study`: evaluate and probe the zoo, patch the pairs, and judge the published claims."""
 
-import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import replace
-from importlib.metadata import version
 from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +19,7 @@ from hookedmesa.analyses.probe.run import MAX_PROBE_SEEDS, probe
 from hookedmesa.directions.targets import FEWEST_EPISODES
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import check_count
-from hookedmesa.files import whole_file
+from hookedmesa.files import cache_key, whole_file
 from hookedmesa.formats.sources import PolicySource, load_policy
 from hookedmesa.mesa.field.names import CONTROLLER_NAMES
 from hookedmesa.mesa.patching.run import patch, patch_pair, subspace
@@ -72,9 +70,8 @@ class TaskRunner:
         self.kept: set[Path] = set()
 
     def _path(self, task: Task) -> Path:
-        subjects = " ".join(map(_identity, task[1:]))
-        inputs = f"{version('hookedmesa')} {task[0].__name__} {subjects} {self.seeds}"
-        return self.folder / f"{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.json"
+        key = cache_key(task[0].__name__, *map(_identity, task[1:]), self.seeds)
+        return self.folder / f"{key}.json"
 
     def run(self, tasks: Mapping[Key, Task], label: str) -> dict[Key, Any]:
         paths = {key: self._path(task) for key, task in tasks.items()}
