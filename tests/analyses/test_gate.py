@@ -189,3 +189,25 @@ def test_a_crash_does_not_look_like_a_call(monkeypatch, error, code):
 
     monkeypatch.setattr(hookedmesa, "gate", crash)
     assert run_gate("steady").exit_code == code
+
+
+class Doors(Ledge):
+    """The first door is shut, and trying it costs far more than any policy could lose."""
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def action_masks(self):
+        return np.arange(getattr(self.action_space, "nvec", np.array(3)).sum()) > 0
+
+    def step(self, action):
+        return np.zeros(2, np.float32), -1e6 if np.ravel(action)[0] == 0 else 1.0, True, False, {}
+
+
+@pytest.mark.parametrize("space", [spaces.Discrete(3), spaces.MultiDiscrete([3, 2])])
+def test_a_crash_is_not_reckoned_by_actions_that_a_mask_forbids(space):
+    def keeps_to_masks(obs, action_masks):
+        return np.ones(space.shape, int)
+
+    found = gate(keeps_to_masks, keeps_to_masks, env=lambda: Doors(space))
+    assert (found.call, found.run.settings["worst"]) == ("pass", 0)

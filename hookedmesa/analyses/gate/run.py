@@ -4,7 +4,7 @@ import copy
 import math
 from dataclasses import replace
 from itertools import islice, pairwise
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,7 @@ from hookedmesa.analyses.failures.modes import Modes, play_sampled
 from hookedmesa.analyses.gate.result import GateResult
 from hookedmesa.analyses.pairs import Pair, prepare_pair
 from hookedmesa.analyses.rates import failure_columns, share_of
+from hookedmesa.analyses.stress.changes import is_masked
 from hookedmesa.analyses.watch.replays import each_alone, typical_replays
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import Endings, play
@@ -48,12 +49,20 @@ RANDOM_SEEDS, SEEDS_FOR_MODES, STATES_FOR_MODES, BYTES_FOR_MODES = 16, 64, 4096,
 class _AtRandom(Controller):
     info, can_sample = PolicyInfo("random actions", "controller"), True
 
+    def __init__(self, masked: bool) -> None:
+        self.needs_masks = masked
+
     def act(self, step: Step, batch: Episodic) -> Actions:
         if not batch.kept:
             batch.kept[0] = copy.deepcopy(batch.action_space)
             batch.kept[0].seed(int(step.seeds[0]))
-        drawn = torch.from_numpy(np.array([batch.kept[0].sample() for _ in step.rows]))
-        is_choice = isinstance(batch.action_space, spaces.Discrete)
+        space, masks = batch.kept[0], list[Any]([None] * len(step.rows))
+        is_choice = isinstance(space, spaces.Discrete)
+        if step.mask is not None and not isinstance(space, spaces.MultiBinary):
+            masks = list(step.mask.to("cpu", torch.int8).numpy())
+            if not is_choice:
+                masks = [tuple(np.split(own, space.nvec.cumsum()[:-1])) for own in masks]
+        drawn = torch.from_numpy(np.array([space.sample(mask) for mask in masks]))
         return (drawn if is_choice else drawn.reshape(len(drawn), -1)).to(step.rows.device)
 
 
@@ -62,10 +71,10 @@ def looks_from(first: int, most: int) -> list[int]:
     return [most] if first >= most else [first, *looks_from(int(GROWTH * first), most)]
 
 
-def crash_score(trial: Trial, sign: int, old: Sample) -> float:
+def crash_score(trial: Trial, sign: int, old: Sample, masked: bool = False) -> float:
     """The worst of random actions, or the loss of all the old policy's size if that is worse."""
     few = replace(trial.on(trial.seeds[:RANDOM_SEEDS]), jobs=1, dask=None, notes=[])
-    [random] = sweep(_AtRandom(), [[]], few, tolerant=True, label="Acting at random")
+    [random] = sweep(_AtRandom(masked), [[]], few, tolerant=True, label="Acting at random")
     return float(np.nanmin([*sign * random[trial.judged_on], old.mean() - abs(old.mean())]))
 
 
@@ -192,7 +201,7 @@ def gate(
         looks.append(play(arms, first.on(seeds[start:stop]), f"Running both, up to {stop:,} seeds"))
         played = [Endings.joined(own) for own in zip(*looks, strict=True)]
         ours, theirs = (sign * own.readouts[readout].astype(float) for own in played)
-        crash = crash_score(first, sign, theirs) if crash is None else crash
+        crash = crash_score(first, sign, theirs, is_masked(*pair.sides)) if crash is None else crash
         test = Margin(ours, theirs, tolerance, margin, crash, error_rate)
         if test.call != "undecided":
             break
