@@ -35,6 +35,9 @@ class Call:
         self._typed = {flag: typed[flag.key] for flag in flags}
         self.given: dict[str, Any] = {}
         for flag, value in self._typed.items():
+            # As from a variable of the shell that was never set.
+            if value == "" or value == [""]:
+                raise InputError(f"{flag.name} is empty. Give it a value, or leave it out.")
             if value is not None:
                 self.given[flag.key] = flag.parse(value, flag.name) if flag.parse else value
         self.carried: Sequence[Flag] | None = options.TRIAL + options.OTHER_PLACE

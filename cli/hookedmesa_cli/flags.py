@@ -144,7 +144,7 @@ def _value(text: str, flag: str) -> Any:
     """A Python literal, which may hold true, false, null and inf; or else the text itself."""
     try:
         return ast.literal_eval(_Words().visit(ast.parse(text, mode="eval")))
-    except (SyntaxError, ValueError):
+    except (SyntaxError, TypeError, ValueError):
         if text[0] in "([{":
             raise InputError(f"{flag} cannot read {text}. Put any text in it in quotes.") from None
         return text

@@ -150,6 +150,8 @@ def report(folder: str | Path, out: str | Path | None = None, overwrite: bool = 
     own = (MANIFEST, *_manifest_of(folder).files)
     if target.resolve() in [(folder / name).resolve() for name in own]:
         raise InputError(f"{target} is part of the run. Write the page somewhere else.")
+    if target.is_dir():
+        raise InputError(f"{target} is a folder. Name a file, such as {target / PAGE_FILE}.")
     with locked(target.parent):
         # The manifest is read again: another run may have taken the folder while this waited.
         page = _page(folder, _manifest_of(folder)).encode()

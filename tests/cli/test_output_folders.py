@@ -70,6 +70,26 @@ def test_a_folder_that_cannot_be_made_is_refused_first(no_episodes):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--out", "loop"], "loop is not a folder"),
+        (["--env", ""], "--env is empty"),
+        (["--env-kwargs", "a={[1]:2}"], "cannot read"),
+    ],
+)
+def test_so_is_an_option_that_makes_no_sense(options, cause, no_episodes):
+    no_episodes()
+    Path("loop").symlink_to("loop")
+    result = cli("eval", "small-reward", *options)
+    assert result.exit_code == 2 and cause in result.stderr
+
+
+def test_a_page_does_not_take_the_place_of_a_folder():
+    with pytest.raises(InputError, match="is a folder"):
+        report(shutil.copytree(STORED, "run"), "run/reports", overwrite=True)
+
+
 @pytest.mark.parametrize("options", [["--out", "run"], ["--out", "run", "--overwrite"], []])
 def test_a_folder_that_is_taken_during_the_work_costs_neither_run(options, monkeypatch):
     def overtaken(*arguments, **keywords):
