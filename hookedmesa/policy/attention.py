@@ -22,7 +22,7 @@ Heads = Float[Tensor, "..."]
 def _pattern(query: Heads, key: Heads, mask: Tensor | None, is_causal: bool, scale: float) -> Heads:
     scores = query @ key.mT * scale
     if is_causal:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     # A query that may attend to nothing gets nothing, as in torch's own kernels.
