@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from hookedmesa.analyses.common import table_of
 from hookedmesa.analyses.probe.concepts import PATTERN
@@ -25,6 +26,7 @@ from hookedmesa.reports.document import (
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
+from hookedmesa.stats.ratios import ALPHA
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -76,38 +78,41 @@ def _beats(row: Any) -> str:
 
 
 def _best_layers(rows: Iterable[Any]) -> list[Any]:
-    """For each policy and target: the actor's, if any was probed."""
+    """For each policy and target: the actor's, if any was probed. The best of many owes something
+    to luck, so its lower bounds are stretched to hold for all of them at once."""
 
-    def standing(row: Any) -> tuple[bool, bool, float]:
-        return not row["layer"].startswith("input"), not is_critics(row["layer"]), row["score"]
+    def standing(row: Any) -> tuple[bool, bool]:
+        return not row["layer"].startswith("input"), not is_critics(row["layer"])
 
-    best: dict[tuple[str, str], Any] = {}
-    for row in rows:
-        key = row.get("policy"), row["feature"]
-        best[key] = max(best.get(key, row), row, key=standing)
-    return list(best.values())
+    groups: dict[tuple[str, str], list[Any]] = {}
+    for row in map(_scored, rows):
+        groups.setdefault((row.get("policy"), row["feature"]), []).append(row)
+    found = []
+    for own in groups.values():
+        best = max(own, key=lambda row: (standing(row), row["score"]))
+        rivals = list(map(standing, own)).count(standing(best))
+        stretch = ndtri(ALPHA / 2 / rivals) / ndtri(ALPHA / 2)
+        for name in ("score", "over_input", "over_untrained"):
+            best[f"{name}_low"] = best[name] - stretch * (best[name] - best[f"{name}_low"])
+        found.append(best)
+    return found
 
 
 def next_steps(
     position: int, rows: Iterable[Any], specs: Mapping[str, str], targets: Mapping[str, Target]
 ) -> list[NextStep]:
     """For each target with a name, the actor's layer that decodes it best, if one beats a guess."""
-    steps, decoded = [], []
-    for row in map(_scored, rows):
-        is_inside = not (is_critics(row["layer"]) or row["layer"].startswith(("input", ACTION)))
-        if is_inside and row["feature"] in specs and _beats(row) != NEITHER:
-            decoded.append(row)
-    for row in _best_layers(decoded):
-        name, layer = row["feature"], row["layer"]
+    steps, inside = [], [row for row in rows if not row["layer"].startswith(("input", ACTION))]
+    for row in _best_layers(inside):
+        if (name := row["feature"]) not in specs or _beats(row) == NEITHER:
+            continue
         spec, classes = specs[name], targets[name].classes
-        if targets[name].values.shape[1] == 1:
-            one = spec
-        elif classes and "=" not in spec:
-            one = f"{spec.removesuffix(':class')}={classes[-1]}"
-        else:
-            one = f"{spec}:1"
-        steered, ablated = f"probe:{one}:{PATTERN}", f"probe:{spec}:{PATTERN}"
-        steps.append(NextStep(position, name, layer, steered, ablated))
+        steered = ablated = f"probe:{spec}:{PATTERN}"
+        if classes[2:] and "=" not in spec:
+            steered = f"probe:{spec.removesuffix(':class')}={classes[-1]}:{PATTERN}"
+        elif targets[name].values.shape[1] > 1:
+            steered += ":1"
+        steps.append(NextStep(position, name, row["layer"], steered, ablated))
     return steps
 
 
@@ -241,7 +246,7 @@ class ProbeResult(Result):
         if layers["layer"].str.startswith("input").all():
             lead = Block("lead", "No layer of a network was probed, only what goes into it.")
             return [lead, *provenance(self.run), *rest]
-        best = _best_layers(map(_scored, layers.to_dict("records")))
+        best = _best_layers(layers.to_dict("records"))
         return [*_answer(best), *provenance(self.run), *as_detail(rest)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:

@@ -30,6 +30,7 @@ from hookedmesa.directions.probes import (
     whitened,
 )
 from hookedmesa.directions.targets import Target, split_of
+from hookedmesa.envs.teams import Team
 from hookedmesa.episodes.rollout import record
 from hookedmesa.episodes.states import States, activations_at, states_along
 from hookedmesa.episodes.trial import TrialOptions, prepare
@@ -283,7 +284,9 @@ def probe(
     wanted = _by_name(targets)
     loaded = [load_agent(source) for source in listed(policies)]
     # Only an environment's own controllers say what they know.
-    inside = [a for a in loaded if isinstance(a, UsersController) or not isinstance(a, Controller)]
+    inside = [
+        a for a in loaded if isinstance(a, UsersController | Team) or not isinstance(a, Controller)
+    ]
     trial, networks = prepare(inside, options)
     env, ready = trial.env, iter(networks)
     check_count("The number of seeds for probes", len(trial.seeds), 1, MAX_PROBE_SEEDS)
@@ -312,7 +315,7 @@ def probe(
             own = prober.ceiling_rows(agent)
         else:
             own = prober.policy_rows(agent, sites[agent])
-            editable = {site.name for site in sites[agent] if site.feeds_action}
+            editable = {s.name for s in sites[agent] if s.feeds_action and s.unit_name == "unit"}
             usable = [row for row in own if row["layer"] in editable]
             tests = next_steps(position, usable, prober.specs, prober.targets)
             steps += tests if wanted else tests[:1]
