@@ -4,42 +4,38 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from hookedmesa.episodes.rollout import record
+from hookedmesa.episodes.states import States, activations, states_along
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.trees import mapped
 from hookedmesa.reports.canvas import Figures, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_HEADS = 12
+MOST_HEADS, QUERY_STEPS = 12, 32
 
 
 @torch.enable_grad()
-def _deciding_query(policy: HookedMesaPolicy, layer: str, obs: Tensor | dict[str, Tensor]) -> int:
+def _deciding_query(policy: HookedMesaPolicy, layer: str, states: States) -> int:
     """The one whose output moves the action most. Many decide nothing, or only the next tokens."""
-    kept: list[Tensor] = []
-
-    def keep(value: Float[Tensor, "row ..."]) -> Float[Tensor, "row ..."]:
-        kept.append(value.detach().requires_grad_())
-        return kept[0]
-
-    policy, rows = policy.variant(distribution=None), policy.as_rows(obs)
-    centre = policy.run(rows, {f"{layer}.z": keep}, policy.first_memory(1)).centre
+    (obs, memory), site = states.inputs(policy), f"{layer}.z"
+    value = activations(policy, states, site).requires_grad_()
+    bare = policy.variant(distribution=None)
+    centre = bare.run(obs, {site: lambda _: value.clone()}, memory).centre
     if centre is None or not centre.requires_grad:
         return -1
-    slope = torch.autograd.grad(centre[0, 0], kept, materialize_grads=True)[0]
+    # Any one output may be constant, and their sum may be too.
+    mix = torch.randn(centre.shape, generator=torch.Generator().manual_seed(0)).to(centre)
+    slope = torch.autograd.grad(centre, value, mix, materialize_grads=True)[0]
     return int(slope.abs().movedim(-2, 0).flatten(1).sum(dim=1).argmax())
 
 
 def _draw(policy: HookedMesaPolicy, trial: Trial, layer: str) -> "Figure":
     site = f"{layer}.pattern"
     run = record(policy, trial.on(trial.seeds[:1]), [site])
-    query = _deciding_query(policy, layer, mapped(lambda part: part[:, 0], run.observations))
+    query = _deciding_query(policy, layer, states_along(run, [policy])[:QUERY_STEPS])
     patterns = run.cache[site][0][run.alive[0]][..., query, :].cpu()
     heads = patterns.flatten(1, -2).unbind(1)[:MOST_HEADS]
     title = f"What query {query} of {layer} attends to, on seed {trial.seeds[0]}"

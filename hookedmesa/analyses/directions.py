@@ -28,8 +28,9 @@ from hookedmesa.formats.archives import NPY_MAGIC, ZIP_MAGIC, read_array
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.matching.weights import match
 from hookedmesa.policy.encoder import parts_of
+from hookedmesa.policy.heads import MASKED_LOGIT
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.sites import OBSERVATION, Site
+from hookedmesa.policy.sites import LOGITS, OBSERVATION, Site
 from hookedmesa.reports.run import Run
 from hookedmesa.stats.bootstrap import ROUNDING
 
@@ -93,8 +94,45 @@ class Directions:
         return visited_states([self.policy], self.trial, sites=[self.site.name])
 
     @cached_property
-    def values(self) -> Float[Tensor, "row ..."]:
+    def values(self) -> Shaped[Tensor, "row ..."]:
         return activations(self.policy, self.states, self.site.name)
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether the site holds the numbers of categories."""
+        encoders = parts_of(self.policy.encoder).values()
+        own = dict(zip(self.policy.input_sites(OBSERVATION), encoders, strict=True))
+        if encoder := own.get(self.site.name):
+            return bool(encoder.categories or encoder.keeps_integers)
+        return not self.values.is_floating_point()
+
+    def _check_has_directions(self) -> None:
+        site, layer = self.site, option("layer")
+        if site.unit_name != "unit":
+            raise InputError(
+                f"The units of {site.name} are whole {site.unit_name}s, which have no directions. "
+                f"Ablate them by number, or name a hidden layer with {layer}."
+            )
+        if self.is_discrete:
+            raise InputError(f"{site.name} holds categories, which have no directions.")
+        if site.name.startswith("input"):
+            _check_finite(site, self.values)
+        elif site.size == self.policy.outputs and self.values.min() <= MASKED_LOGIT / 100:
+            raise InputError(f"{site.name} holds masked logits. Name a hidden layer with {layer}.")
+
+    def fitting_rows(self) -> Float[Tensor, "row unit"]:
+        """For a dictionary: the site's units, at each place of some of the states."""
+        self._check_has_directions()
+        if self.site.name == LOGITS and self.policy.head.masked:
+            raise InputError(f"{LOGITS} holds masked logits. Name another {option('layer')}.")
+        _check_finite(self.site, rows := self.site.by_unit(self.values).flatten(0, 1))
+        if len(rows) > MOST_ROWS:
+            order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+            rows = rows[order[:MOST_ROWS]]
+        if (rows == rows[0]).all():
+            name = self.site.name
+            raise InputError(f"{name} never varies in these episodes, so it has no features.")
+        return rows
 
     @cached_property
     def _spread(self) -> Spread:
@@ -112,7 +150,7 @@ class Directions:
                 f"{self.trial.env.name} does not repeat its episodes, so each fit numbers its "
                 "features differently. Save the dictionary that `features` fits, and name FILE:N."
             )
-        _, rows = fitting_rows(self.policy, self.site, dictionary_trial(self.trial))
+        rows = Directions(self.policy, self.site, dictionary_trial(self.trial)).fitting_rows()
         return fit_dictionary(rows, FitSettings.at(self.site.units), self.site.name)
 
     def _read(self, path: Path, number: str = "") -> Basis:
@@ -169,12 +207,7 @@ class Directions:
 
     def find(self, source: DirectionSource) -> tuple[str, Basis]:
         """A name for the direction, and its basis, which may have several columns."""
-        inputs = self.policy.input_sites(OBSERVATION), parts_of(self.policy.encoder).values()
-        for site, encoder in zip(*inputs, strict=True):
-            if site == self.site.name and (encoder.categories or encoder.keeps_integers):
-                raise InputError(f"{site} holds categories, which have no directions.")
-        if self.site.name.startswith("input"):
-            _check_finite(self.site, self.values)
+        self._check_has_directions()
         if isinstance(source, str | Path):
             name, basis = str(source), self._named(str(source))
         else:
@@ -191,6 +224,10 @@ class Directions:
     def describe(self, scored: Trial, notes: Iterable[str] = (), **settings: object) -> Run:
         """A run whose edits were fitted here."""
         settings |= {"readout": scored.judged_on, "fit_seed_start": self.trial.seeds[0]}
+        member = self.site.name.removeprefix("net.").partition(".")[0]
+        if "layer" in settings and member in (self.trial.env.seats or ()):
+            alone = f"{self.site.name} is {member}'s alone, and the other agents are not edited."
+            notes = [*notes, f"{alone} To test another, name its site with {option('layer')}."]
         return describe_run(self.policies, scored, notes, self.files, **settings)
 
 
@@ -200,20 +237,3 @@ def dictionary_trial(trial: Trial) -> Trial:
     Another fit would number its features differently, and `feature:N` must keep its meaning.
     """
     return replace(trial, sample=False).on(seeds_in(trial.env)).held_out()[1]
-
-
-def fitting_rows(
-    policy: HookedMesaPolicy, site: Site, trial: Trial
-) -> tuple[States, Float[Tensor, "row unit"]]:
-    """Some of the trial's states, and the site's units at each of their places."""
-    states = visited_states([policy], trial, sites=[site.name])
-    values = activations(policy, states, site.name, site.by_unit).flatten(0, 1)
-    if not values.is_floating_point():
-        raise InputError(f"{site.name} holds whole numbers, which have no directions.")
-    _check_finite(site, values)
-    if len(values) > MOST_ROWS:
-        order = torch.randperm(len(values), generator=torch.Generator().manual_seed(0))
-        values = values[order[:MOST_ROWS]]
-    if (values == values[0]).all():
-        raise InputError(f"{site.name} never varies in these episodes, so it has no features.")
-    return states, values

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Unpack
 import pandas as pd
 
 from hookedmesa.analyses.common import describe_policy
-from hookedmesa.episodes.trial import Trial, TrialOptions
+from hookedmesa.envs.teams import Members
+from hookedmesa.episodes.trial import TrialOptions, prepare
 from hookedmesa.formats.sources import PolicySource, load_policy
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import is_critics
@@ -140,10 +141,12 @@ def inspect(policy: PolicySource, **options: Unpack[TrialOptions]) -> Inspection
     """
     loaded = load_policy(policy)
     if any(value is not None for value in options.values()):
-        loaded = Trial.of(loaded, **options).fitted(loaded)
+        _, [loaded] = prepare([loaded], options)
     described, notes = describe_policy(loaded), loaded.info.notes
     if not loaded.knows_sites:
         notes += ("The shapes of its sites depend on its observations, and it has seen none.",)
+    if isinstance(loaded.net, Members):
+        notes += (f"This counts a whole team, with a network for each of {len(loaded.net)}.",)
     facts = Facts(
         *(described.name, described.format, described.source, described.sha256),
         normalizer=described.normalizer,

@@ -92,10 +92,8 @@ class AblationResult(Result):
     def attribution_agreement(self) -> float:
         """Spearman's correlation between the quick ranking and the real one."""
         run = self.cells.dropna(subset="effect")
-        if len(run) < 3:
-            return np.nan
         with allowing_undefined():
-            return float(run["attribution"].rank().corr(run["effect"].abs().rank()))
+            return float(run["attribution"].rank().corr(run["effect"].abs().rank(), min_periods=3))
 
     @property
     def _labelled(self) -> pd.DataFrame:

@@ -22,6 +22,7 @@ from hookedmesa.analyses.effects import Edited, Experiment
 from hookedmesa.analyses.watch.picks import Scores
 from hookedmesa.analyses.watch.replays import Replays
 from hookedmesa.directions.basis import Basis
+from hookedmesa.episodes.states import centred
 from hookedmesa.episodes.trial import Trial, TrialOptions, prepare
 from hookedmesa.errors import InputError, NotFiniteError, check_count, option, unknown_name
 from hookedmesa.formats.sources import PolicySource
@@ -83,12 +84,11 @@ class Targets:
         self.of_channels = channels or layer == OBSERVATION
         if self.of_channels and layer not in (None, OBSERVATION):
             raise InputError(f"Pass {option('channels')} or {option('layer')}, not both.")
-        inputs = [policy.site(name) for name in policy.input_sites(OBSERVATION)]
-        widest = max(inputs, key=lambda site: site.size)
+        widest = max(map(policy.site, policy.input_sites(OBSERVATION)), key=lambda site: site.size)
         self.site = widest if self.of_channels else site_to_edit(policy, layer)
         self.finder = Directions(policy, self.site, fitting, against)
         self._noun = "channel" if self.of_channels else self.site.unit_name
-        self._input_sites, self._donors = inputs, dict[str, Constant | Resample]()
+        self._donors = dict[str, Constant | Resample]()
 
     @cached_property
     def channels(self) -> Channels:
@@ -101,7 +101,7 @@ class Targets:
 
     @cached_property
     def _site_donor(self) -> Constant | Resample:
-        return stand_in(self.finder.values, self.method)
+        return stand_in(self.finder.values, self.method, self.finder.is_discrete)
 
     @cached_property
     def _alive(self) -> list[int]:
@@ -125,10 +125,11 @@ class Targets:
         return self._donors[key]
 
     def method_for(self, members: Sequence[int | str]) -> str:
-        """Discrete channels have no mean, and are held at their `mode`."""
-        takes_means = self.of_channels and self.method == "mean"
-        keys = self.channels.select(members)[1] if takes_means else {}
-        return "mode" if keys and all(map(self.channels.is_discrete, keys)) else self.method
+        """Discrete values have no mean, and are held at their `mode`."""
+        is_discrete = self.finder.is_discrete
+        if self.of_channels and members:
+            is_discrete = all(map(self.channels.is_discrete, self.channels.select(members)[1]))
+        return "mode" if is_discrete and self.method == "mean" else self.method
 
     def _of_members(self, members: Sequence[int | str]) -> Ablation:
         name = f"{self._noun}{'s' if members[1:] else ''} {'+'.join(map(str, members))}"
@@ -156,9 +157,8 @@ class Targets:
         return self._of_members(members)
 
     def find(self, source: DirectionSource) -> tuple[str, Basis]:
-        if self.of_channels and len(self._input_sites) > 1:
-            known = ", ".join(site.name for site in self._input_sites)
-            raise InputError(f"Name one key's site with {option('layer')}: {known}.")
+        if self.of_channels and len(known := self.policy.input_sites(OBSERVATION)) > 1:
+            raise InputError(f"Name one key's site with {option('layer')}: {', '.join(known)}.")
         return self.finder.find(source)
 
     def subspace(self, name: str, basis: Basis) -> Ablation:
@@ -167,12 +167,11 @@ class Targets:
 
     def chosen(self, units: Units | None, directions: Sequence[DirectionSource]) -> list[Ablation]:
         """By default, each named group of channels, or else each unit or channel alone."""
-        groups = self.finder.trial.env.groups if self.of_channels else {}
-        if units is None and not directions and any(each.channels for each in groups.values()):
-            named = ((name, each.channels) for name, each in groups.items() if each.channels)
-            return [self._of_members(own)._replace(name=f"the channels of {n}") for n, own in named]
         if units is None and not directions:
-            return [self._of_members([member]) for member in self.every]
+            groups = self.finder.trial.env.groups if self.of_channels else {}
+            named = {f"the channels of {n}": g.channels for n, g in groups.items() if g.channels}
+            whole = [self._of_members(own)._replace(name=name) for name, own in named.items()]
+            return whole or [self._of_members([member]) for member in self.every]
         sets = {each.name: each for each in map(self.units, () if units is None else units)}
         found = [self.find(source) for source in directions]
         names = distinct([name for name, _ in found])
@@ -206,7 +205,7 @@ class Targets:
         if not self.site.name.startswith("distribution"):
             policy = policy.variant(distribution=None)
 
-        def tap(each: Intervention, value: Float[Tensor, "row ..."]) -> Float[Tensor, "row ..."]:
+        def tap(each: Intervention, value: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "row ..."]:
             donor = each.donor
             assert isinstance(donor, Constant | Resample)
             new = donor.bank[rows.roll(1)] if isinstance(donor, Resample) else donor.value
@@ -214,15 +213,10 @@ class Targets:
             return each.apply(self.policy.site(each.site), value, donated)
 
         def outputs(arm: Sequence[Intervention]) -> Float[Tensor, "row output"]:
-            """The actions; or the allowed logits less their mean, as a shift chooses nothing."""
             outcome = policy.run(obs, {each.site: partial(tap, each) for each in arm}, memory)
             found = outcome.centre if policy.head.discrete else outcome.result
             assert isinstance(found, Tensor)
-            found = found.flatten(1).nan_to_num(0, 0, 0)
-            if policy.head.kind != "argmax":
-                return found
-            found = found if allowed is None else found.where(allowed, torch.nan)
-            return (found - found.nanmean(1, keepdim=True)).nan_to_num()
+            return centred(policy.head, found.flatten(1), allowed).nan_to_num(0, 0, 0)
 
         unedited, moves = outputs([]), []
         scales = unedited.new_tensor(action_scales(self.finder.trial))

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from hookedmesa.analyses.common import describe_run, site_to_edit
-from hookedmesa.analyses.directions import dictionary_trial, fitting_rows
+from hookedmesa.analyses.common import site_to_edit
+from hookedmesa.analyses.directions import Directions, dictionary_trial
 from hookedmesa.analyses.effects import Experiment, effect_text, failure_text
 from hookedmesa.analyses.features.examples import (
     EXAMPLE_EPISODES,
@@ -281,7 +281,8 @@ def features(
     site, fitting, notes = site_to_edit(ready, layer), dictionary_trial(trial), list[str]()
     settings = FitSettings.at(site.units, size, active, steps)
     trial = _unseen(trial, fitting, notes)
-    states, rows = fitting_rows(ready, site, fitting)
+    finder = Directions(ready, site, fitting)
+    rows = finder.fitting_rows()
     dictionary, random = (fit_dictionary(rows, settings, site.name, r) for r in (False, True))
     coders: dict[str, Features] = {
         DICTIONARY: dictionary,
@@ -314,14 +315,14 @@ def features(
         notes.append(f"To steer, ablate or trace feature N, name the direction feature:N{where}.")
     if len(trial.seeds) > EXAMPLE_EPISODES:
         notes.append(f"Examples come from the first {EXAMPLE_EPISODES} episodes.")
-    gallery = Gallery(top_states.examples(), site, states.obs, trial.env.channel_names)
+    gallery = Gallery(top_states.examples(), site, finder.states.obs, trial.env.channel_names)
     energy, examples = fidelity.energies[DICTIONARY], gallery.by_feature()
     each = pd.DataFrame({"feature": range(1, len(energy) + 1)})
     each["active_share"] = (fidelity.firings[DICTIONARY] / fidelity.places).numpy()
     each["energy_share"] = (energy / energy.sum()).numpy()
     each["traits"] = [gallery.traits(examples[n]) if n in examples else "" for n in each["feature"]]
-    fit = {"fit_seeds": len(fitting.seeds), "fit_seed_start": fitting.seeds[0]} | vars(settings)
-    run = describe_run([ready], trial, notes, (), layer=site.name, readout=readout, **fit)
+    fit = {"layer": site.name, "fit_seeds": len(fitting.seeds)} | vars(settings)
+    run = finder.describe(trial, notes, **fit)
     means = experiment.baseline, float(unedited["return"].mean())
     matters = bool(cells[-1]["is_clear"] or cells[-1]["failed"])
     return FeaturesResult(run, pd.DataFrame(cells), each, dictionary, gallery, *means, matters)

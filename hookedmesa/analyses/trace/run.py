@@ -184,7 +184,7 @@ def trace(
         method: What named inputs are replaced with: `mean` (the default), `zero` or `resample`.
         layer: The site or sites to search. By default, every hidden layer, the memory, and
             attention's heads and tokens.
-        directions: To restore as well, named as for `steer`, at the last of those sites.
+        directions: To restore as well, named as for `steer`, at the last of those layers.
         window: How many steps a window of the map holds.
         **options: The environment and the seeds, as for `Trial.of`.
 
@@ -205,7 +205,8 @@ def trace(
     trial.require_interval()
     sites = _sites(ready, layer)
     corruption = corruption_of(corrupt, method, ready, fitting)
-    finder = Directions(ready, sites[-1], fitting)
+    last = max(reversed(sites), key=lambda site: site.unit_name == "unit")
+    finder = Directions(ready, last, fitting)
     found = [finder.find(source) for source in listed_directions(directions)]
 
     smallest, own, entry = Units(), dict[str, Units | None](), None
@@ -227,7 +228,7 @@ def trace(
             targets = [MapRow(s.name, WHOLE, s.units, Restoration.whole(s.name)) for s in sites]
             targets += _set_rows(sample, smallest, own)
             for name, (_, basis) in zip(distinct([n for n, _ in found]), found, strict=True):
-                targets.append(_direction_row(scored, sites[-1], name, basis))
+                targets.append(_direction_row(scored, last, name, basis))
             cells = _map(scored, targets, windows)
             units = _unit_table(scored, smallest, rankings)
         replays = _replays(scored, smallest)

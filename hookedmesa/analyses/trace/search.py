@@ -12,10 +12,10 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from hookedmesa.analyses.trace.restoring import Restoration, Restorer, Unit, Units, by_site
+from hookedmesa.episodes.states import centred
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.watchers import StepSample
 from hookedmesa.errors import InputError
-from hookedmesa.policy.heads import MASKED_LOGIT
 from hookedmesa.policy.sites import Site, per_unit
 from hookedmesa.policy.trees import Rows, concatenated, take
 
@@ -111,23 +111,8 @@ class CachedStates:
             outcome = policy.run(policy.as_rows(seen), timed, memory)
             assert outcome.centre is not None
             memory = outcome.memory
-            found.append(self._centred(outcome.centre.flatten(1), mask))
+            found.append(centred(policy.head, outcome.centre.flatten(1), mask))
         return torch.stack(found) * self._alive.repeat(1, copies)[..., None]
-
-    def _centred(
-        self, output: Float[Tensor, "row output"], mask: Tensor | None
-    ) -> Float[Tensor, "row output"]:
-        """A shift that is common to the allowed logits of a choice chooses nothing."""
-        if self.policy.head.kind != "argmax":
-            return output
-        # Some networks rule out an action themselves, with a vast negative logit.
-        possible = output > MASKED_LOGIT / 100
-        allowed = (possible if mask is None else possible & mask).to(output)
-        output = output.masked_fill(~possible, 0)
-        sizes = self.policy.head.sizes or [output.shape[1]]
-        groups = zip(output.split(sizes, 1), allowed.split(sizes, 1), strict=True)
-        parts = [a * (g - (a * g).sum(1, True) / a.sum(1, True).clamp(min=1)) for g, a in groups]
-        return torch.cat(parts, 1)
 
     @torch.no_grad()
     def fidelity(self, sets: Sequence[Units]) -> list[float]:
