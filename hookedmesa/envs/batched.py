@@ -1,6 +1,5 @@
 """Any simulator that steps many episodes in one call, and starts them again by itself."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -12,25 +11,13 @@ from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from hookedmesa import user_code
-from hookedmesa.envs.gym_adapter import (
-    DEFAULT_STEP_CAP,
-    MAX_STEP_CAP,
-    GymEnvironment,
-    check_readout_names,
-)
-from hookedmesa.envs.gym_batch import (
-    InfoReadout,
-    KeysSeen,
-    had_column,
-    info_entry,
-    parse_info_readouts,
-    snapshot,
-)
+from hookedmesa.envs.gym_adapter import MAX_STEP_CAP, Adapter, GymEnvironment
+from hookedmesa.envs.gym_batch import had_column, info_entry, parse_info_readouts, snapshot
 from hookedmesa.envs.libraries import Outcome, Slots, simulator_of
-from hookedmesa.envs.protocol import FIRST_SEED, Batch, Environment, Stepped, Stepping, add_note
+from hookedmesa.envs.protocol import FIRST_SEED, Batch, Stepped, Stepping, add_note
 from hookedmesa.envs.record import Readouts
-from hookedmesa.envs.spaces import ARRAY_SPACES, array_spaces
-from hookedmesa.errors import InputError, check_count, unknown_name
+from hookedmesa.envs.spaces import array_spaces
+from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.step import Info
 from hookedmesa.policy.trees import Rows, leaves, take
@@ -47,18 +34,19 @@ def _array(value: Any) -> np.ndarray:
     return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
 
 
-def _columns(info: Any, rows: int, prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
-    """Each entry that has a number for every row, with None where its mask says that it has not."""
+def _columns(
+    info: Any, rows: int, prefix: str = "", outer: Any = None
+) -> Iterator[tuple[str, list[Any]]]:
+    """Each entry that has a number for every row, with None where a mask says that it has not."""
     for key, value in info.items():
         if str(key).startswith(("_", "final_")):
             continue
+        mask = info.get(f"_{key}", outer)
         if isinstance(value, Mapping):
-            yield from _columns(value, rows, f"{prefix}{key}.")
+            yield from _columns(value, rows, f"{prefix}{key}.", mask)
         elif getattr(value, "shape", ()) == (rows,) and (own := _array(value)).dtype.kind in "biuf":
-            if (mask := info.get(f"_{key}")) is not None:
-                own = own.astype(object)
-                own[~_array(mask)] = None
-            yield f"{prefix}{key}", own.tolist()
+            shown = own if mask is None else np.where(_array(mask), own, np.array(None))
+            yield f"{prefix}{key}", shown.tolist()
 
 
 def _infos(info: Any, rows: int, places: Slots) -> list[Info] | None:
@@ -90,6 +78,9 @@ class _Rows(Batch):
         self._found = {e.key: defaultdict[int, list[Any]](list) for e in env.entries.values()}
         self._places, self._ended = self._slots, np.zeros(len(self._slots), bool)
         self._outcome: Outcome | None = None
+        # Any other keeps to its own limit, which a row's wrapper may outlast.
+        limit = self._sim.time_limit if self._sim.is_pure else None
+        self._cap, self._is_cut = min(env.max_steps, limit or MAX_STEP_CAP), False
 
     def _parts(self, obs: Any) -> dict[str, Any]:
         obs = obs if self._env.key is None else obs[self._env.key]
@@ -153,6 +144,7 @@ class _Rows(Batch):
         if vars(self._sim)["turn"] is not self._turn:
             raise InputError(f"{self._env.name} is one simulator, and cannot run two batches.")
         self._steps += 1
+        self._is_cut = self._steps >= self._cap
         with user_code.running(f"Step {self._steps} of {self._env.name}"):
             self._outcome = outcome = self._sim.step(self._sent(action), self._slots)
         rows = len(outcome.reward)
@@ -164,11 +156,9 @@ class _Rows(Batch):
             for slot, info in zip(self._slots.tolist(), self._infos or (), strict=False):
                 if (value := info_entry(info, key)) is not None:
                     by_slot[slot].append(value)
+        if self._is_cut and self._sim.one_seed and not ended.all():
+            self._env.note_cut()
         return torch.from_numpy(reward.astype(float)), torch.from_numpy(ended | self._is_cut)
-
-    @property
-    def _is_cut(self) -> bool:
-        return self._steps >= min(self._env.max_steps, self._sim.time_limit or MAX_STEP_CAP)
 
     def observe(self) -> Rows:
         return self._obs
@@ -183,9 +173,8 @@ class _Rows(Batch):
         return torch.from_numpy(np.where(self._ended, late, self._is_cut))
 
     def readouts(self) -> dict[str, Shaped[Tensor, " row"]]:
-        entries, found = self._env.entries, dict[str, np.ndarray]()
-        for name in (*entries, *map(had_column, self._found)):
-            found[name] = np.full(len(self._slots), np.nan)
+        entries, rows = self._env.entries, len(self._slots)
+        found = {name: np.full(rows, np.nan) for name in (*entries, *map(had_column, self._found))}
         for row in np.flatnonzero(self._ended | self._is_cut) if entries else ():
             for name, entry in entries.items():
                 values = self._found[entry.key][int(self._slots[row])]
@@ -194,12 +183,8 @@ class _Rows(Batch):
 
     def keep(self, rows: Int[Tensor, " kept"]) -> None:
         kept = rows.numpy(force=True)
-        self._slots, self._places, self._ended = (
-            self._slots[kept],
-            self._places[kept],
-            self._ended[kept],
-        )
-        self._obs = take(self._obs, rows.to(self._device))
+        self._slots, self._places = self._slots[kept], self._places[kept]
+        self._ended, self._obs = self._ended[kept], take(self._obs, rows.to(self._device))
         self._infos = self._infos and [self._infos[row] for row in kept.tolist()]
 
     def close(self) -> None:
@@ -207,7 +192,7 @@ class _Rows(Batch):
             self._sim.close()
 
 
-class BatchedEnvironment(Environment):
+class BatchedEnvironment(Adapter):
     """A batched simulator. Passing one as `env` makes this, with the defaults.
 
     Args:
@@ -246,25 +231,9 @@ class BatchedEnvironment(Environment):
         whole: Any = own.observation_space
         self.observation_space = whole if self.key is None else whole[self.key]
         self.parts = list(array_spaces(self.observation_space))
-        if not self.parts or not isinstance(self.action_space, ARRAY_SPACES):
-            odd = self.action_space if self.parts else self.observation_space
-            raise InputError(f"{self.name} has a {type(odd).__name__} space. Flatten it.")
-        limit = min(own.time_limit or DEFAULT_STEP_CAP, MAX_STEP_CAP)
-        self.max_steps = limit if max_steps is None else max_steps
-        check_count("The step cap", self.max_steps, 1, MAX_STEP_CAP)
+        self._settle(max_steps, own.time_limit)
         self.stepping = Stepping(own.is_pure, stays_here=True, rows_are_fixed=True)
-        self.info_keys = KeysSeen()
-        self._read(parse_info_readouts(info_readouts))
-
-    def _read(self, entries: Mapping[str, InfoReadout]) -> None:
-        check_readout_names(list(entries))
-        self.entries, self.judged = dict(entries), ("return", "steps", *entries)
-
-    def also_reading(self, functions: object, entries: Mapping[str, InfoReadout]) -> Self:
-        """The same, with more entries of `info`."""
-        other = copy.copy(self)
-        other._read({**self.entries, **entries})
-        return other
+        self._read({}, parse_info_readouts(info_readouts))
 
     def standing_for(self, twin: GymEnvironment) -> Self:
         """With what is known of the task that EnvPool copies, if that has its shapes."""
@@ -274,17 +243,13 @@ class BatchedEnvironment(Environment):
             seconds = twin.stepping.seconds / ENVPOOL_SPEED
             self.max_rows = max(self.max_rows, round(SECONDS_OF_A_STEP / seconds))
             self.stepping = Stepping(True, seconds, self.max_rows)
-        self.notes = (
-            *twin.notes,
-            f"This is EnvPool's {self.name}, with its own random starts.",
-        )
+        self.notes = (*twin.notes, f"This is EnvPool's {self.name}, with its own random starts.")
         return self
 
     def starts_of(self, seeds: Int[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:
         """The seed that the simulator gets for each. The default seeds are its first rows."""
-        return np.asarray(
-            seeds - (seeds - FIRST_SEED * (seeds >= FIRST_SEED)) % self.simulator.rows
-        )
+        first = np.where(seeds >= FIRST_SEED, FIRST_SEED, 0)
+        return np.asarray(seeds - (seeds - first) % self.simulator.rows)
 
     def batches(self, seeds: Int[np.ndarray, " row"]) -> list[Int[np.ndarray, " _part"]]:
         """Where one seed starts all rows, episodes that want the same row take turns."""
@@ -306,12 +271,13 @@ class BatchedEnvironment(Environment):
         for key in self.info_keys.missing(self.entries, readouts):
             raise InputError(f"No episode's info had {key!r}, as a number for each row.")
         if readouts["steps"].max() >= self.max_steps < (self.simulator.time_limit or np.inf):
-            add_note(self, f"Episodes of {self.name} were cut at {self.max_steps:,} steps.")
+            self.note_cut()
         return readouts
+
+    def note_cut(self) -> None:
+        add_note(self, f"Episodes of {self.name} were cut at {self.max_steps:,} steps.")
 
     def settings(self) -> dict[str, object]:
         """With one seed for all rows, their number is part of what an episode is."""
-        own = {"simulator": type(self.simulator).__name__.lstrip("_").lower()}
-        return (
-            super().settings() | own | ({"rows": self.max_rows} if self.simulator.one_seed else {})
-        )
+        own = super().settings() | {"simulator": type(self.simulator).__name__.lstrip("_").lower()}
+        return own | ({"rows": self.max_rows} if self.simulator.one_seed else {})

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
@@ -14,8 +14,8 @@ import torch
 from hookedmesa.envs import simulators
 from hookedmesa.envs.channels import checked_names, known_names
 from hookedmesa.envs.gym_batch import (
+    CUT,
     GymBatch,
-    GymEpisode,
     InfoReadout,
     KeysSeen,
     Readout,
@@ -60,28 +60,49 @@ ROWS_IF_IMAGES, IMAGE_VALUES = 32, 4096
 UNKNOWN_STEP_SECONDS = 1e-4
 
 
-def check_readout_names(names: list[str]) -> None:
-    """A readout's name becomes part of columns, which must not be those of anything else."""
-    taken = {"return", "steps", "seed", "low", "high", "ratio_of_means", *ACTION_DISTANCES}
-    taken |= REGISTRY.reserved_readouts
-    endings = ("_low", "_high", "_ratio_of_means")
-    taken |= {name + ending for name in ("return", "steps", *names) for ending in endings}
-    for name in names:
-        if name in taken:
-            raise InputError(f"{name!r} cannot name a readout: result tables use it already.")
-        if not name.isidentifier() or name != name.lower():
-            raise InputError(f"{name!r} cannot name a readout: use a lower-case word.")
+class Adapter(Environment):
+    """Another library's simulator, from whose `info` and episodes further readouts can be made."""
+
+    functions: Mapping[str, Readout] = {}
+    entries: Mapping[str, InfoReadout] = {}
+    info_keys: KeysSeen
+
+    def _read(self, functions: Mapping[str, Readout], entries: Mapping[str, InfoReadout]) -> None:
+        self.functions = {**self.functions, **functions}
+        entries = {**self.entries, **entries}
+        self.entries = {name: e for name, e in entries.items() if name not in self.functions}
+        self.judged = ("return", "steps", *self.entries, *self.functions)
+        # A readout's name becomes part of columns, which must not be those of anything else.
+        taken = {"return", "steps", "seed", "low", "high", "ratio_of_means", *ACTION_DISTANCES}
+        taken |= REGISTRY.reserved_readouts
+        taken |= {n + end for n in self.judged for end in ("_low", "_high", "_ratio_of_means")}
+        for name in self.judged[2:]:
+            if name in taken:
+                raise InputError(f"{name!r} cannot name a readout: result tables use it already.")
+            if not name.isidentifier() or name != name.lower():
+                raise InputError(f"{name!r} cannot name a readout: use a lower-case word.")
+
+    def also_reading(
+        self, functions: Mapping[str, Readout], entries: Mapping[str, InfoReadout]
+    ) -> Self:
+        """The same, with more readouts."""
+        other = copy.copy(self)
+        other._read(functions, entries)
+        return other
+
+    def _settle(self, max_steps: int | None, limit: int | None, flattener: str = "") -> None:
+        """Check its spaces, and set its step cap."""
+        usable = bool(array_spaces(self.observation_space))
+        if not usable or not isinstance(self.action_space, ARRAY_SPACES):
+            kind = type(self.action_space if usable else self.observation_space).__name__
+            such = "" if usable else f", such as {flattener or 'FlattenObservation'}"
+            raise InputError(f"{self.name} has a {kind} space. Flatten it with a wrapper{such}.")
+        usual = min(limit or DEFAULT_STEP_CAP, MAX_STEP_CAP)
+        self.max_steps, self.info_keys = usual if max_steps is None else max_steps, KeysSeen()
+        check_count("The step cap", self.max_steps, 1, MAX_STEP_CAP)
 
 
-class _Unlike(GymBatch):
-    """Each episode has a setup of its own."""
-
-    def __init__(self, setups: Sequence[Setup], seeds: list[int]) -> None:
-        super().__init__(setups[0], seeds[:1])
-        self._episodes += map(GymEpisode, setups[1:], seeds[1:])
-
-
-class GymEnvironment(Environment):
+class GymEnvironment(Adapter):
     """A Gymnasium environment, of which each running episode has its own instance.
 
     An id also gets the arguments and wrappers that a policy's side files record, under those given
@@ -123,24 +144,10 @@ class GymEnvironment(Environment):
         self._read(readouts or {}, parse_info_readouts(info_readouts))
         self._follow(source, max_steps, channels)
 
-    def _read(self, functions: Mapping[str, Readout], entries: Mapping[str, InfoReadout]) -> None:
-        self._functions = dict(functions)
-        self._entries = {name: e for name, e in entries.items() if name not in self._functions}
-        check_readout_names([*self._entries, *self._functions])
-        self.judged = ("return", "steps", *self._entries, *self._functions)
-
-    def also_reading(
-        self, functions: Mapping[str, Readout], entries: Mapping[str, InfoReadout]
-    ) -> "GymEnvironment":
-        """The same, with more readouts."""
-        other = copy.copy(self)
-        other._read({**self._functions, **functions}, {**self._entries, **entries})
-        return other
-
     def _follow(self, plan: Plan, max_steps: int | None, channels: Sequence[str] | None) -> None:
         self._plan, self._given = plan, (max_steps, channels)
         self.factory, self.notes = plan.recipe, plan.notes
-        self.repeats, self.is_checked, self.info_keys = True, False, KeysSeen()
+        self.repeats, self.is_checked = True, False
         with self.factory() as sample:
             self.observation_space = sample.observation_space
             self.action_space = sample.action_space
@@ -158,14 +165,8 @@ class GymEnvironment(Environment):
             self.task = "MiniGrid" if family == "minigrid." else self.task
         if channels is not None:
             self.channel_names = checked_names(channels, observation_shapes(self))
-        usable = bool(array_spaces(self.observation_space))
-        if not usable or not isinstance(self.action_space, ARRAY_SPACES):
-            kind = type(self.action_space if usable else self.observation_space).__name__
-            such = "" if usable else f", such as {option('wrappers', 'FlattenObservation')}"
-            raise InputError(f"{self.name} has a {kind} space. Flatten it with a wrapper{such}.")
-        usual = min(*self._limits or [DEFAULT_STEP_CAP], MAX_STEP_CAP)
-        self.max_steps = usual if max_steps is None else max_steps
-        check_count("The step cap", self.max_steps, 1, MAX_STEP_CAP)
+        limit = min(self._limits, default=None)
+        self._settle(max_steps, limit, option("wrappers", "FlattenObservation"))
         if self.factory.retired:
             add_note(
                 self,
@@ -207,8 +208,8 @@ class GymEnvironment(Environment):
             yield other
 
     def start(self, seeds: list[int], device: torch.device) -> Batch:
-        setup = Setup(self._simulators, self._entries, self._functions, self.max_steps)
-        return GymBatch(setup, seeds)
+        setup = Setup(self._simulators, self.entries, self.functions, self.max_steps)
+        return GymBatch([setup] * len(seeds), seeds)
 
     def start_altered(
         self, seeds: list[int], arguments: Sequence[Mapping[str, Any]], wraps: Sequence[Wrap | None]
@@ -220,13 +221,14 @@ class GymEnvironment(Environment):
             if kwargs or wrap:
                 recipe = replace(self.factory, kwargs={**self.factory.kwargs, **kwargs})
                 own = Altered(self._for_altering, recipe if kwargs else None, wrap)
-            setups.append(Setup(own, self._entries, self._functions, self.max_steps))
-        return _Unlike(setups, seeds)
+            setups.append(Setup(own, self.entries, self.functions, self.max_steps))
+        return GymBatch(setups, seeds)
 
     def review(self, readouts: Readouts) -> Readouts:
-        for key in self.info_keys.missing(self._entries, readouts):
+        for key in self.info_keys.missing(self.entries, readouts):
             raise InputError(f"No episode's info had {key!r}.{self._keys_of_info()}")
-        self._note_limits(int(readouts["steps"].max()))
+        is_cut = CUT in readouts and bool((readouts.pop(CUT) == 1).any())
+        self._note_limits(int(readouts["steps"].max()), is_cut)
         return readouts
 
     def _keys_of_info(self) -> str:
@@ -235,7 +237,7 @@ class GymEnvironment(Environment):
             keys = ", ".join(sorted(map(str, env.step(env.action_space.sample())[-1])))
         return f" At a first step it had: {keys or 'nothing'}."
 
-    def _note_limits(self, longest: int) -> None:
+    def _note_limits(self, longest: int, is_cut: bool) -> None:
         limit = min(self._limits, default=math.inf)
         # A limit further out than another was meant to raise it.
         asked = self._given[0] or (self._limits or [0])[0]
@@ -243,7 +245,13 @@ class GymEnvironment(Environment):
             has = f"a time limit of {limit:,} steps" if limit < MAX_STEP_CAP else "a longer limit"
             has = has if self._limits else "no time limit"
             add_note(self, f"{self.name} has {has}; episodes were cut at {self.max_steps:,} steps.")
-        elif limit <= longest < asked:
+        elif is_cut:
+            add_note(
+                self,
+                f"Episodes of {self.name} outlasted the time limit within its wrappers, and were "
+                f"cut at {self.max_steps:,} steps. Raise that with {option('max_steps', 'N')}.",
+            )
+        elif limit == longest < asked:
             remedy = option("env_kwargs", f"max_episode_steps={asked}")
             add_note(
                 self,

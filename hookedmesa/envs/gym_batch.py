@@ -5,10 +5,10 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 from typing import Any, Self
 
-import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -16,7 +16,7 @@ from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 
 from hookedmesa import user_code
-from hookedmesa.envs.protocol import FAILURE, Batch, Stepped
+from hookedmesa.envs.protocol import FAILURE, NO_MASKS, Batch, Stepped
 from hookedmesa.envs.record import Readouts
 from hookedmesa.envs.simulators import Simulators
 from hookedmesa.envs.spaces import array_spaces
@@ -24,6 +24,8 @@ from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.policy.step import Info
 from hookedmesa.policy.trees import Rows
 
+# The readout that says whether an episode would have gone on.
+CUT = "was cut"
 _IMMUTABLE = (float, int, str, np.generic, type(None))
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "last": lambda values: values[-1],
@@ -119,9 +121,11 @@ class Setup:
     functions: Mapping[str, Readout]
     cap: int
 
-    @property
-    def keys(self) -> list[str]:
-        return list(dict.fromkeys(entry.key for entry in self.entries.values()))
+    @cached_property
+    def names(self) -> list[str]:
+        """Of an episode's results. An unknown wrapper may go on beyond a time limit within it."""
+        had = dict.fromkeys(had_column(entry.key) for entry in self.entries.values())
+        return [*self.entries, *self.functions, *had, *([] if self.simulators.family else [CUT])]
 
 
 class GymEpisode:
@@ -132,10 +136,10 @@ class GymEpisode:
         with user_code.running(f"The reset on seed {seed}"):
             self.obs, self.info = snapshot(self.env.reset(seed=seed))
         self.running, self.steps, self.timed_out = True, 0, False
-        self.found: dict[str, list[Any]] = {key: [] for key in setup.keys}
+        self.found: dict[str, list[Any]] = {e.key: [] for e in setup.entries.values()}
         self.past = Trajectory([self.obs])
         self.replays = bool(setup.simulators.family) and not setup.simulators.restores(self.env)
-        self.results = [math.nan] * (len(setup.entries) + len(setup.functions) + len(self.found))
+        self.results = [math.nan] * len(setup.names)
 
     def step(self, action: Any) -> float:
         try:
@@ -164,17 +168,18 @@ class GymEpisode:
             self.past.infos.append(self.info)
         if terminated or truncated or self.steps == self.setup.cap:
             self.timed_out = not terminated
-            self._end()
+            self._end(is_cut=not (terminated or truncated))
         return reward
 
-    def _end(self) -> None:
+    def _end(self, is_cut: bool) -> None:
         self.running = False
         self.setup.simulators.give_back(self.env)
         self.results = [
             *(entry.of(self.found[entry.key]) for entry in self.setup.entries.values()),
             *(float(function(self.past)) for function in self.setup.functions.values()),
             *(float(bool(values)) for values in self.found.values()),
-        ]
+            float(is_cut),
+        ][: len(self.results)]
 
     def copy(self) -> Self:
         """From its simulator's state where that can be saved, and else from its seed."""
@@ -194,18 +199,14 @@ class GymEpisode:
         if self.env.has_wrapper_attr("action_masks"):
             return self.env.get_wrapper_attr("action_masks")()
         if "action_mask" not in self.info:
-            raise InputError(
-                "The policy was trained with action masks, and this environment gives none. It "
-                "needs an action_masks() method, or action_mask in its info."
-            )
+            raise InputError(NO_MASKS)
         return self.info["action_mask"]
 
 
-def _as_rows(arrays: list[Any], space: gymnasium.Space[Any]) -> Shaped[Tensor, "row ..."]:
+def as_rows(arrays: Any, is_image: bool) -> Shaped[Tensor, "row ..."]:
     """Numbers and vectors become rows of float64. Images keep their own type."""
-    if len(space.shape or ()) > 1:
-        return torch.from_numpy(np.array(arrays))
-    return torch.from_numpy(np.array(arrays, dtype=np.float64).reshape(len(arrays), -1))
+    rows = np.array(arrays, None if is_image else np.float64, order="C")
+    return torch.from_numpy(rows if is_image else rows.reshape(len(rows), -1))
 
 
 def had_column(key: str) -> str:
@@ -230,19 +231,19 @@ class KeysSeen:
 
 
 class GymBatch(Batch):
-    def __init__(self, setup: Setup, seeds: list[int]) -> None:
-        self._names = (*setup.entries, *setup.functions, *map(had_column, setup.keys))
-        self._episodes = [GymEpisode(setup, seed) for seed in seeds]
+    def __init__(self, setups: Sequence[Setup], seeds: list[int]) -> None:
+        self._names, self._episodes = setups[0].names, list(map(GymEpisode, setups, seeds))
         if len({id(episode.env.unwrapped) for episode in self._episodes}) < len(seeds):
             raise InputError("The environment factory must make a new environment at each call.")
         first = self._episodes[0].env
-        self._observed, self._actions = array_spaces(first.observation_space), first.action_space
+        parts, self._actions = array_spaces(first.observation_space), first.action_space
+        self._images = {key: len(part.shape or ()) > 1 for key, part in parts.items()}
 
     def observe(self) -> Rows:
         seen = [episode.obs for episode in self._episodes]
-        if "" in self._observed:
-            return _as_rows(seen, self._observed[""])
-        return {key: _as_rows([o[key] for o in seen], part) for key, part in self._observed.items()}
+        if "" in self._images:
+            return as_rows(seen, self._images[""])
+        return {key: as_rows([o[key] for o in seen], kind) for key, kind in self._images.items()}
 
     def infos(self) -> Sequence[Info]:
         return [episode.info for episode in self._episodes]

@@ -2,15 +2,16 @@
 
 import importlib
 import math
+import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 from gymnasium import Env, Space, spaces
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from jaxtyping import Int
 
 from hookedmesa.errors import InputError, option, unknown_name
@@ -78,15 +79,33 @@ def _space_of(obs: Any) -> Space[Any]:
     return spaces.Box(-np.inf, np.inf, tuple(obs.shape[1:]))
 
 
-def _refuse_normalising(env: Any, inner: str) -> None:
-    """A policy has its own statistics, and these would be applied on top of them, or drift."""
+def _refuse_part_games(remedy: str) -> NoReturn:
+    raise InputError(
+        "This simulator may clip rewards or end an episode at a lost life, so a return would not "
+        f"be a game's score. Make it with {remedy}, or pass a function that makes one game."
+    )
+
+
+def _check_wrappers(env: Any, inner: str, call: Callable[..., Any] | None) -> None:
+    """Those around the batch, and those of its rows, on which `call` runs a method."""
+
+    def is_on(name: str) -> object:
+        return call and all(call("has_wrapper_attr", name)) and any(call("get_wrapper_attr", name))
+
+    names = re.findall(r"<(\w+)", call("__str__")[0]) if call else []
+    normalising = [name for name in names if "Normalize" in name and is_on("update_running_mean")]
     while env is not None:
         if hasattr(type(env), "normalize_obs") or vars(env).get("_update_running_mean"):
-            raise InputError(
-                f"The simulator is inside {type(env).__name__}. Pass it without that, and give "
-                f"the policy the statistics of its training with {option('normalizer', 'FILE')}."
-            )
+            normalising.append(type(env).__name__)
         env = vars(env).get(inner)
+    # A policy has its own statistics, and these would be applied on top of them, or drift.
+    if normalising:
+        raise InputError(
+            f"The simulator is inside {normalising[0]}. Pass it without that, and give the policy "
+            f"any statistics of its training's observations with {option('normalizer', 'FILE')}."
+        )
+    if {"EpisodicLifeEnv", "ClipRewardEnv"} & set(names) or is_on("terminal_on_life_loss"):
+        _refuse_part_games("terminal_on_life_loss=False and clip_reward=False in its wrappers")
 
 
 class _Fixed(Simulator):
@@ -106,9 +125,14 @@ class _Vector(_Fixed):
     """Gymnasium's `VectorEnv`, and the `Env`s with a `num_envs` that act as one."""
 
     def __init__(self, env: Any) -> None:
-        _refuse_normalising(env, "env")
-        ask = _found(env, "get_attr")
-        super().__init__(env, ask("spec")[0] if ask else _found(env, "spec"))
+        inner = _found(env, "unwrapped")
+        call = inner.call if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
+        _check_wrappers(env, "env", call)
+        super().__init__(env, spec := call("spec")[0] if call else _found(env, "spec"))
+        if "ale_py" in _packages(inner):
+            given = {"reward_clipping": True, **getattr(spec, "kwargs", {})}
+            if any(map(given.get, ("reward_clipping", "episodic_life", "life_loss_info"))):
+                _refuse_part_games("make_vec(id, rows, reward_clipping=False, episodic_life=False)")
         self.observation_space = _found(env, "single_observation_space")
         self.action_space = _found(env, "single_action_space")
         mode = (_found(env, "metadata") or {}).get("autoreset_mode")
@@ -133,7 +157,8 @@ class _Vector(_Fixed):
 
 class _Baselines(_Fixed):
     def __init__(self, env: Any) -> None:
-        _refuse_normalising(env, "venv")
+        has_rows = type(env.unwrapped).__name__ in ("DummyVecEnv", "SubprocVecEnv")
+        _check_wrappers(env, "venv", env.env_method if has_rows else None)
         super().__init__(env, env.get_attr("spec")[0] if env.has_attr("spec") else None)
         self.observation_space, self.action_space = env.observation_space, env.action_space
 
@@ -190,6 +215,8 @@ class _EnvPool(Simulator):
             self.observation_space, self.action_space = pool.observation_space, pool.action_space
         self.name = name or type(pool).__name__.removesuffix("GymnasiumEnvPool")
         self.time_limit = pool.config["max_episode_steps"]
+        if pool.config.get("episodic_life") or pool.config.get("reward_clip"):
+            _refuse_part_games("episodic_life=False and reward_clip=False")
 
     @classmethod
     def like(cls, pool: Any) -> Self:

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 # The entry of `info` that holds what a simulator raised. That step's reward is NaN.
 FAILURE = "simulator error"
+NO_MASKS = (
+    "The policy was trained with action masks, and this environment gives none. It needs a plain "
+    "Gymnasium one with action_masks() or with action_mask in its info, or a Batch with masks()."
+)
 FIRST_SEED = 10000
 Picture = Callable[[], "Figure"]
 Targets = dict[str, Shaped[Tensor, "episode ..."]]
@@ -61,8 +65,8 @@ class Batch(ABC):
         return None
 
     def masks(self) -> Bool[Tensor, "row output"] | None:
-        """The actions that each row may take now."""
-        return None
+        """The actions that each row may take now. Only a policy that keeps to masks asks."""
+        raise InputError(NO_MASKS)
 
     def state(self) -> dict[str, Shaped[Tensor, "row ..."]]:
         """What `Episodes.state` keeps beyond the observation."""

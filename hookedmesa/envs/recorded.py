@@ -9,6 +9,7 @@ from gymnasium import spaces
 from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
+from hookedmesa.envs.gym_batch import as_rows
 from hookedmesa.envs.protocol import (
     Batch,
     Environment,
@@ -53,9 +54,6 @@ class _RecordedBatch(Batch):
         self._errors += error
         self._clock += 1
         return 1 - error[:, 0], self._lengths <= self._clock
-
-    def masks(self) -> None:
-        raise InputError("The policy was trained with action masks, and a recording has none.")
 
     def readouts(self) -> dict[str, Shaped[Tensor, " row"]]:
         agreement = 1 - self._errors / self._lengths[:, None]
@@ -106,16 +104,9 @@ class RecordedObservations(Environment):
         arrays = {key: array for key, array in arrays.items() if key not in MARKERS}
         front = _axes_in_front(self.reference, arrays)
         discrete = any(part.categories for part in parts_of(self.reference.encoder).values())
-        recording = read_layout(arrays, markers, front, discrete)
-        self._recording = recording
+        self._recording = recording = read_layout(arrays, markers, front, discrete)
         check_count("The number of recorded episodes", len(recording.lengths), 1, MAX_EPISODES)
-        # Numbers and vectors become rows of float64, as a simulator's do.
-        tensors = {
-            key: torch.from_numpy(
-                np.array(rows) if rows.ndim > 2 else rows.reshape(len(rows), -1).astype(np.float64)
-            )
-            for key, rows in recording.rows.items()
-        }
+        tensors = {key: as_rows(rows, rows.ndim > 2) for key, rows in recording.rows.items()}
         self.rows: Rows = tensors.get("", tensors)
         boxes = {key: spaces.Box(-np.inf, np.inf, part.shape[1:]) for key, part in tensors.items()}
         self.observation_space = boxes.get("") or spaces.Dict(list(boxes.items()))

@@ -80,7 +80,9 @@ def _from_library(
     if not isinstance(name, str):
         raise InputError(f"{option('simulator')} needs a task, as {option('env', 'ID')}.")
     # EnvPool copies Gymnasium's tasks, for which side files and retired ids have a meaning.
-    if library == "envpool" and any(task_of(name) == task_of(id_) for id_ in gymnasium.registry):
+    # An id that is later than any there, as Pong-v5 is, is EnvPool's own.
+    later = (id_ for id_ in gymnasium.registry if id_ >= name)
+    if library == "envpool" and task_of(name) in map(task_of, later):
         twin = GymEnvironment(Plan(replace(request, kwargs={}), name, infos))
         if twin.factory.wrappers or twin.factory.frame_stack != 1:
             raise InputError(f"EnvPool takes no wrappers, and this is {twin.factory}.")

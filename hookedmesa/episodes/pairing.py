@@ -216,6 +216,8 @@ def check_batch(
     for played in samples[-FEWEST_SEEDS:] if env.stepping.rows_are_fixed else samples:
         again = _alone(trial, played)
         changed = _differing(trial, played.marks, again)
+        # Within the rounding that a batch is allowed, a clock may seem steady.
+        changed = _but_info(changed) if env.stepping.rows_are_fixed else changed
         unsteady = _differing(trial, again, _alone(trial, played)) if changed else set[str]()
         if not _but_info(unsteady) and not changed - unsteady:
             continue

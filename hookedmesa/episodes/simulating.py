@@ -35,7 +35,7 @@ class _Through(Batch):
         return dict(self._given("state", self._inner.state()))
 
     def masks(self) -> Bool[Tensor, "row output"] | None:
-        return None if (masks := self._inner.masks()) is None else self._given("masks", masks)
+        return None if (own := self._inner.masks()) is None else self._given("masks", own).bool()
 
     def timed_out(self) -> Bool[Tensor, " row"] | None:
         return None if (late := self._inner.timed_out()) is None else self._given("timed_out", late)

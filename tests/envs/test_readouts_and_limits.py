@@ -80,6 +80,29 @@ def test_whatever_cut_the_episodes_short_is_told(options, steps, note):
     assert [note in each for each in found.run.notes] == ([True] if note else [])
 
 
+def five_steps():
+    return gymnasium.make("Pendulum-v1", max_episode_steps=5)
+
+
+class TwoTrials(gymnasium.Wrapper):
+    def reset(self, **options):
+        self.is_first = True
+        return self.env.reset(**options)
+
+    def step(self, action):
+        obs, reward, ended, late, info = self.env.step(action)
+        if late and self.is_first:
+            (obs, info), late, self.is_first = self.env.reset(), False, False
+        return obs, reward, ended, late, info
+
+
+def test_a_wrapper_that_outlasts_the_time_limit_is_not_cut_in_silence():
+    options = {"env": five_steps, "wrappers": [TwoTrials], "seeds": 1}
+    cut, whole = (evaluate(lambda obs: -obs[2:], max_steps=n, **options) for n in (None, 20))
+    assert "outlasted" in cut.run.notes[0] and cut.readouts.keys() == {"return", "steps"}
+    assert whole.readouts["steps"].tolist() == [10] and not whole.run.notes
+
+
 def test_a_limit_that_is_set_at_the_reset_is_kept_to():
     env = GymEnvironment("BabyAI-GoToSeq-v0", wrappers=["ImgObsWrapper"])
     assert env.max_steps > 5000

@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from hookedmesa import (
     BatchedEnvironment,
+    HookedMesaPolicy,
     InputError,
     Trial,
     diff,
@@ -21,6 +22,8 @@ from hookedmesa import (
 )
 from hookedmesa.episodes.arms import Arm
 from hookedmesa.episodes.endings import play
+from hookedmesa.policy.heads import ActionHead
+from tests.envs.test_readouts_and_limits import TwoTrials, five_steps
 from tests.helpers import cli_json
 from tests.simulators.checks import (
     assert_diff_finds_the_region,
@@ -207,6 +210,61 @@ def test_what_would_give_a_wrong_number_is_refused():
         BatchedEnvironment(Sleds(), observe="critc")
     with pytest.raises(InputError, match="Unknown simulator 'isaac'"):
         evaluate(HOMING, env="Ant", simulator="isaac")
+
+
+@pytest.mark.parametrize("kind", ["gymnasium", "baselines"])
+def test_the_wrappers_of_each_row_are_checked_too(kind):
+    from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeEnv
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    for wrapper, message in [
+        (gymnasium.wrappers.NormalizeObservation, "inside NormalizeObservation"),
+        (gymnasium.wrappers.NormalizeReward, "inside NormalizeReward"),
+        (ClipRewardEnv, "game's score"),
+        (EpisodicLifeEnv, "game's score"),
+    ]:
+        makers = [lambda wrapper=wrapper: gymnasium.wrappers.TimeLimit(wrapper(cartpole()), 9)]
+        with pytest.raises(InputError, match=message):
+            BatchedEnvironment((SyncVectorEnv if kind == "gymnasium" else DummyVecEnv)(makers))
+
+
+def test_ales_own_batch_must_pay_the_score():
+    gymnasium.register_envs(pytest.importorskip("ale_py"))
+    with pytest.raises(InputError, match="reward_clipping=False"):
+        BatchedEnvironment(gymnasium.make_vec("ALE/Pong-v5", 1))
+    assert BatchedEnvironment(gymnasium.make_vec("ALE/Pong-v5", 1, reward_clipping=False))
+
+
+def test_a_policy_that_keeps_to_masks_is_not_run_without_them():
+    masked = HookedMesaPolicy(WOBBLER.net, head=ActionHead("argmax", masked=True))
+    with pytest.raises(InputError, match="trained with action masks"):
+        evaluate(masked, env=SyncVectorEnv([cartpole] * 2), seeds=2)
+
+
+def test_an_entry_of_info_counts_only_for_the_rows_that_have_it():
+    env = gymnasium.wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv([cartpole] * 4))
+    found = evaluate(WOBBLER, env=env, seeds=4, info_readouts=["episode.l:min"])
+    assert found.readouts["episode_l_min"].tolist() == found.readouts["steps"].tolist()
+
+
+def test_a_clock_in_info_does_not_undo_pairing():
+    class Timed(Sleds):
+        resets = 0
+
+        def reset(self, **options):
+            self.resets += 1
+            return super().reset(**options)
+
+        def step(self, action):
+            return *super().step(action)[:4], {"seconds": np.full(32, 1.0 + (self.resets == 1))}
+
+    assert "does not repeat" not in str(evaluate(HOMING, env=Timed(), seeds=4))
+
+
+def test_rows_may_outlast_the_time_limit_within_their_wrappers():
+    options = {"env": SyncVectorEnv([lambda: TwoTrials(five_steps())] * 2), "seeds": 2}
+    assert "cut at 5 steps" in evaluate(HOMING, **options).run.notes[0]
+    assert evaluate(HOMING, max_steps=20, **options).readouts["steps"].tolist() == [10, 10]
 
 
 def test_a_missing_library_names_its_install_command(monkeypatch):

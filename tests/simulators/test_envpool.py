@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hookedmesa import HookedMesaPolicy, evaluate, failures
+from hookedmesa import HookedMesaPolicy, InputError, evaluate, failures
 from tests.helpers import cli_json
 from tests.simulators.checks import (
     assert_diff_finds_the_region,
@@ -32,6 +32,14 @@ def test_returns_equal_its_own_loop():
     assert_equals_own_loop(WOBBLER, expected, **CARTPOLE)
     assert_equals_own_loop(WOBBLER, expected, env=pool)
     assert len(evaluate(WOBBLER, seeds=[0, 2**32 - 1], **CARTPOLE).readouts["return"]) == 2
+
+
+@pytest.mark.parametrize("setting", ["episodic_life", "reward_clip"])
+def test_a_pool_must_play_whole_games_for_their_score(setting):
+    # With ALE's ids registered, Pong-v5 must not be taken for one of them.
+    pytest.importorskip("ale_py")
+    with pytest.raises(InputError, match=f"{setting}=False"):
+        evaluate(balance, env="Pong-v5", simulator="envpool", env_kwargs={setting: True})
 
 
 def test_diff_finds_a_planted_region():

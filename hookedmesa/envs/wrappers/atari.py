@@ -85,9 +85,7 @@ def _lives(env: Env) -> int:
 class _Score(EpisodeWrapper):
     """Counts the points of a game, also those of the steps that a reset plays."""
 
-    def __init__(self, env: Env) -> None:
-        super().__init__(env)
-        self.game_score, self.game_ended = 0.0, False
+    game_score, game_ended = 0.0, False
 
     def step(self, action: Any) -> Stepped:
         obs, reward, terminated, truncated, info = self.env.step(action)
