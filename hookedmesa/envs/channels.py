@@ -145,12 +145,15 @@ def known_names(env: Env) -> Names | None:
 def checked_names(names: Sequence[str], shapes: Sequence[Sequence[int]]) -> Names:
     """A user's names for an observation whose arrays have these shapes."""
     given, size = tuple(printable(str(name).strip()) for name in names), sum(map(math.prod, shapes))
+    if len(shapes) == 1 and len(shapes[0]) == 2 and len(given) == shapes[0][1] < size:
+        # The shape does not say whether its rows are frames.
+        given = tuple(f"{name} (row {row})" for row in range(shapes[0][0]) for name in given)
     if isinstance(names, str) or len(given) != size:
         count = 1 if isinstance(names, str) else len(given)
         raise InputError(
             f"An observation has {size:,} values, and {option('channel_names')} names {count:,}."
         )
-    if not all(given) or len(set(given)) < size:
+    if not all(str(name).strip() for name in names) or len(set(given)) < size:
         raise InputError("Each channel needs a name of its own.")
     return given
 

@@ -94,9 +94,12 @@ def _refuse_interleaved(arrays: Arrays) -> None:
     rows = rows[:, :: -(-rows.shape[1] // 32)]
     lags = range(1, min(_MOST_COPIES, len(rows) // 4) + 1)
     apart = [_distance(rows[lag:][:512], rows[:-lag][:512]) for lag in lags]
-    if len(rows) >= 64 and min(apart) < 0.5 * apart[0]:
+    if len(rows) < 64 or min(apart) >= 0.5 * apart[0]:
+        return
+    # A gait or a swing also comes back, but its neighbours are closer than the rows between.
+    if apart[0] > 0.6 * np.median(apart[: (nearest := int(np.argmin(apart)))]):
         raise InputError(
-            f"The observations seem to take turns between {1 + int(np.argmin(apart))} "
+            f"The observations seem to take turns between {1 + nearest} "
             f"environments: rows that far apart are more alike than neighbours. {_SETTLE}"
         )
 
@@ -104,7 +107,7 @@ def _refuse_interleaved(arrays: Arrays) -> None:
 def _by_step(arrays: Arrays, markers: Arrays, is_discrete: bool) -> Recording:
     total = len(next(iter(arrays.values())))
     if "episode_starts" in markers:
-        if markers["episode_starts"].shape != (total,):
+        if markers["episode_starts"].size != total:
             raise InputError(f"episode_starts needs true or false for each of the {total} rows.")
         firsts = np.union1d([0], np.flatnonzero(markers["episode_starts"]))
         return Recording(dict(arrays), np.diff(firsts, append=total), True)
@@ -129,6 +132,9 @@ def read_layout(arrays: Arrays, markers: Arrays, front: int, is_discrete: bool) 
     """`front` is how many axes come before one observation: (step,) or (episode, step)."""
     if len({array.shape[:front] for array in arrays.values()}) > 1:
         raise InputError("The keys of the recorded observations have different numbers of steps.")
+    if front == 2 and "lengths" not in markers and next(iter(arrays.values())).shape[1] == 1:
+        # A vector environment of one row gives these, and its steps are no separate episodes.
+        front, arrays = 1, {key: array[:, 0] for key, array in arrays.items()}
     if front == 1:
         recording = _by_step(arrays, markers, is_discrete)
     elif "episode_starts" in markers:

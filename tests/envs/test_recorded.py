@@ -40,6 +40,26 @@ def test_a_vector_environments_order_is_noticed(shape):
         probe(WIDE, observations=HOVERING.swapaxes(0, 1).reshape(shape))
 
 
+def test_the_steps_of_a_vector_environment_of_one_row_are_not_episodes():
+    steps, starts = HOVERING.reshape(-1, 1, 48), np.arange(30 * 90)[:, None] % 90 == 0
+    assert "64 blocks" in evaluate(WIDE, observations=steps).run.notes[0]
+    marked = evaluate(WIDE, observations={"obs": steps, "episode_starts": starts})
+    assert marked.readouts["steps"].tolist() == [90] * 30
+
+
+def test_a_gait_is_not_taken_for_environments_that_take_turns():
+    phases = 2 * np.pi * np.arange(400)[:, None] / 20 + np.arange(48)
+    assert evaluate(WIDE, observations=np.sin(phases)).readouts["steps"].sum() == 400
+
+
+def test_a_file_may_hold_its_array_column_by_column():
+    """A DataFrame's values are laid out so."""
+    rows = np.asfortranarray(HOVERING.reshape(-1, 48))
+    np.savez("columns.npz", observations=rows, lengths=[90] * 30)
+    found, plain = (evaluate(WIDE, observations=each) for each in ("columns.npz", HOVERING))
+    assert found.readouts["steps"].tolist() == plain.readouts["steps"].tolist()
+
+
 @pytest.mark.parametrize("filler", [0, np.nan, -1])
 @pytest.mark.parametrize("shape", [(30, 90, 48), (-1, 48)])
 def test_padding_is_not_data(filler, shape):

@@ -204,6 +204,11 @@ def test_success_ends_an_episode():
     assert [(step[1], step[3]) for step in steps] == [(3, False)] * 3 + [(3, True)]
 
 
+def test_the_names_of_one_frame_serve_a_stack_on_a_new_axis():
+    env = GymEnvironment("CartPole-v1", channels=[*"abcd"], wrappers=["FrameStackObservation(3)"])
+    assert env.channel_names[3:5] == ("d (row 0)", "a (row 1)")
+
+
 def test_no_velocity_ids():
     _, seen, _ = play(GymEnvironment("CartPoleNoVel-v1").factory(), 3)
     _, bare, _ = play(gymnasium.make("CartPole-v1"), 3)
@@ -236,6 +241,7 @@ def test_standard_tasks_repeat(name, wrappers):
     [
         ({"wrappers": ["FrameSkp"]}, "Did you mean 'FrameSkip'"),
         ({"wrappers": ["FrameSkip(skip=open('x'))"]}, "plain arguments"),
+        ({"wrappers": ["FrameSkip({[1]: 2})"]}, "plain arguments"),
         ({"wrappers": ["FrameSkip(skips=2)"]}, "FrameSkip.*skips"),
         ({"wrappers": ["FrameSkip(skip=10000000000)"]}, "between 1 and 1,000"),
         ({"wrappers": ["AtariWrapper"]}, "AtariWrapper failed"),

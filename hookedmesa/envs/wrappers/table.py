@@ -142,7 +142,7 @@ def users_wrapping(given: "str | Wrap") -> Wrapping:
         call: Any = ast.parse(f"f({rest if bracket else ')'}", mode="eval").body
         args = tuple(map(ast.literal_eval, call.args))
         kwargs = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-    except (SyntaxError, ValueError, AttributeError):
+    except (SyntaxError, ValueError, TypeError, AttributeError):
         raise InputError(
             f"{given!r} is not one wrapper with plain arguments, such as FrameSkip(skip=2)."
         ) from None
