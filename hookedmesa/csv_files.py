@@ -50,7 +50,9 @@ class Row:
             return math.nan
         plain = value.replace(",", ".") if self.decimal_comma else value
         # Beside decimal commas, a point could be a thousands separator.
-        if not _NUMBER.fullmatch(plain) or (self.decimal_comma and "." in value):
+        if self.decimal_comma and "." in value:
+            raise self.problem(f"{column} is {value!r}, but another number has a comma in it")
+        if not _NUMBER.fullmatch(plain):
             raise self.problem(f"{column} is {value!r}, which is not a plain number")
         return float(plain)
 
