@@ -3,10 +3,8 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-import torch
-
 from hookedmesa.episodes.rollout import record
-from hookedmesa.episodes.states import States, activations, states_along
+from hookedmesa.episodes.states import slopes, states_along
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.reports.canvas import Figures, panels
@@ -17,25 +15,12 @@ if TYPE_CHECKING:
 MOST_HEADS, QUERY_STEPS = 12, 32
 
 
-@torch.enable_grad()
-def _deciding_query(policy: HookedMesaPolicy, layer: str, states: States) -> int:
-    """The one whose output moves the action most. Many decide nothing, or only the next tokens."""
-    (obs, memory), site = states.inputs(policy), f"{layer}.z"
-    value = activations(policy, states, site).requires_grad_()
-    bare = policy.variant(distribution=None)
-    centre = bare.run(obs, {site: lambda _: value.clone()}, memory).centre
-    if centre is None or not centre.requires_grad:
-        return -1
-    # Any one output may be constant, and their sum may be too.
-    mix = torch.randn(centre.shape, generator=torch.Generator().manual_seed(0)).to(centre)
-    slope = torch.autograd.grad(centre, value, mix, materialize_grads=True)[0]
-    return int(slope.abs().movedim(-2, 0).flatten(1).sum(dim=1).argmax())
-
-
 def _draw(policy: HookedMesaPolicy, trial: Trial, layer: str) -> "Figure":
     site = f"{layer}.pattern"
     run = record(policy, trial.on(trial.seeds[:1]), [site])
-    query = _deciding_query(policy, layer, states_along(run, [policy])[:QUERY_STEPS])
+    # Many queries decide nothing, or only the next tokens. This one moves the action most.
+    slope = slopes(policy, states_along(run, [policy])[:QUERY_STEPS], f"{layer}.z")
+    query = int(slope.abs().movedim(-2, 0).flatten(1).sum(dim=1).argmax()) if slope.any() else -1
     patterns = run.cache[site][0][run.alive[0]][..., query, :].cpu()
     heads = patterns.flatten(1, -2).unbind(1)[:MOST_HEADS]
     title = f"What query {query} of {layer} attends to, on seed {trial.seeds[0]}"

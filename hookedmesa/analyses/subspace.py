@@ -10,7 +10,7 @@ from itertools import product
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,11 +27,11 @@ from hookedmesa.analyses.patch.run import (
 from hookedmesa.directions.basis import Basis, Spread, learn_basis
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.rollout import record
-from hookedmesa.episodes.states import States, activations, visited_states
+from hookedmesa.episodes.states import States, activations, output_from, slopes, visited_states
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError, check_count
 from hookedmesa.interventions.edits import Replace, ReplaceSubspace
-from hookedmesa.policy.heads import ActionHead
+from hookedmesa.policy.heads import ActionHead, Outputs
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.variants import untrained_like
@@ -47,25 +47,8 @@ HEAD_SEEDS, HEAD_STATES = 4, 64
 FIT_STATES, GRADIENT_BATCHES = 4096, 8
 # A batch is smaller where it would hold more values than this at the widest site.
 BATCH, BATCH_VALUES = 128, 2**18
-Outputs = Float[Tensor, "row output"]
 
 
-def output_from(
-    policy: HookedMesaPolicy, states: States, site: str, value: Shaped[Tensor, "row ..."]
-) -> Outputs:
-    """What the head is given in these states, if the site holds `value`."""
-    # An epsilon-greedy policy's logits have no gradient, where its action values do.
-    bare = policy.variant(distribution=None)
-    if policy.can_stop_at(site) and not policy.memories():
-        output = bare.run(value, {}, start=site).centre
-    else:
-        obs, memory = states.inputs(policy)
-        output = bare.run(obs, {site: lambda _: value}, memory).centre
-    assert output is not None
-    return policy.head.allowed(output, states.allowed(policy))
-
-
-@torch.enable_grad()
 def rows_of_head(policy: HookedMesaPolicy, site: str, states: States) -> Basis:
     """As many directions as there are outputs. For a Linear head, they span its weight's rows.
 
@@ -73,11 +56,7 @@ def rows_of_head(policy: HookedMesaPolicy, site: str, states: States) -> Basis:
     """
     rank = min(policy.outputs, policy.width(site))
     states = states[torch.linspace(0, len(states) - 1, max(HEAD_STATES, 2 * rank)).long()]
-    value = activations(policy, states, site).requires_grad_()
-    output = output_from(policy, states, site, value)
-    mixes = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
-    [gradient] = torch.autograd.grad(output, value, mixes, materialize_grads=True)
-    rows = policy.site(site).by_unit(gradient).flatten(0, 1).double().cpu()
+    rows = policy.site(site).by_unit(slopes(policy, states, site)).flatten(0, 1).double().cpu()
     return Basis.spanning(torch.linalg.svd(rows, full_matrices=False).Vh[:rank].T)
 
 

@@ -105,6 +105,31 @@ def activations(
     return activations_at(policy, states, {site: reduce})[site]
 
 
+def output_from(
+    policy: HookedMesaPolicy, states: States, site: str, value: Shaped[Tensor, "row ..."]
+) -> Outputs:
+    """What the head is given in these states, if the site holds `value`."""
+    # An epsilon-greedy policy's logits have no gradient, where its action values do.
+    bare = policy.variant(distribution=None)
+    if policy.can_stop_at(site) and not policy.memories():
+        output = bare.run(value, {}, start=site).centre
+    else:
+        obs, memory = states.inputs(policy)
+        output = bare.run(obs, {site: lambda _: value}, memory).centre
+    assert output is not None
+    return policy.head.allowed(output, states.allowed(policy))
+
+
+@torch.enable_grad()
+def slopes(policy: HookedMesaPolicy, states: States, site: str) -> Float[Tensor, "row ..."]:
+    """The gradient at a site of a random mix of the outputs, since any one may be constant."""
+    value = activations(policy, states, site).requires_grad_()
+    if not (output := output_from(policy, states, site, value.clone())).requires_grad:
+        return torch.zeros_like(value)
+    mixes = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    return torch.autograd.grad(output, value, mixes, materialize_grads=True)[0]
+
+
 @torch.no_grad()
 def states_along(episodes: Episodes, policies: Sequence[HookedMesaPolicy]) -> States:
     """Every step that was taken, episode by episode. Each policy builds its own memory on them."""

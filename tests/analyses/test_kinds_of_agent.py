@@ -20,7 +20,7 @@ from hookedmesa import (
     steer,
     trace,
 )
-from hookedmesa.analyses.probe.result import NEITHER, _beats, _best_layers
+from hookedmesa.analyses.probe.result import NEITHER, _beats, best_layers
 from tests.envs.test_teams import Sticky, spread, team
 from tests.helpers import normal, random_policy
 
@@ -146,7 +146,7 @@ def test_the_best_of_many_layers_is_no_likelier_to_read_a_coin():
     }
     policy = HookedMesaPolicy(Branches(), head="argmax:2,3")
     rows = probe(policy, targets=coins, env=Cued).cells.to_dict("records")
-    assert sum(_beats(row) != NEITHER for row in _best_layers(rows)) <= 2
+    assert sum(_beats(row) != NEITHER for row in best_layers(rows, 64)) <= 2
 
 
 def test_a_team_says_whose_layer_was_edited():

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+from scipy.special import stdtrit
 
 from hookedmesa.analyses.common import table_of
 from hookedmesa.analyses.probe.concepts import PATTERN
-from hookedmesa.directions.targets import Target
-from hookedmesa.policy.sites import ACTION, is_critics
+from hookedmesa.directions.targets import TRAIN_SHARE, Target
+from hookedmesa.policy.sites import is_critics
 from hookedmesa.reports.canvas import Figures, panels
 from hookedmesa.reports.document import (
     Block,
@@ -77,7 +77,7 @@ def _beats(row: Any) -> str:
     return INPUT if row["over_input_low"] > 0 and row["over_input"] > SMALLEST_GAIN else GUESS
 
 
-def _best_layers(rows: Iterable[Any]) -> list[Any]:
+def best_layers(rows: Iterable[Any], seeds: Any) -> list[Any]:
     """For each policy and target: the actor's, if any was probed. The best of many owes something
     to luck, so its lower bounds are stretched to hold for all of them at once."""
 
@@ -87,11 +87,11 @@ def _best_layers(rows: Iterable[Any]) -> list[Any]:
     groups: dict[tuple[str, str], list[Any]] = {}
     for row in map(_scored, rows):
         groups.setdefault((row.get("policy"), row["feature"]), []).append(row)
-    found = []
+    found, freedom = [], seeds - int(TRAIN_SHARE * seeds) - 1
     for own in groups.values():
         best = max(own, key=lambda row: (standing(row), row["score"]))
         rivals = list(map(standing, own)).count(standing(best))
-        stretch = ndtri(ALPHA / 2 / rivals) / ndtri(ALPHA / 2)
+        stretch = stdtrit(freedom, ALPHA / 2 / rivals) / stdtrit(freedom, ALPHA / 2)
         for name in ("score", "over_input", "over_untrained"):
             best[f"{name}_low"] = best[name] - stretch * (best[name] - best[f"{name}_low"])
         found.append(best)
@@ -99,11 +99,11 @@ def _best_layers(rows: Iterable[Any]) -> list[Any]:
 
 
 def next_steps(
-    position: int, rows: Iterable[Any], specs: Mapping[str, str], targets: Mapping[str, Target]
+    position: int, best: Iterable[Any], specs: Mapping[str, str], targets: Mapping[str, Target]
 ) -> list[NextStep]:
-    """For each target with a name, the actor's layer that decodes it best, if one beats a guess."""
-    steps, inside = [], [row for row in rows if not row["layer"].startswith(("input", ACTION))]
-    for row in _best_layers(inside):
+    """For each target with a name, its `best` layer, if that beats a guess."""
+    steps = []
+    for row in best:
         if (name := row["feature"]) not in specs or _beats(row) == NEITHER:
             continue
         spec, classes = specs[name], targets[name].classes
@@ -246,7 +246,7 @@ class ProbeResult(Result):
         if layers["layer"].str.startswith("input").all():
             lead = Block("lead", "No layer of a network was probed, only what goes into it.")
             return [lead, *provenance(self.run), *rest]
-        best = _best_layers(layers.to_dict("records"))
+        best = best_layers(layers.to_dict("records"), self.run.settings["seeds"])
         return [*_answer(best), *provenance(self.run), *as_detail(rest)]
 
     def suggestions(self, folder: Path | None = None) -> list[Suggestion]:

@@ -15,7 +15,7 @@ from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d
 
 from hookedmesa.analyses.common import describe_run, listed, site_to_edit
 from hookedmesa.analyses.probe.concepts import Concepts, TargetSource, probe_direction
-from hookedmesa.analyses.probe.result import NextStep, ProbeResult, next_steps
+from hookedmesa.analyses.probe.result import NextStep, ProbeResult, best_layers, next_steps
 from hookedmesa.directions.basis import Basis
 from hookedmesa.directions.probes import (
     Draws,
@@ -40,7 +40,7 @@ from hookedmesa.policy.controllers import Controller, UsersController
 from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.names import distinct
-from hookedmesa.policy.sites import MEMORY, NORMALIZED, OBSERVATION, Site
+from hookedmesa.policy.sites import ACTION, MEMORY, NORMALIZED, OBSERVATION, Site
 from hookedmesa.policy.trees import leaves
 from hookedmesa.policy.variants import untrained_like
 from hookedmesa.progress import track
@@ -316,8 +316,9 @@ def probe(
         else:
             own = prober.policy_rows(agent, sites[agent])
             editable = {s.name for s in sites[agent] if s.feeds_action and s.unit_name == "unit"}
-            usable = [row for row in own if row["layer"] in editable]
-            tests = next_steps(position, usable, prober.specs, prober.targets)
+            editable -= {name for name in editable if name.startswith(("input", ACTION))}
+            best = best_layers((row for row in own if row["layer"] in editable), len(trial.seeds))
+            tests = next_steps(position, best, prober.specs, prober.targets)
             steps += tests if wanted else tests[:1]
         rows += [{"policy": names[position]} | row for row in own]
     return ProbeResult(describe_run(agents, trial, notes), pd.DataFrame(rows), tuple(steps))
