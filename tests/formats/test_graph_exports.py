@@ -483,6 +483,30 @@ def test_a_decomposed_program_with_a_free_batch():
     assert_close(load("export.pt2")(images), module(images))
 
 
+class Adapting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor = mlp()
+        self.register_buffer("state_mean", torch.ones(1, 6))
+
+    def forward(self, x):
+        self.state_mean.add_(0.01 * (x - self.state_mean))
+        return self.actor(x - self.state_mean)
+
+
+def test_a_running_statistic_of_states_starts_as_it_was_saved():
+    module = seeded(Adapting)
+    assert_close(loaded("script", module).step(OBS[:1], None).action, module(OBS[:1]))
+
+
+def test_stacked_recurrent_layers_are_named_by_their_depth():
+    module = seeded(exports.Lstm)
+    state = module.start()
+    policy = load(export("trace", module, OBS[:1], *state))
+    cache = policy.step(OBS[:1], None, names_filter=["net.rnn", "net.rnn_l1"]).cache
+    assert_close(torch.stack([cache["net.rnn"], cache["net.rnn_l1"]]), module(OBS[:1], *state)[1])
+
+
 class TwoMemories(nn.Module):
     def __init__(self):
         super().__init__()

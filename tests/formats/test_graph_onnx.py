@@ -40,6 +40,9 @@ def reference(model, **inputs):
         ("y = Slice(h, a, b, c, d)", {"a": [-1], "b": [-99], "c": [3], "d": [-2]}),
         ("y = Gather<axis=2>(h, i)", {"i": [[-1, 0], [2, 2]]}),
         ("i = ArgMax<axis=3>(h) y = GatherElements<axis=3>(h, i)", {}),
+        ("y = GatherElements<axis=3>(h, i)", {"i": [[[[-1, 0]] * 3] * 2]}),
+        ("r = Relu(h) y = LpNormalization<axis=1>(r)", {}),
+        ("y = CumSum<exclusive=0, reverse=0>(h, a)", {"a": 2}),
         ('y = Conv<auto_pad="SAME_LOWER", strides=[2, 1]>(h, k)', {"k": (3, 2, 2, 2)}),
         ("y = Conv<pads=[0, 1, 2, 0], dilations=[2, 1]>(h, k)", {"k": (3, 2, 2, 2)}),
         ("y = MaxPool<kernel_shape=[2, 2], pads=[1, 0, 0, 1]>(h)", {}),
@@ -115,6 +118,46 @@ def test_a_state_that_nothing_reads_is_no_memory():
     model = written(ends, "output = MatMul(obs, w) state_outs = Identity(state_ins)", w=(6, 2))
     expected = reference(model, obs=OBS, state_ins=torch.zeros(5))[0]
     torch.testing.assert_close(load("m.onnx")(OBS), expected)
+
+
+@pytest.mark.parametrize(
+    ("flag", "kept"),
+    [
+        ("episode_start", "on = Greater(episode_start, zero) kept = Where(on, learned, h_in)"),
+        ("is_init", "on = Greater(is_init, zero) kept = Where(on, seen, h_in)"),
+        ("mask", "off = Sub(one, mask) kept = Mul(h_in, off)"),
+    ],
+    ids=["learned start", "filled with the first frame", "mask of ended episodes"],
+)
+def test_a_flag_for_new_episodes_does_all_that_it_did(flag, kept):
+    ends = f"(float[1, 6] obs, float[1, 3] h_in, float[1, 1] {flag}) => (float a, float h_out)"
+    body = f"seen = MatMul(obs, w) {kept} s = Add(seen, kept) h_out = Tanh(s) a = MatMul(h_out, m)"
+    model = written(ends, body, w=(6, 3), m=(3, 2), learned=(1, 3), zero=0.0, one=1.0)
+    policy, state, h = load("m.onnx"), None, torch.zeros(5, 3)
+    for step in range(3):
+        obs, starts = OBS.roll(step, 0) / 4, torch.full((5, 1), float(step == 0))
+        expected, h = reference(model, obs=obs, h_in=h, **{flag: starts})
+        found = policy.step(obs, state)
+        state = found.state
+        torch.testing.assert_close(found.action, expected)
+
+
+def test_a_past_action_is_not_fed_from_a_deviation_of_its_size():
+    ends = "(float[N, 6] obs, float[N, 2] last_action) => (float a, float b)"
+    body = "x = Concat<axis=1>(obs, last_action) a = MatMul(x, w) s = MatMul(x, m) b = Exp(s)"
+    model = written(ends, body, w=(8, 2), m=(8, 2))
+    obs = {"obs": OBS, "last_action": OBS[:, :2]}
+    torch.testing.assert_close(load("m.onnx")(obs), reference(model, **obs)[0])
+
+
+def test_a_mask_that_the_critic_reads_stays_in_the_observation():
+    ends = "(float[N, 6] obs, float[N, 3] action_masks) => (float logits, float value)"
+    body = """l = MatMul(obs, w) off = Mul(action_masks, big) logits = Add(l, off)
+        x = Concat<axis=1>(obs, action_masks) value = MatMul(x, m)"""
+    model = written(ends, body, w=(6, 3), m=(9, 1), big=1e8)
+    obs = {"obs": OBS, "action_masks": torch.tensor([[0.0, 1, 1]] * 5)}
+    step = load("m.onnx").step(obs, None)
+    torch.testing.assert_close(step.value, reference(model, **obs)[1][:, 0])
 
 
 LSTM = "y, h1, c1 = LSTM<hidden_size=2>(x, w, r, b, , h0, c0) action = MatMul(y, m)"

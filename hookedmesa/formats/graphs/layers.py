@@ -1,6 +1,7 @@
 """Operations that become torch modules, and so get hook points."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -28,9 +29,10 @@ def _with_weights(layer: nn.Module, weights: dict[str, Weight]) -> nn.Module:
 
 
 def layer_name(weight: Weight) -> str:
-    """`actor.0` for the tensor `actor.0.weight`."""
+    """`actor.0` for the tensor `actor.0.weight`, and `rnn_l1` for `rnn.weight_ih_l1`."""
     path, _, last = ("" if weight is None else weight.node.name).rpartition(".")
-    return path if last.startswith("weight") else ""
+    place = "".join(re.findall(r"_l[1-9]\d*|_reverse", last))
+    return path + place if path and last.startswith("weight") else ""
 
 
 def _apply(make: Callable[[], nn.Module], x: Value, row: Shape, **weights: Weight) -> Node:

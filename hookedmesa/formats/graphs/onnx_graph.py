@@ -23,6 +23,7 @@ from hookedmesa.formats.graphs.layers import Cell, Weight, activation, recurrent
 from hookedmesa.formats.graphs.nodes import Value, applied, constant, filled, unknown_operation
 from hookedmesa.formats.graphs.ops import add, along, cast, clamp, div, mul, pointwise, reduce
 from hookedmesa.formats.graphs.passes import GraphFile, Input, Results
+from hookedmesa.formats.graphs.program import UNARY
 from hookedmesa.policy.layers import ACTIVATIONS
 
 # It marks a file of ours, whose head is in the graph even if that is the identity.
@@ -32,21 +33,16 @@ _STANDARD = ("", "ai.onnx")
 _IGNORED = ("momentum", "stash_type", "saturate", "storage_order", "broadcast")
 _DEFAULTS = {
     **dict.fromkeys(("transA", "select_last_index", "batch_dims", "training_mode"), 0),
-    **{"noop_with_empty_axes": 0, "spatial": 1, "reduction": "none"},
+    **{"noop_with_empty_axes": 0, "exclusive": 0, "reverse": 0, "spatial": 1, "reduction": "none"},
 }
 DTYPES = {
     **{1: torch.float32, 2: torch.uint8, 3: torch.int8, 5: torch.int16, 6: torch.int32},
     **{7: torch.int64, 9: torch.bool, 10: torch.float16, 11: torch.float64},
 }
-_SAME_NAME = (
-    *("Add", "Sub", "Mul", "Neg", "Abs", "Exp", "Log", "Sqrt", "Reciprocal", "Erf", "Sign"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh"),
-    *("Floor", "Ceil", "Round", "IsNaN", "IsInf", "Where"),
-)
 _POINTWISE = {
-    **{name: name.lower() for name in _SAME_NAME},
+    **{name.capitalize(): name for name in f"{UNARY} add sub mul where".split()},
     **{name: f"logical_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
-    **{"Max": "maximum", "Min": "minimum"},
+    **{"Max": "maximum", "Min": "minimum", "IsNaN": "isnan", "IsInf": "isinf"},
     **{"Equal": "eq", "Less": "lt", "Greater": "gt", "LessOrEqual": "le", "GreaterOrEqual": "ge"},
 }
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
@@ -60,12 +56,6 @@ _PLAIN = ("Tanh", "Relu", "Sigmoid", "Softplus", "Softsign", "Mish", "HardSwish"
 # Where each of torch's gates lies among ONNX's.
 _GATES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
 _GATE_FUNCTIONS = {"lstm": "Sigmoid Tanh Tanh", "gru": "Sigmoid Tanh", "rnn_tanh": "Tanh"}
-
-
-def _selu(x: Value, alpha: float = 1.6732632, gamma: float = 1.050701) -> Value:
-    if math.dist((alpha, gamma), (1.6732632, 1.050701)) < 1e-6:
-        return activation(nn.SELU, x)
-    return mul(activation(nn.ELU, x, alpha), gamma)
 
 
 def _hard_sigmoid(x: Value, alpha: float = 0.2, beta: float = 0.5) -> Value:
@@ -201,7 +191,6 @@ def _scatter_nd(x: Value, indices: Value, new: Value) -> Value:
 
 
 def _scatter(x: Value, index: Value, new: Value, axis: int = 0) -> Value:
-    index = ops.from_the_start(index, x.shape[axis])
     return ops.overwritten(x, ops.gather(ops.positions(x.shape), axis, index).tensor, new)
 
 
@@ -228,7 +217,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LeakyRelu": lambda x, alpha=0.01: activation(nn.LeakyReLU, x, alpha),
     "Gelu": lambda x, approximate="none": activation(nn.GELU, x, approximate),
     "Swish": lambda x, alpha=1.0: mul(x, activation(nn.Sigmoid, mul(x, alpha))),
-    "Selu": _selu,
+    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: mul(activation(nn.ELU, x, alpha), gamma),
     "HardSigmoid": _hard_sigmoid,
     "PRelu": layers.prelu,
     "Gemm": lambda a, b, c=None, alpha=1.0, beta=1.0, transB=0: layers.linear(
@@ -277,7 +266,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Softmax": partial(_softmax, "softmax"),
     "LogSoftmax": partial(_softmax, "log_softmax"),
     "CumSum": lambda x, axis: along("cumsum", x, int(axis.tensor)),
-    "LpNormalization": lambda x, axis=-1, p=2: div(x, ops.norm(x, p, axis, True)),
+    "LpNormalization": lambda x, axis=-1, p=2: div(x, clamp(ops.norm(x, p, axis, True), 1e-30)),
     "Flatten": _flatten,
     "Reshape": _reshape,
     "Squeeze": lambda x, axes=None: ops.squeeze(x, _listed(axes) or list(range(x.rank))),

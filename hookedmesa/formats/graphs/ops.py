@@ -273,6 +273,7 @@ def stack(values: Sequence[Value], axis: int = 0) -> Value:
 
 
 def gather(x: Value, axis: int, index: Value) -> Value:
+    index = from_the_start(index, x.shape[axis])
     inputs = with_rows([x.laid_out(x.shape), index.laid_out(index.shape)])
     return Value(emit("gather", inputs, x.axis(axis) + 1), index.shape)
 
@@ -288,14 +289,15 @@ def take(x: Value, axis: int, index: Value) -> Value:
     """The axis is replaced by those of `index`."""
     axis = x.axis(axis)
     shape = _with_axis(x.shape, axis, index.shape)
-    flat = from_the_start(Value(index.node, (index.node.size,)), x.shape[axis])
+    flat = Value(index.node, (index.node.size,))
     if not index.node.is_constant:
         lengths, spread = (_with_axis(own, axis, flat.shape) for own in ((1,) * x.rank, x.shape))
         return Value(gather(x, axis, expand(reshape(flat, lengths), spread)).node, shape)
     if flat.shape == (1,):
         return Value(select(x, axis, int(index.tensor)).node, shape)
     layout, position = around(x.shape, axis)
-    return Value(emit("take", [x.laid_out(layout), flat.laid_out(flat.shape)], position), shape)
+    places = from_the_start(flat, x.shape[axis]).laid_out(flat.shape)
+    return Value(emit("take", [x.laid_out(layout), places], position), shape)
 
 
 def positions(shape: Sequence[int]) -> Value:

@@ -63,7 +63,7 @@ class Trace(NamedTuple):
     written: Mapping[str, tuple[Value, Value]]
 
 
-def _one_row(shape: Shape) -> Shape:
+def one_row(shape: Shape) -> Shape:
     """Without the batch axis, and without that of a sequence of one step."""
     for rank in (3, 2) if len(shape) <= 3 else (len(shape),):
         shape = shape[1:] if len(shape) == rank and shape[0] == 1 else shape
@@ -77,7 +77,7 @@ def follow(file: GraphFile, fixed: Mapping[str, Value] | None = None) -> Trace:
     for each in file.inputs:
         if each.name not in given:
             shape = each.shape or ()
-            inputs[each.name] = nodes.source("input", _one_row(shape), each.name)
+            inputs[each.name] = nodes.source("input", one_row(shape), each.name)
             given[each.name] = cast(Value(inputs[each.name], shape), each.dtype)
     outputs, written = file.run(given)
     ends = [*outputs.values(), *(new for _, new in written.values())]

@@ -25,7 +25,7 @@ _MAGNITUDES = torch.cat([torch.linspace(0, 8, 201), torch.logspace(1, 8, 50)]).d
 _GRID = torch.cat([-_MAGNITUDES, _MAGNITUDES])
 _CURVED = ("add", "sub", "mul", "div", "pow", "erf", "abs", "neg", "where", "gt")
 _COMPOSED = (
-    *(nn.SiLU(), nn.Mish(), nn.GELU(), nn.GELU("tanh")),
+    *(nn.SiLU(), nn.Mish(), nn.SELU(), nn.GELU(), nn.GELU("tanh")),
     *(nn.Softsign(), nn.Softplus(), nn.Hardswish(), nn.Tanhshrink()),
 )
 _CURVES = [(module, module(_GRID)) for module in _COMPOSED]
@@ -263,13 +263,12 @@ def as_vector(node: Node) -> Node:
 
 def _bare(node: Node) -> Node:
     """Without reshapes, and without casts of whole numbers."""
-    while node.op == "reshape" or (node.op in ("float", "long") and _is_whole(node.inputs[0])):
-        node = node.inputs[0]
+    while node.op in ("reshape", "float", "long"):
+        given = node.inputs[0]
+        if node.op != "reshape" and given.example.is_floating_point() and given.op != "round":
+            break
+        node = given
     return node
-
-
-def _is_whole(node: Node) -> bool:
-    return not node.example.is_floating_point() or node.op == "round"
 
 
 def _under_softmax(end: Node) -> tuple[Node, bool]:

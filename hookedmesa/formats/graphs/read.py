@@ -14,7 +14,7 @@ from hookedmesa.formats.graphs import patterns
 from hookedmesa.formats.graphs.budget import FilePass, check_limit, this_pass
 from hookedmesa.formats.graphs.nodes import Node, Value, as_program, filled, sites_of, upstream
 from hookedmesa.formats.graphs.ops import with_rows
-from hookedmesa.formats.graphs.passes import GraphFile, Input, Trace, follow, with_shapes
+from hookedmesa.formats.graphs.passes import GraphFile, Input, Trace, follow, one_row, with_shapes
 from hookedmesa.formats.graphs.patterns import Ending, as_vector, ending_of
 from hookedmesa.formats.normalizers import (
     Normalizer,
@@ -30,6 +30,7 @@ from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.sites import NORMALIZED
+from hookedmesa.policy.trees import leaves
 from hookedmesa.policy.wiring import InitialState
 
 _RANDOM = ("noise", "sample", "draw")
@@ -43,8 +44,9 @@ _NO_ACTION_WORDS = {*_SPREAD_WORDS, "prob", "logp", "logprob", "logprobs", "negl
 _UNTOLD = re.compile(r"(output|out|linear|add|squeeze|view)?[\d._]*")
 MAX_ENDS = 64
 _MEMORY_WORDS = {"h", "c", "hx", "cx", "hidden", "cell", "state", "states", "memory", "history"}
-# The value of each within an episode. The memory is set back between episodes anyway.
-_FLAGS = {r"episode_starts?|dones?|is_init|resets?": 0, r"(not_done_)?masks?": 1}
+_STATISTICS = {*_SPREAD_WORDS, "mean", "count", "rms", "norm", "normalizer"}
+_FLAG = re.compile(r"episode_starts?|dones?|is_init|resets?|(not_done_)?masks?")
+_OBSERVED_WORDS = {*_ACTION_WORDS[0], "goal", "command", "commands", "cmd", "target"}
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,8 @@ class _Roles:
     samples: tuple[Node, ...]
     notes: tuple[str, ...]
     masked: bool = False
-    # The first value of each memory that does not start from zeros.
-    starts: Mapping[Node, Tensor] = field(default_factory=dict)
+    # One row of each memory that does not start from zeros, by its name.
+    starts: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 def _words(name: str) -> set[str]:
@@ -114,7 +116,10 @@ def _pair_states(inputs: Mapping[str, Node], outputs: Mapping[str, Node]) -> dic
         node, known = outputs[result], _VALUE_WORDS.union(_NO_ACTION_WORDS, *_ACTION_WORDS)
         fits = given != first and result != next(iter(outputs)) and not _words(result) & known
         computed = node.size > 1 and not _last_layer(node) and inputs[given] in upstream([node])
-        return fits and computed and "mask" not in given.lower()
+        # A past action or a goal may well have the size of a deviation or of an estimate.
+        is_observed = _words(given) & _OBSERVED_WORDS and not _words(given) & _MEMORY_WORDS
+        is_kept = not is_observed or node in upstream([next(iter(outputs.values()))])
+        return fits and computed and is_kept and "mask" not in given.lower()
 
     for belong in (by_layer, by_name, by_order):
         for given, node in inputs.items():
@@ -208,7 +213,7 @@ def _roles_of(trace: Trace) -> _Roles:
 def _is_action_mask(mask: Node, roles: _Roles) -> bool:
     """Whether allowing one action of each group makes the graph choose that one."""
     ending, nodes = ending_of(roles.action), list(roles.inputs.values())
-    behind = upstream([ending.output])
+    behind = upstream([ending.output, *filter(None, [roles.value]), *roles.states.values()])
     if "mask" not in mask.name.lower() or mask.size != ending.output.size or mask.size < 2:
         return False
     if any(node.op == "noise" or (node.layer and mask in upstream([node])) for node in behind):
@@ -226,6 +231,24 @@ def _is_action_mask(mask: Node, roles: _Roles) -> bool:
     return True
 
 
+def _flag_at_start(flag: Node, roles: _Roles, starts: Mapping[str, Tensor]) -> tuple[int, bool]:
+    """Its value at an episode's first step, and whether that does more than clear the memory."""
+    random, nodes = torch.Generator().manual_seed(0), list(roles.inputs.values())
+    later = {node: torch.rand(1, *node.shape, generator=random) for node in nodes}
+    start = later | {node: starts.get(node.name, node.example) for node in roles.states}
+    ends = [ending_of(roles.action).output, *roles.states.values()]
+    net = as_program(nodes, filled((), 0).node, [end for end in ends if not _is_random(end)])
+
+    def alike(*calls: tuple[dict[Node, Tensor], int]) -> bool:
+        results = (net(*(rows | {flag: flag.example + n}).values()) for rows, n in calls)
+        return all(map(torch.allclose, *map(leaves, results)))
+
+    # Some frameworks' masks are 1 where others' are 0, so the name only settles a doubt.
+    forgetting = [n for n in (0, 1) if alike((start, n), (later, n))]
+    first = forgetting[0] if len(forgetting) == 1 else int("mask" not in flag.name)
+    return first, not alike((start, 0), (start, 1))
+
+
 def _read_roles(file: GraphFile) -> _Roles:
     trace = follow(file)
     most = max(len(file.inputs), len(trace.outputs), len(trace.written))
@@ -237,21 +260,25 @@ def _read_roles(file: GraphFile) -> _Roles:
             raise InputError(f"its buffer {name} changes size from one step to the next.")
         file = replace(file, inputs=[*file.inputs, Input(name, old.shape, old.dtype)])
         # A recurrent state is saved as the last step left it, which is not how an episode starts.
-        if name in file.reset or not _words(name) & _MEMORY_WORDS:
-            starts[name] = old.tensor
+        if name in file.reset or not _words(name) & _MEMORY_WORDS or _words(name) & _STATISTICS:
+            starts[name] = old.tensor.float().reshape(1, *one_row(old.shape))
     roles = _roles_of(follow(file) if trace.written else trace)
-    fixed, masked = {}, False
+    fixed, masked, lowered = {}, False, {}
     for each in file.inputs[1:]:
         node = roles.inputs[each.name]
         if _is_action_mask(node, roles):
             fixed[each.name], masked = filled(each.shape or (), 1, each.dtype), True
-        for pattern, value in _FLAGS.items():
-            if roles.states and node.size == 1 and re.fullmatch(pattern, each.name):
-                fixed[each.name] = filled(each.shape or (), value, each.dtype)
+        elif roles.states and node.size == 1 and _FLAG.fullmatch(each.name):
+            first, matters = _flag_at_start(node, roles, starts)
+            within = filled(each.shape or (), 1 - first, each.dtype)
+            if matters:
+                starts[each.name], lowered[each.name] = node.example + first, within.node
+            else:
+                fixed[each.name] = within
     if fixed:
         roles = _roles_of(follow(file, fixed))
-    by_node = {roles.inputs[name]: value for name, value in starts.items()}
-    return replace(roles, masked=masked, starts=by_node)
+    states = {**roles.states, **{roles.inputs[name]: node for name, node in lowered.items()}}
+    return replace(roles, masked=masked, starts=starts, states=states)
 
 
 # The site that holds each node's value.
@@ -276,10 +303,10 @@ class _Network:
         return [self.output, *self.states.values()]
 
     def initial_state(self) -> InitialState | None:
-        rows = [self.starts.get(node, node.example).reshape(node.shape) for node in self.states]
+        rows = [self.starts.get(node.name, node.example)[0] for node in self.states]
         if not rows:
             return None
-        return lambda batch: tuple(row.float().expand(batch, *row.shape).clone() for row in rows)
+        return lambda batch: tuple(row.expand(batch, *row.shape).clone() for row in rows)
 
     def build(self, given: Sequence[Node], keyed: bool) -> tuple[nn.Module, Sites]:
         nodes = upstream(self.ends, given)

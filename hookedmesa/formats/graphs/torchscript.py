@@ -130,11 +130,6 @@ def _dotted(node: ast.expr) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def _is_global(node: ast.expr, scope: Scope) -> bool:
-    first = _dotted(node).partition(".")[0]
-    return bool(first) and first not in scope
-
-
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, Record) and value.class_name == "_rebuild_tensor_v2"
 
@@ -375,7 +370,7 @@ class _Interpreter:
                 }
             case ast.Subscript(owner, index):
                 return self.evaluate(owner, scope)[_as_key(self.evaluate(index, scope))]
-            case ast.Name() | ast.Attribute() if _is_global(node, scope):
+            case _ if (root := _dotted(node).partition(".")[0]) and root not in scope:
                 return self.named(_dotted(node), scope)
             case ast.Attribute(owner, name) | ast.Call(
                 ast.Name("getattr"), [owner, ast.Constant(str(name))]
