@@ -102,6 +102,41 @@ def test_an_edit_of_one_call_leaves_the_modules_other_calls_alone():
     assert_both_files_act_alike(policy, arm, walk("vector"))
 
 
+class Squeezing(nn.Module):
+    def __init__(self, squeeze):
+        super().__init__()
+        self.first, self.last, self.squeeze = nn.Linear(4, 6), nn.Linear(3, 2), squeeze
+
+    def forward(self, x):
+        return self.last(self.squeeze(self.first(x), 0)[..., :3])
+
+
+def test_a_graph_takes_one_observation_though_its_network_squeezes():
+    policy, obs = HookedMesaPolicy(Squeezing(torch.squeeze), obs_shape=(4,)), normal(1, 4)
+    export(policy, "agent.onnx")
+    [action] = ReferenceEvaluator("agent.onnx").run(None, {"obs": obs.numpy()})
+    torch.testing.assert_close(torch.tensor(action), policy(obs))
+
+
+def test_a_graph_that_fails_on_one_observation_is_not_written():
+    with pytest.raises(InputError, match="not written"):
+        export(HookedMesaPolicy(Squeezing(torch.Tensor.squeeze_), obs_shape=(4,)), "agent.onnx")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_attention_is_written_without_gradients_too(mode):
+    policy = policy_of("attention")
+    policy(normal(2, 4))
+    with mode():
+        assert export(policy, "agent.onnx").check.largest_error < 1e-4
+
+
+def test_a_graph_in_float64_comes_with_a_warning():
+    policy = HookedMesaPolicy(nn.Sequential(nn.Linear(4, 2), nn.ELU()).double())
+    assert "policy.float()" in str(export(policy, "doubles.onnx").run.notes)
+    assert "float64" not in str(export(policy.float(), "floats.onnx").run.notes)
+
+
 def test_a_memory_that_does_not_start_at_zero():
     policy = HookedMesaPolicy(
         Recurrent(nn.GRU, 5, 3), head="argmax", initial_state=lambda n: torch.ones(1, n, 5)

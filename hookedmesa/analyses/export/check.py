@@ -241,6 +241,9 @@ def checked_content(
             return content, agreement(agent, steps, stepping(stored))
         actor = OnnxActor(content, policy, count(steps[0]))
         agreed = agreement(agent, steps, actor)
+        # It was traced on several rows, and will mostly be given one.
+        single = [take(obs, [0]) for obs in steps[:2]]
+        agreement(agent, single, OnnxActor(content, policy, 1))
         if monitor is not None:
             _check_risks(monitor, steps, actor.risks)
         return content, agreed

@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from hookedmesa.analyses.export.check import invented
+from hookedmesa.formats.layers import linear
 from hookedmesa.interventions.edits import Add, Affine, Remap
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.encoder import DictEncoder, ObservationEncoder, parts_of
@@ -137,7 +138,8 @@ def _into_readers(policy: HookedMesaPolicy, site: Site, line: _Line) -> bool:
     for branch in policy.branches():
         # gSDE's deviation has no layer of its own.
         if branch.reads == (site.name,) and not any(map(is_weighted, branch.modules())):
-            branch.adapters[0] = nn.Sequential(_identity(policy, site.size), branch.adapters[0])
+            added = linear(torch.eye(site.size), None).to(policy.dtype)
+            branch.adapters[0] = nn.Sequential(added, branch.adapters[0])
 
     def noting(layer: nn.Module, args: tuple[Any, ...], _: Any) -> None:
         inputs[layer].append(args[0].clone())
@@ -165,12 +167,6 @@ def _into_readers(policy: HookedMesaPolicy, site: Site, line: _Line) -> bool:
         weight[:, own] = torch.zeros_like(old).index_add(1, line.order, old * line.gain).to(weight)
         _add_to_bias(layer, bias_name, old @ line.offset)
     return True
-
-
-def _identity(policy: HookedMesaPolicy, size: int) -> nn.Linear:
-    layer = nn.Linear(size, size, bias=False, device="meta")
-    layer.weight = nn.Parameter(torch.eye(size, dtype=policy.dtype))
-    return layer
 
 
 def _folds(policy: HookedMesaPolicy, name: str, line: _Line) -> bool:
@@ -202,7 +198,7 @@ def folded(policy: HookedMesaPolicy, arm: Sequence[Intervention]) -> HookedMesaP
         if name != last or not policy.wiring.is_chain:
             return None
         # It ends in something else than a Linear layer, so it gets one more.
-        policy.net.add_module("edit", _identity(policy, policy.outputs))
+        policy.net.add_module("edit", linear(torch.eye(policy.outputs), None).to(policy.dtype))
         kept = ("head", "encoder", "critic", "distribution", "info")
         policy = HookedMesaPolicy(policy.net, **{part: getattr(policy, part) for part in kept})
         if not _folds(policy, list(policy.wiring.sites)[-1], line):

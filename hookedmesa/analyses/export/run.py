@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 import pandas as pd
+import torch
 
 from hookedmesa.analyses.ablate.run import Targets
 from hookedmesa.analyses.common import describe_policy, describe_run
@@ -17,7 +18,7 @@ from hookedmesa.analyses.failures.monitor import MONITOR_FILE, Monitor, load_mon
 from hookedmesa.analyses.steer import check_strengths, dose, single_direction, unit_length
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial, TrialOptions
-from hookedmesa.errors import InputError, option, unknown_name
+from hookedmesa.errors import InputError, option
 from hookedmesa.files import require_writable, whole_file
 from hookedmesa.formats.graphs.onnx_graph import require_onnx
 from hookedmesa.formats.sources import PolicySource
@@ -192,7 +193,9 @@ def _effects(policy: HookedMesaPolicy, arm: list[Intervention], trial: Trial) ->
 
 def _left_out(driver: HookedMesaPolicy, built: HookedMesaPolicy, as_onnx: bool) -> list[str]:
     if as_onnx:
-        return ["The graph gives the most likely action, and has no critic."]
+        doubles = "onnxruntime runs few layers in float64. For it, export policy.float()."
+        notes = ["The graph gives the most likely action, and has no critic."]
+        return [*notes, doubles] if built.dtype == torch.float64 else notes
     lost = ["the critic"] if driver.critic is not None and built.critic is None else []
     if driver.distribution is not None and built.distribution is None:
         lost.append("how actions are drawn, so it cannot sample")
@@ -238,8 +241,6 @@ def export(
         >>> export("small-reward", "ablated.safetensors", units=[3, 9], seeds=4).edits
         ('mean ablation of units 3+9 at net.3',)
     """
-    for name in options.keys() - TrialOptions.__annotations__.keys():
-        raise TypeError(str(unknown_name("keyword", name, TrialOptions.__annotations__)))
     path = Path(path)
     _check_target(path, overwrite)
     if as_onnx := path.suffix.lower() == ONNX:

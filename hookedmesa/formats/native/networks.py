@@ -114,6 +114,10 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if (name := program.operation_name(func)) is None:
             raise InputError(f"its {frame.module._get_name()} calls {plain_name(func)}")
+        # It would take the batch axis of a single row too, which the calls after it expect.
+        if name.endswith(".squeeze") and args:
+            name, func = "tensor.reshape", Tensor.reshape
+            args, kwargs = (args[0], torch.squeeze(*args, **kwargs).shape), {}
         frame.steps.append({"operation": name, "arguments": encoded([args, kwargs], frame.refer)})
         result = func(*args, **kwargs)
         frame.values += leaves(result)

@@ -120,6 +120,8 @@ def _finished(exported: bytes, info: PolicyInfo) -> bytes:
     return bytes(model.SerializeToString())
 
 
+# Without gradients, attention takes a fused path that ONNX lacks.
+@torch.inference_mode(False)
 def onnx_bytes(policy: HookedMesaPolicy, obs: Rows, risk: Risk | None = None) -> bytes:
     """`obs` are some observations, in the layout that the file is to take."""
     from onnx.checker import ValidationError
@@ -170,10 +172,9 @@ class OnnxActor:
     """
 
     def __init__(self, content: bytes, policy: HookedMesaPolicy, rows: int) -> None:
-        import onnx
         from onnx.reference import ReferenceEvaluator
 
-        self.evaluator, self.policy = ReferenceEvaluator(onnx.load_from_string(content)), policy
+        self.evaluator, self.policy = ReferenceEvaluator(content), policy
         memory = policy.memory
         start = [] if memory is None else leaves(memory.unpack(memory.start(rows)))
         self.state = [np.zeros_like(part.numpy()) for part in start]
