@@ -313,5 +313,8 @@ def prepare(
     """The same, for an analysis that looks inside networks."""
     trial, agents = prepare_agents([load_policy(source) for source in sources], options)
     if odd := [agent.info.name for agent in agents if not isinstance(agent, HookedMesaPolicy)]:
-        raise InputError(f"This looks inside one network, and copies of {odd[0]} cannot be joined.")
+        raise InputError(
+            f"This looks inside one network, and the team of {odd[0]} cannot be made into one. "
+            "That takes plain Sequential networks without memory or masks."
+        )
     return trial, [agent for agent in agents if isinstance(agent, HookedMesaPolicy)]

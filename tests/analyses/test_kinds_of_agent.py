@@ -78,9 +78,9 @@ def test_top_runs_the_unit_that_decides_and_logits_have_no_features(masks_itself
         features(chooser(masks_itself), steps=1, **CUED | {"layer": "distribution.logits"})
 
 
-def test_a_keys_channel_is_the_same_in_probe_as_in_trace():
+def test_probe_suggests_steering_by_the_channel_that_it_read():
     assert trace(chooser(), "b:1", **CUED).circuit == {"net.hidden": [1]}
-    found = probe(chooser(), targets=["obs:b:1", "obs:b"], layers="net.hidden", env=Cued, seeds=16)
+    found = probe(chooser(), targets=["obs:b[1]", "obs:b"], layers="net.hidden", env=Cued, seeds=16)
     steered = [step.steer.removeprefix("probe:") for step in found.next_steps]
     directions = [concept_direction(chooser(), name, **CUED).directions for name in steered]
     assert [each.abs().argmax() for each in directions] == [1, 0]
@@ -114,8 +114,8 @@ def test_the_picture_is_of_the_deciding_query_and_heads_have_no_directions():
     picture = ablate(policy, layer="net.z", **options).figures()["attention"]()
     assert "query 1 of net" in picture.get_suptitle()
     with pytest.raises(InputError, match="whole heads"):
-        steer(policy, "probe:obs:b:1", layer="net.z", **options)
-    assert not probe(policy, targets=["obs:b:1"], layers="net.z", **options).next_steps
+        steer(policy, "probe:obs:b[1]", layer="net.z", **options)
+    assert not probe(policy, targets=["obs:b[1]"], layers="net.z", **options).next_steps
     layers = ["net.hidden", "net.z"]
     cells = trace(policy, "b:1", layer=layers, directions="component:1", **options).cells
     assert set(cells.query("target == 'component:1'")["site"]) == {"net.hidden"}

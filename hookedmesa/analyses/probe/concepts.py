@@ -1,6 +1,5 @@
 """Targets by name, and their directions in a layer."""
 
-import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -8,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from hookedmesa import user_code
-from hookedmesa.analyses.channels import Channels, by_key
+from hookedmesa.analyses.channels import Channels
 from hookedmesa.directions.basis import Basis
 from hookedmesa.directions.probes import fit_probes, standardised
 from hookedmesa.directions.targets import (
@@ -64,10 +63,6 @@ class Concepts:
         """A target's name, and the words that follow it, each after a colon."""
         parts = text.split(":")
         length = 1 if parts[0].partition("=")[0] in (*self.defaults, VALUE) else 2
-        seen = by_key(self.episodes.observations)
-        if (own := re.match(r"obs:([^:]+):\d", text)) and own[1] in seen:
-            # As everywhere, KEY:N is a channel of that key, if it has several.
-            length += seen[own[1]][0, 0].numel() > 1
         return ":".join(parts[:length]), parts[length:]
 
     def target(self, source: TargetSource, name: str) -> Target:
