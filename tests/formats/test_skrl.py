@@ -10,6 +10,7 @@ from skrl.utils.runner.torch import Runner
 
 from hookedmesa import InputError
 from tests.formats.checkpoints import OBS, close, load, write_yaml
+from tests.formats.sb3_kit import Anything
 
 
 def config(separate, policy):
@@ -124,3 +125,54 @@ def test_a_softmax_on_a_choice_is_sampled_as_skrl_does_or_not_at_all(as_logits):
         assert step.distribution is None
     else:
         close(step.distribution.probs, outputs["net_output"])
+
+
+def agent_with_states(settings):
+    """Its environment has a state as wide as its observation, and every scaler has seen data."""
+    env = Anything()
+    env.state_space, env.state = env.observation_space, env.observation_space.sample
+    with torch.random.fork_rng(devices=[]):
+        agent = Runner(wrap_env(env, "gymnasium", verbose=False), settings).agent
+    agent._state_preprocessor(OBS[:, :5].to(agent.device) + 1, train=True)
+    agent.save("agent_4.pt")
+    write_yaml("agent.yaml", settings)
+    return agent
+
+
+@pytest.mark.parametrize("scaler", [None, "RunningStandardScaler"])
+def test_states_are_not_taken_for_observations(scaler):
+    settings = config(True, {})
+    network = [settings["models"]["value"]["network"][0] | {"input": "STATES"}]
+    settings["models"]["value"]["network"] = network
+    settings["agent"] |= {"observation_preprocessor": None, "state_preprocessor": scaler}
+    agent, policy = agent_with_states(settings), load("agent_4.pt")
+    _, outputs = agent.policy.act({"observations": OBS[:, :5].to(agent.device)}, role="policy")
+    close(policy(OBS[:, :5]), outputs["mean_actions"].detach().cpu())
+    assert policy.critic is None
+
+    settings["models"]["policy"]["network"] = network
+    agent_with_states(settings)
+    with pytest.raises(InputError, match="input: STATES"):
+        load("agent_4.pt")
+
+
+def test_version_1_calls_its_observations_states():
+    settings = config(True, {})
+    obs, outputs, values = saved_agent(settings, "Pendulum-v1")
+    parts = torch.load("run/checkpoints/agent_4.pt")
+    parts["state_preprocessor"] = parts.pop("observation_preprocessor")
+    torch.save(parts, "run/checkpoints/agent_4.pt")
+    path = Path("run/params/agent.yaml")
+    path.write_text(
+        path.read_text().replace("OBSERVATION", "STATE").replace("observation", "state")
+    )
+    step = load("run").step(obs, None)
+    close(step.action, outputs["mean_actions"])
+    close(step.value, values)
+
+
+def test_a_shared_value_that_the_config_computes_on_is_left_out():
+    settings = config(False, {})
+    settings["models"]["value"]["output"] = "10 * tanh(ONE)"
+    saved_agent(settings, "Pendulum-v1")
+    assert load("run").critic is None

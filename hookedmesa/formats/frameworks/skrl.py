@@ -58,13 +58,13 @@ def _containers(model: Settings) -> list[Settings]:
     return [Settings(each, model.path) for each in model.get("network") or ()]
 
 
-def _recorded_activation(model: Settings) -> str | None:
-    """It also checks that the config builds a plain chain."""
-    names, before = set[str](), ("OBSERVATIONS", "STATES")
+def _recorded_activation(model: Settings, reads: str | None) -> str | None:
+    """It also checks that the config builds a plain chain from the input `reads`."""
+    names = set[str]()
     for container in _containers(model):
-        if container.text("input") not in before:
+        if container.text("input") != reads:
             raise UnknownLayoutError(str(container.not_understood("input")))
-        before = (str(container.text("name")),) * 2
+        reads = container.text("name")
         listed = container.get("activations") or ["none"]
         names |= {listed} if isinstance(listed, str) else set(listed)
     names |= set(model.get("hidden_activation") or ())
@@ -120,13 +120,13 @@ def _acting(
     return after, head, None if "multivariate" in kind else Gaussian(log_std)
 
 
-def _separate_critic(file: Checkpoint, model: Settings, inputs: int) -> Branch | None:
+def _separate_critic(file: Checkpoint, model: Settings, reads: str, inputs: int) -> Branch | None:
     """None where it cannot be rebuilt with certainty, which leaves the actor as good as ever."""
-    if not is_network(file.saved.get("value")) or model.text("output") not in (None, "ONE"):
+    if not is_network(file.saved.get("value")):
         return None
     state = StateDict({k.replace("value", "out"): v for k, v in file.take_entry("value").items()})
     try:
-        named = _recorded_activation(model)
+        named = _recorded_activation(model, reads)
         layers, *_ = chain_of(file, state, activation_class(named) if named else file.activation)
     except UnknownLayoutError:
         return None
@@ -140,7 +140,11 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     file.uses(config)
     role = "q_network" if "q_network" in (file.entry or file.path.name) else "policy"
     model, agent = config["models"][role], config["agent"]
-    activation = file.choose_activation(_recorded_activation(model))
+    # Before version 2, STATES is another word for the observations.
+    is_old = _SCALERS[0] not in file.saved | agent.values
+    says_states = any(each.text("input") == "STATES" for each in _containers(model))
+    reads = "STATES" if is_old and says_states else "OBSERVATIONS"
+    activation = file.choose_activation(_recorded_activation(model, reads))
     after, head, noise = _acting(file, model, role)
     if activation is nn.Identity and model and file.state.without_weights(r"\w+_container\.\d+"):
         raise UnknownLayoutError(f"it has activations that {model.path} does not name.")
@@ -151,14 +155,16 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     if len(containers := _containers(model)) == 1:
         containers[0].check_widths("layers", trunk.layers)
     own, states = (_scaler(file, name, agent) for name in _SCALERS)
-    if own is None and states is not None and states.mean_or_0.size == inputs:
+    if is_old and states is not None and states.mean_or_0.size == inputs:
         own, states = states, None
     promised = any(agent.get(name) for name in _SCALERS) and not (own or states)
     # A policy that was stored apart from its agent may have lost its scaler.
     evidence = "its scaler is not in the file" if promised or not (config or file.entry) else None
     statistics = file.normalizer(own, evidence)
     if critic is None and states is None:
-        critic = _separate_critic(file, config["models"]["value"], inputs)
+        critic = _separate_critic(file, config["models"]["value"], reads, inputs)
+    if config["models"]["value"].text("output") not in (None, "ONE"):
+        critic = None
     values = _scaler(file, "value_preprocessor", agent) or Normalizer()
     if critic is not None:
         critic = Branch(nn.Sequential(*critic.net.children(), *values.undoing()), critic.reads)
