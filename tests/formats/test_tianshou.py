@@ -46,6 +46,7 @@ def test_a_discrete_actor_whose_critic_shares_its_trunk():
     torch.save(keyed({"actor": network(last=MU), "critic": network(last=VALUE)}), "policy.pth")
     policy = load("policy.pth", activation="tanh")
     close(policy(OBS), MEANS.argmax(1))
+    assert "softmax_output" in policy.info.notes[-1]
     silenced = policy.step(OBS, None, fwd_hooks=[("net.3", lambda value, hook: 0 * value)])
     close(silenced.value, VALUE(torch.zeros(9, 7)))
 
@@ -93,3 +94,14 @@ def test_quantiles_that_the_file_does_not_count():
         load("policy.pth", activation="elu")
     policy = load("policy.pth", activation="elu", head="quantiles:20")
     close(policy(OBS), net(OBS).view(9, 3, 20).mean(2).argmax(1))
+
+
+@pytest.mark.parametrize("spread", [{"sigma.model": MU}, {"sigma_param": torch.zeros(2, 1)}])
+def test_a_bounded_actor_without_critics_may_be_sacs(spread):
+    torch.save(keyed({"actor": network(mu=MU) | spread}), "policy.pth")
+    given, bounded = {"activation": "tanh", "action_bounds": "-1,1"}, 2 * MEANS.tanh()
+    with pytest.raises(InputError, match=r"tanh:2,tanh.*tanh:2,clip"):
+        load("policy.pth", head="tanh:2", **given)
+    close(load("policy.pth", head="tanh:2,tanh", **given)(OBS), bounded.tanh())
+    close(load("policy.pth", head="tanh:2,clip", **given)(OBS), bounded.clamp(-1, 1))
+    assert load("policy.pth", head="tanh", **given).distribution is None

@@ -19,6 +19,10 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 
 _USUAL = "Tianshou's default is relu, and its on-policy examples have tanh"
 _TRUNK = "preprocess.model.model."
+_SOFTMAX = (
+    "Its probabilities are its last layer's softmax. If softmax_output=True fed a dist_fn that "
+    "takes logits, Tianshou drew from flatter ones."
+)
 
 
 class Dueling(nn.Module):
@@ -80,9 +84,9 @@ def _unrecorded_quantiles(file: Checkpoint, last: nn.Module) -> list[nn.Module]:
 
 
 def _continuous(
-    file: Checkpoint, trunk: Trunk, squashes: bool
+    file: Checkpoint, trunk: Trunk, squashes: bool | None
 ) -> tuple[list[nn.Module], ActionHead, Gaussian | None]:
-    """`squashes` is for SAC and REDQ, which apply tanh to each draw."""
+    """`squashes` is for SAC and REDQ, which apply tanh to each draw. None if nothing shows."""
     state, noise = file.state, None
     output = _last_layers(state, "mu") or _last_layers(state, "last")
     if "sigma_param" in state:
@@ -98,14 +102,20 @@ def _continuous(
             "identity if nothing bounds its actions"
         )
     known = ["tanh"] if squashes else ["clip", "tanh", "identity"]
-    kind, _, largest = file.head_name(f"{choices}; with {bounds}", known).partition(":")
-    if largest and not (kind == "tanh" and re.fullmatch(r"\d+(\.\d+)?", largest)):
-        raise InputError(f"The head {kind}:{largest} is not understood. Write it as tanh:2.")
+    name = file.head_name(f"{choices}; with {bounds}", known)
+    if not (found := re.fullmatch(r"(\w+)(?:(?<=tanh):(\d+(?:\.\d+)?)(?:,(tanh|clip))?)?", name)):
+        raise InputError(f"The head {name} is not understood. Write it as tanh:2.")
+    kind, largest, then = found.groups()
+    unclear = squashes is None and kind == "tanh" and not then
+    if unclear and largest:
+        sac, other = (option("head", f"{name},{last}") for last in ("tanh", "clip"))
+        file.needs(f"{sac} if it is SAC's, which applies a second tanh, or else {other}")
     # A bounded actor's noise comes after its own tanh.
     if largest or (kind == "tanh" and noise is not None and not squashes):
         output += [nn.Tanh(), ScaleShift(float(largest or 1))]
-        kind = "tanh" if squashes else "clip"
-    return output, ActionHead(kind, unit_clip=kind == "clip", env_bounds=kind == "tanh"), noise
+        kind = then or ("tanh" if squashes else "clip")
+    head = ActionHead(kind, unit_clip=kind == "clip", env_bounds=kind == "tanh")
+    return output, head, None if unclear else noise
 
 
 def _critic(file: Checkpoint, state: StateDict, actor: State, trunk: Trunk) -> Branch | None:
@@ -161,8 +171,9 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     if may_choose and not discrete and file.options.head is None:
         file.needs(f"{option('head', 'argmax')} if its actions are discrete")
     if discrete or (state.has(r"last\.") and file.options.head == "argmax"):
+        file.notes.append(_SOFTMAX)
         return file.policy(trunk, _last_layers(state, "last"), file.argmax(), statistics, value)
     # Without its critics, nothing shows whether this is SAC, whose tanh follows the noise.
-    unclear = not has_critic and state.has(r"sigma\.") and "tanh" in (file.options.head or "")
-    output, head, noise = _continuous(file, trunk, squashes)
-    return file.policy(trunk, output, head, statistics, value, None if unclear else noise)
+    is_shown = has_critic or not state.has("sigma")
+    output, head, noise = _continuous(file, trunk, squashes if is_shown else None)
+    return file.policy(trunk, output, head, statistics, value, noise)
