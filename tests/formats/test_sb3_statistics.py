@@ -290,3 +290,19 @@ def test_only_the_chosen_keys_of_a_dict_are_normalised():
     env.save("vecnormalize.pkl")
     for policy in zipped_and_live(model):
         assert_close(policy(obs), predict(model, env.normalize_obs(obs)))
+
+
+def test_a_stack_of_normalised_dicts_has_a_value():
+    space = spaces.Dict({"a": VECTOR, "b": VECTOR})
+    env = VecFrameStack(VecNormalize(DummyVecEnv([lambda: Anything(space)])), 2)
+    model = model_of(PPO, env, "MultiInputPolicy")
+    env.reset()
+    first = env.get_original_obs()
+    env.step(np.zeros((1, 2)))
+    frames = [first, env.get_original_obs()]
+    raw, seen = (
+        {key: np.hstack([each[key] for each in stack]) for key in space}
+        for stack in (frames, list(map(env.normalize_obs, frames)))
+    )
+    values = model.policy.predict_values(model.policy.obs_to_tensor(seen)[0])
+    assert_close(load(model).step(raw, None).value, values)

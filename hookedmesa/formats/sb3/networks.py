@@ -128,7 +128,9 @@ def _critics_features(
     """The critic's own first layers, and the site that it reads: the actor's, if they share."""
     if model.same_weights(actors, critics):
         return [], _site_after(features)
-    return model.extractor(critics), _site_after(front)
+    # A first layer that gives a dict is no site that a critic can read.
+    reads_front = front and not isinstance(front[0], ByKey)
+    return model.extractor(critics), "net.0" if reads_front else NORMALIZED
 
 
 def _actor_critic(model: Model, front: Modules) -> _Networks:
