@@ -99,7 +99,10 @@ def stand_in(origin: str) -> type[Record]:
 
 
 class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type[Record]:
+    def find_class(self, module: str, name: str) -> Any:
+        # cloudpickle writes out a script's own class, and the unpickler needs a type for it.
+        if name == "_make_skeleton_class":
+            return lambda _, own, *rest: stand_in(f"__main__.{own}")
         return stand_in(f"{module}.{name}")
 
     def persistent_load(self, pid: Any) -> Any:

@@ -168,3 +168,15 @@ def test_an_sbx_actor_of_another_shape_is_refused():
     sbx.SAC("SimbaPolicy", "Pendulum-v1", buffer_size=10, policy_kwargs={"net_arch": [4]}).save("a")
     with pytest.raises(InputError, match=r"Simba.*pass the model itself"):
         load("a.zip")
+
+
+def test_an_sbx_critic_of_the_users_own_is_refused():
+    import sbx
+    from sbx.ppo.policies import Critic
+
+    class Own(Critic):
+        pass
+
+    sbx.PPO("MlpPolicy", "Pendulum-v1", policy_kwargs={"critic_class": Own}).save("a")
+    with pytest.raises(InputError, match=r"custom class.*pass the model itself"):
+        load("a.zip")

@@ -99,9 +99,9 @@ def check_observes_numbers(space: spaces.Space[Any]) -> None:
 def as_baselines(written: State) -> tuple[State, State]:
     """The zip's JSON, and the tensors of its policy."""
     saved = read_pickle(base64.b64decode(written["policy"][":serialized:"]))
-    if not saved.origin.startswith("sbx."):
-        raise InputError(f"its policy class is custom, and is not run from a file. {_LIVE}")
     policy = attributes(saved)
+    if not all(each.origin.startswith("sbx.") for each in (saved, policy.get("vf", saved))):
+        raise InputError(f"its policy or critic is a custom class, which is not run. {_LIVE}")
     role = "actor" if "actor" in policy else "qf"
     kind = policy[role].origin.removeprefix("sbx.")
     if kind not in (_PPO, _DQN, _TD3, _CROSS_Q, *_SAC):

@@ -90,7 +90,7 @@ def _attributes(written: State) -> dict[str, Any]:
 
 
 def _origin(saved: Any) -> str:
-    """The full name of a class that is pickled by name. One that is pickled whole has none."""
+    """The full name of a pickled class, and nothing for any other value."""
     return saved.origin if isinstance(saved, type) and issubclass(saved, Record) else ""
 
 
