@@ -16,6 +16,7 @@ from tests.formats.checkpoints import (
     keyed,
     last_step,
     layer,
+    listed,
     load,
     remembered,
     seeded,
@@ -134,3 +135,14 @@ def test_without_its_config_the_scale_of_observations_is_not_assumed():
         load("run", activation="elu", head="argmax")
     Path("run/config.json").write_text("{}")
     assert load("run", activation="elu", head="argmax").outputs == 4
+
+
+def test_keys_whose_encoders_are_empty_are_joined():
+    parts = {f"encoder.encoders.{key}.mlp_head": nn.Identity() for key in "az"}
+    parts |= {
+        "critic_linear": layer(6, 1),
+        "action_parameterization.distribution_linear": layer(6, 3),
+    }
+    torch.save({"model": listed(parts)}, "checkpoint.pth")
+    policy = load("checkpoint.pth", activation="elu", head="argmax")
+    close(policy.step({"z": OBS[:, 2:], "a": OBS[:, :2]}, None).value, layer(6, 1)(OBS))

@@ -145,9 +145,11 @@ def read(file: Checkpoint) -> HookedMesaPolicy:
     levels = 3 if file.path.absolute().parent.name == "milestones" else 2
     config = find_settings(file.path, ["config.json", "cfg.json"], levels)
     file.uses(config)
+    # A key whose encoder is empty shows only among the modules without weights.
+    keys = _keys(file)
     file.state.account_for(*file.state.without_weights(_OPTIONAL))
     file.choose_activation(config.text("nonlinearity"), "Sample Factory's default is elu")
-    keys, separate = _keys(file), file.state.has(r"actor_(encoder|core|decoder)\.")
+    separate = file.state.has(r"actor_(encoder|core|decoder)\.")
     if config.path is None and ("obs" in keys or file.state.has(r".*\.learned_stddev")):
         raise InputError(
             "its config.json was not found, and obs_scale, obs_subtract_mean and "
