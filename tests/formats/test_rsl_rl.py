@@ -12,6 +12,7 @@ from tests.formats.checkpoints import (
     close,
     keyed,
     last_step,
+    listed,
     load,
     mlp,
     remembered,
@@ -124,3 +125,11 @@ def test_what_is_not_understood_stops_the_load(settings, entries, message):
     write_yaml("agent.yaml", {"policy": {"activation": "elu"} | settings})
     with pytest.raises(InputError, match=message):
         load("model_1.pt")
+
+
+def test_an_unflatten_after_the_last_layer_is_not_asked_about():
+    actor = nn.Sequential(*mlp(6, 8, 4), nn.Unflatten(1, (2, 2)))
+    save(actor_state_dict=listed({"mlp": actor}))
+    with pytest.raises(InputError, match=r"Pass head=[^;]*$"):
+        load("model_1.pt", activation="elu")
+    close(load("model_1.pt", activation="elu", head="mean")(OBS), actor(OBS)[:, 0])

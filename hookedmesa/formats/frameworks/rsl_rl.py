@@ -130,12 +130,6 @@ def _output_kind(settings: Settings) -> str | None:
     return "identity" if {"stochastic", "distribution_cfg"} & set(settings.values) else None
 
 
-def _two_halves(file: Checkpoint, last: nn.Module) -> tuple[nn.Linear, nn.Linear]:
-    """An Unflatten follows a last layer that gives two numbers for each action."""
-    file.state.account_for(file.ending)
-    return halves(last)
-
-
 def _drawing(
     file: Checkpoint, settings: Settings, trunk: Trunk, last: nn.Module
 ) -> tuple[list[nn.Module], ActionHead, Gaussian | None]:
@@ -143,18 +137,21 @@ def _drawing(
     squashed = "distribution.range_scale" in state
     usual = (math.exp(-5), math.exp(2)) if squashed else (1e-6, 1e6)
     low, high = (math.log(max(float(end), 1e-6)) for end in drawn.get("std_range") or usual)
-    if squashed:
-        scale, centre = (state.pop(f"distribution.range_{name}") for name in ("scale", "offset"))
-        head = file.recorded_head(ActionHead("tanh", centre - scale, centre + scale))
-        mean, spread = _two_halves(file, last)
-        return [mean], head, trunk.noise(spread, *networks.squashed_between(low, high))
     for name in set(_SPREADS) & set(state):
         log_std = state.pop(name) if "log" in name else state.pop(name).abs().log()
         return [last], ActionHead(), Gaussian(log_std.clamp(low, high))
+    # An Unflatten follows a last layer that gives two numbers for each action.
+    if squashed or (_output_kind(settings) or file.options.head) != "identity":
+        state.account_for(file.ending)
+    if squashed:
+        scale, centre = (state.pop(f"distribution.range_{name}") for name in ("scale", "offset"))
+        head = file.recorded_head(ActionHead("tanh", centre - scale, centre + scale))
+        mean, spread = halves(last)
+        return [mean], head, trunk.noise(spread, *networks.squashed_between(low, high))
     kind = _output_kind(settings) or file.head_name(_CHOICES, list(_KINDS.values()))
     if kind == "identity":
         return [last], ActionHead(), None
-    mean, spread = _two_halves(file, last)
+    mean, spread = halves(last)
     if kind == "beta":
         bounds = drawn.get("action_range") or ((-1, 1) if drawn else (None, None))
         return [last, BetaMean()], ActionHead("tanh", *bounds), None
