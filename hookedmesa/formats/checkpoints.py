@@ -94,6 +94,8 @@ def _names(paths: Sequence[Path]) -> list[str]:
         folders = path.absolute().parent.relative_to(top).parts
         # Sample Factory counts updates, and then frames.
         stem = re.sub(r"^(checkpoint|best)_\d{9}_", r"\1_frames_", _stem(path))
+        # Older rl_games names its final checkpoint without the underscores of the others.
+        stem = re.sub(r"^(last_.+?)_?ep_?(\d+)_?rew.*", r"\1_ep_\2", stem)
         names.append("/".join([*(f for f in folders if not _PART_OF_RUN.fullmatch(f)), stem]))
     # 500_000 is one number, and 500_120 may be two.
     separators = "[,_]" if any(re.search(r"\d_0\d\d(?!\d)", name) for name in names) else ","

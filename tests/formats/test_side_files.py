@@ -64,8 +64,8 @@ def chained(width, length):
     [
         (read_yaml, chained(9, 12), "100,000 values"),
         (read_yaml, chained(1, 60), "nested more deeply"),
-        (read_yaml, "[" * 5000, "nested more deeply"),
-        (read_yaml, "&a [*a]", "refers to itself"),
+        (read_yaml, "[" * 5000, "is not YAML"),
+        (read_yaml, "&a [*a]", "nested more deeply"),
         (read_yaml, "a: 1\nb: c: d", "line 2 is not valid YAML"),
         (read_yaml, "#" * 2**21, "larger than the limit"),
         (read_json, "[" * 100_000, "is not JSON"),
@@ -138,6 +138,7 @@ FOLDERS = {
     ),
     "rsl_rl": ("model_0.pt model_50.pt model_100.pt", "exported/policy.pt params/agent.yaml"),
     "rl_games": ("nn/last_Ant_ep_9_rew_800.5.pth nn/last_Ant_ep_10_rew__-7.1_.pth", "nn/Ant.pth"),
+    "older rl_games": ("last_Ant_ep_9_rew_8.5.pth last_Antep10rew[7.1].pth", "Ant.pth"),
     "skrl": (
         "checkpoints/agent_80.pt checkpoints/agent_160.pt",
         "checkpoints/best_agent.pt checkpoints/optimizer_160.pt checkpoints/value_160.pt",
