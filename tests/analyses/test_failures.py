@@ -306,6 +306,16 @@ def test_a_bonus_does_not_hide_a_missed_goal():
     assert into_a_hole.to_dict()["failure_rate"] == 1 and into_a_hole.readouts["steps"].max() == 3
 
 
+def test_nor_is_lava_taken_for_the_goal_under_a_bonus_for_exploring():
+    from minigrid.wrappers import ImgObsWrapper, PositionBonus
+
+    def rate(*wrappers):
+        options = {"env": "MiniGrid-LavaGapS5-v0", "wrappers": [*wrappers, ImgObsWrapper]}
+        return evaluate(lambda obs: 2, seeds=4, **options).to_dict()["failure_rate"]
+
+    assert rate() == 1 and rate(PositionBonus) is None
+
+
 class Graded(gymnasium.Wrapper):
     def step(self, action):
         obs, _, ended, late, info = self.env.step(action)

@@ -244,11 +244,13 @@ def _by_scores(endings: Endings, trial: Trial) -> Criterion | None:
     return Criterion(verb, meaning, "scores", test, _LATE not in bad, longest)
 
 
-def _ends_on_a_fall(env: Environment) -> bool:
-    """MuJoCo's walkers can be made not to, also inside a user's function."""
-    if isinstance(env, GymEnvironment) and env.task in _WALKERS:
+def _ends_as_usual(env: Environment) -> bool:
+    """MuJoCo's walkers can be made not to end on a fall, also inside a user's function. And a
+    bonus for exploring pays as well for new lava as the task does for its goal."""
+    if isinstance(env, GymEnvironment) and env.task in (*_WALKERS, "MiniGrid"):
         with env.factory() as sample:
-            return bool(getattr(sample.unwrapped, "_terminate_when_unhealthy", True))
+            explores = re.search(r"<(Action|Position)Bonus\b", str(sample))
+            return not explores and getattr(sample.unwrapped, "_terminate_when_unhealthy", True)
     return True
 
 
@@ -257,7 +259,7 @@ def known_criterion(trial: Trial) -> Criterion | None:
     if own := trial.env.judging.failure:
         meaning = f"A failure on {trial.env.name} is {own.meaning}."
         return Criterion(own.verb, meaning, "task", partial(_compared, own.readout, "<", own.below))
-    if trial.env.task in _KNOWN and _ends_on_a_fall(trial.env):
+    if trial.env.task in _KNOWN and _ends_as_usual(trial.env):
         verb, what, test = _KNOWN[trial.env.task]
         meaning = f"A failure on {trial.env.name} is {what}."
         return Criterion(verb, meaning, "task", test, test in (_ends_early, _is_penalised))
@@ -273,7 +275,7 @@ def criterion_for(trial: Trial, played: Sequence[Endings]) -> Criterion | None:
         if np.isfinite(_number(endings, name)).any():
             meaning = f"A failure is an episode that ends without the task's {name}."
             return Criterion("fails", meaning, "task", partial(_is_without, name))
-    return _by_scores(endings, trial)
+    return None if trial.env.task == "MiniGrid" else _by_scores(endings, trial)
 
 
 def _is_without(name: str, endings: Endings) -> Failed:
