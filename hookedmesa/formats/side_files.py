@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +54,8 @@ def _tagged(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
     name = tag.rpartition(":")[2]
     if name == "python/tuple":
         return tuple(content)
+    if name in ("python/list", "python/dict", "python/str", "python/unicode", "timestamp"):
+        return content
     if name == "collections.OrderedDict":
         pairs = content.get("dictitems", {}) if isinstance(content, dict) else (content or [()])[0]
         return dict(pairs)
@@ -66,10 +67,6 @@ def _tagged(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> Any:
 class _PlainLoader(yaml.SafeLoader):
     """The safe loader, for which no tag is unknown."""
 
-    def construct_document(self, node: yaml.Node) -> Any:
-        _expanded_size(node)
-        return super().construct_document(node)
-
 
 _PlainLoader.add_multi_constructor("", _tagged)
 _PlainLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
@@ -79,15 +76,34 @@ _PlainLoader.add_implicit_resolver(
 )
 
 
-def _expanded_size(node: yaml.Node, depth: int = 0) -> int:
-    """Its count of values with every alias written out, which must keep within the limits."""
-    if depth > MAX_DEPTH:
-        raise InputError(f"it is nested more deeply than the limit of {MAX_DEPTH} levels.")
-    size, parts = 1, node.value if isinstance(node, yaml.CollectionNode) else ()
-    for part in chain(*parts) if isinstance(node, yaml.MappingNode) else parts:
-        if (size := size + _expanded_size(part, depth + 1)) > MAX_VALUES:
+def _check_expansion(content: bytes) -> None:
+    """Measure the document as it would be with every alias written out, without building it."""
+    anchored: dict[str | None, tuple[int, int]] = {}
+    # For each open collection: its anchor, the count before it, and its depth so far.
+    opened: list[tuple[str | None, int, int]] = [(None, 0, 0)]
+    total = 0
+    for event in yaml.parse(content, _PlainLoader):
+        depth = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total, 0))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, below = opened.pop()
+            depth = below + 1
+            anchored[anchor] = total - before, depth
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = 1, 0
+            total += 1
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchored:
+                raise InputError(f"the alias *{event.anchor} refers to itself, or to nothing.")
+            size, depth = anchored[event.anchor]
+            total += size
+        opened[-1] = (*opened[-1][:2], max(opened[-1][2], depth))
+        if len(opened) - 1 + depth > MAX_DEPTH:
+            raise InputError(f"it is nested more deeply than the limit of {MAX_DEPTH} levels.")
+        if total > MAX_VALUES:
             raise InputError(f"it holds more than the limit of {MAX_VALUES:,} values.")
-    return size
 
 
 def _content(path: Path, limit: int) -> bytes:
@@ -99,8 +115,10 @@ def _content(path: Path, limit: int) -> bytes:
 def read_yaml(path: Path) -> Any:
     """Dicts, lists, tuples, numbers, text and None, with a `PythonObject` for anything else."""
     with reading(path, "YAML"):
+        content = _content(path, MAX_YAML_BYTES)
         try:
-            return yaml.load(_content(path, MAX_YAML_BYTES), _PlainLoader)
+            _check_expansion(content)
+            return yaml.load(content, _PlainLoader)
         except yaml.MarkedYAMLError as error:
             line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
             raise InputError(f"{line} is not valid YAML ({error.problem}).") from error

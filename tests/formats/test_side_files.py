@@ -64,8 +64,8 @@ def chained(width, length):
     [
         (read_yaml, chained(9, 12), "100,000 values"),
         (read_yaml, chained(1, 60), "nested more deeply"),
-        (read_yaml, "[" * 5000, "is not YAML"),
-        (read_yaml, "&a [*a]", "nested more deeply"),
+        (read_yaml, "[" * 5000, "nested more deeply"),
+        (read_yaml, "&a [*a]", "refers to itself"),
         (read_yaml, "a: 1\nb: c: d", "line 2 is not valid YAML"),
         (read_yaml, "#" * 2**21, "larger than the limit"),
         (read_json, "[" * 100_000, "is not JSON"),
