@@ -14,6 +14,7 @@ from torch.nn.functional import normalize
 
 from hookedmesa.errors import InputError, reading
 from hookedmesa.formats import container
+from hookedmesa.stats.descent import Descent, falling
 
 FORMAT_VERSION = 1
 STEPS = 200
@@ -182,14 +183,11 @@ def load_basis(path: str | Path) -> Basis:
 
 def _descend(loss: Callable[[Tensor, int], Tensor], free: Tensor) -> Iterator[float]:
     """Train `free` in place, and yield each step's loss."""
+    rate = falling(LEARNING_RATE / len(free) ** 0.5, 0.02, STEPS)
     # The loss may be tiny in its own units, and Adam's steps should not shrink with it.
-    optimizer = torch.optim.Adam([free], LEARNING_RATE / len(free) ** 0.5, eps=1e-20)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.02, STEPS)
+    descent = Descent([free], rate, eps=1e-20, fused=False)
     for step in range(STEPS):
-        value = loss(torch.linalg.qr(free).Q, step)
-        [free.grad] = torch.autograd.grad(value, [free], materialize_grads=True)
-        optimizer.step()
-        schedule.step()
+        descent.step(value := loss(torch.linalg.qr(free).Q, step))
         yield value.item()
 
 

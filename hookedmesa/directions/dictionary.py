@@ -12,6 +12,7 @@ from hookedmesa.directions.basis import Basis, Codes, Units
 from hookedmesa.errors import InputError, check_count, reading
 from hookedmesa.formats import container
 from hookedmesa.progress import track
+from hookedmesa.stats.descent import Descent
 from hookedmesa.workers import one_thread
 
 KIND, FORMAT_VERSION = "dictionary", 1
@@ -160,10 +161,9 @@ def _trained(rows: Rows, settings: FitSettings, frozen: bool) -> list[Tensor]:
     directions = functional.normalize(start, dim=1).requires_grad_(not frozen)
     encoder = (directions / settings.active).requires_grad_()
     bias, offset = (torch.zeros(size, requires_grad=True) for size in directions.shape)
-    weights = [directions, encoder, bias, offset]
-    optimizer = torch.optim.Adam(weights, LEARNING_RATE / width**0.5, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min(1, (1 - step / settings.steps) / (1 - REVIVE_UNTIL))
+    weights, rate = [directions, encoder, bias, offset], LEARNING_RATE / width**0.5
+    descent = Descent(
+        weights, lambda step: rate * min(1, (1 - step / settings.steps) / (1 - REVIVE_UNTIL))
     )
 
     def revive(features: Int[Tensor, " _unused"], missed: Rows) -> None:
@@ -186,10 +186,7 @@ def _trained(rows: Rows, settings: FitSettings, frozen: bool) -> list[Tensor]:
                     chosen, directions, per_sample_weights=highest.relu(), mode="sum"
                 )
                 missed = batch - rebuilt - offset
-                torch.autograd.backward(missed.square().sum() / BATCH)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
+                descent.step(missed.square().sum() / BATCH)
             directions /= directions.norm(dim=1, keepdim=True)
             unused[chosen[highest > 0]] = False
             if step % REVIVE_EVERY == 0 and step <= REVIVE_UNTIL * settings.steps:

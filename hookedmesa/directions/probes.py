@@ -15,6 +15,7 @@ from torch import nn
 
 from hookedmesa.directions.targets import Split, Target
 from hookedmesa.stats.bootstrap import allowing_undefined, resample_counts
+from hookedmesa.stats.descent import Descent, falling
 
 MOST_ROWS, MOST_ITERATIONS = 4096, 60
 # Whitening leaves directions with less variance than this small, since they are mostly noise.
@@ -201,19 +202,14 @@ def fit_nonlinear(features: Float[np.ndarray, "row axis"], target: Target, split
         # What is linear then needs no hidden unit.
         linear = nn.Linear(inputs.shape[1], sum(sizes))
     weights = [*hidden.parameters(), *linear.parameters()]
-    optimizer = torch.optim.AdamW(weights, 0.02, weight_decay=0.1, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.01, STEPS)
+    descent = Descent(weights, falling(0.02, 0.01, STEPS), decay=0.1)
     for rows in _drawn_rows(labels, split, STEPS * BATCH, seed=0).reshape(STEPS, BATCH):
         outputs = linear(inputs[rows]) + hidden(inputs[rows])
         if labels is None:
-            losses = [nn.functional.mse_loss(outputs, scaled[rows])]
+            descent.step(nn.functional.mse_loss(outputs, scaled[rows]))
         else:
             wanted = torch.from_numpy(labels[rows]).unbind(1)
-            losses = list(map(nn.functional.cross_entropy, outputs.split(sizes, 1), wanted))
-        torch.autograd.backward(losses)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
+            descent.step(*map(nn.functional.cross_entropy, outputs.split(sizes, 1), wanted))
     outputs = (linear(inputs[split.test]) + hidden(inputs[split.test])).detach()
     if labels is None:
         predicted = outputs.numpy() * std + mean

@@ -19,6 +19,7 @@ from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.layers import NORMS, is_weighted, positions
 from hookedmesa.policy.trees import Rows, take
+from hookedmesa.stats.descent import Descent, falling
 
 Observations = Shaped[Tensor, "row ..."]
 IMITATION_STEPS, SHARPNESS = 1000, 2.0
@@ -115,14 +116,10 @@ def _descend(
     seed: int,
 ) -> None:
     """`loss` is given the rows of a batch."""
-    optimizer = torch.optim.Adam(parameters, learning_rate, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.01, steps)
+    descent = Descent(parameters, falling(learning_rate, 0.01, steps))
     random = torch.Generator().manual_seed(seed)
     for rows in torch.randint(states, (steps, 128), generator=random):
-        torch.autograd.backward(loss(rows))
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
+        descent.step(loss(rows))
 
 
 @torch.enable_grad()

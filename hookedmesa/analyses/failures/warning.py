@@ -19,6 +19,7 @@ from hookedmesa.envs.channels import spoken
 from hookedmesa.envs.observed import is_image
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import VALUE
+from hookedmesa.stats.descent import Descent, falling
 from hookedmesa.workers import one_thread
 
 Scores = Float[np.ndarray, " row"]
@@ -183,8 +184,7 @@ def _fitted(features: Features, judge: _Judge) -> _Ensemble:
     pools = [[bags.flatten(), own, own] for bags, own in zip(risky, safe, strict=True)]
     known = torch.cat([each for own in pools for each in own[:2]]).unique()
     net, scores = _Ensemble(features.shape[1]), torch.zeros(FOLDS, len(features))
-    optimizer = torch.optim.AdamW(net.parameters(), 1e-2, weight_decay=0.3, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, UPDATES)
+    descent = Descent(net.parameters(), falling(1e-2, 0.05, UPDATES), decay=0.3)
     kinds = torch.tensor([[1, 0, 0, 1], [1, 1, 1, STRANGE_WEIGHT]]).repeat_interleave(DRAWN, dim=1)
     labels, weights = kinds[:, None].expand(-1, FOLDS, -1)
     noise = torch.randn(16 * DRAWN, features.shape[1])
@@ -197,10 +197,7 @@ def _fitted(features: Features, judge: _Judge) -> _Ensemble:
         for rows in torch.stack([torch.cat(own, dim=1) for own in draws], dim=1):
             blurred = features[rows] + sizes * noise[torch.randint(len(noise), (4 * DRAWN,))]
             loss = nn.functional.binary_cross_entropy_with_logits(net(blurred), labels, weights)
-            torch.autograd.backward(loss)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
+            descent.step(loss)
         scores[:, known] = net.logits(features[known])
         for own, bags, rows, pool in zip(scores, risky, safe, pools, strict=True):
             pool[0] = bags.gather(1, own[bags].topk(RISKIEST_STEPS, dim=1).indices).flatten()

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from hookedmesa.analyses.repair.effects import Effects
+from hookedmesa.stats.descent import Descent
 
 Matrix = Float[Tensor, "_row _column"]
 # The logarithms of: the distance over which gains are alike; and the variances of the gain that
@@ -48,7 +49,7 @@ class Surrogate:
         shares = seeds / count[:, None]
         together = shares @ shares.T
         self._logs.requires_grad_()
-        optimizer = torch.optim.Adam([self._logs], 0.25, betas=(0.6, 0.9))
+        descent = Descent([self._logs], lambda _: 0.25, betas=(0.6, 0.9), fused=False)
         for update in range(self._updates + 1):
             shared, alike = self._shared(*apart)
             *_, seed, seed_like, episode = self._logs.exp()
@@ -59,9 +60,7 @@ class Surrogate:
             if update < self._updates:
                 slope = torch.cholesky_inverse(self._factor) - self._weights @ self._weights.T
                 prior = ((self._logs - PRIOR) / PRIOR_WIDTH).square().sum()
-                torch.autograd.backward((slope * covariance).sum() + prior)
-                optimizer.step()
-                optimizer.zero_grad()
+                descent.step((slope * covariance).sum() + prior)
         self._logs, self._updates = self._logs.detach(), LATER_UPDATES
 
     def _towards(self, effects: Effects) -> Matrix:
