@@ -8,8 +8,9 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from multiprocessing.connection import Connection
 from typing import Any
 
 import gymnasium
@@ -22,11 +23,12 @@ from hookedmesa.analyses.watch.playback import Playback
 from hookedmesa.envs.gym_adapter import GymEnvironment
 from hookedmesa.envs.protocol import Drawn, Environment
 from hookedmesa.envs.simulators import Env
+from hookedmesa.workers import default_jobs
 
 FRAME_BOX, MUJOCO_PIXELS, QUALITY = (360, 300), 300, 60
 # Of the processor's time, on average. A slower renderer gives fewer frames.
 SECONDS_A_FRAME = 0.02
-PATIENCE_SECONDS = 15.0
+PATIENCE_SECONDS, MOST_FORKS = 15.0, 4
 # JPEGs in base64, by step.
 Frames = dict[int, str]
 # How many frames each episode may have.
@@ -139,17 +141,9 @@ def _rendered(source: GymEnvironment, wanted: Wanted) -> list[Frames] | str:
     return episodes
 
 
-def render(env: Environment, wanted: Wanted, replay_seconds: float) -> list[Frames] | str:
-    """Each episode's frames, or the reason why there are none."""
-    if isinstance(env, Drawn):
-        return [{} for _ in wanted]
-    if not isinstance(env, GymEnvironment):
-        return "it is not a Gymnasium environment"
-    if not env.repeats:
-        return "it does not repeat"
-    if "fork" not in multiprocessing.get_all_start_methods():
-        return "rendering needs Linux or macOS"
-    # A fork has the user's environment as it is, whether or not it can be pickled or imported.
+@contextmanager
+def _forked(env: GymEnvironment, wanted: Wanted) -> Iterator[Connection]:
+    """A fork has the user's environment as it is, whether or not it can be pickled or imported."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
 
@@ -163,12 +157,37 @@ def render(env: Environment, wanted: Wanted, replay_seconds: float) -> list[Fram
     child.start()
     theirs.close()
     try:
-        rendering = SECONDS_A_FRAME * sum(wanted.values())
-        is_done = ours.poll(PATIENCE_SECONDS + 2 * (replay_seconds + rendering))
-        return ours.recv() if is_done else "its renderer took too long"
-    except EOFError:
-        return "its renderer crashed"
+        yield ours
     finally:
         child.kill()
         child.join()
         ours.close()
+
+
+def render(env: Environment, wanted: Wanted, replay_seconds: float) -> list[Frames] | str:
+    """Each episode's frames, or the reason why there are none."""
+    if isinstance(env, Drawn):
+        return [{} for _ in wanted]
+    if not isinstance(env, GymEnvironment):
+        return "it is not a Gymnasium environment"
+    if not env.repeats:
+        return "it does not repeat"
+    if "fork" not in multiprocessing.get_all_start_methods():
+        return "rendering needs Linux or macOS"
+    # Copies of a user's own simulator may not be able to run side by side.
+    forks = min(default_jobs(), MOST_FORKS, len(wanted)) if env.copies_rows else 1
+    parts = [dict([*wanted.items()][number::forks]) for number in range(forks)]
+    rendering = SECONDS_A_FRAME * sum(wanted.values())
+    deadline = time.monotonic() + PATIENCE_SECONDS + 2 * (replay_seconds + rendering)
+    films: dict[Playback, Frames] = {}
+    with ExitStack() as stack:
+        for part, pipe in [(part, stack.enter_context(_forked(env, part))) for part in parts]:
+            try:
+                is_done = pipe.poll(max(0, deadline - time.monotonic()))
+                frames = pipe.recv() if is_done else "its renderer took too long"
+            except EOFError:
+                return "its renderer crashed"
+            if isinstance(frames, str):
+                return frames
+            films.update(zip(part, frames, strict=True))
+    return [films[each] for each in wanted]
