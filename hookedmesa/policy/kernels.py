@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hookedmesa.policy.attention import FUSED, Attending
-from hookedmesa.policy.layers import PASS_THROUGH, has_torch_hooks, positions
+from hookedmesa.policy.layers import PASS_THROUGH, has_torch_hooks, positions, runs_as
 from hookedmesa.policy.trees import mapped
 from hookedmesa.policy.wiring import Layer, Stage, as_layer
 
@@ -36,7 +36,13 @@ def _is_float32(value: object) -> bool:
 
 
 def _is_plain(module: nn.Module | None, *kinds: type[nn.Module]) -> bool:
-    return module is not None and type(module) in kinds and not has_torch_hooks(module)
+    if module is None or type(module) not in kinds:
+        return False
+    return runs_as(module, type(module)) and not has_torch_hooks(module)
+
+
+def _single(value: Tensor) -> Tensor:
+    return value.to(torch.complex64) if value.is_complex() else value.float()
 
 
 def _by_onednn(weight: Float[Tensor, "out in"], bias: Tensor | None, finish: str = "none") -> Layer:
@@ -95,7 +101,9 @@ def _linear(layer: nn.Linear, activation: nn.Module | None) -> Layer:
     weight, bias = layer.weight, layer.bias
     if isinstance(activation, nn.Tanh):
         return _tanh_from(_by_onednn(2 * weight, None if bias is None else 2 * bias, "sigmoid"))
-    return _by_onednn(weight, bias, "none" if activation is None else "relu")
+    product = _by_onednn(weight, bias)
+    # oneDNN's own ReLU is no faster, and turns NaN into 0.
+    return product if activation is None else lambda x: product(x).relu_()
 
 
 class SameInAnyBatch(TorchFunctionMode):
@@ -107,7 +115,7 @@ class SameInAnyBatch(TorchFunctionMode):
         self._doubles: dict[Tensor, Tensor] = {}
 
     def _double(self, value: Tensor) -> Tensor:
-        if not _is_float32(value):
+        if not value.is_floating_point():
             return value
         if not isinstance(value, nn.Parameter):
             return value.double()
@@ -116,14 +124,19 @@ class SameInAnyBatch(TorchFunctionMode):
         return self._doubles[value]
 
     def _onednn(self, name: str, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor | None:
+        # A module may take a gradient within its own forward, as an energy-based policy does.
+        if not _is_float32(x) or (x.requires_grad and torch.is_grad_enabled()):
+            return None
         if name == "conv2d" and x.ndim == 4 and list(map(type, rest)) == [tuple] * 3 + [int]:
             stride, padding, dilation, groups = rest
             return torch.mkldnn_convolution(x, weight, bias, padding, stride, dilation, groups)
         if name == "linear" and all(isinstance(p, nn.Parameter | None) for p in (weight, bias)):
             if (weight, bias) not in self._products:
+                if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+                    return None
                 self._products[weight, bias] = _padded([_by_onednn(weight, bias)])
             rows = self._products[weight, bias](x.reshape(-1, x.shape[-1]))
-            return rows.reshape(*x.shape[:-1], -1)
+            return rows.reshape(*x.shape[:-1], rows.shape[1])
         return None
 
     def __torch_function__(
@@ -140,7 +153,7 @@ class SameInAnyBatch(TorchFunctionMode):
         if is_layer and (found := self._onednn(name, *args)) is not None:
             return found
         args_64, kwargs_64 = mapped(self._double, (tuple(args), kwargs))
-        result = mapped(Tensor.float, func(*args_64, **kwargs_64))
+        result = mapped(_single, func(*args_64, **kwargs_64))
         return args[0].copy_(result) if kwargs.get("inplace") else result
 
     def around(self, layer: Layer) -> Layer:

@@ -24,8 +24,15 @@ NOT_ACTIVATIONS: tuple[type[nn.Module], ...]
 NOT_ACTIVATIONS = (*PASS_THROUGH, *NORMS, *_SPATIAL_NORMS, *_POOLS, nn.Flatten, nn.Unflatten)
 
 
+def runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether a call runs the `forward` of `kind`, and not a subclass's or one put on `module`."""
+    own = type(module)
+    inherits = own.forward is kind.forward and own.__call__ is kind.__call__
+    return inherits and "forward" not in vars(module)
+
+
 def is_chain(module: nn.Module) -> bool:
-    return isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward
+    return isinstance(module, nn.Sequential) and runs_as(module, nn.Sequential)
 
 
 def is_weighted(module: nn.Module) -> bool:
