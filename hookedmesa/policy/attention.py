@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
+from jaxtyping import Float, Shaped
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
@@ -28,6 +28,27 @@ def _pattern(query: Heads, key: Heads, mask: Tensor | None, is_causal: bool, sca
     # A query that may attend to nothing gets nothing, as in torch's own kernels.
     is_blind = scores.isneginf().all(dim=-1, keepdim=True)
     return scores.masked_fill(is_blind, 0).softmax(dim=-1).masked_fill(is_blind, 0)
+
+
+class TransformerEncoder(nn.TransformerEncoder):
+    """Torch's, with the zeros that its nested tensors leave at padding, which hooks cannot keep."""
+
+    def forward(
+        self,
+        src: Float[Tensor, "... width"],
+        mask: Shaped[Tensor, "..."] | None = None,
+        src_key_padding_mask: Shaped[Tensor, "..."] | None = None,
+        is_causal: bool | None = None,
+    ) -> Float[Tensor, "... width"]:
+        if src_key_padding_mask is None or mask is not None or src.ndim != 3 or self.training:
+            return super().forward(src, mask, src_key_padding_mask, is_causal)
+        for layer in self.layers:
+            src = layer(src, src_key_padding_mask=src_key_padding_mask)
+        # Torch nests a sequence only if all of its padding is at the end.
+        padded = src_key_padding_mask != 0
+        is_nested = (padded[:, 1:] | ~padded[:, :-1]).all(dim=1, keepdim=True)
+        src = src.masked_fill((padded & is_nested)[..., None], 0)
+        return src if self.norm is None else self.norm(src)
 
 
 class Attending(TorchFunctionMode):
@@ -86,10 +107,14 @@ class Attending(TorchFunctionMode):
         if func is functional.scaled_dot_product_attention:
             return self._spelt_out(taps, *args, **kwargs)
         # Without weights to give, it makes the other call, with its heads apart.
-        self._pending = taps
+        self._pending, gives_weights = taps, kwargs.get("need_weights", True)
+        own = {"need_weights": False}
+        # With weights it reads the mask, and without them it would go by this hint instead.
+        if gives_weights and kwargs.get("attn_mask") is not None:
+            own["is_causal"] = False
         with self:
-            output, _ = redispatch_function(func, types, args, kwargs | {"need_weights": False})
-        if not kwargs.get("need_weights", True):
+            output, _ = redispatch_function(func, types, args, kwargs | own)
+        if not gives_weights:
             return output, None
         weights = (
             self._pattern.mean(1) if kwargs.get("average_attn_weights", True) else self._pattern

@@ -27,7 +27,7 @@ def same(first: Shaped[Tensor, "..."], second: Shaped[Tensor, "..."]) -> bool:
     return a.shape == b.shape and bool((a - b).norm() <= 1e-3 * b.norm() + 1e-6)
 
 
-def _agree(first: Tree, second: Tree) -> bool:
+def agree(first: Tree, second: Tree) -> bool:
     return all(map(same, leaves(first), leaves(second)))
 
 
@@ -61,13 +61,13 @@ def check_side_by_side(run: Forward, only_compared: bool) -> None:
     first, used = answer(_unused_copy(run.net), run.inputs), _unused_copy(run.net)
     turned = answer(used, _turned(run.inputs))
     before = {path: _digest(holder[key]) for path, holder, key in _attributes(vars(used))}
-    if not _agree(answer(used, run.inputs), first):
+    if not agree(answer(used, run.inputs), first):
         raise InputError(
             "The network gives different outputs for the same input. Return the logits or the "
             f"mean rather than a sample, and {_REMEDY}."
         )
     fewer = answer(_unused_copy(run.net), take(run.inputs, slice(2)))
-    if not _agree(turned, _turned(first)) or not _agree(fewer, take(first, slice(2))):
+    if not agree(turned, _turned(first)) or not agree(fewer, take(first, slice(2))):
         raise ValueError("one observation's output depends on the others in its batch")
     if run.memory is None and (name := _state_argument(run)):
         raise InputError(
@@ -88,7 +88,7 @@ def check_side_by_side(run: Forward, only_compared: bool) -> None:
         if path in changed:
             holder[key] = _WriteOnly()
     with suppress(Exception):
-        if not changed or _agree(answer(used, run.inputs), first):
+        if not changed or agree(answer(used, run.inputs), first):
             return
     raise InputError(
         f"The network keeps state on itself, in {', '.join(map(str, [*changed.values()][:3]))}, "
@@ -122,7 +122,7 @@ def _state_argument(run: Forward) -> str | None:
     for given in (*trials, dict(zip(names[::-1], others[::-1], strict=False))):
         # Most arguments are no state, and the module fails on one.
         with suppress(Exception):
-            if not _agree(answer(given), answer({})):
+            if not agree(answer(given), answer({})):
                 return next(iter(given))
     return None
 

@@ -1,7 +1,7 @@
 """Finding a network's sites, by watching it run on two rows and on three."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,17 +10,19 @@ import torch
 from jaxtyping import Shaped
 from torch import Tensor, nn
 
+from hookedmesa.errors import InputError
 from hookedmesa.policy.attention import PARTS, Attending
 from hookedmesa.policy.dataflow import with_dataflow
 from hookedmesa.policy.layers import CONVOLUTIONS, is_chain, is_weighted, positions
 from hookedmesa.policy.past_action import action_sites
-from hookedmesa.policy.side_by_side import check_side_by_side, same
+from hookedmesa.policy.side_by_side import agree, check_side_by_side, same
 from hookedmesa.policy.sites import Site
 from hookedmesa.policy.trees import Tree, leaves, take
 from hookedmesa.policy.wiring import (
     INPUT,
     Forward,
     Port,
+    Result,
     Tap,
     Wiring,
     action_output,
@@ -53,11 +55,11 @@ class _Tracer:
         self.paths = {module: path for path, module in net.named_modules()}
         # Copies of each call's first input and of its outputs, in the order that they came.
         self.tensors: dict[tuple[_ModuleCall, int], Tensor] = {}
-        # For each call of attention: the call that it is in, and its parts.
-        self.attended: list[tuple[_ModuleCall, dict[str, Tensor]]] = []
+        # For each call of attention: the call that it is in, its parts, and the tensors so far.
+        self.attended: list[tuple[_ModuleCall, dict[str, Tensor], int]] = []
 
     def attention_taps(self, _: int) -> dict[str, Tap]:
-        self.attended.append((self.stack[-1], parts := dict[str, Tensor]()))
+        self.attended.append((self.stack[-1], parts := dict[str, Tensor](), len(self.tensors)))
         return {part: partial(parts.setdefault, part) for part in PARTS}
 
     def _name(self, module: nn.Module) -> str:
@@ -157,6 +159,32 @@ def _named_events(tracer: _Tracer) -> dict[str, tuple[_ModuleCall, int]]:
     return named
 
 
+@torch.no_grad()
+def _check_fast_path(run: Forward, spelt_out: Shaped[Tensor, "row ..."]) -> None:
+    if not same(action_output(call_network(*run, run.first_state())[0], ROWS), spelt_out):
+        raise InputError(
+            "The network acts differently on torch's fast path for attention than in training. "
+            "That path reads a float mask as true or false, and ignores is_causal and autocast. "
+            "Call torch.backends.mha.set_fastpath_enabled(False) first, also in your own loop."
+        )
+
+
+def _without_aliases(wiring: Wiring, run: Forward) -> Wiring:
+    """Less the ports that cannot take a copy: their tensor is changed later under another name."""
+
+    def result(names: Iterable[str]) -> Result:
+        # Under a mode, torch takes no fast path that a tap would turn off.
+        with Attending(lambda _: {}):
+            return run(wiring, dict.fromkeys(names, Tensor.clone))
+
+    if not wiring.ports or agree(plain := result(()), result(wiring.ports)):
+        return wiring
+    aliases = {name for name in wiring.ports if not agree(plain, result([name]))}
+    sites = {name: site for name, site in wiring.sites.items() if name not in aliases}
+    ports = {name: port for name, port in wiring.ports.items() if name not in aliases}
+    return replace(wiring, sites=sites, ports=ports)
+
+
 def trace(
     run: Forward, prefix: str, read: Sequence[str] = (), only_compared: bool = False
 ) -> Wiring:
@@ -168,6 +196,8 @@ def trace(
     net, (small, _), (large, second) = run.net, _watch(run, prefix, 2), _watch(run, prefix, ROWS)
     twins = _named_events(small)
     output = action_output(second, ROWS)
+    if any(isinstance(call.module, nn.MultiheadAttention) for call, *_ in large.attended):
+        _check_fast_path(run, output)
     sites: dict[str, Site] = {}
     ports: dict[str, Port] = {}
     modules: dict[str, nn.Module] = {}
@@ -201,7 +231,8 @@ def trace(
     else:
         sites[prefix] = Site(prefix, tuple(output.shape[1:]), net._get_name())
         modules[prefix] = net
-    wiring = with_dataflow(Wiring(prefix, chain, sites, ports), modules, run, read)
+    wiring = _without_aliases(Wiring(prefix, chain, sites, ports), run)
+    wiring = with_dataflow(wiring, modules, run, read)
     if prefix == CRITIC:
         return wiring
     if run.memory is not None and not hasattr(net, "tell"):
@@ -210,16 +241,19 @@ def trace(
 
 
 def _with_heads(wiring: Wiring, small: _Tracer, large: _Tracer) -> Wiring:
-    """With the sites within each call of attention, before that of the module that makes it."""
+    """With the sites within each call of attention, before the first site that follows it."""
     heads: dict[str, Port] = {}
-    names = {call: name for name, (call, leaf) in _named_events(large).items() if leaf == 0}
-    owners, before = [call for call, _ in large.attended], defaultdict[str, list[Site]](list)
+    events = _named_events(large)
+    names = {call: name for name, (call, leaf) in events.items() if leaf == 0}
+    owners, before = [call for call, *_ in large.attended], defaultdict[str, list[Site]](list)
     both = zip(large.attended, small.attended, strict=False)
-    for number, ((call, parts), (_, twins)) in enumerate(both):
+    for number, ((call, parts, earlier), (_, twins, _)) in enumerate(both):
         layer = owner = names.get(call, call.name)
         if owners.count(call) > 1:
             layer += f".attention{owners[:number].count(call)}"
         own = wiring.sites.get(owner)
+        later = (name for name in list(events)[earlier:] if name in wiring.sites)
+        following = next(later, list(wiring.sites)[-1])
         for part, tensor in parts.items():
             if (layout := _layout(twins[part], tensor)) is None:
                 continue
@@ -229,7 +263,7 @@ def _with_heads(wiring: Wiring, small: _Tracer, large: _Tracer) -> Wiring:
             name = f"{layer}.{part}{'_' if f'{layer}.{part}' in wiring.sites else ''}"
             site = Site(name, shape, "attention", -2 if PARTS[part] == "token" else -3)
             site = replace(site, feeds_action=not own or own.feeds_action, unit_name=PARTS[part])
-            before[owner if own else list(wiring.sites)[-1]].append(site)
+            before[following].append(site)
             place = large.paths[call.module], number, len(owners), list(PARTS).index(part)
             heads[name] = Port(*place, axis, shape, False)
     sites = {

@@ -146,14 +146,19 @@ class Port:
 
     def through(self, tap: Tap, tensor: Shaped[Tensor, "..."], rows: int) -> Shaped[Tensor, "..."]:
         """The tap sees rows first. It gets a copy, and so does code that may work in place."""
+        if tensor.numel() != rows * math.prod(self.shape):
+            raise InputError(
+                f"A shape in the module {self.path or 'net'} depends on the data, so its sites "
+                "have no value for each row. Use other sites, as with names_filter."
+            )
         axis = self.batch_axis
         # A single row may have been squeezed away, unless it shares its axis, as entities do.
         if rows == 1 and (axis >= tensor.ndim or tensor.movedim(axis, 0).shape != self.shape):
             axis = 0
         moved = tensor.movedim(axis, 0)
         result = tap(moved.reshape(rows, *self.shape).clone())
-        restored = result.reshape(moved.shape).movedim(0, axis)
-        return restored.clone(memory_format=torch.contiguous_format)
+        # With the strides that it had, on which a later `view` may rely.
+        return torch.empty_like(tensor).copy_(result.reshape(moved.shape).movedim(0, axis))
 
 
 @contextmanager

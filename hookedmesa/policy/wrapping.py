@@ -9,10 +9,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.backends import mha
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from hookedmesa.errors import InputError, NotFiniteError, unknown_name
+from hookedmesa.policy.attention import TransformerEncoder
 from hookedmesa.policy.branch import Branch
 from hookedmesa.policy.encoder import Array, DictEncoder, Encoder, ObservationEncoder
 from hookedmesa.policy.heads import ActionHead
@@ -89,6 +91,9 @@ def drop_shortcuts(net: nn.Module) -> None:
     """Make it pass on plain tensors, which hooks can keep."""
     for module in net.modules():
         if isinstance(module, nn.TransformerEncoder):
+            nests = getattr(module, "use_nested_tensor", False) and mha.get_fastpath_enabled()
+            if nests and type(module) is nn.TransformerEncoder:
+                module.__class__ = TransformerEncoder
             module.use_nested_tensor = False
     # In a Sequential each module's result is passed on, so none needs to change its input.
     steps = [module for _, module in positions(net) if module is not None] if is_chain(net) else []

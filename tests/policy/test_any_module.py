@@ -457,6 +457,7 @@ def test_a_policy_that_was_wrapped_without_gradients_has_them(kind, mode):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_padded_transformer_and_a_normalised_lstm():
     padding = torch.arange(4) == 3
     attends = lambda m, x: m.inner(x, src_key_padding_mask=padding.expand(len(x), 4))  # noqa: E731
@@ -468,7 +469,7 @@ def test_a_padded_transformer_and_a_normalised_lstm():
         policy = HookedMesaPolicy(net, head="identity", obs_shape=(4, 4))
         with torch.no_grad():
             action, _ = pickle.loads(cloudpickle.dumps(policy)).run_with_cache(obs)
-        torch.testing.assert_close(action, net.eval()(obs))
+            torch.testing.assert_close(action, net.eval()(obs))
 
 
 def test_weights_that_diverged_have_an_error_of_their_own():
