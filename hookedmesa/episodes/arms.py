@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from hookedmesa.episodes.runner import (
 )
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.errors import InputError
-from hookedmesa.interventions.donors import Constant, Live
+from hookedmesa.interventions.donors import Constant, Live, current_fit
 from hookedmesa.interventions.edits import Affine, Replace, Switch, UnitEdit
 from hookedmesa.interventions.intervention import (
     Agent,
@@ -202,6 +202,7 @@ class _Intervening(Runner):
         for span in self._spans:
             span.finish(runners.trial.device)
         self._rounding = nullcontext() if runners.exact else SameInAnyBatch()
+        self._fit = cache(runners.trial.env.fit)
         self._live: dict[Agent, Runner] = {}
         for each in (span.own[0] for span in self._spans):
             if type(each.donor) is Live:
@@ -322,7 +323,12 @@ class _Intervening(Runner):
         sites = [site for site in keep if site != EDITED]
         acted = torch.zeros_like(step.running) if EDITED in keep else None
         by_site: dict[str, list[_Edit]] = {}
-        for edit in self._edits(step) if self._spans else ():
+        token = current_fit.set(self._fit)
+        try:
+            acting = self._edits(step) if self._spans else ()
+        finally:
+            current_fit.reset(token)
+        for edit in acting:
             by_site.setdefault(edit.span.own[0].site, []).append(edit)
             if (
                 acted is not None

@@ -1,6 +1,7 @@
 """Where an intervention's new values come from. A donor is any function of (site, step)."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,12 @@ from hookedmesa.envs.record import Episodes, Readouts
 from hookedmesa.errors import InputError
 from hookedmesa.formats.sources import load_agent
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
+from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.step import Step
 
 Donor = Callable[[str, Step], Shaped[Tensor, "..."]]
+# Fits a network to the environment of the episodes that are running.
+current_fit: ContextVar[Callable[[HookedMesaPolicy], HookedMesaPolicy]] = ContextVar("current_fit")
 
 
 def as_agent(source: Any) -> Any:
@@ -54,7 +58,16 @@ class Live:
         """For a donor of your own that builds on this. An `Intervention` needs no such call."""
         if not isinstance(self.policy, HookedMesaPolicy):
             raise InputError(f"{self.policy.info.name} can only be an intervention's own donor.")
-        return self.policy.run_with_cache(self.policy.as_rows(step.obs), site)[1][site]
+        policy = self.policy
+        try:
+            policy = current_fit.get(lambda same: same)(policy)
+        except InputError:
+            # A donor of your own may adapt one of another task, but its actions need their bounds.
+            head = policy.head
+            if site == ACTION and head.kind in ("tanh", "clip") and not head.has_bounds:
+                raise
+        mask = step.mask if policy.head.masked else None
+        return policy.run_with_cache(policy.as_rows(step.obs), site, mask=mask)[1][site]
 
 
 class Replay:
