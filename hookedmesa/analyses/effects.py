@@ -18,7 +18,7 @@ from hookedmesa.interventions.intervention import Intervened, Intervention
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.reports.document import amounts, with_interval
 from hookedmesa.stats.bootstrap import allowing_undefined, mean_with_interval
-from hookedmesa.stats.ratios import ALPHA, Estimate, differs
+from hookedmesa.stats.ratios import ALPHA, Estimate, differs, fewest_seeds
 
 
 class Edited(NamedTuple):
@@ -64,7 +64,8 @@ class Experiment:
         with allowing_undefined():
             columns |= {f"mean_{name}": float(np.nanmean(after[name])) for name in judged}
         ran, alpha = np.isfinite(edited.scores), ALPHA / max(among, 1)
-        is_clear = excludes_zero(columns) and differs(self.before[ran], edited.scores[ran], alpha)
+        is_clear = excludes_zero(columns) and int(ran.sum()) >= fewest_seeds(alpha)
+        is_clear = is_clear and differs(self.before[ran], edited.scores[ran], alpha)
         return columns | {"is_clear": is_clear, "failed": int((~ran).sum())}
 
     def _players(self, plain: str, edits: Watched) -> list[ShownAgent]:

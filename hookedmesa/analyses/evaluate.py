@@ -50,7 +50,7 @@ from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.bootstrap import mean_with_interval
-from hookedmesa.stats.ratios import ALPHA, Estimate, differs, mean_estimate
+from hookedmesa.stats.ratios import ALPHA, Estimate, differs, fewest_seeds, mean_estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -181,6 +181,15 @@ class Evaluations(Result):
         rates = [{"policy": name} | own.failure_rate for name, own in by_name(self.each).items()]
         return found | {"failure_rates": rates, "failure": one.findings()["failure"]}
 
+    @property
+    def _alpha(self) -> float:
+        """The first is picked from all of them, so any two could have been compared."""
+        return ALPHA / math.comb(len(self.each), 2)
+
+    @property
+    def _can_rank(self) -> bool:
+        return len(self.each[0].seeds) >= fewest_seeds(self._alpha)
+
     @cached_property
     def _ranking(self) -> list[Any]:
         """From the best down, or else the highest, with how far each is `behind` the first."""
@@ -193,9 +202,10 @@ class Evaluations(Result):
             apart = own - best
             if math.isclose(own.mean(), best.mean(), rel_tol=1e-6):
                 apart = (apart - apart.mean()).round(10)
-            # The first was picked from all of them, so any two could have been compared. And
-            # resampling a few seeds would call any run of luck a lead.
-            behind = mean_estimate(apart, ALPHA / math.comb(len(names), 2))
+            # Resampling a few seeds would call any run of luck a lead.
+            behind = mean_estimate(apart, self._alpha)
+            if not self._can_rank:
+                behind = behind._replace(low=-math.inf, high=math.inf)
             row = {"place": place, "policy": names[place], "trails": behind.low * behind.high > 0}
             mean = Estimate(*mean_with_interval(own))
             rows.append(row | mean.columns("mean") | behind.columns("behind"))
@@ -231,12 +241,13 @@ class Evaluations(Result):
         if (criterion := self.each[0].criterion) is None:
             return ""
         failed = {name: np.asarray(own.failed) for name, own in by_name(self.each).items()}
-        most, *rest = sorted(failed, key=lambda name: -failed[name].sum())
-        said = f"{'None' if rest[1:] else 'Neither'} {criterion.verb}"
+        most, second, *rest = sorted(failed, key=lambda name: -failed[name].sum())
+        said = f"{'None' if rest else 'Neither'} {criterion.verb}"
         if failed[most].any():
             said = f"{most} {criterion.verb} in {share_of(failed[most])} of episodes"
-            is_most = rest[1:] and failed[most].sum() > failed[rest[0]].sum()
-            other = f"and {rest[0]} in {share_of(failed[rest[0]])}"
+            # Whichever is clearly above the runner-up is so above all the rest.
+            is_most = rest and self._can_rank and differs(1.0 * failed[most], 1.0 * failed[second])
+            other = f"and {second} in {share_of(failed[second])}"
             said += ", the most of any" if is_most else f", {other}"
         return f" {said}. {criterion.meaning}"
 
@@ -258,6 +269,9 @@ class Evaluations(Result):
         title = f"The first {len(rows)} of {count}" if count > len(rows) else ""
         lead = Block("lead", self._sentence() + self._failing())
         blocks = [lead, table(title, header, rows, terms)]
+        if not self._can_rank:
+            few = f"Telling {count} policies apart takes at least {fewest_seeds(self._alpha)} seeds"
+            blocks.append(Block("note", f"{few}: pass more with {option('seeds', 'N')}."))
         if direction is None:
             unknown = f"Which way {readout} is better is not known: say so with {option('better')}."
             blocks.append(Block("note", unknown))

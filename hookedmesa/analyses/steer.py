@@ -76,6 +76,10 @@ class SteeringResult(Result):
         elif measured:
             tried = f"strength {measured[0]}" + (f" to {measured[-1]}" if measured[1:] else "")
             said.append(f"{deed} does not measurably change {settings['readout']} at {tried}.")
+            ends = (abs(row[end]) for row in own for end in ("effect_low", "effect_high"))
+            if reach := max((end for end in ends if end > 0), default=0):
+                size, mean = amounts(reach, self.baseline)
+                said.append(f"These seeds leave room for a change of up to {size}, from {mean}.")
         return " ".join(said)
 
     def describe(self) -> list[Block]:

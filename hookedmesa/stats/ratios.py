@@ -31,6 +31,12 @@ def critical_t(count: int, alpha: float) -> float:
     return float(special.stdtrit(count - 1, 1 - alpha / 2))
 
 
+def fewest_seeds(alpha: float) -> int:
+    """For a t test at this level. Where episodes are won or lost by the toss of a coin, one policy
+    wins all of n that the other loses 2 times in 4^n, and t is then infinite."""
+    return math.ceil(math.log(2 / alpha, 4))
+
+
 def t_statistic(values: Sample) -> float:
     error = values.std(ddof=1) / math.sqrt(len(values))
     return float(values.mean() / max(error, 1e-300 + 1e-9 * abs(values.mean())))

@@ -1,5 +1,6 @@
 """Ablations, ranked by effect, in sentences, tables and a picture."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ from hookedmesa.reports.document import (
     as_detail,
     meanings,
     number,
+    percent,
     with_interval,
 )
 from hookedmesa.reports.notes import provenance
@@ -37,6 +39,7 @@ from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
 from hookedmesa.reports.viewer.scenes import Replayable
 from hookedmesa.stats.bootstrap import allowing_undefined
+from hookedmesa.stats.ratios import ALPHA
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,6 +59,18 @@ def _controls(row: Any) -> tuple[str, str]:
         return "", ""
     span = " to ".join(amounts(row["control_lowest"], row["control_highest"]))
     return f"{row['controls_as_large']:.0f} of {row['controls']:.0f}", span
+
+
+def _against_controls(row: Any, among: int) -> str:
+    """Of the largest effect `among` so many, which has a head start on any one control."""
+    count, as_large = int(row["controls"]), int(row["controls_as_large"])
+    said = f"Of {count} random controls of the same size, {as_large} did as much"
+    if among > 1 and as_large <= ALPHA * count:
+        chance = 1 - math.comb(count, as_large + 1) / math.comb(count + among, as_large + 1)
+        if chance > ALPHA:
+            said += f", but the largest of {among:,} random ones would do as well"
+            said += f" {percent(chance)} of the time"
+    return f"{said}."
 
 
 def _evidence(runs: Mapping[str, pd.DataFrame], readout: object) -> list[Block]:
@@ -129,8 +144,7 @@ class AblationResult(Result):
                 said.append("That cannot be told from no effect.")
         if span := _controls(first)[1]:
             if first["is_clear"]:
-                counts = f"Of {first['controls']:.0f} random controls of the same size"
-                said.append(f"{counts}, {first['controls_as_large']:.0f} did as much.")
+                said.append(_against_controls(first, len(rows)))
             is_set = re.match(r"(unit|channel|head|token)s? \d", first["target"])
             said.append(f"Random {'sets' if is_set else 'directions'} give {span}.")
         clear = next((row for row in rows if row["is_clear"]), first)

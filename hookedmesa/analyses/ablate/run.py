@@ -261,8 +261,14 @@ def _replays(
 
 
 def _run(
-    targets: Targets, ablations: Sequence[Ablation], trial: Trial, top: int, controls: int
+    targets: Targets,
+    ablations: Sequence[Ablation],
+    trial: Trial,
+    top: int,
+    controls: int,
+    policies: int,
 ) -> AblationResult:
+    """A clear effect allows for the `top` ablations in each of so many `policies`."""
     policy, readout = targets.policy, trial.judged_on
     scored = zip(targets.attributions(ablations, top), ablations, strict=True)
     ranked = sorted(scored, key=lambda each: -each[0])
@@ -284,7 +290,7 @@ def _run(
         row |= {"method": targets.method_for(members), "readout": readout}
         row |= {"attribution": attribution, "attribution_rank": place + 1}
         if place < top:
-            row |= experiment.columns(runs[place], among=top)
+            row |= experiment.columns(runs[place], among=top * policies)
             row |= _control_columns(changes[place], [by_chance[c.name] for c in drawn[place]])
         if any(targets.every.values()):
             row["name"] = targets.every.get(members[0]) if len(members) == 1 else None
@@ -356,5 +362,6 @@ def ablate(
         count = min(top or len(ablations), len(ablations))
         what = f"The number of ablations, which {option('units')} or {option('top', 'N')} sets,"
         check_count(what, count, 1, MAX_TARGETS)
-        results.append(_run(targets, ablations, replace(trial, notes=[]), count, controls))
+        trial = replace(trial, notes=[])
+        results.append(_run(targets, ablations, trial, count, controls, len(sources)))
     return results[0] if len(results) == 1 else Ablations(joined_runs(results), tuple(results))
