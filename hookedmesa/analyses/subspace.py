@@ -16,14 +16,7 @@ from torch.nn import functional
 
 from hookedmesa.analyses.directions import live_difference, spread_of
 from hookedmesa.analyses.pairs import Pair
-from hookedmesa.analyses.patch.run import (
-    Patch,
-    matched_to,
-    patch_live,
-    patch_replayed,
-    patched_layers,
-    roles,
-)
+from hookedmesa.analyses.patch.run import Patch, matched_to, patch_live, patch_replayed, roles
 from hookedmesa.directions.basis import Basis, Spread, learn_basis
 from hookedmesa.envs.record import Readouts
 from hookedmesa.episodes.rollout import record
@@ -236,9 +229,11 @@ def patch_subspaces(
     request: Request,
     trials: tuple[Trial, Trial],
     unpatched: Measurements,
+    last: str | None,
 ) -> Subspaces:
     """`trials` are the one that scores and the one that fits. The audited protocol has a live
-    donor, and needs a pair with matched units; any other replays the donor."""
+    donor, and needs a pair with matched units; any other replays the donor. `last` is the last
+    hidden layer through which everything passes, if there is one."""
     (trial, fitting), first = trials, pair.sides[0]
     site, ranks = first.site(layer), request.ranks_at(layer, first.width(layer))
     if protocol == AUDITED:
@@ -265,9 +260,9 @@ def patch_subspaces(
         candidates.append(Candidate(MEAN_DIFFERENCE, Basis.spanning(spread.mean)))
 
     # The audit asks less of an earlier layer's actions once the last one's have transferred.
-    last, final = patched_layers(pair)[-1], dict[Cell, Readouts]()
+    final = dict[Cell, Readouts]()
     for direction, recipient, donor in roles(*pair.sides):
-        if protocol == AUDITED and layer != last:
+        if protocol == AUDITED and last and layer != last:
             [whole] = patch_live(recipient, donor, [(last, Replace())], trial, "Patching", donor)
             final[Cell(protocol, last, direction)] = whole
 
@@ -293,7 +288,7 @@ def patch_subspaces(
         controls = [Candidate(UNTRAINED, learner.fit(rank, untrained=True)) for rank in ranks]
         candidates += controls
         runs += measure(controls, learner.untrained)
-    if layer in (last, *first.hidden_layers[-1:]):
+    if last and layer in (last, *first.hidden_layers[-1:]):
         candidates.append(Candidate(HEAD_ROWS, *head_rows(pair, layer, fitting)))
         runs += measure(candidates[-1:], {})
     return Subspaces(candidates, runs, spread, bases)

@@ -28,7 +28,7 @@ from hookedmesa.directions.basis import Basis, load_basis
 from hookedmesa.episodes.sweep import check_pairing
 from hookedmesa.episodes.trial import Trial, TrialOptions
 from hookedmesa.errors import InputError, option, unknown_name
-from hookedmesa.matching.lineage import UnmatchableError
+from hookedmesa.matching.lineage import UnmatchableError, require_same_layout
 from hookedmesa.matching.weights import Matching, match, matchings_of
 from hookedmesa.mesa.field.environment import ShadowField
 from hookedmesa.mesa.patching.registered import REGISTERED
@@ -221,12 +221,20 @@ def subspace(
         protocol = AUDITED if method == LEARNED else "both"
     trial, ready = prepare_pair(load_pair(pair, root), options)
     trial, fitting = trial.held_out(fit_seed_start)
-    hidden, policy, notes = patched_layers(ready), ready.protected, []
+    policy, notes = ready.protected, []
+    require_same_layout(*ready.sides, ready.names)
+    is_branched = policy.hidden_layers and not any(policy.wiring.bottlenecks)
+    hidden = [] if is_branched else patched_layers(ready)
     if {*trial.seeds} & {*fitting.seeds}:
         notes.append("The directions were fitted on seeds that also score them.")
     saved = load_basis(basis) if isinstance(basis, str | Path) else basis
     if layer is None and saved is not None:
         layer = saved.layer
+    if layer is None and is_branched:
+        raise InputError(
+            "Some of the network goes around each hidden layer, as in a team, so there is no "
+            f"locus. Name one with {option('layer')}: {', '.join(policy.hidden_layers)}."
+        )
     if layer is not None and layer not in policy.wiring.sites:
         raise unknown_name("layer", layer, policy.wiring.sites)
     request = Request(method, saved, ranks, list(components))
@@ -254,9 +262,10 @@ def subspace(
             notes.append(f"Some of the network goes around {layer}, and stays the recipient's.")
 
     rules, rows, shapes, bases = rules_for(ready, hidden, trial, alone), [], {}, dict[str, Basis]()
+    last = hidden[-1] if hidden else None
     for name, site in layers.items():
-        found = patch_subspaces(pairs[name], name, site, request, (trial, fitting), alone)
-        judged, shapes[name] = judge(found, rules)
+        found = patch_subspaces(pairs[name], name, site, request, (trial, fitting), alone, last)
+        judged, shapes[name] = judge(found, replace(rules, hidden_layers=hidden or [site]))
         rows += judged
         bases |= found.bases
     table = pd.DataFrame(rows)

@@ -42,7 +42,7 @@ from hookedmesa.reports.document import (
 from hookedmesa.reports.notes import provenance
 from hookedmesa.reports.result import Result
 from hookedmesa.reports.run import Run
-from hookedmesa.stats.audited import COUNTING, TRANSFERRED, cell_status
+from hookedmesa.stats.audited import COUNTING, THRESHOLDS, TRANSFERRED, cell_status
 from hookedmesa.stats.patching import AUDITED, DIRECTION_NAMES, Cell, Rules, Summary
 
 if TYPE_CHECKING:
@@ -102,10 +102,16 @@ def judge(found: Subspaces, rules: Rules) -> tuple[list[dict[str, object]], Shap
         successes = (summary.cells[cell][rules.readout] for cell in cells)
         return [each.median if found.runs[0].paired else each.ratio for each in successes]
 
+    def passes_audit(summary: Summary, cell: Cell) -> bool:
+        """Where episodes are won or lost, the median is 1 as soon as half of the gap has moved."""
+        part, layer = (each.cells[cell][rules.readout].ratio for each in (summary, whole))
+        is_most = part >= min(THRESHOLDS.complete * layer, layer)
+        return is_most and cell_status(summary, rules, cell) in COUNTING
+
     rows, reproduced = [], {}
     for candidate, measured in zip(found.candidates, found.runs, strict=True):
         summary = measured.summary
-        counts = all(cell_status(summary, rules, c) in COUNTING for c in cells if c.is_audited)
+        counts = all(passes_audit(summary, cell) for cell in cells if cell.is_audited)
         both = zip(typical(summary), typical(whole), strict=True)
         works = counts and all(part >= layer - REPRODUCED_WITHIN for part, layer in both)
         rank = len(spread.mean) if candidate.basis is None else candidate.basis.rank
@@ -184,6 +190,7 @@ class SubspaceResult(Result):
         legend = (
             "A subspace reproduces the layer's effect when, both ways, its median over seeds is at "
             "most 0.05 under the layer's; or its share of the gap, where episodes do not repeat. "
+            f"In the audit it must also move {THRESHOLDS.complete:.0%} of what the layer moves. "
             f"Whatever was fitted used {settings['fit_seeds']} seeds from "
             f"{settings['fit_seed_start']}."
         )
@@ -212,8 +219,8 @@ def _sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
         return f"The two policies differ on {own['readout'].iloc[0]}, {TOO_SLIGHT}"
     if not shape.has_gap:
         return (
-            f"{opening}, there is nothing to find: on these seeds the two policies do not "
-            f"measurably differ on {own['readout'].iloc[0]}."
+            f"{opening}, there is no gap to place: on these seeds the two policies do not "
+            f"measurably differ on {own['readout'].iloc[0]}. More seeds may show one."
         )
     if shape.shortfall is not None:
         return (
@@ -234,10 +241,12 @@ def _sentence(protocol: str, shape: Shape, own: pd.DataFrame) -> str:
         rank = shape.rank_for_patch
         if rank is None:
             rank = weaker_way.idxmax()
-            found = f"none of the ranks {tried} reproduces the layer's effect."
+            found = f"none of the ranks {tried} is shown to reproduce the layer's effect."
             found += f" The best, rank {rank},"
         else:
             found = f"{name} of rank {rank} reproduces the layer's effect"
+            if protocol != AUDITED:
+                found += " on the median seed"
             if len(weaker_way) > 1:
                 found += f", the lowest of those {tried} to do so"
             found += ". It"
