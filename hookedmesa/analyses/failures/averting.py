@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hookedmesa.analyses.failures.criteria import Criterion, Failed
 from hookedmesa.analyses.failures.history import History, Places
+from hookedmesa.analyses.failures.modes import is_commoner
 from hookedmesa.envs.actions import action_names
 from hookedmesa.envs.record import Moment
 from hookedmesa.envs.spaces import category_counts
@@ -24,6 +25,7 @@ from hookedmesa.interventions.edits import Affine, Replace
 from hookedmesa.interventions.intervention import Intervention
 from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.step import Step
+from hookedmesa.stats.ratios import ALPHA
 
 LAGS, LONGEST_CHANGE, MOST_CHANGES = (4, 8, 16, 32, 64, 128, 256), 10, 16
 # From the boldest change down: parts of half an action's range, or for a choice, steps.
@@ -149,18 +151,34 @@ class Branching:
         shares = self._survive(*((change, self._before_end(episodes, lag)) for lag in lags))
         return {lag: float(own) for lag, own in zip(lags, shares, strict=True) if own >= least}
 
-    def _told(self, change: _Change, steps: int, saves: float, episodes: int) -> dict[str, Any]:
+    def _saved_otherwise(self, change: _Change, moments: list[Moment]) -> int:
+        """By the other changes in turn. In a chaotic task, any change averts most failures."""
+        others = [each for each in self.changes if each is not change][: len(moments)]
+        dealt = [moments[place :: len(others)] for place in range(len(others))]
+        shares = self._survive(*zip(others, dealt, strict=True)) if others else np.zeros(0)
+        return round(float(shares @ np.array([*map(len, dealt)])))
+
+    def _told(self, change: _Change, lag: int, saves: float, fresh: Places) -> dict[str, Any]:
+        count, steps = len(fresh), min(lag, int(np.median(self.history.lengths[fresh])))
+        own, others = (
+            round(saves * count),
+            self._saved_otherwise(change, self._before_end(fresh, lag)),
+        )
+        stands_out = is_commoner(np.arange(count) < own, np.arange(count) < others, ALPHA)
+        beside = f" Other changes avert it in {others or 'none'}" if self.changes[1:] else ""
+        beside += beside and ("." if stands_out else ", so this one may be no better than any.")
         held, ahead = ("one step" if n == 1 else f"{n} steps" for n in (change.steps, steps))
         words = f"{change.words} for {held}"
         lasting = f", for {self.outlasts} steps at least," if self._criterion.at_once else ""
-        return {"steps": steps, "saves": saves, "change": words} | {
+        return {"steps": steps, "saves": saves, "others": others / count, "change": words} | {
+            "stands_out": stands_out,
             "action": {"index": change.part, "amount": change.amount, "steps": change.steps},
             "sentence": f"As late as {ahead} before the end, {words} averts it{lasting} in "
-            f"{round(saves * episodes)} of {episodes} fresh episodes.",
+            f"{own} of {count} fresh episodes.{beside}",
         }
 
     def averted(self, members: Failed) -> dict[str, Any] | None:
-        """A mode's `avoidable_until`. `others` is what the other changes saved in the search."""
+        """A mode's `avoidable_until`. `others` is the share that the other changes save."""
         own = np.flatnonzero(members)
         searched, fresh = own[::2][:SEARCHED], own[1::2][:CONFIRMING]
         if len(fresh) < FEWEST or self.trouble or not self.changes:
@@ -181,7 +199,5 @@ class Branching:
             between = np.linspace(earlier, lag, 5)[1:-1].astype(int).tolist()
             latest = min(self._working(change, searched, between, SAVES), default=lag)
             if saved := self._working(change, fresh, sorted({latest, lag}), SAVES_FRESH):
-                latest, others = min(saved), (shares.sum() - shares.max()) / max(1, len(shares) - 1)
-                told = self._told(change, min(latest, int(typical)), saved[latest], len(fresh))
-                return told | {"others": float(others)}
+                return self._told(change, *min(saved.items()), fresh)
         return None

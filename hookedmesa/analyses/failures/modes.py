@@ -6,8 +6,9 @@ from functools import partial
 from typing import Self
 
 import numpy as np
+import scipy
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy import special
 
 from hookedmesa.analyses.failures.criteria import Criterion, Failed
@@ -45,6 +46,17 @@ _IDIOMS = {
     ("CartPoleEnv", "pole angle"): "the pole falls to the {}",
     ("LunarLander", "x"): "it flies off to the {}",
 }
+
+
+def is_commoner(among: Chosen, others: Bool[np.ndarray, " _other"], alpha: float) -> bool:
+    """By Fisher's exact test. `scipy.stats` is slow to import, so it is loaded only here."""
+    counts = np.array([[own.sum(), (~own).sum()] for own in (among, others)])
+    return bool(scipy.stats.fisher_exact(counts, alternative="greater").pvalue < alpha)
+
+
+def marks_any_end(in_failures: Chosen, in_sound: Bool[np.ndarray, " _sound"]) -> bool:
+    """Whether sound episodes may end so just as often, as when a goal ends both kinds."""
+    return bool(in_sound.any()) and not is_commoner(in_failures, in_sound, CHANCE)
 
 
 def in_picture(what: int, obs: Rows) -> Float[np.ndarray, " row"]:
@@ -117,8 +129,10 @@ class Mode:
 class _Contrast:
     """Some failures' last states, against other states. Even episodes fit, and odd ones confirm."""
 
-    def __init__(self, last: Table, group: Failed, others: States, owners: Owners) -> None:
-        self.last, self.left, self.others = last, group.copy(), others
+    def __init__(
+        self, last: Table, group: Failed, sound: Failed, others: States, owners: Owners
+    ) -> None:
+        self.last, self.left, self.sound, self.others = last, group.copy(), sound, others
         self.is_fit, self.others_fit = np.arange(len(last)) % 2 == 0, owners % 2 == 0
         self.total, self._blunt = int(group.sum()), set[tuple[int, bool]]()
 
@@ -165,13 +179,15 @@ class _Contrast:
 
     def _holds_up(self, rule: Rule, fresh: Failed) -> bool:
         inside = rule.holds(self.others)[~self.others_fit]
-        hits = int(rule.holds(self.last)[fresh].sum())
+        ends = rule.holds(self.last)
+        hits = int(ends[fresh].sum())
         share = (inside.sum() + 1) / (len(inside) + 2)
         by_chance = special.bdtrc(hits - 1, int(fresh.sum()), share) if hits else 1.0
         is_sharp = self._merit(rule, fresh, ~self.others_fit)[1] >= SHARP
-        is_large = rule.holds(self.last)[self.left].sum() >= LARGE_PART * self.total
+        is_large = ends[self.left].sum() >= LARGE_PART * self.total
         is_rare = inside.sum() <= MOST_ELSEWHERE * len(inside)
-        return bool(by_chance < CHANCE and is_rare and (is_sharp or is_large))
+        is_clear = bool(by_chance < CHANCE and is_rare and (is_sharp or is_large))
+        return is_clear and not marks_any_end(ends[fresh], ends[self.sound & ~self.is_fit])
 
     def _limit(self, columns: list[int], episodes: Failed) -> Rule | None:
         """The one threshold that most of these failures pass, and no other state does."""
@@ -241,7 +257,8 @@ class Modes:
         usable = ~(failed & endings.timed_out)[owners]
         others, owners = np.nan_to_num(others[usable]), owners[usable]
         for timed_out in (False, True):
-            contrast = _Contrast(last, failed & (endings.timed_out == timed_out), others, owners)
+            alike = endings.timed_out == timed_out
+            contrast = _Contrast(last, failed & alike, ~failed & alike, others, owners)
             while len(found) < MOST_MODES and (rule := contrast.next_rule(tiers(signals))):
                 members = contrast.left & rule.holds(last)
                 values = np.unique(last[members, rule.clauses[0].column])

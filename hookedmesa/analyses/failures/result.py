@@ -229,8 +229,6 @@ class FailuresResult(Result):
                     f"against {percent(sign['in_sound'])} of like moments in "
                     f"{sign['compared_with']}."
                 )
-                if late := mode.avoidable_until:
-                    said += f" The other changes averted {percent(late['others'])} in the search."
                 blocks.append(Block("text", said, detail=True))
         if self.warnings is not None:
             blocks.append(_warning_table(self.warnings))

@@ -13,7 +13,7 @@ from hookedmesa.analyses.failures.history import History, history_of
 from hookedmesa.analyses.failures.modes import Modes
 from hookedmesa.analyses.failures.monitor import MONITOR_FILE
 from hookedmesa.analyses.failures.result import FailureMode, FailuresResult, Shown
-from hookedmesa.analyses.failures.signs import lead_up_of, start_of
+from hookedmesa.analyses.failures.signs import foretells_any_end, lead_up_of, start_of
 from hookedmesa.analyses.failures.warning import warnings_for
 from hookedmesa.analyses.rates import share_of
 from hookedmesa.episodes.trial import TrialOptions, prepare_agents, seeds_from
@@ -62,6 +62,7 @@ def _looked_into(
     for place, mode in enumerate(modes.found, start=1):
         members, words = mode.members, modes.words(mode)
         start, sign = start_of(history, members), lead_up_of(history, members)
+        sign = None if sign and foretells_any_end(history, members, sign) else sign
         parts = [each and each.to_json(history.signals) for each in (start, sign)]
         parts.append(branching.averted(members) if place <= MOST_BRANCHED else None)
         said = f"In {percent(mode.share) if mode.share < 1 else 'all'} of the failures, {words}."

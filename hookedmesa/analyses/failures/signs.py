@@ -8,13 +8,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
-from scipy import stats
+from jaxtyping import Int
 
 from hookedmesa.analyses.failures.criteria import Failed
 from hookedmesa.analyses.failures.history import History
-from hookedmesa.analyses.failures.modes import CHANCE, tiers
-from hookedmesa.analyses.rules import Chosen, Clause, Rule, Thresholds
+from hookedmesa.analyses.failures.modes import CHANCE, is_commoner, marks_any_end, tiers
+from hookedmesa.analyses.rules import Clause, Rule, Thresholds
 from hookedmesa.analyses.signals import Signals
 from hookedmesa.reports.document import percent
 
@@ -65,11 +64,6 @@ class LeadUp(NamedTuple):
         return figures | clause | {"rule": [clause], "condition": condition, "sentence": sentence}
 
 
-def _is_commoner(among: Chosen, others: Bool[np.ndarray, " _other"], alpha: float) -> bool:
-    counts = np.array([[own.sum(), (~own).sum()] for own in (among, others)])
-    return bool(stats.fisher_exact(counts, alternative="greater").pvalue < alpha)
-
-
 def start_of(history: History, members: Failed) -> Start | None:
     starts, columns = history.table[history.firsts].astype(float), tiers(history.signals)
     fitter, fresh = Thresholds(starts[::2], margin=1), members[1::2]
@@ -77,7 +71,7 @@ def start_of(history: History, members: Failed) -> Start | None:
         if (rule := fitter.box(members[::2].astype(float), own)) is None:
             continue
         holds = rule.holds(starts[1::2])
-        if _is_commoner(fresh[holds], fresh[~holds], CHANCE / len(columns)):
+        if is_commoner(fresh[holds], fresh[~holds], CHANCE / len(columns)):
             start = Start(rule, fresh[holds].mean(), fresh[~holds].mean())
             if start.inside >= min(2 * start.outside, start.outside + 0.3):
                 return start
@@ -139,7 +133,7 @@ class _Comparison:
         moments = min(len(self.sound), MOMENTS_FOR_EACH * len(self.failures))
         sides = (sign.in_failures, len(self.failures)), (sign.in_sound, moments)
         seen, falsely = (np.arange(count) < round(share * count) for share, count in sides)
-        return _is_commoner(seen, falsely, CHANCE / MOST_TRIED)
+        return is_commoner(seen, falsely, CHANCE / MOST_TRIED)
 
 
 def _earliest(fit: _Comparison, columns: list[int]) -> list[tuple[Clause, int]]:
@@ -169,3 +163,15 @@ def lead_up_of(history: History, members: Failed) -> LeadUp | None:
                 if is_clear and fresh.rules_out_chance(found):
                     return found
     return None
+
+
+def foretells_any_end(history: History, members: Failed, sign: LeadUp) -> bool:
+    """Whether it only shows that the end is near, in a task that ends sound episodes early too."""
+    lasts, back = history.firsts + history.lengths - 1, np.arange(max(sign.steps, 1))
+    rows = np.maximum(lasts[:, None] - back, history.firsts[:, None])
+    seen = sign.clause.holds(history.table)[rows].any(axis=1)
+    is_fresh, is_sound = (
+        np.arange(len(seen)) % 2 == 1,
+        ~(history.failed | history.endings.timed_out),
+    )
+    return marks_any_end(seen[members & is_fresh], seen[is_sound & is_fresh])
