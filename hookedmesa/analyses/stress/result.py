@@ -20,6 +20,7 @@ from hookedmesa.reports.document import (
     as_detail,
     listing,
     percent,
+    share_with_interval,
     table,
 )
 from hookedmesa.reports.notes import provenance
@@ -104,7 +105,7 @@ class Limit:
         if self.carriers is None or len(self.change.only or self.change.parts) < 2:
             return ""
         if self.carriers.share is None:
-            return "no few alone"
+            return "not narrowed"
         return listing([self.change.parts[n] for n in self.carriers.parts], most)
 
     def how_it_fails(self) -> str:
@@ -183,8 +184,8 @@ class StressResult(Result):
             f"{opening} breaks with {size}, where its {self.readout} goes from {before} to {after}."
         ]
         if first.carriers and first.carriers.share:
-            share = first.carriers.share.value
-            part = "all" if share > 0.95 else percent(share)
+            share = first.carriers.share
+            part = "all" if share.low > 0.95 else share_with_interval(share.columns("s"), "s")
             parts.append(f"The change gives {part} of its loss on {first.carried_words()} alone.")
         return " ".join([*parts, first.how_it_fails()]).strip()
 
@@ -258,11 +259,9 @@ class StressResult(Result):
         x, y = cells.columns[:2]
         own = {each.name: each.change for each in self._of(policy)}
         far = {axis: cells[axis].map(own[axis].distance) / own[axis].ordinary for axis in (x, y)}
-        alone = [cells[(far[b] == far[b].min()) & cells["breaks"]][a] for a, b in ((x, y), (y, x))]
-        jointly = cells["breaks"] & ~cells[x].isin(alone[0]) & ~cells[y].isin(alone[1])
-        seeds = f"on {cells['seeds'].min()} seeds each"
-        if not jointly.any():
-            return f"On the map of {policy}, {seeds}, no two sizes break it that both hold alone."
+        seeds = f"on at least {cells['seeds'].min()} seeds each"
+        if not (jointly := cells["only_together"]).any():
+            return f"On the map of {policy}, {seeds}, no two sizes clearly break it only together."
         mildest = cells[jointly].iloc[int((far[x] + far[y])[jointly].argmin())]
         both = " with ".join(own[axis].words(mildest[axis]) for axis in (x, y))
         return (

@@ -35,6 +35,7 @@ from hookedmesa.formats.sources import PolicySource
 from hookedmesa.policy.names import distinct
 from hookedmesa.policy.step import Step
 from hookedmesa.policy.trees import leaves
+from hookedmesa.stats.ratios import ALPHA, mean_estimate
 
 MOST_POLICIES, MOST_SEEDS = 16, 256
 # Intervals are narrowed until a policy's runs have taken so many steps for each change, with the
@@ -51,7 +52,8 @@ def _spread(steps: Sequence[Step]) -> Float[np.ndarray, " value"]:
 
 def _searched(runs: Runs, changes: Sequence[Change]) -> list[list[Side]]:
     """For each change its sides, the weakest first."""
-    trial, sides = runs.trial, [[Side(runs, c, sizes) for sizes in c.ladders()] for c in changes]
+    trial, count = runs.trial, sum(len(change.ladders()) for change in changes)
+    sides = [[Side(runs, change, own, count) for own in change.ladders()] for change in changes]
     every = [side for own in sides for side in own]
     steps: float = max(STEPS_FOR_A_CHANGE * len(changes), FEWEST_STEPS)
     steps *= max(1, len(trial.seeds) / MOST_SEEDS)
@@ -110,7 +112,20 @@ def _crossed(runs: Runs, first: Sequence[Side], second: Sequence[Side]) -> pd.Da
     sizes = product(_map_sizes(first), _map_sizes(second))
     grid = {(x, y): Point((a.at(x), b.at(y))) for x, y in sizes}
     runs.run(dict.fromkeys(grid.values(), max(MAP_SEEDS, runs.few)))
-    return pd.DataFrame([{a.label: x, b.label: y} | runs.row(grid[x, y]) for x, y in grid])
+    alone = {grid[x, y]: (grid[x, b.unchanged], grid[a.unchanged, y]) for x, y in grid}
+
+    def seems_joint(both: Point) -> bool:
+        return runs.breaks(both) and not any(map(runs.breaks, alone[both]))
+
+    def is_joint(both: Point) -> bool:
+        """It clearly loses more than either size does alone, allowing for the size of the map."""
+        count = min(map(runs.depth, (both, *alone[both])))
+        more = (runs.losses(both)[:count] - runs.losses(each)[:count] for each in alone[both])
+        return seems_joint(both) and all(mean_estimate(e, ALPHA / len(grid)).low > 0 for e in more)
+
+    runs.run({p: runs.first for both in filter(seems_joint, alone) for p in (both, *alone[both])})
+    rows = ({a.label: x, b.label: y} | runs.row(both) for (x, y), both in grid.items())
+    return pd.DataFrame(rows).assign(only_together=[*map(is_joint, alone)])
 
 
 def _check(trial: Trial, tolerance: float, cross: Sequence[str]) -> None:

@@ -134,14 +134,17 @@ class Runs:
     def breaks(self, point: Point) -> bool:
         return bool(self.excess(point).mean() > 0)
 
-    def is_clear(self, point: Point, worst: float = -math.inf) -> bool:
+    def is_clear(self, point: Point, worst: float = -math.inf, among: int = 1) -> bool:
         """A t test knows nothing of outcomes that it has not met, so it is shown one that speaks
-        against its verdict: an unharmed episode, or one with the `worst` excess seen nearby."""
+        against its verdict: an unharmed episode, or one with the `worst` excess seen nearby.
+        A break allows for the number of points `among` which it was found."""
         excess = self.excess(point)
         if self.breaks(point):
-            return mean_estimate(np.append(excess, -self.allowed), LEVEL).low > 0
+            return mean_estimate(np.append(excess, -self.allowed), LEVEL / among).low > 0
+        # So few seeds could all be spared by a change that ruins the tolerated share of episodes.
+        is_enough = max(1 - self.tolerance, 0) ** len(excess) <= ALPHA
         unseen = max(worst, excess.max())
-        return mean_estimate(np.append(excess, unseen), LEVEL).high <= 0
+        return is_enough and mean_estimate(np.append(excess, unseen), LEVEL).high <= 0
 
     def is_unchanged(self, point: Point) -> bool:
         """Whether every episode ended just as it does without the change."""
@@ -212,6 +215,7 @@ class Side:
     """The search of one change, turned in one direction.
 
     Attributes:
+        rivals: How many are searched in all, of which any might seem to break by chance.
         tried: The rungs that have been run on the trial's seeds.
         carriers: What carries its break, once that has been looked for.
     """
@@ -219,6 +223,7 @@ class Side:
     runs: Runs
     change: Change
     sizes: list[float]
+    rivals: int
     tried: set[int] = field(default_factory=set)
     carriers: Carriers | None = None
 
@@ -251,7 +256,13 @@ class Side:
         rungs, beyond = sorted(self.tried), len(self.sizes)
         broken = [rung for rung in rungs if self.runs.breaks(self.point(rung))]
         first = min(broken, default=beyond)
-        high = min((n for n in broken if self.runs.is_clear(self.point(n))), default=beyond)
+        clear, among = (
+            [n for n in broken if self.runs.is_clear(self.point(n))],
+            self.rivals * len(rungs),
+        )
+        # That it breaks at all must stand out from every size tried. Where it does is one question.
+        is_real = any(self.runs.is_clear(self.point(n), among=among) for n in clear)
+        high = clear[0] if is_real else beyond
         low, worst = -1, -math.inf
         for rung, above in pairwise([*rungs, rungs[-1]]):
             worst = max(worst, self.runs.excess(self.point(above)).max())
