@@ -233,13 +233,15 @@ def _aftermath(
     drop = places.index(result.change[0]), places.index(result.change[1])
     if direction and direction * (table[drop[0]] - table[drop[1]]).mean() < 0:
         return result
-    is_back, said = recovered(table, drop), [result.opening]
-    back = places[int(is_back.argmax())] if is_back.any() else None
+    (is_back, is_off), said = recovered(table, drop), [result.opening]
+    back = places[drop[1] + 1 + int(is_back.argmax())] if is_back.any() else None
     verb = "recover" if direction else "return"
     if back is not None:
-        again = "" if is_back[-1] else ", but is off that level again at its end"
+        again = ", but is off that level again at its end" if is_off[-1] else ""
         said.append(f"The run {verb}s by {run.label(back)}{again}.")
-    elif result.change[1] < places[-1]:
+    elif not is_off.all():
+        said.append(f"The run does not clearly {verb} on these {len(trial.seeds):,} seeds.")
+    elif len(is_off):
         said.append(f"The run does not {verb} to its earlier level.")
     others = [(places[a], places[b]) for a, b in like_drops(table, drop, direction)]
     if others:

@@ -63,11 +63,16 @@ def like_drops(
 
 def recovered(
     scores: Float[np.ndarray, "checkpoint seed"], drop: tuple[int, int]
-) -> Bool[np.ndarray, " checkpoint"]:
-    """Whether each checkpoint comes after the drop, and is back at the level before it: it has
-    regained nearly all, or else most, and the rest is within noise."""
-    before, after = scores[list(drop)]
-    regained = (scores.mean(axis=1) - after.mean()) / (before.mean() - after.mean())
-    is_close = np.array([not differs(before, own) for own in scores])
-    is_back = (regained >= REGAINED) | ((regained >= NEARLY_AS_LARGE) & is_close)
-    return np.asarray(is_back & (np.arange(len(scores)) > drop[1]))
+) -> Bool[np.ndarray, "2 later"]:
+    """Whether each checkpoint after the drop is back at the level before it, and whether it is
+    clearly off that level. One that is back is clearly out of the drop, allowing for their number,
+    and has regained nearly all, or else most with the rest within noise."""
+    (before, after), later = scores[list(drop)], scores[drop[1] + 1 :]
+    regained = (later.mean(axis=1) - after.mean()) / (before.mean() - after.mean())
+
+    def apart(level: Float[np.ndarray, " seed"], among: int) -> Bool[np.ndarray, " later"]:
+        return np.array([differs(level, own, ALPHA / among) for own in later], bool)
+
+    is_near = (regained >= REGAINED) | ((regained >= NEARLY_AS_LARGE) & ~apart(before, 1))
+    # The drop was picked partly because the checkpoint before it was lucky on these seeds.
+    return np.array([is_near & apart(after, len(later)), ~is_near & apart(before, len(scores))])
