@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 
-from hookedmesa import Batch, Environment, failures, stress
+from hookedmesa import Batch, Environment, diff, failures, stress
 from hookedmesa.analyses.failures import run
+from hookedmesa.analyses.failures.signs import LeadUp, foretells_any_end
+from hookedmesa.analyses.rules import Clause
 from hookedmesa.stats.drops import recovered
 from tests.analyses.test_how import how_of
 
@@ -64,9 +66,10 @@ def test_a_change_that_averts_no_more_than_any_other_is_said_to():
 
 def test_the_goal_that_ends_every_episode_is_no_way_of_failing_and_no_sign():
     env = Dice(lambda luck, way, action: (1.0 * (way > 1) * (luck > 0.3), way > 1), 100, 0.04, 1)
-    [mode] = failures(copy, env=env, failure="return<0.5", budget=6000).modes
-    assert mode.ending is None
-    assert mode.lead_up is None
+    result = failures(copy, env=env, failure="return<0.5", budget=6000)
+    assert [(mode.ending, mode.lead_up) for mode in result.modes] == [(None, None)]
+    near = LeadUp(Clause(0, False, 0.95), 3, False, 1.0, 0.1, "sound episodes")
+    assert foretells_any_end(result.history, result.history.failed, near)
 
 
 def test_the_unluckiest_of_many_sizes_is_no_weakest_spot():
@@ -79,6 +82,22 @@ def test_nor_are_the_unluckiest_cells_of_a_map_a_joint_break():
     env = Dice(lambda luck, way, action: (1.0 * (luck < 0.7), luck < 0), draw=2)
     result = stress(copy, env=env, cross="observation-bias=0:1,action-noise=0:1", seeds=16)
     assert "The mildest is" not in " ".join(str(result).split())
+
+
+def test_a_few_lucky_seeds_do_not_show_that_a_change_is_survived():
+    def sometimes_ruined(luck, way, action):
+        return 1.0 - (luck < 0.1) * (action[:, 0] > 0), luck < 0
+
+    env = Dice(sometimes_ruined, draw=1)
+    result = stress(copy, env=env, changes="observation-bias=0.5", tolerance=0.05, seeds=4)
+    assert result.changes[0].breaks_at is None and "More seeds are needed" in result.sentence
+
+
+def test_no_gain_is_made_up_for_a_reward_that_is_luck():
+    def coin(chance, draw):
+        return Dice(lambda luck, way, action: (1.0 * (luck < chance), luck < 0), 4, 1.0, draw)
+
+    assert "times as much" not in diff(copy, env=coin(0.7, 0), other_env=coin(0.4, 2)).sentence
 
 
 def test_noise_is_neither_a_recovery_nor_the_lack_of_one():

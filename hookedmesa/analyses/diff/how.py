@@ -143,7 +143,7 @@ class How:
             part = f"at most {percent(most)} of it" if most > 0 else "none of it"
             return f"The gap is from {rest}: failing makes {part}."
         said = f"Failing makes {share_with_interval(self._split, 'failing_share')} of the gap"
-        if share < 1:
+        if self._split["alive_low"] > 0:
             return f"{said}, and the rest is from {rest}."
         ahead = f"apart from failures, {self._compared.names[1]} is ahead"
         return f"{said}: {ahead}." if self._split["alive_high"] < 0 else f"{said}."

@@ -54,6 +54,12 @@ class _Steps:
         a, b, is_clear = self.by_place(errors[:, None] * given)
         return float(np.abs(a - b).max()) if is_clear.any() else 0.0
 
+    def noise_gaps(self, errors: Float[np.ndarray, "row value"]) -> Float[np.ndarray, " value"]:
+        """Likewise for their sizes: noise that one place has and the other lacks moves no mean."""
+        a, b, is_clear = self.by_place(np.abs(errors))
+        is_noisier = is_clear & (np.maximum(a, b) + 0.02 > 1.7 * (np.minimum(a, b) + 0.02))
+        return np.asarray(np.abs(a - b) * is_noisier)
+
 
 def dynamics_gaps(first: Responses, second: Responses) -> ByChannel:
     """0 for each channel that moves alike from like states, and else by how much it does not."""
@@ -65,10 +71,7 @@ def dynamics_gaps(first: Responses, second: Responses) -> ByChannel:
     steps = _Steps(first, second)
     errors = unexplained(standardised(np.vstack([first.moves, second.moves])), steps.curved)
     sizes = np.array([steps.gap(column) for column in errors.T])
-    # Noise that one place has and the other lacks moves no mean.
-    a, b, is_clear = steps.by_place(np.abs(errors))
-    is_noisier = is_clear & (np.maximum(a, b) + 0.02 > 1.7 * (np.minimum(a, b) + 0.02))
-    return np.asarray(np.maximum(sizes * (sizes > 0.01), np.abs(a - b) * is_noisier))
+    return np.asarray(np.maximum(sizes * (sizes > 0.01), steps.noise_gaps(errors)))
 
 
 class Pay(NamedTuple):
@@ -90,11 +93,10 @@ def pay_of(first: Responses, second: Responses) -> Pay:
     steps = _Steps(first, second, np.vstack([first.moves, second.moves]))
     curved = np.hstack([steps.curved, steps.plain**2])
 
-    def differs(converted: np.ndarray) -> bool:
-        errors = unexplained(standardised(np.append(a, converted)[:, None]), curved)
-        return steps.gap(errors[:, 0]) > 0.02
+    def errors(converted: np.ndarray) -> Float[np.ndarray, "row 1"]:
+        return unexplained(standardised(np.append(a, converted)[:, None]), curved)
 
-    if not differs(b):
+    if steps.gap(errors(b)[:, 0]) <= 0.02:
         return Pay()
     # The conversion under which one model's errors are alike in both places, in all kinds of state.
     paid, is_second = np.append(a, b), np.arange(len(curved)) >= len(a)
@@ -105,7 +107,9 @@ def pay_of(first: Responses, second: Responses) -> Pay:
     for gain in (plainest(1 / scale, share / scale) for share in (0.06, 0.02, 0.002) if scale > 0):
         [shift] = np.linalg.lstsq(apart[:, 2:], -apart[:, 0] - apart[:, 1] / gain)[0]
         for offset in (0.0, plainest(-shift * gain, 0.01 * b.std())):
-            if not differs((b - offset) / gain):
+            # Any gain fits the mean of a reward that is luck, but a true one scales the luck too.
+            own = errors((b - offset) / gain)
+            if steps.gap(own[:, 0]) <= 0.02 and not steps.noise_gaps(own).any():
                 return Pay(gain, offset)
     return Pay(fits=False)
 
