@@ -180,6 +180,9 @@ class Directions:
     def _named(self, text: str) -> Basis:
         kind, _, rest = text.partition(":")
         file, _, column = text.rpartition(":")
+        # The check runs episodes, which a file that cannot be used should not wait for.
+        if kind in ("probe", "component", "mean-difference"):
+            self._check_has_directions()
         if kind == "probe":
             # scikit-learn takes a second to import, and other directions do not need it.
             from hookedmesa.analyses.probe.concepts import probe_direction
@@ -207,12 +210,12 @@ class Directions:
 
     def find(self, source: DirectionSource) -> tuple[str, Basis]:
         """A name for the direction, and its basis, which may have several columns."""
-        self._check_has_directions()
         if isinstance(source, str | Path):
             name, basis = str(source), self._named(str(source))
         else:
             name = "direction"
             basis = source if isinstance(source, Basis) else Basis.spanning(source)
+        self._check_has_directions()
         basis.check_width(self.site.units, self.site.name)
         if basis.layer not in (None, self.site.name):
             raise InputError(

@@ -202,7 +202,7 @@ class _Intervening(Runner):
         for span in self._spans:
             span.finish(runners.trial.device)
         self._rounding = nullcontext() if runners.exact else SameInAnyBatch()
-        self._fit = cache(runners.trial.env.fit)
+        self._fit = cache(lambda policy: runners.trial.env.fit(policy))
         self._live: dict[Agent, Runner] = {}
         for each in (span.own[0] for span in self._spans):
             if type(each.donor) is Live:

@@ -235,7 +235,7 @@ def test_bad_input_is_named(keywords, said):
 
 
 def test_the_command_prints_its_changes_as_json(tmp_path):
-    words = "stress hand-coded --changes action-gain=0:1 --seeds 8 --json --out"
+    words = "stress hand-coded --changes action-gain=0:1 --seeds 16 --json --out"
     done = CliRunner().invoke(app, [*words.split(), str(tmp_path / "run")])
     [change] = json.loads(done.stdout)["changes"]
     assert 0 < change["breaks_at_low"] <= change["breaks_at"] <= change["breaks_at_high"] < 1
