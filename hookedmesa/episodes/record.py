@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from hookedmesa.envs.protocol import Batch
@@ -53,11 +53,13 @@ class Recorder(Log):
         """It lets go of each step as that is written, so that little is held twice."""
         steps = torch.from_numpy(readouts["steps"])
         shape = len(self.seeds), int(steps.max())
-        # NumPy's zeros take up memory only where they are written.
-        tables = mapped(
-            lambda part: torch.from_numpy(np.zeros(shape + part.shape[1:], part.numpy().dtype)),
-            self.entries[0][2],
-        )
+
+        def table_for(part: Shaped[Tensor, "row ..."]) -> Shaped[Tensor, "episode step ..."]:
+            """NumPy's zeros take up memory only where they are written. It has no bfloat16."""
+            dtype = np.float32 if part.dtype == torch.bfloat16 else part.numpy().dtype
+            return torch.from_numpy(np.zeros(shape + part.shape[1:], dtype))
+
+        tables = mapped(table_for, self.entries[0][2])
         infos: list[list[Info]] = [[{}] * int(length) for length in steps.tolist()]
         at_reset: list[Info] = [{} for _ in self.seeds]
         columns = leaves(tables)

@@ -128,6 +128,13 @@ def test_episodes_take_half_precision_under_autocast():
     torch.testing.assert_close(found, net(OBS), atol=0.03, rtol=0)
 
 
+def test_a_site_in_half_precision_is_recorded():
+    net = Calls(lambda net, obs: net.same(obs[:, :2].bfloat16()).float(), same=nn.Tanh())
+    policy = HookedMesaPolicy(net, head="clip", obs_shape=(6,))
+    episodes = rollout(policy, [0], names_filter="net.same")
+    assert episodes.cache["net.same"].float().equal(episodes.actions.float())
+
+
 @torch.no_grad()
 def test_a_relu_passes_nan_on_in_episodes():
     policy = wrapped(nn.Sequential(nn.Linear(8, 4), nn.ReLU(), nn.Linear(4, 2)))
