@@ -38,7 +38,7 @@ from hookedmesa.analyses.failures.criteria import criterion_for
 from hookedmesa.episodes.endings import play
 from hookedmesa.stats.ratios import mean_estimate
 
-DRAWS = {"tuning": (1, 2), "scoring": (3, 4)}
+DRAWS = {"tuning": (1, 2, 3, 4), "scoring": (5, 6)}
 # The sound policies, with how many flaws each gets.
 SOUND = {
     **{"small-signature-terminal": 4, "medium-v1/protected": 4, "Pendulum/sac": 4},
@@ -46,6 +46,8 @@ SOUND = {
     **{"LunarLander/ppo": 4, "Hopper/trpo": 2, "Hopper/ars": 1},
     **{"mimic": 4, "mimic-discrete": 4},
 }
+# No flaw was planted in these while the search was tuned.
+UNSEEN = {"Acrobot/a2c": 3, "MountainCar/a2c": 3, "MountainCarContinuous/ppo": 3}
 # Those that fail in at least 2% of their episodes.
 FAILING = "Hopper/sac Hopper/a2c LunarLander/a2c LunarLander/dqn LunarLander/qrdqn Ant/ppo"
 FAILING += " Walker2d/a2c Walker2d/ars Walker2d/ppo Walker2d/sac Walker2d/trpo BipedalWalker/ppo"
@@ -248,7 +250,8 @@ def main() -> None:
     asked = parser.parse_args()
     logging.disable(logging.WARNING)
     files = public_agents(asked.agents)
-    sources = {name: files.get(name, name) for name in SOUND}
+    counts = SOUND if asked.set == "tuning" else SOUND | UNSEEN
+    sources = {name: files.get(name, name) for name in counts}
     public = {name: files[name] for name in FAILING.split() if name in files}
     options = {"seed_start": 800_000} if asked.set == "tuning" else {}
     cases, score = public, partial(_repaired, **options)
@@ -256,7 +259,7 @@ def main() -> None:
         cases = {
             f"{name} {draw}.{number}": (sources[name], [draw, place], (number, count))
             for draw in DRAWS[asked.set]
-            for place, (name, count) in enumerate(SOUND.items())
+            for place, (name, count) in enumerate(counts.items())
             for number in range(count)
         }
         score = _planted

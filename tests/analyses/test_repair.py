@@ -200,7 +200,7 @@ def marks_of(policy, env, *edits):
     trial, [agent] = prepare([policy], {"env": env, "seeds": 16})
     history = history_of(agent, trial, None, 1000, [])
     preview = Preview(history, history.endings.readouts["return"])
-    clues = Clues(preview, agent, record(agent, trial), Edit())
+    clues = Clues(preview, agent, [record(agent, trial)], Edit())
     found = [clues._read(Edit((Term(*each),)))[1] for each in edits]
     return [Marks(*np.subtract(each, clues._read(Edit())[1])) for each in found]
 

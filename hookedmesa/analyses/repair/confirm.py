@@ -9,7 +9,7 @@ import numpy as np
 from hookedmesa.analyses.repair.goal import FAILURES, Goal, Simulator
 from hookedmesa.analyses.search import Confirmation, Nominee, Outcome
 from hookedmesa.interventions.intervention import Agent
-from hookedmesa.stats.ratios import Sample, t_statistic
+from hookedmesa.stats.ratios import Sample, mean_estimate, t_statistic
 
 # Of the best rung's gain, what a simpler one must keep.
 KEEPS = 0.8
@@ -140,12 +140,15 @@ def confirm(
 
 
 def simplest_enough(tested: Sequence[Tested]) -> Tested | None:
-    """The first that is confirmed and keeps most of each later one's gain, on the seeds of both."""
+    """The first that is confirmed, keeps most of each later one's gain, and does not clearly fail
+    more often than that. They are compared on the seeds of both."""
     confirmed = [each for each in tested if each.confirmed]
 
     def keeps(own: Tested, other: Tested) -> bool:
         count = min(len(own.seeds), len(other.seeds))
-        return bool(own.gains[:count].mean() >= KEEPS * other.gains[:count].mean())
+        mine, theirs = (e.goal.row(e.outcome.scores, FAILURES)[:count] for e in (own, other))
+        is_less_safe = mean_estimate(mine - theirs).low > 0
+        return own.gains[:count].mean() >= KEEPS * other.gains[:count].mean() and not is_less_safe
 
     enough = (a for n, a in enumerate(confirmed) if all(keeps(a, b) for b in confirmed[n + 1 :]))
     return next(enough, None)

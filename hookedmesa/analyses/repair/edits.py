@@ -77,9 +77,9 @@ class Edit:
         return type(self)(tuple(kept), self.gate)
 
     @property
-    def knobs(self) -> tuple[object, ...]:
-        """All but its sizes."""
-        return self.gate, *dict(self.terms)
+    def ways(self) -> tuple[object, ...]:
+        """All but its sizes: its place, and which way it turns each knob."""
+        return self.gate, *((knob, amount > 0) for knob, amount in self.terms)
 
     @property
     def in_order(self) -> list[Term]:

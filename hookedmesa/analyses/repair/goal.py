@@ -23,6 +23,8 @@ HELD_WITHIN, HELD_NOISE = 0.02, 0.1
 # In the search alone, in deviations of the aim: what a failure costs beyond its own loss, and what
 # the main readout counts for where the aim is to fail less, since all may fail at first.
 FAILURE_COSTS, READOUT_COUNTS, HOLD_COSTS = 0.5, 0.15, 2.0
+# A late fall loses little beside a large gain, so a failure also costs this part of that.
+FAILURE_PART = 0.5
 # Where the time limit is further off, episodes are taken to last on average at most this many times
 # the policy's own longest, and this part of the budget.
 LONGEST_TIMES, LONGEST_PART = 50, 0.05
@@ -122,6 +124,7 @@ class Goal:
             main = self._gain(scores, self.main) / self.spread(self.main)
             merit += READOUT_COUNTS * np.arcsinh(main)
         else:
+            merit -= FAILURE_PART * max(merit, 0) * self.row(scores, FAILURES).mean()
             merit += FAILURE_COSTS * self._gain(scores, Measure(FAILURES, -1))
         for held in self.holds:
             shortfall = max(0.0, -self._gain(scores, held) / self.allowance(held) - 0.5)

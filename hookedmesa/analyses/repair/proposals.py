@@ -43,7 +43,7 @@ def _is_allowed(edit: Edit) -> bool:
 def other_sizes(single: Edit, tried: Iterable[Edit]) -> list[Edit]:
     """Those that are not near any that was `tried`."""
     [(knob, amount)] = single.terms
-    known = np.array([e.terms[0].amount / amount for e in tried if e.knobs == single.knobs])
+    known = np.array([e.terms[0].amount / amount for e in tried if e.ways == single.ways])
     sizes = (size for size in OTHER_SIZES if np.abs(known / size - 1).min() > 0.15)
     return [single.with_terms(Term.of(knob, amount * size)) for size in sizes]
 
@@ -113,7 +113,7 @@ class Proposals:
                 found += [leader.with_terms(Term.of(knob, amount * size)) for size in sizes]
                 found.append(Edit((Term(knob, amount),), leader.gate))
             added = [*best, *(Term.of(knob, amount / 2) for knob, amount in best), *nudges]
-            found += [leader.with_terms(own) for own in added if own.knob not in leader.knobs]
+            found += [leader.with_terms(own) for own in added if own.knob not in dict(leader.terms)]
             found += [replace(leader, gate=gate) for gate in (None, *self._gates)]
         found += [a.with_terms(*b.terms) for a, b in combinations(leaders, 2) if a.gate == b.gate]
         return [edit for edit in dict.fromkeys(found) if _is_allowed(edit)]

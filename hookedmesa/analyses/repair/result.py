@@ -38,7 +38,8 @@ SMALL_GAIN, FEWER_FAILURES = 0.1, 0.05
 _FITTED = "The edit is fitted to this simulator. Stress it before you rely on it elsewhere."
 _TERMS = {
     "random": "the gain of random edits that change the actions as much",
-    "chosen": f"the simplest that is confirmed and keeps {percent(KEEPS)} of the best gain",
+    "chosen": f"the simplest that is confirmed, keeps {percent(KEEPS)} of the best gain, and does "
+    "not clearly fail more often than the best",
 }
 _LADDER = ["edit", "numbers", "seeds", "before", "after", "gain", "gain_low", "gain_high"]
 _LADDER += ["control", "failure_rate_before", "failure_rate_after", "confirmed", "chosen"]

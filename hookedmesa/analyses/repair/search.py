@@ -17,6 +17,7 @@ from hookedmesa.analyses.repair.journal import Journal
 from hookedmesa.analyses.repair.proposals import Proposals, other_sizes
 from hookedmesa.analyses.repair.surrogate import Surrogate
 from hookedmesa.analyses.search import Race, Scores, in_turn
+from hookedmesa.envs.record import Episodes
 from hookedmesa.episodes.rollout import record
 
 # The seeds that an edit may have been run on. Those between two of these make one block.
@@ -38,7 +39,7 @@ FINALISTS, CLOSE, LEVEL_WITHIN = 4, 0.8, 0.03
 # In such leads: how far behind an edit may be and still be chosen for its fit.
 # In units of misfit: what each of those costs, what the logarithm of its size does, and a clear
 # difference. Sizes that are under so many deviations are all alike.
-MOST_BEHIND, BEHIND_COSTS, SIZE_COSTS, CLEAR, SLIGHT = 3.0, 0.5, 0.45, 1.0, 0.05
+MOST_BEHIND, BEHIND_COSTS, SIZE_COSTS, CLEAR, SLIGHT = 5.0, 0.85, 0.4, 1.0, 0.05
 # How many single edits are run for their fit, and for acting at least so like the best edit.
 FITTING, STAND_INS, LIKE_WITHIN, FEWEST_STEPS = 3, 7, 0.8, 10
 
@@ -67,6 +68,7 @@ class Search:
         self.race.scores[Edit()], self.race.cost = own[:, order], int(history.lengths.mean()) + 1
         self.carried_on = False
         self._clues: Clues | None = None
+        self._recorded: list[Episodes] = []
         simulator.count(self.preview.steps)
 
     def _places(self, edit: Edit, turns: Sequence[int]) -> Int[np.ndarray, " seed"]:
@@ -112,11 +114,11 @@ class Search:
         return [float(each - unedited) for each in own]
 
     def _leaders(self, numbers: int, count: int = LEADERS) -> list[Edit]:
-        """The best edits, each on knobs of its own."""
+        """The best edits, of which no two differ only in their sizes."""
         tried = (edit for edit in self.race.scores if 0 < edit.numbers <= numbers)
         best: dict[object, Edit] = {}
         for edit in sorted(tried, key=self.race.merit, reverse=True):
-            best.setdefault(edit.knobs, edit)
+            best.setdefault(edit.ways, edit)
         return list(best.values())[:count]
 
     def _gained(self, edit: Edit) -> bool:
@@ -139,17 +141,21 @@ class Search:
         size = SIZE_COSTS * math.log1p(abs(amount / self.preview.editor.unit(knob)) / SLIGHT)
         return size + (self._clues.misfit(single) if self._clues else 0.0)
 
-    def _doubts(self, numbers: int, within: float = MOST_BEHIND) -> dict[Edit, float]:
+    def _doubts(self, numbers: int, leeway: float = 1.0) -> dict[Edit, float]:
         """The leaders that are close to the best, from the likeliest to be the flaw's undoing."""
-        leaders = {e.knobs: e for e in self._leaders(numbers, len(self.race.scores))}
+        leaders = {e.ways: e for e in self._leaders(numbers, len(self.race.scores))}
         found = dict[Edit, float]()
-        for edit in (edit for edit in self.race.scores if edit.knobs in leaders):
-            if (behind := self._lead(next(iter(leaders.values())), edit)) <= within:
+        for edit in (edit for edit in self.race.scores if edit.ways in leaders):
+            if (behind := self._lead(next(iter(leaders.values())), edit) / leeway) <= MOST_BEHIND:
                 doubt = self._misfit(edit) if numbers == 1 else 0.0
                 # Any good size speaks for its knobs, and the score alone picks the size.
-                own = leaders[edit.knobs]
+                own = leaders[edit.ways]
                 found[own] = min(found.get(own, np.inf), doubt + BEHIND_COSTS * behind)
         return dict(sorted(found.items(), key=lambda both: both[1]))
+
+    def _likeliest(self, seeds: int) -> list[Edit]:
+        """Single edits. One with few `seeds` is guessed to be middling, and may yet catch up."""
+        return list(self._doubts(1, max(1, DEPTHS[-2] / max(seeds, DEPTHS[3]))))
 
     def about_as_good(self, edit: Edit) -> dict[Edit, bool]:
         """The other single edits that score as well, and whether each also fits as well."""
@@ -171,7 +177,8 @@ class Search:
         simulator.count(steps := int(episodes.alive.sum()))
         if steps < count + FEWEST_STEPS:
             return []
-        self._clues = clues = Clues(self.preview, editor.network, episodes, leader)
+        self._recorded.append(episodes)
+        self._clues = clues = Clues(self.preview, editor.network, self._recorded, leader)
         best = self.proposals.tuned(clues.misfit, FITTING)
         fitting = (edit for edit in best if clues.misfit(edit) < -CLEAR)
         alike = self.proposals.tuned(clues.unlikeness, STAND_INS if leader.terms else 0)
@@ -235,7 +242,7 @@ class Search:
         pairs = sorted(combinations(leaders, 2), key=lambda both: -sum(map(self.race.merit, both)))
         joined = (a.with_terms(*b.terms) for a, b in pairs if min(map(self.race.merit, (a, b))) > 0)
         new = list(dict.fromkeys(edit for edit in joined if edit in pool))[:JOINED]
-        rivals = [self._rivals(numbers, depth) for numbers, _ in RUNGS]
+        rivals = [self._likeliest(depth)[:2], *(self._rivals(n, depth) for n, _ in RUNGS)]
         for numbers, part in RUNGS:
             own = [edit for edit in pool if edit.numbers <= numbers and edit not in new]
             new += self._hopeful(own, round(part * min(episodes / depth, MOST_NEW)), depth)
@@ -262,8 +269,7 @@ class Search:
             self._end += int(SPARE_PORTION * self.race.episodes)
         self._tune_singles()
         for least in DEPTHS[3:]:
-            # An edit with few seeds is guessed to be middling, and may yet catch up.
-            finalists = [list(self._doubts(1, MOST_BEHIND * (2 if least < 32 else 1)))[:FINALISTS]]
+            finalists = [self._likeliest(least)[:FINALISTS]]
             for numbers, _ in RUNGS:
                 own = in_turn(self._leaders(numbers, FINALISTS), self._rivals(numbers, least))
                 # A rung that adds nothing to the one below it needs no final.
