@@ -28,7 +28,7 @@ from hookedmesa.formats.archives import NPY_MAGIC, ZIP_MAGIC, read_array
 from hookedmesa.formats.sources import PolicySource
 from hookedmesa.matching.weights import match
 from hookedmesa.policy.encoder import parts_of
-from hookedmesa.policy.heads import MASKED_LOGIT
+from hookedmesa.policy.heads import RULED_OUT
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import LOGITS, OBSERVATION, Site
 from hookedmesa.reports.run import Run
@@ -117,7 +117,7 @@ class Directions:
             raise InputError(f"{site.name} holds categories, which have no directions.")
         if site.name.startswith("input"):
             _check_finite(site, self.values)
-        elif site.size == self.policy.outputs and self.values.min() <= MASKED_LOGIT / 100:
+        elif site.size == self.policy.outputs and self.values.min() <= RULED_OUT:
             raise InputError(f"{site.name} holds masked logits. Name a hidden layer with {layer}.")
 
     def fitting_rows(self) -> Float[Tensor, "row unit"]:

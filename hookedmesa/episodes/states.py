@@ -13,7 +13,7 @@ from hookedmesa.episodes.runner import Move
 from hookedmesa.episodes.sweep import sweep
 from hookedmesa.episodes.trial import Trial
 from hookedmesa.episodes.watchers import StepSample
-from hookedmesa.policy.heads import MASKED_LOGIT, ActionHead, Outputs
+from hookedmesa.policy.heads import RULED_OUT, ActionHead, Outputs
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION
 from hookedmesa.policy.step import Step
@@ -66,8 +66,7 @@ def centred(head: ActionHead, output: Outputs, mask: Bool[Tensor, "row output"] 
     """The allowed logits of each choice less their mean, since a common shift chooses nothing."""
     if head.kind != "argmax":
         return output
-    # Some networks rule out an action themselves, with a vast negative logit.
-    possible = head.allowed(output, mask) > MASKED_LOGIT / 100
+    possible = head.allowed(output, mask) > RULED_OUT
     sizes, output = head.sizes or [output.shape[1]], output.masked_fill(~possible, 0)
     groups = zip(output.split(sizes, 1), possible.split(sizes, 1), strict=True)
     return torch.cat([a * (g - g.sum(1, True) / a.sum(1, True).clamp(min=1)) for g, a in groups], 1)

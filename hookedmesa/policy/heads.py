@@ -16,6 +16,8 @@ from hookedmesa.policy.step import NO_CHOICE, current_step
 HEAD_KINDS = ("identity", "tanh", "clip", "argmax", "binary")
 # What MaskablePPO puts in place of a forbidden action's logit.
 MASKED_LOGIT = -1e8
+# Some networks rule out an action themselves, with a logit that is at least this low.
+RULED_OUT = -1e6
 Outputs = Float[Tensor, "row output"]
 
 

@@ -14,7 +14,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from hookedmesa.errors import InputError, unknown_name
 from hookedmesa.policy.distributions import as_torch
-from hookedmesa.policy.heads import MASKED_LOGIT
+from hookedmesa.policy.heads import RULED_OUT
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.info import PolicyInfo
 from hookedmesa.policy.layers import NORMS, is_weighted, positions
@@ -55,6 +55,11 @@ def same_state(first: nn.Module, second: nn.Module) -> bool:
         a.shape == b.shape and torch.allclose(a.double(), b.double(), 1e-6, 0)
         for a, b in zip(ours.values(), theirs.values(), strict=True)
     )
+
+
+def same_encoder(first: HookedMesaPolicy, second: HookedMesaPolicy) -> bool:
+    # A normaliser's clip is in its description, and not in its state.
+    return str(first.encoder) == str(second.encoder) and same_state(first.encoder, second.encoder)
 
 
 def with_weights(
@@ -185,7 +190,7 @@ def imitate(
 
     # Action values may lie very close together, and logits far apart.
     scores = decided(torch.arange(0, len(actions), 1 + len(actions) // 512))[1].detach()
-    scores = scores.where(scores > MASKED_LOGIT / 2, torch.nan)
+    scores = scores.where(scores > RULED_OUT, torch.nan)
     gap = (
         (scores - scores.nanmean(dim=1, keepdim=True))
         .abs()

@@ -34,7 +34,7 @@ from hookedmesa.policy.encoder import parts_of
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
 from hookedmesa.policy.sites import ACTION, OBSERVATION
 from hookedmesa.policy.step import Step
-from hookedmesa.policy.variants import layers_with_norms, same_state, with_weights
+from hookedmesa.policy.variants import layers_with_norms, same_encoder, same_state, with_weights
 
 Both = Float[np.ndarray, "2 seed"]
 _SCHEDULE_STREAM = 2
@@ -174,9 +174,7 @@ def swappable_layers(sides: Sides, one_run: bool = False) -> list[Layers]:
     except UnmatchableError:
         return []
     ours = layers_with_norms(better)
-    # A normaliser's clip is in its description, and not in its state.
-    same = str(better.encoder) == str(worse.encoder) and same_state(better.encoder, worse.encoder)
-    first = None if same else next(iter(ours), None)
+    first = None if same_encoder(better, worse) else next(iter(ours), None)
     changed = tuple(each[:2] for each in paired_modules(better, worse) if not same_state(*each[2:]))
     names = [name for name in ours if name in (first, *dict(changed)) and len(ours) > 1]
     return [Layers((name,), len(ours), first, changed) for name in names]

@@ -6,7 +6,7 @@ from hookedmesa.analyses.diff.hybrids import paired_modules
 from hookedmesa.analyses.pairs import Pair
 from hookedmesa.policy.heads import ActionHead
 from hookedmesa.policy.hooked_policy import HookedMesaPolicy
-from hookedmesa.policy.variants import layers_with_norms, same_state
+from hookedmesa.policy.variants import layers_with_norms, same_encoder, same_state
 from hookedmesa.reports.document import listing
 from hookedmesa.stats.audited import HEAD
 
@@ -53,8 +53,7 @@ def stretches_of(pair: Pair, layers: list[str], sample: bool) -> dict[str, str]:
         if site is None or site in layers:
             weights[site or HEAD], waiting = waiting, []
     others: dict[str, list[str]] = {place: [] for place in weights}
-    encoders = first.encoder, second.encoder
-    if str(encoders[0]) != str(encoders[1]) or not same_state(*encoders):
+    if not same_encoder(first, second):
         others[layers[0]].append("the observation normalisers")
     if not _same_head(first.head, second.head):
         others[HEAD].append(f"the action scale or bounds ({first.head}, against {second.head})")
