@@ -34,7 +34,7 @@ from hookedmesa import (
 )
 from hookedmesa.analyses.failures import warning
 from hookedmesa.analyses.failures.history import history_of
-from hookedmesa.analyses.repair import search
+from hookedmesa.analyses.repair import confirm, search
 from hookedmesa.analyses.repair.clues import Clues, Marks
 from hookedmesa.analyses.repair.edits import Edit, Knob, Term
 from hookedmesa.analyses.repair.effects import Preview
@@ -219,6 +219,73 @@ def test_a_bias_that_the_last_layer_cannot_have_learned_speaks_for_its_undoing()
     offsets = ((Knob("action", place), -3.0) for place in (0, 1))
     undoing, other = marks_of(knowing(bias=(3.0, 0)), Track(), *offsets)
     assert undoing.bias < -1 < 1 < other.bias
+
+
+def test_a_linear_policy_with_no_bias_of_its_own_shows_which_channel_is_misread():
+    net = nn.Linear(3, 2)
+    net.weight.data = torch.tensor([[1.0, 0.5, -1], [0.2, -1, 0.7]])
+    net.bias.data = 0.5 * net.weight.data[:, 1]
+    offsets = ((Knob("channel", place), -0.5) for place in (1, 0, 2))
+    undoing, *others = marks_of(HookedMesaPolicy(net, head="identity"), Track(), *offsets)
+    assert undoing.bias < -3 and all(other.bias > -1 for other in others)
+
+
+class Stuck(Tracks):
+    def observe(self):
+        return self.seen[:, self.clock] * [1, 1, 0] + [0, 0, 0.3]
+
+
+class StuckTrack(Track):
+    def start(self, seeds, device):
+        return Stuck(seeds, self)
+
+
+@pytest.mark.parametrize("env", [Track(), StuckTrack()], ids=["all vary", "one is stuck"])
+def test_a_first_layer_that_is_off_centre_shows_which_channel_is_misread(env):
+    policy = random_policy((3, 16, 2), nn.Tanh, head="identity")
+    first = next(each for each in policy.net.modules() if isinstance(each, nn.Linear))
+    first.bias.data = 0.8 * first.weight.data[:, 1]
+    offsets = ((Knob("channel", place), -0.8) for place in (1, 0))
+    undoing, other = marks_of(policy, env, *offsets)
+    assert undoing.drift < min(other.drift, 0) - 3
+
+
+def test_moving_a_channel_that_never_varies_restores_no_mark_of_the_inputs():
+    policy = random_policy((3, 16, 2), nn.Tanh, head="identity")
+    [marks] = marks_of(policy, StuckTrack(), (Knob("channel", 2), -0.3))
+    assert (marks.mean, marks.centre, marks.drift) == pytest.approx((0, 0, 0), abs=1e-6)
+
+
+def test_only_sizes_of_one_sign_speak_for_each_other():
+    small, large, opposite = (Edit((Term(Knob("action", 0), size),)) for size in (0.1, 2, -0.1))
+    assert small.ways == large.ways != opposite.ways
+
+
+def goal_on_track():
+    trial, [agent] = prepare([knowing(bias=(0.4, 0))], {"env": Track(), "seeds": 4})
+    return Goal.of(Measure("return", 1), [], history_of(agent, trial, None, 1, []))
+
+
+def scores_of(goal, gain, failures, seeds=64):
+    scores = np.repeat(goal.unedited.mean(axis=1, keepdims=True), seeds, axis=1)
+    goal.row(scores, "return")[:] += gain * np.linspace(0.9, 1.1, seeds)
+    goal.row(scores, "failures")[:failures] = 1
+    return scores
+
+
+def test_in_the_search_falls_count_however_large_the_gain():
+    goal = goal_on_track()
+    assert goal.merit(scores_of(goal, 100, 0)) > goal.merit(scores_of(goal, 105, 13))
+
+
+@pytest.mark.parametrize(("failures", "chosen"), [(1, 0), (13, 1)])
+def test_a_simpler_edit_is_passed_over_if_it_clearly_fails_more_often(failures, chosen):
+    goal = goal_on_track()
+    before = scores_of(goal, 0, 64)
+    outcomes = (Outcome(scores_of(goal, *own), before, before) for own in ((9, failures), (10, 0)))
+    tested = [confirm.Tested(None, 0.05, [*range(64)], own, goal=goal) for own in outcomes]
+    assert all(each.confirmed for each in tested)
+    assert confirm.simplest_enough(tested) is tested[chosen]
 
 
 class Far(Tracks):

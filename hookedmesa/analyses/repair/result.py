@@ -98,7 +98,8 @@ class RepairResult(Result):
     Attributes:
         original: The policy as it was.
         rungs: The edits that were tested, from the simplest up.
-        chosen: The simplest that keeps most of the best one's gain. None if none was confirmed.
+        chosen: The simplest that keeps most of the best one's gain, and does not clearly fail more
+            often. None if none was confirmed.
         tried: How many edits the search ran.
         steps: How many the simulator took, of the `budget`.
         untested: In words, the edits that did well in the search and that the budget never reached.
