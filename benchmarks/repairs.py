@@ -149,9 +149,10 @@ def third_set(before, after, **options) -> dict:
     return row | mean_estimate(new - old).columns("gain")
 
 
-def _repaired(policy, **options) -> dict:
+def _repaired(policy, search=None, **options) -> dict:
+    """`search` has the options that are the search's alone, and not the third set's."""
     began = time.process_time()
-    result = repair(policy, jobs=1, **options)
+    result = repair(policy, jobs=1, **options, **(search or {}))
     row = {"repaired": result.repaired, "steps": result.steps, "budget": result.budget}
     row |= {"cpu_seconds": round(time.process_time() - began), "sentence": result.sentence}
     row["edited"] = [
@@ -161,7 +162,6 @@ def _repaired(policy, **options) -> dict:
         if key in own
     ]
     row["about_as_good"] = result.to_dict()["about_as_good"]
-    options.pop("budget", None)
     return row | third_set(result.original, result.policy or result.original, **options)
 
 
@@ -229,7 +229,7 @@ def _trained(run) -> dict:
     algorithm, env, steps = run
     model = getattr(sb3, algorithm)("MlpPolicy", env, seed=0, device="cpu").learn(steps)
     policy = HookedMesaPolicy.from_pretrained(model)
-    row = _repaired(policy, env=env, budget=TRAINED_BUDGET)
+    row = _repaired(policy, {"budget": TRAINED_BUDGET}, env=env)
     model.learn(row["steps"], reset_num_timesteps=False)
     return row | {
         "trained_on": third_set(policy, HookedMesaPolicy.from_pretrained(model), env=env)["after"]
@@ -253,8 +253,8 @@ def main() -> None:
     counts = SOUND if asked.set == "tuning" else SOUND | UNSEEN
     sources = {name: files.get(name, name) for name in counts}
     public = {name: files[name] for name in FAILING.split() if name in files}
-    options = {"seed_start": 800_000} if asked.set == "tuning" else {}
-    cases, score = public, partial(_repaired, **options)
+    search = {"seed_start": 800_000} if asked.set == "tuning" else {}
+    cases, score = public, partial(_repaired, search=search)
     if asked.cases == "planted":
         cases = {
             f"{name} {draw}.{number}": (sources[name], [draw, place], (number, count))
